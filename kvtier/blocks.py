@@ -1,0 +1,45 @@
+"""The words that every tier shares."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from kvtier.keys import Key
+
+
+class Tier(IntEnum):
+    """Fastest first. The values are the bits of `BlockEvent.tiers`."""
+
+    DEVICE = 1
+    HOST = 2
+    DISK = 4
+
+
+class Cause(IntEnum):
+    """Why a block left a tier. The values are those of `RemovalCause`."""
+
+    EVICTED = 1
+    FAILED = 2
+    ORPHANED = 3
+
+
+class Owner(Struct, frozen=True, array_like=True, gc=False):
+    tenant: str
+    generation: str
+
+
+class Block(Struct, frozen=True, array_like=True, gc=False):
+    """A full block's identity and its place in a chain. The first block has depth 0 and no parent."""
+
+    key: Key
+    parent: Key | None
+    depth: int
+    owner: Owner
+
+
+class Change(Struct, frozen=True, array_like=True, gc=False):
+    """A block entered a tier, or left it for the cause given."""
+
+    block: Block
+    tier: Tier
+    removed: Cause | None = None

@@ -1,0 +1,139 @@
+"""A small client for the router's gRPC API, blocking and asyncio."""
+
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from kvtier.addresses import DEFAULT_ROUTER
+from kvtier.answers import Chunk, Completion, join_chunks, read_chunk
+from kvtier.errors import quoted
+from kvtier.v1 import inference_pb2 as pb
+from kvtier.v1.inference_pb2_grpc import InferenceStub
+
+_Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+_CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1)]  # a new client does not inherit an old one's back-off
+
+
+class _Options(TypedDict, total=False):
+    """Fields of `GenerateRequest`. None leaves a field at its default."""
+
+    model: str | None
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    cache_salt: str | None
+
+
+class RequestError(Exception):
+    """A call failed. `code` is its `grpc.StatusCode`, and `message` says why."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message}"
+
+
+class Client:
+    """Calls a router; threads may share one. `timeout_s` bounds each whole call."""
+
+    def __init__(
+        self, router: str = DEFAULT_ROUTER, *, api_key: str | None = None, timeout_s: float | None = None
+    ) -> None:
+        self._call_options = _call_options(api_key, timeout_s)
+        self._channel = grpc.insecure_channel(router, _CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    def generate(self, prompt: _Prompt, **options: Unpack[_Options]) -> Completion:
+        """Answer text, token ids, or chat messages given as `{"role": ..., "content": ...}`."""
+        return join_chunks(list(self.stream(prompt, **options)))
+
+    def stream(self, prompt: _Prompt, **options: Unpack[_Options]) -> Generator[Chunk, None, None]:
+        """Like `generate`, a piece at a time. Closing the generator cancels the request."""
+        call = self._stub.Generate(_request(prompt, options), **self._call_options)
+        try:
+            for response in call:
+                yield read_chunk(response)
+        except grpc.RpcError as error:
+            raise RequestError(error.code(), error.details() or "") from None
+        finally:
+            call.cancel()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Make it inside the event loop that uses it."""
+
+    def __init__(
+        self, router: str = DEFAULT_ROUTER, *, api_key: str | None = None, timeout_s: float | None = None
+    ) -> None:
+        self._call_options = _call_options(api_key, timeout_s)
+        self._channel = grpc.aio.insecure_channel(router, _CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    async def generate(self, prompt: _Prompt, **options: Unpack[_Options]) -> Completion:
+        return join_chunks([chunk async for chunk in self.stream(prompt, **options)])
+
+    async def stream(self, prompt: _Prompt, **options: Unpack[_Options]) -> AsyncGenerator[Chunk, None]:
+        call = self._stub.Generate(_request(prompt, options), **self._call_options)
+        try:
+            async for response in call:
+                yield read_chunk(response)
+        except grpc.aio.AioRpcError as error:
+            raise RequestError(error.code(), error.details() or "") from None
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _call_options(api_key: str | None, timeout_s: float | None) -> dict[str, Any]:
+    api_key = (api_key or "").strip()
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise RequestError(grpc.StatusCode.UNAUTHENTICATED, "the API key must be printable ASCII")
+    return {"metadata": [("authorization", f"Bearer {api_key}")] if api_key else None, "timeout": timeout_s}
+
+
+def _request(prompt: Any, options: _Options) -> pb.GenerateRequest:
+    fields: dict[str, Any] = dict(options)
+    if unknown := fields.keys() - _Options.__optional_keys__:
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(_Options.__annotations__)}")
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if isinstance(prompt, str | bytes):
+        fields["prompt"] = prompt
+    elif len(prompt) and isinstance(prompt[0], Mapping):
+        fields["chat"] = {"messages": [dict(message) for message in prompt]}
+    else:
+        fields["tokens"] = {"ids": prompt}
+    request = pb.GenerateRequest()
+    for name, value in fields.items():
+        try:
+            request.MergeFrom(pb.GenerateRequest(**{name: value}))
+        except (TypeError, ValueError) as error:
+            reason = "it is not valid Unicode" if isinstance(error, UnicodeError) else error
+            raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} is {quoted(value)}: {reason}") from None
+    return request

@@ -1,0 +1,76 @@
+"""What every gRPC server of ours has: health checks, reflection, bearer credentials and an orderly stop."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvtier.addresses import cannot_listen, join_address
+from kvtier.sizes import MIB
+
+MAX_REQUEST_BYTES = 32 * MIB
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class GrpcServer:
+    """Add a servicer to `server`, then `start`."""
+
+    def __init__(self, service_name: str) -> None:
+        self.server = grpc.aio.server(
+            options=[
+                ("grpc.so_reuseport", 0),  # else a second server would share a busy port, and say nothing
+                ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+                ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # routers ping every 10 s
+            ]
+        )
+        self._service_name = service_name
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        reflection.enable_server_reflection([service_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
+
+    async def start(self, ip: str, port: int) -> None:
+        try:
+            self.server.add_insecure_port(join_address(ip, port))
+        except RuntimeError:
+            raise cannot_listen(ip, port, "--grpc-port") from None
+        await self.set_serving(False)
+        await self.server.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", self._service_name):
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    async def stop(self, grace_s: float) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self.server.stop(grace_s)
+
+
+def bearer(context: Context) -> str | None:
+    """The credential in a call's `authorization: Bearer ...` metadata."""
+    for name, value in context.invocation_metadata() or ():
+        if name == "authorization" and isinstance(value, str):
+            scheme, _, credential = value.partition(" ")
+            if scheme.lower() == "bearer":
+                return credential.strip()
+    return None
+
+
+def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
+    """Run a server. The first SIGINT or SIGTERM cancels it, and later ones leave its clean-up undisturbed."""
+
+    async def run() -> None:
+        task = asyncio.create_task(main)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(run())

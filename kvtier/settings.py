@@ -1,0 +1,32 @@
+"""What the settings of all servers share. Each field is a flag, a `KVTIER_*` variable and a key of the YAML file."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from kvtier.datadir import secret_file
+
+
+def _path(value: object) -> object:
+    if value == "":
+        raise ValueError("the path is empty")
+    return os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111 (this one never raises)
+
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+UserPath = Annotated[Path, BeforeValidator(_path)]
+
+
+class ServerSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
+
+    bind: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    data_dir: UserPath = Field("~/.local/share/kvtier", description="The folder for the disk tier and secrets.")  # type: ignore[assignment]
+    worker_token_file: UserPath | None = Field(
+        None, description="The credential that routers show to workers. Default: made once in the data folder."
+    )
+
+    def worker_token_path(self) -> Path:
+        return self.worker_token_file or secret_file(self.data_dir, "worker-token")

@@ -1,0 +1,1 @@
+"""The host and disk tiers, which know blocks as opaque bytes. Private."""

@@ -1,0 +1,50 @@
+"""How a byte budget becomes LMDB environments whose files, together, never outgrow it."""
+
+import mmap
+from dataclasses import dataclass
+
+from kvtier.tiers.record import MAX_HEAD_BYTES
+
+_PAGE_BYTES = mmap.PAGESIZE
+_MAX_ENVIRONMENTS = 4
+_MIN_RECORDS_EACH = 64
+_FILL = 0.85  # under churn a file settles at about 1.1 times its live bytes
+_SPARE_RECORDS = 2  # LMDB reuses a deleted record's pages only two commits later
+_BOOKKEEPING_BYTES = 64 * _PAGE_BYTES  # meta pages, tree roots, the free list and the lock file
+_INDEX_BYTES = 2 * MAX_HEAD_BYTES  # a record's share of both trees, whose pages are half full at worst
+
+DELETE_RESERVE_BYTES = 24 * _PAGE_BYTES  # part of the bookkeeping: deleting needs pages too
+
+
+def footprint_bytes(payload_bytes: int) -> int:
+    """The room that a record takes, at most."""
+    return -(-(payload_bytes + MAX_HEAD_BYTES) // _PAGE_BYTES) * _PAGE_BYTES + _INDEX_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class DiskLayout:
+    environments: int
+    file_bytes: int  # the limit of each environment's file
+    capacity_bytes: int  # the records that each may hold
+
+    @classmethod
+    def plan(cls, budget_bytes: int, block_bytes: int, at_least: int = 1) -> "DiskLayout":
+        record_bytes = footprint_bytes(block_bytes)
+        count = max(at_least, min(_MAX_ENVIRONMENTS, budget_bytes // (_MIN_RECORDS_EACH * record_bytes)))
+        share = budget_bytes // count
+        capacity = int((share - _BOOKKEEPING_BYTES) * _FILL) - _SPARE_RECORDS * record_bytes
+        file_bytes = max(share // _PAGE_BYTES - 4, 0) * _PAGE_BYTES
+        return cls(count, file_bytes, max(capacity, 0))
+
+    def blocks(self, block_bytes: int) -> int:
+        """How many blocks fit if none compresses."""
+        return self.environments * (self.capacity_bytes // footprint_bytes(block_bytes))
+
+
+def budget_for(blocks: int, block_bytes: int) -> int:
+    """A budget in which this many blocks fit."""
+    record_bytes = footprint_bytes(block_bytes)
+    budget = blocks * record_bytes
+    while DiskLayout.plan(budget, block_bytes).blocks(block_bytes) < blocks:
+        budget += max(record_bytes, budget // 100)
+    return budget

@@ -1,0 +1,119 @@
+"""One LMDB environment. One thread at a time uses it, so no reader ever keeps freed pages from being reused.
+
+`blocks` maps namespace + key to a record. `index` maps the same to the record's head, so that a start reads no payload.
+"""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import lmdb
+
+from kvtier.keys import Key
+from kvtier.tiers import record
+from kvtier.tiers.disk_layout import DELETE_RESERVE_BYTES, footprint_bytes
+from kvtier.tiers.host_memory import HostSlots
+from kvtier.tiers.messages import Stored
+
+log = logging.getLogger(__name__)
+
+_MIN_MAP_BYTES = 1 << 17
+
+
+class Environment:
+    def __init__(self, folder: Path, file_bytes: int) -> None:
+        self._folder = folder
+        self._map_bytes = max(file_bytes - DELETE_RESERVE_BYTES, _MIN_MAP_BYTES)
+        try:
+            self._open()
+        except (lmdb.InvalidError, lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
+            log.warning("the disk environment %s is damaged, and starts empty: %s", folder, error)
+            shutil.rmtree(folder)
+            self._open()
+
+    def _open(self) -> None:
+        self._folder.mkdir(exist_ok=True, mode=0o700)
+        # Read-ahead stays on: without it, cold reads of large values are 25 times slower.
+        self._env = lmdb.open(
+            str(self._folder), map_size=self._map_bytes, max_dbs=2, max_readers=8, mode=0o700, readahead=True
+        )
+        try:
+            self._check_length()
+            self._blocks = self._env.open_db(b"blocks")
+            self._index = self._env.open_db(b"index")
+        except lmdb.Error:
+            self._env.close()
+            raise
+
+    def _check_length(self) -> None:
+        """Touching a page past the end of a truncated file raises no error: it kills the process with SIGBUS."""
+        if (self._folder / "data.mdb").stat().st_size < self._used_bytes():
+            raise lmdb.InvalidError("its file is truncated")
+
+    def _used_bytes(self) -> int:
+        return int((self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"])
+
+    def scan(self) -> Iterator[Stored]:
+        """Every record whose head is intact. The others are deleted."""
+        damaged = []
+        with self._env.begin(db=self._index) as transaction:
+            for name, head in transaction.cursor():
+                try:
+                    header, _ = record.read_head(head)
+                    if header.namespace + header.key != name:
+                        raise record.RecordError("it is under another key")
+                except record.RecordError:
+                    damaged.append(bytes(name))
+                else:
+                    size_bytes = footprint_bytes(header.payload_bytes)
+                    yield Stored(header.block(), header.namespace, size_bytes, header.created_s)
+        if damaged:
+            log.warning("dropping %d damaged records of %s", len(damaged), self._folder)
+            self.delete(damaged)
+
+    def read(self, namespace: bytes, key: Key, slots: HostSlots, slot: int) -> None:
+        with self._env.begin(db=self._blocks, buffers=True) as transaction:
+            stored = transaction.get(namespace + key)
+            if stored is None:
+                raise record.RecordError("it is missing")
+            slots.write(slot, record.decode(stored, key, namespace, slots.block_bytes))
+
+    def put(self, records: Sequence[tuple[bytes, bytes, bytes]]) -> None:
+        """Commit (name, head, payload) triples, all or none."""
+        try:
+            self._put(records)
+        except lmdb.MapFullError:
+            self._age_free_pages()
+            self._put(records)
+
+    def _put(self, records: Sequence[tuple[bytes, bytes, bytes]]) -> None:
+        with self._env.begin(write=True) as transaction:
+            for name, head, payload in records:
+                transaction.put(name, head + payload, db=self._blocks)
+                transaction.put(name, head, db=self._index)
+
+    def delete(self, names: Sequence[bytes]) -> None:
+        try:
+            self._delete(names)
+        except lmdb.MapFullError:
+            self._env.set_mapsize(max(self._map_bytes, self._used_bytes()) + DELETE_RESERVE_BYTES)
+            try:
+                for name in names:
+                    self._delete([name])
+            finally:
+                self._env.set_mapsize(self._map_bytes)
+
+    def _delete(self, names: Sequence[bytes]) -> None:
+        with self._env.begin(write=True) as transaction:
+            for name in names:
+                transaction.delete(name, db=self._blocks)
+                transaction.delete(name, db=self._index)
+
+    def _age_free_pages(self) -> None:
+        """Pages that the last commit freed become usable only after another commit."""
+        with self._env.begin(write=True) as transaction:
+            transaction.put(b"tick", b"")
+
+    def close(self) -> None:
+        self._env.close()

@@ -1,0 +1,182 @@
+"""The host and disk tiers as an engine sees them: fetches out, offers in (see `messages`).
+
+A state machine with no I/O and no clock. Feed it messages, and call `advance` after them and now and then.
+No wait is unbounded: a stalled fetch ends as a miss, and an offer that finds no slot in time is declined.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvtier.blocks import Block, Tier
+from kvtier.directory import Lease
+from kvtier.eviction import Entry
+from kvtier.keys import Key
+from kvtier.pool import Pool
+from kvtier.tiers import messages as m
+from kvtier.tiers.disk_tier import DiskTier
+
+FETCH_STALL_S = 5.0
+OFFER_WAIT_S = 2.0
+_READ_AHEAD_BLOCKS = 64
+
+
+@dataclass(slots=True)
+class _Wanted:
+    """One block of a fetch: being read, then held in the host pool or failed."""
+
+    tier: Tier
+    lease: Lease
+    reading: bool
+
+
+@dataclass(slots=True)
+class _Fetching:
+    keys: deque[Key]
+    used_at: float
+    deadline: float
+    window: deque[_Wanted] = field(default_factory=deque)
+
+
+@dataclass(slots=True)
+class _Offered:
+    offer: m.Offer
+    deadline: float
+    next_index: int = 0
+
+
+class Store:
+    """With `staging`, the host pool is no tier: it keeps a block only on its way to or from the disk."""
+
+    def __init__(self, host: Pool, disk: DiskTier, send: Callable[[m.ToEngine], None], *, staging: bool) -> None:
+        self._host = host
+        self._disk = disk
+        self._send = send
+        self._staging = staging
+        self._fetches: dict[int, _Fetching] = {}
+        self._offers: deque[_Offered] = deque()
+        self._loans: dict[int, Callable[[], None]] = {}  # slots with the engine, and what to do on their return
+        self._loan_ids = itertools.count()
+        self._filling: set[Key] = set()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._fetches or self._offers or self._loans or self._disk.busy)
+
+    def handle(self, message: m.FromEngine, now: float) -> None:
+        match message:
+            case m.Touch():
+                self._touch(message.keys, message.used_at)
+            case m.Fetch():
+                self._fetches[message.fetch_id] = _Fetching(deque(message.keys), message.used_at, now + FETCH_STALL_S)
+            case m.EndFetch():
+                self._end_fetch(message.fetch_id)
+            case m.Offer():
+                self._touch([block.key for block in message.blocks], message.used_at)
+                self._offers.append(_Offered(message, now + OFFER_WAIT_S))
+            case m.Release():
+                self._loans.pop(message.loan_id)()
+
+    def advance(self, now: float) -> None:
+        """Hand out slots: to fetches first, because a request is waiting for them."""
+        for fetch_id, fetch in list(self._fetches.items()):
+            self._advance_fetch(fetch_id, fetch, now)
+        while self._offers and self._advance_offer(self._offers[0], now):
+            self._offers.popleft()
+        while self._staging and self._host.directory.idle_count:
+            self._host.evict()
+
+    def _touch(self, keys: list[Key], used_at: float) -> None:
+        self._host.directory.touch(keys, used_at)
+        self._disk.directory.touch(keys, used_at)
+
+    def _lend(self, on_return: Callable[[], None]) -> int:
+        loan_id = next(self._loan_ids)
+        self._loans[loan_id] = on_return
+        return loan_id
+
+    def _advance_fetch(self, fetch_id: int, fetch: _Fetching, now: float) -> None:
+        loan = Lease(self._host.directory)
+        tiers = []
+        failed = False
+        self._look_ahead(fetch)
+        while fetch.window and not fetch.window[0].reading:
+            wanted = fetch.window.popleft()
+            if failed := not wanted.lease.entries:
+                break
+            loan.add(wanted.lease.entries[0])
+            wanted.lease.release()
+            tiers.append(wanted.tier)
+            fetch.deadline = now + FETCH_STALL_S
+            self._look_ahead(fetch)
+        last = failed or now > fetch.deadline or not (fetch.keys or fetch.window)
+        if tiers or last:
+            loan_id = self._lend(loan.release) if tiers else None
+            self._send(m.Found(fetch_id, loan_id, [entry.place for entry in loan.entries], tiers, last))
+        if last:
+            self._end_fetch(fetch_id)
+
+    def _look_ahead(self, fetch: _Fetching) -> None:
+        while fetch.keys and len(fetch.window) < _READ_AHEAD_BLOCKS:
+            if entry := self._host.directory.get(fetch.keys[0]):
+                tier = Tier.DISK if self._staging else Tier.HOST
+                wanted = _Wanted(tier, Lease(self._host.directory, [entry]), reading=False)
+            elif entry := self._disk.directory.get(fetch.keys[0]):
+                if not self._host.available:
+                    return
+                wanted = _Wanted(Tier.DISK, Lease(self._host.directory), reading=True)
+                self._disk.read(entry, fetch.used_at, partial(self._on_read, wanted))
+            else:
+                fetch.keys.clear()
+                return
+            fetch.keys.popleft()
+            fetch.window.append(wanted)
+
+    @staticmethod
+    def _on_read(wanted: _Wanted, entry: Entry | None) -> None:
+        if wanted.reading and entry:
+            wanted.lease.add(entry)
+        wanted.reading = False
+
+    def _end_fetch(self, fetch_id: int) -> None:
+        if fetch := self._fetches.pop(fetch_id, None):
+            for wanted in fetch.window:
+                wanted.reading = False  # a read that ends later takes no lease
+                wanted.lease.release()
+
+    def _advance_offer(self, offered: _Offered, now: float) -> bool:
+        """Grant what can be granted, and say whether the offer is settled."""
+        offer = offered.offer
+        indexes, slots = [], []
+        last = True
+        for index in range(offered.next_index, len(offer.blocks)):
+            block = offer.blocks[index]
+            if entry := self._host.directory.get(block.key):
+                self._disk.write(entry)
+            elif self._wants(block, offer.used_at):
+                if not self._host.available:
+                    offered.next_index = index
+                    last = now > offered.deadline
+                    break
+                indexes.append(index)
+                slots.append(self._host.take())
+                self._filling.add(block.key)
+        if indexes or last:
+            blocks = [offer.blocks[index] for index in indexes]
+            loan_id = self._lend(partial(self._filled, blocks, slots, offer.used_at)) if indexes else None
+            self._send(m.Grant(offer.offer_id, loan_id, indexes, slots, last))
+        return last
+
+    def _wants(self, block: Block, used_at: float) -> bool:
+        if block.key in self._filling or block.key in self._disk.directory:
+            return False
+        if self._disk.is_open:
+            return True  # the way to the disk leads through the host pool
+        return not self._staging and (bool(self._host.free) or not self._host.directory.outranks(block, used_at))
+
+    def _filled(self, blocks: list[Block], slots: list[int], used_at: float) -> None:
+        for block, slot in zip(blocks, slots, strict=True):
+            self._filling.remove(block.key)
+            self._disk.write(self._host.publish(block, slot, used_at))

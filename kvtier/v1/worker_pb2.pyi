@@ -1,0 +1,186 @@
+from kvtier.v1 import inference_pb2 as _inference_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RemovalCause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REMOVAL_CAUSE_UNSPECIFIED: _ClassVar[RemovalCause]
+    REMOVAL_CAUSE_EVICTED: _ClassVar[RemovalCause]
+    REMOVAL_CAUSE_FAILED: _ClassVar[RemovalCause]
+    REMOVAL_CAUSE_ORPHANED: _ClassVar[RemovalCause]
+REMOVAL_CAUSE_UNSPECIFIED: RemovalCause
+REMOVAL_CAUSE_EVICTED: RemovalCause
+REMOVAL_CAUSE_FAILED: RemovalCause
+REMOVAL_CAUSE_ORPHANED: RemovalCause
+
+class WorkerGenerateRequest(_message.Message):
+    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_SALT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    fingerprint: bytes
+    token_ids: bytes
+    tenant_salt: bytes
+    cache_salt: str
+    owner: str
+    generation: str
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    ignore_eos: bool
+    logprobs: int
+    expected_cached_tokens: int
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ...) -> None: ...
+
+class WorkerGenerateResponse(_message.Message):
+    __slots__ = ("token_id", "logprobs", "finish_reason", "cache", "watch_sequence")
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    WATCH_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    token_id: int
+    logprobs: _inference_pb2.TokenLogprobs
+    finish_reason: _inference_pb2.FinishReason
+    cache: _inference_pb2.CacheReport
+    watch_sequence: int
+    def __init__(self, token_id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cache: _Optional[_Union[_inference_pb2.CacheReport, _Mapping]] = ..., watch_sequence: _Optional[int] = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WatchResponse(_message.Message):
+    __slots__ = ("hello", "snapshot", "update")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    snapshot: BlockEvent
+    update: Update
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[BlockEvent, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("worker", "incarnation", "sequence", "model", "device_tokens", "max_running")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    incarnation: str
+    sequence: int
+    model: ModelInfo
+    device_tokens: int
+    max_running: int
+    def __init__(self, worker: _Optional[str] = ..., incarnation: _Optional[str] = ..., sequence: _Optional[int] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., device_tokens: _Optional[int] = ..., max_running: _Optional[int] = ...) -> None: ...
+
+class ModelInfo(_message.Message):
+    __slots__ = ("name", "fingerprint", "block_size", "context_tokens", "vocab_size", "tokenizer_digest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    fingerprint: bytes
+    block_size: int
+    context_tokens: int
+    vocab_size: int
+    tokenizer_digest: bytes
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tokenizer_digest: _Optional[bytes] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("sequence", "events", "load")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    events: _containers.RepeatedCompositeFieldContainer[BlockEvent]
+    load: Load
+    def __init__(self, sequence: _Optional[int] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+
+class BlockEvent(_message.Message):
+    __slots__ = ("keys", "tiers", "cause")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    tiers: int
+    cause: RemovalCause
+    def __init__(self, keys: _Optional[bytes] = ..., tiers: _Optional[int] = ..., cause: _Optional[_Union[RemovalCause, str]] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("requests", "speeds")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    SPEEDS_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.RepeatedCompositeFieldContainer[RequestLoad]
+    speeds: Speeds
+    def __init__(self, requests: _Optional[_Iterable[_Union[RequestLoad, _Mapping]]] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ...) -> None: ...
+
+class RequestLoad(_message.Message):
+    __slots__ = ("request_id", "prefill_from", "prefill_to")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FROM_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TO_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    prefill_from: int
+    prefill_to: int
+    def __init__(self, request_id: _Optional[str] = ..., prefill_from: _Optional[int] = ..., prefill_to: _Optional[int] = ...) -> None: ...
+
+class Speeds(_message.Message):
+    __slots__ = ("prefill_token_s", "attention_pair_s", "host_token_s", "disk_token_s", "request_s")
+    PREFILL_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_PAIR_S_FIELD_NUMBER: _ClassVar[int]
+    HOST_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    DISK_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_S_FIELD_NUMBER: _ClassVar[int]
+    prefill_token_s: float
+    attention_pair_s: float
+    host_token_s: float
+    disk_token_s: float
+    request_s: float
+    def __init__(self, prefill_token_s: _Optional[float] = ..., attention_pair_s: _Optional[float] = ..., host_token_s: _Optional[float] = ..., disk_token_s: _Optional[float] = ..., request_s: _Optional[float] = ...) -> None: ...
+
+class GetTokenizerRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetTokenizerResponse(_message.Message):
+    __slots__ = ("tokenizer_json", "chat_template", "special_tokens")
+    class SpecialTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokenizer_json: str
+    chat_template: str
+    special_tokens: _containers.ScalarMap[str, str]
+    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
