@@ -1,0 +1,1 @@
+"""Attention over the paged device pool: one backend for each kind of device, and a reference for both."""

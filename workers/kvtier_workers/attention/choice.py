@@ -1,0 +1,33 @@
+"""Which attention backend a worker uses."""
+
+import logging
+
+import torch
+
+from kvtier.errors import one_line
+from kvtier_workers.attention.batch import Backend, KvLayout
+from kvtier_workers.attention.gathered import gathered_attention
+from kvtier_workers.attention.reference import TOLERANCE, worst_error
+
+log = logging.getLogger(__name__)
+
+_CHECKED_WINDOWS = (None, 24)
+
+
+def choose_backend(layout: KvLayout, heads: int, device: torch.device) -> Backend:
+    return checked_kernel(layout, heads, device) if device.type == "cuda" else gathered_attention
+
+
+def checked_kernel(layout: KvLayout, heads: int, device: torch.device) -> Backend:
+    """The Triton kernel if it agrees with the reference here, at this model's shapes; else the slower fallback."""
+    try:
+        from kvtier_workers.attention.triton_kernel import triton_attention
+
+        errors = [worst_error(triton_attention, layout, heads, device, window) for window in _CHECKED_WINDOWS]
+        if not (wrong := [error for error in errors if not error <= TOLERANCE[layout.dtype]]):
+            return triton_attention
+        problem = f"it differs from the reference by {wrong[0]:.3g}, above {TOLERANCE[layout.dtype]}"
+    except Exception as error:  # a missing package or C compiler, a compile error, too little shared memory
+        problem = f"{type(error).__name__}: {one_line(error)[:500]}"
+    log.error("THE TRITON ATTENTION KERNEL FAILED ITS CHECK (%s). Using torch's attention: right, but slower.", problem)
+    return gathered_attention

@@ -1,0 +1,47 @@
+"""Our attention as transformers calls it. The model passes no cache and no mask: a `PagedStep` stands for both."""
+
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+
+from kvtier_workers.attention.batch import Backend, Span
+
+ATTENTION_NAME = "kvtier_paged"
+_UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "head_mask", "position_bias")
+
+
+class PagedStep:
+    def __init__(self, pool: torch.Tensor, spans: list[Span], heads: int, backend: Backend) -> None:
+        block_size = pool.shape[4]
+        positions = [position for span in spans for position in range(span.start, span.end)]
+        slots = [span.slots[position // block_size] for span in spans for position in range(span.start, span.end)]
+        self.positions, self._slots = torch.tensor([positions, slots], device=pool.device)
+        self._offsets = self.positions % block_size
+        self._by_token = pool.permute(1, 0, 4, 2, 3, 5)  # [layer, slot, token, key or value, head, dim]
+        self.attend = backend(pool, spans, heads)
+
+    def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
+        """Store keys and values, each [1, head, token, dim]."""
+        self._by_token[layer].index_put_((self._slots, self._offsets), torch.cat((key, value)).permute(2, 0, 1, 3))
+
+
+def _paged_attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    kvtier_step: PagedStep,
+    scaling: float,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    if attention_mask is not None or any(others.get(name) is not None for name in _UNSUPPORTED_ARGUMENTS):
+        raise NotImplementedError("this model's attention needs more than causality, a scale and a window")
+    kvtier_step.write(module.layer_idx, key, value)
+    return kvtier_step.attend(query[0].transpose(0, 1), module.layer_idx, scaling, sliding_window)[None], None
+
+
+AttentionInterface.register(ATTENTION_NAME, _paged_attention)

@@ -1,0 +1,88 @@
+"""The models and config options that the engine computes rightly, and the fingerprint that they go into.
+
+The lists are fixed rather than read from transformers, whose defaults gain keys between versions: an upgrade of
+that library must not change a key.
+"""
+
+import json
+from typing import Any
+
+from kvtier.errors import SetupError, quoted
+from kvtier.keys import digest_fields
+
+_ROTARY = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps",
+    "tie_word_embeddings", "rope_parameters",
+)  # fmt: skip
+_QWEN = (*_ROTARY, "sliding_window", "layer_types")
+_OPTIONS = {
+    "llama": (*_ROTARY, "attention_bias", "mlp_bias"),
+    "mistral": (*_ROTARY, "sliding_window"),
+    "qwen2": _QWEN,
+    "qwen3": (*_QWEN, "attention_bias"),
+    "gpt2": (
+        "vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "n_inner", "activation_function",
+        "layer_norm_epsilon", "scale_attn_weights", "scale_attn_by_inverse_layer_idx", "tie_word_embeddings",
+    ),
+}  # fmt: skip
+
+# Options that change no logit, or only by way of one above.
+_HARMLESS = {
+    "_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache", "return_dict",
+    "output_attentions", "output_hidden_states", "id2label", "label2id", "problem_type", "initializer_range",
+    "bos_token_id", "eos_token_id", "pad_token_id", "attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop",
+    "summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout",
+    "pretraining_tp", "reorder_and_upcast_attn", "chunk_size_feed_forward", "use_sliding_window", "max_window_layers",
+}  # fmt: skip
+
+# Options that transformers reads without declaring them, with the only value that we support.
+_UNDECLARED = {"quantization_config": None, "is_causal": True, "transformers_weights": None}
+
+# `dynamic` and `longrope` depend on the length of the batch, so a cached key would differ from a fresh one.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+def check_model_type(model_type: object) -> None:
+    if not isinstance(model_type, str) or model_type not in _OPTIONS:
+        raise SetupError(f"the model's type is {quoted(model_type)}; the supported types are {', '.join(_OPTIONS)}")
+
+
+def effective_config(config: Any) -> dict[str, Any]:
+    """The options that decide the logits. Raises SetupError for any that we would get wrong."""
+    check_model_type(config.model_type)
+    names = _OPTIONS[config.model_type]
+    for name, default in (type(config)().to_dict() | _UNDECLARED).items():
+        value = getattr(config, name, default)
+        if name not in names and name not in _HARMLESS and value != default:
+            raise SetupError(f"the model's config sets {name} to {quoted(value)}; only {default} is supported")
+    options = {name: getattr(config, name, None) for name in ("model_type", *names)}
+    if rope := options.get("rope_parameters"):
+        if rope.get("rope_type") not in _ROPE_TYPES:
+            raise SetupError(
+                f"the model's RoPE scaling is {quoted(rope.get('rope_type'))}; "
+                f"only {', '.join(_ROPE_TYPES)} give the same keys in every batch"
+            )
+        options["rope_parameters"] = {name: value for name, value in rope.items() if name != "type"}
+    if unknown := set(options.get("layer_types") or ()) - _LAYER_TYPES:
+        raise SetupError(f"the model has layers of type {quoted(min(unknown))}, which are not supported")
+    if "head_dim" in options:
+        options["head_dim"] = head_dim(config)
+    return options
+
+
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def fingerprint(weight_digests: list[bytes], options: dict[str, Any], dtype: str) -> bytes:
+    config = json.dumps(_canonical(options), sort_keys=True, separators=(",", ":"))
+    return digest_fields(weights=b"".join(weight_digests), config=config.encode(), dtype=dtype.encode())
+
+
+def _canonical(value: Any) -> Any:
+    """10000 and 10000.0 are one value, and None is the same as absent."""
+    if isinstance(value, dict):
+        return {name: _canonical(item) for name, item in value.items() if item is not None}
+    return int(value) if isinstance(value, float) and value.is_integer() else value

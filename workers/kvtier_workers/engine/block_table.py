@@ -1,0 +1,38 @@
+"""The device slots of one sequence: a sealed prefix that others may share, then slots of its own."""
+
+from kvtier.blocks import Block
+from kvtier.directory import Lease
+from kvtier.eviction import Entry
+from kvtier.pool import Pool
+
+
+class BlockTable:
+    def __init__(self, pool: Pool, prefix: list[Entry], used_at: float) -> None:
+        self._pool = pool
+        self._lease = Lease(pool.directory, prefix)
+        self.slots = [entry.place for entry in prefix]
+        self.used_at = used_at
+
+    @property
+    def sealed(self) -> list[Entry]:
+        return self._lease.entries
+
+    def grow_to(self, slot_count: int) -> bool:
+        """Take all the slots that are missing, or none."""
+        missing = slot_count - len(self.slots)
+        if missing > self._pool.available:
+            return False
+        self.slots += [self._pool.take() for _ in range(missing)]
+        return True
+
+    def seal(self, block: Block) -> None:
+        """The first own slot is complete: share it. If the pool has that block already, use the older copy."""
+        assert block.depth == len(self.sealed)
+        entry = self._pool.publish(block, self.slots[block.depth], self.used_at)
+        self._lease.add(entry)
+        self.slots[block.depth] = entry.place
+
+    def release(self) -> None:
+        self._pool.give_back(self.slots[len(self.sealed) :])
+        self._lease.release()
+        self.slots = []

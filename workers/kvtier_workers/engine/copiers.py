@@ -1,0 +1,76 @@
+"""Block copies between the device pool and the host pool, both seen as [slot, byte]."""
+
+import torch
+
+from kvtier_workers.engine.transfers import Copy
+
+
+def as_bytes(pool: torch.Tensor) -> torch.Tensor:
+    return pool.flatten(1).view(torch.uint8)
+
+
+def runs(sources: list[int], targets: list[int]) -> list[tuple[int, int, int]]:
+    """(source, target, count) for each stretch of slots that are neighbours on both sides."""
+    merged: list[tuple[int, int, int]] = []
+    for source, target in zip(sources, targets, strict=True):
+        if merged and (merged[-1][0] + merged[-1][2], merged[-1][1] + merged[-1][2]) == (source, target):
+            merged[-1] = (*merged[-1][:2], merged[-1][2] + 1)
+        else:
+            merged.append((source, target, 1))
+    return merged
+
+
+def _copy(source: torch.Tensor, sources: list[int], target: torch.Tensor, targets: list[int]) -> None:
+    for first_source, first_target, count in runs(sources, targets):
+        target.narrow(0, first_target, count).copy_(source.narrow(0, first_source, count), non_blocking=True)
+
+
+class _Finished:
+    def query(self) -> bool:
+        return True
+
+
+class CpuCopier:
+    """Copies at once, on the engine's threads. A thread of its own would only take their cores."""
+
+    def __init__(self, device_pool: torch.Tensor, host_pool: torch.Tensor) -> None:
+        self._device = as_bytes(device_pool)
+        self._host = host_pool
+
+    def to_device(self, host_slots: list[int], device_slots: list[int]) -> Copy:
+        _copy(self._host, host_slots, self._device, device_slots)
+        return _Finished()
+
+    def to_host(self, device_slots: list[int], host_slots: list[int]) -> Copy:
+        _copy(self._device, device_slots, self._host, host_slots)
+        return _Finished()
+
+
+class CudaCopier:
+    """A stream for each direction, beside the compute stream.
+
+    A copy first waits for the kernels already launched, which may still write its source or read its target.
+    Nothing uses its target until the event that follows it has been seen complete.
+    """
+
+    def __init__(self, device_pool: torch.Tensor, host_pool: torch.Tensor) -> None:
+        self._device = as_bytes(device_pool)
+        self._host = host_pool
+        self._upload = torch.cuda.Stream()
+        self._download = torch.cuda.Stream()
+
+    def to_device(self, host_slots: list[int], device_slots: list[int]) -> Copy:
+        return self._start(self._upload, self._host, host_slots, self._device, device_slots)
+
+    def to_host(self, device_slots: list[int], host_slots: list[int]) -> Copy:
+        return self._start(self._download, self._device, device_slots, self._host, host_slots)
+
+    @staticmethod
+    def _start(
+        stream: torch.cuda.Stream, source: torch.Tensor, sources: list[int], target: torch.Tensor, targets: list[int]
+    ) -> Copy:
+        stream.wait_event(torch.cuda.current_stream().record_event())
+        with torch.cuda.stream(stream):
+            _copy(source, sources, target, targets)
+        done: Copy = stream.record_event()
+        return done

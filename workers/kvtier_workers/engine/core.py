@@ -1,0 +1,121 @@
+"""The engine as a state machine: messages in, a batch out, its tokens in, messages out.
+
+It has no torch, socket or clock, so tests drive the very code that serves. `process` supplies the real ones.
+"""
+
+from kvtier.blocks import Change, Tier
+from kvtier.costs import Meters
+from kvtier.pool import Pool
+from kvtier.tiers import messages as tiers
+from kvtier_workers import messages as m
+from kvtier_workers.engine.scheduler import Limits, Scheduler
+from kvtier_workers.engine.sequence import Sequence, Work
+from kvtier_workers.engine.transfers import Copier, Transfers
+
+_MIN_MEASURED_TOKENS = 16  # a smaller step measures overhead, not prefill
+
+
+class Engine:
+    def __init__(
+        self,
+        limits: Limits,
+        device_blocks: int,
+        context_tokens: int,
+        eos_token_ids: frozenset[int],
+        copier: Copier | None,
+        meters: Meters,
+    ) -> None:
+        self._block_size = limits.block_size
+        self._max_tokens = min(context_tokens, device_blocks * limits.block_size)
+        self._eos_token_ids = eos_token_ids
+        self._meters = meters
+        self._sequences: dict[str, Sequence] = {}
+        self._outbox: list[m.FromEngine] = []
+        self._changes: list[Change] = []
+        self._progress: dict[str, int] = {}
+        self._stopping = False
+        self.pool = Pool(Tier.DEVICE, device_blocks, self._changes.append)
+        self.transfers = Transfers(self.pool.directory, copier, self._outbox.append)
+        self.scheduler = Scheduler(self.pool, self.transfers, meters, limits)
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopping and not self.transfers.busy
+
+    @property
+    def asking(self) -> bool:
+        """Whether the store has yet to say if it has anything for some request."""
+        return any(s.load and not s.load.answered for s in self.scheduler.running)
+
+    def handle(self, message: m.ToEngine, now: float) -> None:
+        match message:
+            case m.Submit():
+                sequence = self._sequences[message.request_id] = Sequence(message, self._block_size)
+                self.scheduler.add(sequence)
+            case m.Cancel() if message.request_id in self._sequences:
+                self._remove(self._sequences[message.request_id], now)
+            case m.Stop():
+                self._stopping = True
+                for sequence in list(self._sequences.values()):
+                    self._remove(sequence, now)
+            case tiers.Found() | tiers.Grant():
+                self.transfers.handle(message)
+
+    def plan(self, now: float) -> list[Work]:
+        """The next step's batch. Planning again without running it is harmless."""
+        self.transfers.poll()
+        self.scheduler.arrange(now)
+        return self.scheduler.batch()
+
+    def complete(self, batch: list[Work], drawn: list[m.Drawn | None], started_at: float, now: float) -> None:
+        if sum(work.end - work.start for work in batch) >= _MIN_MEASURED_TOKENS:
+            self._meters.add_step(now - started_at, [(work.start, work.end) for work in batch])
+        tokens = iter(drawn)
+        for work in batch:
+            sequence = work.sequence
+            token = next(tokens) if work.samples else None
+            if work.samples and token is None:
+                reason = "the model's logits are not finite; its dtype may be too narrow"
+                self._outbox.append(m.Aborted(sequence.request_id, reason))
+                self._remove(sequence, now)
+                continue
+            self.scheduler.complete(work)
+            if not sequence.generated:
+                self._progress[sequence.request_id] = work.end
+            if token:
+                self._emit(sequence, token, now)
+
+    def take_messages(self) -> list[m.FromEngine]:
+        """Block changes come first, so that a request's blocks are announced by the time its token is out."""
+        messages: list[m.FromEngine] = [m.Changes(self._changes.copy())] if self._changes else []
+        if self._progress:
+            messages.append(m.Progress(self._progress, self._meters.speeds()))
+        messages += self._outbox
+        self._changes.clear()
+        self._outbox.clear()
+        self._progress = {}
+        return messages
+
+    def _emit(self, sequence: Sequence, token: m.Drawn, now: float) -> None:
+        report = None
+        if not sequence.generated:
+            report = sequence.report
+            report.prefill_s = now - sequence.arrived_at - report.queue_s - report.load_s
+        sequence.append(token.token_id)
+        finish_reason = self._finish_reason(sequence)
+        self._outbox.append(m.Token(sequence.request_id, token, finish_reason, report))
+        if finish_reason:
+            self._remove(sequence, now)
+
+    def _finish_reason(self, sequence: Sequence) -> str | None:
+        if sequence.tokens[-1] in self._eos_token_ids and not sequence.sampling.ignore_eos:
+            return "stop"
+        if sequence.generated >= sequence.sampling.max_tokens or len(sequence.tokens) > self._max_tokens:
+            return "length"
+        return None
+
+    def _remove(self, sequence: Sequence, now: float) -> None:
+        if sequence.admitted_at is not None:
+            self._meters.request.add(now - sequence.admitted_at, 1)
+        del self._sequences[sequence.request_id]
+        self.scheduler.remove(sequence, now)

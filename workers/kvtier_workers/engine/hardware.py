@@ -1,0 +1,111 @@
+"""This worker's share of the machine: device, threads, and the memory of both pools."""
+
+import contextlib
+import math
+import mmap
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvtier.errors import SetupError
+from kvtier.sizes import GIB, format_bytes
+from kvtier.tiers.host_memory import map_host_file
+from kvtier_workers.attention.batch import KvLayout
+
+_CPU_POOL_BYTES = GIB
+_VRAM_SHARE = 0.92  # the rest is for the CUDA context, library workspaces and fragmentation
+
+
+def choose_device(name: str, local_index: int) -> torch.device:
+    count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not count):
+        return torch.device("cpu")
+    index = int(name.removeprefix("cuda:")) if ":" in name else local_index % max(count, 1)
+    if index >= count:
+        raise SetupError(f"--device is {name}, but torch sees {count} CUDA devices")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[name]
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's CPU limit."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, int(quota) // int(period)))
+    return cores
+
+
+def threads_for(cores: int, local_workers: int, local_index: int) -> int:
+    """Torch threads that share a core spin for each other, and run several times slower."""
+    return max(1, cores // local_workers + (local_index < cores % local_workers))
+
+
+def vram_for_pool(free_bytes: int, total_bytes: int, own_bytes: int, step_bytes: int, sharers: int) -> int:
+    """What is free, within this worker's share of the card, less the scratch memory of its largest step."""
+    share = int(total_bytes * _VRAM_SHARE) // sharers - own_bytes
+    margin = int(total_bytes * (1 - _VRAM_SHARE) / 2)
+    return min(free_bytes - margin, share) - step_bytes
+
+
+def auto_device_blocks(layout: KvLayout, device: torch.device, step_bytes: int, sharers: int) -> int:
+    budget_bytes = _CPU_POOL_BYTES
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+        budget_bytes = vram_for_pool(free_bytes, total_bytes, torch.cuda.memory_reserved(device), step_bytes, sharers)
+    if budget_bytes < layout.block_bytes:
+        raise SetupError(f"no room is left on {device} for a block; lower --max-batch-tokens or set --device-cache")
+    return budget_bytes // layout.block_bytes
+
+
+def allocate_device_pool(layout: KvLayout, blocks: int, device: torch.device) -> torch.Tensor:
+    shape = (blocks, *layout.block_shape)
+    size_bytes = blocks * layout.block_bytes
+    if device.type == "cuda":
+        try:
+            return torch.empty(shape, dtype=layout.dtype, device=device)
+        except torch.OutOfMemoryError:
+            raise _too_large("--device-cache", size_bytes, torch.cuda.mem_get_info(device)[0]) from None
+    _check_memory("--device-cache", size_bytes)
+    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    # Zeroing puts every page in place now, so that no hit pays for page faults.
+    return torch.frombuffer(memory, dtype=layout.dtype, count=math.prod(shape)).view(shape).zero_()
+
+
+def attach_host_pool(fd: int, slots: int, block_bytes: int, device: torch.device) -> torch.Tensor:
+    """The host pool as [slot, byte]. On CUDA it is pinned in place: `pin_memory` would round up to a power of two."""
+    if not slots:
+        return torch.empty(0, block_bytes, dtype=torch.uint8)
+    _check_memory("--host-cache", slots * block_bytes)
+    pool = torch.frombuffer(map_host_file(fd, slots * block_bytes), dtype=torch.uint8).view(slots, block_bytes)
+    if device.type == "cuda" and (status := int(torch.cuda.cudart().cudaHostRegister(pool.data_ptr(), pool.nbytes, 0))):
+        raise SetupError(
+            f"cannot pin the host pool of {format_bytes(pool.nbytes)} (CUDA error {status}); lower --host-cache"
+        )
+    return pool
+
+
+def _check_memory(flag: str, size_bytes: int) -> None:
+    if size_bytes > (available_bytes := psutil.virtual_memory().available):
+        raise _too_large(flag, size_bytes, available_bytes)
+
+
+def _too_large(flag: str, size_bytes: int, available_bytes: int) -> SetupError:
+    return SetupError(
+        f"{flag} is {format_bytes(size_bytes)}, but only {format_bytes(available_bytes)} of memory is free"
+    )

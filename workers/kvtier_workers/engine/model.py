@@ -1,0 +1,113 @@
+"""Loading a checkpoint: weights, fingerprint, and the tokenizer that routers get from us."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from kvtier.errors import SetupError, one_line
+from kvtier_workers import checkpoint
+from kvtier_workers.attention.batch import KvLayout, dtype_name
+from kvtier_workers.attention.plugin import ATTENTION_NAME
+from kvtier_workers.engine import architectures
+from kvtier_workers.engine.cpu_weights import prepare_for_cpu
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class Model:
+    network: Any
+    fingerprint: bytes
+    layout: KvLayout
+    heads: int
+    vocab_size: int
+    context_tokens: int
+    eos_token_ids: frozenset[int]
+    pair_cost: float  # the arithmetic of one query-key pair, as a share of one token's linear layers
+    tokenizer_json: str
+    chat_template: str
+    special_tokens: dict[str, str]
+
+
+def load_model(folder: Path, dtype: torch.dtype, device: torch.device, block_size: int, digest_memo: Path) -> Model:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with _reading("config", folder):
+        architectures.check_model_type(json.loads((folder / "config.json").read_bytes()).get("model_type"))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    options = architectures.effective_config(config)
+    tokenizer = _load_tokenizer(folder)
+    with _reading("weights", folder):
+        files = checkpoint.weight_files(folder)
+        states = [checkpoint.file_state(file) for file in files]
+        digests = checkpoint.weight_digests(files, digest_memo)
+        network = _load_network(folder, config, dtype)
+        linear_weights = network.num_parameters(exclude_embeddings=True)
+        if device.type == "cpu":
+            prepare_for_cpu(network)
+        else:
+            network.to(device)
+        if states != [checkpoint.file_state(file) for file in files]:
+            raise SetupError(f"the weights in {folder} changed while they were read; start again")
+    heads, head_dim = config.num_attention_heads, architectures.head_dim(config)
+    kv_heads = options.get("num_key_value_heads", heads)
+    template = tokenizer.chat_template
+    return Model(
+        network=network,
+        fingerprint=architectures.fingerprint(digests, options, dtype_name(dtype)),
+        layout=KvLayout(config.num_hidden_layers, kv_heads, block_size, head_dim, dtype),
+        heads=heads,
+        vocab_size=config.vocab_size,
+        context_tokens=config.max_position_embeddings,
+        eos_token_ids=_eos_token_ids(network),
+        pair_cost=2 * config.num_hidden_layers * heads * head_dim / linear_weights,
+        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+        chat_template=(template.get("default") if isinstance(template, dict) else template) or "",
+        special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+    )
+
+
+@contextlib.contextmanager
+def _reading(what: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:  # transformers reports a broken file in many ways
+        raise SetupError(f"cannot load the model's {what} from {folder}: {one_line(error)[:400]}") from None
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        raise SetupError(f"the model folder {folder} has no tokenizer; it needs one of {', '.join(_TOKENIZER_FILES)}")
+    with _reading("tokenizer", folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise SetupError(f"the tokenizer in {folder} is not one of the `tokenizers` library; add a tokenizer.json")
+    return tokenizer
+
+
+def _load_network(folder: Path, config: Any, dtype: torch.dtype) -> Any:
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        attn_implementation=ATTENTION_NAME,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    network, report = loaded
+    if missing := sorted(report["missing_keys"]):  # transformers fills these at random, under an unchanged fingerprint
+        raise SetupError(f"the weights in {folder} lack {missing[0]}, and {len(missing) - 1} more")
+    return network.eval().requires_grad_(False)
+
+
+def _eos_token_ids(network: Any) -> frozenset[int]:
+    ids = network.generation_config.eos_token_id
+    return frozenset([ids] if isinstance(ids, int) else ids or ())

@@ -1,0 +1,161 @@
+"""Who runs in the next step: continuous batching with chunked prefill, first come first served.
+
+    waiting ──admit──▶ loading ──▶ prefilling ──▶ decoding ──▶ removed
+       ▲                  └────────────┴─────────────┘ preempt, newest first
+
+A sequence gets the slots for its whole prompt when it is admitted, so only decoding can run out of them.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from kvtier.blocks import Tier
+from kvtier.costs import Meters
+from kvtier.pool import Pool
+from kvtier_workers.engine.block_table import BlockTable
+from kvtier_workers.engine.sequence import Sequence, Work
+from kvtier_workers.engine.transfers import Transfers
+
+_MAX_LOADING = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    block_size: int
+    max_running: int
+    max_batch_tokens: int
+
+
+class Scheduler:
+    def __init__(self, pool: Pool, transfers: Transfers, meters: Meters, limits: Limits) -> None:
+        self._pool = pool
+        self._transfers = transfers
+        self._meters = meters
+        self._limits = limits
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence, now: float) -> None:
+        """End a sequence in any state. Its full blocks stay cached."""
+        if sequence in self.running:
+            self._vacate(sequence, now)
+        else:
+            self.waiting.remove(sequence)
+
+    def arrange(self, now: float) -> None:
+        """Give out slots: to running sequences, then to waiting ones."""
+        for sequence in self.running:
+            if sequence.load and sequence.load.done:
+                self._end_load(sequence, now)
+        if self._grow_running(now):
+            self._admit(now)
+
+    def batch(self) -> list[Work]:
+        """Decodes come first, so that a long prefill delays them by one chunk at most."""
+        ready = [s for s in self.running if not s.load and len(s.table.slots) >= s.slots_needed]
+        budget = self._limits.max_batch_tokens
+        batch = []
+        for sequence in sorted(ready, key=lambda s: len(s.tokens) - s.computed > 1):
+            end = min(len(sequence.tokens), sequence.computed + budget)
+            if end > sequence.computed:
+                batch.append(Work(sequence, sequence.computed, end, samples=end == len(sequence.tokens)))
+                budget -= end - sequence.computed
+        return batch
+
+    def complete(self, work: Work) -> None:
+        """The work's KV is in the pool: share the blocks that it filled, and write them through."""
+        sequence, block_size = work.sequence, self._limits.block_size
+        sequence.computed = work.end
+        first = len(sequence.table.sealed)
+        for depth in range(first, work.end // block_size):
+            if sequence.keys[depth] not in self._pool.directory and depth < sequence.prompt_tokens // block_size:
+                sequence.report.written += block_size
+            sequence.table.seal(sequence.block(depth))
+        self._transfers.save(sequence.table.sealed[first:], sequence.table.used_at)
+
+    def _grow_running(self, now: float) -> bool:
+        """Whether every running sequence got a slot for its next token, at no other's cost."""
+        enough = True
+        for sequence in list(self.running):
+            while len(sequence.table.slots) < sequence.slots_needed and sequence in self.running:
+                if sequence.table.grow_to(sequence.slots_needed):
+                    break
+                enough = False
+                if self._transfers.will_free_slots:
+                    break
+                self._preempt(self.running[-1], now)
+        return enough
+
+    def _preempt(self, sequence: Sequence, now: float) -> None:
+        self._vacate(sequence, now)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _vacate(self, sequence: Sequence, now: float) -> None:
+        self.running.remove(sequence)
+        load, sequence.load = sequence.load, None
+        if load:
+            self._transfers.abandon(load)
+            return
+        sealed = sequence.table.sealed
+        self._pool.directory.touch(sequence.keys[: len(sealed)], now)
+        # Offering the whole chain also mends it below, where a tier has lost or declined a part.
+        self._transfers.save(sealed, now)
+        sequence.table.release()
+
+    def _admit(self, now: float) -> None:
+        for sequence in list(self.waiting) if self._has_room() else ():
+            keys = sequence.reusable_keys
+            prefix = self._pool.directory.match(keys)
+            depth = len(prefix)
+            if depth < len(keys) and any(other.will_seal(keys[depth], depth) for other in self.running):
+                continue  # it will find that block on the device, so the prefix is computed or loaded once
+            table = BlockTable(self._pool, prefix, now)
+            if not table.grow_to(sequence.slots_needed):
+                table.release()
+                return
+            self.waiting.remove(sequence)
+            self._start(sequence, table, now)
+            if not self._has_room():
+                return
+
+    def _has_room(self) -> bool:
+        """Admitting more than the next step can use would only evict blocks early."""
+        if not self.waiting or len(self.running) >= self._limits.max_running:
+            return False
+        loading = sum(1 for s in self.running if s.load)
+        tokens = sum(len(s.tokens) - s.computed for s in self.running if not s.load)
+        return loading < _MAX_LOADING and tokens < self._limits.max_batch_tokens
+
+    def _start(self, sequence: Sequence, table: BlockTable, now: float) -> None:
+        self.running.append(sequence)
+        sequence.table = table
+        sequence.computed = len(table.sealed) * self._limits.block_size
+        self._transfers.touch(sequence.keys, now)
+        depths = range(len(table.sealed), len(sequence.reusable_keys))
+        sequence.load = self._transfers.load(table, [sequence.block(depth) for depth in depths])
+        if not sequence.reported_hits:
+            sequence.admitted_at = now
+            sequence.report.queue_s = now - sequence.arrived_at
+            sequence.report.device = sequence.computed
+            sequence.reported_hits = not sequence.load
+
+    def _end_load(self, sequence: Sequence, now: float) -> None:
+        assert sequence.load
+        host, disk = (sequence.load.loaded[tier] * self._limits.block_size for tier in (Tier.HOST, Tier.DISK))
+        seconds = now - sequence.table.used_at
+        sequence.load = None
+        sequence.computed += host + disk
+        if host or disk:
+            (self._meters.disk if disk else self._meters.host).add(seconds, disk or host)
+        if not sequence.reported_hits:
+            sequence.reported_hits = True
+            sequence.report.host, sequence.report.disk = host, disk
+            if host or disk:
+                sequence.report.load_s = seconds
+            else:
+                sequence.report.queue_s += seconds

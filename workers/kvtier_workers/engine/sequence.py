@@ -1,0 +1,66 @@
+"""A request inside the engine."""
+
+from dataclasses import dataclass
+
+from kvtier.blocks import Block
+from kvtier.keys import Key, block_keys, pack_tokens, reusable_blocks, unpack_tokens
+from kvtier_workers.engine.block_table import BlockTable
+from kvtier_workers.engine.transfers import Load
+from kvtier_workers.messages import Report, Submit
+
+
+class Sequence:
+    """`table` is set while it runs. `computed` counts the tokens whose KV is in that table."""
+
+    table: BlockTable
+
+    def __init__(self, request: Submit, block_size: int) -> None:
+        self.request_id = request.request_id
+        self.sampling = request.sampling
+        self.arrived_at = request.arrived_at
+        self.tokens = unpack_tokens(request.packed_tokens)
+        self.prompt_tokens = len(self.tokens)
+        self.keys = block_keys(request.root, request.packed_tokens, block_size)
+        self.computed = 0
+        self.load: Load | None = None
+        self.admitted_at: float | None = None  # the first time; it may be preempted and admitted again
+        self.report = Report()
+        self.reported_hits = False
+        self._root = request.root
+        self._owner = request.owner
+        self._block_size = block_size
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def slots_needed(self) -> int:
+        return -(-len(self.tokens) // self._block_size)
+
+    @property
+    def reusable_keys(self) -> list[Key]:
+        return self.keys[: reusable_blocks(len(self.tokens), self._block_size)]
+
+    def block(self, depth: int) -> Block:
+        return Block(self.keys[depth], self.keys[depth - 1] if depth else None, depth, self._owner)
+
+    def append(self, token_id: int) -> None:
+        self.tokens.append(token_id)
+        if len(self.tokens) % self._block_size == 0:
+            parent = self.keys[-1] if self.keys else self._root
+            self.keys += block_keys(parent, pack_tokens(self.tokens[-self._block_size :]), self._block_size)
+
+    def will_seal(self, key: Key, depth: int) -> bool:
+        """Whether this running sequence is about to put that block on the device."""
+        return len(self.table.sealed) <= depth < len(self.keys) and self.keys[depth] == key
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """Tokens [start, end) of a sequence, in one step. The step `samples` if they are its last."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool

@@ -1,0 +1,100 @@
+"""From settings to an engine that is ready to serve."""
+
+import math
+import time
+from pathlib import Path
+
+import torch
+
+from kvtier.costs import Meters
+from kvtier_workers import messages as m
+from kvtier_workers.attention.batch import Span, dtype_name
+from kvtier_workers.attention.choice import choose_backend
+from kvtier_workers.engine import hardware
+from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
+from kvtier_workers.engine.core import Engine
+from kvtier_workers.engine.model import load_model
+from kvtier_workers.engine.runner import ModelRunner
+from kvtier_workers.engine.scheduler import Limits
+from kvtier_workers.settings import WorkerSettings
+
+_BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
+_WARM_UP_TOKENS = 64
+
+
+class EngineSetup:
+    """Loads the model and allocates the device pool. `attach` then adds the host pool, which the service sizes."""
+
+    def __init__(self, settings: WorkerSettings, model_folder: Path) -> None:
+        share = hardware.threads_for(hardware.usable_cores(), settings.local_workers, settings.local_index)
+        torch.set_num_threads(settings.threads or share)
+        self._settings = settings
+        self._device = device = hardware.choose_device(settings.device, settings.local_index)
+        dtype = hardware.choose_dtype(settings.dtype, device)
+        memo = settings.data_dir / "weight-digests.json"
+        self._model = load_model(model_folder, dtype, device, settings.block_size, memo)
+        self._backend = choose_backend(self._model.layout, self._model.heads, device)
+        batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[device.type]
+        self._limits = Limits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
+        self._pool = hardware.allocate_device_pool(self._model.layout, self._device_blocks(), device)
+        self.runner = ModelRunner(self._model, self._pool, self._backend)
+        self.meters = Meters(self._model.pair_cost)
+        self._warm_up()
+
+    def describe(self) -> m.Loaded:
+        model = self._model
+        attention = self._backend.__name__.removesuffix("_attention")
+        return m.Loaded(
+            fingerprint=model.fingerprint,
+            namespace=model.layout.namespace(model.fingerprint),
+            description=(
+                f"{dtype_name(model.layout.dtype)} on {self._device}, {attention} attention, "
+                f"threads: {torch.get_num_threads()}"
+            ),
+            block_bytes=model.layout.block_bytes,
+            device_blocks=len(self._pool),
+            context_tokens=model.context_tokens,
+            vocab_size=model.vocab_size,
+            tokenizer_json=model.tokenizer_json,
+            chat_template=model.chat_template,
+            special_tokens=model.special_tokens,
+        )
+
+    def attach(self, host_fd: int, host_slots: int) -> Engine:
+        model = self._model
+        self._host = hardware.attach_host_pool(host_fd, host_slots, model.layout.block_bytes, self._device)
+        copier_type = CudaCopier if self._device.type == "cuda" else CpuCopier
+        copier = copier_type(self._pool, self._host) if host_slots else None
+        return Engine(self._limits, len(self._pool), model.context_tokens, model.eos_token_ids, copier, self.meters)
+
+    def _device_blocks(self) -> int:
+        layout, settings = self._model.layout, self._settings
+        if settings.device_cache:
+            return settings.device_cache.blocks("--device-cache", layout.block_size, layout.block_bytes)
+        if self._device.type == "cpu":
+            return hardware.auto_device_blocks(layout, self._device, step_bytes=0, sharers=1)
+        cards = 1 if ":" in settings.device else torch.cuda.device_count()
+        sharers = math.ceil(settings.local_workers / cards)
+        return hardware.auto_device_blocks(layout, self._device, self._largest_step_bytes(), sharers)
+
+    def _largest_step_bytes(self) -> int:
+        """The VRAM that a full batch needs beside the pools, found by running one."""
+        layout, tokens = self._model.layout, self._limits.max_batch_tokens
+        before = torch.cuda.memory_reserved(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)
+        scratch = hardware.allocate_device_pool(layout, 1, self._device)
+        length = min(tokens, self._model.context_tokens)
+        spans = [Span(0, length, [0] * math.ceil(length / layout.block_size))] * math.ceil(tokens / length)
+        runner = ModelRunner(self._model, scratch, self._backend)
+        runner.logits([0] * length * len(spans), spans, list(range(self._limits.max_running))).float()
+        return torch.cuda.max_memory_reserved(self._device) - before
+
+    def _warm_up(self) -> None:
+        """Pay for first calls before any request does, and take a first measurement of prefill."""
+        layout = self._model.layout
+        tokens = min(_WARM_UP_TOKENS, self._model.context_tokens, len(self._pool) * layout.block_size)
+        slots = list(range(math.ceil(tokens / layout.block_size)))
+        for start in (0, tokens // 2, tokens - 1, 0):
+            started_at = time.monotonic()
+            self.runner.logits([0] * (tokens - start), [Span(start, tokens, slots)], [0]).cpu()
+        self.meters.add_step(time.monotonic() - started_at, [(0, tokens)])

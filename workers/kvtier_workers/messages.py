@@ -1,0 +1,110 @@
+"""What the service and the engine say to each other about the model and about requests.
+
+The start is Start → Loaded → Attach → Ready, or Failed. Blocks move by the messages of `kvtier.tiers.messages`.
+"""
+
+from msgspec import Struct
+
+from kvtier.blocks import Change, Owner
+from kvtier.costs import Speeds
+from kvtier.keys import Key
+from kvtier.sampling import Sampling
+from kvtier.tiers import messages as tiers
+from kvtier.tiers.messages import Message
+
+
+class Start(Message, frozen=True):
+    settings_json: str
+    model_folder: str
+    host_fd: int
+
+
+class Failed(Message, frozen=True):
+    reason: str
+
+
+class Loaded(Message, frozen=True):
+    fingerprint: bytes
+    namespace: bytes
+    description: str
+    block_bytes: int
+    device_blocks: int
+    context_tokens: int
+    vocab_size: int
+    tokenizer_json: str
+    chat_template: str
+    special_tokens: dict[str, str]
+
+
+class Attach(Message, frozen=True):
+    """The host pool now has this many slots."""
+
+    host_slots: int
+
+
+class Ready(Message, frozen=True):
+    speeds: Speeds
+
+
+class Submit(Message, frozen=True):
+    request_id: str
+    packed_tokens: bytes
+    root: Key
+    owner: Owner
+    sampling: Sampling
+    arrived_at: float  # time.monotonic(), which processes share
+
+
+class Cancel(Message, frozen=True):
+    request_id: str
+
+
+class Stop(Message, frozen=True):
+    """Drop every request, hand over the blocks that the host has not got yet, and exit."""
+
+
+class Drawn(Struct, frozen=True):
+    """A sampled token. `top` lists (token id, log-probability), most likely first."""
+
+    token_id: int
+    logprob: float | None = None
+    top: list[tuple[int, float]] = []
+
+
+class Report(Struct):
+    """A prompt's way through the engine, in tokens and seconds."""
+
+    device: int = 0
+    host: int = 0
+    disk: int = 0
+    written: int = 0
+    queue_s: float = 0.0
+    load_s: float = 0.0
+    prefill_s: float = 0.0
+
+
+class Token(Message, frozen=True):
+    request_id: str
+    drawn: Drawn
+    finish_reason: str | None  # "stop" or "length"
+    report: Report | None  # with the first token
+
+
+class Aborted(Message, frozen=True):
+    request_id: str
+    reason: str
+
+
+class Progress(Message, frozen=True):
+    """For each request whose prefill moved on, the tokens that it no longer has to compute."""
+
+    computed: dict[str, int]
+    speeds: Speeds
+
+
+class Changes(Message, frozen=True):
+    changes: list[Change]
+
+
+ToEngine = Start | Attach | Submit | Cancel | Stop | tiers.ToEngine
+FromEngine = Failed | Loaded | Ready | Token | Aborted | Progress | Changes | tiers.FromEngine

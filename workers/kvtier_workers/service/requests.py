@@ -1,0 +1,80 @@
+"""The requests that the engine has, as the service sees them: their tokens so far, and the load that they are."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from kvtier.costs import Speeds
+from kvtier.keys import TOKEN_BYTES
+from kvtier.v1 import worker_pb2 as pb
+from kvtier_workers import messages as m
+
+# Bounded by the request's max_tokens. None says that the engine is gone.
+Outputs = asyncio.Queue[m.Token | m.Aborted | None]
+
+
+@dataclass(slots=True)
+class _Request:
+    outputs: Outputs
+    prefill_from: int
+    prefill_to: int
+    finished: bool = False
+
+
+class Requests:
+    def __init__(self, send: Callable[[m.ToEngine], None], speeds: Speeds) -> None:
+        self._send = send
+        self._speeds = speeds
+        self._requests: dict[str, _Request] = {}
+        self.load_changed = False
+        self.closed = False
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._requests
+
+    @contextlib.contextmanager
+    def submitted(self, submit: m.Submit, expected_cached_tokens: int) -> Iterator[Outputs]:
+        """The request runs until it ends or the block is left."""
+        prompt_tokens = len(submit.packed_tokens) // TOKEN_BYTES
+        request = _Request(asyncio.Queue(), min(expected_cached_tokens, prompt_tokens), prompt_tokens)
+        self._requests[submit.request_id] = request
+        self.load_changed = True
+        self._send(submit)
+        try:
+            yield request.outputs
+        finally:
+            del self._requests[submit.request_id]
+            self.load_changed = True
+            if not request.finished:
+                self._send(m.Cancel(submit.request_id))
+
+    def handle(self, message: m.Token | m.Aborted | m.Progress) -> None:
+        if isinstance(message, m.Progress):
+            self._speeds = message.speeds
+            self.load_changed = True
+            for request_id, computed in message.computed.items():
+                if request := self._requests.get(request_id):
+                    request.prefill_from = computed
+        elif request := self._requests.get(message.request_id):
+            request.finished = isinstance(message, m.Aborted) or message.finish_reason is not None
+            request.outputs.put_nowait(message)
+
+    def close(self) -> None:
+        self.closed = True
+        for request in self._requests.values():
+            request.outputs.put_nowait(None)
+
+    def load(self) -> pb.Load:
+        self.load_changed = False
+        requests = [
+            pb.RequestLoad(request_id=request_id, prefill_from=request.prefill_from, prefill_to=request.prefill_to)
+            for request_id, request in self._requests.items()
+            if not request.finished
+        ]
+        return pb.Load(requests=requests, speeds=pb.Speeds(**msgspec.structs.asdict(self._speeds)))

@@ -1,0 +1,138 @@
+"""The `Worker` gRPC service."""
+
+import contextlib
+import hmac
+import time
+
+from grpc import StatusCode
+
+from kvtier.blocks import Owner
+from kvtier.keys import TOKEN_BYTES, Scope, unpack_tokens
+from kvtier.sampling import Sampling, prompt_problem
+from kvtier.serving import Context, bearer
+from kvtier.tiers.record import MAX_OWNER_BYTES
+from kvtier.v1 import inference_pb2 as inference
+from kvtier.v1 import worker_pb2 as pb
+from kvtier.v1.worker_pb2_grpc import WorkerServicer
+from kvtier_workers import messages as m
+from kvtier_workers.service.requests import Requests
+from kvtier_workers.service.watch import Publisher
+
+_FINISH_REASONS = {None: None, "stop": inference.FINISH_REASON_STOP, "length": inference.FINISH_REASON_LENGTH}
+_MAX_REQUEST_ID_CHARS = 128
+
+
+class Servicer(WorkerServicer):
+    def __init__(
+        self,
+        token: str,
+        hello: pb.Hello,
+        tokenizer: pb.GetTokenizerResponse,
+        requests: Requests,
+        publisher: Publisher,
+        max_requests: int,
+    ) -> None:
+        self._token = token.encode()
+        self._hello = hello
+        self._tokenizer = tokenizer
+        self._requests = requests
+        self._publisher = publisher
+        self._max_requests = max_requests
+
+    async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> pb.GetTokenizerResponse:
+        await self._authenticate(context)
+        return self._tokenizer
+
+    async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
+        await self._authenticate(context)
+        async with contextlib.aclosing(self._publisher.subscribe()) as responses:
+            async for response in responses:
+                await context.write(response)
+        await context.abort(StatusCode.UNAVAILABLE, "the worker is stopping, or this subscriber fell behind")
+
+    async def Generate(self, request: pb.WorkerGenerateRequest, context: Context) -> None:
+        # Handlers write instead of yielding: gRPC leaves a cancelled generator unclosed until it is collected.
+        await self._authenticate(context)
+        sampling = _sampling(request)
+        if refusal := self._refusal(request, sampling):
+            await context.abort(*refusal)
+        model = self._hello.model
+        root = Scope(model.fingerprint, model.block_size, request.tenant_salt, request.cache_salt).root()
+        owner = Owner(request.owner, request.generation)
+        submit = m.Submit(request.request_id, request.token_ids, root, owner, sampling, time.monotonic())
+        with self._requests.submitted(submit, request.expected_cached_tokens) as outputs:
+            while isinstance(output := await outputs.get(), m.Token):
+                await context.write(self._response(output))
+                if output.finish_reason:
+                    return
+        if output:
+            await context.abort(StatusCode.INTERNAL, output.reason)
+        await context.abort(StatusCode.UNAVAILABLE, "the worker is stopping")
+
+    async def _authenticate(self, context: Context) -> None:
+        if not hmac.compare_digest((bearer(context) or "").encode(), self._token):
+            await context.abort(
+                StatusCode.UNAUTHENTICATED, "wrong worker token; give both the same --worker-token-file"
+            )
+
+    def _refusal(self, request: pb.WorkerGenerateRequest, sampling: Sampling) -> tuple[StatusCode, str] | None:
+        if self._requests.closed:
+            return StatusCode.UNAVAILABLE, "the worker is stopping"
+        if request.fingerprint != self._hello.model.fingerprint:
+            return StatusCode.FAILED_PRECONDITION, "the worker serves another model than the one asked for"
+        if len(self._requests) >= self._max_requests:
+            return StatusCode.RESOURCE_EXHAUSTED, f"the worker has {self._max_requests} requests, its limit; try later"
+        if request.request_id in self._requests:
+            return StatusCode.ALREADY_EXISTS, "a request with this id is running"
+        problem = sampling.problem() or self._form_problem(request)
+        return (StatusCode.INVALID_ARGUMENT, problem) if problem else None
+
+    def _form_problem(self, request: pb.WorkerGenerateRequest) -> str | None:
+        if not 0 < len(request.request_id) <= _MAX_REQUEST_ID_CHARS:
+            return f"request_id must have 1 to {_MAX_REQUEST_ID_CHARS} characters"
+        if not request.tenant_salt:
+            return "tenant_salt is missing"
+        if len(request.owner.encode()) + len(request.generation.encode()) > MAX_OWNER_BYTES:
+            return f"owner and generation must have at most {MAX_OWNER_BYTES} bytes together"
+        if len(request.token_ids) % TOKEN_BYTES:
+            return f"token_ids has {len(request.token_ids)} bytes, which is no multiple of {TOKEN_BYTES}"
+        tokens = unpack_tokens(request.token_ids)
+        if len(tokens) > (pool_tokens := self._hello.device_tokens):
+            return f"the prompt has {len(tokens)} tokens; the device pool holds {pool_tokens} (see --device-cache)"
+        return prompt_problem(tokens, self._hello.model.vocab_size, self._hello.model.context_tokens)
+
+    def _response(self, token: m.Token) -> pb.WorkerGenerateResponse:
+        drawn = token.drawn
+        response = pb.WorkerGenerateResponse(
+            token_id=drawn.token_id, finish_reason=_FINISH_REASONS[token.finish_reason]
+        )
+        if drawn.logprob is not None:
+            top = [inference.Alternative(token_id=token_id, logprob=logprob) for token_id, logprob in drawn.top]
+            response.logprobs.CopyFrom(inference.TokenLogprobs(logprob=drawn.logprob, top=top))
+        if report := token.report:
+            response.watch_sequence = self._publisher.sequence
+            response.cache.CopyFrom(
+                inference.CacheReport(
+                    request_id=token.request_id,
+                    worker=self._hello.worker,
+                    cached_tokens=report.device + report.host + report.disk,
+                    by_tier=inference.TierTokens(device=report.device, host=report.host, disk=report.disk),
+                    written_tokens=report.written,
+                    queue_ms=round(report.queue_s * 1000, 3),
+                    load_ms=round(report.load_s * 1000, 3),
+                    prefill_ms=round(report.prefill_s * 1000, 3),
+                )
+            )
+        return response
+
+
+def _sampling(request: pb.WorkerGenerateRequest) -> Sampling:
+    return Sampling(
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=request.top_k,
+        seed=request.seed,
+        ignore_eos=request.ignore_eos,
+        logprobs=request.logprobs if request.HasField("logprobs") else None,
+    )

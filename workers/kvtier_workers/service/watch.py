@@ -1,0 +1,94 @@
+"""The worker's side of Watch: a snapshot, then numbered updates, to each router."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterator
+
+from kvtier.keys import KEY_BYTES
+from kvtier.sizes import MIB
+from kvtier.tiers.catalog import Advert, Catalog
+from kvtier.v1 import worker_pb2 as pb
+
+_KEYS_EACH = 16384
+_MAX_BEHIND_BYTES = 64 * MIB
+_UPDATE_OVERHEAD_BYTES = 1024
+
+
+class _Subscriber:
+    def __init__(self) -> None:
+        self.updates: asyncio.Queue[tuple[pb.WatchResponse, int] | None] = asyncio.Queue()
+        self.behind_bytes = 0
+
+
+class Publisher:
+    def __init__(self, catalog: Catalog, hello: pb.Hello, load: Callable[[], pb.Load]) -> None:
+        self._catalog = catalog
+        self._hello = hello
+        self._load = load
+        self._subscribers: set[_Subscriber] = set()
+        self._closed = False
+        self.sequence = 0
+
+    def publish(self, *, even_if_unchanged: bool = False) -> None:
+        adverts = self._catalog.take_adverts()
+        if not (self._subscribers and (adverts or even_if_unchanged)):
+            return
+        events: list[pb.BlockEvent] = []
+        keys = 0
+        for event in _events(adverts):
+            if keys >= _KEYS_EACH:
+                self._send(events)
+                events, keys = [], 0
+            events.append(event)
+            keys += len(event.keys) // KEY_BYTES
+        self._send(events)
+
+    async def subscribe(self) -> AsyncGenerator[pb.WatchResponse, None]:
+        """Ends when the subscriber falls too far behind, or at `close`."""
+        if self._closed:
+            return
+        self.publish()
+        subscriber = _Subscriber()
+        self._subscribers.add(subscriber)
+        try:
+            first = pb.WatchResponse(hello=self._hello)
+            first.hello.sequence = self.sequence
+            snapshot = self._catalog.snapshot()
+            self._send([])  # it ends the snapshot
+            yield first
+            for event in _events(snapshot):
+                yield pb.WatchResponse(snapshot=event)
+            del snapshot
+            while item := await subscriber.updates.get():
+                update, size_bytes = item
+                subscriber.behind_bytes -= size_bytes
+                yield update
+        finally:
+            self._subscribers.discard(subscriber)
+
+    def close(self) -> None:
+        self._closed = True
+        for subscriber in list(self._subscribers):
+            self._drop(subscriber)
+
+    def _drop(self, subscriber: _Subscriber) -> None:
+        self._subscribers.remove(subscriber)
+        while not subscriber.updates.empty():
+            subscriber.updates.get_nowait()
+        subscriber.updates.put_nowait(None)
+
+    def _send(self, events: list[pb.BlockEvent]) -> None:
+        self.sequence += 1
+        response = pb.WatchResponse(update=pb.Update(sequence=self.sequence, events=events, load=self._load()))
+        size_bytes = response.ByteSize() + _UPDATE_OVERHEAD_BYTES
+        for subscriber in list(self._subscribers):
+            subscriber.behind_bytes += size_bytes
+            subscriber.updates.put_nowait((response, size_bytes))
+            if subscriber.behind_bytes > _MAX_BEHIND_BYTES:
+                self._drop(subscriber)
+
+
+def _events(adverts: list[Advert]) -> Iterator[pb.BlockEvent]:
+    for advert in adverts:
+        cause = f"REMOVAL_CAUSE_{advert.cause.name}" if advert.cause else None
+        for start in range(0, len(advert.keys), _KEYS_EACH):
+            yield pb.BlockEvent(keys=b"".join(advert.keys[start : start + _KEYS_EACH]), tiers=advert.tiers, cause=cause)

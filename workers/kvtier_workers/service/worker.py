@@ -1,0 +1,174 @@
+"""A worker's life: start its parts, serve, and on SIGTERM flush every block to disk."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import time
+from pathlib import Path
+from typing import TypeVar
+
+from kvtier.addresses import bind_address, free_port, join_address
+from kvtier.datadir import locked, read_secret
+from kvtier.errors import SetupError
+from kvtier.keys import digest_fields
+from kvtier.logs import start_logging
+from kvtier.serving import GrpcServer, run_until_signal
+from kvtier.tiers import messages as tiers
+from kvtier.tiers.host_memory import create_host_file
+from kvtier.v1 import worker_pb2 as pb
+from kvtier.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+from kvtier_workers import messages as m
+from kvtier_workers.checkpoint import find_model
+from kvtier_workers.service.budgets import Budgets
+from kvtier_workers.service.child import Child
+from kvtier_workers.service.requests import Requests
+from kvtier_workers.service.servicer import Servicer
+from kvtier_workers.service.tiers import Tiers
+from kvtier_workers.service.watch import Publisher
+from kvtier_workers.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.1
+_HEARTBEAT_TICKS = 5
+_FINISH_S = 5.0  # for running requests, at a stop
+_FLUSH_S = 120.0
+
+_T = TypeVar("_T")
+
+
+def run_worker(settings: WorkerSettings) -> None:
+    ip = bind_address(settings.bind)
+    port = free_port(ip, settings.grpc_port, "--grpc-port")
+    name = settings.name or f"{socket.gethostname()}:{port}"
+    start_logging(name)
+    with locked(settings.data_dir) as lock_fd:
+        token = read_secret(settings.worker_token_path())
+        run_until_signal(_Worker(settings, name, token, lock_fd).run(find_model(settings.model), ip, port))
+
+
+class _Worker:
+    def __init__(self, settings: WorkerSettings, name: str, token: str, lock_fd: int) -> None:
+        self._settings = settings
+        self._name = name
+        self._token = token
+        self._lock_fd = lock_fd
+        self._server: GrpcServer
+        self._engine: Child
+        self._tiers: Tiers
+        self._requests: Requests
+        self._publisher: Publisher | None = None
+
+    async def run(self, model_folder: Path, ip: str, port: int) -> None:
+        """Serve until cancelled, or until the engine dies."""
+        async with contextlib.AsyncExitStack() as parts:
+            await self._start(model_folder, parts)
+            relay = asyncio.create_task(self._relay_engine())
+            ticker = asyncio.create_task(self._tick())
+            parts.callback(ticker.cancel)
+            await self._server.start(ip, port)
+            await self._server.set_serving(True)
+            log.info("serving on %s", join_address(ip, port))
+            try:
+                done, _ = await asyncio.wait([relay, ticker], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                await self._stop(relay)
+            done.pop().result()
+            raise SetupError(f"the engine process {await self._engine.end(1)}, so the worker has stopped")
+
+    async def _start(self, model_folder: Path, parts: contextlib.AsyncExitStack) -> None:
+        settings = self._settings
+        host_fd = create_host_file()
+        self._engine = await Child.start("kvtier_workers.engine.process", self._name, m.FromEngine, [host_fd])
+        parts.push_async_callback(self._engine.end)
+        send = self._engine.link.send
+        send(m.Start(settings.model_dump_json(), str(model_folder), host_fd))
+        model = await self._expect(m.Loaded)
+        budgets = Budgets.plan(settings, model)
+        os.ftruncate(host_fd, budgets.host_slots * model.block_bytes)
+        send(m.Attach(budgets.host_slots))
+        self._requests = Requests(send, (await self._expect(m.Ready)).speeds)
+        folder = str(settings.data_dir / "disk")
+        disk = tiers.Open(folder, model.namespace, budgets.disk_bytes, model.block_bytes, host_fd)
+        self._tiers = Tiers(self._name, budgets, disk, self._lock_fd, send, self._publish)
+        parts.push_async_callback(self._tiers.close)
+        await self._tiers.start()
+        self._offer_service(model, budgets)
+        log.info("%s in %s", settings.served_model_name or settings.model, model.description)
+        log.info("%s", budgets)
+
+    async def _expect(self, kind: type[_T]) -> _T:
+        match await self._engine.link.receive():
+            case [m.Failed(reason)]:
+                raise SetupError(reason)
+            case [message] if isinstance(message, kind):
+                return message
+        raise SetupError(f"the engine process {await self._engine.end(5)} while starting")
+
+    def _offer_service(self, model: m.Loaded, budgets: Budgets) -> None:
+        settings = self._settings
+        tokenizer = pb.GetTokenizerResponse(
+            tokenizer_json=model.tokenizer_json, chat_template=model.chat_template, special_tokens=model.special_tokens
+        )
+        info = pb.ModelInfo(
+            name=settings.served_model_name or settings.model,
+            fingerprint=model.fingerprint,
+            block_size=settings.block_size,
+            context_tokens=model.context_tokens,
+            vocab_size=model.vocab_size,
+            tokenizer_digest=digest_fields(tokenizer=tokenizer.SerializeToString(deterministic=True)),
+        )
+        hello = pb.Hello(
+            worker=self._name,
+            incarnation=secrets.token_hex(8),
+            model=info,
+            device_tokens=budgets.device_tokens,
+            max_running=settings.max_running,
+        )
+        self._publisher = Publisher(self._tiers.catalog, hello, self._requests.load)
+        max_requests = settings.max_running + settings.max_waiting
+        servicer = Servicer(self._token, hello, tokenizer, self._requests, self._publisher, max_requests)
+        self._server = GrpcServer(pb.DESCRIPTOR.services_by_name["Worker"].full_name)
+        add_WorkerServicer_to_server(servicer, self._server.server)
+
+    async def _relay_engine(self) -> None:
+        while messages := await self._engine.link.receive():
+            for message in messages:
+                if isinstance(message, m.Token | m.Aborted | m.Progress):
+                    self._requests.handle(message)
+                elif isinstance(message, m.Changes):
+                    for change in message.changes:
+                        self._tiers.catalog.apply(change)
+                else:
+                    self._tiers.store.handle(message, time.monotonic())
+            self._tiers.advance()
+
+    def _publish(self) -> None:
+        if self._publisher:
+            self._publisher.publish()
+
+    async def _tick(self) -> None:
+        assert self._publisher
+        while True:
+            for tick in range(_HEARTBEAT_TICKS):
+                await asyncio.sleep(_TICK_S)
+                self._tiers.advance()
+                self._publisher.publish(even_if_unchanged=self._requests.load_changed or not tick)
+
+    async def _stop(self, relay: asyncio.Task[None]) -> None:
+        assert self._publisher
+        self._publisher.close()
+        if relay.done():
+            self._requests.close()
+        await self._server.stop(_FINISH_S)
+        self._engine.link.send(m.Stop())
+        try:
+            async with asyncio.timeout(_FLUSH_S):
+                await asyncio.wait([relay])
+                await self._tiers.flush()
+            log.info("stopped; every pending block is written")
+        except TimeoutError:
+            log.error("stopped; gave up on pending blocks after %.0f s", _FLUSH_S)

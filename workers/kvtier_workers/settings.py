@@ -1,0 +1,69 @@
+"""A worker's settings."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, PlainValidator, field_validator
+
+from kvtier.errors import quoted
+from kvtier.settings import Port, ServerSettings
+from kvtier.sizes import GIB, Size
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def _size(value: object) -> Size:
+    return Size.parse(str(value))
+
+
+def _device_size(value: object) -> Size | None:
+    if value is None or str(value).strip().lower() == "auto":
+        return None
+    if not (size := _size(value)).amount:
+        raise ValueError("the device pool cannot be 0, because running requests live in it; give a size or `auto`")
+    return size
+
+
+Budget = Annotated[Size, PlainValidator(_size), PlainSerializer(str)]
+DeviceBudget = Annotated[Size | None, PlainValidator(_device_size), PlainSerializer(lambda size: str(size or "auto"))]
+Dtype = Annotated[
+    Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name))
+]
+
+
+class EngineSettings(BaseModel):
+    """What `kvtier up` passes on to each of its workers."""
+
+    model: str = Field(DEFAULT_MODEL, min_length=1, description="A Hugging Face model name, or a folder.")
+    served_model_name: str | None = Field(None, description="The name that clients ask for. Default: --model.")
+    dtype: Dtype = Field("auto", description="float32, float16 or bfloat16. auto is float32 on CPU, bfloat16 on CUDA.")
+    device: str = Field("auto", description="cpu, cuda or cuda:N. auto takes CUDA where there is one.")
+    block_size: int = Field(32, ge=1, le=4096, description="Tokens in a block.")
+    device_cache: DeviceBudget = Field(
+        None, description="A worker's device pool, like 512MiB, 2GB or 4096tokens. auto is free VRAM, or 1GiB on CPU."
+    )
+    host_cache: Budget = Field(Size(GIB), description="A worker's host pool; 0 for off.")
+    disk_cache: Budget = Field(Size(10 * GIB), description="A worker's disk tier; 0 for off.")
+    threads: int | None = Field(None, ge=1, le=1024, description="A worker's CPU threads. Default: its share of cores.")
+    max_running: int = Field(64, ge=1, le=4096, description="Requests that a worker runs at once.")
+    max_waiting: int = Field(1024, ge=0, description="Requests that may wait at a worker; more are refused.")
+    max_batch_tokens: int | None = Field(
+        None, ge=1, description="Tokens in one step of the engine. Default: 512 on CPU, 8192 on CUDA."
+    )
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
+            raise ValueError(f"{quoted(device)} is not auto, cpu, cuda or cuda:N")
+        return device
+
+
+class WorkerSettings(ServerSettings, EngineSettings):
+    grpc_port: Port = Field(50061, description="The port that routers call; 0 picks a free one.")
+    name: str | None = Field(
+        None, pattern=r"^[A-Za-z0-9_.:-]{1,253}$", description="The worker's name in reports. Default: HOSTNAME:PORT."
+    )
+    local_workers: int = Field(1, ge=1, description="Workers on this machine, among which cores and GPUs are divided.")
+    local_index: int = Field(0, ge=0, description="Which of those workers this one is, from 0.")
