@@ -1,0 +1,95 @@
+"""The workers that a router knows, from a list or from DNS, and which of them serve which model."""
+
+import asyncio
+import secrets
+import socket
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+
+from grpc import StatusCode
+
+from kvtier.addresses import join_address, split_address
+from kvtier.errors import quoted
+from kvtier.v1 import worker_pb2 as pb
+from kvtier_router.connection import Connection, ServedModel, Session
+from kvtier_router.refusal import Refusal, invalid
+from kvtier_router.tokenizing import ModelTokenizer
+
+RESOLVE_EVERY_S = 2.0
+_LEAVING_S = 60.0  # for the streams of a worker that has left DNS
+
+
+class Fleet:
+    def __init__(self, addresses: list[str], dns_names: list[str], token: str) -> None:
+        self.request_prefix = f"{secrets.token_hex(4)}-"
+        self._addresses = addresses
+        self._resolved: dict[str, set[str]] = {name: set() for name in dns_names}
+        self._token = token
+        self._connections: dict[str, Connection] = {}
+        self._tokenizers: weakref.WeakValueDictionary[bytes, ModelTokenizer] = weakref.WeakValueDictionary()
+        self._fetching = asyncio.Lock()
+
+    @property
+    def sessions(self) -> list[Session]:
+        return [connection.session for connection in self._connections.values() if connection.session]
+
+    def serving(self, model: ServedModel) -> list[Session]:
+        return [session for session in self.sessions if session.model == model]
+
+    def find(self, name: str) -> Session:
+        """A worker of the model with that name. If workers differ under one name, the larger group serves."""
+        sessions = self.sessions
+        if not sessions:
+            problems = sorted({connection.problem for connection in self._connections.values()})
+            raise Refusal(StatusCode.UNAVAILABLE, f"no worker is serving ({'; '.join(problems[:3]) or 'none found'})")
+        by_name = defaultdict(list)
+        for session in sessions:
+            by_name[session.model.name].append(session)
+        if not name and len(by_name) == 1:
+            (name,) = by_name
+        if name not in by_name:
+            served = ", ".join(quoted(other) for other in sorted(by_name)[:20])
+            if not name:
+                raise invalid(f"name a model; this router serves {served}")
+            raise Refusal(StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; this router serves {served}")
+        sizes = Counter(session.model for session in by_name[name])
+        return max(by_name[name], key=lambda session: (sizes[session.model], session.model.fingerprint))
+
+    async def run(self) -> None:
+        """Follow the workers until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as leaving:
+                while True:
+                    for name in self._resolved:
+                        await self._resolve(name)
+                    wanted = [*self._addresses, *sorted(set().union(*self._resolved.values()))]
+                    for address in self._connections.keys() - wanted:
+                        leaving.create_task(self._connections.pop(address).close(_LEAVING_S))
+                    for address in wanted:
+                        if address not in self._connections:
+                            connection = Connection(address, self._token, self.request_prefix, self._tokenizer)
+                            self._connections[address] = connection
+                    await asyncio.sleep(RESOLVE_EVERY_S)
+        finally:
+            await asyncio.gather(*(connection.close() for connection in self._connections.values()))
+
+    async def _resolve(self, name: str) -> None:
+        """A failed look-up keeps the last answer: DNS being down does not mean that the workers are."""
+        host, port = split_address(name)
+        try:
+            found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            return
+        # One family only, or a worker with both kinds of address would count twice.
+        self._resolved[name] = {join_address(str(item[4][0]), port) for item in found if item[0] == min(found)[0]}
+
+    async def _tokenizer(
+        self, digest: bytes, fetch: Callable[[], Awaitable[pb.GetTokenizerResponse]]
+    ) -> ModelTokenizer:
+        async with self._fetching:
+            if (tokenizer := self._tokenizers.get(digest)) is None:
+                files = await fetch()
+                parts = (files.tokenizer_json, files.chat_template, files.special_tokens)
+                tokenizer = self._tokenizers[digest] = await asyncio.to_thread(ModelTokenizer, *parts)
+            return tokenizer

@@ -1,0 +1,59 @@
+"""The `Inference` gRPC service."""
+
+import contextlib
+import secrets
+
+from kvtier.sampling import Sampling
+from kvtier.serving import Context, bearer
+from kvtier.v1 import inference_pb2 as pb
+from kvtier.v1.inference_pb2_grpc import InferenceServicer
+from kvtier_router.pipeline import Pipeline
+from kvtier_router.refusal import Refusal
+from kvtier_router.request import DEFAULT_MAX_TOKENS, Chat, Delta, Request
+from kvtier_router.tenants import Tenants
+
+
+class GrpcApi(InferenceServicer):
+    def __init__(self, tenants: Tenants, pipeline: Pipeline) -> None:
+        self._tenants = tenants
+        self._pipeline = pipeline
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        try:
+            tenant = self._tenants.authenticate(bearer(context))
+            async with contextlib.aclosing(self._pipeline.generate(tenant, _request(request))) as deltas:
+                first = True
+                async for delta in deltas:
+                    await context.write(_response(delta, with_report=first or bool(delta.finish_reason)))
+                    first = False
+        except Refusal as refusal:
+            await context.abort(refusal.code, refusal.message)
+
+
+def _request(request: pb.GenerateRequest) -> Request:
+    prompt: str | Chat | list[int] = request.prompt
+    if request.HasField("chat"):
+        prompt = Chat([{"role": message.role, "content": message.content} for message in request.chat.messages])
+    elif request.HasField("tokens"):
+        prompt = list(request.tokens.ids)
+    sampling = Sampling(
+        max_tokens=request.max_tokens if request.HasField("max_tokens") else DEFAULT_MAX_TOKENS,
+        temperature=request.temperature,
+        top_p=request.top_p if request.HasField("top_p") else 1.0,
+        top_k=request.top_k,
+        seed=request.seed if request.HasField("seed") else secrets.randbits(63),
+        ignore_eos=request.ignore_eos,
+        logprobs=request.logprobs if request.HasField("logprobs") else None,
+    )
+    return Request(request.model, prompt, sampling, list(request.stop), request.cache_salt)
+
+
+def _response(delta: Delta, *, with_report: bool) -> pb.GenerateResponse:
+    return pb.GenerateResponse(
+        text=delta.text,
+        token_ids=[delta.token_id],
+        logprobs=[delta.logprobs] if delta.logprobs else None,
+        finish_reason=delta.finish_reason,
+        prompt_tokens=delta.prompt_tokens if with_report else None,
+        cache=delta.cache if with_report else None,
+    )

@@ -1,0 +1,81 @@
+"""Tokens to streamed text: whole characters only, and never a part of a stop string."""
+
+from collections.abc import Callable, Sequence
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 6
+_MAX_PENDING_TOKENS = 64  # a character has at most 4 bytes, so by then the bytes are just not text
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so new tokens are decoded behind those of the last piece."""
+
+    def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int] = ()) -> None:
+        self._decode = decode
+        self._context = list(before[-_CONTEXT_TOKENS:])
+        self._context_text = decode(self._context)
+        self._pending: list[int] = []
+        self._sent_chars = 0  # of the pending tokens' text
+
+    def add(self, token_id: int) -> str:
+        self._pending.append(token_id)
+        text = self._pending_text()
+        if text.endswith(_INCOMPLETE) and len(self._pending) < _MAX_PENDING_TOKENS:
+            whole = text.rstrip(_INCOMPLETE)[self._sent_chars :]
+            self._sent_chars += len(whole)
+            return whole
+        return self._settle(text)
+
+    def flush(self) -> str:
+        return self._settle(self._pending_text())
+
+    def _pending_text(self) -> str:
+        text = self._decode(self._context + self._pending)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        return self._decode(self._pending)  # a stray byte can spoil the characters before it, which are already out
+
+    def _settle(self, text: str) -> str:
+        rest = text[self._sent_chars :]
+        if text:  # a special token has none, and as the only context it would cost the next word its space
+            self._context = self._pending
+            self._context_text = self._decode(self._context)
+        elif not self._context_text:
+            self._context = (self._context + self._pending)[-_CONTEXT_TOKENS:]
+        self._pending = []
+        self._sent_chars = 0
+        return rest
+
+
+class StopFilter:
+    """Passes text on up to the stop string that is completed first. Text that may begin one is held back."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched: str | None = None
+
+    def add(self, text: str) -> str:
+        text = self._held + text
+        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            _, start, self.matched = min(found)
+            self._held = ""
+            return text[:start]
+        start = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[start:]
+        return text[:start]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    start = max(0, len(text) - len(stop) + 1)
+    while (start := text.find(stop[0], start)) >= 0:
+        if stop.startswith(text[start:]):
+            return start
+        start += 1
+    return len(text)

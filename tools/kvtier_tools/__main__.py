@@ -1,0 +1,3 @@
+from kvtier_tools.cli.main import main
+
+main()

@@ -1,0 +1,30 @@
+"""The baseline: transformers as it comes, in this process, on all cores."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from kvtier_workers.engine import hardware
+
+_WARM_UP_TOKENS = 64
+
+
+class PlainModel:
+    def __init__(self, folder: Path, dtype: str) -> None:
+        transformers.logging.disable_progress_bar()
+        torch.set_num_threads(hardware.usable_cores())
+        self._device = hardware.choose_device("auto", 0)
+        self._network: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=hardware.choose_dtype(dtype, self._device)
+        )
+        self._network.to(self._device)
+        self.context_tokens = int(self._network.config.max_position_embeddings)
+        self.next_token([0] * min(_WARM_UP_TOKENS, self.context_tokens))
+
+    @torch.inference_mode()
+    def next_token(self, prompt: list[int]) -> int:
+        """One forward pass, with logits for the last position only, as `generate` does it."""
+        output = self._network(torch.tensor([prompt], device=self._device), logits_to_keep=1)
+        return int(output.logits[0, -1].argmax())

@@ -1,0 +1,95 @@
+"""`kvtier generate`: one call to a router."""
+
+import dataclasses
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from kvtier import CacheReport, Client, RequestError
+from kvtier.addresses import DEFAULT_ROUTER, split_address
+from kvtier.errors import SetupError, one_line
+from kvtier.serving import MAX_REQUEST_BYTES
+from kvtier.sizes import format_bytes
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def generate(
+    prompt: Annotated[str | None, Option(help="The text to continue.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="A file with that text, or - for standard input.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Send the text as a user's chat message.")] = False,
+    router: Annotated[str, Option(envvar="KVTIER_ROUTER", help="The router's gRPC HOST:PORT.")] = DEFAULT_ROUTER,
+    api_key: Annotated[str | None, Option(envvar="KVTIER_API_KEY", help="The tenant's key.")] = None,
+    model: Annotated[str | None, Option(help="Needed if the router serves several.")] = None,
+    max_tokens: Annotated[int | None, Option(help="Default: 128.")] = None,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that add up to this.")] = 1.0,
+    top_k: Annotated[int, Option(help="Draw from this many tokens; 0 for all.")] = 0,
+    seed: Annotated[int | None, Option(help="Default: random.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on after the model's end token.")] = False,
+    logprobs: Annotated[int | None, Option(help="With --json, add logprobs with this many alternatives.")] = None,
+    cache_salt: Annotated[str | None, Option(help="Share blocks only with requests that send the same.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print text, token ids and the cache report as JSON.")] = False,
+) -> None:
+    """Ask a router for an answer. The text streams to stdout, and the cache report goes to stderr."""
+    if (prompt is None) == (prompt_file is None):
+        raise SetupError("give either --prompt or --prompt-file")
+    try:
+        split_address(router)
+    except ValueError as error:
+        raise SetupError(f"--router: {error}") from None
+    text = _read_prompt(prompt_file) if prompt_file else prompt or ""
+    request: Any = [{"role": "user", "content": text}] if chat and text else text
+    options: dict[str, Any] = {
+        "model": model, "max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k,
+        "seed": seed, "stop": stop, "ignore_eos": ignore_eos, "logprobs": logprobs, "cache_salt": cache_salt,
+    }  # fmt: skip
+    with Client(router, api_key=api_key) as client:
+        try:
+            if as_json:
+                answer = dataclasses.asdict(client.generate(request, **options))
+                print(json.dumps({name: v for name, v in answer.items() if name != "logprobs" or logprobs is not None}))
+            else:
+                _stream(client, request, options)
+        except RequestError as error:
+            if "failed to connect" in error.message:
+                raise SetupError(f"UNAVAILABLE: no router answers at {router}; start one with `kvtier up`") from None
+            raise
+
+
+def _read_prompt(path: Path) -> str:
+    """The file's text as it is, line ends included, since they change the tokens. Only a byte-order mark is dropped."""
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+            data = file.read(MAX_REQUEST_BYTES + 1)
+        if len(data) > MAX_REQUEST_BYTES:
+            raise SetupError(f"the prompt file {path} is above the limit of {format_bytes(MAX_REQUEST_BYTES)}")
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"cannot read the prompt file {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise SetupError(
+            f"the prompt file {path} is not UTF-8 text (at byte {error.start}); save it as UTF-8"
+        ) from None
+
+
+def _stream(client: Client, request: Any, options: dict[str, Any]) -> None:
+    terminal = sys.stdout.isatty()
+    for chunk in client.stream(request, **options):
+        text = _CONTROL.sub(lambda control: repr(control[0])[1:-1], chunk.text) if terminal else chunk.text
+        print(text, end="\n" if chunk.finish_reason else "", flush=True)
+        if chunk.finish_reason and chunk.cache and chunk.prompt_tokens:
+            print(_summary(chunk.cache, chunk.prompt_tokens), file=sys.stderr)
+
+
+def _summary(cache: CacheReport, prompt_tokens: int) -> str:
+    tiers = ", ".join(f"{tier} {tokens:,}" for tier, tokens in cache.by_tier.items() if tokens)
+    return (
+        f"[{one_line(cache.worker)}: first token in {cache.ttft_ms:,.0f} ms; "
+        f"{cache.cached_tokens:,} of {prompt_tokens:,} prompt tokens cached{f' ({tiers})' if tiers else ''}]"
+    )

@@ -1,0 +1,128 @@
+"""A router and workers on this machine, for `kvtier up`, the demo and the benchmarks."""
+
+import contextlib
+import http.client
+import time
+from collections.abc import Callable
+from typing import Self
+
+from pydantic import BaseModel
+
+from kvtier.addresses import bind_address, free_port, join_address
+from kvtier.datadir import locked, read_secret
+from kvtier.errors import SetupError
+from kvtier.settings import ServerSettings
+from kvtier_router.access import load_tenants
+from kvtier_router.settings import FrontendSettings, RouterSettings
+from kvtier_tools.server_process import ServerProcess
+from kvtier_tools.settings import UpSettings
+from kvtier_workers.checkpoint import find_model
+from kvtier_workers.settings import EngineSettings, WorkerSettings
+
+_LOOPBACK = "127.0.0.1"
+_WILDCARDS = {"0.0.0.0": _LOOPBACK, "::": "::1"}
+_STOP_S = 150.0  # above a worker's own limit for flushing
+_READY_S = 3600.0
+_POLL_S = 0.05
+
+
+class LocalCluster:
+    """Entering starts it and waits until every worker serves. Leaving stops it, with its disk tiers flushed.
+
+    It can be entered again, which is a restart on the same data folder.
+    """
+
+    def __init__(self, settings: UpSettings, on_line: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._on_line = on_line
+        self._exit = contextlib.ExitStack()
+        self._worker_settings: list[WorkerSettings] = []
+        self.router: ServerProcess | None = None
+        self.workers: list[ServerProcess] = []
+
+    def __enter__(self) -> Self:
+        self.router, self.workers, self._worker_settings = None, [], []
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(locked(self._settings.data_dir))
+            stack.callback(self._stop)
+            self._start()
+            self.wait_ready()
+            self._exit = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit.close()
+
+    def wait_ready(self) -> None:
+        assert self.router
+        deadline = time.monotonic() + _READY_S
+        while not self.is_ready():
+            for process in (self.router, *self.workers):
+                if failure := process.failure():
+                    raise SetupError(failure)
+            if time.monotonic() > deadline:
+                raise SetupError(f"the workers are not ready after {_READY_S:.0f} s")
+            time.sleep(_POLL_S)
+
+    def is_ready(self) -> bool:
+        with contextlib.closing(http.client.HTTPConnection(self.http_address, timeout=5)) as connection:
+            try:
+                connection.request("GET", "/readyz")
+                return connection.getresponse().status == http.HTTPStatus.OK
+            except (OSError, http.client.HTTPException):
+                return False
+
+    def restart_worker(self, index: int) -> None:
+        """Stop it if it still runs, and start it again. It is not yet ready on return."""
+        self.workers[index].terminate()
+        self.workers[index].wait(_STOP_S)
+        self.workers[index] = self._start_worker(index)
+
+    def _start(self) -> None:
+        """Whatever can be wrong is checked before the first process starts, the slow download last."""
+        settings = self._settings
+        ip = bind_address(settings.bind)
+        if settings.grpc_port == settings.http_port != 0:
+            raise SetupError(f"--grpc-port and --http-port are both {settings.grpc_port}; they must differ")
+        token_file = settings.worker_token_path()
+        read_secret(token_file)
+        shared = _part(settings, ServerSettings) | {"worker_token_file": token_file}
+        router = RouterSettings.model_validate(shared | _part(settings, FrontendSettings))
+        load_tenants(router, ip)
+        ports = {free_port(ip, settings.grpc_port, "--grpc-port"): None}
+        while len(ports) < 2:
+            ports[free_port(ip, settings.http_port, "--http-port")] = None
+        engine = _part(settings, EngineSettings) | {
+            "model": str(find_model(settings.model)),
+            "served_model_name": settings.served_model_name or settings.model,
+        }
+        while len(ports) < 2 + settings.workers:
+            ports[free_port(_LOOPBACK)] = None
+        grpc_port, http_port, *worker_ports = ports
+        self.grpc_address, self.http_address = (join_address(_WILDCARDS.get(ip, ip), p) for p in (grpc_port, http_port))
+
+        for index, port in enumerate(worker_ports):
+            name = f"worker-{index}"
+            own = {"name": name, "bind": _LOOPBACK, "grpc_port": port, "data_dir": settings.data_dir / name}
+            share = {"local_workers": settings.workers, "local_index": index}
+            self._worker_settings.append(WorkerSettings.model_validate(shared | engine | own | share))
+            self.workers.append(self._start_worker(index))
+        addresses = [join_address(_LOOPBACK, port) for port in worker_ports]
+        wiring = {"grpc_port": grpc_port, "http_port": http_port, "worker_addresses": addresses}
+        router = router.model_copy(update=wiring | {"min_workers": settings.workers})
+        self.router = ServerProcess("the router", "router", router, self._on_line)
+
+    def _start_worker(self, index: int) -> ServerProcess:
+        return ServerProcess(f"worker-{index}", "worker", self._worker_settings[index], self._on_line)
+
+    def _stop(self) -> None:
+        """The router first, so that running requests end before their workers do."""
+        for processes in ([self.router] if self.router else [], self.workers):
+            for process in processes:
+                process.terminate()
+            for process in processes:
+                process.wait(_STOP_S)
+
+
+def _part(settings: UpSettings, kind: type[BaseModel]) -> dict[str, object]:
+    return {name: getattr(settings, name) for name in kind.model_fields}

@@ -1,0 +1,106 @@
+"""`kvtier demo`: one question about one long document, answered from each tier in turn."""
+
+import hashlib
+import json
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from kvtier import Client, Completion
+from kvtier.errors import SetupError, one_line
+from kvtier_tools.cluster import LocalCluster
+from kvtier_tools.scratch import load_tokenizer, logbook_tokens, scratch_settings, show_problems
+from kvtier_workers.checkpoint import find_model
+
+_WORKERS = 2
+_ANSWER_TOKENS = 16
+_SPARE_TOKENS = 128  # for the question, its template and the answer
+_OPENING = "This is the logbook of the harbour of Port Marlow.\n"
+_QUESTION = "\nWhich harbour does this logbook belong to?"
+
+Prompt = str | list[dict[str, str]]
+
+
+def run_demo(model: str, document_tokens: int) -> None:
+    progress = Console(stderr=True, markup=False, highlight=False)
+    progress.print(f"Loading {one_line(model)} ...")
+    folder = find_model(model)
+    config = json.loads((folder / "config.json").read_bytes())
+    context_tokens = config.get("max_position_embeddings") or config.get("n_positions")
+    document_tokens = min(document_tokens, (context_tokens or 1 << 30) - _SPARE_TOKENS)
+    tokenizer = load_tokenizer(folder)
+    text = _OPENING + tokenizer.decode(logbook_tokens(tokenizer, document_tokens, seed=0)) + _QUESTION
+    prompt: Prompt = [{"role": "user", "content": text}] if tokenizer.chat_template else text
+    pool_tokens = document_tokens + _SPARE_TOKENS
+    sizes = {"device_cache": pool_tokens, "host_cache": 4 * pool_tokens, "disk_cache": 8 * pool_tokens}
+    budgets = {name: f"{tokens}tokens" for name, tokens in sizes.items()}
+    with scratch_settings(model=model, workers=_WORKERS, **budgets) as settings:
+        tenants = settings.data_dir / "tenants.yaml"
+        keys = _write_tenants(tenants)
+        cluster = LocalCluster(settings.model_copy(update={"tenants": tenants}), show_problems)
+        rows = _tour(cluster, keys, prompt, logbook_tokens(tokenizer, pool_tokens - 1, seed=1), progress)
+    _show(rows)
+
+
+def _write_tenants(path: Path) -> list[str]:
+    keys = {name: secrets.token_hex(16) for name in ("acme", "globex")}
+    tenants = [{"id": name, "api_key_sha256": [hashlib.sha256(key.encode()).hexdigest()]} for name, key in keys.items()]
+    path.write_text(json.dumps({"tenants": tenants}))
+    return list(keys.values())
+
+
+def _tour(
+    cluster: LocalCluster, keys: list[str], prompt: Prompt, filler: list[int], progress: Console
+) -> dict[str, Completion]:
+    rows = {}
+
+    def ask(case: str, key: str) -> None:
+        progress.print(f"Asking: {case} ...")
+        with Client(cluster.grpc_address, api_key=key) as client:
+            rows[case] = client.generate(prompt, max_tokens=_ANSWER_TOKENS)
+
+    progress.print(f"Starting a router and {_WORKERS} workers ...")
+    with cluster:
+        ask("cold", keys[0])
+        ask("device hit", keys[0])
+        progress.print("Pushing the document out of the device pools with other prompts ...")
+        with Client(cluster.grpc_address, api_key=keys[0]) as client:
+            _crowd_out(client, filler[: rows["cold"].prompt_tokens + _SPARE_TOKENS], rows["cold"].cache.worker)
+        ask("host hit", keys[0])
+        progress.print("Restarting everything ...")
+    with cluster:
+        ask("disk hit, restarted", keys[0])
+        ask("another tenant", keys[1])
+    return rows
+
+
+def _crowd_out(client: Client, filler: list[int], worker: str) -> None:
+    """Send prompts as large as the pool, one for each worker at once, until `worker` has had one."""
+
+    def send(_: int) -> str:
+        return client.generate(filler, max_tokens=1, cache_salt=secrets.token_hex(8)).cache.worker
+
+    with ThreadPoolExecutor(_WORKERS) as threads:
+        if not any(worker in list(threads.map(send, range(_WORKERS))) for _ in range(3)):
+            raise SetupError(f"no request reached {worker}; it may have stopped")
+
+
+def _show(rows: dict[str, Completion]) -> None:
+    cold = rows["cold"]
+    table = Table(title=f"One question about a document: {cold.prompt_tokens:,} prompt tokens", box=None)
+    table.add_column("request", no_wrap=True)
+    for name in ("worker", "TTFT ms", "speed-up", "cached", "device", "host", "disk"):
+        table.add_column(name, justify="right", no_wrap=True)
+    for case, answer in rows.items():
+        cache = answer.cache
+        tokens = [cache.cached_tokens, *(cache.by_tier[tier] for tier in ("device", "host", "disk"))]
+        times = [f"{cache.ttft_ms:,.0f}", f"{cold.cache.ttft_ms / cache.ttft_ms:.1f}x"]
+        table.add_row(case, cache.worker, *times, *(f"{count:,}" for count in tokens))
+    console = Console(markup=False, highlight=False)
+    console.print(table)
+    same = all(answer.token_ids == cold.token_ids for answer in rows.values())
+    console.print(f"\nAnswer: {one_line(cold.text)}")
+    console.print("Every request got the same tokens." if same else "The answers differ.")

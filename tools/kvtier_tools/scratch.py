@@ -1,0 +1,55 @@
+"""A throw-away cluster for the demo and the benchmarks, and the text that they ask about."""
+
+import contextlib
+import random
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kvtier_tools.settings import UpSettings
+
+_PLACES = ["Alder Quay", "Birch Point", "Cedar Dock", "Dover Yard", "Elm Wharf", "Fern Basin", "Granite Pier"]
+_CARGO = ["timber", "coffee", "copper wire", "wool", "salt", "glass", "barley", "paper", "olive oil", "machine parts"]
+_WEATHER = ["clear", "foggy", "windy", "wet", "cold", "calm"]
+
+
+@contextlib.contextmanager
+def scratch_settings(parent: Path | None = None, /, **settings: Any) -> Iterator[UpSettings]:
+    """Settings with free ports and a data folder that is deleted afterwards."""
+    with tempfile.TemporaryDirectory(prefix="kvtier-", dir=parent) as folder:
+        yield UpSettings.model_validate(settings | {"data_dir": folder, "grpc_port": 0, "http_port": 0})
+
+
+def show_problems(line: str) -> None:
+    """Pass on what a server logs, unless it is routine."""
+    if " INFO " not in line and "unreachable or stopping" not in line:
+        print(line, file=sys.stderr)
+
+
+def logbook_entries(seed: int) -> Iterator[str]:
+    """An endless, made-up harbour logbook."""
+    rng = random.Random(seed)
+    day = 0
+    while True:
+        day += 1
+        yield (
+            f"On day {day} the weather was {rng.choice(_WEATHER)}. A ship from {rng.choice(_PLACES)} unloaded "
+            f"{rng.randint(2, 90)} crates of {rng.choice(_CARGO)}, and left with {rng.choice(_CARGO)}.\n"
+        )
+
+
+def load_tokenizer(model_folder: Path) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    return transformers.AutoTokenizer.from_pretrained(model_folder)
+
+
+def logbook_tokens(tokenizer: Any, count: int, seed: int) -> list[int]:
+    entries = logbook_entries(seed)
+    tokens: list[int] = []
+    while len(tokens) < count:
+        tokens += tokenizer.encode(next(entries), add_special_tokens=False)
+    return tokens[:count]
