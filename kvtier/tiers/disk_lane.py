@@ -30,12 +30,12 @@ class Lane(threading.Thread):
         self._slots = slots
         self._send = send
         self._reads: deque[m.Read] = deque()
-        self._changes: deque[m.Write | m.Delete] = deque()
+        self._changes: deque[m.Write | m.Delete | m.Shrink] = deque()
         self._closing = False
         self._wake = threading.Condition()
         self._complained_at: dict[str, float] = {}
 
-    def submit(self, message: m.Read | m.Write | m.Delete) -> None:
+    def submit(self, message: m.Read | m.Write | m.Delete | m.Shrink) -> None:
         with self._wake:
             if isinstance(message, m.Read):
                 self._reads.append(message)
@@ -55,6 +55,9 @@ class Lane(threading.Thread):
                 self._wake.wait_for(lambda: self._reads or self._changes or self._closing)
             if self._reads:
                 self._read(self._reads.popleft())
+            elif self._changes and isinstance(self._changes[0], m.Shrink):
+                self._changes.popleft()
+                self._shrink()
             elif self._changes:
                 self._commit()
             else:
@@ -70,6 +73,12 @@ class Lane(threading.Thread):
         else:
             self._send(m.ReadDone(read.slot, ok=True))
 
+    def _shrink(self) -> None:
+        try:
+            self._environment.shrink()
+        except (lmdb.Error, OSError) as error:
+            self._complain("cannot shrink the disk tier to its budget", error)
+
     def _commit(self) -> None:
         """Deletes go first, to make room. None can be for a write of the same batch, which is not yet listed."""
         writes: list[m.Write] = []
@@ -79,7 +88,10 @@ class Lane(threading.Thread):
             and len(writes) * self._slots.block_bytes < _COMMIT_BYTES
             and len(writes) + len(deletes) < _COMMIT_MESSAGES
         ):
-            change = self._changes.popleft()
+            change = self._changes[0]
+            if isinstance(change, m.Shrink):
+                break
+            self._changes.popleft()
             if isinstance(change, m.Write):
                 writes.append(change)
             else:

@@ -7,7 +7,7 @@ from kvtier.blocks import Block, Cause, Tier
 from kvtier.directory import Directory, Notify
 from kvtier.eviction import Entry
 from kvtier.keys import Key
-from kvtier.tiers.messages import Delete, Stored, ToDisk
+from kvtier.tiers.messages import Delete, Shrink, Stored, ToDisk
 
 
 class DiskSpace:
@@ -47,6 +47,8 @@ class DiskSpace:
                 self.directory.add(entry)
         while min(self._room_bytes) < 0 and self._evict():
             pass
+        for environment in range(len(capacities_bytes)):
+            self._send(Shrink(environment))
 
     def close(self) -> None:
         """The disk is gone. Nothing may be held."""

@@ -4,6 +4,7 @@
 """
 
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -114,6 +115,23 @@ class Environment:
         """Pages that the last commit freed become usable only after another commit."""
         with self._env.begin(write=True) as transaction:
             transaction.put(b"tick", b"")
+
+    def shrink(self) -> None:
+        """After the budget was lowered: LMDB never returns pages, so copy what is left to a new file."""
+        file = self._folder / "data.mdb"
+        if file.stat().st_size <= self._map_bytes + DELETE_RESERVE_BYTES:
+            return
+        draft = self._folder / "shrinking"
+        try:
+            with draft.open("wb") as copy:
+                self._env.copyfd(copy.fileno(), compact=True)
+                os.fsync(copy.fileno())
+            draft.chmod(0o600)
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._env.close()
+        self._open()
 
     def close(self) -> None:
         self._env.close()

@@ -144,9 +144,15 @@ class Delete(Message, frozen=True):
     key: Key
 
 
+class Shrink(Message, frozen=True):
+    """The deletes so far have brought the environment within its capacity."""
+
+    environment: int
+
+
 class Close(Message, frozen=True):
     """Finish what is queued, then exit."""
 
 
-ToDisk = Open | Read | Write | Delete | Close
+ToDisk = Open | Read | Write | Delete | Shrink | Close
 FromDisk = Listing | Opened | Refused | ReadDone | WriteDone

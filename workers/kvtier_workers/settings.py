@@ -28,7 +28,7 @@ def _device_size(value: object) -> Size | None:
 Budget = Annotated[Size, PlainValidator(_size), PlainSerializer(str)]
 DeviceBudget = Annotated[Size | None, PlainValidator(_device_size), PlainSerializer(lambda size: str(size or "auto"))]
 Dtype = Annotated[
-    Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(name, name))
+    Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(str(name), name))
 ]
 
 

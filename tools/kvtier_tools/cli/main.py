@@ -86,6 +86,7 @@ def _interrupt(*_: object) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # our children exec at once, and need no fork handlers
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     if os.environ.pop(LIFELINE_VARIABLE, None):

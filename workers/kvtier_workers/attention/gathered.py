@@ -16,6 +16,8 @@ _flash_cpu: Callable[..., tuple[torch.Tensor, torch.Tensor]] = (
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 )
 
+_FEW_TOKENS = 64  # up to here, one masked call costs less than two calls and a merge
+
 
 class _Sequence:
     """One span in one step. Indexes and masks are built once and serve every layer."""
@@ -31,16 +33,20 @@ class _Sequence:
         start, end, _ = self._span
         first = max(0, start + 1 - window) if window else 0
         key, value = self._gather(pages, first)
-        if end - start == 1:
+        tokens = end - start
+        if tokens == 1:
             folded = query.reshape(1, self._kv_heads, -1, self._head_dim)
             return scaled_dot_product_attention(folded, key, value, scale=scale).reshape(query.shape)
-        query = query.transpose(0, 1)[None]
-        if query.is_cpu and not (window and end > window):
-            output = self._prefix_and_diagonal(query, key, value, scale)
+        grouped = query.view(tokens, self._kv_heads, -1, self._head_dim).permute(1, 2, 0, 3)
+        if tokens <= _FEW_TOKENS:
+            mask = self._mask(query, first, window, copies=grouped.shape[1])
+            output = scaled_dot_product_attention(_fold(grouped), key, value, mask, scale=scale).reshape(grouped.shape)
+        elif query.is_cpu and not (window and end > window):
+            output = self._prefix_and_diagonal(grouped, key, value, scale)
         else:
-            key, value = self._for_each_head(key, query), self._for_each_head(value, query)
-            output = scaled_dot_product_attention(query, key, value, self._mask(first, window), scale=scale)
-        return output[0].transpose(0, 1)
+            mask = self._mask(query, first, window, copies=1)
+            output = scaled_dot_product_attention(grouped, *_spread(key, value, grouped), mask, scale=scale)
+        return output.permute(2, 0, 1, 3).flatten(1, 2)
 
     def _gather(self, pages: torch.Tensor, first: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values of tokens [first, end), each [1, KV head, token, dim]."""
@@ -55,31 +61,39 @@ class _Sequence:
         return key, value
 
     def _prefix_and_diagonal(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+        self, grouped: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
     ) -> torch.Tensor:
         """Causal among the new tokens, and unmasked over the prefix: no mask is built, and none is read."""
         start = self._span.start
-        new_key, new_value = (self._for_each_head(kv[:, :, start:], query) for kv in (key, value))
-        output, own_lse = _flash_cpu(query, new_key, new_value, is_causal=True, scale=scale)
+        new = _spread(key[:, :, start:], value[:, :, start:], grouped)
+        output, own_lse = _flash_cpu(grouped, *new, is_causal=True, scale=scale)
         if not start:
             return output
-        # The query heads of one KV head become one long query, so that its keys are read once.
-        folded = query.reshape(1, self._kv_heads, -1, self._head_dim)
-        prefix, prefix_lse = _flash_cpu(folded, key[:, :, :start], value[:, :, :start], scale=scale)
+        prefix, prefix_lse = _flash_cpu(_fold(grouped), key[:, :, :start], value[:, :, :start], scale=scale)
         share = torch.sigmoid(prefix_lse.reshape(own_lse.shape) - own_lse)[..., None]
-        return torch.lerp(output.float(), prefix.reshape(output.shape).float(), share).to(query.dtype)
+        return torch.lerp(output.float(), prefix.reshape(output.shape).float(), share).to(grouped.dtype)
 
-    def _for_each_head(self, kv: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
-        group = query.shape[1] // self._kv_heads
-        return kv if group == 1 else kv[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2)
-
-    def _mask(self, first: int, window: int | None) -> torch.Tensor:
+    def _mask(self, query: torch.Tensor, first: int, window: int | None, copies: int) -> torch.Tensor:
         if (mask := self._masks.get(window)) is None:
             start, end, _ = self._span
             positions = torch.arange(first, end, device=self._device)
             distance = positions[start - first :, None] - positions
-            mask = self._masks[window] = (distance >= 0) & (distance < (window or end))
+            hidden = (distance < 0) | (distance >= (window or end))
+            mask = self._masks[window] = (
+                query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf).repeat(copies, 1)
+            )
         return mask
+
+
+def _fold(grouped: torch.Tensor) -> torch.Tensor:
+    """[KV head, group, token, dim] as one long query for each KV head, so that its keys are read once."""
+    return grouped.flatten(1, 2)[None]
+
+
+def _spread(key: torch.Tensor, value: torch.Tensor, grouped: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keys and values as each head of the group sees them, without a copy."""
+    shape = (-1, grouped.shape[1], -1, -1)
+    return key.transpose(0, 1).expand(shape), value.transpose(0, 1).expand(shape)
 
 
 def gathered_attention(pool: torch.Tensor, spans: list[Span], heads: int) -> Attend:

@@ -10,7 +10,7 @@ from kvtier.costs import Meters
 from kvtier_workers import messages as m
 from kvtier_workers.attention.batch import Span, dtype_name
 from kvtier_workers.attention.choice import choose_backend
-from kvtier_workers.engine import hardware
+from kvtier_workers.engine import cpu_memory, hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.model import load_model
@@ -32,7 +32,9 @@ class EngineSetup:
         self._device = device = hardware.choose_device(settings.device, settings.local_index)
         dtype = hardware.choose_dtype(settings.dtype, device)
         memo = settings.data_dir / "weight-digests.json"
+        cpu_memory.bound_kernel_caches()
         self._model = load_model(model_folder, dtype, device, settings.block_size, memo)
+        cpu_memory.keep_scratch_memory()
         self._backend = choose_backend(self._model.layout, self._model.heads, device)
         batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[device.type]
         self._limits = Limits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)

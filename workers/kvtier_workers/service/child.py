@@ -1,8 +1,9 @@
 """A supervised part of the worker, and the link to it."""
 
 import asyncio
-import contextlib
 import socket
+import subprocess
+import time
 from typing import Any, Self
 
 from kvtier.lifeline import module_command
@@ -10,7 +11,7 @@ from kvtier.link import AsyncLink
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, link: AsyncLink) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], link: AsyncLink) -> None:
         self._process = process
         self.link = link
 
@@ -18,22 +19,22 @@ class Child:
     async def start(cls, module: str, name: str, incoming: Any, fds: list[int]) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *module_command(module, name, theirs.fileno()),
-                stdin=asyncio.subprocess.PIPE,
-                pass_fds=[theirs.fileno(), *fds],
-            )
+            # Not the event loop's subprocess: uvloop forks, which aborts a child of a process with gRPC threads.
+            command = module_command(module, name, theirs.fileno())
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno(), *fds])
         return cls(process, AsyncLink(*await asyncio.open_connection(sock=ours), incoming))
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            self._process.kill()
+        self._process.kill()
 
     async def end(self, patience_s: float = 0.0) -> str:
         """Make sure that it is gone, and say how it went."""
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), patience_s)
-        self.kill()
+        deadline = time.monotonic() + patience_s
+        while (status := self._process.poll()) is None:
+            if time.monotonic() >= deadline:
+                self.kill()
+            await asyncio.sleep(0.01)
         self.link.close()
-        status = await self._process.wait()
+        assert self._process.stdin
+        self._process.stdin.close()
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

@@ -1,0 +1,26 @@
+"""How the engine process keeps and returns memory on CPU."""
+
+import ctypes
+import os
+import platform
+
+from kvtier.sizes import MIB
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def bound_kernel_caches() -> None:
+    """oneDNN keeps kernels for each batch size, over 400 MiB of them by default. It reads these at its first use."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "128")
+
+
+def keep_scratch_memory() -> None:
+    """Return what loading the weights left over, and from now on keep what a step frees for the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        # By default each layer's activations go back to the system and fault in again: a fifth of a prefill's time.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
