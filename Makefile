@@ -1,0 +1,54 @@
+# Each target sets up what it needs. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROTO_VENV := .venv-proto
+PROTOC = $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) \
+	--grpc_python_out=$(1) proto/kvtier/v1/*.proto
+
+.PHONY: demo test test-gpu lint proto check-proto lock
+
+demo: $(VENV)/installed
+	$(BIN)/kvtier demo
+
+test: $(VENV)/installed
+	$(BIN)/pytest
+
+test-gpu: $(VENV)/installed
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no CUDA device")'
+	$(BIN)/pytest -m gpu
+
+lint: $(VENV)/installed check-proto
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: $(PROTO_VENV)/installed
+	$(call PROTOC,.)
+
+check-proto: $(PROTO_VENV)/installed
+	@out=$$(mktemp -d) && trap 'rm -r "$$out"' EXIT && $(call PROTOC,$$out) && \
+		diff -r -x __init__.py -x __pycache__ "$$out/kvtier/v1" kvtier/v1 || \
+		{ echo 'error: the stubs are stale; run `make proto`'; exit 1; }
+
+# Locks the newest versions that pyproject.toml allows. Triton must be the version that this torch asks for.
+lock:
+	$(PYTHON) -m venv --clear .venv-lock
+	.venv-lock/bin/pip install --quiet torch==2.13.0 triton==3.7.1 '.[dev]'
+	{ echo '# Written by `make lock`. CUDA libraries are left to torch, which pins them.'; \
+		.venv-lock/bin/pip freeze --exclude kvtier | grep -viE '^(nvidia|cuda)[-_]' | \
+		sed -E 's/\+.*//; s/^triton==.*/&; sys_platform == "linux"/'; } > requirements/lock.txt
+	rm -r .venv-lock
+
+$(VENV)/installed: requirements/lock.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: set PYTHON to Python 3.11 or later")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements/lock.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(PROTO_VENV)/installed: requirements/proto.txt
+	$(PYTHON) -m venv $(PROTO_VENV)
+	$(PROTO_VENV)/bin/pip install --quiet -r requirements/proto.txt
+	touch $@

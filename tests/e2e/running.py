@@ -1,0 +1,90 @@
+"""Real kvtier processes, on loopback."""
+
+import contextlib
+import hashlib
+import json
+import re
+import subprocess
+import sys
+
+import psutil
+
+from kvtier_tools.cluster import LocalCluster
+from kvtier_tools.settings import UpSettings
+from tests.waiting import wait_for
+
+KVTIER = [sys.executable, "-m", "kvtier_tools"]
+SMALL = {
+    "block_size": 8,
+    "device_cache": "256tokens",
+    "host_cache": "1024tokens",
+    "disk_cache": "16MiB",
+    "device": "cpu",
+}
+SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+
+
+def cluster_of(model, data_dir, **settings):
+    fixed = {"model": str(model), "data_dir": data_dir, "grpc_port": 0, "http_port": 0, "served_model_name": "tiny"}
+    log = []
+    cluster = LocalCluster(UpSettings(**SMALL | fixed | settings), lambda line: (log.append(line), print(line)))
+    cluster.log = log
+    return cluster
+
+
+def write_tenants(path, *names, **options):
+    """Each tenant's key is `key-NAME`. `options` maps a name to more of its entry."""
+    entries = [
+        {"id": name, "api_key_sha256": [hashlib.sha256(f"key-{name}".encode()).hexdigest()], **options.get(name, {})}
+        for name in names
+    ]
+    path.write_text(json.dumps({"tenants": entries}))
+    return path
+
+
+def tiers(answer):
+    return {tier: tokens for tier, tokens in answer.cache.by_tier.items() if tokens}
+
+
+def kvtier(*arguments, **options):
+    return subprocess.run([*KVTIER, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options)
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process, self.log = process, log
+
+    def wait_for_line(self, pattern):
+        def found():
+            match = re.search(pattern, self.log.read_text())
+            assert match or self.process.poll() is None, self.log.read_text()
+            return match
+
+        return wait_for(found, 180)
+
+
+@contextlib.contextmanager
+def server(log, *arguments):
+    with log.open("w") as file:
+        process = subprocess.Popen([*KVTIER, *map(str, arguments)], stdout=file, stderr=file)
+    try:
+        yield Server(process, log)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def part(pid, module):
+    """The engine or the disk process of a worker."""
+    (found,) = [child for child in psutil.Process(pid).children() if module in " ".join(child.cmdline())]
+    return found
+
+
+def all_gone(processes):
+    def alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return wait_for(lambda: not any(map(alive, processes)), 30)

@@ -1,0 +1,34 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvtier.blocks import Cause, Change, Tier
+from kvtier.tiers.catalog import Catalog
+from kvtier_router.index import Index
+from tests.chains import chain
+
+BLOCKS = chain("a", 4)
+
+
+@given(st.lists(st.tuples(st.sampled_from(BLOCKS), st.sampled_from(Tier), st.sampled_from([None, Cause.EVICTED]))))
+def test_an_index_fed_by_adverts_holds_exactly_the_blocks_whose_ancestors_are_held(changes):
+    catalog, index, held = Catalog(), Index(), {block.key: set() for block in BLOCKS}
+    for block, tier, removed in changes:
+        (held[block.key].discard if removed else held[block.key].add)(tier)
+        catalog.apply(Change(block, tier, removed))
+        for advert in catalog.take_adverts():
+            index.apply(advert.keys, advert.tiers)
+        reachable = next((depth for depth, tiers in enumerate(held.values()) if not tiers), len(BLOCKS))
+        assert index.tiers == {block.key: sum(held[block.key]) for block in BLOCKS[:reachable]}
+        assert index.tiers == {key: advert.tiers for advert in catalog.snapshot() for key in advert.keys}
+
+
+def test_a_removal_names_its_cause():
+    catalog = Catalog()
+    for block in BLOCKS[:2]:
+        catalog.apply(Change(block, Tier.DISK))
+    catalog.take_adverts()
+    catalog.apply(Change(BLOCKS[0], Tier.DISK, Cause.FAILED))
+    assert [(advert.tiers, advert.cause) for advert in catalog.take_adverts()] == [
+        (0, Cause.FAILED),
+        (0, Cause.ORPHANED),
+    ]

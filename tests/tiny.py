@@ -1,0 +1,78 @@
+"""Real models on tiny random weights, with a tokenizer of single bytes. Nothing is downloaded."""
+
+import functools
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB_SIZE = 258
+CONTEXT_TOKENS = 512
+EOS = 257
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'narrator' %}{{ raise_exception('no narrators') }}{% endif %}"
+    "{{ bos_token }}{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ bos_token }}assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return tokenizer
+
+
+def save_model(folder, model_type="llama", seed=0, **options):
+    common = {"vocab_size": VOCAB_SIZE, "bos_token_id": 256, "eos_token_id": EOS, "initializer_range": 0.15}
+    if model_type == "gpt2":
+        shape = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT_TOKENS}
+    else:
+        shape = {
+            "hidden_size": 64,
+            "intermediate_size": 96,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": CONTEXT_TOKENS,
+        }
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **common | shape | options)
+    )
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+@functools.cache
+def plain_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+@torch.inference_mode()
+def plain_logits(folder, tokens):
+    return plain_model(folder)(torch.tensor([tokens])).logits[0]
+
+
+@torch.inference_mode()
+def plain_greedy(folder, prompt, count):
+    """What transformers generates, going on past the end token."""
+    tokens = []
+    for _ in range(count):
+        output = plain_model(folder)(torch.tensor([prompt + tokens]), use_cache=False, logits_to_keep=1)
+        tokens.append(int(output.logits[0, -1].argmax()))
+    return tokens
+
+
+def random_tokens(count, seed):
+    return random.Random(seed).choices(range(256), k=count)

@@ -1,0 +1,224 @@
+"""A worker's real engine, store and catalog, with the model, the copies and the disk faked so as to be hostile.
+
+A token's "KV" is a hash of its whole prefix, and every step checks all the KV that it would attend to. Copies finish
+late and out of order, spoil their target when they start, and read their source only when they finish.
+"""
+
+import random
+from collections import defaultdict, deque
+
+from kvtier.blocks import Owner, Tier
+from kvtier.costs import Meters
+from kvtier.keys import Scope, pack_tokens
+from kvtier.pool import Pool
+from kvtier.sampling import Sampling
+from kvtier.tiers import messages as tiers
+from kvtier.tiers.catalog import Catalog
+from kvtier.tiers.disk_space import DiskSpace
+from kvtier.tiers.disk_tier import DiskTier
+from kvtier.tiers.store import Store
+from kvtier_router.index import Index
+from kvtier_workers import messages as m
+from kvtier_workers.engine.core import Engine
+from kvtier_workers.engine.scheduler import Limits
+
+BLOCK = 4
+EOS = 99
+NAMESPACE = b"n"
+
+
+def kv_of(salt, tokens):
+    values = [salt]
+    for token in tokens:
+        values.append(hash((values[-1], token)))
+    return values[1:]
+
+
+def expected_answer(prompt, count, salt=0):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(kv_of(salt, tokens)[-1] % 3)
+    return tokens[len(prompt) :]
+
+
+class LateCopy:
+    def __init__(self, source, sources, target, targets):
+        self.moves = [(source, a, target, b) for a, b in zip(sources, targets, strict=True)]
+        for slot in targets:
+            target[slot] = ["in flight"] * BLOCK
+
+    def finish(self):
+        for source, a, target, b in self.moves:
+            target[b] = list(source[a])
+        self.moves = []
+
+    def query(self):
+        return not self.moves
+
+
+class Rig:
+    def __init__(self, device=8, host=16, disk=0, *, staging=False, batch_tokens=8, running=8, context=1000, seed=0):
+        self.rng = random.Random(seed)
+        self.now = 0.0
+        self.device_bytes, self.host_bytes = (defaultdict(lambda: [None] * BLOCK) for _ in range(2))
+        self.copies, self.to_engine, self.to_service, self.to_disk = [], deque(), deque(), []
+        self.stored, self.disk_blocks, self.disk_hangs, self.disk_failure_rate = {}, disk, False, 0.0
+        self.catalog, self.index, self.staging = Catalog(), Index(), staging
+        limits = Limits(BLOCK, running, batch_tokens)
+        self.engine = Engine(limits, device, context, frozenset([EOS]), self if host else None, Meters(0.0))
+        self.host = Pool(Tier.HOST, host, (lambda _: None) if staging else self.catalog.apply)
+        self.disk = DiskTier(
+            self.host, DiskSpace(NAMESPACE, 1, self.to_disk.append, self.catalog.apply), self.to_disk.append
+        )
+        self.store = Store(self.host, self.disk, self.to_engine.append, staging=staging)
+        self.requests, self.answers, self.reports, self.finished = {}, defaultdict(list), {}, {}
+        self.batches = []
+        self.open_disk()
+
+    def to_device(self, host_slots, device_slots):
+        self.copies.append(LateCopy(self.host_bytes, host_slots, self.device_bytes, device_slots))
+        return self.copies[-1]
+
+    def to_host(self, device_slots, host_slots):
+        self.copies.append(LateCopy(self.device_bytes, device_slots, self.host_bytes, host_slots))
+        return self.copies[-1]
+
+    def submit(self, prompt, max_tokens=1, salt=0):
+        request_id = str(len(self.requests))
+        self.requests[request_id] = (list(prompt), max_tokens, salt)
+        root = Scope(b"model", BLOCK, b"tenant", str(salt)).root()
+        self.to_engine.append(
+            m.Submit(request_id, pack_tokens(prompt), root, Owner("t", ""), Sampling(max_tokens), self.now)
+        )
+        return request_id
+
+    def cancel(self, request_id):
+        self.to_engine.append(m.Cancel(request_id))
+
+    def ask(self, prompt, max_tokens=1, salt=0):
+        """Run one request to its end, and return its (device, host, disk) tokens."""
+        request_id = self.submit(prompt, max_tokens, salt)
+        self.settle()
+        assert self.answers[request_id] == expected_answer(prompt, max_tokens, salt)
+        report = self.reports[request_id]
+        return report.device, report.host, report.disk
+
+    def step_engine(self):
+        while self.to_engine:
+            self.engine.handle(self.to_engine.popleft(), self.now)
+        batch = self.engine.plan(self.now)
+        if batch:
+            self.batches.append([(work.sequence.request_id, work.start, work.end) for work in batch])
+            drawn = [self._compute(work) for work in batch]
+            self.engine.complete(batch, [token for token in drawn if token], self.now, self.now)
+        self.to_service.extend(self.engine.take_messages())
+        return bool(batch)
+
+    def _compute(self, work):
+        sequence = work.sequence
+        values = kv_of(self.requests[sequence.request_id][2], sequence.tokens[: work.end])
+        for position, value in enumerate(values):
+            block = self.device_bytes[sequence.table.slots[position // BLOCK]]
+            if position >= work.start:
+                block[position % BLOCK] = value
+            assert block[position % BLOCK] == value, "a step would have attended to wrong KV"
+        return m.Drawn(values[-1] % 3) if work.samples else None
+
+    def step_service(self):
+        while self.to_service:
+            match message := self.to_service.popleft():
+                case m.Token():
+                    self.answers[message.request_id].append(message.drawn.token_id)
+                    self.reports.setdefault(message.request_id, message.report)
+                    if message.finish_reason:
+                        self.finished[message.request_id] = message.finish_reason
+                case m.Changes():
+                    for change in message.changes:
+                        self.catalog.apply(change)
+                case m.Progress():
+                    pass
+                case _:
+                    self.store.handle(message, self.now)
+        self.store.advance(self.now)
+        for advert in self.catalog.take_adverts():
+            self.index.apply(advert.keys, advert.tiers)
+
+    def step_copier(self):
+        if self.copies:
+            self.copies.pop(self.rng.randrange(len(self.copies))).finish()
+
+    def step_disk(self):
+        """Reads pass anything; each environment keeps the order of its writes and deletes."""
+        if self.disk_hangs or not self.to_disk:
+            return
+        message = self.rng.choice(self.to_disk)
+        if not isinstance(message, tiers.Read):
+            message = next(
+                x for x in self.to_disk if x.environment == message.environment and not isinstance(x, tiers.Read)
+            )
+        self.to_disk.remove(message)
+        works = self.rng.random() >= self.disk_failure_rate
+        match message:
+            case tiers.Read():
+                _, data = self.stored[message.environment, message.key]
+                self.host_bytes[message.slot] = list(data) if works else ["garbage"] * BLOCK
+                self.disk.handle(tiers.ReadDone(message.slot, works))
+            case tiers.Write():
+                if works:
+                    self.stored[message.environment, message.block.key] = (
+                        message.block,
+                        list(self.host_bytes[message.slot]),
+                    )
+                self.disk.handle(tiers.WriteDone(message.block.key, 1 if works else None, self.rng.random() < 0.5))
+            case tiers.Delete():
+                del self.stored[message.environment, message.key]
+        assert len(self.stored) <= self.disk_blocks
+
+    def open_disk(self):
+        if self.disk_blocks:
+            for (environment, _), (block, _) in self.stored.items():
+                self.disk.handle(tiers.Listing(environment, [tiers.Stored(block, NAMESPACE, 1, 0.0)]))
+            self.disk.handle(tiers.Opened([self.disk_blocks // 2, self.disk_blocks - self.disk_blocks // 2]))
+
+    def crash_disk(self):
+        self.disk.lost()
+        self.to_disk.clear()
+        self.open_disk()
+
+    def turn(self):
+        """One step of every part. Returns whether anything is left to do."""
+        self.now += 0.001
+        worked = self.step_engine()
+        self.step_copier()
+        self.step_disk()
+        self.step_service()
+        waiting = self.to_engine or self.copies or (self.to_disk and not self.disk_hangs)
+        return worked or waiting or self.engine.transfers.copying
+
+    def settle(self):
+        for _ in range(20_000):
+            if not self.turn():
+                return
+        raise AssertionError("the worker never comes to rest")
+
+    def assert_nothing_lost(self):
+        assert not (self.engine.scheduler.running or self.engine.scheduler.waiting)
+        assert not (self.engine.transfers.busy or self.store.busy)
+        for pool in (self.engine.pool, self.host):
+            assert sorted(pool.free + [entry.place for entry in pool.directory]) == list(range(pool.slot_count))
+            assert pool.available == pool.slot_count
+        directories = {
+            Tier.DEVICE: self.engine.pool.directory,
+            Tier.HOST: self.host.directory,
+            Tier.DISK: self.disk.directory,
+        }
+        held, reachable = defaultdict(int), {}
+        for tier, directory in directories.items():
+            for entry in directory:
+                assert entry.holders == 0
+                held[entry.block] |= tier
+        for block in sorted(held, key=lambda block: block.depth):
+            if block.parent is None or block.parent in reachable:
+                reachable[block.key] = held[block]
+        assert self.index.tiers == reachable
+        assert set(self.stored) == {(entry.place, entry.block.key) for entry in self.disk.directory}

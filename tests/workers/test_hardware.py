@@ -1,0 +1,86 @@
+import contextlib
+import os
+
+import pytest
+import torch
+
+from kvtier.errors import SetupError
+from kvtier.sizes import GIB
+from kvtier.tiers.host_memory import HostSlots, create_host_file
+from kvtier_workers.attention.batch import KvLayout
+from kvtier_workers.engine import hardware
+from kvtier_workers.engine.copiers import CpuCopier, CudaCopier, as_bytes, runs
+from tests.waiting import wait_for
+
+LAYOUT = KvLayout(3, 2, 16, 64, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("cores", "workers", "threads"), [(2, 1, [2]), (8, 3, [3, 3, 2]), (2, 3, [1, 1, 1])])
+def test_cores_are_divided_among_local_workers(cores, workers, threads):
+    assert [hardware.threads_for(cores, workers, index) for index in range(workers)] == threads
+
+
+def test_the_device_pool_takes_free_vram_and_leaves_room_for_a_step_and_for_others():
+    def pool_gib(free, sharers):
+        return hardware.vram_for_pool(free * GIB, 80 * GIB, 16 * GIB, 2 * GIB, sharers) / GIB
+
+    assert 50 < pool_gib(free=63, sharers=1) < 61
+    assert 10 < pool_gib(free=20, sharers=1) < 18
+    assert 15 < pool_gib(free=63, sharers=2) < 22
+
+
+def test_a_pool_larger_than_memory_is_refused():
+    with pytest.raises(SetupError, match=r"--device-cache is .*TiB, but only"):
+        hardware.allocate_device_pool(LAYOUT, 10**9, torch.device("cpu"))
+
+
+def test_neighbouring_slots_become_one_copy():
+    assert runs([4, 5, 6, 9, 10], [0, 1, 2, 3, 7]) == [(4, 0, 3), (9, 3, 1), (10, 7, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "copier_type"), [("cpu", CpuCopier), pytest.param("cuda", CudaCopier, marks=pytest.mark.gpu)]
+)
+def test_blocks_go_to_shared_memory_and_back_bit_for_bit(name, copier_type):
+    device, fd = torch.device(name), create_host_file()
+    os.ftruncate(fd, 5 * LAYOUT.block_bytes)
+    pool = hardware.allocate_device_pool(LAYOUT, 6, device).normal_()
+    host = hardware.attach_host_pool(fd, 5, LAYOUT.block_bytes, device)
+    assert host.nbytes == 5 * LAYOUT.block_bytes
+    assert name == "cpu" or host.is_pinned()
+    copier = copier_type(pool, host)
+    wait_for(copier.to_host([0, 1, 2], [3, 4, 1]).query)
+    assert HostSlots(fd, LAYOUT.block_bytes).read(1) == as_bytes(pool)[2].cpu().numpy().tobytes()
+    wait_for(copier.to_device([3, 4, 1], [3, 4, 5]).query)
+    assert torch.equal(pool[:3], pool[3:])
+    if name == "cuda":
+        torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
+    os.close(fd)
+
+
+def test_a_cuda_copy_waits_for_compute_runs_on_its_own_stream_and_is_followed_by_its_event(monkeypatch):
+    calls, names = [], iter(["compute", "upload", "download"])
+    pool, host = torch.ones(1, 4), torch.zeros(1, 16, dtype=torch.uint8)
+
+    class Stream:
+        def __init__(self):
+            self.name = next(names)
+
+        def record_event(self):
+            calls.append(event := f"event on {self.name}")
+            return event
+
+        def wait_event(self, event):
+            calls.append(f"{self.name} waits for {event}")
+
+    @contextlib.contextmanager
+    def on(stream):
+        copied_before = host.any()
+        yield
+        calls.append(f"copy on {stream.name}" if host.any() != copied_before else "no copy")
+
+    compute = Stream()
+    for name, fake in {"Stream": Stream, "stream": on, "current_stream": lambda: compute}.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    assert CudaCopier(pool, host).to_host([0], [0]) == "event on download"
+    assert calls == ["event on compute", "download waits for event on compute", "copy on download", "event on download"]

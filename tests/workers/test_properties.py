@@ -1,0 +1,48 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.workers.rig import BLOCK, Rig, expected_answer
+
+
+def random_traffic(rig, capacity, rng):
+    stems = [[rng.randrange(3) for _ in range(capacity)] for _ in range(4)]
+    cancelled = set()
+    for _ in range(500):
+        rig.now += 0.01
+        roll = rng.random()
+        if roll < 0.08:
+            prompt = [*rng.choice(stems)[: rng.randint(0, capacity - 1)], rng.randrange(3)]
+            rig.submit(prompt, rng.randint(1, 12), salt=rng.randrange(2))
+        elif roll < 0.11 and rig.requests:
+            cancelled.add(request_id := rng.choice(list(rig.requests)[-5:]))
+            rig.cancel(request_id)
+        elif roll < 0.113:
+            rig.crash_disk()
+        elif roll < 0.116:
+            rig.now += 10  # every deadline passes
+        else:
+            rng.choice([rig.step_engine, rig.step_service, rig.step_copier, rig.step_disk])()
+    return cancelled
+
+
+@settings(max_examples=300)
+@given(
+    device=st.integers(2, 12),
+    host=st.integers(0, 24),
+    disk=st.sampled_from([0, 3, 10, 60]),
+    staging=st.booleans(),
+    batch_tokens=st.integers(1, 24),
+    failure_rate=st.sampled_from([0.0, 0.2]),
+    seed=st.integers(),
+)
+def test_random_requests_cancellations_and_evictions_lose_no_block_and_no_reference(failure_rate, **shape):
+    rig = Rig(**shape)
+    rig.disk_failure_rate = failure_rate
+    capacity = shape["device"] * BLOCK
+    cancelled = random_traffic(rig, capacity, rig.rng)
+    rig.settle()
+    rig.assert_nothing_lost()
+    for request_id, (prompt, max_tokens, salt) in rig.requests.items():
+        expected = expected_answer(prompt, min(max_tokens, capacity + 1 - len(prompt)), salt)
+        answer = rig.answers[request_id]
+        assert answer == (expected[: len(answer)] if request_id in cancelled else expected)

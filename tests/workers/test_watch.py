@@ -1,0 +1,34 @@
+from kvtier.blocks import Change, Tier
+from kvtier.keys import split_keys
+from kvtier.tiers.catalog import Catalog
+from kvtier.v1 import worker_pb2 as pb
+from kvtier_workers.service.watch import Publisher
+from tests.chains import chain
+
+
+async def test_a_snapshot_comes_in_parts_and_is_cut_at_its_sequence_number():
+    catalog, blocks = Catalog(), chain("a", 20_001)
+    publisher = Publisher(catalog, pb.Hello(), pb.Load)
+    for block in blocks[:-1]:
+        catalog.apply(Change(block, Tier.DISK))
+    stream = publisher.subscribe()
+    hello = (await anext(stream)).hello
+    catalog.apply(Change(blocks[-1], Tier.DEVICE))
+    publisher.publish()
+    first, second, end, update = [await anext(stream) for _ in range(4)]
+    assert split_keys(first.snapshot.keys + second.snapshot.keys) == [block.key for block in blocks[:-1]]
+    assert [end.update.sequence, update.update.sequence] == [hello.sequence + 1, hello.sequence + 2]
+    assert list(update.update.events) == [pb.BlockEvent(keys=blocks[-1].key, tiers=1)]
+    await stream.aclose()
+
+
+async def test_a_slow_subscriber_is_dropped_and_a_quick_one_is_not(monkeypatch):
+    monkeypatch.setattr("kvtier_workers.service.watch._MAX_BEHIND_BYTES", 10_000)
+    publisher = Publisher(Catalog(), pb.Hello(), pb.Load)
+    slow, quick = publisher.subscribe(), publisher.subscribe()
+    await anext(slow), await anext(quick)
+    for _ in range(50):
+        publisher.publish(even_if_unchanged=True)
+        assert (await anext(quick)).HasField("update")
+    assert [response async for response in slow] == []
+    await quick.aclose()
