@@ -6,17 +6,28 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class CacheMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CACHE_MODE_UNSPECIFIED: _ClassVar[CacheMode]
+    CACHE_MODE_ON: _ClassVar[CacheMode]
+    CACHE_MODE_READ_ONLY: _ClassVar[CacheMode]
+    CACHE_MODE_OFF: _ClassVar[CacheMode]
+
 class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     FINISH_REASON_UNSPECIFIED: _ClassVar[FinishReason]
     FINISH_REASON_STOP: _ClassVar[FinishReason]
     FINISH_REASON_LENGTH: _ClassVar[FinishReason]
+CACHE_MODE_UNSPECIFIED: CacheMode
+CACHE_MODE_ON: CacheMode
+CACHE_MODE_READ_ONLY: CacheMode
+CACHE_MODE_OFF: CacheMode
 FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("model", "prompt", "chat", "tokens", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "logprobs", "cache_salt")
+    __slots__ = ("model", "prompt", "chat", "tokens", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "logprobs", "cache_salt", "cache_mode", "retention", "prompt_cache_key", "json_schema")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +41,10 @@ class GenerateRequest(_message.Message):
     IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_MODE_FIELD_NUMBER: _ClassVar[int]
+    RETENTION_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
+    JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
     chat: Chat
@@ -43,7 +58,19 @@ class GenerateRequest(_message.Message):
     ignore_eos: bool
     logprobs: int
     cache_salt: str
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    cache_mode: CacheMode
+    retention: _containers.RepeatedCompositeFieldContainer[Retention]
+    prompt_cache_key: str
+    json_schema: str
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., cache_mode: _Optional[_Union[CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[Retention, _Mapping]]] = ..., prompt_cache_key: _Optional[str] = ..., json_schema: _Optional[str] = ...) -> None: ...
+
+class Retention(_message.Message):
+    __slots__ = ("ttl_s", "tokens")
+    TTL_S_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ttl_s: float
+    tokens: int
+    def __init__(self, ttl_s: _Optional[float] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Chat(_message.Message):
     __slots__ = ("messages",)
@@ -98,7 +125,7 @@ class Alternative(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class CacheReport(_message.Message):
-    __slots__ = ("request_id", "worker", "cached_tokens", "by_tier", "written_tokens", "queue_ms", "load_ms", "prefill_ms", "ttft_ms", "miss_reason")
+    __slots__ = ("request_id", "worker", "cached_tokens", "by_tier", "written_tokens", "queue_ms", "load_ms", "prefill_ms", "ttft_ms", "miss_reason", "cache_mode", "rollout_group")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +136,8 @@ class CacheReport(_message.Message):
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
     TTFT_MS_FIELD_NUMBER: _ClassVar[int]
     MISS_REASON_FIELD_NUMBER: _ClassVar[int]
+    CACHE_MODE_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUT_GROUP_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     worker: str
     cached_tokens: int
@@ -119,7 +148,9 @@ class CacheReport(_message.Message):
     prefill_ms: float
     ttft_ms: float
     miss_reason: str
-    def __init__(self, request_id: _Optional[str] = ..., worker: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., by_tier: _Optional[_Union[TierTokens, _Mapping]] = ..., written_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., load_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., ttft_ms: _Optional[float] = ..., miss_reason: _Optional[str] = ...) -> None: ...
+    cache_mode: str
+    rollout_group: str
+    def __init__(self, request_id: _Optional[str] = ..., worker: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., by_tier: _Optional[_Union[TierTokens, _Mapping]] = ..., written_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., load_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., ttft_ms: _Optional[float] = ..., miss_reason: _Optional[str] = ..., cache_mode: _Optional[str] = ..., rollout_group: _Optional[str] = ...) -> None: ...
 
 class TierTokens(_message.Message):
     __slots__ = ("device", "host", "disk", "peer")

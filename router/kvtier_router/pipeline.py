@@ -19,15 +19,25 @@ from kvtier_router.refusal import Refusal, invalid
 from kvtier_router.request import Chat, Delta, Request
 from kvtier_router.tenants import Tenant
 from kvtier_router.text_stream import Detokenizer, StopFilter
+from kvtier_router.tokenizing import ModelTokenizer
 from kvtier_router.view import Prefill
 
 _CALLERS_CONCERN = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INTERNAL)
 
 
 class Pipeline:
-    def __init__(self, fleet: Fleet) -> None:
+    """A frontend must drop a client that takes no output for `stall_s`."""
+
+    def __init__(self, fleet: Fleet, stall_s: float = 30.0) -> None:
         self._fleet = fleet
         self._serial = itertools.count(1)
+        self.stall_s = stall_s
+
+    def models(self) -> list[str]:
+        return sorted({session.model.name for session in self._fleet.sessions})
+
+    def tokenizer(self, model: str) -> ModelTokenizer:
+        return self._fleet.find(model).tokenizer
 
     async def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Delta, None]:
         """Close the generator when done with it: that cancels the work and frees its load."""
@@ -52,7 +62,7 @@ class Pipeline:
                 elif finish_reason:
                     text += stops.flush()
                 logprobs = response.logprobs if response.HasField("logprobs") else None
-                delta = Delta(text, response.token_id, logprobs, finish_reason, len(tokens), report)
+                delta = Delta(text, response.token_id, logprobs, finish_reason, len(tokens), report, stops.matched)
                 if finish_reason:
                     break
                 yield delta
@@ -84,6 +94,7 @@ class Pipeline:
                 seed=sampling.seed,
                 ignore_eos=sampling.ignore_eos,
                 logprobs=sampling.logprobs,
+                grammar=request.grammar,
                 expected_cached_tokens=choice.cached_tokens,
             )
         )
@@ -116,7 +127,7 @@ async def _tokenize(request: Request, session: Session) -> list[int]:
     if isinstance(prompt, str):
         tokens = await asyncio.to_thread(session.tokenizer.encode_text, prompt, model.context_tokens)
     elif isinstance(prompt, Chat):
-        tokens = await asyncio.to_thread(session.tokenizer.encode_chat, prompt.messages, model.context_tokens)
+        tokens = await asyncio.to_thread(session.tokenizer.encode_chat, prompt, model.context_tokens)
     else:
         tokens = prompt
     if problem := prompt_problem(tokens, model.vocab_size, model.context_tokens):

@@ -1,7 +1,9 @@
 """A request and its answer, in no protocol's shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from kvtier.modes import MAX_RETENTION_S, CacheMode
 from kvtier.sampling import Sampling
 from kvtier.v1 import inference_pb2 as pb
 
@@ -9,11 +11,40 @@ DEFAULT_MAX_TOKENS = 128
 _MAX_STOPS = 64
 _MAX_STOP_CHARS = 1024
 _MAX_SALT_CHARS = 4096
+_MAX_RETENTIONS = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    messages: list[dict[str, str]]
+    """What the chat template gets, in the shapes that transformers documents. `content` is always a string."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    continue_last: bool = False  # the last message is the start of the answer
+
+
+@dataclass(frozen=True, slots=True)
+class InMessage:
+    """The place after `chars` characters of a message's content, or after the whole message."""
+
+    index: int
+    chars: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AfterTool:
+    index: int
+
+
+Place = InMessage | AfterTool
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    """Keep a prefix: up to a place in a chat, so many tokens, or the whole prompt."""
+
+    ttl_s: float
+    end: Place | int | None = None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -23,6 +54,10 @@ class Request:
     sampling: Sampling
     stop: list[str]
     cache_salt: str
+    cache_mode: CacheMode = CacheMode.ON
+    retention: list[Retention] = field(default_factory=list)
+    routing_hint: str = ""
+    grammar: str = ""  # made by `kvtier_router.grammars`
 
     def problem(self) -> str | None:
         if len(self.stop) > _MAX_STOPS:
@@ -32,6 +67,13 @@ class Request:
                 return f"a stop string has {len(stop)} characters; it must have 1 to {_MAX_STOP_CHARS}"
         if len(self.cache_salt) > _MAX_SALT_CHARS:
             return f"cache_salt has {len(self.cache_salt)} characters; the limit is {_MAX_SALT_CHARS}"
+        if len(self.retention) > _MAX_RETENTIONS:
+            return f"there are {len(self.retention)} cache breakpoints; the limit is {_MAX_RETENTIONS}"
+        for retention in self.retention:
+            if not 0 < retention.ttl_s <= MAX_RETENTION_S:
+                return f"a retention is {retention.ttl_s} s; it must be above 0 and at most {MAX_RETENTION_S:.0f} s"
+        if self.grammar and self.sampling.ignore_eos:
+            return "ignore_eos cannot be combined with structured output, which ends with the end token"
         return self.sampling.problem()
 
 
@@ -45,3 +87,4 @@ class Delta:
     finish_reason: pb.FinishReason
     prompt_tokens: int
     cache: pb.CacheReport
+    matched_stop: str | None

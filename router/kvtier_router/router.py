@@ -10,12 +10,13 @@ from kvtier.addresses import bind_address, cannot_listen, free_port, join_addres
 from kvtier.datadir import read_secret
 from kvtier.errors import SetupError
 from kvtier.logs import start_logging
-from kvtier.serving import GrpcServer, run_until_signal
+from kvtier.serving import MAX_REQUEST_BYTES, GrpcServer, run_until_signal
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from kvtier_router.access import load_tenants
 from kvtier_router.fleet import Fleet
 from kvtier_router.frontends.grpc_api import GrpcApi
+from kvtier_router.frontends.http_api import http_app
 from kvtier_router.frontends.probes import probe_routes
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.settings import RouterSettings
@@ -43,15 +44,16 @@ async def _serve(settings: RouterSettings, ip: str, tenants: Tenants, fleet: Fle
         parts.push_async_callback(asyncio.wait, [following])
         parts.callback(following.cancel)
 
+        pipeline = Pipeline(fleet)
         server = GrpcServer(pb.DESCRIPTOR.services_by_name["Inference"].full_name)
-        add_InferenceServicer_to_server(GrpcApi(tenants, Pipeline(fleet)), server.server)
+        add_InferenceServicer_to_server(GrpcApi(tenants, pipeline), server.server)
         grpc_port = free_port(ip, settings.grpc_port, "--grpc-port")
         await server.start(ip, grpc_port)
         parts.push_async_callback(server.stop, _FINISH_S)
 
-        app = web.Application()
+        app = http_app(tenants, pipeline, MAX_REQUEST_BYTES)
         app.add_routes(probe_routes(fleet, settings.min_workers))
-        http = web.AppRunner(app, access_log=None, shutdown_timeout=_FINISH_S)
+        http = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_FINISH_S)
         await http.setup()
         parts.push_async_callback(http.cleanup)
         try:

@@ -53,4 +53,4 @@ def test_logprobs_are_the_models_own():
 
 def test_a_row_that_is_not_finite_gets_no_token_and_spoils_no_other():
     logits = torch.stack([LOGITS, LOGITS * torch.tensor([1, 1, torch.nan, 1])])
-    assert [drawn and drawn.token_id for drawn in sample(logits, [(Sampling(1), 0)] * 2)] == [1, None]
+    assert [getattr(drawn, "token_id", None) for drawn in sample(logits, [(Sampling(1), 0)] * 2)] == [1, None]

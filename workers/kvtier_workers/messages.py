@@ -34,6 +34,7 @@ class Loaded(Message, frozen=True):
     tokenizer_json: str
     chat_template: str
     special_tokens: dict[str, str]
+    adapters: dict[str, bytes] = {}  # name to digest
 
 
 class Attach(Message, frozen=True):
@@ -53,6 +54,8 @@ class Submit(Message, frozen=True):
     owner: Owner
     sampling: Sampling
     arrived_at: float  # time.monotonic(), which processes share
+    adapter_digest: bytes = b""
+    grammar: str = ""
 
 
 class Cancel(Message, frozen=True):
@@ -69,6 +72,13 @@ class Drawn(Struct, frozen=True):
     token_id: int
     logprob: float | None = None
     top: list[tuple[int, float]] = []
+
+
+class NoToken(Struct, frozen=True):
+    """Why a request cannot go on. With `bad_request`, the request itself is at fault."""
+
+    reason: str
+    bad_request: bool = False
 
 
 class Report(Struct):
@@ -92,7 +102,7 @@ class Token(Message, frozen=True):
 
 class Aborted(Message, frozen=True):
     request_id: str
-    reason: str
+    cause: NoToken
 
 
 class Progress(Message, frozen=True):

@@ -67,16 +67,15 @@ class Engine:
         self.scheduler.arrange(now)
         return self.scheduler.batch()
 
-    def complete(self, batch: list[Work], drawn: list[m.Drawn | None], started_at: float, now: float) -> None:
+    def complete(self, batch: list[Work], drawn: list[m.Drawn | m.NoToken], started_at: float, now: float) -> None:
         if sum(work.end - work.start for work in batch) >= _MIN_MEASURED_TOKENS:
             self._meters.add_step(now - started_at, [(work.start, work.end) for work in batch])
         tokens = iter(drawn)
         for work in batch:
             sequence = work.sequence
             token = next(tokens) if work.samples else None
-            if work.samples and token is None:
-                reason = "the model's logits are not finite; its dtype may be too narrow"
-                self._outbox.append(m.Aborted(sequence.request_id, reason))
+            if isinstance(token, m.NoToken):
+                self._outbox.append(m.Aborted(sequence.request_id, token))
                 self._remove(sequence, now)
                 continue
             self.scheduler.complete(work)

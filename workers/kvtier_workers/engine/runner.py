@@ -7,7 +7,7 @@ from kvtier_workers.attention.plugin import PagedStep
 from kvtier_workers.engine.model import Model
 from kvtier_workers.engine.sampler import sample
 from kvtier_workers.engine.sequence import Work
-from kvtier_workers.messages import Drawn
+from kvtier_workers.messages import Drawn, NoToken
 
 
 class ModelRunner:
@@ -17,7 +17,7 @@ class ModelRunner:
         self._backend = backend
 
     @torch.inference_mode()
-    def run(self, batch: list[Work]) -> list[Drawn | None]:
+    def run(self, batch: list[Work]) -> list[Drawn | NoToken]:
         """Compute the batch's KV, and a token for each work that samples. The KV is complete on return."""
         token_ids: list[int] = []
         rows = []

@@ -6,14 +6,15 @@ import struct
 import torch
 
 from kvtier.sampling import Sampling
-from kvtier_workers.messages import Drawn
+from kvtier_workers.messages import Drawn, NoToken
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow, and changes nothing
 _FIRST_CANDIDATES = 256
+_NOT_FINITE = NoToken("the model's logits are not finite; its dtype may be too narrow")
 
 
-def sample(logits: torch.Tensor, requests: list[tuple[Sampling, int]]) -> list[Drawn | None]:
-    """A token for each row of logits and its (sampling, position); None for a row that is not finite."""
+def sample(logits: torch.Tensor, requests: list[tuple[Sampling, int]]) -> list[Drawn | NoToken]:
+    """A token for each row of logits and its (sampling, position)."""
     logits = logits.float()
     peaks, tokens = logits.max(dim=-1)
     finite = peaks.isfinite().tolist()
@@ -21,7 +22,7 @@ def sample(logits: torch.Tensor, requests: list[tuple[Sampling, int]]) -> list[D
         if finite[row] and sampling.temperature >= _GREEDY_BELOW:
             tokens[row] = _draw(logits[row] - peaks[row], sampling, _uniform(sampling.seed, position))
     return [
-        _describe(logits[row], token, requests[row][0].logprobs) if finite[row] else None
+        _describe(logits[row], token, requests[row][0].logprobs) if finite[row] else _NOT_FINITE
         for row, token in enumerate(tokens.tolist())
     ]
 

@@ -18,6 +18,9 @@ class Sequence:
         self.request_id = request.request_id
         self.sampling = request.sampling
         self.arrived_at = request.arrived_at
+        self.adapter_digest = request.adapter_digest
+        self.grammar = request.grammar
+        self.grammar_state: object = None  # the runner's own, kept across preemptions
         self.tokens = unpack_tokens(request.packed_tokens)
         self.prompt_tokens = len(self.tokens)
         self.keys = block_keys(request.root, request.packed_tokens, block_size)

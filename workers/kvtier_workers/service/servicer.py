@@ -57,16 +57,28 @@ class Servicer(WorkerServicer):
         if refusal := self._refusal(request, sampling):
             await context.abort(*refusal)
         model = self._hello.model
-        root = Scope(model.fingerprint, model.block_size, request.tenant_salt, request.cache_salt).root()
+        root = Scope(
+            model.fingerprint, model.block_size, request.tenant_salt, request.cache_salt, request.adapter_digest
+        ).root()
         owner = Owner(request.owner, request.generation)
-        submit = m.Submit(request.request_id, request.token_ids, root, owner, sampling, time.monotonic())
+        submit = m.Submit(
+            request.request_id,
+            request.token_ids,
+            root,
+            owner,
+            sampling,
+            time.monotonic(),
+            request.adapter_digest,
+            request.grammar,
+        )
         with self._requests.submitted(submit, request.expected_cached_tokens) as outputs:
             while isinstance(output := await outputs.get(), m.Token):
                 await context.write(self._response(output))
                 if output.finish_reason:
                     return
         if output:
-            await context.abort(StatusCode.INTERNAL, output.reason)
+            code = StatusCode.INVALID_ARGUMENT if output.cause.bad_request else StatusCode.INTERNAL
+            await context.abort(code, output.cause.reason)
         await context.abort(StatusCode.UNAVAILABLE, "the worker is stopping")
 
     async def _authenticate(self, context: Context) -> None:
@@ -78,7 +90,8 @@ class Servicer(WorkerServicer):
     def _refusal(self, request: pb.WorkerGenerateRequest, sampling: Sampling) -> tuple[StatusCode, str] | None:
         if self._requests.closed:
             return StatusCode.UNAVAILABLE, "the worker is stopping"
-        if request.fingerprint != self._hello.model.fingerprint:
+        model = self._hello.model
+        if request.fingerprint != model.fingerprint or request.adapter_digest not in (b"", *model.adapters.values()):
             return StatusCode.FAILED_PRECONDITION, "the worker serves another model than the one asked for"
         if len(self._requests) >= self._max_requests:
             return StatusCode.RESOURCE_EXHAUSTED, f"the worker has {self._max_requests} requests, its limit; try later"

@@ -119,6 +119,7 @@ class _Worker:
             block_size=settings.block_size,
             context_tokens=model.context_tokens,
             vocab_size=model.vocab_size,
+            adapters=model.adapters,
             tokenizer_digest=digest_fields(tokenizer=tokenizer.SerializeToString(deterministic=True)),
         )
         hello = pb.Hello(
