@@ -22,6 +22,8 @@ class CacheReport:
     prefill_ms: float
     ttft_ms: float
     miss_reason: str | None
+    cache_mode: str
+    rollout_group: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,8 @@ def _read_report(report: pb.CacheReport) -> CacheReport:
         prefill_ms=report.prefill_ms,
         ttft_ms=report.ttft_ms,
         miss_reason=report.miss_reason or None,
+        cache_mode=report.cache_mode,
+        rollout_group=report.rollout_group or None,
     )
 
 

@@ -1,5 +1,6 @@
 """The words that every tier shares."""
 
+import math
 from enum import IntEnum
 
 from msgspec import Struct
@@ -21,6 +22,7 @@ class Cause(IntEnum):
     EVICTED = 1
     FAILED = 2
     ORPHANED = 3
+    EXPIRED = 4
 
 
 class Owner(Struct, frozen=True, array_like=True, gc=False):
@@ -29,12 +31,25 @@ class Owner(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Block(Struct, frozen=True, array_like=True, gc=False):
-    """A full block's identity and its place in a chain. The first block has depth 0 and no parent."""
+    """A full block's identity and its place in a chain. The first block has depth 0 and no parent.
+
+    The Unix times travel with its bytes from tier to tier, so no copy makes a block younger.
+    """
 
     key: Key
     parent: Key | None
     depth: int
     owner: Owner
+    created_s: float = 0.0
+    expires_s: float = math.inf
+
+
+class Policy(Struct, frozen=True, gc=False):
+    """An owner's present rules."""
+
+    max_age_s: float = math.inf
+    memory_only: bool = False
+    retention_quota_blocks: int | None = None
 
 
 class Change(Struct, frozen=True, array_like=True, gc=False):

@@ -1,6 +1,8 @@
 """A small client for the router's gRPC API, blocking and asyncio."""
 
+import json
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 import grpc
@@ -8,10 +10,12 @@ import grpc
 from kvtier.addresses import DEFAULT_ROUTER
 from kvtier.answers import Chunk, Completion, join_chunks, read_chunk
 from kvtier.errors import quoted
+from kvtier.modes import CacheMode
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import InferenceStub
 
 _Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+_Tls = bool | str | Path
 _CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1)]  # a new client does not inherit an old one's back-off
 
 
@@ -28,6 +32,10 @@ class _Options(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     cache_salt: str | None
+    cache_mode: str | None  # "on", "read_only" or "off"
+    retention: Sequence[Mapping[str, float]] | None  # each {"ttl_s": ...}, and "tokens" for less than the whole prompt
+    prompt_cache_key: str | None
+    json_schema: Mapping[str, Any] | None
 
 
 class RequestError(Exception):
@@ -43,13 +51,21 @@ class RequestError(Exception):
 
 
 class Client:
-    """Calls a router; threads may share one. `timeout_s` bounds each whole call."""
+    """Calls a router; threads may share one. `timeout_s` bounds each whole call.
+
+    `tls` is True to trust the usual authorities, or the path of the one that signed the router's certificate.
+    """
 
     def __init__(
-        self, router: str = DEFAULT_ROUTER, *, api_key: str | None = None, timeout_s: float | None = None
+        self,
+        router: str = DEFAULT_ROUTER,
+        *,
+        api_key: str | None = None,
+        timeout_s: float | None = None,
+        tls: _Tls = False,
     ) -> None:
         self._call_options = _call_options(api_key, timeout_s)
-        self._channel = grpc.insecure_channel(router, _CHANNEL_OPTIONS)
+        self._channel = _channel(grpc, router, tls)
         self._stub = InferenceStub(self._channel)
 
     def generate(self, prompt: _Prompt, **options: Unpack[_Options]) -> Completion:
@@ -81,10 +97,15 @@ class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that uses it."""
 
     def __init__(
-        self, router: str = DEFAULT_ROUTER, *, api_key: str | None = None, timeout_s: float | None = None
+        self,
+        router: str = DEFAULT_ROUTER,
+        *,
+        api_key: str | None = None,
+        timeout_s: float | None = None,
+        tls: _Tls = False,
     ) -> None:
         self._call_options = _call_options(api_key, timeout_s)
-        self._channel = grpc.aio.insecure_channel(router, _CHANNEL_OPTIONS)
+        self._channel = _channel(grpc.aio, router, tls)
         self._stub = InferenceStub(self._channel)
 
     async def generate(self, prompt: _Prompt, **options: Unpack[_Options]) -> Completion:
@@ -110,6 +131,13 @@ class AsyncClient:
         await self.close()
 
 
+def _channel(api: Any, router: str, tls: _Tls) -> Any:
+    if not tls:
+        return api.insecure_channel(router, _CHANNEL_OPTIONS)
+    authority = None if tls is True else Path(tls).read_bytes()
+    return api.secure_channel(router, grpc.ssl_channel_credentials(authority), _CHANNEL_OPTIONS)
+
+
 def _call_options(api_key: str | None, timeout_s: float | None) -> dict[str, Any]:
     api_key = (api_key or "").strip()
     if not (api_key.isascii() and api_key.isprintable()):
@@ -121,8 +149,6 @@ def _request(prompt: Any, options: _Options) -> pb.GenerateRequest:
     fields: dict[str, Any] = dict(options)
     if unknown := fields.keys() - _Options.__optional_keys__:
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(_Options.__annotations__)}")
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
     if isinstance(prompt, str | bytes):
         fields["prompt"] = prompt
     elif len(prompt) and isinstance(prompt[0], Mapping):
@@ -132,8 +158,18 @@ def _request(prompt: Any, options: _Options) -> pb.GenerateRequest:
     request = pb.GenerateRequest()
     for name, value in fields.items():
         try:
-            request.MergeFrom(pb.GenerateRequest(**{name: value}))
+            request.MergeFrom(pb.GenerateRequest(**{name: _on_the_wire(name, value)}))
         except (TypeError, ValueError) as error:
             reason = "it is not valid Unicode" if isinstance(error, UnicodeError) else error
             raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} is {quoted(value)}: {reason}") from None
     return request
+
+
+def _on_the_wire(name: str, value: Any) -> Any:
+    if name == "stop" and isinstance(value, str):
+        return [value]
+    if name == "cache_mode" and value is not None:
+        return int(CacheMode.parse(value))
+    if name == "json_schema" and value is not None:
+        return json.dumps(value)
+    return value

@@ -1,20 +1,31 @@
 """What one tier holds, and who is using it. A block is listed only once its bytes are complete."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
+from msgspec.structs import replace
+
 from kvtier.blocks import Block, Cause, Change, Tier
-from kvtier.eviction import Entry, TailFirstLru, rank
+from kvtier.deadlines import Deadlines
+from kvtier.eviction import Entry, FairLru, rank
 from kvtier.keys import Key
 
 Notify = Callable[[Change], None]
 
 
 class Directory:
-    def __init__(self, tier: Tier, notify: Notify) -> None:
+    """`on_unused` gets each removed entry as soon as nobody holds it, which is when its place may be written again."""
+
+    def __init__(
+        self, tier: Tier, capacity: int, notify: Notify, on_unused: Callable[[Entry], None] = lambda _: None
+    ) -> None:
         self._tier = tier
         self._notify = notify
+        self._on_unused = on_unused
         self._entries: dict[Key, Entry] = {}
-        self._order = TailFirstLru()
+        self._expiry = Deadlines()
+        self._max_age_s: dict[str, float] = {}
+        self.order = FairLru(capacity)
         self.idle_count = 0
 
     def __len__(self) -> int:
@@ -41,14 +52,20 @@ class Directory:
     def add(self, entry: Entry) -> None:
         assert entry.block.key not in self._entries
         self._entries[entry.block.key] = entry
-        self._mark_idle(entry)
+        self.order.charge(entry.tenant, entry.size)
+        self._set_expiry(entry)
+        self._let_go(entry)
         self._notify(Change(entry.block, self._tier))
 
     def remove(self, entry: Entry, cause: Cause) -> None:
-        assert not entry.holders, "a block is never removed while it is read"
+        """Nobody finds the block from now on. Those who hold it keep its bytes."""
         del self._entries[entry.block.key]
+        self._expiry.discard(entry.block.key)
+        self.order.charge(entry.tenant, -entry.size)
         entry.listed = False
-        self.idle_count -= 1
+        if not entry.holders:
+            self.idle_count -= 1
+            self._on_unused(entry)
         self._notify(Change(entry.block, self._tier, cause))
 
     def touch(self, keys: Iterable[Key], used_at: float) -> None:
@@ -56,21 +73,44 @@ class Directory:
             if (entry := self._entries.get(key)) and entry.used_at < used_at:
                 entry.used_at = used_at
 
-    def victim(self) -> Entry | None:
-        return self._order.first()
+    def limit_age(self, tenant: str, max_age_s: float) -> None:
+        """A limit can bring the end of the tenant's blocks forward, and never puts it off."""
+        before_s = self._max_age_s.pop(tenant, math.inf)
+        if max_age_s < math.inf:
+            self._max_age_s[tenant] = max_age_s
+        if max_age_s < before_s:
+            for entry in self:
+                if entry.tenant == tenant:
+                    self._set_expiry(entry)
+
+    def take_expired(self, wall_s: float) -> list[Entry]:
+        """The entries that the caller must now remove."""
+        return [self._entries[Key(key)] for key in self._expiry.take_due(wall_s)]
 
     def outranks(self, block: Block, used_at: float) -> bool:
-        """Whether even the next victim is worth more than this newcomer, as a chain's head is than its tail."""
-        victim = self.victim()
-        return victim is not None and rank(victim.block, victim.used_at) > rank(block, used_at)
+        """Whether this newcomer would displace a better block of its own tenant, as a chain's tail would its head."""
+        victim = self.order.first(block.owner.tenant)
+        if victim is None or victim.tenant != block.owner.tenant:
+            return False
+        return rank(victim.block, victim.used_at) > rank(block, used_at)
 
-    def _mark_idle(self, entry: Entry) -> None:
-        self.idle_count += 1
-        self._order.add(entry)
+    def _set_expiry(self, entry: Entry) -> None:
+        block = entry.block
+        if (expires_s := block.created_s + self._max_age_s.get(entry.tenant, math.inf)) < block.expires_s:
+            entry.block = replace(block, expires_s=expires_s)
+        if entry.block.expires_s < math.inf:
+            self._expiry.set(block.key, entry.block.expires_s)
+
+    def _let_go(self, entry: Entry) -> None:
+        if entry.listed:
+            self.idle_count += 1
+            self.order.add(entry)
+        else:
+            self._on_unused(entry)
 
 
 class Lease:
-    """A hold on blocks of one directory. None of them can be evicted until it is released."""
+    """A hold on blocks of one directory. None of them is evicted or overwritten until it is released."""
 
     __slots__ = ("_directory", "entries")
 
@@ -81,8 +121,8 @@ class Lease:
             self.add(entry)
 
     def add(self, entry: Entry) -> None:
-        assert entry.listed
         if not entry.holders:
+            assert entry.listed
             self._directory.idle_count -= 1
         entry.holders += 1
         self.entries.append(entry)
@@ -92,5 +132,5 @@ class Lease:
         for entry in self.entries:
             entry.holders -= 1
             if not entry.holders:
-                self._directory._mark_idle(entry)
+                self._directory._let_go(entry)
         self.entries = []

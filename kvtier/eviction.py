@@ -1,4 +1,4 @@
-"""Which block goes first: the least recently used, and of one chain the tail before the head.
+"""Which block goes first: of a tenant above its share the least recently used, and a chain's tail before its head.
 
 Callers give all blocks of a request the same `used_at`. A parent is then never older than its child, so depth
 is the only tie-break needed.
@@ -6,11 +6,14 @@ is the only tie-break needed.
 
 import heapq
 import itertools
+import math
 from dataclasses import dataclass
 
 from kvtier.blocks import Block
 
 Rank = tuple[float, int]
+
+_PROTECTED_FOR_S = 86_400.0  # a tenant that has left does not keep its share for ever
 
 
 @dataclass(slots=True, eq=False)
@@ -20,10 +23,14 @@ class Entry:
     block: Block
     place: int  # a slot of a pool, or a disk environment
     used_at: float
-    size_bytes: int = 0  # only on disk do sizes differ
+    size: int = 1  # one slot, or bytes on disk
     holders: int = 0  # changed by leases alone
     listed: bool = True  # false once the tier has dropped the block
     queued: bool = False
+
+    @property
+    def tenant(self) -> str:
+        return self.block.owner.tenant
 
 
 def rank(block: Block, used_at: float) -> Rank:
@@ -55,3 +62,44 @@ class TailFirstLru:
             if idle:
                 self.add(entry)
         return None
+
+
+class FairLru:
+    """An LRU for each tenant. Free room is anyone's; under pressure, those above an equal share give way first."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._usage: dict[str, int] = {}
+        self._orders: dict[str, TailFirstLru] = {}
+        self._newest = -math.inf
+
+    def share(self, tenant: str | None) -> float:
+        return self.capacity / max(1, len(self._usage) + (tenant is not None and tenant not in self._usage))
+
+    def charge(self, tenant: str, size: int) -> None:
+        """Count room that a tenant takes or, if negative, returns: listed blocks and those on their way alike."""
+        self._usage[tenant] = self._usage.get(tenant, 0) + size
+        if not self._usage[tenant]:
+            del self._usage[tenant]
+            self._orders.pop(tenant, None)
+
+    def add(self, entry: Entry) -> None:
+        self._newest = max(self._newest, entry.used_at)
+        if (order := self._orders.get(entry.tenant)) is None:
+            order = self._orders[entry.tenant] = TailFirstLru()
+        order.add(entry)
+
+    def first(self, taker: str | None) -> Entry | None:
+        """The block that should make room for `taker`. One that has its share never gets room from within another's."""
+        share = self.share(taker)
+        victims = [entry for order in self._orders.values() if (entry := order.first())]
+        unprotected = [
+            entry
+            for entry in victims
+            if self._usage[entry.tenant] > share
+            or entry.used_at < self._newest - _PROTECTED_FOR_S
+            or (entry.tenant == taker and self._usage[taker] >= share)
+        ]
+        if not unprotected and taker is not None and self._usage.get(taker, 0) >= share:
+            return None
+        return min(unprotected or victims, key=lambda entry: rank(entry.block, entry.used_at), default=None)

@@ -14,34 +14,50 @@ from kvtier.eviction import Entry
 class Pool:
     def __init__(self, tier: Tier, slot_count: int, notify: Notify) -> None:
         self.slot_count = slot_count
-        self.directory = Directory(tier, notify)
         self.free = list(reversed(range(slot_count)))
+        self.directory = Directory(tier, slot_count, notify, lambda entry: self.free.append(entry.place))
+        self._takers: dict[int, str] = {}
 
     @property
     def available(self) -> int:
         """Slots that `take` can hand out now."""
         return len(self.free) + self.directory.idle_count
 
-    def take(self) -> int:
-        if not self.free:
-            self.evict()
-        return self.free.pop()
+    def has_room_for(self, tenant: str) -> bool:
+        """Whether a slot can be had without breaking into another tenant's share."""
+        return bool(self.free or self.directory.order.first(tenant))
 
-    def evict(self) -> None:
-        victim = self.directory.victim()
+    def take(self, tenant: str) -> int:
+        if not self.free:
+            self.evict(tenant)
+        slot = self.free.pop()
+        self._takers[slot] = tenant
+        self.directory.order.charge(tenant, 1)
+        return slot
+
+    def evict(self, taker: str | None = None) -> None:
+        victim = self.directory.order.first(taker) or self.directory.order.first(None)
         assert victim is not None, "check `available` first"
         self.directory.remove(victim, Cause.EVICTED)
-        self.free.append(victim.place)
 
     def give_back(self, slots: Iterable[int]) -> None:
-        self.free.extend(slots)
+        for slot in slots:
+            self.directory.order.charge(self._takers.pop(slot), -1)
+            self.free.append(slot)
 
     def publish(self, block: Block, slot: int, used_at: float) -> Entry:
         """List a filled slot. If the block is here already, the slot is freed and the older entry returned."""
         if entry := self.directory.get(block.key):
-            self.free.append(slot)
+            self.give_back([slot])
             self.directory.touch([block.key], used_at)
         else:
             entry = Entry(block, slot, used_at)
             self.directory.add(entry)
+            self.directory.order.charge(self._takers.pop(slot), -1)
         return entry
+
+    def expire(self, wall_s: float) -> list[Entry]:
+        expired = self.directory.take_expired(wall_s)
+        for entry in expired:
+            self.directory.remove(entry, Cause.EXPIRED)
+        return expired

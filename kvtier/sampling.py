@@ -30,12 +30,17 @@ class Sampling(Struct, frozen=True):
         return None
 
 
-def prompt_problem(token_ids: list[int], vocab_size: int, context_tokens: int) -> str | None:
-    count = len(token_ids)
+def length_problem(count: int, context_tokens: int) -> str | None:
     if not count:
         return "the prompt is empty (0 tokens); it must have at least 1"
     if count > context_tokens:
         return f"the prompt has {count} tokens; the model's context length is {context_tokens}"
+    return None
+
+
+def prompt_problem(token_ids: list[int], vocab_size: int, context_tokens: int) -> str | None:
+    if problem := length_problem(len(token_ids), context_tokens):
+        return problem
     if min(token_ids) < 0 or max(token_ids) >= vocab_size:
         position, token = next((i, token) for i, token in enumerate(token_ids) if not 0 <= token < vocab_size)
         return (

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 from collections.abc import Coroutine
 from typing import Any
@@ -13,6 +14,7 @@ from grpc_reflection.v1alpha import reflection
 
 from kvtier.addresses import cannot_listen, join_address
 from kvtier.sizes import MIB
+from kvtier.tls import Identity
 
 MAX_REQUEST_BYTES = 32 * MIB
 
@@ -22,22 +24,26 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class GrpcServer:
     """Add a servicer to `server`, then `start`."""
 
-    def __init__(self, service_name: str) -> None:
+    def __init__(self, service_name: str, max_request_bytes: int = MAX_REQUEST_BYTES) -> None:
         self.server = grpc.aio.server(
             options=[
                 ("grpc.so_reuseport", 0),  # else a second server would share a busy port, and say nothing
-                ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+                ("grpc.max_receive_message_length", max_request_bytes),
                 ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # routers ping every 10 s
             ]
         )
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_client)
         self._service_name = service_name
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         reflection.enable_server_reflection([service_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
 
-    async def start(self, ip: str, port: int) -> None:
+    async def start(self, ip: str, port: int, identity: Identity | None) -> None:
         try:
-            self.server.add_insecure_port(join_address(ip, port))
+            if identity:
+                self.server.add_secure_port(join_address(ip, port), identity.server_credentials())
+            else:
+                self.server.add_insecure_port(join_address(ip, port))
         except RuntimeError:
             raise cannot_listen(ip, port, "--grpc-port") from None
         await self.set_serving(False)
@@ -51,6 +57,11 @@ class GrpcServer:
     async def stop(self, grace_s: float) -> None:
         await self._health.enter_graceful_shutdown()
         await self.server.stop(grace_s)
+
+
+def _is_not_a_lost_client(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a client leaves in the middle of a write, which is routine."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 def bearer(context: Context) -> str | None:

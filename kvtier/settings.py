@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from kvtier.datadir import secret_file
+from kvtier.tls import Identity, load_identity
 
 
 def _path(value: object) -> object:
@@ -27,6 +28,13 @@ class ServerSettings(BaseModel):
     worker_token_file: UserPath | None = Field(
         None, description="The credential that routers show to workers. Default: made once in the data folder."
     )
+
+    worker_tls_cert: UserPath | None = Field(None, description="This side's certificate, between routers and workers.")
+    worker_tls_key: UserPath | None = Field(None, description="The key of that certificate.")
+    worker_tls_ca: UserPath | None = Field(None, description="The authority that must have signed the other side's.")
+
+    def worker_identity(self) -> Identity | None:
+        return load_identity("--worker-tls", cert=self.worker_tls_cert, key=self.worker_tls_key, ca=self.worker_tls_ca)
 
     def worker_token_path(self) -> Path:
         return self.worker_token_file or secret_file(self.data_dir, "worker-token")

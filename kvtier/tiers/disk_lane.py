@@ -30,12 +30,12 @@ class Lane(threading.Thread):
         self._slots = slots
         self._send = send
         self._reads: deque[m.Read] = deque()
-        self._changes: deque[m.Write | m.Delete | m.Shrink] = deque()
+        self._changes: deque[m.DiskChange] = deque()
         self._closing = False
         self._wake = threading.Condition()
         self._complained_at: dict[str, float] = {}
 
-    def submit(self, message: m.Read | m.Write | m.Delete | m.Shrink) -> None:
+    def submit(self, message: m.Read | m.DiskChange) -> None:
         with self._wake:
             if isinstance(message, m.Read):
                 self._reads.append(message)
@@ -83,24 +83,25 @@ class Lane(threading.Thread):
         """Deletes go first, to make room. None can be for a write of the same batch, which is not yet listed."""
         writes: list[m.Write] = []
         deletes: list[bytes] = []
-        while (
-            self._changes
-            and len(writes) * self._slots.block_bytes < _COMMIT_BYTES
-            and len(writes) + len(deletes) < _COMMIT_MESSAGES
-        ):
+        retains: list[m.Retain] = []
+        for _ in range(min(len(self._changes), _COMMIT_MESSAGES)):
             change = self._changes[0]
-            if isinstance(change, m.Shrink):
+            if isinstance(change, m.Shrink) or len(writes) * self._slots.block_bytes >= _COMMIT_BYTES:
                 break
             self._changes.popleft()
             if isinstance(change, m.Write):
                 writes.append(change)
+            elif isinstance(change, m.Retain):
+                retains.append(change)
             else:
                 deletes.append(change.namespace + change.key)
-        if deletes:
-            try:
+        try:
+            if deletes:
                 self._environment.delete(deletes)
-            except lmdb.Error as error:
-                self._complain("cannot delete blocks from disk", error)
+            if retains:
+                self._environment.retain(self._namespace, retains)
+        except lmdb.Error as error:
+            self._complain("cannot update blocks on disk", error)
         if writes:
             self._send(*self._write(writes))
 
@@ -119,7 +120,7 @@ class Lane(threading.Thread):
         return [m.WriteDone(write.block.key, size) for write, size in zip(writes, sizes, strict=True)]
 
     def _encode(self, write: m.Write) -> tuple[bytes, bytes, bytes]:
-        head, payload = record.encode(write.block, self._namespace, self._slots.read(write.slot), time.time())
+        head, payload = record.encode(write.block, self._namespace, self._slots.read(write.slot))
         return self._namespace + write.block.key, head, payload
 
     def _complain(self, what: str, error: Exception) -> None:

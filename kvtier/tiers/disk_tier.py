@@ -26,13 +26,14 @@ class _Reading:
 class _Writing:
     source: Lease
     environment: int
+    ttl_s: float
 
 
 class DiskTier:
     def __init__(self, host: Pool, space: DiskSpace, send: Callable[[m.ToDisk], None]) -> None:
         self.directory = space.directory
         self._host = host
-        self._space = space
+        self.space = space
         self._send = send
         self._listed: list[tuple[int, m.Stored]] = []
         self._reading: dict[int, _Reading] = {}
@@ -40,7 +41,7 @@ class DiskTier:
 
     @property
     def is_open(self) -> bool:
-        return self._space.is_open
+        return self.space.is_open
 
     @property
     def busy(self) -> bool:
@@ -48,17 +49,19 @@ class DiskTier:
 
     def read(self, entry: Entry, used_at: float, on_read: OnRead) -> None:
         """Start a read. The host pool must have a slot available."""
-        slot = self._host.take()
+        slot = self._host.take(entry.tenant)
         self._reading[slot] = _Reading(Lease(self.directory, [entry]), used_at, on_read)
         self._send(m.Read(entry.place, entry.block.key, slot))
 
-    def write(self, entry: Entry) -> None:
-        """Start to write a block of the host pool, unless the disk has it or has no room for it."""
+    def write(self, entry: Entry, ttl_s: float = 0.0) -> None:
+        """Have a block of the host pool on disk, retained for `ttl_s`, unless there is no room for it."""
         block = entry.block
-        if block.key in self.directory or block.key in self._writing:
-            return
-        if (environment := self._space.reserve(block, entry.used_at)) is not None:
-            self._writing[block.key] = _Writing(Lease(self._host.directory, [entry]), environment)
+        if stored := self.directory.get(block.key):
+            self.space.retentions.keep(stored, ttl_s)
+        elif writing := self._writing.get(block.key):
+            writing.ttl_s = max(writing.ttl_s, ttl_s)
+        elif (environment := self.space.reserve(block, entry.used_at)) is not None:
+            self._writing[block.key] = _Writing(Lease(self._host.directory, [entry]), environment, ttl_s)
             self._send(m.Write(environment, block, entry.place))
 
     def handle(self, message: m.FromDisk) -> None:
@@ -66,7 +69,7 @@ class DiskTier:
             case m.Listing():
                 self._listed += [(message.environment, record) for record in message.records]
             case m.Opened():
-                self._space.open(message.capacities_bytes, self._listed)
+                self.space.open(message.capacities_bytes, self._listed)
                 self._listed = []
             case m.ReadDone():
                 self._end_read(message)
@@ -80,7 +83,7 @@ class DiskTier:
         for key in list(self._writing):
             self._end_write(m.WriteDone(key, None))
         self._listed = []
-        self._space.close()
+        self.space.close()
 
     def _end_read(self, done: m.ReadDone) -> None:
         (entry,) = self._reading[done.slot].source.entries
@@ -90,8 +93,8 @@ class DiskTier:
             reading.on_read(self._host.publish(entry.block, done.slot, reading.used_at))
             return
         self._fail_read(done.slot)
-        if not entry.holders:  # else another read of it is about to fail too
-            self._space.remove(entry, Cause.FAILED)
+        if entry.listed:
+            self.space.remove(entry, Cause.FAILED)
 
     def _fail_read(self, slot: int) -> None:
         reading = self._reading.pop(slot)
@@ -103,9 +106,9 @@ class DiskTier:
         writing = self._writing.pop(done.key)
         (entry,) = writing.source.entries
         writing.source.release()
+        self.space.unreserve(entry.block, writing.environment)
         if done.size_bytes is not None:
-            self._space.commit(entry.block, writing.environment, done.size_bytes, entry.used_at)
-            return
-        self._space.abandon(writing.environment)
-        if done.full:
-            self._space.relieve(writing.environment)
+            self.space.add(stored := Entry(entry.block, writing.environment, entry.used_at, done.size_bytes))
+            self.space.retentions.keep(stored, writing.ttl_s)
+        elif done.full:
+            self.space.relieve(writing.environment, entry.tenant)

@@ -1,25 +1,32 @@
 """One LMDB environment. One thread at a time uses it, so no reader ever keeps freed pages from being reused.
 
 `blocks` maps namespace + key to a record. `index` maps the same to the record's head, so that a start reads no payload.
+Retention is kept in that copy alone, so that renewing it rewrites no payload.
 """
 
+import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import lmdb
+from msgspec.structs import replace
 
 from kvtier.keys import Key
 from kvtier.tiers import record
 from kvtier.tiers.disk_layout import DELETE_RESERVE_BYTES, footprint_bytes
 from kvtier.tiers.host_memory import HostSlots
-from kvtier.tiers.messages import Stored
+from kvtier.tiers.messages import Retain, Stored
 
 log = logging.getLogger(__name__)
 
 _MIN_MAP_BYTES = 1 << 17
+
+_T = TypeVar("_T")
 
 
 class Environment:
@@ -68,7 +75,8 @@ class Environment:
                     damaged.append(bytes(name))
                 else:
                     size_bytes = footprint_bytes(header.payload_bytes)
-                    yield Stored(header.block(), header.namespace, size_bytes, header.created_s)
+                    retention = (header.retain_until_s or 0.0, header.retain_for_s or 0.0)
+                    yield Stored(header.block(), header.namespace, size_bytes, *retention)
         if damaged:
             log.warning("dropping %d damaged records of %s", len(damaged), self._folder)
             self.delete(damaged)
@@ -95,21 +103,38 @@ class Environment:
                 transaction.put(name, head, db=self._index)
 
     def delete(self, names: Sequence[bytes]) -> None:
+        self._amend(names, self._delete)
+
+    def retain(self, namespace: bytes, retains: Sequence[Retain]) -> None:
+        self._amend(retains, partial(self._retain, namespace))
+
+    def _amend(self, items: Sequence[_T], apply: Callable[[Any, _T], None]) -> None:
+        """Changes that add no record must work in a full file too, so they may use the reserve."""
+
+        def commit(some: Sequence[_T]) -> None:
+            with self._env.begin(write=True) as transaction:
+                for item in some:
+                    apply(transaction, item)
+
         try:
-            self._delete(names)
+            commit(items)
         except lmdb.MapFullError:
             self._env.set_mapsize(max(self._map_bytes, self._used_bytes()) + DELETE_RESERVE_BYTES)
             try:
-                for name in names:
-                    self._delete([name])
+                for item in items:
+                    commit([item])
             finally:
                 self._env.set_mapsize(self._map_bytes)
 
-    def _delete(self, names: Sequence[bytes]) -> None:
-        with self._env.begin(write=True) as transaction:
-            for name in names:
-                transaction.delete(name, db=self._blocks)
-                transaction.delete(name, db=self._index)
+    def _delete(self, transaction: Any, name: bytes) -> None:
+        transaction.delete(name, db=self._blocks)
+        transaction.delete(name, db=self._index)
+
+    def _retain(self, namespace: bytes, transaction: Any, retain: Retain) -> None:
+        with contextlib.suppress(record.RecordError):  # it has been deleted, or will be when it is read
+            header, _ = record.read_head(transaction.get(namespace + retain.key, b"", db=self._index))
+            head = record.write_head(replace(header, retain_until_s=retain.until_s, retain_for_s=retain.ttl_s))
+            transaction.put(namespace + retain.key, head, db=self._index)
 
     def _age_free_pages(self) -> None:
         """Pages that the last commit freed become usable only after another commit."""

@@ -14,7 +14,7 @@ engine                      store                        disk
 
 from msgspec import Struct
 
-from kvtier.blocks import Block, Tier
+from kvtier.blocks import Block, Policy, Tier
 from kvtier.keys import Key
 
 
@@ -23,10 +23,12 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Touch(Message, frozen=True):
-    """A request uses this chain."""
+    """A request uses this chain. It comes before the request's other messages, which follow its policy."""
 
     keys: list[Key]
     used_at: float
+    tenant: str
+    policy: Policy
 
 
 class Fetch(Message, frozen=True):
@@ -46,6 +48,7 @@ class Found(Message, frozen=True):
 
     fetch_id: int
     loan_id: int | None
+    blocks: list[Block]
     slots: list[int]
     tiers: list[Tier]
     last: bool
@@ -56,6 +59,7 @@ class Offer(Message, frozen=True):
 
     offer_id: int
     blocks: list[Block]
+    ttls_s: list[float]  # for how long to retain each; 0 for not at all
     used_at: float
 
 
@@ -91,7 +95,8 @@ class Stored(Struct, frozen=True, array_like=True, gc=False):
     block: Block
     namespace: bytes
     size_bytes: int
-    created_s: float
+    retain_until_s: float = 0.0
+    retain_for_s: float = 0.0
 
 
 class Listing(Message, frozen=True):
@@ -144,6 +149,13 @@ class Delete(Message, frozen=True):
     key: Key
 
 
+class Retain(Message, frozen=True):
+    environment: int
+    key: Key
+    until_s: float
+    ttl_s: float
+
+
 class Shrink(Message, frozen=True):
     """The deletes so far have brought the environment within its capacity."""
 
@@ -154,5 +166,6 @@ class Close(Message, frozen=True):
     """Finish what is queued, then exit."""
 
 
-ToDisk = Open | Read | Write | Delete | Shrink | Close
+DiskChange = Write | Delete | Retain | Shrink
+ToDisk = Open | Read | DiskChange | Close
 FromDisk = Listing | Opened | Refused | ReadDone | WriteDone

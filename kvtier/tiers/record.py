@@ -5,6 +5,7 @@
 The head, which is all but the payload, checks itself, so the index can keep a copy of it alone.
 """
 
+import math
 import struct
 from typing import Annotated, Literal
 
@@ -18,7 +19,7 @@ from kvtier.keys import KEY_BYTES, Key
 
 FORMAT = 1
 MAX_HEAD_BYTES = 1024
-MAX_OWNER_BYTES = 256  # tenant and generation together; it keeps a head within MAX_HEAD_BYTES
+MAX_OWNER_BYTES = 320  # tenant and generation together; it keeps a head within MAX_HEAD_BYTES
 
 _MAGIC = b"KVTR"
 _PREFIX = struct.Struct("<4sHI8s")
@@ -46,13 +47,16 @@ class Header(msgspec.Struct, frozen=True):
     block_bytes: _Count
     payload_bytes: _Count
     checksum: bytes
+    retain_for_s: float | None = None
+    expires_s: float | None = None
 
     def block(self) -> Block:
         parent = Key(self.parent) if self.parent else None
-        return Block(Key(self.key), parent, self.depth, Owner(self.owner, self.generation))
+        expires_s = math.inf if self.expires_s is None else self.expires_s
+        return Block(Key(self.key), parent, self.depth, Owner(self.owner, self.generation), self.created_s, expires_s)
 
 
-def encode(block: Block, namespace: bytes, data: bytes, created_s: float) -> tuple[bytes, bytes]:
+def encode(block: Block, namespace: bytes, data: bytes) -> tuple[bytes, bytes]:
     """The head and the payload of a record."""
     packed = _compress(data)
     payload = packed or data
@@ -63,15 +67,20 @@ def encode(block: Block, namespace: bytes, data: bytes, created_s: float) -> tup
         owner=block.owner.tenant,
         generation=block.owner.generation,
         namespace=namespace,
-        created_s=created_s,
+        created_s=block.created_s,
+        expires_s=block.expires_s if block.expires_s < math.inf else None,
         retain_until_s=None,
         codec="zstd" if packed else "raw",
         block_bytes=len(data),
         payload_bytes=len(payload),
         checksum=_checksum(block.key, data),
     )
-    fields = msgpack.packb(msgspec.structs.asdict(header))
-    return _PREFIX.pack(_MAGIC, FORMAT, len(fields), xxhash.xxh3_64_digest(fields)) + fields, payload
+    return write_head(header), payload
+
+
+def write_head(header: Header) -> bytes:
+    fields: bytes = msgpack.packb(msgspec.structs.asdict(header))
+    return _PREFIX.pack(_MAGIC, FORMAT, len(fields), xxhash.xxh3_64_digest(fields)) + fields
 
 
 def read_head(record: bytes | memoryview) -> tuple[Header, int]:

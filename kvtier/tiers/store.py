@@ -5,18 +5,20 @@ No wait is unbounded: a stalled fetch ends as a miss, and an offer that finds no
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvtier.blocks import Block, Tier
+from kvtier.blocks import Block, Policy, Tier
 from kvtier.directory import Lease
 from kvtier.eviction import Entry
 from kvtier.keys import Key
 from kvtier.pool import Pool
 from kvtier.tiers import messages as m
 from kvtier.tiers.disk_tier import DiskTier
+from kvtier.tiers.retention import Retentions
 
 FETCH_STALL_S = 5.0
 OFFER_WAIT_S = 2.0
@@ -59,7 +61,9 @@ class Store:
         self._offers: deque[_Offered] = deque()
         self._loans: dict[int, Callable[[], None]] = {}  # slots with the engine, and what to do on their return
         self._loan_ids = itertools.count()
-        self._filling: set[Key] = set()
+        self._filling: dict[Key, float] = {}  # blocks that the engine is copying in, and for how long to retain each
+        self._policies = disk.space.policies
+        self._host_retentions = Retentions(host.directory, self._policies)
 
     @property
     def busy(self) -> bool:
@@ -68,6 +72,7 @@ class Store:
     def handle(self, message: m.FromEngine, now: float) -> None:
         match message:
             case m.Touch():
+                self._set_policy(message.tenant, message.policy)
                 self._touch(message.keys, message.used_at)
             case m.Fetch():
                 self._fetches[message.fetch_id] = _Fetching(deque(message.keys), message.used_at, now + FETCH_STALL_S)
@@ -79,8 +84,12 @@ class Store:
             case m.Release():
                 self._loans.pop(message.loan_id)()
 
-    def advance(self, now: float) -> None:
-        """Hand out slots: to fetches first, because a request is waiting for them."""
+    def advance(self, now: float, wall_s: float) -> None:
+        """Drop what is too old, then hand out slots: to fetches first, because a request is waiting for them."""
+        self._disk.space.expire(wall_s)
+        self._host_retentions.expire(wall_s)
+        for entry in self._host.expire(wall_s):
+            self._host_retentions.drop(entry.block.key)
         for fetch_id, fetch in list(self._fetches.items()):
             self._advance_fetch(fetch_id, fetch, now)
         while self._offers and self._advance_offer(self._offers[0], now):
@@ -91,6 +100,15 @@ class Store:
     def _touch(self, keys: list[Key], used_at: float) -> None:
         self._host.directory.touch(keys, used_at)
         self._disk.directory.touch(keys, used_at)
+        self._host_retentions.renew(keys)
+        self._disk.space.retentions.renew(keys)
+
+    def _set_policy(self, tenant: str, policy: Policy) -> None:
+        self._policies.pop(tenant, None)
+        if policy != Policy():
+            self._policies[tenant] = policy
+        self._host.directory.limit_age(tenant, policy.max_age_s)
+        self._disk.directory.limit_age(tenant, -math.inf if policy.memory_only else policy.max_age_s)
 
     def _lend(self, on_return: Callable[[], None]) -> int:
         loan_id = next(self._loan_ids)
@@ -114,7 +132,8 @@ class Store:
         last = failed or now > fetch.deadline or not (fetch.keys or fetch.window)
         if tiers or last:
             loan_id = self._lend(loan.release) if tiers else None
-            self._send(m.Found(fetch_id, loan_id, [entry.place for entry in loan.entries], tiers, last))
+            blocks, slots = [entry.block for entry in loan.entries], [entry.place for entry in loan.entries]
+            self._send(m.Found(fetch_id, loan_id, blocks, slots, tiers, last))
         if last:
             self._end_fetch(fetch_id)
 
@@ -124,7 +143,7 @@ class Store:
                 tier = Tier.DISK if self._staging else Tier.HOST
                 wanted = _Wanted(tier, Lease(self._host.directory, [entry]), reading=False)
             elif entry := self._disk.directory.get(fetch.keys[0]):
-                if not self._host.available:
+                if not self._host.has_room_for(entry.tenant):
                     return
                 wanted = _Wanted(Tier.DISK, Lease(self._host.directory), reading=True)
                 self._disk.read(entry, fetch.used_at, partial(self._on_read, wanted))
@@ -152,31 +171,43 @@ class Store:
         indexes, slots = [], []
         last = True
         for index in range(offered.next_index, len(offer.blocks)):
-            block = offer.blocks[index]
+            block, ttl_s = offer.blocks[index], offer.ttls_s[index]
             if entry := self._host.directory.get(block.key):
-                self._disk.write(entry)
+                self._pass_on(entry, ttl_s)
+            elif entry := self._disk.directory.get(block.key):
+                self._disk.space.retentions.keep(entry, ttl_s)
+            elif block.key in self._filling:
+                self._filling[block.key] = max(self._filling[block.key], ttl_s)
             elif self._wants(block, offer.used_at):
-                if not self._host.available:
+                if not self._host.has_room_for(block.owner.tenant):
                     offered.next_index = index
                     last = now > offered.deadline
                     break
                 indexes.append(index)
-                slots.append(self._host.take())
-                self._filling.add(block.key)
+                slots.append(self._host.take(block.owner.tenant))
+                self._filling[block.key] = ttl_s
         if indexes or last:
             blocks = [offer.blocks[index] for index in indexes]
             loan_id = self._lend(partial(self._filled, blocks, slots, offer.used_at)) if indexes else None
             self._send(m.Grant(offer.offer_id, loan_id, indexes, slots, last))
         return last
 
+    def _goes_to_disk(self, block: Block) -> bool:
+        policy = self._policies.get(block.owner.tenant)
+        return self._disk.is_open and not (policy and policy.memory_only)
+
     def _wants(self, block: Block, used_at: float) -> bool:
-        if block.key in self._filling or block.key in self._disk.directory:
-            return False
-        if self._disk.is_open:
-            return True  # the way to the disk leads through the host pool
+        if self._goes_to_disk(block):
+            return True  # the way there leads through the host pool
         return not self._staging and (bool(self._host.free) or not self._host.directory.outranks(block, used_at))
 
     def _filled(self, blocks: list[Block], slots: list[int], used_at: float) -> None:
         for block, slot in zip(blocks, slots, strict=True):
-            self._filling.remove(block.key)
-            self._disk.write(self._host.publish(block, slot, used_at))
+            self._pass_on(self._host.publish(block, slot, used_at), self._filling.pop(block.key))
+
+    def _pass_on(self, entry: Entry, ttl_s: float) -> None:
+        """A block is retained in the lowest tier that may have it, so that retention costs no faster memory."""
+        if self._goes_to_disk(entry.block):
+            self._disk.write(entry, ttl_s)
+        elif not self._staging:
+            self._host_retentions.keep(entry, ttl_s)

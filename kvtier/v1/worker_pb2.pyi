@@ -13,10 +13,12 @@ class RemovalCause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REMOVAL_CAUSE_EVICTED: _ClassVar[RemovalCause]
     REMOVAL_CAUSE_FAILED: _ClassVar[RemovalCause]
     REMOVAL_CAUSE_ORPHANED: _ClassVar[RemovalCause]
+    REMOVAL_CAUSE_EXPIRED: _ClassVar[RemovalCause]
 REMOVAL_CAUSE_UNSPECIFIED: RemovalCause
 REMOVAL_CAUSE_EVICTED: RemovalCause
 REMOVAL_CAUSE_FAILED: RemovalCause
 REMOVAL_CAUSE_ORPHANED: RemovalCause
+REMOVAL_CAUSE_EXPIRED: RemovalCause
 
 class WorkerGenerateRequest(_message.Message):
     __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy")

@@ -9,13 +9,13 @@ def filled(*chains):
     pool = Pool(Tier.HOST, sum(map(len, chains)), lambda change: change.removed and removed.append(change.block))
     for used_at, blocks in enumerate(chains):
         for block in blocks:
-            pool.publish(block, pool.take(), used_at)
+            pool.publish(block, pool.take("acme"), used_at)
     return pool, removed
 
 
 def drain(pool):
     while pool.available:
-        pool.take()
+        pool.take("acme")
 
 
 def test_the_oldest_chain_goes_first_and_from_its_tail():
@@ -49,5 +49,5 @@ def test_a_block_stays_until_its_last_lease_is_released():
 def test_publishing_a_block_twice_frees_the_second_slot():
     pool = Pool(Tier.HOST, 2, lambda _: None)
     (block,) = chain("a", 1)
-    assert pool.publish(block, pool.take(), 0) is pool.publish(block, pool.take(), 1)
+    assert pool.publish(block, pool.take("acme"), 0) is pool.publish(block, pool.take("acme"), 1)
     assert len(pool.free) == 1

@@ -1,23 +1,25 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from kvtier.tiers import record
 from tests.chains import chain
 
 FIRST, BLOCK = chain("a", 2)
+BLOCK = replace(BLOCK, created_s=12.5, expires_s=99.0)
 NAMESPACE = b"n" * 16
 DATA = {"raw": random.Random(0).randbytes(300), "zstd": b"abc" * 100}
 
 
 def stored(data):
-    return b"".join(record.encode(BLOCK, NAMESPACE, data, 12.5))
+    return b"".join(record.encode(BLOCK, NAMESPACE, data))
 
 
 @pytest.mark.parametrize("codec", DATA)
 def test_a_record_gives_back_its_bytes_and_is_compressed_only_where_that_pays(codec):
     header, _ = record.read_head(stored(DATA[codec]))
-    assert (header.codec, header.block(), header.created_s) == (codec, BLOCK, 12.5)
+    assert (header.codec, header.block()) == (codec, BLOCK)
     assert record.decode(stored(DATA[codec]), BLOCK.key, NAMESPACE, 300) == DATA[codec]
 
 
@@ -37,6 +39,6 @@ def test_good_bytes_of_another_key_or_layout_are_refused(asked):
 
 
 def test_a_payload_under_another_blocks_head_is_refused():
-    head, _ = record.encode(BLOCK, NAMESPACE, DATA["raw"], 0)
+    head, _ = record.encode(BLOCK, NAMESPACE, DATA["raw"])
     with pytest.raises(record.RecordError, match="checksum"):
         record.decode(head + DATA["raw"][::-1], BLOCK.key, NAMESPACE, 300)

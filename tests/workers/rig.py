@@ -5,7 +5,7 @@ late and out of order, spoil their target when they start, and read their source
 """
 
 import random
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
 from kvtier.blocks import Owner, Tier
 from kvtier.costs import Meters
@@ -72,7 +72,7 @@ class Rig:
         )
         self.store = Store(self.host, self.disk, self.to_engine.append, staging=staging)
         self.requests, self.answers, self.reports, self.finished = {}, defaultdict(list), {}, {}
-        self.batches = []
+        self.batches, self.retained = [], {}
         self.open_disk()
 
     def to_device(self, host_slots, device_slots):
@@ -83,21 +83,20 @@ class Rig:
         self.copies.append(LateCopy(self.device_bytes, device_slots, self.host_bytes, host_slots))
         return self.copies[-1]
 
-    def submit(self, prompt, max_tokens=1, salt=0):
+    def submit(self, prompt, max_tokens=1, salt=0, tenant="t", **options):
         request_id = str(len(self.requests))
         self.requests[request_id] = (list(prompt), max_tokens, salt)
-        root = Scope(b"model", BLOCK, b"tenant", str(salt)).root()
-        self.to_engine.append(
-            m.Submit(request_id, pack_tokens(prompt), root, Owner("t", ""), Sampling(max_tokens), self.now)
-        )
+        root = Scope(b"model", BLOCK, tenant.encode(), str(salt)).root()
+        fixed = (request_id, pack_tokens(prompt), root, Owner(tenant, ""), Sampling(max_tokens), self.now)
+        self.to_engine.append(m.Submit(*fixed, arrived_s=self.now, **options))
         return request_id
 
     def cancel(self, request_id):
         self.to_engine.append(m.Cancel(request_id))
 
-    def ask(self, prompt, max_tokens=1, salt=0):
+    def ask(self, prompt, max_tokens=1, salt=0, **options):
         """Run one request to its end, and return its (device, host, disk) tokens."""
-        request_id = self.submit(prompt, max_tokens, salt)
+        request_id = self.submit(prompt, max_tokens, salt, **options)
         self.settle()
         assert self.answers[request_id] == expected_answer(prompt, max_tokens, salt)
         report = self.reports[request_id]
@@ -106,7 +105,7 @@ class Rig:
     def step_engine(self):
         while self.to_engine:
             self.engine.handle(self.to_engine.popleft(), self.now)
-        batch = self.engine.plan(self.now)
+        batch = self.engine.plan(self.now, self.now)
         if batch:
             self.batches.append([(work.sequence.request_id, work.start, work.end) for work in batch])
             drawn = [self._compute(work) for work in batch]
@@ -139,7 +138,7 @@ class Rig:
                     pass
                 case _:
                     self.store.handle(message, self.now)
-        self.store.advance(self.now)
+        self.store.advance(self.now, self.now)
         for advert in self.catalog.take_adverts():
             self.index.apply(advert.keys, advert.tiers)
 
@@ -152,7 +151,10 @@ class Rig:
         if self.disk_hangs or not self.to_disk:
             return
         message = self.rng.choice(self.to_disk)
-        if not isinstance(message, tiers.Read):
+        reads = [x for x in self.to_disk if x.environment == message.environment and isinstance(x, tiers.Read)]
+        if reads:
+            message = self.rng.choice(reads)
+        else:
             message = next(
                 x for x in self.to_disk if x.environment == message.environment and not isinstance(x, tiers.Read)
             )
@@ -172,12 +174,17 @@ class Rig:
                 self.disk.handle(tiers.WriteDone(message.block.key, 1 if works else None, self.rng.random() < 0.5))
             case tiers.Delete():
                 del self.stored[message.environment, message.key]
+                self.retained.pop(message.key, None)
+            case tiers.Retain():
+                self.retained[message.key] = message.until_s, message.ttl_s
         assert len(self.stored) <= self.disk_blocks
 
     def open_disk(self):
         if self.disk_blocks:
             for (environment, _), (block, _) in self.stored.items():
-                self.disk.handle(tiers.Listing(environment, [tiers.Stored(block, NAMESPACE, 1, 0.0)]))
+                self.disk.handle(
+                    tiers.Listing(environment, [tiers.Stored(block, NAMESPACE, 1, *self.retained.get(block.key, ()))])
+                )
             self.disk.handle(tiers.Opened([self.disk_blocks // 2, self.disk_blocks - self.disk_blocks // 2]))
 
     def crash_disk(self):
@@ -214,11 +221,12 @@ class Rig:
         }
         held, reachable = defaultdict(int), {}
         for tier, directory in directories.items():
+            assert directory.order._usage == Counter(entry.tenant for entry in directory)
             for entry in directory:
                 assert entry.holders == 0
-                held[entry.block] |= tier
-        for block in sorted(held, key=lambda block: block.depth):
-            if block.parent is None or block.parent in reachable:
-                reachable[block.key] = held[block]
+                held[entry.block.depth, entry.block.key, entry.block.parent] |= tier
+        for (_, key, parent), tier_bits in sorted(held.items()):
+            if parent is None or parent in reachable:
+                reachable[key] = tier_bits
         assert self.index.tiers == reachable
         assert set(self.stored) == {(entry.place, entry.block.key) for entry in self.disk.directory}

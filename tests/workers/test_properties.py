@@ -1,6 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvtier.blocks import Policy
+from kvtier.modes import CacheMode
 from tests.workers.rig import BLOCK, Rig, expected_answer
 
 
@@ -12,7 +14,13 @@ def random_traffic(rig, capacity, rng):
         roll = rng.random()
         if roll < 0.08:
             prompt = [*rng.choice(stems)[: rng.randint(0, capacity - 1)], rng.randrange(3)]
-            rig.submit(prompt, rng.randint(1, 12), salt=rng.randrange(2))
+            options = {
+                "cache_mode": rng.choice([CacheMode.ON] * 4 + list(CacheMode)),
+                "policy": rng.choice([Policy()] * 6 + [Policy(max_age_s=0.5), Policy(memory_only=True)]),
+                "retention": rng.choice([(), ((rng.randrange(9), rng.uniform(0.1, 20)),)]),
+            }
+            salt = rng.randrange(2)
+            rig.submit(prompt, rng.randint(1, 12), salt, tenant=f"tenant-{salt}", **options)
         elif roll < 0.11 and rig.requests:
             cancelled.add(request_id := rng.choice(list(rig.requests)[-5:]))
             rig.cancel(request_id)
@@ -40,7 +48,9 @@ def test_random_requests_cancellations_and_evictions_lose_no_block_and_no_refere
     rig.disk_failure_rate = failure_rate
     capacity = shape["device"] * BLOCK
     cancelled = random_traffic(rig, capacity, rig.rng)
-    rig.settle()
+    for _ in range(20):  # until every wait, retention and age has run out
+        rig.settle()
+        rig.now += 30
     rig.assert_nothing_lost()
     for request_id, (prompt, max_tokens, salt) in rig.requests.items():
         expected = expected_answer(prompt, min(max_tokens, capacity + 1 - len(prompt)), salt)

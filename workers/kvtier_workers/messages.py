@@ -3,11 +3,12 @@
 The start is Start → Loaded → Attach → Ready, or Failed. Blocks move by the messages of `kvtier.tiers.messages`.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from kvtier.blocks import Change, Owner
+from kvtier.blocks import Change, Owner, Policy
 from kvtier.costs import Speeds
 from kvtier.keys import Key
+from kvtier.modes import CacheMode
 from kvtier.sampling import Sampling
 from kvtier.tiers import messages as tiers
 from kvtier.tiers.messages import Message
@@ -34,7 +35,7 @@ class Loaded(Message, frozen=True):
     tokenizer_json: str
     chat_template: str
     special_tokens: dict[str, str]
-    adapters: dict[str, bytes] = {}  # name to digest
+    adapters: dict[str, bytes] = field(default_factory=dict)  # name to digest
 
 
 class Attach(Message, frozen=True):
@@ -56,6 +57,10 @@ class Submit(Message, frozen=True):
     arrived_at: float  # time.monotonic(), which processes share
     adapter_digest: bytes = b""
     grammar: str = ""
+    arrived_s: float = 0.0  # the same moment in Unix time: the age of its blocks counts from there
+    cache_mode: CacheMode = CacheMode.ON
+    policy: Policy = Policy()
+    retention: tuple[tuple[int, float], ...] = ()  # (blocks of the prompt, seconds)
 
 
 class Cancel(Message, frozen=True):

@@ -51,6 +51,7 @@ class Engine:
         match message:
             case m.Submit():
                 sequence = self._sequences[message.request_id] = Sequence(message, self._block_size)
+                self.pool.directory.limit_age(sequence.tenant, sequence.policy.max_age_s)
                 self.scheduler.add(sequence)
             case m.Cancel() if message.request_id in self._sequences:
                 self._remove(self._sequences[message.request_id], now)
@@ -61,9 +62,10 @@ class Engine:
             case tiers.Found() | tiers.Grant():
                 self.transfers.handle(message)
 
-    def plan(self, now: float) -> list[Work]:
+    def plan(self, now: float, wall_s: float) -> list[Work]:
         """The next step's batch. Planning again without running it is harmless."""
         self.transfers.poll()
+        self.pool.expire(wall_s)
         self.scheduler.arrange(now)
         return self.scheduler.batch()
 

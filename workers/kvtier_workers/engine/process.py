@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kvtier_workers.engine.runner import ModelRunner
 
 _COPY_POLL_S = 0.0002
+_IDLE_S = 0.5  # blocks expire without traffic too
 _ANSWER_WAIT_S = 0.002  # the store's "nothing here" takes less, and missing it would cost a request a whole step
 
 
@@ -42,15 +43,15 @@ def serve(link: Link) -> None:
 
 
 def _run(engine: Engine, runner: "ModelRunner", link: Link) -> None:
-    wait_s: float | None = None
+    wait_s = 0.0
     waited = False
     while not engine.stopped:
         for message in link.receive(wait_s):
             engine.handle(message, time.monotonic())
-        batch = engine.plan(time.monotonic())
+        batch = engine.plan(time.monotonic(), time.time())
         link.send(*engine.take_messages())
         if not batch:
-            wait_s = _COPY_POLL_S if engine.transfers.copying else None
+            wait_s = _COPY_POLL_S if engine.transfers.copying else _IDLE_S
         elif engine.asking and not waited:
             wait_s, waited = _ANSWER_WAIT_S, True
         else:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from kvtier.blocks import Tier
 from kvtier.costs import Meters
 from kvtier.pool import Pool
+from kvtier.tiers.messages import Touch
 from kvtier_workers.engine.block_table import BlockTable
 from kvtier_workers.engine.sequence import Sequence, Work
 from kvtier_workers.engine.transfers import Transfers
@@ -70,12 +71,14 @@ class Scheduler:
         """The work's KV is in the pool: share the blocks that it filled, and write them through."""
         sequence, block_size = work.sequence, self._limits.block_size
         sequence.computed = work.end
+        if not sequence.writes:
+            return
         first = len(sequence.table.sealed)
         for depth in range(first, work.end // block_size):
             if sequence.keys[depth] not in self._pool.directory and depth < sequence.prompt_tokens // block_size:
                 sequence.report.written += block_size
             sequence.table.seal(sequence.block(depth))
-        self._transfers.save(sequence.table.sealed[first:], sequence.table.used_at)
+        self._transfers.save(sequence.table.sealed[first:], sequence.retention, sequence.table.used_at)
 
     def _grow_running(self, now: float) -> bool:
         """Whether every running sequence got a slot for its next token, at no other's cost."""
@@ -103,8 +106,8 @@ class Scheduler:
             return
         sealed = sequence.table.sealed
         self._pool.directory.touch(sequence.keys[: len(sealed)], now)
-        # Offering the whole chain also mends it below, where a tier has lost or declined a part.
-        self._transfers.save(sealed, now)
+        if sequence.writes:  # offering the whole chain also mends it below, where a tier has lost or declined a part
+            self._transfers.save(sealed, sequence.retention, now)
         sequence.table.release()
 
     def _admit(self, now: float) -> None:
@@ -114,7 +117,7 @@ class Scheduler:
             depth = len(prefix)
             if depth < len(keys) and any(other.will_seal(keys[depth], depth) for other in self.running):
                 continue  # it will find that block on the device, so the prefix is computed or loaded once
-            table = BlockTable(self._pool, prefix, now)
+            table = BlockTable(self._pool, sequence.tenant, prefix, now)
             if not table.grow_to(sequence.slots_needed):
                 table.release()
                 return
@@ -135,9 +138,8 @@ class Scheduler:
         self.running.append(sequence)
         sequence.table = table
         sequence.computed = len(table.sealed) * self._limits.block_size
-        self._transfers.touch(sequence.keys, now)
-        depths = range(len(table.sealed), len(sequence.reusable_keys))
-        sequence.load = self._transfers.load(table, [sequence.block(depth) for depth in depths])
+        self._transfers.touch(Touch(sequence.keys, now, sequence.tenant, sequence.policy))
+        sequence.load = self._transfers.load(table, sequence.reusable_keys[len(table.sealed) :])
         if not sequence.reported_hits:
             sequence.admitted_at = now
             sequence.report.queue_s = now - sequence.arrived_at

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kvtier.blocks import Block
 from kvtier.keys import Key, block_keys, pack_tokens, reusable_blocks, unpack_tokens
+from kvtier.modes import CacheMode
 from kvtier_workers.engine.block_table import BlockTable
 from kvtier_workers.engine.transfers import Load
 from kvtier_workers.messages import Report, Submit
@@ -23,7 +24,13 @@ class Sequence:
         self.grammar_state: object = None  # the runner's own, kept across preemptions
         self.tokens = unpack_tokens(request.packed_tokens)
         self.prompt_tokens = len(self.tokens)
-        self.keys = block_keys(request.root, request.packed_tokens, block_size)
+        self.writes = request.cache_mode == CacheMode.ON
+        self.keys = (
+            [] if request.cache_mode == CacheMode.OFF else block_keys(request.root, request.packed_tokens, block_size)
+        )
+        self.tenant = request.owner.tenant
+        self.policy = request.policy
+        self.retention = request.retention if self.writes else ()
         self.computed = 0
         self.load: Load | None = None
         self.admitted_at: float | None = None  # the first time; it may be preempted and admitted again
@@ -31,6 +38,7 @@ class Sequence:
         self.reported_hits = False
         self._root = request.root
         self._owner = request.owner
+        self._times_s = (request.arrived_s, request.arrived_s + request.policy.max_age_s)
         self._block_size = block_size
 
     @property
@@ -46,16 +54,18 @@ class Sequence:
         return self.keys[: reusable_blocks(len(self.tokens), self._block_size)]
 
     def block(self, depth: int) -> Block:
-        return Block(self.keys[depth], self.keys[depth - 1] if depth else None, depth, self._owner)
+        return Block(self.keys[depth], self.keys[depth - 1] if depth else None, depth, self._owner, *self._times_s)
 
     def append(self, token_id: int) -> None:
         self.tokens.append(token_id)
-        if len(self.tokens) % self._block_size == 0:
+        if self.writes and len(self.tokens) % self._block_size == 0:
             parent = self.keys[-1] if self.keys else self._root
             self.keys += block_keys(parent, pack_tokens(self.tokens[-self._block_size :]), self._block_size)
 
     def will_seal(self, key: Key, depth: int) -> bool:
         """Whether this running sequence is about to put that block on the device."""
+        if not (self.writes or self.load):
+            return False
         return len(self.table.sealed) <= depth < len(self.keys) and self.keys[depth] == key
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvtier.blocks import Block, Tier
+from kvtier.blocks import Tier
 from kvtier.directory import Directory, Lease
 from kvtier.eviction import Entry
 from kvtier.keys import Key
@@ -35,7 +35,6 @@ class Load:
 
     fetch_id: int
     table: BlockTable
-    blocks: deque[Block]
     next_depth: int
     copies: deque[tuple[Copy, m.Found]] = field(default_factory=deque)
     loaded: Counter[Tier] = field(default_factory=Counter)
@@ -79,18 +78,18 @@ class Transfers:
         """Whether waiting may make device slots available without a preemption."""
         return bool(self._saves) or any(load.abandoned for load in self._loads.values())
 
-    def touch(self, keys: list[Key], used_at: float) -> None:
-        self._device.touch(keys, used_at)
-        if self._copier and keys:
-            self._send(m.Touch(keys, used_at))
+    def touch(self, touch: m.Touch) -> None:
+        self._device.touch(touch.keys, touch.used_at)
+        if self._copier:
+            self._send(touch)
 
-    def load(self, table: BlockTable, blocks: list[Block]) -> Load | None:
-        """Start to fill the table's next slots with as many of `blocks` as the store has."""
-        if not (self._copier and blocks):
+    def load(self, table: BlockTable, keys: list[Key]) -> Load | None:
+        """Start to fill the table's next slots with as many of these blocks as the store has."""
+        if not (self._copier and keys):
             return None
-        load = Load(next(self._ids), table, deque(blocks), blocks[0].depth)
+        load = Load(next(self._ids), table, len(table.sealed))
         self._loads[load.fetch_id] = load
-        self._send(m.Fetch(load.fetch_id, [block.key for block in blocks], table.used_at))
+        self._send(m.Fetch(load.fetch_id, keys, table.used_at))
         return load
 
     def abandon(self, load: Load) -> None:
@@ -101,11 +100,14 @@ class Transfers:
         self._loads[load.fetch_id] = load
         self._poll_load(load)
 
-    def save(self, entries: list[Entry], used_at: float) -> None:
-        if self._copier and entries:
+    def save(self, entries: list[Entry], retention: tuple[tuple[int, float], ...], used_at: float) -> None:
+        """`retention` lists (blocks from the chain's start, seconds)."""
+        if self._copier and (entries := [entry for entry in entries if entry.listed]):
             offer_id = next(self._ids)
             self._saves[offer_id] = _Save(Lease(self._device, entries))
-            self._send(m.Offer(offer_id, [entry.block for entry in entries], used_at))
+            blocks = [entry.block for entry in entries]
+            ttls_s = [max((ttl_s for end, ttl_s in retention if block.depth < end), default=0.0) for block in blocks]
+            self._send(m.Offer(offer_id, blocks, ttls_s, used_at))
 
     def handle(self, message: m.ToEngine) -> None:
         assert self._copier
@@ -141,9 +143,9 @@ class Transfers:
             _, found = load.copies.popleft()
             assert found.loan_id is not None
             self._send(m.Release(found.loan_id))
-            for tier in found.tiers:
-                load.table.seal(load.blocks.popleft())
-                load.loaded[tier] += 1
+            for block in found.blocks:
+                load.table.seal(block)
+            load.loaded.update(found.tiers)
         if load.done:
             del self._loads[load.fetch_id]
             if load.abandoned:

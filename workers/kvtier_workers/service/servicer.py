@@ -2,12 +2,14 @@
 
 import contextlib
 import hmac
+import math
 import time
 
 from grpc import StatusCode
 
-from kvtier.blocks import Owner
+from kvtier.blocks import Owner, Policy
 from kvtier.keys import TOKEN_BYTES, Scope, unpack_tokens
+from kvtier.modes import CacheMode, retention_problem
 from kvtier.sampling import Sampling, prompt_problem
 from kvtier.serving import Context, bearer
 from kvtier.tiers.record import MAX_OWNER_BYTES
@@ -56,21 +58,7 @@ class Servicer(WorkerServicer):
         sampling = _sampling(request)
         if refusal := self._refusal(request, sampling):
             await context.abort(*refusal)
-        model = self._hello.model
-        root = Scope(
-            model.fingerprint, model.block_size, request.tenant_salt, request.cache_salt, request.adapter_digest
-        ).root()
-        owner = Owner(request.owner, request.generation)
-        submit = m.Submit(
-            request.request_id,
-            request.token_ids,
-            root,
-            owner,
-            sampling,
-            time.monotonic(),
-            request.adapter_digest,
-            request.grammar,
-        )
+        submit = _submit(request, sampling, self._hello.model)
         with self._requests.submitted(submit, request.expected_cached_tokens) as outputs:
             while isinstance(output := await outputs.get(), m.Token):
                 await context.write(self._response(output))
@@ -97,12 +85,18 @@ class Servicer(WorkerServicer):
             return StatusCode.RESOURCE_EXHAUSTED, f"the worker has {self._max_requests} requests, its limit; try later"
         if request.request_id in self._requests:
             return StatusCode.ALREADY_EXISTS, "a request with this id is running"
-        problem = sampling.problem() or self._form_problem(request)
+        problem = (
+            sampling.problem()
+            or retention_problem([item.ttl_s for item in request.retention])
+            or self._form_problem(request)
+        )
         return (StatusCode.INVALID_ARGUMENT, problem) if problem else None
 
     def _form_problem(self, request: pb.WorkerGenerateRequest) -> str | None:
         if not 0 < len(request.request_id) <= _MAX_REQUEST_ID_CHARS:
             return f"request_id must have 1 to {_MAX_REQUEST_ID_CHARS} characters"
+        if request.policy.HasField("max_age_s") and not request.policy.max_age_s > 0:
+            return f"max_age_s is {request.policy.max_age_s}; it must be above 0"
         if not request.tenant_salt:
             return "tenant_salt is missing"
         if len(request.owner.encode()) + len(request.generation.encode()) > MAX_OWNER_BYTES:
@@ -137,6 +131,33 @@ class Servicer(WorkerServicer):
                 )
             )
         return response
+
+
+def _submit(request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.ModelInfo) -> m.Submit:
+    scope = Scope(model.fingerprint, model.block_size, request.tenant_salt, request.cache_salt, request.adapter_digest)
+    rules, prompt_tokens = request.policy, len(request.token_ids) // TOKEN_BYTES
+    policy = Policy(
+        rules.max_age_s if rules.HasField("max_age_s") else math.inf,
+        rules.memory_only,
+        rules.retention_quota_tokens // model.block_size if rules.HasField("retention_quota_tokens") else None,
+    )
+    return m.Submit(
+        request_id=request.request_id,
+        packed_tokens=request.token_ids,
+        root=scope.root(),
+        owner=Owner(request.owner, request.generation),
+        sampling=sampling,
+        arrived_at=time.monotonic(),
+        adapter_digest=request.adapter_digest,
+        grammar=request.grammar,
+        arrived_s=time.time(),
+        cache_mode=CacheMode.from_wire(request.cache_mode),
+        policy=policy,
+        retention=tuple(
+            (min(item.tokens or prompt_tokens, prompt_tokens) // model.block_size, item.ttl_s)
+            for item in request.retention
+        ),
+    )
 
 
 def _sampling(request: pb.WorkerGenerateRequest) -> Sampling:

@@ -48,7 +48,7 @@ class Tiers:
             return
         await self._keeper.start(self._disk)
         log.info("the disk tier holds %d blocks of this model", len(self._disk.directory))
-        held_bytes = sum(entry.size_bytes for entry in self._disk.directory)
+        held_bytes = sum(entry.size for entry in self._disk.directory)
         if (free_bytes := shutil.disk_usage(self._disk_settings.folder).free) + held_bytes < budget_bytes:
             log.warning(
                 "--disk-cache is %s, but the disk has only %s free",
@@ -58,7 +58,7 @@ class Tiers:
 
     def advance(self) -> None:
         now = time.monotonic()
-        self.store.advance(now)
+        self.store.advance(now, time.time())
         if self._disk.is_open:
             self._keeper.check(now)
         self._on_change()

@@ -55,6 +55,7 @@ class _Worker:
         self._settings = settings
         self._name = name
         self._token = token
+        self._identity = settings.worker_identity()
         self._lock_fd = lock_fd
         self._server: GrpcServer
         self._engine: Child
@@ -69,7 +70,7 @@ class _Worker:
             relay = asyncio.create_task(self._relay_engine())
             ticker = asyncio.create_task(self._tick())
             parts.callback(ticker.cancel)
-            await self._server.start(ip, port)
+            await self._server.start(ip, port, self._identity)
             await self._server.set_serving(True)
             log.info("serving on %s", join_address(ip, port))
             try:

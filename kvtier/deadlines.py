@@ -1,0 +1,34 @@
+"""Keys that fall due at given times."""
+
+import heapq
+from collections.abc import Iterator
+
+
+class Deadlines:
+    """Postponing costs O(1): the heap's item is mended when it surfaces."""
+
+    def __init__(self) -> None:
+        self._due_s: dict[bytes, float] = {}
+        self._heap: list[tuple[float, bytes]] = []
+
+    def set(self, key: bytes, due_s: float) -> None:
+        before_s = self._due_s.get(key)
+        self._due_s[key] = due_s
+        if before_s is None or due_s < before_s:
+            heapq.heappush(self._heap, (due_s, key))
+        if len(self._heap) > 2 * len(self._due_s) + 64:
+            self._heap = sorted((at_s, name) for name, at_s in self._due_s.items())
+
+    def discard(self, key: bytes) -> None:
+        self._due_s.pop(key, None)
+
+    def take_due(self, wall_s: float) -> Iterator[bytes]:
+        while self._heap and self._heap[0][0] <= wall_s:
+            _, key = heapq.heappop(self._heap)
+            if (due_s := self._due_s.get(key)) is None:
+                continue
+            if due_s > wall_s:
+                heapq.heappush(self._heap, (due_s, key))
+            else:
+                del self._due_s[key]
+                yield key
