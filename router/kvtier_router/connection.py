@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import grpc
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 SILENCE_S = 10.0
 _RETRY_S = 0.2
+_HANDSHAKE_FAILURE = re.compile("handshake|ssl|tls|certificate|verification|socket closed", re.IGNORECASE)
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -44,13 +46,29 @@ class ServedModel:
     context_tokens: int
     vocab_size: int
     tokenizer_digest: bytes
+    adapter_digest: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerAccess:
+    """What a router shows to its workers, and what it expects of them."""
+
+    token: str = field(repr=False)
+    credentials: grpc.ChannelCredentials | None = None
+    tls_name: str | None = None
+
+    def channel(self, address: str) -> grpc.aio.Channel:
+        if not self.credentials:
+            return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        name = [("grpc.ssl_target_name_override", self.tls_name)] if self.tls_name else []
+        return grpc.aio.secure_channel(address, self.credentials, [*_CHANNEL_OPTIONS, *name])
 
 
 @dataclass(frozen=True, slots=True)
 class Session:
     """A worker that is ready for requests, from the end of a snapshot until its stream breaks."""
 
-    model: ServedModel
+    models: dict[str, ServedModel]  # the base model and its adapters, by name
     tokenizer: ModelTokenizer
     view: WorkerView
     generate: Callable[[pb.WorkerGenerateRequest], Any]
@@ -65,12 +83,12 @@ class _Broken(Exception):
 
 
 class Connection:
-    def __init__(self, address: str, token: str, own_prefix: str, get_tokenizer: GetTokenizer) -> None:
+    def __init__(self, address: str, access: WorkerAccess, own_prefix: str, get_tokenizer: GetTokenizer) -> None:
         self._address = address
         self._own_prefix = own_prefix
         self._get_tokenizer = get_tokenizer
-        self._metadata = [("authorization", f"Bearer {token}")]
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._metadata = [("authorization", f"Bearer {access.token}")]
+        self._channel = access.channel(address)
         self._stub = WorkerStub(self._channel)
         self.session: Session | None = None
         self.problem = "not reached yet"
@@ -86,8 +104,13 @@ class Connection:
             try:
                 await self._watch(call)
             except grpc.aio.AioRpcError as error:
-                unreachable = error.code() == grpc.StatusCode.UNAVAILABLE
-                self._lose("unreachable or stopping" if unreachable else one_line(error.details()), quiet=unreachable)
+                details = one_line(error.details())
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    self._lose(details)
+                elif self.session or not _HANDSHAKE_FAILURE.search(details):
+                    self._lose("unreachable or stopping", quiet=True)
+                else:
+                    self._lose("it closes the connection; check that the --worker-tls flags of both sides agree")
             except TimeoutError:
                 self._lose(f"silent for {SILENCE_S:.0f} s")
             except Exception as error:  # whatever one worker sends, the router goes on
@@ -133,7 +156,13 @@ class Connection:
             lambda: self._stub.GetTokenizer(pb.GetTokenizerRequest(), metadata=self._metadata, timeout=3 * SILENCE_S),
         )
         view = WorkerView(one_line(hello.worker), hello.device_tokens, hello.max_running, self._own_prefix)
-        return Session(model, tokenizer, view, lambda request: self._stub.Generate(request, metadata=self._metadata))
+        models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}
+        return Session(
+            models | {model.name: model},
+            tokenizer,
+            view,
+            lambda request: self._stub.Generate(request, metadata=self._metadata),
+        )
 
 
 async def _read(call: Any) -> pb.WatchResponse:

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import socket
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from grpc import StatusCode
@@ -12,7 +12,7 @@ from grpc import StatusCode
 from kvtier.addresses import join_address, split_address
 from kvtier.errors import quoted
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.connection import Connection, ServedModel, Session
+from kvtier_router.connection import Connection, ServedModel, Session, WorkerAccess
 from kvtier_router.refusal import Refusal, invalid
 from kvtier_router.tokenizing import ModelTokenizer
 
@@ -21,11 +21,11 @@ _LEAVING_S = 60.0  # for the streams of a worker that has left DNS
 
 
 class Fleet:
-    def __init__(self, addresses: list[str], dns_names: list[str], token: str) -> None:
+    def __init__(self, addresses: list[str], dns_names: list[str], access: WorkerAccess) -> None:
         self.request_prefix = f"{secrets.token_hex(4)}-"
         self._addresses = addresses
         self._resolved: dict[str, set[str]] = {name: set() for name in dns_names}
-        self._token = token
+        self._access = access
         self._connections: dict[str, Connection] = {}
         self._tokenizers: weakref.WeakValueDictionary[bytes, ModelTokenizer] = weakref.WeakValueDictionary()
         self._fetching = asyncio.Lock()
@@ -35,26 +35,28 @@ class Fleet:
         return [connection.session for connection in self._connections.values() if connection.session]
 
     def serving(self, model: ServedModel) -> list[Session]:
-        return [session for session in self.sessions if session.model == model]
+        return [session for session in self.sessions if session.models.get(model.name) == model]
 
-    def find(self, name: str) -> Session:
-        """A worker of the model with that name. If workers differ under one name, the larger group serves."""
+    def find(self, name: str) -> tuple[ServedModel, ModelTokenizer]:
+        """The model with that name, or else the only base model. Of workers that differ, the larger group serves."""
         sessions = self.sessions
         if not sessions:
             problems = sorted({connection.problem for connection in self._connections.values()})
             raise Refusal(StatusCode.UNAVAILABLE, f"no worker is serving ({'; '.join(problems[:3]) or 'none found'})")
-        by_name = defaultdict(list)
-        for session in sessions:
-            by_name[session.model.name].append(session)
-        if not name and len(by_name) == 1:
-            (name,) = by_name
-        if name not in by_name:
-            served = ", ".join(quoted(other) for other in sorted(by_name)[:20])
-            if not name:
-                raise invalid(f"name a model; this router serves {served}")
-            raise Refusal(StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; this router serves {served}")
-        sizes = Counter(session.model for session in by_name[name])
-        return max(by_name[name], key=lambda session: (sizes[session.model], session.model.fingerprint))
+        if not name:
+            bases = {
+                model.name for session in sessions for model in session.models.values() if not model.adapter_digest
+            }
+            if len(bases) > 1:
+                raise invalid(f"name a model; this router serves {_names(sessions)}")
+            (name,) = bases
+        offers = [(session.models[name], session.tokenizer) for session in sessions if name in session.models]
+        if not offers:
+            raise Refusal(
+                StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; this router serves {_names(sessions)}"
+            )
+        sizes = Counter(model for model, _ in offers)
+        return max(offers, key=lambda offer: (sizes[offer[0]], offer[0].fingerprint, offer[0].adapter_digest))
 
     async def run(self) -> None:
         """Follow the workers until cancelled."""
@@ -68,7 +70,7 @@ class Fleet:
                         leaving.create_task(self._connections.pop(address).close(_LEAVING_S))
                     for address in wanted:
                         if address not in self._connections:
-                            connection = Connection(address, self._token, self.request_prefix, self._tokenizer)
+                            connection = Connection(address, self._access, self.request_prefix, self._tokenizer)
                             self._connections[address] = connection
                     await asyncio.sleep(RESOLVE_EVERY_S)
         finally:
@@ -93,3 +95,7 @@ class Fleet:
                 parts = (files.tokenizer_json, files.chat_template, files.special_tokens)
                 tokenizer = self._tokenizers[digest] = await asyncio.to_thread(ModelTokenizer, *parts)
             return tokenizer
+
+
+def _names(sessions: list[Session]) -> str:
+    return ", ".join(map(quoted, sorted({name for session in sessions for name in session.models})[:20]))

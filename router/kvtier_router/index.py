@@ -1,20 +1,23 @@
 """Which blocks one worker holds, and in which tiers: a mirror of its Watch stream."""
 
-from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass
+from itertools import takewhile
 
 from kvtier.blocks import Tier
 from kvtier.keys import Key
+
+_ON_DEVICE = frozenset(tiers for tiers in range(256) if tiers & Tier.DEVICE)
 
 
 @dataclass(frozen=True, slots=True)
 class Match:
     """A prompt's longest cached prefix, in blocks, each counted in its fastest tier."""
 
-    device: int = 0
-    host: int = 0
-    disk: int = 0
+    device: int
+    host: int
+    disk: int
+    settled: int  # how many at its start Watch has announced on the device
 
     @property
     def blocks(self) -> int:
@@ -32,14 +35,13 @@ class Index:
             for key in keys:
                 self.tiers.pop(key, None)
 
-    def match(self, keys: Iterable[Key], expected: Container[Key] = ()) -> Match:
+    def match(self, keys: list[Key], expected: Container[Key] = ()) -> Match:
         """`expected` blocks are about to be on the device."""
-        fastest: Counter[int] = Counter()
-        for key in keys:
-            if key in expected:
-                fastest[Tier.DEVICE] += 1
-            elif tiers := self.tiers.get(key):
-                fastest[tiers & -tiers] += 1
-            else:
+        # The usual case, a long run on the device, takes no Python for each block.
+        settled = len(list(takewhile(_ON_DEVICE.__contains__, map(self.tiers.get, keys))))
+        counts = {Tier.DEVICE.value: settled}
+        for key in keys[settled:]:
+            if not (tiers := Tier.DEVICE.value if key in expected else self.tiers.get(key)):
                 break
-        return Match(fastest[Tier.DEVICE], fastest[Tier.HOST], fastest[Tier.DISK])
+            counts[tiers & -tiers] = counts.get(tiers & -tiers, 0) + 1
+        return Match(counts[Tier.DEVICE], counts.get(Tier.HOST, 0), counts.get(Tier.DISK, 0), settled)

@@ -1,144 +1,114 @@
-"""The one path of a request: tenant → salt → tokens → block keys → index → cheapest worker → text."""
+"""The one path of a request, for every frontend: limits → cache mode → tokens → a worker → text."""
 
-import asyncio
 import contextlib
-import itertools
 import time
 from collections.abc import AsyncGenerator
 
-import grpc
-
-from kvtier.keys import Scope, block_keys, pack_tokens, reusable_blocks
-from kvtier.sampling import prompt_problem
-from kvtier.v1 import inference_pb2 as inference
-from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.connection import ServedModel, Session
+from kvtier.keys import TOKEN_BYTES, pack_tokens, reusable_blocks, unpack_tokens
+from kvtier.modes import CacheMode
+from kvtier.sampling import length_problem, prompt_problem
+from kvtier.v1 import inference_pb2 as pb
+from kvtier_router.connection import ServedModel
+from kvtier_router.dispatch import Dispatcher, Job, scope_of
 from kvtier_router.fleet import Fleet
-from kvtier_router.policy import choose
-from kvtier_router.refusal import Refusal, invalid
-from kvtier_router.request import Chat, Delta, Request
+from kvtier_router.limits import Limits
+from kvtier_router.refusal import invalid
+from kvtier_router.request import AfterTool, Chat, Delta, InMessage, Request
 from kvtier_router.tenants import Tenant
 from kvtier_router.text_stream import Detokenizer, StopFilter
 from kvtier_router.tokenizing import ModelTokenizer
-from kvtier_router.view import Prefill
 
-_CALLERS_CONCERN = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INTERNAL)
+_TAIL_BYTES = 8 * TOKEN_BYTES
 
 
 class Pipeline:
     """A frontend must drop a client that takes no output for `stall_s`."""
 
-    def __init__(self, fleet: Fleet, stall_s: float = 30.0) -> None:
+    def __init__(self, fleet: Fleet, stall_s: float = 30.0, max_requests: int = 4096) -> None:
         self._fleet = fleet
-        self._serial = itertools.count(1)
+        self._dispatcher = Dispatcher(fleet)
+        self._limits = Limits(max_requests)
         self.stall_s = stall_s
 
     def models(self) -> list[str]:
-        return sorted({session.model.name for session in self._fleet.sessions})
+        return sorted({name for session in self._fleet.sessions for name in session.models})
 
     def tokenizer(self, model: str) -> ModelTokenizer:
-        return self._fleet.find(model).tokenizer
+        return self._fleet.find(model)[1]
 
     async def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Delta, None]:
         """Close the generator when done with it: that cancels the work and frees its load."""
         arrived_at = time.monotonic()
         if problem := request.problem():
             raise invalid(problem)
-        sample = self._fleet.find(request.model)
-        tokens = await _tokenize(request, sample)
-        # A continued text needs its end to place the first space; a chat's answer starts afresh.
-        detokenizer = Detokenizer(sample.tokenizer.decode, () if isinstance(request.prompt, Chat) else tokens[-8:])
-        stops = StopFilter(request.stop)
-        report = None
-        async with contextlib.aclosing(self._route(tenant, request, sample.model, tokens)) as responses:
-            async for response in responses:
-                if report is None:
-                    report = _finish_report(response.cache, len(tokens), sample.model.block_size, arrived_at)
-                finish_reason = response.finish_reason
-                text = "" if finish_reason == inference.FINISH_REASON_STOP else detokenizer.add(response.token_id)
-                text = stops.add(text + detokenizer.flush() if finish_reason else text)
-                if stops.matched:
-                    finish_reason = inference.FINISH_REASON_STOP
-                elif finish_reason:
-                    text += stops.flush()
-                logprobs = response.logprobs if response.HasField("logprobs") else None
-                delta = Delta(text, response.token_id, logprobs, finish_reason, len(tokens), report, stops.matched)
-                if finish_reason:
-                    break
-                yield delta
+        model, tokenizer = self._fleet.find(request.model)
+        with self._limits.admitted(tenant, arrived_at):
+            mode, rollout_group = tenant.switch.decide(tenant.id, request)
+            job = await _prepare(tenant, request, model, tokenizer, mode)
+            # A continued text needs its end to place the first space; a chat's answer starts afresh.
+            afresh = isinstance(request.prompt, Chat) and not request.prompt.continue_last
+            detokenizer = Detokenizer(
+                tokenizer.decode, () if afresh else unpack_tokens(job.packed_tokens[-_TAIL_BYTES:])
+            )
+            stops = StopFilter(request.stop)
+            report = None
+            async with contextlib.aclosing(self._dispatcher.stream(job)) as responses:
+                async for response in responses:
+                    if report is None:
+                        report = _finish_report(response.cache, job, rollout_group, arrived_at)
+                    text, finish_reason = _text(response.token_id, response.finish_reason, detokenizer, stops)
+                    logprobs = response.logprobs if response.HasField("logprobs") else None
+                    delta = Delta(
+                        text, response.token_id, logprobs, finish_reason, job.prompt_tokens, report, stops.matched
+                    )
+                    if finish_reason:
+                        break
+                    yield delta
         yield delta  # after the load is freed, so that the caller's next request does not see it
 
-    async def _route(
-        self, tenant: Tenant, request: Request, model: ServedModel, tokens: list[int]
-    ) -> AsyncGenerator[pb.WorkerGenerateResponse, None]:
-        sessions = {session.view: session for session in self._able_workers(model, len(tokens))}
-        packed = pack_tokens(tokens)
-        root = Scope(model.fingerprint, model.block_size, tenant.salt, request.cache_salt).root()
-        keys = block_keys(root, packed, model.block_size)
-        choice = choose(list(sessions), keys, len(tokens), model.block_size)
-        view, sampling = choice.worker, request.sampling
-        request_id = f"{self._fleet.request_prefix}{next(self._serial)}"
-        call = sessions[view].generate(
-            pb.WorkerGenerateRequest(
-                request_id=request_id,
-                fingerprint=model.fingerprint,
-                token_ids=packed,
-                tenant_salt=tenant.salt,
-                cache_salt=request.cache_salt,
-                owner=tenant.id,
-                generation=tenant.generation,
-                max_tokens=min(sampling.max_tokens, model.context_tokens),
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=min(sampling.top_k, model.vocab_size),
-                seed=sampling.seed,
-                ignore_eos=sampling.ignore_eos,
-                logprobs=sampling.logprobs,
-                grammar=request.grammar,
-                expected_cached_tokens=choice.cached_tokens,
-            )
-        )
-        view.begin(request_id, Prefill(choice.cached_tokens, len(tokens)), keys, time.monotonic())
-        try:
-            while (response := await call.read()) is not grpc.aio.EOF:
-                if response.HasField("cache"):
-                    view.prefilled(request_id, response.watch_sequence)
-                yield response
-            raise Refusal(grpc.StatusCode.UNAVAILABLE, f"the worker {view.name} ended its answer early; try again")
-        except grpc.aio.AioRpcError as error:
-            if error.code() in _CALLERS_CONCERN:
-                raise Refusal(error.code(), error.details() or "") from None
-            raise Refusal(grpc.StatusCode.UNAVAILABLE, f"the worker {view.name} went away; try again") from None
-        finally:
-            call.cancel()
-            view.end(request_id)
 
-    def _able_workers(self, model: ServedModel, prompt_tokens: int) -> list[Session]:
-        sessions = self._fleet.serving(model)
-        if not sessions:
-            raise Refusal(grpc.StatusCode.UNAVAILABLE, "the model's workers went away; try again")
-        # If none has room, the largest refuses the prompt and names its limit.
-        needed = min(prompt_tokens, max(session.view.device_tokens for session in sessions))
-        return [session for session in sessions if session.view.device_tokens >= needed]
-
-
-async def _tokenize(request: Request, session: Session) -> list[int]:
-    model, prompt = session.model, request.prompt
-    if isinstance(prompt, str):
-        tokens = await asyncio.to_thread(session.tokenizer.encode_text, prompt, model.context_tokens)
-    elif isinstance(prompt, Chat):
-        tokens = await asyncio.to_thread(session.tokenizer.encode_chat, prompt, model.context_tokens)
+async def _prepare(
+    tenant: Tenant, request: Request, model: ServedModel, tokenizer: ModelTokenizer, mode: CacheMode
+) -> Job:
+    wanted = request.retention if mode == CacheMode.ON else []
+    places = [item.end for item in wanted if isinstance(item.end, InMessage | AfterTool)]
+    if isinstance(request.prompt, list):
+        if problem := prompt_problem(request.prompt, model.vocab_size, model.context_tokens):
+            raise invalid(problem)
+        packed, place_tokens = pack_tokens(request.prompt), []
     else:
-        tokens = prompt
-    if problem := prompt_problem(tokens, model.vocab_size, model.context_tokens):
-        raise invalid(problem)
-    return tokens
+        encoded = await tokenizer.encode(
+            _text_owner(tenant, request, model, mode), request.prompt, places, model.context_tokens
+        )
+        packed, place_tokens = encoded.packed, encoded.place_tokens
+        if problem := length_problem(len(packed) // TOKEN_BYTES, model.context_tokens):
+            raise invalid(problem)
+    ends = {None: model.context_tokens} | dict(zip(places, place_tokens, strict=True))
+    lengths = [item.end if isinstance(item.end, int) else ends[item.end] for item in wanted]
+    retention = [pb.Retention(ttl_s=item.ttl_s, tokens=n) for item, n in zip(wanted, lengths, strict=True) if n]
+    return Job(tenant, request, model, mode, packed, retention)
 
 
-def _finish_report(
-    report: inference.CacheReport, prompt_tokens: int, block_size: int, arrived_at: float
-) -> inference.CacheReport:
+def _text_owner(tenant: Tenant, request: Request, model: ServedModel, mode: CacheMode) -> bytes:
+    """Tokenized text is a cache like any other, and is shared exactly as far as blocks are."""
+    return scope_of(tenant, request, model).root() if mode == CacheMode.ON else b""
+
+
+def _text(
+    token_id: int, finish_reason: pb.FinishReason, detokenizer: Detokenizer, stops: StopFilter
+) -> tuple[str, pb.FinishReason]:
+    text = "" if finish_reason == pb.FINISH_REASON_STOP else detokenizer.add(token_id)
+    text = stops.add(text + detokenizer.flush() if finish_reason else text)
+    if stops.matched:
+        return text, pb.FINISH_REASON_STOP
+    return text + stops.flush() if finish_reason else text, finish_reason
+
+
+def _finish_report(report: pb.CacheReport, job: Job, rollout_group: str | None, arrived_at: float) -> pb.CacheReport:
     report.ttft_ms = round((time.monotonic() - arrived_at) * 1000, 3)
-    if report.cached_tokens < reusable_blocks(prompt_tokens, block_size) * block_size:
-        report.miss_reason = "unknown"
+    report.cache_mode = str(job.cache_mode)
+    if rollout_group:
+        report.rollout_group = rollout_group
+    if report.cached_tokens < reusable_blocks(job.prompt_tokens, job.model.block_size) * job.model.block_size:
+        report.miss_reason = "disabled" if job.cache_mode == CacheMode.OFF else "unknown"
     return report

@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import xxhash
 from msgspec.structs import astuple
 
 from kvtier.costs import Speeds
@@ -23,11 +24,14 @@ _PREFILL_CHARGE = 2.0
 class Choice:
     worker: WorkerView
     cached_tokens: int
+    settled_blocks: int
     cost_s: float
 
 
-def choose(workers: Sequence[WorkerView], keys: list[Key], prompt_tokens: int, block_size: int) -> Choice:
-    """Of workers that cost the same, the one chosen longest ago, so that new prefixes spread over the fleet."""
+def choose(
+    workers: Sequence[WorkerView], keys: list[Key], prompt_tokens: int, block_size: int, hint: str = ""
+) -> Choice:
+    """Of workers that cost the same, the hint's own, or else the one chosen longest ago, so that prefixes spread."""
     speeds = _fleet_speeds(workers)
     keys = keys[: reusable_blocks(prompt_tokens, block_size)]
     choices = []
@@ -36,8 +40,13 @@ def choose(workers: Sequence[WorkerView], keys: list[Key], prompt_tokens: int, b
         cached_tokens = match.blocks * block_size
         prefill_s = speeds.prefill_s(cached_tokens, prompt_tokens)
         cost_s = _wait_s(worker, speeds) + _load_s(match, block_size, speeds) + prefill_s * (1 + _PREFILL_CHARGE)
-        choices.append(Choice(worker, cached_tokens, cost_s))
-    return min(choices, key=lambda choice: (choice.cost_s, -choice.cached_tokens, choice.worker.chosen_at))
+        choices.append(Choice(worker, cached_tokens, match.settled, cost_s))
+    return min(choices, key=lambda choice: (choice.cost_s, -choice.cached_tokens, _turn(choice.worker, hint)))
+
+
+def _turn(worker: WorkerView, hint: str) -> float:
+    """With a hint, rendezvous hashing: every router picks the same worker."""
+    return xxhash.xxh3_64_intdigest(f"{hint}/{worker.name}".encode()) if hint else worker.chosen_at
 
 
 def _fleet_speeds(workers: Sequence[WorkerView]) -> Speeds:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvtier.modes import MAX_RETENTION_S, CacheMode
+from kvtier.modes import CacheMode, retention_problem
 from kvtier.sampling import Sampling
 from kvtier.v1 import inference_pb2 as pb
 
@@ -11,7 +11,6 @@ DEFAULT_MAX_TOKENS = 128
 _MAX_STOPS = 64
 _MAX_STOP_CHARS = 1024
 _MAX_SALT_CHARS = 4096
-_MAX_RETENTIONS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,14 +66,9 @@ class Request:
                 return f"a stop string has {len(stop)} characters; it must have 1 to {_MAX_STOP_CHARS}"
         if len(self.cache_salt) > _MAX_SALT_CHARS:
             return f"cache_salt has {len(self.cache_salt)} characters; the limit is {_MAX_SALT_CHARS}"
-        if len(self.retention) > _MAX_RETENTIONS:
-            return f"there are {len(self.retention)} cache breakpoints; the limit is {_MAX_RETENTIONS}"
-        for retention in self.retention:
-            if not 0 < retention.ttl_s <= MAX_RETENTION_S:
-                return f"a retention is {retention.ttl_s} s; it must be above 0 and at most {MAX_RETENTION_S:.0f} s"
         if self.grammar and self.sampling.ignore_eos:
             return "ignore_eos cannot be combined with structured output, which ends with the end token"
-        return self.sampling.problem()
+        return self.sampling.problem() or retention_problem([retention.ttl_s for retention in self.retention])
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,10 +2,14 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer
+from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from kvtier.addresses import split_address
+from kvtier.errors import quoted
+from kvtier.modes import CacheMode
 from kvtier.settings import Port, ServerSettings, UserPath
+from kvtier.sizes import GIB, MIB, Size
+from kvtier.tls import Identity, load_identity
 
 
 def _addresses(value: object) -> list[str]:
@@ -16,6 +20,15 @@ def _addresses(value: object) -> list[str]:
 
 
 Addresses = Annotated[list[str], BeforeValidator(_addresses), PlainSerializer(",".join)]
+Mode = Annotated[CacheMode, PlainValidator(CacheMode.parse), PlainSerializer(str)]
+Percent = Annotated[float, Field(ge=0, le=100), BeforeValidator(lambda value: str(value).rstrip("% "))]
+
+
+def _byte_size(value: object) -> Size:
+    size = Size.parse(str(value))
+    if size.in_tokens or not 1024 <= size.amount <= GIB:
+        raise ValueError(f"{quoted(str(value))} must be from 1KiB to 1GiB")
+    return size
 
 
 class FrontendSettings(BaseModel):
@@ -28,6 +41,19 @@ class FrontendSettings(BaseModel):
     salt_secret_file: UserPath | None = Field(
         None, description="The secret behind every tenant's salt. Default: made once in the data folder."
     )
+    tls_cert: UserPath | None = Field(None, description="A PEM certificate. With it, gRPC and HTTP speak TLS only.")
+    tls_key: UserPath | None = Field(None, description="The key of that certificate.")
+    worker_tls_name: str | None = Field(None, description="The name in workers' certificates. Default: their host.")
+    cache_mode: Mode = Field(CacheMode.ON, description="on, read_only or off, for every request to this router.")
+    cache_percent: Percent = Field(100, description="The share of traffic that uses the cache, for a rollout.")
+    max_requests: int = Field(4096, ge=1, description="Requests that the router has at once; more are refused.")
+    max_body_size: Annotated[Size, PlainValidator(_byte_size), PlainSerializer(str)] = Field(
+        Size(32 * MIB), description="The largest request, over HTTP or gRPC."
+    )
+    stall_timeout_s: float = Field(30, gt=0, le=86_400, description="Drop a client that takes no output for so long.")
+
+    def identity(self) -> Identity | None:
+        return load_identity("--tls", cert=self.tls_cert, key=self.tls_key)
 
 
 class RouterSettings(ServerSettings, FrontendSettings):

@@ -1,103 +1,109 @@
-"""Who is calling, and the salt that keeps their blocks apart from everyone else's."""
+"""Who is calling, the salt that keeps their blocks apart from everyone else's, and the rules that apply to them."""
 
+import asyncio
 import hashlib
-import re
+import logging
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
 
 from grpc import StatusCode
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from kvtier.errors import SetupError, quoted
+from kvtier.errors import SetupError, one_line
 from kvtier.keys import tenant_salt
-from kvtier.yamlfile import first_problem, read_mapping
+from kvtier.v1.worker_pb2 import OwnerPolicy
 from kvtier_router.refusal import Refusal
+from kvtier_router.switch import Switch
+from kvtier_router.tenants_file import CacheOwner, TenantEntry, TenantsFile, read_tenants_file
 
-# No tenants file can name this one, so adding a file later hands its blocks to nobody.
+log = logging.getLogger(__name__)
+
+RELOAD_EVERY_S = 0.5
+# No id has a bracket or a slash, so no tenant can be given the blocks of open access or of a group.
 _OPEN_TENANT = "(default)"
-_MAX_NAME_BYTES = 128
-
-
-def _name(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.@:+-]*", text) or len(text.encode()) > _MAX_NAME_BYTES:
-        raise ValueError(f"{quoted(text)} must be letters, digits and . _ - @ : +, in 1 to {_MAX_NAME_BYTES} bytes")
-    return text
-
-
-def _digest(text: str) -> str:
-    digest = text.strip().lower()
-    if not re.fullmatch("[0-9a-f]{64}", digest):  # the value stays out of the message: it may be the key itself
-        raise ValueError(
-            f"this is not 64 hex digits (it has {len(digest)} characters); make it with `printf %s KEY | sha256sum`"
-        )
-    if digest == hashlib.sha256().hexdigest():
-        raise ValueError("this is the digest of an empty key")
-    return digest
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-_Name = Annotated[str, AfterValidator(_name)]
-
-
-class _Entry(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    id: _Name
-    api_key_sha256: Annotated[list[Annotated[str, AfterValidator(_digest)]], BeforeValidator(_listed)]
-    generation: _Name = ""
-
-
-class _File(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    tenants: list[_Entry]
+_GROUP_PREFIX = "group/"
 
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
     id: str
+    owner: str  # of its blocks: itself, or its group
     generation: str
     salt: bytes = field(repr=False)
+    switch: Switch
+    policy: OwnerPolicy = field(default_factory=OwnerPolicy)
+    requests_per_minute: float = math.inf
+    max_concurrent: float = math.inf
 
 
 class Tenants:
-    """With no file there is one tenant, and no call needs a key."""
+    """With no file there is one tenant, and no call needs a key. `switch` is the router's own, for all tenants."""
 
-    def __init__(self, path: Path | None, salt_secret: bytes) -> None:
-        self._open = None if path else Tenant(_OPEN_TENANT, "", tenant_salt(salt_secret, _OPEN_TENANT, ""))
-        self._by_digest = _read(path, salt_secret) if path else {}
+    def __init__(self, path: Path | None, salt_secret: bytes, switch: Switch | None = None) -> None:
+        self._path = path
+        self._secret = salt_secret
+        self._switch = switch or Switch()
+        self._open = Tenant(_OPEN_TENANT, _OPEN_TENANT, "", tenant_salt(salt_secret, _OPEN_TENANT, ""), self._switch)
+        self._loaded = _content(path) if path else None
+        self._by_digest = self._read(path) if path else {}
 
     def authenticate(self, api_key: str | None) -> Tenant:
-        if self._open:
+        if not self._path:
             return self._open
         if not api_key:
             raise Refusal(StatusCode.UNAUTHENTICATED, "an API key is needed; send `authorization: Bearer KEY`")
-        if tenant := self._by_digest.get(hashlib.sha256(api_key.encode()).hexdigest()):
+        if tenant := self._by_digest.get(hashlib.sha256(api_key.encode(errors="replace")).hexdigest()):
             return tenant
         raise Refusal(StatusCode.UNAUTHENTICATED, "the API key is not one of any tenant")
 
+    async def follow(self) -> None:
+        """Reload the file when it changes. It must read the same twice, so that half a save is not taken for it."""
+        before = self._loaded
+        while True:
+            await asyncio.sleep(RELOAD_EVERY_S)
+            if not self._path:
+                continue
+            content = await asyncio.to_thread(_content, self._path)
+            if content == before != self._loaded:
+                self._loaded = content
+                try:
+                    self._by_digest = await asyncio.to_thread(self._read, self._path)
+                    log.info("reloaded the tenants file")
+                except SetupError as error:
+                    log.error("keeping the last good tenants: %s", one_line(error))
+            before = content
 
-def _read(path: Path, salt_secret: bytes) -> dict[str, Tenant]:
+    def _read(self, path: Path) -> dict[str, Tenant]:
+        file = read_tenants_file(path)
+        groups = {group.id: group for group in file.groups}
+        tenants = [
+            (entry, self._tenant(file, entry, groups[entry.group] if entry.group else entry)) for entry in file.tenants
+        ]
+        return {digest: tenant for entry, tenant in tenants for digest in entry.api_key_sha256}
+
+    def _tenant(self, file: TenantsFile, entry: TenantEntry, rules: CacheOwner) -> Tenant:
+        owner = _GROUP_PREFIX + rules.id if entry.group else rules.id
+        return Tenant(
+            id=entry.id,
+            owner=owner,
+            generation=rules.generation,
+            salt=tenant_salt(self._secret, owner, rules.generation),
+            switch=Switch(
+                max(self._switch.mode, file.cache_mode, entry.cache_mode),
+                min(self._switch.percent, file.cache_percent, entry.cache_percent),
+            ),
+            policy=OwnerPolicy(
+                max_age_s=rules.max_age_s,
+                memory_only=rules.memory_only,
+                retention_quota_tokens=rules.retention_quota_tokens,
+            ),
+            requests_per_minute=entry.requests_per_minute or math.inf,
+            max_concurrent=entry.max_concurrent or math.inf,
+        )
+
+
+def _content(path: Path) -> bytes | None:
     try:
-        entries = _File.model_validate(read_mapping(path, "tenants file")).tenants
-    except ValidationError as error:
-        location, reason = first_problem(error)
-        where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
-        raise SetupError(f"the tenants file {path}, at {where}: {reason}") from None
-    if not entries:
-        raise SetupError(f"the tenants file {path} lists no tenant")
-    by_digest: dict[str, Tenant] = {}
-    ids = set()
-    for entry in entries:
-        if entry.id in ids:
-            raise SetupError(f"the tenants file {path} lists the id {quoted(entry.id)} twice")
-        ids.add(entry.id)
-        tenant = Tenant(entry.id, entry.generation, tenant_salt(salt_secret, entry.id, entry.generation))
-        for digest in entry.api_key_sha256:
-            if (other := by_digest.setdefault(digest, tenant)) is not tenant:
-                raise SetupError(f"the tenants file {path} gives one key to {quoted(other.id)} and {quoted(entry.id)}")
-    return by_digest
+        return path.read_bytes()
+    except OSError:
+        return None

@@ -32,13 +32,13 @@ def cluster_of(model, data_dir, **settings):
     return cluster
 
 
-def write_tenants(path, *names, **options):
+def write_tenants(path, *names, groups=(), **options):
     """Each tenant's key is `key-NAME`. `options` maps a name to more of its entry."""
     entries = [
         {"id": name, "api_key_sha256": [hashlib.sha256(f"key-{name}".encode()).hexdigest()], **options.get(name, {})}
         for name in names
     ]
-    path.write_text(json.dumps({"tenants": entries}))
+    path.write_text(json.dumps({"tenants": entries, "groups": [{"id": name} for name in groups]}))
     return path
 
 

@@ -7,6 +7,7 @@ import grpc
 
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from kvtier_router.connection import WorkerAccess
 from kvtier_router.fleet import Fleet
 from tests import tiny
 
@@ -44,7 +45,7 @@ class MockWorker(WorkerServicer):
 
 @contextlib.asynccontextmanager
 async def fleet_of(*workers, dns=()):
-    fleet = Fleet([] if dns else [f"127.0.0.1:{worker.port}" for worker in workers], list(dns), "token")
+    fleet = Fleet([] if dns else [f"127.0.0.1:{worker.port}" for worker in workers], list(dns), WorkerAccess("token"))
     task = asyncio.create_task(fleet.run())
     try:
         yield fleet

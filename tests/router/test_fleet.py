@@ -52,7 +52,7 @@ async def test_workers_are_siblings_only_if_their_models_are_equal():
     workers = [await MockWorker(*model).start() for model in [("x", b"1"), ("x", b"2"), ("x", b"1"), ("y", b"1")]]
     async with fleet_of(*workers) as fleet:
         await until(lambda: len(fleet.sessions) == 4)
-        assert [session.model.fingerprint for session in fleet.serving(fleet.find("x").model)] == [b"1", b"1"]
+        assert [session.models["x"].fingerprint for session in fleet.serving(fleet.find("x")[0])] == [b"1", b"1"]
         with pytest.raises(Refusal, match="name a model; this router serves 'x', 'y'"):
             fleet.find("")
 
@@ -71,9 +71,9 @@ async def test_the_fleet_follows_dns_and_outlasts_its_failure(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     monkeypatch.setattr("kvtier_router.fleet.RESOLVE_EVERY_S", 0.02)
     async with fleet_of(first, second, dns=[f"workers.test:{first.port}"]) as fleet:
-        await until(lambda: [session.model.name for session in fleet.sessions] == ["first"])
+        await until(lambda: [name for session in fleet.sessions for name in session.models] == ["first"])
         answer[:] = ["127.0.0.2"]
-        await until(lambda: [session.model.name for session in fleet.sessions] == ["second"])
+        await until(lambda: [name for session in fleet.sessions for name in session.models] == ["second"])
         answer.clear()
         lookups.clear()
         await until(lambda: len(lookups) > 3)

@@ -93,3 +93,11 @@ def test_blocks_stay_expected_while_the_answer_is_ahead_of_the_watch_stream():
     assert view.match(KEYS).blocks == 100
     view.update(2, [], SPEEDS)
     assert view.match(KEYS).blocks == 0
+
+
+def test_a_routing_hint_settles_a_tie_and_never_outweighs_a_match():
+    idle = [worker(name) for name in "abc"]
+    picks = [choose(idle, KEYS, TOKENS, 32, f"hint-{number}").worker.name for number in range(30)]
+    assert set(picks) == set("abc")
+    assert picks == [choose(idle[::-1], KEYS, TOKENS, 32, f"hint-{number}").worker.name for number in range(30)]
+    assert {choose([*idle, worker("holder", 1)], KEYS, TOKENS, 32, hint).worker.name for hint in "xyz"} == {"holder"}

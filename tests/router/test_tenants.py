@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 import json
 
@@ -5,8 +6,11 @@ import pytest
 
 from kvtier.datadir import read_secret
 from kvtier.errors import SetupError
+from kvtier.modes import CacheMode
 from kvtier_router.refusal import Refusal
+from kvtier_router.switch import Switch
 from kvtier_router.tenants import Tenants
+from tests.waiting import until
 
 DIGEST = hashlib.sha256(b"key").hexdigest()
 FILE = f"tenants:\n  - id: acme\n    api_key_sha256: [{DIGEST}]\n"
@@ -70,6 +74,12 @@ def test_only_the_key_itself_opens_a_tenant(tmp_path, key):
         (FILE + FILE, "line 4: 'tenants' appears twice"),
         (FILE + FILE.removeprefix("tenants:\n"), "the id 'acme' twice"),
         (FILE + FILE.removeprefix("tenants:\n").replace("acme", "b"), "one key to 'acme' and 'b'"),
+        (FILE + "    group: g\n", "group 'g', which `groups` does not list"),
+        (FILE + "    group: g\n    memory_only: yes\ngroups: [{id: g}]", "set memory_only on that group"),
+        (FILE + "    max_age_s: 1h\n", "max_age_s: '1h' should be a valid number"),
+        (FILE + "    max_concurrent: 0\n", "max_concurrent: '0' should be greater"),
+        (FILE + "cache_mode: no\n", "'no' is not on, read_only or off"),
+        (FILE + "cache_percent: 101\n", "less than or equal to 100"),
         (b"tenants: \xe9", "not UTF-8"),
         ("[" * 5000, "nested too deeply"),
     ],
@@ -78,3 +88,32 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, text, cause):
     with pytest.raises(SetupError, match=cause) as error:
         read(tmp_path, text)
     assert "sk-secret" not in str(error.value)
+
+
+def test_a_group_shares_a_salt_that_no_tenant_of_that_name_gets(tmp_path):
+    entries = [{"id": "a", "group": "g"}, {"id": "b", "group": "g"}, {"id": "g"}]
+    entries = [entry | {"api_key_sha256": hashlib.sha256(entry["id"].encode()).hexdigest()} for entry in entries]
+    tenants = read(tmp_path, json.dumps({"tenants": entries, "groups": [{"id": "g", "max_age_s": 5}]}))
+    a, b, namesake = map(tenants.authenticate, "abg")
+    assert a.salt == b.salt != namesake.salt
+    assert (b.id, b.owner, b.policy.max_age_s) == ("b", "group/g", 5)
+
+
+def test_the_strictest_switch_applies(tmp_path):
+    (tmp_path / "file").write_text(FILE + "    cache_percent: 20%\ncache_mode: read-only\ncache_percent: 50\n")
+    for router, expected in [(Switch(), (CacheMode.READ_ONLY, 20)), (Switch(CacheMode.OFF, 5), (CacheMode.OFF, 5))]:
+        assert Tenants(tmp_path / "file", b"secret", router).authenticate("key").switch == Switch(*expected)
+
+
+async def test_a_changed_file_is_reloaded_and_a_broken_one_keeps_the_last_good(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("kvtier_router.tenants.RELOAD_EVERY_S", 0.01)
+    tenants, path = read(tmp_path, FILE), tmp_path / "tenants.yaml"
+    following = asyncio.create_task(tenants.follow())
+    path.write_text("tenants: [")
+    await until(lambda: "keeping the last good tenants" in caplog.text)
+    path.unlink()
+    await until(lambda: "cannot read" in caplog.text)
+    assert (tenants.authenticate("key").generation, len(caplog.records)) == ("", 2)
+    path.write_text(FILE + "    generation: g2\n")
+    await until(lambda: tenants.authenticate("key").generation == "g2")
+    following.cancel()

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import ssl
 import time
 from collections.abc import Callable
 from typing import Self
@@ -65,7 +66,14 @@ class LocalCluster:
             time.sleep(_POLL_S)
 
     def is_ready(self) -> bool:
-        with contextlib.closing(http.client.HTTPConnection(self.http_address, timeout=5)) as connection:
+        connection = http.client.HTTPConnection(self.http_address, timeout=5)
+        if (
+            self._settings.tls_cert
+        ):  # it is our own child, its certificate need not name loopback, and we send no secret
+            unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+            connection = http.client.HTTPSConnection(self.http_address, timeout=5, context=unverified)
+        with contextlib.closing(connection):
             try:
                 connection.request("GET", "/readyz")
                 return connection.getresponse().status == http.HTTPStatus.OK
@@ -89,6 +97,8 @@ class LocalCluster:
         shared = _part(settings, ServerSettings) | {"worker_token_file": token_file}
         router = RouterSettings.model_validate(shared | _part(settings, FrontendSettings))
         load_tenants(router, ip)
+        router.identity()
+        router.worker_identity()
         ports = {free_port(ip, settings.grpc_port, "--grpc-port"): None}
         while len(ports) < 2:
             ports[free_port(ip, settings.http_port, "--http-port")] = None

@@ -1,15 +1,24 @@
 """The `Inference` gRPC service."""
 
+import asyncio
 import contextlib
+import math
 import secrets
+from typing import Any
 
+import msgspec
+from grpc import StatusCode
+
+from kvtier.errors import one_line
+from kvtier.modes import CacheMode
 from kvtier.sampling import Sampling
 from kvtier.serving import Context, bearer
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import InferenceServicer
+from kvtier_router.grammars import json_grammar
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.refusal import Refusal
-from kvtier_router.request import DEFAULT_MAX_TOKENS, Chat, Delta, Request
+from kvtier_router.refusal import Refusal, invalid
+from kvtier_router.request import DEFAULT_MAX_TOKENS, Chat, Delta, Request, Retention
 from kvtier_router.tenants import Tenants
 
 
@@ -21,16 +30,30 @@ class GrpcApi(InferenceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         try:
             tenant = self._tenants.authenticate(bearer(context))
-            async with contextlib.aclosing(self._pipeline.generate(tenant, _request(request))) as deltas:
+            async with contextlib.aclosing(self._pipeline.generate(tenant, await _request(request))) as deltas:
                 first = True
                 async for delta in deltas:
-                    await context.write(_response(delta, with_report=first or bool(delta.finish_reason)))
+                    async with asyncio.timeout(self._pipeline.stall_s):
+                        await context.write(_response(delta, with_report=first or bool(delta.finish_reason)))
                     first = False
         except Refusal as refusal:
-            await context.abort(refusal.code, refusal.message)
+            wait_s = refusal.retry_after_s
+            await context.abort(
+                refusal.code, refusal.message, (("retry-after", str(math.ceil(wait_s))),) if wait_s else ()
+            )
+        except TimeoutError:
+            await context.abort(StatusCode.CANCELLED, f"the client took no output for {self._pipeline.stall_s:g} s")
 
 
-def _request(request: pb.GenerateRequest) -> Request:
+def _grammar(json_schema: str) -> str:
+    try:
+        schema = msgspec.json.decode(json_schema, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise invalid(f"json_schema is not a JSON object: {one_line(error)[:200]}") from None
+    return json_grammar(schema)
+
+
+async def _request(request: pb.GenerateRequest) -> Request:
     prompt: str | Chat | list[int] = request.prompt
     if request.HasField("chat"):
         prompt = Chat([{"role": message.role, "content": message.content} for message in request.chat.messages])
@@ -45,7 +68,17 @@ def _request(request: pb.GenerateRequest) -> Request:
         ignore_eos=request.ignore_eos,
         logprobs=request.logprobs if request.HasField("logprobs") else None,
     )
-    return Request(request.model, prompt, sampling, list(request.stop), request.cache_salt)
+    return Request(
+        model=request.model,
+        prompt=prompt,
+        sampling=sampling,
+        stop=list(request.stop),
+        cache_salt=request.cache_salt,
+        cache_mode=CacheMode.from_wire(request.cache_mode),
+        retention=[Retention(item.ttl_s, item.tokens or None) for item in request.retention],
+        routing_hint=request.prompt_cache_key,
+        grammar=await asyncio.to_thread(_grammar, request.json_schema) if request.json_schema else "",
+    )
 
 
 def _response(delta: Delta, *, with_report: bool) -> pb.GenerateResponse:

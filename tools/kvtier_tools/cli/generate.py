@@ -14,6 +14,7 @@ from kvtier.addresses import DEFAULT_ROUTER, split_address
 from kvtier.errors import SetupError, one_line
 from kvtier.serving import MAX_REQUEST_BYTES
 from kvtier.sizes import format_bytes
+from kvtier.tls import read_authority
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -34,6 +35,10 @@ def generate(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on after the model's end token.")] = False,
     logprobs: Annotated[int | None, Option(help="With --json, add logprobs with this many alternatives.")] = None,
     cache_salt: Annotated[str | None, Option(help="Share blocks only with requests that send the same.")] = None,
+    cache_mode: Annotated[str | None, Option(help="on, read_only or off.")] = None,
+    retain_s: Annotated[float | None, Option(help="Keep the prompt cached for this long after each use.")] = None,
+    tls: Annotated[bool, Option("--tls", help="Use TLS, and trust the usual authorities.")] = False,
+    tls_ca: Annotated[Path | None, Option(envvar="KVTIER_TLS_CA", help="Use TLS, and trust this authority.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print text, token ids and the cache report as JSON.")] = False,
 ) -> None:
     """Ask a router for an answer. The text streams to stdout, and the cache report goes to stderr."""
@@ -48,8 +53,11 @@ def generate(
     options: dict[str, Any] = {
         "model": model, "max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k,
         "seed": seed, "stop": stop, "ignore_eos": ignore_eos, "logprobs": logprobs, "cache_salt": cache_salt,
+        "cache_mode": cache_mode, "retention": None if retain_s is None else [{"ttl_s": retain_s}],
     }  # fmt: skip
-    with Client(router, api_key=api_key) as client:
+    if tls_ca:
+        read_authority("--tls-ca", tls_ca)
+    with Client(router, api_key=api_key, tls=tls_ca or tls) as client:
         try:
             if as_json:
                 answer = dataclasses.asdict(client.generate(request, **options))
@@ -57,6 +65,8 @@ def generate(
             else:
                 _stream(client, request, options)
         except RequestError as error:
+            if "failed to connect" in error.message and "refused" not in error.message:
+                raise SetupError(f"{error}; check --router, and that both sides or neither use TLS") from None
             if "failed to connect" in error.message:
                 raise SetupError(f"UNAVAILABLE: no router answers at {router}; start one with `kvtier up`") from None
             raise

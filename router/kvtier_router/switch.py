@@ -1,0 +1,32 @@
+"""The cache's off switch, and its gradual rollout."""
+
+import hashlib
+from dataclasses import dataclass
+
+from kvtier.modes import CacheMode
+from kvtier_router.request import Chat, Request
+
+
+@dataclass(frozen=True, slots=True)
+class Switch:
+    mode: CacheMode = CacheMode.ON
+    percent: float = 100
+
+    def decide(self, tenant_id: str, request: Request) -> tuple[CacheMode, str | None]:
+        """The request's mode, and its group if a rollout is under way. Raising `percent` only moves traffic in."""
+        mode = max(self.mode, request.cache_mode)
+        if self.percent >= 100 or mode == CacheMode.OFF:
+            return mode, None
+        digest = hashlib.sha256(f"{tenant_id}/{_unit(request)}".encode()).digest()
+        if int.from_bytes(digest[:4]) / (1 << 32) * 100 < self.percent:
+            return mode, "treatment"
+        return CacheMode.OFF, "control"
+
+
+def _unit(request: Request) -> str:
+    """What stays in one group. Not the system prompt, which most traffic shares; a chat's first question will do."""
+    if request.routing_hint:
+        return request.routing_hint
+    if isinstance(request.prompt, Chat):
+        return next((str(item.get("content")) for item in request.prompt.messages if item.get("role") == "user"), "")
+    return str(request.prompt)
