@@ -30,6 +30,13 @@ def test_gathered_attention_matches_the_reference(shape, dtype, window, device):
     assert error_of(gathered_attention, shape, dtype, torch.device(device), window) <= TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("window", [None, 24])
+def test_a_long_span_is_attended_in_slices(window, monkeypatch):
+    monkeypatch.setattr("kvtier_workers.attention.gathered._SLICE_TOKENS", 66)
+    monkeypatch.setattr("kvtier_workers.attention.gathered._KEPT_MASK_ELEMENTS", 0)
+    assert error_of(gathered_attention, SHAPES[0], torch.float32, CPU, window) <= TOLERANCE[torch.float32]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("shape", SHAPES)
@@ -73,12 +80,13 @@ def test_the_kernel_compiles_and_fits_shared_memory(capability, element, head_di
 
     constants = kernel_constants((32, 2, 8, 32, head_dim), 32, int(element[2:]) // 8, decode=decode)
     signature = dict.fromkeys(["output", "query", "pool"], f"*{element}") | dict.fromkeys(["slots", "tiles"], "*i32")
-    signature |= {"layer_offset": "i64", "window": "i32", "scale_log2": "fp32"} | dict.fromkeys(constants, "constexpr")
+    signature |= {"layer": "i32", "window": "i32", "scale_log2": "fp32"} | dict.fromkeys(constants, "constexpr")
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(5)}  # as a launch finds torch's tensors
     source = triton.compiler.ASTSource(paged_attention_kernel, signature, constants, aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=LAUNCH_OPTIONS)
     assert kernel.asm["cubin"]
     assert kernel.metadata.shared <= 99 * 1024
+    assert "ld.global.b16" not in kernel.asm["ptx"]  # KV is loaded in vectors
     assert element == "fp32" or "mma" in kernel.asm["ptx"]
 
 

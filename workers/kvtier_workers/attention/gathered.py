@@ -17,6 +17,9 @@ _flash_cpu: Callable[..., tuple[torch.Tensor, torch.Tensor]] = (
 )
 
 _FEW_TOKENS = 64  # up to here, one masked call costs less than two calls and a merge
+# Masks grow with the context, and on CUDA the pool has taken nearly all the memory. These bound them.
+_SLICE_TOKENS = 512
+_KEPT_MASK_ELEMENTS = 1 << 22
 
 
 class _Sequence:
@@ -76,12 +79,13 @@ class _Sequence:
     def _mask(self, query: torch.Tensor, first: int, window: int | None, copies: int) -> torch.Tensor:
         if (mask := self._masks.get(window)) is None:
             start, end, _ = self._span
-            positions = torch.arange(first, end, device=self._device)
-            distance = positions[start - first :, None] - positions
-            hidden = (distance < 0) | (distance >= (window or end))
-            mask = self._masks[window] = (
-                query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf).repeat(copies, 1)
-            )
+            hidden = query.new_full((end - start, end - first), -torch.inf)
+            mask = hidden.triu(start - first + 1)
+            if window:
+                mask += hidden.tril_(start - first - window)
+            mask = mask.repeat(copies, 1)
+            if mask.numel() <= _KEPT_MASK_ELEMENTS:
+                self._masks[window] = mask
         return mask
 
 
@@ -97,6 +101,11 @@ def _spread(key: torch.Tensor, value: torch.Tensor, grouped: torch.Tensor) -> tu
 
 
 def gathered_attention(pool: torch.Tensor, spans: list[Span], heads: int) -> Attend:
+    spans = [
+        Span(start, min(start + _SLICE_TOKENS, span.end), span.slots)
+        for span in spans
+        for start in range(span.start, span.end, _SLICE_TOKENS)
+    ]
     sequences = [_Sequence(pool, span) for span in spans]
     lengths = [span.end - span.start for span in spans]
     pages = pool.view(-1, pool.shape[4] * pool.shape[5])  # a page is one head's keys or values in one block and layer

@@ -18,14 +18,14 @@ _NO_WINDOW = 1 << 30
 
 
 # Without do_not_specialize, a value of 1 or a multiple of 16 would compile another kernel in the middle of serving.
-@triton.jit(do_not_specialize=["layer_offset", "window"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["layer", "window"])  # type: ignore[untyped-decorator]
 def paged_attention_kernel(
     output: tl.tensor,
     query: tl.tensor,
     pool: tl.tensor,
     slots: tl.tensor,
     tiles: tl.tensor,
-    layer_offset: tl.int64,
+    layer: tl.int32,
     window: tl.int32,
     scale_log2: tl.float32,
     KV_HEADS: tl.constexpr,
@@ -58,7 +58,8 @@ def paged_attention_kernel(
     total = tl.zeros([TILE_ROWS], tl.float32)
     result = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
 
-    keys = pool + tl.multiple_of(layer_offset, HEAD_DIM) + kv_head * (BLOCK_SIZE * HEAD_DIM)
+    # Offsets are products with constants, so that the compiler can prove their alignment and load 16 bytes at a time.
+    keys = pool + (layer * 2 * KV_HEADS + kv_head) * (BLOCK_SIZE * HEAD_DIM)
     values = keys + KV_HEADS * BLOCK_SIZE * HEAD_DIM
     low = tl.maximum(start + first_row // GROUP + 1 - window, 0)
     high = tl.minimum(start + (first_row + TILE_ROWS - 1) // GROUP + 1, end)
@@ -121,7 +122,7 @@ def triton_attention(pool: torch.Tensor, spans: list[Span], heads: int) -> Atten
     def attend(query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
         query = query.contiguous()
         output = torch.empty_like(query)
-        scalars = (layer * pool.stride(1), min(window or _NO_WINDOW, _NO_WINDOW), scale * math.log2(math.e))
+        scalars = (layer, min(window or _NO_WINDOW, _NO_WINDOW), scale * math.log2(math.e))
         launch(output, query, pool, slots, tiles, *scalars, **constants, **LAUNCH_OPTIONS)
         return output
 
