@@ -5,16 +5,15 @@ from pathlib import Path
 
 from kvtier.datadir import write_whole
 from kvtier.errors import SetupError
-from kvtier.tiers.disk_layout import DiskLayout
+from kvtier.tiers.disk_layout import DiskLayout, environments_in
 from kvtier.tiers.environment import Environment
 from kvtier.tiers.record import FORMAT
 
 
-def open_environments(folder: Path, budget_bytes: int, block_bytes: int) -> tuple[DiskLayout, list[Environment]]:
+def plan_environments(folder: Path, budget_bytes: int, block_bytes: int) -> tuple[DiskLayout, list[Environment]]:
     folder.mkdir(exist_ok=True, mode=0o700)
     _check_format(folder)
-    existing = [int(path.name.removeprefix("env-")) for path in folder.glob("env-[0-9]")]
-    layout = DiskLayout.plan(budget_bytes, block_bytes, at_least=max(existing, default=0) + 1)
+    layout = DiskLayout.plan(budget_bytes, block_bytes, environments_in(folder))
     return layout, [Environment(folder / f"env-{index}", layout.file_bytes) for index in range(layout.environments)]
 
 

@@ -2,6 +2,7 @@
 
 import mmap
 from dataclasses import dataclass
+from pathlib import Path
 
 from kvtier.tiers.record import MAX_HEAD_BYTES
 
@@ -41,10 +42,15 @@ class DiskLayout:
         return self.environments * (self.capacity_bytes // footprint_bytes(block_bytes))
 
 
-def budget_for(blocks: int, block_bytes: int) -> int:
+def environments_in(folder: Path) -> int:
+    """A folder keeps its environments when its budget is lowered, because every chain is spread over all of them."""
+    return 1 + max((int(path.name.removeprefix("env-")) for path in folder.glob("env-[0-9]")), default=0)
+
+
+def budget_for(blocks: int, block_bytes: int, at_least: int = 1) -> int:
     """A budget in which this many blocks fit."""
     record_bytes = footprint_bytes(block_bytes)
     budget = blocks * record_bytes
-    while DiskLayout.plan(budget, block_bytes).blocks(block_bytes) < blocks:
+    while DiskLayout.plan(budget, block_bytes, at_least).blocks(block_bytes) < blocks:
         budget += max(record_bytes, budget // 100)
     return budget

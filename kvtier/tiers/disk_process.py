@@ -18,7 +18,7 @@ from kvtier.lifeline import obey_parent
 from kvtier.link import Link
 from kvtier.logs import start_logging
 from kvtier.tiers import messages as m
-from kvtier.tiers.disk_folder import open_environments
+from kvtier.tiers.disk_folder import plan_environments
 from kvtier.tiers.disk_lane import Lane
 from kvtier.tiers.host_memory import HostSlots
 
@@ -26,9 +26,9 @@ _LISTING_RECORDS = 4096
 
 
 def _open(link: Link, settings: m.Open) -> list[Lane]:
-    layout, environments = open_environments(Path(settings.folder), settings.budget_bytes, settings.block_bytes)
+    layout, environments = plan_environments(Path(settings.folder), settings.budget_bytes, settings.block_bytes)
     for index, environment in enumerate(environments):
-        records = environment.scan()
+        records = iter(environment.open())
         while some := list(itertools.islice(records, _LISTING_RECORDS)):
             link.send(m.Listing(index, some))
     link.send(m.Opened([layout.capacity_bytes] * layout.environments))

@@ -32,13 +32,27 @@ _T = TypeVar("_T")
 class Environment:
     def __init__(self, folder: Path, file_bytes: int) -> None:
         self._folder = folder
+        self._file = folder / "data.mdb"
         self._map_bytes = max(file_bytes - DELETE_RESERVE_BYTES, _MIN_MAP_BYTES)
+        self._env: Any = None
+
+    def open(self) -> list[Stored]:
+        """The records that are here. An environment that LMDB finds damaged starts empty."""
         try:
             self._open()
-        except (lmdb.InvalidError, lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
-            log.warning("the disk environment %s is damaged, and starts empty: %s", folder, error)
-            shutil.rmtree(folder)
+            return list(self._scan())
+        except (
+            lmdb.InvalidError,
+            lmdb.CorruptedError,
+            lmdb.PageNotFoundError,
+            lmdb.IncompatibleError,
+            lmdb.BadTxnError,
+        ) as error:
+            log.warning("the disk environment %s is damaged, and starts empty: %s", self._folder, error)
+            self.close()
+            shutil.rmtree(self._folder)
             self._open()
+            return []
 
     def _open(self) -> None:
         self._folder.mkdir(exist_ok=True, mode=0o700)
@@ -46,23 +60,27 @@ class Environment:
         self._env = lmdb.open(
             str(self._folder), map_size=self._map_bytes, max_dbs=2, max_readers=8, mode=0o700, readahead=True
         )
-        try:
-            self._check_length()
-            self._blocks = self._env.open_db(b"blocks")
-            self._index = self._env.open_db(b"index")
-        except lmdb.Error:
-            self._env.close()
-            raise
+        self._check_length()
+        self._blocks = self._env.open_db(b"blocks")
+        self._index = self._env.open_db(b"index")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[Any]:
+        with self._env.begin(write=True) as transaction:
+            yield transaction
+        # LMDB does not write last pages that a commit took and freed again. Such a file would pass for truncated.
+        if self._file.stat().st_size < (used_bytes := self._used_bytes()):
+            os.truncate(self._file, used_bytes)
 
     def _check_length(self) -> None:
         """Touching a page past the end of a truncated file raises no error: it kills the process with SIGBUS."""
-        if (self._folder / "data.mdb").stat().st_size < self._used_bytes():
+        if self._file.stat().st_size < self._used_bytes():
             raise lmdb.InvalidError("its file is truncated")
 
     def _used_bytes(self) -> int:
         return int((self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"])
 
-    def scan(self) -> Iterator[Stored]:
+    def _scan(self) -> Iterator[Stored]:
         """Every record whose head is intact. The others are deleted."""
         damaged = []
         with self._env.begin(db=self._index) as transaction:
@@ -97,7 +115,7 @@ class Environment:
             self._put(records)
 
     def _put(self, records: Sequence[tuple[bytes, bytes, bytes]]) -> None:
-        with self._env.begin(write=True) as transaction:
+        with self._writing() as transaction:
             for name, head, payload in records:
                 transaction.put(name, head + payload, db=self._blocks)
                 transaction.put(name, head, db=self._index)
@@ -112,7 +130,7 @@ class Environment:
         """Changes that add no record must work in a full file too, so they may use the reserve."""
 
         def commit(some: Sequence[_T]) -> None:
-            with self._env.begin(write=True) as transaction:
+            with self._writing() as transaction:
                 for item in some:
                     apply(transaction, item)
 
@@ -138,13 +156,12 @@ class Environment:
 
     def _age_free_pages(self) -> None:
         """Pages that the last commit freed become usable only after another commit."""
-        with self._env.begin(write=True) as transaction:
+        with self._writing() as transaction:
             transaction.put(b"tick", b"")
 
     def shrink(self) -> None:
         """After the budget was lowered: LMDB never returns pages, so copy what is left to a new file."""
-        file = self._folder / "data.mdb"
-        if file.stat().st_size <= self._map_bytes + DELETE_RESERVE_BYTES:
+        if self._file.stat().st_size <= self._map_bytes + DELETE_RESERVE_BYTES:
             return
         draft = self._folder / "shrinking"
         try:
@@ -152,11 +169,12 @@ class Environment:
                 self._env.copyfd(copy.fileno(), compact=True)
                 os.fsync(copy.fileno())
             draft.chmod(0o600)
-            draft.replace(file)
+            draft.replace(self._file)
         finally:
             draft.unlink(missing_ok=True)
         self._env.close()
         self._open()
 
     def close(self) -> None:
-        self._env.close()
+        if self._env:
+            self._env.close()

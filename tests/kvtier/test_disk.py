@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import mmap
 import os
 import random
 import tarfile
@@ -15,9 +16,11 @@ from kvtier.directory import Lease
 from kvtier.errors import SetupError
 from kvtier.pool import Pool
 from kvtier.tiers import messages as m
+from kvtier.tiers import record
 from kvtier.tiers.disk_layout import DiskLayout, budget_for, footprint_bytes
 from kvtier.tiers.disk_space import DiskSpace
 from kvtier.tiers.disk_tier import DiskTier
+from kvtier.tiers.environment import Environment
 from kvtier.tiers.host_memory import HostSlots, create_host_file
 from kvtier_workers.service.disk_keeper import DiskKeeper
 from tests.chains import chain
@@ -145,6 +148,32 @@ async def test_a_truncated_environment_starts_empty(tmp_path, keep_bytes):
         assert not any(store.holds(blocks))
         await store.write(blocks)
         assert all(store.holds(blocks))
+
+
+def test_a_sound_file_never_passes_for_truncated_after_bulk_deletes(tmp_path):
+    rng = random.Random(0)
+    for trial in range(40):
+        blocks = chain(trial, rng.randint(200, 1500))
+        environment = Environment(tmp_path / str(trial), 64 << 20)
+        environment.open()
+        environment.put([(b"n" + block.key, *record.encode(block, b"n", b"data")) for block in blocks])
+        kept = len(blocks)
+        for _ in range(3):
+            gone = rng.randrange(kept)
+            environment.delete([b"n" + block.key for block in blocks[kept - gone : kept]])
+            kept -= gone
+            environment.close()
+            assert len(environment.open()) == kept
+        environment.close()
+
+
+async def test_an_environment_with_a_damaged_index_page_starts_empty(tmp_path):
+    await save(tmp_path, blocks := chain("a", 40))
+    data = (tmp_path / "env-0/data.mdb").read_bytes()
+    pages = [data[start : start + mmap.PAGESIZE] for start in range(0, len(data), mmap.PAGESIZE)]
+    (tmp_path / "env-0/data.mdb").write_bytes(b"".join(bytes(len(p)) if p.count(b"KVTR") > 1 else p for p in pages))
+    async with disk(tmp_path) as store:
+        assert not any(store.holds(blocks))
 
 
 async def test_a_newer_format_is_refused_and_left_untouched(tmp_path):

@@ -5,10 +5,11 @@ from typing import Self
 
 from kvtier.errors import SetupError
 from kvtier.sizes import MIB, format_bytes
-from kvtier.tiers.disk_layout import DiskLayout, budget_for
+from kvtier.tiers.disk_layout import DiskLayout, budget_for, environments_in
 from kvtier_workers.messages import Loaded
 from kvtier_workers.settings import WorkerSettings
 
+DISK_FOLDER = "disk"
 _STAGING_BYTES = 64 * MIB
 _STAGING_SLOTS = (4, 256)
 
@@ -20,21 +21,23 @@ class Budgets:
     context_tokens: int
     device_blocks: int
     host_blocks: int
+    disk_blocks: int
     disk_bytes: int
 
     @classmethod
     def plan(cls, settings: WorkerSettings, model: Loaded) -> Self:
         block = (settings.block_size, model.block_bytes)
-        disk_bytes = settings.disk_cache.amount
+        disk_bytes, existing = settings.disk_cache.amount, environments_in(settings.data_dir / DISK_FOLDER)
         if settings.disk_cache.in_tokens and disk_bytes:
-            disk_bytes = budget_for(settings.disk_cache.blocks("--disk-cache", *block), model.block_bytes)
-        if disk_bytes and not DiskLayout.plan(disk_bytes, model.block_bytes).blocks(model.block_bytes):
+            disk_bytes = budget_for(settings.disk_cache.blocks("--disk-cache", *block), model.block_bytes, existing)
+        disk_blocks = DiskLayout.plan(disk_bytes, model.block_bytes, existing).blocks(model.block_bytes)
+        if disk_bytes and not disk_blocks:
             raise SetupError(
                 f"--disk-cache is {format_bytes(disk_bytes)}, too small for one block of this model; "
-                f"give at least {format_bytes(budget_for(1, model.block_bytes) * 1.01)}, or 0 for off"
+                f"give at least {format_bytes(budget_for(1, model.block_bytes, existing) * 1.01)}, or 0 for off"
             )
         host_blocks = settings.host_cache.blocks("--host-cache", *block)
-        return cls(*block, model.context_tokens, model.device_blocks, host_blocks, disk_bytes)
+        return cls(*block, model.context_tokens, model.device_blocks, host_blocks, disk_blocks, disk_bytes)
 
     @property
     def device_tokens(self) -> int:
@@ -54,10 +57,9 @@ class Budgets:
                 f"{name} {blocks * self.block_size:,} tokens ({format_bytes(size_bytes)})" if blocks else f"{name} off"
             )
 
-        disk_blocks = DiskLayout.plan(self.disk_bytes, self.block_bytes).blocks(self.block_bytes)
         return (
             f"budgets: {tier('device', self.device_blocks, self.device_blocks * self.block_bytes)}, "
             f"{tier('host', self.host_blocks, self.host_blocks * self.block_bytes)}, "
-            f"{tier('disk', disk_blocks, self.disk_bytes)}; "
+            f"{tier('disk', self.disk_blocks, self.disk_bytes)}; "
             f"the longest prompt that fits is {min(self.context_tokens, self.device_tokens):,} tokens"
         )
