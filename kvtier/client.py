@@ -132,10 +132,13 @@ class AsyncClient:
 
 
 def _channel(api: Any, router: str, tls: _Tls) -> Any:
+    options = list(_CHANNEL_OPTIONS)
+    if router.startswith(("127.", "localhost:", "[::1]:")):
+        options.append(("grpc.enable_http_proxy", 0))  # a proxy's loopback is not ours
     if not tls:
-        return api.insecure_channel(router, _CHANNEL_OPTIONS)
+        return api.insecure_channel(router, options)
     authority = None if tls is True else Path(tls).read_bytes()
-    return api.secure_channel(router, grpc.ssl_channel_credentials(authority), _CHANNEL_OPTIONS)
+    return api.secure_channel(router, grpc.ssl_channel_credentials(authority), options)
 
 
 def _call_options(api_key: str | None, timeout_s: float | None) -> dict[str, Any]:
@@ -151,7 +154,11 @@ def _request(prompt: Any, options: _Options) -> pb.GenerateRequest:
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(_Options.__annotations__)}")
     if isinstance(prompt, str | bytes):
         fields["prompt"] = prompt
-    elif len(prompt) and isinstance(prompt[0], Mapping):
+    elif not hasattr(prompt, "__len__"):
+        raise TypeError(f"the prompt must be text, token ids or chat messages, not {type(prompt).__name__}")
+    elif len(prompt) and isinstance(next(iter(prompt)), Mapping):
+        if any(message.get(name) is None for message in prompt for name in ("role", "content")):
+            raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, "every chat message needs a role and a content")
         fields["chat"] = {"messages": [dict(message) for message in prompt]}
     else:
         fields["tokens"] = {"ids": prompt}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import socket
 import urllib.request
 from pathlib import Path
 
@@ -130,6 +131,10 @@ def test_the_longest_prompt_that_a_worker_announces_fits(client, cluster):
         ([2**70], {}, "INVALID_ARGUMENT", str(2**70)),
         ("\ud800", {}, "INVALID_ARGUMENT", "not valid Unicode"),
         ([{"role": "narrator", "content": "x"}], {}, "INVALID_ARGUMENT", "no narrators"),
+        ([{"role": "user"}], {}, "INVALID_ARGUMENT", "needs a role and a content"),
+        ("x", {"cache_mode": "maybe"}, "INVALID_ARGUMENT", "not on, read_only or off"),
+        ("x", {"retention": [{"ttl_s": 10**6}]}, "INVALID_ARGUMENT", "1000000.0 s.*at most 86400"),
+        ("x", {"json_schema": {"type": "nothing"}}, "INVALID_ARGUMENT", "nothing"),
         ("x", {"temperature": -1}, "INVALID_ARGUMENT", "temperature is -1.0.*at least 0"),
         ("x", {"temperature": math.nan}, "INVALID_ARGUMENT", "temperature is nan"),
         ("x", {"top_p": 0}, "INVALID_ARGUMENT", "top_p is 0.0.*at most 1"),
@@ -153,6 +158,13 @@ def test_bad_input_gets_its_status_and_disturbs_no_other_request(client, prompt,
 def test_a_wrong_key_is_refused(cluster, key):
     with Client(cluster.grpc_address, api_key=key) as client, pytest.raises(RequestError, match="UNAUTHENTICATED"):
         client.generate("x")
+
+
+def test_a_proxy_setting_does_not_apply_to_loopback(cluster, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        with Client(cluster.grpc_address, api_key="key-a", timeout_s=20) as client:
+            assert client.generate("x", max_tokens=1).token_ids
 
 
 def test_health_reflection_and_probes_answer(cluster):

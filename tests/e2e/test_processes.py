@@ -81,6 +81,14 @@ def test_a_worker_outlives_its_disk_process_and_flushes_a_slow_one(tiny_model, t
         assert tiers(client.generate(PROMPT, max_tokens=1)) == {"disk": 96}
 
 
+def test_an_engine_that_hangs_fails_its_requests_and_stops_its_worker(tiny_model, tmp_path):
+    with cluster_of(tiny_model, tmp_path, engine_timeout_s=1) as cluster, Client(cluster.grpc_address) as client:
+        part(cluster.workers[0].pid, "engine.process").suspend()
+        with pytest.raises(RequestError, match="UNAVAILABLE"):
+            client.generate(PROMPT)
+        assert "engine process was killed" in wait_for(cluster.workers[0].failure)
+
+
 def test_a_worker_and_a_router_started_apart(long_model, tmp_path):
     sizes = ["--device-cache=200000tokens", "--host-cache=0", "--disk-cache=8MiB", "--max-running=1", "--max-waiting=0"]
     shared = ["--data-dir", tmp_path, "--grpc-port=0"]

@@ -1,3 +1,28 @@
-from kvtier_tools.cli.main import main
+"""The entry point. It imports nothing slow before it handles signals."""
 
-main()
+import os
+import signal
+import sys
+
+
+def _interrupt(*_: object) -> None:
+    """Unwind as for Ctrl-C, once: a second signal must not break off the clean-up, which has its own time limits."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # our children exec at once, and need no fork handlers
+    try:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, _interrupt)
+        from kvtier_tools.cli.main import run
+
+        run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -78,17 +78,7 @@ app.command()(demo)
 app.add_typer(bench, name="bench")
 
 
-def _interrupt(*_: object) -> None:
-    """Unwind as for Ctrl-C, once: a second signal must not break off the clean-up, which has its own time limits."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    raise KeyboardInterrupt
-
-
-def main() -> None:
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # our children exec at once, and need no fork handlers
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+def run() -> None:
     if os.environ.pop(LIFELINE_VARIABLE, None):
         when_parent_dies(lambda: os.kill(os.getpid(), signal.SIGTERM))
     try:

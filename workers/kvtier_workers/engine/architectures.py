@@ -37,7 +37,14 @@ _HARMLESS = {
 }  # fmt: skip
 
 # Options that transformers reads without declaring them, with the only value that we support.
-_UNDECLARED = {"quantization_config": None, "is_causal": True, "transformers_weights": None}
+_UNDECLARED = {
+    "quantization_config": None,
+    "is_causal": True,
+    "transformers_weights": None,
+    "sliding_window": None,
+    "attention_chunk_size": None,
+    "layer_types": None,
+}
 
 # `dynamic` and `longrope` depend on the length of the batch, so a cached key would differ from a fresh one.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")

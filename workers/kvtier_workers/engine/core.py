@@ -81,7 +81,7 @@ class Engine:
                 self._remove(sequence, now)
                 continue
             self.scheduler.complete(work)
-            if not sequence.generated:
+            if not (sequence.generated and work.samples):
                 self._progress[sequence.request_id] = work.end
             if token:
                 self._emit(sequence, token, now)

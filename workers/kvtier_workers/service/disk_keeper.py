@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _SILENCE_S = 60.0
 _MAX_RESTARTS = 3
 _RESTART_WINDOW_S = 600.0
+_OPEN_S = 600.0
 _CLOSE_S = 10.0
 
 
@@ -61,7 +62,12 @@ class DiskKeeper:
         self._child = await Child.start("kvtier.tiers.disk_process", self._name, m.FromDisk, fds)
         self._child.link.send(self._settings)
         while not self._tier.is_open:
-            if not await self._relay(self._child):
+            watchdog = asyncio.get_running_loop().call_later(_OPEN_S, self._child.kill)
+            try:
+                alive = await self._relay(self._child)
+            finally:
+                watchdog.cancel()
+            if not alive:
                 raise SetupError(
                     f"the disk process {await self._child.end(1)} while opening {self._settings.folder}; "
                     "delete that folder to start with an empty disk tier"

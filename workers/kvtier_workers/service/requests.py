@@ -60,7 +60,7 @@ class Requests:
             self.load_changed = True
             for request_id, computed in message.computed.items():
                 if request := self._requests.get(request_id):
-                    request.prefill_from = computed
+                    request.prefill_from = min(computed, request.prefill_to)
         elif request := self._requests.get(message.request_id):
             request.finished = isinstance(message, m.Aborted) or message.finish_reason is not None
             request.outputs.put_nowait(message)

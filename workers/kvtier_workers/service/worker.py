@@ -22,7 +22,7 @@ from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvtier_workers import messages as m
 from kvtier_workers.checkpoint import find_model
-from kvtier_workers.service.budgets import Budgets
+from kvtier_workers.service.budgets import DISK_FOLDER, Budgets
 from kvtier_workers.service.child import Child
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.servicer import Servicer
@@ -57,6 +57,7 @@ class _Worker:
         self._token = token
         self._identity = settings.worker_identity()
         self._lock_fd = lock_fd
+        self._heard_at = time.monotonic()
         self._server: GrpcServer
         self._engine: Child
         self._tiers: Tiers
@@ -92,7 +93,7 @@ class _Worker:
         os.ftruncate(host_fd, budgets.host_slots * model.block_bytes)
         send(m.Attach(budgets.host_slots))
         self._requests = Requests(send, (await self._expect(m.Ready)).speeds)
-        folder = str(settings.data_dir / "disk")
+        folder = str(settings.data_dir / DISK_FOLDER)
         disk = tiers.Open(folder, model.namespace, budgets.disk_bytes, model.block_bytes, host_fd)
         self._tiers = Tiers(self._name, budgets, disk, self._lock_fd, send, self._publish)
         parts.push_async_callback(self._tiers.close)
@@ -138,6 +139,7 @@ class _Worker:
 
     async def _relay_engine(self) -> None:
         while messages := await self._engine.link.receive():
+            self._heard_at = time.monotonic()
             for message in messages:
                 if isinstance(message, m.Token | m.Aborted | m.Progress):
                     self._requests.handle(message)
@@ -158,7 +160,18 @@ class _Worker:
             for tick in range(_HEARTBEAT_TICKS):
                 await asyncio.sleep(_TICK_S)
                 self._tiers.advance()
+                self._check_engine()
                 self._publisher.publish(even_if_unchanged=self._requests.load_changed or not tick)
+
+    def _check_engine(self) -> None:
+        """Heartbeats come from this process, so nobody else would notice an engine that hangs."""
+        now, limit_s = time.monotonic(), self._settings.engine_timeout_s
+        if not self._requests:
+            self._heard_at = now
+        elif now - self._heard_at > limit_s:
+            log.error("the engine has finished no step for %g s; killing it", limit_s)
+            self._heard_at = now
+            self._engine.kill()
 
     async def _stop(self, relay: asyncio.Task[None]) -> None:
         assert self._publisher
