@@ -1,15 +1,136 @@
-"""JSON Schemas to the grammars that workers enforce."""
+"""JSON Schemas to the grammars that workers enforce.
 
+llguidance skips keywords that it does not know, and takes options from the schema itself. So it is given a copy that
+holds only keywords which it enforces, and any other that could constrain an answer is refused.
+"""
+
+import json
 from typing import Any
+from urllib.parse import unquote
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
-from kvtier_router.refusal import invalid
+from kvtier.errors import one_line, quoted
+from kvtier_router.refusal import Refusal, invalid
+
+_MAX_CHARS = 256 * 1024
+_MAX_VALUES = 20_000
+_MAX_DEPTH = 64  # of the schema's JSON; a nested object takes two levels
+_MAX_REFS = 500  # the compiler recurses through them, on the native stack
+_MAX_EXACT = 2**53  # the compiler holds numbers as doubles
+
+# One line, with at most one space after a comma or a colon: a weak model has no whitespace to loop on.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+_SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
+_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"}  # or lists
+_LOWER_BOUNDS = {"minimum", "exclusiveMinimum"}
+_UPPER_BOUNDS = {"maximum", "exclusiveMaximum"}
+_PLAIN = {
+    "type", "enum", "const", "required", "pattern", "format", "multipleOf", "minLength", "maxLength",
+    "minItems", "maxItems", "minProperties", "maxProperties", *_LOWER_BOUNDS, *_UPPER_BOUNDS,
+}  # fmt: skip
+_ANNOTATIONS = {
+    "$schema", "$comment", "title", "description", "default", "examples", "example", "deprecated",
+    "readOnly", "writeOnly", "contentEncoding", "contentMediaType", "discriminator",
+}  # fmt: skip
+_ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"}), ("nullable", False)]
 
 
 def json_grammar(schema: dict[str, Any]) -> str:
     """Refuses a schema that cannot be enforced. It can take a while, so keep it off the event loop."""
-    grammar = LLMatcher.grammar_from_json_schema(schema)
-    if problem := LLMatcher.validate_grammar(grammar):
-        raise invalid(f"the JSON schema cannot be enforced: {problem[:300]}")
+    _check_size(schema)
+    enforced = _Keywords(schema).enforced
+    try:
+        text = json.dumps(enforced | {"x-guidance": _LAYOUT}, ensure_ascii=False, allow_nan=False)
+        grammar = LLMatcher.grammar_from_json_schema(text)
+    except ValueError as error:
+        raise _unenforceable(one_line(error)) from None
+    _, problems = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))
+    if problems:  # a warning, too, means that something would go unenforced
+        raise _unenforceable(one_line(problems[0]).partition(" Enable 'coerce_one_of'")[0])
     return grammar
+
+
+def _unenforceable(reason: str) -> Refusal:
+    return invalid(f"the JSON schema cannot be enforced: {reason[:300]}")
+
+
+def _check_size(schema: dict[str, Any]) -> None:
+    level: list[Any] = [schema]
+    values = chars = 0
+    for _ in range(_MAX_DEPTH):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                chars += len(value)
+            elif isinstance(value, dict | list):
+                values += len(value)
+                if values > _MAX_VALUES:
+                    raise invalid(f"the JSON schema is too large: it holds more than {_MAX_VALUES} values")
+                below += [*value, *value.values()] if isinstance(value, dict) else value
+        if chars > _MAX_CHARS:
+            raise invalid(f"the JSON schema is too large: it holds more than {_MAX_CHARS} characters of text")
+        if not (level := below):
+            return
+    raise invalid(f"the JSON schema is nested more than {_MAX_DEPTH} levels deep; use $defs and $ref")
+
+
+class _Keywords:
+    """A walk over a schema. `enforced` is its copy without annotations."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self._places: set[str] = set()
+        self._refs: list[object] = []
+        self.enforced: dict[str, Any] = self._schema({key: v for key, v in schema.items() if key != "$id"}, "#")
+        if len(self._refs) > _MAX_REFS:
+            raise invalid(f"the JSON schema is too large: it has more than {_MAX_REFS} uses of $ref")
+        for ref in self._refs:
+            if not isinstance(ref, str) or not ref.startswith("#") or unquote(ref) not in self._places:
+                raise _unenforceable(f"$ref {quoted(ref)} must point into this schema, like '#/$defs/name'")
+
+    def _schema(self, schema: object, place: str) -> Any:
+        self._places.add(place)
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            raise _unenforceable(f"{quoted(place)} must be an object, true or false")
+        return {key: self._value(key, value, place) for key, value in schema.items() if _constrains(key, value)}
+
+    def _value(self, keyword: str, value: Any, place: str) -> Any:
+        here = f"{place}/{keyword}"
+        if keyword in _SCHEMA_MAPS:
+            if not isinstance(value, dict):
+                raise _unenforceable(f"{quoted(here)} must be an object")
+            return {name: self._schema(item, f"{here}/{_escaped(name)}") for name, item in value.items()}
+        if keyword in _SCHEMAS and isinstance(value, list):
+            return [self._schema(item, f"{here}/{index}") for index, item in enumerate(value)]
+        if keyword in _SCHEMAS:
+            return self._schema(value, here)
+        if keyword == "$ref":
+            self._refs.append(value)
+            return value
+        if keyword not in _PLAIN:
+            raise _unenforceable(f"the keyword {quoted(keyword)} at {quoted(place)} is not supported; remove it")
+        return _exact(keyword, value, here)
+
+
+def _constrains(keyword: str, value: object) -> bool:
+    is_extension = keyword.startswith("x-") and keyword != "x-guidance"
+    return not (keyword in _ANNOTATIONS or is_extension or (keyword, value) in _ALWAYS_TRUE)
+
+
+def _escaped(name: str) -> str:
+    return name.replace("~", "~0").replace("/", "~1")
+
+
+def _exact(keyword: str, value: Any, place: str) -> Any:
+    """A far bound, such as the largest int64, is drawn in, which keeps every answer valid."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _exact("const", item, place)
+    elif isinstance(value, int | float) and abs(value) > _MAX_EXACT:
+        if keyword not in (_UPPER_BOUNDS if value > 0 else _LOWER_BOUNDS):
+            raise _unenforceable(f"{quoted(place)} holds a number beyond 2^53")
+        return _MAX_EXACT if value > 0 else -_MAX_EXACT
+    return value
