@@ -1,4 +1,4 @@
-"""A model's files: where they are, and what is in them. Imports no torch."""
+"""The files of a model or an adapter: where they are, and what is in them. Imports no torch."""
 
 import contextlib
 import hashlib
@@ -10,21 +10,39 @@ from pathlib import Path
 from kvtier.datadir import write_whole
 from kvtier.errors import SetupError, quoted
 
-_HUB_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_MODEL_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 def find_model(model: str) -> Path:
     """The folder of a model, downloaded if `model` is a hub name."""
-    folder = Path(model).expanduser() if model.startswith("~/") else Path(model)
+    return _checked(_find(model, f"--model {quoted(model)}", _MODEL_FILES))
+
+
+def find_adapter(name: str, source: str) -> Path:
+    """The folder of an adapter, downloaded if `source` is a hub name."""
+    folder = _find(source, f"--adapters {quoted(f'{name}={source}')}", [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    for file, hint in (
+        (ADAPTER_CONFIG, "it must be in PEFT's format"),
+        (ADAPTER_WEIGHTS, "pickled weights are never loaded"),
+    ):
+        if not (folder / file).is_file():
+            raise SetupError(f"the adapter {quoted(name)} in {folder} has no {file}; {hint}")
+    return folder
+
+
+def _find(source: str, setting: str, hub_files: list[str]) -> Path:
+    folder = Path(source).expanduser() if source.startswith("~/") else Path(source)
     with contextlib.suppress(OSError):
         if folder.is_dir():
-            return _checked(folder.absolute())
-    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise SetupError(f"--model {quoted(model)} is not a folder")
-    return _checked(_download(model))
+            return folder.absolute()
+    if source.startswith(("/", ".", "~")) or source.count("/") > 1:
+        raise SetupError(f"{setting} is not a folder")
+    return _download(source, setting, hub_files)
 
 
-def _download(model: str) -> Path:
+def _download(name: str, setting: str, files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -32,13 +50,13 @@ def _download(model: str) -> Path:
         disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client lets the errors of its HTTP library through
         with contextlib.suppress(Exception):
-            return Path(snapshot_download(model, allow_patterns=_HUB_FILES, local_files_only=True))
+            return Path(snapshot_download(name, allow_patterns=files, local_files_only=True))
         reason = str(error).strip().partition("\n")[0][:200]
         raise SetupError(
-            f"--model {quoted(model)} is not a folder, and the model hub did not supply it ({reason}); "
+            f"{setting} is not a folder, and the model hub did not supply it ({reason}); "
             "check the name, the network and HF_TOKEN"
         ) from None
 

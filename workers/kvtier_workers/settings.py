@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, PlainValidator, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, field_validator
 
 from kvtier.errors import quoted
 from kvtier.settings import Port, ServerSettings
@@ -25,6 +25,32 @@ def _device_size(value: object) -> Size | None:
     return size
 
 
+def _adapters(value: object) -> dict[str, str]:
+    if isinstance(value, str):
+        pairs = [item.strip().partition("=")[::2] for item in value.split(",")] if value else []
+    elif isinstance(value, dict):
+        pairs = list(value.items())
+    else:
+        raise ValueError("give NAME=FOLDER,NAME=FOLDER, or a mapping of names to folders")
+    adapters: dict[str, str] = {}
+    for name, folder in pairs:
+        if not isinstance(folder, str) or not folder:
+            raise ValueError(f"the adapter {quoted(name)} has no folder; write NAME=FOLDER")
+        if not re.fullmatch(r"[A-Za-z0-9_.:/@+-]{1,200}", str(name)):
+            raise ValueError(f"the adapter name {quoted(name)} must be 1 to 200 letters, digits or any of _.:/@+-")
+        if "," in folder:  # it could not be passed on as a flag
+            raise ValueError(f"the adapter folder {quoted(folder)} has a comma; rename it or link to it")
+        if name in adapters:
+            raise ValueError(f"the adapter name {quoted(name)} appears twice")
+        adapters[name] = folder
+    return adapters
+
+
+def _adapters_flag(adapters: dict[str, str]) -> str:
+    return ",".join(f"{name}={folder}" for name, folder in adapters.items())
+
+
+Adapters = Annotated[dict[str, str], PlainValidator(_adapters), PlainSerializer(_adapters_flag)]
 Budget = Annotated[Size, PlainValidator(_size), PlainSerializer(str)]
 DeviceBudget = Annotated[Size | None, PlainValidator(_device_size), PlainSerializer(lambda size: str(size or "auto"))]
 Dtype = Annotated[
@@ -37,6 +63,9 @@ class EngineSettings(BaseModel):
 
     model: str = Field(DEFAULT_MODEL, min_length=1, description="A Hugging Face model name, or a folder.")
     served_model_name: str | None = Field(None, description="The name that clients ask for. Default: --model.")
+    adapters: Adapters = Field(
+        {}, description="LoRA adapters that clients ask for by name: NAME=FOLDER,NAME=FOLDER. A hub name works too."
+    )
     dtype: Dtype = Field("auto", description="float32, float16 or bfloat16. auto is float32 on CPU, bfloat16 on CUDA.")
     device: str = Field("auto", description="cpu, cuda or cuda:N. auto takes CUDA where there is one.")
     block_size: int = Field(32, ge=1, le=4096, description="Tokens in a block.")
@@ -58,6 +87,13 @@ class EngineSettings(BaseModel):
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
             raise ValueError(f"{quoted(device)} is not auto, cpu, cuda or cuda:N")
         return device
+
+    @field_validator("adapters")
+    @classmethod
+    def _distinct_names(cls, adapters: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+        if (base := info.data.get("served_model_name") or info.data.get("model")) in adapters:
+            raise ValueError(f"{quoted(base)} is the base model's name; give the adapter another")
+        return adapters
 
 
 class WorkerSettings(ServerSettings, EngineSettings):

@@ -1,4 +1,4 @@
-"""Loading a checkpoint: weights, fingerprint, and the tokenizer that routers get from us."""
+"""Loading a checkpoint: weights, adapters, fingerprint, and the tokenizer that routers get from us."""
 
 import contextlib
 import json
@@ -15,6 +15,7 @@ from kvtier_workers import checkpoint
 from kvtier_workers.attention.batch import KvLayout, dtype_name
 from kvtier_workers.attention.plugin import ATTENTION_NAME
 from kvtier_workers.engine import architectures
+from kvtier_workers.engine.adapters import Adapter, load_adapter
 from kvtier_workers.engine.cpu_weights import prepare_for_cpu
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -23,6 +24,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 @dataclass(frozen=True)
 class Model:
     network: Any
+    adapters: dict[str, Adapter]  # by name
     fingerprint: bytes
     layout: KvLayout
     heads: int
@@ -35,7 +37,14 @@ class Model:
     special_tokens: dict[str, str]
 
 
-def load_model(folder: Path, dtype: torch.dtype, device: torch.device, block_size: int, digest_memo: Path) -> Model:
+def load_model(
+    folder: Path,
+    dtype: torch.dtype,
+    device: torch.device,
+    block_size: int,
+    digest_memo: Path,
+    adapter_folders: dict[str, Path] | None = None,
+) -> Model:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with _reading("config", folder):
@@ -49,6 +58,7 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device, block_siz
         digests = checkpoint.weight_digests(files, digest_memo)
         network = _load_network(folder, config, dtype)
         linear_weights = network.num_parameters(exclude_embeddings=True)
+        adapters = {name: load_adapter(name, path, network, device) for name, path in (adapter_folders or {}).items()}
         if device.type == "cpu":
             prepare_for_cpu(network)
         else:
@@ -60,6 +70,7 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device, block_siz
     template = tokenizer.chat_template
     return Model(
         network=network,
+        adapters=adapters,
         fingerprint=architectures.fingerprint(digests, options, dtype_name(dtype)),
         layout=KvLayout(config.num_hidden_layers, kv_heads, block_size, head_dim, dtype),
         heads=heads,

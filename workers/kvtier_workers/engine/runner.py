@@ -4,6 +4,9 @@ import torch
 
 from kvtier_workers.attention.batch import Backend, Span
 from kvtier_workers.attention.plugin import PagedStep
+from kvtier_workers.engine.adapters import Adapter
+from kvtier_workers.engine.grammar_masks import GrammarMasks
+from kvtier_workers.engine.lora import AdapterHooks
 from kvtier_workers.engine.model import Model
 from kvtier_workers.engine.sampler import sample
 from kvtier_workers.engine.sequence import Work
@@ -15,6 +18,9 @@ class ModelRunner:
         self._model = model
         self._pool = pool
         self._backend = backend
+        self._adapters = {adapter.digest: adapter for adapter in model.adapters.values()}
+        self._hooks = AdapterHooks(model.network, pool.device)
+        self._masks = GrammarMasks(model.tokenizer_json, model.vocab_size, model.eos_token_ids)
 
     @torch.inference_mode()
     def run(self, batch: list[Work]) -> list[Drawn | NoToken]:
@@ -26,16 +32,35 @@ class ModelRunner:
             if work.samples:
                 rows.append(len(token_ids) - 1)
         spans = [Span(work.start, work.end, work.sequence.table.slots) for work in batch]
-        logits = self.logits(token_ids, spans, rows)
+        logits = self.logits(token_ids, spans, rows, [work.sequence.adapter_digest for work in batch])
         if rows:
-            return sample(logits, [(work.sequence.sampling, work.end) for work in batch if work.samples])
+            return self._sample(logits, [work for work in batch if work.samples])
         if self._pool.is_cuda:
             torch.cuda.current_stream().synchronize()
         return []
 
     @torch.inference_mode()
-    def logits(self, token_ids: list[int], spans: list[Span], rows: list[int]) -> torch.Tensor:
-        """The logits that follow the given rows of the batch."""
+    def logits(
+        self, token_ids: list[int], spans: list[Span], rows: list[int], adapter_digests: list[bytes] | None = None
+    ) -> torch.Tensor:
+        """The logits that follow the given rows of the batch. Each span has an adapter's digest, empty for the base."""
+        if not adapter_digests or not any(adapter_digests):
+            return self._forward(token_ids, spans, rows)
+        adapters: list[Adapter | None] = []
+        for span, digest in zip(spans, adapter_digests, strict=True):
+            # The service admits only digests that we announced. Falling back to the base would poison their keys.
+            adapters += [self._adapters[digest] if digest else None] * (span.end - span.start)
+        with self._hooks.applied(adapters, rows):
+            return self._forward(token_ids, spans, rows)
+
+    def _sample(self, logits: torch.Tensor, batch: list[Work]) -> list[Drawn | NoToken]:
+        masks = {row: self._masks.allowed(work.sequence) for row, work in enumerate(batch) if work.sequence.grammar}
+        refused = {row: mask for row, mask in masks.items() if isinstance(mask, NoToken)}
+        allowed = {row: mask for row, mask in masks.items() if not isinstance(mask, NoToken)}
+        drawn = sample(logits, [(work.sequence.sampling, work.end) for work in batch], allowed)
+        return [refused.get(row, token) for row, token in enumerate(drawn)]
+
+    def _forward(self, token_ids: list[int], spans: list[Span], rows: list[int]) -> torch.Tensor:
         network = self._model.network
         step = PagedStep(self._pool, spans, self._model.heads, self._backend)
         hidden = network.base_model(

@@ -13,14 +13,23 @@ _FIRST_CANDIDATES = 256
 _NOT_FINITE = NoToken("the model's logits are not finite; its dtype may be too narrow")
 
 
-def sample(logits: torch.Tensor, requests: list[tuple[Sampling, int]]) -> list[Drawn | NoToken]:
-    """A token for each row of logits and its (sampling, position)."""
-    logits = logits.float()
-    peaks, tokens = logits.max(dim=-1)
+def sample(
+    logits: torch.Tensor, requests: list[tuple[Sampling, int]], allowed: dict[int, torch.Tensor] | None = None
+) -> list[Drawn | NoToken]:
+    """A token for each row of logits and its (sampling, position).
+
+    `allowed` flags, for some rows, the tokens that may be drawn. Log-probabilities take no account of it.
+    """
+    logits = scores = logits.float()
+    if allowed:
+        scores = logits.clone()
+        for row, flags in allowed.items():
+            scores[row] += torch.where(flags.to(logits.device), 0.0, -torch.inf)  # adding keeps a NaN in sight
+    peaks, tokens = scores.max(dim=-1)
     finite = peaks.isfinite().tolist()
     for row, (sampling, position) in enumerate(requests):
         if finite[row] and sampling.temperature >= _GREEDY_BELOW:
-            tokens[row] = _draw(logits[row] - peaks[row], sampling, _uniform(sampling.seed, position))
+            tokens[row] = _draw(scores[row] - peaks[row], sampling, _uniform(sampling.seed, position))
     return [
         _describe(logits[row], token, requests[row][0].logprobs) if finite[row] else _NOT_FINITE
         for row, token in enumerate(tokens.tolist())

@@ -10,6 +10,7 @@ from kvtier.costs import Meters
 from kvtier_workers import messages as m
 from kvtier_workers.attention.batch import Span, dtype_name
 from kvtier_workers.attention.choice import choose_backend
+from kvtier_workers.checkpoint import find_adapter
 from kvtier_workers.engine import cpu_memory, hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
 from kvtier_workers.engine.core import Engine
@@ -32,8 +33,9 @@ class EngineSetup:
         self._device = device = hardware.choose_device(settings.device, settings.local_index)
         dtype = hardware.choose_dtype(settings.dtype, device)
         memo = settings.data_dir / "weight-digests.json"
+        adapters = {name: find_adapter(name, source) for name, source in settings.adapters.items()}
         cpu_memory.bound_kernel_caches()
-        self._model = load_model(model_folder, dtype, device, settings.block_size, memo)
+        self._model = load_model(model_folder, dtype, device, settings.block_size, memo, adapters)
         cpu_memory.keep_scratch_memory()
         self._backend = choose_backend(self._model.layout, self._model.heads, device)
         batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[device.type]
@@ -60,6 +62,7 @@ class EngineSetup:
             tokenizer_json=model.tokenizer_json,
             chat_template=model.chat_template,
             special_tokens=model.special_tokens,
+            adapters={name: adapter.digest for name, adapter in model.adapters.items()},
         )
 
     def attach(self, host_fd: int, host_slots: int) -> Engine:
@@ -88,7 +91,9 @@ class EngineSetup:
         length = min(tokens, self._model.context_tokens)
         spans = [Span(0, length, [0] * math.ceil(length / layout.block_size))] * math.ceil(tokens / length)
         runner = ModelRunner(self._model, scratch, self._backend)
-        runner.logits([0] * length * len(spans), spans, list(range(self._limits.max_running))).float()
+        rows = list(range(self._limits.max_running))
+        for digest in (b"", *(adapter.digest for adapter in self._model.adapters.values())):
+            runner.logits([0] * length * len(spans), spans, rows, [digest] * len(spans)).float()
         return torch.cuda.max_memory_reserved(self._device) - before
 
     def _warm_up(self) -> None:
