@@ -54,3 +54,12 @@ def test_logprobs_are_the_models_own():
 def test_a_row_that_is_not_finite_gets_no_token_and_spoils_no_other():
     logits = torch.stack([LOGITS, LOGITS * torch.tensor([1, 1, torch.nan, 1])])
     assert [getattr(drawn, "token_id", None) for drawn in sample(logits, [(Sampling(1), 0)] * 2)] == [1, None]
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 1}, {"temperature": 1, "top_p": 0.1}])
+def test_a_mask_limits_the_draw_of_its_row_and_leaves_logprobs_alone(options):
+    requests = [(Sampling(1, logprobs=1, **options), 0)] * 2
+    masked, free = sample(LOGITS.repeat(2, 1), requests, {0: torch.tensor([True, False, True, False])})
+    assert (masked.token_id, free.token_id) == (2, 1)
+    assert masked.logprob == pytest.approx(float(LOGITS[2]), abs=1e-6)
+    assert masked.top == free.top
