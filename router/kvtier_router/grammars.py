@@ -5,6 +5,7 @@ holds only keywords which it enforces, and any other that could constrain an ans
 """
 
 import json
+from collections import Counter
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,7 +17,9 @@ from kvtier_router.refusal import Refusal, invalid
 _MAX_CHARS = 256 * 1024
 _MAX_VALUES = 20_000
 _MAX_DEPTH = 64  # of the schema's JSON; a nested object takes two levels
-_MAX_REFS = 500  # the compiler recurses through them, on the native stack
+_MAX_REF_LEVELS = 600  # the compiler recurses through references on the native stack, and overflowing it is fatal
+# In the whole schema. llguidance's own limits miss the cost of these, which grows faster than their number.
+_MAX_ENTRIES = {"properties": 2000, "required": 2000, "patternProperties": 32, "allOf": 256, "pattern": 256}
 _MAX_EXACT = 2**53  # the compiler holds numbers as doubles
 
 # One line, with at most one space after a comma or a colon: a weak model has no whitespace to loop on.
@@ -81,12 +84,16 @@ class _Keywords:
 
     def __init__(self, schema: dict[str, Any]) -> None:
         self._places: set[str] = set()
-        self._refs: list[object] = []
+        self._ref_levels: dict[str, int] = {}  # for each target, the level of the deepest $ref to it
+        self._entries: Counter[str] = Counter()
         self.enforced: dict[str, Any] = self._schema({key: v for key, v in schema.items() if key != "$id"}, "#")
-        if len(self._refs) > _MAX_REFS:
-            raise invalid(f"the JSON schema is too large: it has more than {_MAX_REFS} uses of $ref")
-        for ref in self._refs:
-            if not isinstance(ref, str) or not ref.startswith("#") or unquote(ref) not in self._places:
+        for keyword, limit in _MAX_ENTRIES.items():
+            if self._entries[keyword] > limit:
+                raise invalid(f"the JSON schema is too large: it has more than {limit} entries under `{keyword}`")
+        if sum(self._ref_levels.values()) > _MAX_REF_LEVELS:  # a chain of references passes each target once at most
+            raise invalid(f"the JSON schema is too large: its $refs could nest more than {_MAX_REF_LEVELS} levels deep")
+        for ref in self._ref_levels:
+            if not ref.startswith("#") or unquote(ref) not in self._places:
                 raise _unenforceable(f"$ref {quoted(ref)} must point into this schema, like '#/$defs/name'")
 
     def _schema(self, schema: object, place: str) -> Any:
@@ -99,6 +106,7 @@ class _Keywords:
 
     def _value(self, keyword: str, value: Any, place: str) -> Any:
         here = f"{place}/{keyword}"
+        self._entries[keyword] += len(value) if isinstance(value, dict | list) else 1
         if keyword in _SCHEMA_MAPS:
             if not isinstance(value, dict):
                 raise _unenforceable(f"{quoted(here)} must be an object")
@@ -108,7 +116,9 @@ class _Keywords:
         if keyword in _SCHEMAS:
             return self._schema(value, here)
         if keyword == "$ref":
-            self._refs.append(value)
+            if not isinstance(value, str):
+                raise _unenforceable(f"{quoted(here)} must be a string")
+            self._ref_levels[value] = max(self._ref_levels.get(value, 0), here.count("/"))
             return value
         if keyword not in _PLAIN:
             raise _unenforceable(f"the keyword {quoted(keyword)} at {quoted(place)} is not supported; remove it")

@@ -17,12 +17,12 @@ def accepts(schema, text):
     return matcher.consume_tokens(TOKENIZER.encode(text).ids) and matcher.is_accepting()
 
 
-def nested(depth):
-    return functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(depth), {})
+def nested(depth, innermost=True):
+    return functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(depth), innermost)
 
 
-def chain(length):
-    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+def chain(length, depth=0):
+    links = {f"d{i}": nested(depth, {"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
 
 
@@ -39,6 +39,7 @@ def chain(length):
         ({"type": "array", "uniqueItems": False, "maxItems": 2}, "[1,1]", "[1,1,1]"),
         ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "null", "1"),
         ({"type": "number", "multipleOf": 3}, "9", "10"),
+        (chain(9, depth=58), "[[]]", "[1]"),
         ({"type": "object", "minProperties": 1}, '{"a":1}', "{}"),
     ],
 )
@@ -68,7 +69,12 @@ def test_a_grammar_accepts_what_fits_and_nothing_else(schema, good, bad):
         ({"const": "\ud800"}, "cannot be enforced"),
         ({"enum": list(range(30_000))}, "too large"),
         ({"const": "a" * 300_000}, "too large"),
-        (chain(1000), "too large"),
+        (chain(1000), "could nest"),
+        (chain(160, depth=58), "could nest"),
+        ({"required": [f"p{i}" for i in range(2001)]}, "2000 entries under `required`"),
+        ({"patternProperties": {f"^p{i}$": True for i in range(33)}}, "32 entries"),
+        ({"$ref": 1}, "must be a string"),
+        ({"allOf": [{"pattern": f"a{i}"} for i in range(257)]}, "256 entries"),
         (nested(5000), "levels deep"),
     ],
 )
