@@ -20,6 +20,7 @@ _MAX_DEPTH = 64  # of the schema's JSON; a nested object takes two levels
 _MAX_REF_LEVELS = 600  # the compiler recurses through references on the native stack, and overflowing it is fatal
 # In the whole schema. llguidance's own limits miss the cost of these, which grows faster than their number.
 _MAX_ENTRIES = {"properties": 2000, "required": 2000, "patternProperties": 32, "allOf": 256, "pattern": 256}
+_MAX_JOINED_PATTERNS = 12  # on one string; the compiler's time is exponential in them
 _MAX_EXACT = 2**53  # the compiler holds numbers as doubles
 
 # One line, with at most one space after a comma or a colon: a weak model has no whitespace to loop on.
@@ -86,10 +87,16 @@ class _Keywords:
         self._places: set[str] = set()
         self._ref_levels: dict[str, int] = {}  # for each target, the level of the deepest $ref to it
         self._entries: Counter[str] = Counter()
+        self._joins = 0  # times that two schemas apply to one value
         self.enforced: dict[str, Any] = self._schema({key: v for key, v in schema.items() if key != "$id"}, "#")
         for keyword, limit in _MAX_ENTRIES.items():
             if self._entries[keyword] > limit:
                 raise invalid(f"the JSON schema is too large: it has more than {limit} entries under `{keyword}`")
+        if min(self._entries["pattern"], self._joins + 1) > _MAX_JOINED_PATTERNS:
+            raise _unenforceable(
+                f"more than {_MAX_JOINED_PATTERNS} patterns could apply to one string; "
+                "use fewer of `pattern`, or fewer of `allOf` and of keywords beside `$ref`, `anyOf` or `oneOf`"
+            )
         if sum(self._ref_levels.values()) > _MAX_REF_LEVELS:  # a chain of references passes each target once at most
             raise invalid(f"the JSON schema is too large: its $refs could nest more than {_MAX_REF_LEVELS} levels deep")
         for ref in self._ref_levels:
@@ -102,7 +109,9 @@ class _Keywords:
             return schema
         if not isinstance(schema, dict):
             raise _unenforceable(f"{quoted(place)} must be an object, true or false")
-        return {key: self._value(key, value, place) for key, value in schema.items() if _constrains(key, value)}
+        kept = {key: self._value(key, value, place) for key, value in schema.items() if _constrains(key, value)}
+        self._joins += max(_parts(kept) - 1, 0)
+        return kept
 
     def _value(self, keyword: str, value: Any, place: str) -> Any:
         here = f"{place}/{keyword}"
@@ -128,6 +137,13 @@ class _Keywords:
 def _constrains(keyword: str, value: object) -> bool:
     is_extension = keyword.startswith("x-") and keyword != "x-guidance"
     return not (keyword in _ANNOTATIONS or is_extension or (keyword, value) in _ALWAYS_TRUE)
+
+
+def _parts(schema: dict[str, Any]) -> int:
+    """How many schemas a value must satisfy at once here."""
+    branches = schema.keys() & {"$ref", "anyOf", "oneOf"}
+    own = schema.keys() - branches - {"allOf", "$defs", "definitions"}
+    return len(branches) + bool(own) + (len(schema["allOf"]) if isinstance(schema.get("allOf"), list) else 0)
 
 
 def _escaped(name: str) -> str:
