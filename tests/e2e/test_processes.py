@@ -44,6 +44,16 @@ def test_up_stops_everything_on_any_signal_and_keeps_the_disk_tier(tiny_model, t
             assert "Traceback" not in running.log.read_text()
 
 
+def test_a_signal_ends_a_download_that_hangs(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.getsockname()[1]}")
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        hub.settimeout(60)
+        with up("acme/model", tmp_path) as running, hub.accept()[0]:
+            running.process.terminate()
+            assert running.process.wait(30) == -signal.SIGTERM
+
+
 def test_up_replaces_a_worker_whose_engine_dies(long_model, tmp_path):
     with server(
         tmp_path / "log", "up", "--model", long_model, "--data-dir", tmp_path, "--grpc-port=0", "--http-port=0"

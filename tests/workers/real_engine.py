@@ -39,7 +39,7 @@ class RealEngine:
 
     def settle(self):
         """Run every request to its end: a finish reason or a NoToken, in `ends`."""
-        while batch := self.engine.plan(0.0):
+        while batch := self.engine.plan(0.0, 0.0):
             self.engine.complete(batch, self.setup.runner.run(batch), 0.0, 0.001)
             for message in self.engine.take_messages():
                 if isinstance(message, m.Token):

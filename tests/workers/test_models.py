@@ -70,6 +70,7 @@ def test_logits_match_transformers_in_chunks_and_in_a_flat_batch(name, tmp_path)
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE scaling is 'dynamic'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"is_causal": False}, "is_causal"),
+        ({"sliding_window": 16}, "sliding_window"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
         ({"hidden_size": "wide"}, "cannot load the model's config"),
     ],

@@ -4,7 +4,10 @@ import contextlib
 import hashlib
 import json
 import logging
+import signal
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from kvtier.datadir import write_whole
@@ -39,7 +42,21 @@ def _find(source: str, setting: str, hub_files: list[str]) -> Path:
             return folder.absolute()
     if source.startswith(("/", ".", "~")) or source.count("/") > 1:
         raise SetupError(f"{setting} is not a folder")
-    return _download(source, setting, hub_files)
+    with _ended_by_signals():
+        return _download(source, setting, hub_files)
+
+
+@contextlib.contextmanager
+def _ended_by_signals() -> Iterator[None]:
+    """Unwinding would wait for the file in progress, which can take minutes. Nothing has been started yet."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _download(name: str, setting: str, files: list[str]) -> Path:

@@ -80,6 +80,7 @@ class EngineSettings(BaseModel):
     max_batch_tokens: int | None = Field(
         None, ge=1, description="Tokens in one step of the engine. Default: 512 on CPU, 8192 on CUDA."
     )
+    engine_timeout_s: float = Field(600, gt=0, description="Stop a worker whose engine finishes no step for so long.")
 
     @field_validator("device")
     @classmethod

@@ -111,6 +111,7 @@ def _load_network(folder: Path, config: Any, dtype: torch.dtype) -> Any:
         dtype=dtype,
         attn_implementation=ATTENTION_NAME,
         use_safetensors=True,
+        use_kernels=False,  # else it may fetch code from the hub
         output_loading_info=True,
     )
     network, report = loaded
