@@ -1,10 +1,87 @@
-"""The router's HTTP application."""
+"""The router's HTTP application: key → body → one API's reader → the pipeline → that API's answer."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import logging
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
+from kvtier_router.frontends.chat_completions import read_chat_completion
+from kvtier_router.frontends.completions import read_completion
+from kvtier_router.frontends.exchange import Exchange, Reader
+from kvtier_router.frontends.http_body import read_body
+from kvtier_router.frontends.http_delivery import json_response, send_stream, send_whole
+from kvtier_router.frontends.http_errors import errors_in_api_shape
+from kvtier_router.frontends.json_input import parse_object
+from kvtier_router.frontends.messages import read_message
+from kvtier_router.frontends.model_list import describe_model, describe_models
+from kvtier_router.grammars import json_grammar
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.tenants import Tenants
+from kvtier_router.tenants import Tenant, Tenants
+
+_READERS: dict[str, Reader] = {
+    "/v1/completions": read_completion,
+    "/v1/chat/completions": read_chat_completion,
+    "/v1/messages": read_message,
+}
+_INLINE_BYTES = 1 << 20  # a larger body could hold up the event loop, so a thread reads it
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs broken HTTP with a traceback that quotes the client's bytes, which may be a prompt or a key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+log = logging.getLogger(__name__)
+log.addFilter(_is_our_fault)
 
 
 def http_app(tenants: Tenants, pipeline: Pipeline, max_body_bytes: int) -> web.Application:
-    return web.Application(client_max_size=max_body_bytes)
+    """Run it with `handler_cancellation=True`, so that a client's leaving ends its request at once."""
+    api = _HttpApi(tenants, pipeline, max_body_bytes)
+    app = web.Application(middlewares=[errors_in_api_shape], handler_args={"auto_decompress": False, "logger": log})
+    app.add_routes(web.post(path, functools.partial(api.generate, reader)) for path, reader in _READERS.items())
+    app.add_routes([web.get("/v1/models", api.models), web.get("/v1/models/{name:.+}", api.model)])
+    return app
+
+
+class _HttpApi:
+    def __init__(self, tenants: Tenants, pipeline: Pipeline, max_body_bytes: int) -> None:
+        self._tenants = tenants
+        self._pipeline = pipeline
+        self._max_body_bytes = max_body_bytes
+
+    async def generate(self, reader: Reader, http: web.Request) -> web.StreamResponse:
+        tenant = self._authenticate(http)
+        exchange = await self._read(reader, http)
+        request = exchange.request
+        if exchange.schema is not None:
+            request = dataclasses.replace(request, grammar=await asyncio.to_thread(json_grammar, exchange.schema))
+        send = send_stream if exchange.streamed else send_whole
+        async with contextlib.aclosing(self._pipeline.generate(tenant, request)) as deltas:
+            return await send(http, exchange.answer, deltas, self._pipeline.stall_s)
+
+    async def models(self, http: web.Request) -> web.Response:
+        self._authenticate(http)
+        return json_response(describe_models(self._pipeline.models()))
+
+    async def model(self, http: web.Request) -> web.Response:
+        self._authenticate(http)
+        return json_response(describe_model(http.match_info["name"], self._pipeline.models()))
+
+    async def _read(self, reader: Reader, http: web.Request) -> Exchange:
+        body = await read_body(http, self._max_body_bytes, self._pipeline.stall_s)
+
+        def read() -> Exchange:
+            return reader(parse_object(body), self._pipeline)
+
+        return read() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(read)
+
+    def _authenticate(self, http: web.Request) -> Tenant:
+        scheme, _, credential = http.headers.get("authorization", "").partition(" ")
+        key = http.headers.get("x-api-key") or (credential.strip() if scheme.lower() == "bearer" else "")
+        # aiohttp hands over bytes that are not UTF-8 as lone surrogates, which cannot be hashed.
+        return self._tenants.authenticate(key.encode(errors="backslashreplace").decode())

@@ -1,0 +1,84 @@
+"""OpenAI's `/v1/chat/completions`."""
+
+import json
+import secrets
+
+from kvtier_router.frontends.chat_request import ChatParameters
+from kvtier_router.frontends.exchange import Exchange, Json
+from kvtier_router.frontends.openai_answer import Envelope, Scored, finish_reason, positions
+from kvtier_router.frontends.tool_calls import CallParser, ToolCall
+from kvtier_router.frontends.tool_choice import plan_output
+from kvtier_router.pipeline import Pipeline
+from kvtier_router.request import Delta
+from kvtier_router.tokenizing import ModelTokenizer
+
+
+def read_chat_completion(body: Json, pipeline: Pipeline) -> Exchange:
+    given = ChatParameters.of(body)
+    tools = given.offered_tools()
+    request = given.chat_request(tools)
+    plan = plan_output(tools, given.choice(), given.schema(), pipeline, given.model)
+    kind = "chat.completion.chunk" if given.stream else "chat.completion"
+    envelope = Envelope("chatcmpl-", kind, given.model_name(pipeline), include_usage=given.include_usage)
+    tokenizer = pipeline.tokenizer(given.model) if given.logprobs else None
+    return Exchange(request, _ChatCompletion(envelope, plan.parser, tokenizer), given.stream, plan.schema)
+
+
+class _ChatCompletion:
+    """With a tokenizer, it reports log-probabilities."""
+
+    def __init__(self, envelope: Envelope, parser: CallParser, tokenizer: ModelTokenizer | None) -> None:
+        self._envelope = envelope
+        self._parser = parser
+        self._tokenizer = tokenizer
+        self._tokens = 0
+        self._calls = 0
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        message = self._parse("".join(delta.text for delta in deltas), last=True)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        message = {"role": "assistant", "content": None if self._calls else "", "refusal": None} | message
+        return self._envelope.whole({"message": message} | self._choice(deltas), deltas[-1], len(deltas))
+
+    def events(self, delta: Delta) -> bytes:
+        self._tokens += 1
+        change = self._parse(delta.text, last=bool(delta.finish_reason))
+        if self._tokens == 1:
+            change = {"role": "assistant", "content": ""} | change
+        if not (change or delta.finish_reason or self._tokenizer):
+            return b""
+        return self._envelope.events({"delta": change} | self._choice([delta]), delta, self._tokens)
+
+    def _parse(self, text: str, *, last: bool) -> Json:
+        fields: Json = {}
+        for piece in self._parser.add(text, last=last):
+            if isinstance(piece, ToolCall):
+                function = {"name": piece.name, "arguments": json.dumps(piece.arguments, ensure_ascii=False)}
+                call = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+                fields.setdefault("tool_calls", []).append({"index": self._calls, **call})
+                self._calls += 1
+            else:
+                fields["content"] = fields.get("content", "") + piece
+        return fields
+
+    def _choice(self, deltas: list[Delta]) -> Json:
+        reason = finish_reason(deltas[-1])
+        if reason == "stop" and self._calls:
+            reason = "tool_calls"
+        return {"index": 0, "logprobs": self._logprobs(deltas), "finish_reason": reason}
+
+    def _logprobs(self, deltas: list[Delta]) -> Json | None:
+        if not self._tokenizer:
+            return None
+        content = [
+            _token(position.chosen) | {"top_logprobs": list(map(_token, position.top))}
+            for position in positions(deltas, self._tokenizer)
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _token(scored: Scored) -> Json:
+    """The bytes of a token that is only part of a character are not known here."""
+    utf8 = None if "\ufffd" in scored.token else list(scored.token.encode())
+    return {"token": scored.token, "logprob": scored.logprob, "bytes": utf8}

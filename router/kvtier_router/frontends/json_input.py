@@ -1,0 +1,55 @@
+"""JSON from outside, to checked values or a refusal that says where it is wrong."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvtier.errors import one_line
+from kvtier_router.refusal import invalid
+
+T = TypeVar("T")
+
+_MAX_DEPTH = 64
+_MAX_BRACKETS = 1_000_000  # each may become a Python object, made while the event loop waits
+
+
+def parse_object(text: bytes, name: str = "the body") -> dict[str, Any]:
+    """No string in the result has a lone surrogate, and every number is finite."""
+    if len(text) > _MAX_BRACKETS and text.count(b"[") + text.count(b"{") > _MAX_BRACKETS:
+        raise invalid(f"{name} has more than {_MAX_BRACKETS} opening brackets")
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except RecursionError:
+        raise invalid(f"{name} is nested too deeply") from None
+    except UnicodeError:
+        raise invalid(f"{name} is not UTF-8") from None
+    except msgspec.DecodeError as error:
+        raise invalid(f"{name} is not a valid JSON object: {_brief(error)}") from None
+
+
+def typed(value: object, kind: type[T], name: str = "the request") -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise invalid(f"{name} has a wrong or unsupported value: {_brief(error)}") from None
+
+
+def shallow(value: dict[str, Any], name: str) -> dict[str, Any]:
+    """For free-form JSON on its way to code that recurses, such as a template or the grammar compiler."""
+    level: list[Any] = [value]
+    for _ in range(_MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return value
+    raise invalid(f"{name} is nested more than {_MAX_DEPTH} levels deep")
+
+
+def _brief(error: Exception) -> str:
+    """msgspec quotes the value in full, and ends with the place."""
+    text = str(error)
+    return one_line(text if len(text) <= 300 else f"{text[:150]}...{text[-150:]}")
