@@ -1,18 +1,38 @@
-"""Text and chats to tokens, with the tokenizer and the template that a worker handed over."""
+"""Text and chats to tokens, with the tokenizer and the template that a worker handed over.
+
+    text    |------- span -------|------- span -------|---- span ----|     looked up first
+                                                      |piece|piece|pi|     for a span that is not cached
+                                                                   ^^      tokenized
+
+Every cut is safe (`text_cuts`), so a part's tokens depend on its text alone, and the text is its key in the cache.
+"""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import itertools
+import json
+import os
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
-import jinja2
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this does not import torch
+from tokenizers import Tokenizer
 
-from kvtier.errors import one_line
-from kvtier.keys import pack_tokens
+from kvtier.keys import TOKEN_BYTES, pack_tokens
+from kvtier.sizes import MIB
+from kvtier_router.chat_places import chars_before
+from kvtier_router.chat_rendering import ChatRenderer
 from kvtier_router.refusal import invalid
 from kvtier_router.request import Chat, Place
+from kvtier_router.text_cuts import Cuts, find_cuts
+from kvtier_router.token_cache import TokenCache
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"  # else one request's pieces would spread over every core
+
+CACHE_BYTES = 256 * MIB
+_SPAN_CHARS = 4096
+_PIECE_CHARS = 128
+_TURN_CHARS = 32_768  # after this much new text, a request gives up its thread and queues again
+_THREADS = ThreadPoolExecutor(min(8, max(2, os.cpu_count() or 1)), "tokenizer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,58 +41,144 @@ class Encoded:
     place_tokens: list[int]  # for each place asked about, the tokens before it
 
 
-class ModelTokenizer:
-    """Slow to make and, for long text, to call: keep both off the event loop. Threads may share one."""
+@dataclass(frozen=True, slots=True)
+class _Part:
+    start: int
+    text: str
+    packed: bytes
 
-    def __init__(self, tokenizer_json: str, chat_template: str, special_tokens: Mapping[str, str]) -> None:
-        self._tokenizer = Tokenizer.from_str(tokenizer_json)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+
+class ModelTokenizer:
+    """Slow to make: keep that off the event loop. Threads may share one."""
+
+    def __init__(
+        self,
+        tokenizer_json: str,
+        chat_template: str,
+        special_tokens: Mapping[str, str],
+        cache_bytes: int = CACHE_BYTES,
+    ) -> None:
+        self._tokenizer = tokenizer = Tokenizer.from_str(tokenizer_json)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if resize := getattr(tokenizer.model, "_resize_cache", None):
+            resize(0)  # the library's own cache of words would be shared by all owners
         self.chat_template = chat_template
-        # It only renders, so it gets an empty vocabulary rather than a second copy of the real one.
-        self._renderer: Any = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), **special_tokens)
-        self.vocab_size = max(self._tokenizer.get_vocab().values(), default=0) + 1
-        self._longest_token_chars = max(map(len, self._tokenizer.get_vocab()), default=1)
+        self._renderer = ChatRenderer(chat_template, special_tokens)
+        vocab = tokenizer.get_vocab()
+        self.vocab_size: int = max(vocab.values(), default=0) + 1
+        self._longest_token_chars = max(map(len, vocab), default=1)
+        self._cache = TokenCache(cache_bytes)
+        self._frame = _take_frame(tokenizer)
+        normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
+        self._cuts = find_cuts(json.loads(tokenizer.to_str()), normalize) if self._frame else Cuts()
 
     async def encode(self, owner: bytes, prompt: str | Chat, places: Sequence[Place], context_tokens: int) -> Encoded:
-        """`owner` names who may share cached work with whom; it is empty if nothing may be cached or reused."""
-        if isinstance(prompt, str):
-            tokens = await asyncio.to_thread(self.encode_text, prompt, context_tokens)
-        else:
-            tokens = await asyncio.to_thread(self.encode_chat, prompt, context_tokens)
-        return Encoded(pack_tokens(tokens), [len(tokens)] * len(places))
+        """`owner` names who may share cached work with whom; it is empty if nothing may be cached or reused.
 
-    def encode_text(self, text: str, context_tokens: int) -> list[int]:
-        if not text:  # else a lone start token would pass for a prompt
-            return []
-        return self._encode(text, context_tokens, add_special_tokens=True)
-
-    def encode_chat(self, chat: Chat, context_tokens: int) -> list[int]:
-        messages = chat.messages
-        if not messages:
-            raise invalid("the chat has 0 messages; it must have at least 1")
-        if not self.chat_template:
-            raise invalid("this model has no chat template; send a prompt or token ids")
-        try:
-            text = self._renderer.apply_chat_template(
-                [dict(message) for message in messages],
-                chat_template=self.chat_template,
-                tokenize=False,
-                tools=chat.tools or None,
-                add_generation_prompt=not chat.continue_last,
-                continue_final_message=chat.continue_last,
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise invalid(f"the model's chat template refuses these messages: {one_line(error)[:300]}") from None
-        return self._encode(text, context_tokens, add_special_tokens=False)
+        It takes one thread, in turns, so that short prompts pass a long one and cancelling ends the work.
+        """
+        turns = self._turns(owner, prompt, places, context_tokens)
+        loop = asyncio.get_running_loop()
+        while (encoded := await loop.run_in_executor(_THREADS, _take_turn, turns)) is None:
+            pass
+        return encoded
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
 
-    def _encode(self, text: str, context_tokens: int, *, add_special_tokens: bool) -> list[int]:
+    def _turns(
+        self, owner: bytes, prompt: str | Chat, places: Sequence[Place], context_tokens: int
+    ) -> Generator[None, None, Encoded]:
+        text = prompt if isinstance(prompt, str) else self._renderer.render(prompt)
         if len(text) > context_tokens * self._longest_token_chars:  # it would take seconds to find that out exactly
             raise invalid(
                 f"the prompt has {len(text)} characters, too many for the context length of {context_tokens} tokens"
             )
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
-        return list(encoding.ids)
+        if isinstance(prompt, str):
+            if places:
+                raise invalid("a cache breakpoint names a message or a tool, but the prompt is plain text")
+            if not text:  # else a lone start token would pass for a prompt
+                return Encoded(b"", [])
+            if not self._frame:
+                return Encoded(self._tokenize([text], add_special_tokens=True)[0], [])
+            spans = yield from self._spans(owner, text, context_tokens)
+            return Encoded(b"".join([self._frame[0], *(span.packed for span in spans), self._frame[1]]), [])
+        spans = yield from self._spans(owner, text, context_tokens)
+        place_tokens: list[int] = []
+        for place in places:
+            if len(text) > _TURN_CHARS:
+                yield
+            chars = chars_before(place, prompt, text, self._renderer.render)
+            place_tokens.append(self._tokens_before(owner, spans, chars))
+        return Encoded(b"".join([span.packed for span in spans]), place_tokens)
+
+    def _spans(self, owner: bytes, text: str, context_tokens: int) -> Generator[None, None, list[_Part]]:
+        parts = list(self._cuts.parts(text, _SPAN_CHARS))
+        spans: list[_Part] = []
+        new_chars = 0
+        for (start, span), packed in zip(parts, self._cache.get(owner, [span for _, span in parts]), strict=True):
+            if packed is None:
+                if new_chars >= _TURN_CHARS:
+                    if sum(len(done.packed) for done in spans) > context_tokens * TOKEN_BYTES:
+                        raise invalid(f"the prompt has more tokens than the context length of {context_tokens}")
+                    new_chars = 0
+                    yield
+                new_chars += len(span)
+                packed = b"".join([piece.packed for piece in self._pieces(owner, span)])
+                if start != parts[-1][0]:  # the last span will have grown by the next turn
+                    self._cache.put(owner, [(span, packed)])
+            spans.append(_Part(start, span, packed))
+        return spans
+
+    def _pieces(self, owner: bytes, span: str) -> list[_Part]:
+        parts = list(self._cuts.parts(span, _PIECE_CHARS))
+        texts = [text for _, text in parts]
+        found = self._cache.get(owner, texts)
+        missing = [text for text, packed in zip(texts, found, strict=True) if packed is None]
+        new = dict(zip(missing, self._tokenize(missing), strict=True))
+        self._cache.put(owner, new.items())
+        return [
+            _Part(start, text, new[text] if packed is None else packed)
+            for (start, text), packed in zip(parts, found, strict=True)
+        ]
+
+    def _tokenize(self, texts: list[str], *, add_special_tokens: bool = False) -> list[bytes]:
+        try:
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)  # frees the GIL
+        except (TypeError, UnicodeError):
+            raise invalid("the prompt is not valid Unicode: it has a lone surrogate") from None
+        return [pack_tokens(encoding.ids) for encoding in encodings]
+
+    def _tokens_before(self, owner: bytes, spans: list[_Part], chars: int) -> int:
+        *spans_before, span = (span for span in spans if span.start <= chars)
+        chars -= span.start
+        *pieces_before, piece = (piece for piece in self._pieces(owner, span.text) if piece.start <= chars)
+        chars -= piece.start
+        (encoding,) = self._tokenizer.encode_batch([piece.text], add_special_tokens=False)
+        offsets = encoding.offsets
+        inside = next((index for index, (_, end) in enumerate(offsets) if end > chars), len(offsets))
+        return sum(len(part.packed) for part in spans_before + pieces_before) // TOKEN_BYTES + inside
+
+
+def _take_turn(turns: Generator[None, None, Encoded]) -> Encoded | None:
+    try:
+        next(turns)
+    except StopIteration as end:
+        encoded: Encoded = end.value
+        return encoded
+    return None
+
+
+def _take_frame(tokenizer: Tokenizer) -> tuple[bytes, bytes] | None:
+    """The packed tokens that the post-processor puts before and after a text. If it does no more, it is removed."""
+    probe, processor = "a probe", tokenizer.post_processor
+    framed = tokenizer.encode(probe)
+    tokenizer.post_processor = None
+    bare = tokenizer.encode(probe).ids
+    start = len(list(itertools.takewhile(bool, framed.special_tokens_mask)))
+    end = start + len(bare)
+    if processor is None or (bare and framed.ids[start:end] == bare and all(framed.special_tokens_mask[end:])):
+        return pack_tokens(framed.ids[:start]), pack_tokens(framed.ids[end:])
+    tokenizer.post_processor = processor
+    return None
