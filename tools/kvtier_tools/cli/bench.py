@@ -94,3 +94,38 @@ def decode(
             f"One request: {result['alone_tokens_per_s']:.1f} tokens/s. "
             f"{concurrency} at once: {result['together_tokens_per_s']:.1f} tokens/s, {result['speedup']:.1f}x as many."
         )
+
+
+@bench.command()
+def router(
+    model: Annotated[str, Option(help="The model whose tokenizer and chat template are used.")] = DEFAULT_MODEL,
+    smg: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="The `smg` executable, to measure it in the same run.")
+    ] = None,
+    workers: Annotated[int, Option(min=1, max=64, help="Mock workers behind each router.")] = 2,
+    long_tokens: Annotated[int, Option(min=1000, max=500_000, help="The length of a long chat.")] = 100_000,
+    requests: Annotated[int, Option(min=1, max=2000, help="Short chats in a round; dearer cases get fewer.")] = 200,
+    rounds: Annotated[int, Option(min=1, max=100, help="Rounds of each case, after one to warm up.")] = 5,
+    as_json: _Json = False,
+) -> None:
+    """The router's CPU time for a chat request, against mock workers that answer at once."""
+    from kvtier_tools.bench.router import RouterOptions, run_router_bench
+
+    result = run_router_bench(RouterOptions(model, smg, workers, long_tokens, requests, rounds), _progress)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        _show_router(result["cases"])
+
+
+def _show_router(cases: list[dict[str, Any]]) -> None:
+    table = Table("new", box=None)
+    for name in ("body KB", "tokens", "cached", "kvtier ms", "smg ms", "ratio"):
+        table.add_column(name, justify="right")
+    for case in cases:
+        cpu_ms = case["cpu_ms"]
+        sizes = (f"{count:,}" for count in (case["body_bytes"] // 1000, case["prompt_tokens"], case["cached_tokens"]))
+        beside = (f"{cpu_ms['smg']:.2f}", f"{case['over_smg']:.2f}x") if case["over_smg"] else ("-", "-")
+        table.add_row(case["new"], *sizes, f"{cpu_ms['kvtier']:.2f}", *beside)
+    Console().print(table)
+    print("\nCPU time for each request, user and system. Unless all of a chat is new, its last 200 bytes are.")
