@@ -44,7 +44,7 @@ class _Case:
 def run_router_bench(options: RouterOptions, progress: Callable[[str], None]) -> dict[str, Any]:
     tokenizer = load_tokenizer(find_model(options.model))
     files = _tokenizer_files(tokenizer, options.model)
-    cases = _cases(options, _bytes_for(tokenizer, options.long_tokens))
+    cases = _cases(options, tokenizer)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvtier-")))
         ports = stack.enter_context(mock_workers(folder, files, options.workers))
@@ -69,28 +69,31 @@ def _tokenizer_files(tokenizer: Any, model: str) -> pb.GetTokenizerResponse:
     )
 
 
-def _bytes_for(tokenizer: Any, tokens: int) -> int:
+def _bytes_for(tokenizer: Any, shape: Shape, tokens: int) -> int:
     """The size of the content of a chat that has about so many tokens, the template's included."""
     size_bytes = 4 * tokens
     for _ in range(2):
-        messages = json.loads(next(chat_bodies("all", size_bytes)))["messages"]
+        messages = json.loads(next(chat_bodies(shape, size_bytes)))["messages"]
         size_bytes = size_bytes * tokens // len(tokenizer.apply_chat_template(messages)["input_ids"])
     return size_bytes
 
 
-def _cases(options: RouterOptions, long_bytes: int) -> list[_Case]:
+def _cases(options: RouterOptions, tokenizer: Any) -> list[_Case]:
     """The dearer a request, the fewer of them."""
 
     def share(divisor: int) -> int:
         return max(1, options.requests // divisor)
 
+    def long(new: Shape, requests: int) -> _Case:
+        return _Case("long", new, _bytes_for(tokenizer, new, options.long_tokens), requests)
+
     return [
         _Case("short", "last message", _SHORT_BYTES, share(1)),
         _Case("short", "end of message", _SHORT_BYTES, share(1)),
-        _Case("long", "last message", long_bytes, share(4)),
-        _Case("long", "end of message", long_bytes, share(4)),
+        long("last message", share(4)),
+        long("end of message", share(4)),
         _Case("short", "all", _SHORT_BYTES, share(4)),
-        _Case("long", "all", long_bytes, share(50)),
+        long("all", share(50)),
     ]
 
 
