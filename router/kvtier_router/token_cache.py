@@ -10,15 +10,23 @@ from dataclasses import dataclass, field
 
 MAX_IDLE_S = 600.0
 _SWEEP_S = 30.0
-_ENTRY_BYTES = 240  # what an entry takes besides its text and its tokens
-_OWNER_BYTES = 600
-_LOW_WATER = 0.99  # ranking the owners is not worth it for a single entry
+_ENTRY_BYTES = 320  # what an entry takes besides its text and its tokens
+_SHELF_BYTES = 600
+_LOW_WATER = 0.99  # ranking the tenants is not worth it for a single entry
 _MAX_ENTRY_SHARE = 1 / 16
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Owner:
+    """A tenant can have any number of scopes, one for each `cache_salt`, so room is shared out by tenant."""
+
+    scope: bytes  # entries are found only within it; the empty one holds nothing
+    tenant: str
 
 
 @dataclass(slots=True)
 class _Entry:
-    text: str  # the key itself: renewing by it needs neither a hash nor a comparison
+    key: tuple[bytes, str]  # scope and text; renewing by this very object spares a comparison of texts
     packed: bytes
     used_at: float
     size_bytes: int
@@ -26,42 +34,42 @@ class _Entry:
 
 @dataclass(slots=True)
 class _Shelf:
-    entries: OrderedDict[str, _Entry] = field(default_factory=OrderedDict)  # least recently used first
-    size_bytes: int = _OWNER_BYTES
+    entries: OrderedDict[tuple[bytes, str], _Entry] = field(default_factory=OrderedDict)  # least recently used first
+    size_bytes: int = _SHELF_BYTES
 
 
 class TokenCache:
-    """Room is always taken from the owner that holds most. The empty owner holds nothing. Threads may share one."""
+    """Room is always taken from the tenant that holds most. Threads may share one."""
 
     def __init__(self, budget_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._budget_bytes = budget_bytes
         self._clock = clock
         self._lock = threading.Lock()
-        self._shelves: dict[bytes, _Shelf] = {}
+        self._shelves: dict[str, _Shelf] = {}
         self._sweep_due = False
         self.size_bytes = 0
 
-    def get(self, owner: bytes, texts: Sequence[str]) -> list[bytes | None]:
+    def get(self, owner: Owner, texts: Sequence[str]) -> list[bytes | None]:
         found: list[bytes | None] = [None] * len(texts)
         with self._lock:
-            if shelf := self._shelves.get(owner):
+            if shelf := self._shelves.get(owner.tenant):
                 now = self._clock()
                 for index, text in enumerate(texts):
-                    if (entry := shelf.entries.get(text)) and now - entry.used_at < MAX_IDLE_S:
+                    if (entry := shelf.entries.get((owner.scope, text))) and now - entry.used_at < MAX_IDLE_S:
                         entry.used_at = now
-                        shelf.entries.move_to_end(entry.text)
+                        shelf.entries.move_to_end(entry.key)
                         found[index] = entry.packed
         return found
 
-    def put(self, owner: bytes, items: Iterable[tuple[str, bytes]]) -> None:
-        if not owner:
+    def put(self, owner: Owner, items: Iterable[tuple[str, bytes]]) -> None:
+        if not owner.scope:
             return
         with self._lock:
             now = self._clock()
             for text, packed in items:
                 size_bytes = sys.getsizeof(text) + len(packed) + _ENTRY_BYTES
                 if size_bytes <= self._budget_bytes * _MAX_ENTRY_SHARE:
-                    self._add(owner, _Entry(text, packed, now, size_bytes))
+                    self._add(owner.tenant, _Entry((owner.scope, text), packed, now, size_bytes))
             if self.size_bytes > self._budget_bytes:
                 self._make_room()
             self._plan_sweep()
@@ -70,9 +78,9 @@ class TokenCache:
         """Drop what would outstay its time before the next sweep. A timer calls this while anything is held."""
         with self._lock:
             oldest = self._clock() - MAX_IDLE_S + _SWEEP_S
-            for owner, shelf in list(self._shelves.items()):
+            for tenant, shelf in list(self._shelves.items()):
                 while shelf.entries and next(iter(shelf.entries.values())).used_at <= oldest:
-                    self._drop_oldest(owner)
+                    self._drop_oldest(tenant)
             self._sweep_due = False
             self._plan_sweep()
 
@@ -83,29 +91,29 @@ class TokenCache:
             timer.daemon = True
             timer.start()
 
-    def _add(self, owner: bytes, entry: _Entry) -> None:
-        if (shelf := self._shelves.get(owner)) is None:
-            shelf = self._shelves[owner] = _Shelf()
+    def _add(self, tenant: str, entry: _Entry) -> None:
+        if (shelf := self._shelves.get(tenant)) is None:
+            shelf = self._shelves[tenant] = _Shelf()
             self.size_bytes += shelf.size_bytes
-        earlier = shelf.entries.pop(entry.text, None)
+        earlier = shelf.entries.pop(entry.key, None)
         size_bytes = entry.size_bytes - (earlier.size_bytes if earlier else 0)
-        shelf.entries[entry.text] = entry
+        shelf.entries[entry.key] = entry
         shelf.size_bytes += size_bytes
         self.size_bytes += size_bytes
 
     def _make_room(self) -> None:
-        largest = [(-shelf.size_bytes, owner) for owner, shelf in self._shelves.items()]
+        largest = [(-shelf.size_bytes, tenant) for tenant, shelf in self._shelves.items()]
         heapq.heapify(largest)
         while self.size_bytes > self._budget_bytes * _LOW_WATER:
-            _, owner = heapq.heappop(largest)
-            self._drop_oldest(owner)
-            if shelf := self._shelves.get(owner):
-                heapq.heappush(largest, (-shelf.size_bytes, owner))
+            _, tenant = heapq.heappop(largest)
+            self._drop_oldest(tenant)
+            if shelf := self._shelves.get(tenant):
+                heapq.heappush(largest, (-shelf.size_bytes, tenant))
 
-    def _drop_oldest(self, owner: bytes) -> None:
-        shelf = self._shelves[owner]
+    def _drop_oldest(self, tenant: str) -> None:
+        shelf = self._shelves[tenant]
         size_bytes = shelf.entries.popitem(last=False)[1].size_bytes
         shelf.size_bytes -= size_bytes
         self.size_bytes -= size_bytes
         if not shelf.entries:
-            self.size_bytes -= self._shelves.pop(owner).size_bytes
+            self.size_bytes -= self._shelves.pop(tenant).size_bytes

@@ -24,7 +24,7 @@ from kvtier_router.chat_rendering import ChatRenderer
 from kvtier_router.refusal import invalid
 from kvtier_router.request import Chat, Place
 from kvtier_router.text_cuts import Cuts, find_cuts
-from kvtier_router.token_cache import TokenCache
+from kvtier_router.token_cache import Owner, TokenCache
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"  # else one request's pieces would spread over every core
 
@@ -73,12 +73,15 @@ class ModelTokenizer:
         normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
         self._cuts = find_cuts(json.loads(tokenizer.to_str()), normalize) if self._frame else Cuts()
 
-    async def encode(self, owner: bytes, prompt: str | Chat, places: Sequence[Place], context_tokens: int) -> Encoded:
+    async def encode(
+        self, owner: bytes, prompt: str | Chat, places: Sequence[Place], context_tokens: int, tenant: str = ""
+    ) -> Encoded:
         """`owner` names who may share cached work with whom; it is empty if nothing may be cached or reused.
+        All owners with the same `tenant` have one share of the cache. Without it, each has its own.
 
         It takes one thread, in turns, so that short prompts pass a long one and cancelling ends the work.
         """
-        turns = self._turns(owner, prompt, places, context_tokens)
+        turns = self._turns(Owner(owner, tenant or owner.hex()), prompt, places, context_tokens)
         loop = asyncio.get_running_loop()
         while (encoded := await loop.run_in_executor(_THREADS, _take_turn, turns)) is None:
             pass
@@ -88,7 +91,7 @@ class ModelTokenizer:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
 
     def _turns(
-        self, owner: bytes, prompt: str | Chat, places: Sequence[Place], context_tokens: int
+        self, owner: Owner, prompt: str | Chat, places: Sequence[Place], context_tokens: int
     ) -> Generator[None, None, Encoded]:
         text = prompt if isinstance(prompt, str) else self._renderer.render(prompt)
         if len(text) > context_tokens * self._longest_token_chars:  # it would take seconds to find that out exactly
@@ -113,7 +116,7 @@ class ModelTokenizer:
             place_tokens.append(self._tokens_before(owner, spans, chars))
         return Encoded(b"".join([span.packed for span in spans]), place_tokens)
 
-    def _spans(self, owner: bytes, text: str, context_tokens: int) -> Generator[None, None, list[_Part]]:
+    def _spans(self, owner: Owner, text: str, context_tokens: int) -> Generator[None, None, list[_Part]]:
         parts = list(self._cuts.parts(text, _SPAN_CHARS))
         spans: list[_Part] = []
         new_chars = 0
@@ -131,7 +134,7 @@ class ModelTokenizer:
             spans.append(_Part(start, span, packed))
         return spans
 
-    def _pieces(self, owner: bytes, span: str) -> list[_Part]:
+    def _pieces(self, owner: Owner, span: str) -> list[_Part]:
         parts = list(self._cuts.parts(span, _PIECE_CHARS))
         texts = [text for _, text in parts]
         found = self._cache.get(owner, texts)
@@ -150,7 +153,7 @@ class ModelTokenizer:
             raise invalid("the prompt is not valid Unicode: it has a lone surrogate") from None
         return [pack_tokens(encoding.ids) for encoding in encodings]
 
-    def _tokens_before(self, owner: bytes, spans: list[_Part], chars: int) -> int:
+    def _tokens_before(self, owner: Owner, spans: list[_Part], chars: int) -> int:
         *spans_before, span = (span for span in spans if span.start <= chars)
         chars -= span.start
         *pieces_before, piece = (piece for piece in self._pieces(owner, span.text) if piece.start <= chars)

@@ -1,8 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from kvtier_router.token_cache import MAX_IDLE_S, TokenCache
+from kvtier_router.token_cache import MAX_IDLE_S, Owner, TokenCache
 
 BUDGET_BYTES = 100_000
+ACME = Owner(b"a", "acme")
+QUIET = Owner(b"q", "quiet")
+NOBODY = Owner(b"", "acme")
 
 
 class Clock:
@@ -22,42 +25,43 @@ def held(cache, owner, items):
 
 def test_an_owner_never_finds_the_entries_of_another():
     cache = TokenCache(BUDGET_BYTES)
-    cache.put(b"a", [("text", b"1234")])
-    assert [cache.get(owner, ["text"]) for owner in (b"a", b"b", b"")] == [[b"1234"], [None], [None]]
+    cache.put(ACME, [("text", b"1234")])
+    assert cache.get(ACME, ["text"]) == [b"1234"]
+    assert [cache.get(owner, ["text"]) for owner in (QUIET, Owner(b"other salt", "acme"), NOBODY)] == [[None]] * 3
 
 
 def test_the_empty_owner_stores_nothing():
     cache = TokenCache(BUDGET_BYTES)
-    cache.put(b"", [("text", b"1234")])
-    assert (cache.get(b"", ["text"]), cache.size_bytes) == ([None], 0)
+    cache.put(NOBODY, [("text", b"1234")])
+    assert (cache.get(NOBODY, ["text"]), cache.size_bytes) == ([None], 0)
 
 
-def test_a_flood_stays_within_the_budget_and_leaves_a_quiet_owner_alone():
+def test_a_flood_of_scopes_stays_within_the_budget_and_leaves_a_quiet_tenant_alone():
     cache = TokenCache(BUDGET_BYTES)
     quiet = entries("quiet", 100)
-    cache.put(b"quiet", quiet)
+    cache.put(QUIET, quiet)
     for wave in range(50):
-        cache.put(b"flood", entries(wave, 100))
+        cache.put(Owner(bytes([wave]), "flood"), entries(wave, 50))
         assert cache.size_bytes <= BUDGET_BYTES
-    assert held(cache, b"quiet", quiet)
-    assert held(cache, b"flood", entries(49, 100))
-    assert not held(cache, b"flood", entries(0, 1))
+    assert held(cache, QUIET, quiet)
+    assert held(cache, Owner(bytes([49]), "flood"), entries(49, 50))
+    assert not held(cache, Owner(bytes([0]), "flood"), entries(0, 1))
 
 
 def test_one_huge_entry_pushes_nothing_out():
     cache = TokenCache(BUDGET_BYTES)
-    cache.put(b"a", [*entries("small", 10), ("x" * BUDGET_BYTES, b"")])
-    assert held(cache, b"a", entries("small", 10))
+    cache.put(ACME, [*entries("small", 10), ("x" * BUDGET_BYTES, b"")])
+    assert held(cache, ACME, entries("small", 10))
 
 
 def test_use_renews_an_entry_and_idleness_ends_it():
     clock = Clock()
     cache = TokenCache(BUDGET_BYTES, clock)
-    cache.put(b"a", [("used", b"1"), ("idle", b"2")])
+    cache.put(ACME, [("used", b"1"), ("idle", b"2")])
     clock.now = MAX_IDLE_S / 2
-    cache.get(b"a", ["used"])
+    cache.get(ACME, ["used"])
     clock.now = MAX_IDLE_S
-    assert cache.get(b"a", ["used", "idle"]) == [b"1", None]
+    assert cache.get(ACME, ["used", "idle"]) == [b"1", None]
 
 
 def test_threads_keep_the_count_of_bytes_and_a_sweep_frees_them_all():
@@ -65,7 +69,7 @@ def test_threads_keep_the_count_of_bytes_and_a_sweep_frees_them_all():
     cache = TokenCache(BUDGET_BYTES, clock)
 
     def work(number):
-        owner = bytes([number % 3])
+        owner = Owner(b"a", str(number % 3))
         cache.put(owner, entries(number % 7, 100))
         return cache.get(owner, [f"{number % 7} 5"])[0]
 

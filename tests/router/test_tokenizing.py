@@ -116,6 +116,16 @@ async def test_another_owner_or_none_does_all_the_work_again(tokenized, first, s
     assert "".join(tokenized) == text
 
 
+async def test_a_tenant_with_a_new_owner_for_every_prompt_pushes_out_only_itself(tokenized):
+    model, text = ModelTokenizer(tiny.byte_tokenizer().to_str(), "", {}, 100_000), " ".join(map(str, range(800)))
+    await model.encode(b"quiet", text, [], CONTEXT_TOKENS, "quiet")
+    for number in range(60):
+        await model.encode(bytes([number]), text[:500], [], CONTEXT_TOKENS, "flood")
+    tokenized.clear()
+    await model.encode(b"quiet", text, [], CONTEXT_TOKENS, "quiet")
+    assert tokenized == []
+
+
 @pytest.mark.usefixtures("short_parts")
 async def test_cancelling_ends_the_work(tokenized):
     model, text = byte_model(), " ".join(map(str, range(30_000)))
