@@ -9,7 +9,7 @@ from collections.abc import Callable
 import lmdb
 
 from kvtier.sizes import MIB
-from kvtier.tiers import messages as m
+from kvtier.tiers import disk_messages as m
 from kvtier.tiers import record
 from kvtier.tiers.disk_layout import footprint_bytes
 from kvtier.tiers.environment import Environment

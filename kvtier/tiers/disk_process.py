@@ -17,7 +17,7 @@ from kvtier.errors import SetupError
 from kvtier.lifeline import obey_parent
 from kvtier.link import Link
 from kvtier.logs import start_logging
-from kvtier.tiers import messages as m
+from kvtier.tiers import disk_messages as m
 from kvtier.tiers.disk_folder import plan_environments
 from kvtier.tiers.disk_lane import Lane
 from kvtier.tiers.host_memory import HostSlots
@@ -26,7 +26,7 @@ _LISTING_RECORDS = 4096
 
 
 def _open(link: Link, settings: m.Open) -> list[Lane]:
-    layout, environments = plan_environments(Path(settings.folder), settings.budget_bytes, settings.block_bytes)
+    layout, environments = plan_environments(Path(settings.folders[0]), settings.budget_bytes, settings.block_bytes)
     for index, environment in enumerate(environments):
         records = iter(environment.open())
         while some := list(itertools.islice(records, _LISTING_RECORDS)):
@@ -44,7 +44,7 @@ def serve(link: Link) -> None:
         link.send(m.Refused(str(error)))
         return
     except (lmdb.Error, OSError) as error:
-        link.send(m.Refused(f"cannot open the disk tier in {settings.folder}: {error}"))
+        link.send(m.Refused(f"cannot open the disk tier in {settings.folders[0]}: {error}"))
         return
     for lane in lanes:
         lane.start()

@@ -8,7 +8,7 @@ from kvtier.deadlines import Deadlines
 from kvtier.directory import Directory, Notify
 from kvtier.eviction import Entry
 from kvtier.keys import Key
-from kvtier.tiers.messages import Delete, Retain, Shrink, Stored, ToDisk
+from kvtier.tiers.disk_messages import Delete, Retain, Shrink, Stored, ToDisk
 from kvtier.tiers.retention import Retentions
 
 

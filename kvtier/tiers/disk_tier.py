@@ -8,7 +8,7 @@ from kvtier.directory import Lease
 from kvtier.eviction import Entry
 from kvtier.keys import Key
 from kvtier.pool import Pool
-from kvtier.tiers import messages as m
+from kvtier.tiers import disk_messages as m
 from kvtier.tiers.disk_space import DiskSpace
 
 # Gets the block's entry in the host pool, or None if it could not be read.

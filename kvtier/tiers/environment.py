@@ -19,8 +19,8 @@ from msgspec.structs import replace
 from kvtier.keys import Key
 from kvtier.tiers import record
 from kvtier.tiers.disk_layout import DELETE_RESERVE_BYTES, footprint_bytes
+from kvtier.tiers.disk_messages import Retain, Stored
 from kvtier.tiers.host_memory import HostSlots
-from kvtier.tiers.messages import Retain, Stored
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from kvtier.blocks import Tier
 from kvtier.directory import Lease
 from kvtier.errors import SetupError
 from kvtier.pool import Pool
-from kvtier.tiers import messages as m
+from kvtier.tiers import disk_messages as m
 from kvtier.tiers import record
 from kvtier.tiers.disk_layout import DiskLayout, budget_for, footprint_bytes
 from kvtier.tiers.disk_space import DiskSpace
@@ -61,7 +61,7 @@ class Disk:
 async def disk(folder, budget_bytes=2 << 20, namespace=b"n" * 16):
     fd = create_host_file()
     os.ftruncate(fd, 32 * BLOCK_BYTES)
-    keeper = DiskKeeper("test", m.Open(str(folder), namespace, budget_bytes, BLOCK_BYTES, fd), fd, lambda: None)
+    keeper = DiskKeeper("test", m.Open([str(folder)], namespace, budget_bytes, BLOCK_BYTES, fd), fd, lambda: None)
     host = Pool(Tier.HOST, 32, lambda _: None)
     tier = DiskTier(host, DiskSpace(namespace, footprint_bytes(BLOCK_BYTES), keeper.send, lambda _: None), keeper.send)
     try:

@@ -12,7 +12,7 @@ from kvtier.costs import Meters
 from kvtier.keys import Scope, pack_tokens
 from kvtier.pool import Pool
 from kvtier.sampling import Sampling
-from kvtier.tiers import messages as tiers
+from kvtier.tiers import disk_messages as tiers
 from kvtier.tiers.catalog import Catalog
 from kvtier.tiers.disk_space import DiskSpace
 from kvtier.tiers.disk_tier import DiskTier

@@ -17,6 +17,12 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def _argument(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"{flag(name)}={value}"
+
+
 class ServerProcess:
     """Its log goes to `on_line`, except for the line that says why it cannot run, which is kept as `error`."""
 
@@ -24,7 +30,7 @@ class ServerProcess:
         self.name = name
         self.error: str | None = None
         values = settings.model_dump(mode="json", exclude_defaults=True)
-        flags = [flag(key) if value is True else f"{flag(key)}={value}" for key, value in values.items()]
+        flags = [_argument(name, value) for name, value in values.items()]
         # The flags are complete. Variables meant for `kvtier up` must not reach its parts a second time.
         environment = {key: value for key, value in os.environ.items() if not key.startswith("KVTIER_")}
         self._process = subprocess.Popen(

@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, field_validator
 
 from kvtier.errors import quoted
-from kvtier.settings import Port, ServerSettings
+from kvtier.settings import Port, ServerSettings, UserPath
 from kvtier.sizes import GIB, Size
+from kvtier.tiers.disk_messages import Compression
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -50,6 +51,31 @@ def _adapters_flag(adapters: dict[str, str]) -> str:
     return ",".join(f"{name}={folder}" for name, folder in adapters.items())
 
 
+def _write_budget(value: object) -> Size | None:
+    if value is None or str(value).strip().lower() == "unlimited":
+        return None
+    if (size := _size(value)).in_tokens or not size.amount:
+        raise ValueError(f"{quoted(str(value))} must be bytes, above 0, like 2TB; or `unlimited`")
+    return size
+
+
+def _folders(value: object) -> list[object]:
+    folders = value if isinstance(value, list) else [part.strip() for part in str(value).split(",") if value]
+    for folder in folders:
+        if "," in str(folder):  # it could not be passed on as a flag
+            raise ValueError(f"the folder {quoted(str(folder))} has a comma; rename it or link to it")
+    return list(folders)
+
+
+Folders = Annotated[
+    list[UserPath],
+    Field(max_length=16),
+    BeforeValidator(_folders),
+    PlainSerializer(lambda folders: ",".join(map(str, folders))),
+]
+WriteBudget = Annotated[
+    Size | None, PlainValidator(_write_budget), PlainSerializer(lambda size: str(size or "unlimited"))
+]
 Adapters = Annotated[dict[str, str], PlainValidator(_adapters), PlainSerializer(_adapters_flag)]
 Budget = Annotated[Size, PlainValidator(_size), PlainSerializer(str)]
 DeviceBudget = Annotated[Size | None, PlainValidator(_device_size), PlainSerializer(lambda size: str(size or "auto"))]
@@ -74,6 +100,17 @@ class EngineSettings(BaseModel):
     )
     host_cache: Budget = Field(Size(GIB), description="A worker's host pool; 0 for off.")
     disk_cache: Budget = Field(Size(10 * GIB), description="A worker's disk tier; 0 for off.")
+    disk_dirs: Folders = Field(
+        [], description="Folders to stripe the disk tier over, with commas between. Default: one in the data folder."
+    )
+    disk_compression: Compression = Field(
+        "auto", description="on, off, or auto: as much as the measured speeds of disk and CPU make worth while."
+    )
+    disk_writes_per_day: WriteBudget = Field(None, description="What a worker may write to disk in a day, like 2TB.")
+    load_policy: Literal["auto", "always"] = Field(
+        "auto", description="auto loads cached blocks only as far as that beats recomputing them."
+    )
+    cuda_graphs: bool = Field(True, description="On CUDA, replay decode steps from captured graphs.")
     threads: int | None = Field(None, ge=1, le=1024, description="A worker's CPU threads. Default: its share of cores.")
     max_running: int = Field(64, ge=1, le=4096, description="Requests that a worker runs at once.")
     max_waiting: int = Field(1024, ge=0, description="Requests that may wait at a worker; more are refused.")

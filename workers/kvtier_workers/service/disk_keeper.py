@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from kvtier.errors import SetupError
-from kvtier.tiers import messages as m
+from kvtier.tiers import disk_messages as m
 from kvtier.tiers.disk_tier import DiskTier
 from kvtier_workers.service.child import Child
 
@@ -69,7 +69,7 @@ class DiskKeeper:
                 watchdog.cancel()
             if not alive:
                 raise SetupError(
-                    f"the disk process {await self._child.end(1)} while opening {self._settings.folder}; "
+                    f"the disk process {await self._child.end(1)} while opening {self._settings.folders[0]}; "
                     "delete that folder to start with an empty disk tier"
                 )
 

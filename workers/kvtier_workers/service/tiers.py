@@ -12,6 +12,7 @@ from kvtier.sizes import format_bytes
 from kvtier.tiers import messages as m
 from kvtier.tiers.catalog import Catalog
 from kvtier.tiers.disk_layout import footprint_bytes
+from kvtier.tiers.disk_messages import Open
 from kvtier.tiers.disk_space import DiskSpace
 from kvtier.tiers.disk_tier import DiskTier
 from kvtier.tiers.store import Store
@@ -28,7 +29,7 @@ class Tiers:
         self,
         name: str,
         budgets: Budgets,
-        disk: m.Open,
+        disk: Open,
         lock_fd: int,
         to_engine: Callable[[m.ToEngine], None],
         on_change: Callable[[], None],
@@ -49,7 +50,7 @@ class Tiers:
         await self._keeper.start(self._disk)
         log.info("the disk tier holds %d blocks of this model", len(self._disk.directory))
         held_bytes = sum(entry.size for entry in self._disk.directory)
-        if (free_bytes := shutil.disk_usage(self._disk_settings.folder).free) + held_bytes < budget_bytes:
+        if (free_bytes := shutil.disk_usage(self._disk_settings.folders[0]).free) + held_bytes < budget_bytes:
             log.warning(
                 "--disk-cache is %s, but the disk has only %s free",
                 format_bytes(budget_bytes),

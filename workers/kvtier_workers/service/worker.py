@@ -16,7 +16,7 @@ from kvtier.errors import SetupError
 from kvtier.keys import digest_fields
 from kvtier.logs import start_logging
 from kvtier.serving import GrpcServer, run_until_signal
-from kvtier.tiers import messages as tiers
+from kvtier.tiers.disk_messages import Open
 from kvtier.tiers.host_memory import create_host_file
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -94,7 +94,7 @@ class _Worker:
         send(m.Attach(budgets.host_slots))
         self._requests = Requests(send, (await self._expect(m.Ready)).speeds)
         folder = str(settings.data_dir / DISK_FOLDER)
-        disk = tiers.Open(folder, model.namespace, budgets.disk_bytes, model.block_bytes, host_fd)
+        disk = Open([folder], model.namespace, budgets.disk_bytes, model.block_bytes, host_fd)
         self._tiers = Tiers(self._name, budgets, disk, self._lock_fd, send, self._publish)
         parts.push_async_callback(self._tiers.close)
         await self._tiers.start()
