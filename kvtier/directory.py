@@ -11,16 +11,23 @@ from kvtier.eviction import Entry, FairLru, rank
 from kvtier.keys import Key
 
 Notify = Callable[[Change], None]
+NotifyAll = Callable[[list[Block], Tier], None]  # these blocks have entered the tier
 
 
 class Directory:
     """`on_unused` gets each removed entry as soon as nobody holds it, which is when its place may be written again."""
 
     def __init__(
-        self, tier: Tier, capacity: int, notify: Notify, on_unused: Callable[[Entry], None] = lambda _: None
+        self,
+        tier: Tier,
+        capacity: int,
+        notify: Notify,
+        on_unused: Callable[[Entry], None] = lambda _: None,
+        notify_all: NotifyAll | None = None,
     ) -> None:
         self._tier = tier
         self._notify = notify
+        self._notify_all = notify_all
         self._on_unused = on_unused
         self._entries: dict[Key, Entry] = {}
         self._expiry = Deadlines()
@@ -56,6 +63,19 @@ class Directory:
         self._set_expiry(entry)
         self._let_go(entry)
         self._notify(Change(entry.block, self._tier))
+
+    def add_all(self, entries: list[Entry]) -> None:
+        """As `add` for each, quickly enough for the millions of a start."""
+        self._entries.update([(entry.block.key, entry) for entry in entries])
+        self.order.add_new(entries)
+        self.idle_count += len(entries)
+        for entry in entries if self._max_age_s else [entry for entry in entries if entry.block.expires_s < math.inf]:
+            self._set_expiry(entry)
+        if self._notify_all:
+            self._notify_all([entry.block for entry in entries], self._tier)
+        else:
+            for entry in entries:
+                self._notify(Change(entry.block, self._tier))
 
     def remove(self, entry: Entry, cause: Cause) -> None:
         """Nobody finds the block from now on. Those who hold it keep its bytes."""

@@ -7,7 +7,9 @@ is the only tie-break needed.
 import heapq
 import itertools
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+
+from msgspec import Struct
 
 from kvtier.blocks import Block
 
@@ -16,8 +18,7 @@ Rank = tuple[float, int]
 _PROTECTED_FOR_S = 86_400.0  # a tenant that has left does not keep its share for ever
 
 
-@dataclass(slots=True, eq=False)
-class Entry:
+class Entry(Struct, eq=False, gc=False):
     """One block in one tier."""
 
     block: Block
@@ -27,6 +28,7 @@ class Entry:
     holders: int = 0  # changed by leases alone
     listed: bool = True  # false once the tier has dropped the block
     queued: bool = False
+    hits: int = 0
 
     @property
     def tenant(self) -> str:
@@ -42,18 +44,25 @@ class TailFirstLru:
     """A heap with at most one item an entry. Using or holding a block costs O(1): items are mended as they surface."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[Rank, int, Entry]] = []
+        self._heap: list[tuple[float, int, int, Entry]] = []
         self._serial = itertools.count()
 
     def add(self, entry: Entry) -> None:
         if not entry.queued:
             entry.queued = True
-            heapq.heappush(self._heap, (rank(entry.block, entry.used_at), next(self._serial), entry))
+            heapq.heappush(self._heap, (*rank(entry.block, entry.used_at), next(self._serial), entry))
+
+    def add_new(self, entries: list[Entry]) -> None:
+        """As `add` for each, without its calls."""
+        heap, push = self._heap, heapq.heappush
+        for entry, serial in zip(entries, self._serial, strict=False):
+            entry.queued = True
+            push(heap, (entry.used_at, -entry.block.depth, serial, entry))
 
     def first(self) -> Entry | None:
         """The next victim, or None if every block is held."""
         while self._heap:
-            (queued_at, _), _, entry = self._heap[0]
+            queued_at, _, _, entry = self._heap[0]
             idle = entry.listed and not entry.holders
             if idle and queued_at == entry.used_at:
                 return entry
@@ -88,6 +97,16 @@ class FairLru:
         if (order := self._orders.get(entry.tenant)) is None:
             order = self._orders[entry.tenant] = TailFirstLru()
         order.add(entry)
+
+    def add_new(self, entries: list[Entry]) -> None:
+        """As `charge` and `add` for each."""
+        by_tenant: defaultdict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            by_tenant[entry.block.owner.tenant].append(entry)
+        for tenant, own in by_tenant.items():
+            self.charge(tenant, sum([entry.size for entry in own]))
+            self._newest = max(self._newest, max([entry.used_at for entry in own]))
+            self._orders.setdefault(tenant, TailFirstLru()).add_new(own)
 
     def first(self, taker: str | None) -> Entry | None:
         """The block that should make room for `taker`. One that has its share never gets room from within another's."""

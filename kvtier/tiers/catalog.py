@@ -1,10 +1,14 @@
 """What a worker advertises: the blocks of all its tiers whose ancestors it holds too, since only those can be hit."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kvtier.blocks import Cause, Change
+from kvtier.blocks import Block, Cause, Change, Tier
 from kvtier.keys import Key
+
+_SNAPSHOT_STEP_BLOCKS = 8192
 
 
 @dataclass(slots=True)
@@ -20,7 +24,7 @@ class Catalog:
     def __init__(self) -> None:
         self._advertised: dict[Key, int] = {}
         self._orphans: dict[Key, int] = {}
-        self._children: dict[Key | None, set[Key]] = {}
+        self._children: dict[Key, Key | set[Key]] = {}  # most have one, and a set would double the memory
         self._adverts: list[Advert] = []
 
     def apply(self, change: Change) -> None:
@@ -33,12 +37,12 @@ class Catalog:
             return
         if tiers:
             table[key] = tiers
-            self._children.setdefault(parent, set()).add(key)
+            if parent and not before:
+                self._link(parent, key)
         else:
             del table[key]
-            self._children[parent].remove(key)
-            if not self._children[parent]:
-                del self._children[parent]
+            if parent:
+                self._unlink(parent, key)
         if reachable:
             self._announce(key, tiers, change.removed)
             if not before:
@@ -46,16 +50,46 @@ class Catalog:
             elif not tiers:
                 self._orphan(key)
 
+    def add_all(self, blocks: list[Block], tier: Tier) -> None:
+        """As `apply` for each. It is quick for blocks that are new here, with parents before their children."""
+        advertised, children, tiers = self._advertised, self._children, int(tier)
+        known = bool(self._orphans) or not advertised.keys().isdisjoint([block.key for block in blocks])
+        new: list[Key] = []
+        for block in blocks:
+            key, parent = block.key, block.parent
+            if (parent and parent not in advertised) or (known and (key in advertised or key in children)):
+                self._announce_all(new, tiers)
+                self.apply(Change(block, tier))
+                known, new = True, []
+                continue
+            advertised[key] = tiers
+            new.append(key)
+            if parent and children.setdefault(parent, key) is not key:
+                self._link(parent, key)
+        self._announce_all(new, tiers)
+
     def take_adverts(self) -> list[Advert]:
         """The changes since the last call, in order."""
         adverts, self._adverts = self._adverts, []
         return adverts
 
-    def snapshot(self) -> list[Advert]:
-        by_tiers: defaultdict[int, list[Key]] = defaultdict(list)
-        for key, tiers in self._advertised.items():
-            by_tiers[tiers].append(key)
-        return [Advert(tiers, keys=keys) for tiers, keys in by_tiers.items()]
+    def snapshot(self) -> Iterator[Advert]:
+        """The blocks as of this call. They are sorted out a few at a time, so that a large snapshot stalls nothing."""
+        return _by_tiers(iter(self._advertised.copy().items()))
+
+    def _link(self, parent: Key, key: Key) -> None:
+        siblings = self._children.get(parent)
+        if isinstance(siblings, set):
+            siblings.add(key)
+        else:
+            self._children[parent] = {siblings, key} if siblings else key
+
+    def _unlink(self, parent: Key, key: Key) -> None:
+        siblings = self._children[parent]
+        if isinstance(siblings, set) and len(siblings) > 1:
+            siblings.remove(key)
+        else:
+            del self._children[parent]
 
     def _adopt(self, ancestor: Key) -> None:
         for key in self._descendants(ancestor):
@@ -68,12 +102,25 @@ class Catalog:
             self._announce(key, 0, Cause.ORPHANED)
 
     def _descendants(self, ancestor: Key) -> list[Key]:
-        keys = list(self._children.get(ancestor, ()))
+        keys = [ancestor]
         for key in keys:
-            keys.extend(self._children.get(key, ()))
-        return keys
+            if children := self._children.get(key):
+                keys.extend(children if isinstance(children, set) else [children])
+        return keys[1:]
+
+    def _announce_all(self, keys: list[Key], tiers: int) -> None:
+        if keys:
+            self._adverts.append(Advert(tiers, None, keys))
 
     def _announce(self, key: Key, tiers: int, cause: Cause | None) -> None:
         if not self._adverts or (self._adverts[-1].tiers, self._adverts[-1].cause) != (tiers, cause):
             self._adverts.append(Advert(tiers, cause))
         self._adverts[-1].keys.append(key)
+
+
+def _by_tiers(items: Iterator[tuple[Key, int]]) -> Iterator[Advert]:
+    while some := list(itertools.islice(items, _SNAPSHOT_STEP_BLOCKS)):
+        by_tiers: defaultdict[int, list[Key]] = defaultdict(list)
+        for key, tiers in some:
+            by_tiers[tiers].append(key)
+        yield from (Advert(tiers, keys=keys) for tiers, keys in by_tiers.items())

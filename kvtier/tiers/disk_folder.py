@@ -1,32 +1,44 @@
-"""The disk tier's folder: a format marker, and numbered environments."""
+"""One folder of the disk tier: a lock, a format marker, and numbered environments."""
 
+import contextlib
+import fcntl
 import json
+import os
+from collections.abc import Callable
 from pathlib import Path
 
 from kvtier.datadir import write_whole
 from kvtier.errors import SetupError
-from kvtier.tiers.disk_layout import DiskLayout, environments_in
-from kvtier.tiers.environment import Environment
+from kvtier.incidents import Incident
+from kvtier.tiers.disk_messages import Trouble
 from kvtier.tiers.record import FORMAT
 
 
-def plan_environments(folder: Path, budget_bytes: int, block_bytes: int) -> tuple[DiskLayout, list[Environment]]:
-    folder.mkdir(exist_ok=True, mode=0o700)
-    _check_format(folder)
-    layout = DiskLayout.plan(budget_bytes, block_bytes, environments_in(folder))
-    return layout, [Environment(folder / f"env-{index}", layout.file_bytes) for index in range(layout.environments)]
-
-
-def _check_format(folder: Path) -> None:
+def claim_folder(folder: Path, report: Callable[[Trouble], None]) -> None:
+    """Own the folder until this process ends. It need not be writable: its blocks can still be served."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        fd = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise SetupError(f"cannot use {folder} for the disk tier: {reason}") from None
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise SetupError(f"the disk folder {folder} is in use by another worker, or is named twice") from None
     marker = folder / "format.json"
-    if not marker.exists():
-        write_whole(marker, json.dumps({"format": FORMAT}).encode() + b"\n")
     try:
         found = int(json.loads(marker.read_bytes())["format"])
-    except (ValueError, KeyError, TypeError):
-        raise SetupError(f"{marker} is damaged; delete the folder {folder} to start with an empty disk tier") from None
-    if found != FORMAT:
+    except FileNotFoundError:
+        found = 0
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        report(Trouble(Incident.ENVIRONMENT_DAMAGED, f"{marker} is damaged, and is written again"))
+        found = 0
+    if found > FORMAT:
         raise SetupError(
             f"the disk tier in {folder} has format {found}, and this kvtier reads format {FORMAT}; "
-            "upgrade kvtier or choose another --data-dir"
+            "upgrade kvtier or choose another folder"
         )
+    if found != FORMAT:
+        with contextlib.suppress(OSError):  # its environments will say that they cannot be written
+            write_whole(marker, json.dumps({"format": FORMAT}).encode() + b"\n")

@@ -1,47 +1,51 @@
-"""The thread that serves one environment. Reads go before writes; writes and deletes keep their order."""
+"""The thread that changes one environment. Writes and deletes keep their order, and give way to reads."""
 
-import logging
+import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import lmdb
 
+from kvtier.incidents import Incident
 from kvtier.sizes import MIB
 from kvtier.tiers import disk_messages as m
-from kvtier.tiers import record
-from kvtier.tiers.disk_layout import footprint_bytes
-from kvtier.tiers.environment import Environment
-from kvtier.tiers.host_memory import HostSlots
+from kvtier.tiers.disk_context import DiskContext
+from kvtier.tiers.environment import Environment, is_damage
+from kvtier.tiers.record import RecordError
+from kvtier.tiers.record_io import RecordIo
 
-log = logging.getLogger(__name__)
-
-_COMMIT_BYTES = 8 * MIB  # a read waits for at most one commit
-_COMMIT_MESSAGES = 512
-_COMPLAINT_GAP_S = 60.0
+_COMMIT_BYTES = 16 * MIB  # LMDB holds them in memory until the commit
+_COMMIT_MESSAGES = 4096
+_NEARLY_NO_BYTES = MIB
+_GIVE_WAY_S = 0.5  # before each commit; endless reads must not stop writes altogether
 
 
 class Lane(threading.Thread):
-    def __init__(self, environment: Environment, namespace: bytes, slots: HostSlots, send: Callable[..., None]) -> None:
+    def __init__(self, context: DiskContext, index: int, environment: Environment) -> None:
         super().__init__(daemon=True)
-        self._environment = environment
-        self._namespace = namespace
-        self._slots = slots
-        self._send = send
-        self._reads: deque[m.Read] = deque()
+        self.environment = environment
+        self.incarnation = 0  # counts the times that it was emptied
+        self._context = context
+        self._index = index
+        self._drive = context.drive(index)
+        self._io = RecordIo(context.settings)
         self._changes: deque[m.DiskChange] = deque()
+        self._damage: Exception | None = None
         self._closing = False
         self._wake = threading.Condition()
-        self._complained_at: dict[str, float] = {}
 
-    def submit(self, message: m.Read | m.DiskChange) -> None:
+    def submit(self, change: m.DiskChange) -> None:
         with self._wake:
-            if isinstance(message, m.Read):
-                self._reads.append(message)
-            else:
-                self._changes.append(message)
+            self._changes.append(change)
             self._wake.notify()
+
+    def report_damage(self, error: Exception, incarnation: int) -> None:
+        with self._wake:
+            if incarnation == self.incarnation:
+                self._damage = error
+                self._wake.notify()
 
     def finish(self) -> None:
         with self._wake:
@@ -52,32 +56,37 @@ class Lane(threading.Thread):
     def run(self) -> None:
         while True:
             with self._wake:
-                self._wake.wait_for(lambda: self._reads or self._changes or self._closing)
-            if self._reads:
-                self._read(self._reads.popleft())
-            elif self._changes and isinstance(self._changes[0], m.Shrink):
-                self._changes.popleft()
-                self._shrink()
-            elif self._changes:
-                self._commit()
-            else:
-                self._environment.close()
+                self._wake.wait_for(lambda: self._damage or self._changes or self._closing)
+            if not (self._damage or self._changes):
                 return
+            self._context.no_reads.wait(_GIVE_WAY_S)
+            with self._context.witness.inside(self._index):
+                if self._damage:
+                    self._set_aside()
+                elif isinstance(self._changes[0], m.Shrink):
+                    self._changes.popleft()
+                    self._shrink()
+                else:
+                    self._commit()
 
-    def _read(self, read: m.Read) -> None:
+    def _set_aside(self) -> None:
+        text = f"{self.environment.folder} is emptied: {self._damage}"
+        self._context.send(m.Emptied(self._index), m.Trouble(Incident.ENVIRONMENT_DAMAGED, text))
         try:
-            self._environment.read(self._namespace, read.key, self._slots, read.slot)
-        except (record.RecordError, lmdb.Error, OSError) as error:
-            self._complain("a block on disk is unusable, and counts as a miss", error)
-            self._send(m.ReadDone(read.slot, ok=False))
-        else:
-            self._send(m.ReadDone(read.slot, ok=True))
+            self.environment.empty()
+        except (lmdb.Error, OSError) as error:
+            self._pause(error)
+        with self._wake:
+            self._damage = None
+            self.incarnation += 1
 
     def _shrink(self) -> None:
         try:
-            self._environment.shrink()
-        except (lmdb.Error, OSError) as error:
-            self._complain("cannot shrink the disk tier to its budget", error)
+            self.environment.shrink()
+        except (lmdb.Error, OSError) as error:  # the budget must hold, even with no room for a copy
+            self._damage = RecordError(f"it cannot be copied to fit the lower budget: {error}")
+            self._set_aside()
+        self._context.send(m.Shrunk(self._index))
 
     def _commit(self) -> None:
         """Deletes go first, to make room. None can be for a write of the same batch, which is not yet listed."""
@@ -86,7 +95,7 @@ class Lane(threading.Thread):
         retains: list[m.Retain] = []
         for _ in range(min(len(self._changes), _COMMIT_MESSAGES)):
             change = self._changes[0]
-            if isinstance(change, m.Shrink) or len(writes) * self._slots.block_bytes >= _COMMIT_BYTES:
+            if isinstance(change, m.Shrink) or len(writes) * self._context.settings.block_bytes >= _COMMIT_BYTES:
                 break
             self._changes.popleft()
             if isinstance(change, m.Write):
@@ -97,34 +106,64 @@ class Lane(threading.Thread):
                 deletes.append(change.namespace + change.key)
         try:
             if deletes:
-                self._environment.delete(deletes)
+                self.environment.delete(deletes)
             if retains:
-                self._environment.retain(self._namespace, retains)
-        except lmdb.Error as error:
-            self._complain("cannot update blocks on disk", error)
-        if writes:
-            self._send(*self._write(writes))
+                self.environment.retain(self._context.settings.namespace, retains)
+        except (lmdb.Error, OSError) as error:
+            self._fail(error)
+        self._context.send(m.Alive(self._index), *(self._write(writes) if writes else ()))
 
     def _write(self, writes: list[m.Write]) -> list[m.WriteDone]:
+        if self._damage:
+            self._set_aside()
+        packing = self._drive.packing
+        encoding_s = 0.0
+
+        def records() -> Iterator[tuple[m.Stored, memoryview]]:
+            nonlocal encoding_s
+            for write in writes:
+                before = time.monotonic()
+                encoded = self._io.encode(write.block, self._context.slot(write.slot), pack=packing.pays)
+                encoding_s += time.monotonic() - before
+                yield encoded
+
+        started_at = time.monotonic()
         try:
-            records = [self._encode(write) for write in writes]
-            self._environment.put(records)
+            stored = self.environment.put(records)
         except (lmdb.Error, OSError) as error:
             full = isinstance(error, lmdb.MapFullError)
             if full and len(writes) > 1:
                 return [done for write in writes for done in self._write([write])]
             if not full:
-                self._complain("cannot write blocks to disk", error)
+                self._fail(error, writing=True)
             return [m.WriteDone(write.block.key, None, full) for write in writes]
-        sizes = [footprint_bytes(len(payload)) for _, _, payload in records]
-        return [m.WriteDone(write.block.key, size) for write, size in zip(writes, sizes, strict=True)]
+        packing.write.add(time.monotonic() - started_at - encoding_s, sum(item.size_bytes for item in stored))
+        if packing.start_trial(started_at):
+            self._measure(writes[-1])
+        return [m.WriteDone(item.block.key, item.size_bytes) for item in stored]
 
-    def _encode(self, write: m.Write) -> tuple[bytes, bytes, bytes]:
-        head, payload = record.encode(write.block, self._namespace, self._slots.read(write.slot))
-        return self._namespace + write.block.key, head, payload
+    def _measure(self, write: m.Write) -> None:
+        with contextlib.suppress(RecordError, lmdb.Error, OSError):  # a real read would report it
+            found = self.environment.find(self._context.settings.namespace + write.block.key)
+            self._io.measure(found, self._context.slot(write.slot), self._drive.packing, self._drive.clock)
 
-    def _complain(self, what: str, error: Exception) -> None:
-        now = time.monotonic()
-        if now - self._complained_at.get(what, -_COMPLAINT_GAP_S) >= _COMPLAINT_GAP_S:
-            self._complained_at[what] = now
-            log.warning("%s: %s", what, error)
+    def _fail(self, error: Exception, *, writing: bool = False) -> None:
+        if is_damage(error):
+            self.report_damage(error, self.incarnation)
+        elif writing and self._is_out_of_space(error):
+            text = f"no room is left for {self.environment.folder}; new blocks replace old ones"
+            self._context.send(m.OutOfSpace(self._index), m.Trouble(Incident.DISK_FULL, text))
+        else:
+            self._pause(error)
+
+    def _pause(self, error: Exception) -> None:
+        kind = Incident.DISK_FULL if self._is_out_of_space(error) else Incident.DISK_UNWRITABLE
+        text = f"cannot write to {self.environment.folder}, which only serves hits for now: {error}"
+        self._context.send(m.Unwritable(self._index), m.Trouble(kind, text))
+
+    def _is_out_of_space(self, error: Exception) -> bool:
+        """LMDB reports a write that was cut short as an I/O error."""
+        try:
+            return isinstance(error, lmdb.DiskError) or self.environment.free_bytes() < _NEARLY_NO_BYTES
+        except OSError:
+            return False

@@ -1,19 +1,21 @@
 """How a byte budget becomes LMDB environments whose files, together, never outgrow it."""
 
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvtier.tiers.record import MAX_HEAD_BYTES
 
 _PAGE_BYTES = mmap.PAGESIZE
-_MAX_ENVIRONMENTS = 4
+_MAX_ENVIRONMENTS = 4  # in one folder
 _MIN_RECORDS_EACH = 64
 _FILL = 0.85  # under churn a file settles at about 1.1 times its live bytes
 _SPARE_RECORDS = 2  # LMDB reuses a deleted record's pages only two commits later
 _BOOKKEEPING_BYTES = 64 * _PAGE_BYTES  # meta pages, tree roots, the free list and the lock file
 _INDEX_BYTES = 2 * MAX_HEAD_BYTES  # a record's share of both trees, whose pages are half full at worst
 
+DATA_FILE = "data.mdb"
 DELETE_RESERVE_BYTES = 24 * _PAGE_BYTES  # part of the bookkeeping: deleting needs pages too
 
 
@@ -29,9 +31,12 @@ class DiskLayout:
     capacity_bytes: int  # the records that each may hold
 
     @classmethod
-    def plan(cls, budget_bytes: int, block_bytes: int, at_least: int = 1) -> "DiskLayout":
+    def plan(cls, budget_bytes: int, block_bytes: int, at_least: int = 1, folders: int = 1) -> "DiskLayout":
+        """Every folder gets the same number of environments, and `at_least` so many."""
         record_bytes = footprint_bytes(block_bytes)
-        count = max(at_least, min(_MAX_ENVIRONMENTS, budget_bytes // (_MIN_RECORDS_EACH * record_bytes)))
+        count = folders * max(
+            at_least, min(_MAX_ENVIRONMENTS, budget_bytes // folders // (_MIN_RECORDS_EACH * record_bytes))
+        )
         share = budget_bytes // count
         capacity = int((share - _BOOKKEEPING_BYTES) * _FILL) - _SPARE_RECORDS * record_bytes
         file_bytes = max(share // _PAGE_BYTES - 4, 0) * _PAGE_BYTES
@@ -42,15 +47,20 @@ class DiskLayout:
         return self.environments * (self.capacity_bytes // footprint_bytes(block_bytes))
 
 
-def environments_in(folder: Path) -> int:
-    """A folder keeps its environments when its budget is lowered, because every chain is spread over all of them."""
-    return 1 + max((int(path.name.removeprefix("env-")) for path in folder.glob("env-[0-9]")), default=0)
+def environments_in(folders: Sequence[Path]) -> int:
+    """The most in one folder. A lower budget keeps them all, so that blocks go by their worth and not by their file."""
+    paths = (path for folder in folders for path in folder.glob("env-[0-9]"))
+    return 1 + max((int(path.name.removeprefix("env-")) for path in paths), default=0)
 
 
-def budget_for(blocks: int, block_bytes: int, at_least: int = 1) -> int:
+def environment_folders(folders: Sequence[Path], layout: DiskLayout) -> list[Path]:
+    return [folder / f"env-{number}" for number in range(layout.environments // len(folders)) for folder in folders]
+
+
+def budget_for(blocks: int, block_bytes: int, at_least: int = 1, folders: int = 1) -> int:
     """A budget in which this many blocks fit."""
     record_bytes = footprint_bytes(block_bytes)
     budget = blocks * record_bytes
-    while DiskLayout.plan(budget, block_bytes, at_least).blocks(block_bytes) < blocks:
+    while DiskLayout.plan(budget, block_bytes, at_least, folders).blocks(block_bytes) < blocks:
         budget += max(record_bytes, budget // 100)
     return budget

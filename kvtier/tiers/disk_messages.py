@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kvtier.blocks import Block
+from kvtier.incidents import Incident
 from kvtier.keys import Key
 from kvtier.tiers.messages import Message
 
@@ -12,7 +13,7 @@ Compression = Literal["auto", "on", "off"]
 
 
 class Open(Message, frozen=True):
-    """The first message to the disk process."""
+    """What a disk tier is."""
 
     folders: list[str]
     namespace: bytes
@@ -21,6 +22,16 @@ class Open(Message, frozen=True):
     host_fd: int
     value_bytes: int = 1  # of one number in a block; the codec splits numbers into byte planes
     compression: Compression = "auto"
+
+
+class Start(Message, frozen=True):
+    """The first message to the disk process. The rest is what the service has learnt from those before it."""
+
+    settings: Open
+    witness_fd: int
+    careful: bool
+    damaged: list[int]  # environments to empty
+    left_out: list[int]  # environments not to touch
 
 
 class Stored(Struct, frozen=True, array_like=True, gc=False):
@@ -42,10 +53,41 @@ class Opened(Message, frozen=True):
     """Every listing has been sent. Each environment takes records up to its capacity."""
 
     capacities_bytes: list[int]
+    folders: int = 1  # environment i is in folder i % folders
+    unwritable: list[int] = []  # noqa: RUF012 (msgspec copies it)
+    oversized: list[int] = []  # noqa: RUF012
 
 
 class Refused(Message, frozen=True):
     reason: str
+
+
+class Trouble(Message, frozen=True):
+    kind: Incident
+    text: str
+    count: int = 1
+
+
+class Emptied(Message, frozen=True):
+    """The environment has lost every record that was listed or written before this message."""
+
+    environment: int
+
+
+class OutOfSpace(Message, frozen=True):
+    """The environment's file cannot grow."""
+
+    environment: int
+
+
+class Unwritable(Message, frozen=True):
+    environment: int
+
+
+class Alive(Message, frozen=True):
+    """The environment has got through some of its changes."""
+
+    environment: int
 
 
 class Read(Message, frozen=True):
@@ -59,6 +101,7 @@ class Read(Message, frozen=True):
 class ReadDone(Message, frozen=True):
     slot: int
     ok: bool
+    problem: str = ""
 
 
 class Write(Message, frozen=True):
@@ -94,10 +137,16 @@ class Shrink(Message, frozen=True):
     environment: int
 
 
+class Shrunk(Message, frozen=True):
+    environment: int
+
+
 class Close(Message, frozen=True):
     """Finish what is queued, then exit."""
 
 
 DiskChange = Write | Delete | Retain | Shrink
-ToDisk = Open | Read | DiskChange | Close
-FromDisk = Listing | Opened | Refused | ReadDone | WriteDone
+ToDisk = Start | Read | DiskChange | Close
+FromDisk = (
+    Listing | Opened | Refused | ReadDone | WriteDone | Trouble | Emptied | OutOfSpace | Unwritable | Alive | Shrunk
+)

@@ -6,6 +6,7 @@ LMDB lives apart because a damaged file can kill or hang whoever maps it, and th
 import contextlib
 import itertools
 import os
+import resource
 import sys
 import threading
 import traceback
@@ -14,50 +15,101 @@ from pathlib import Path
 import lmdb
 
 from kvtier.errors import SetupError
+from kvtier.incidents import Incident
 from kvtier.lifeline import obey_parent
 from kvtier.link import Link
 from kvtier.logs import start_logging
 from kvtier.tiers import disk_messages as m
-from kvtier.tiers.disk_folder import plan_environments
+from kvtier.tiers.disk_context import DiskContext, Drive
+from kvtier.tiers.disk_folder import claim_folder
 from kvtier.tiers.disk_lane import Lane
-from kvtier.tiers.host_memory import HostSlots
+from kvtier.tiers.disk_layout import DiskLayout, environment_folders, environments_in
+from kvtier.tiers.disk_readers import Readers
+from kvtier.tiers.environment import Environment, is_damage
+from kvtier.tiers.host_memory import map_host_file
+from kvtier.tiers.packing import Packing
+from kvtier.tiers.record_io import ReadClock
+from kvtier.tiers.witness import Witness
 
 _LISTING_RECORDS = 4096
 
 
-def _open(link: Link, settings: m.Open) -> list[Lane]:
-    layout, environments = plan_environments(Path(settings.folders[0]), settings.budget_bytes, settings.block_bytes)
-    for index, environment in enumerate(environments):
-        records = iter(environment.open())
-        while some := list(itertools.islice(records, _LISTING_RECORDS)):
-            link.send(m.Listing(index, some))
-    link.send(m.Opened([layout.capacity_bytes] * layout.environments))
-    slots = HostSlots(settings.host_fd, settings.block_bytes)
-    return [Lane(environment, settings.namespace, slots, link.send) for environment in environments]
-
-
 def serve(link: Link) -> None:
-    (settings, *early) = link.receive()
+    (start, *early) = link.receive()
     try:
-        lanes = _open(link, settings)
-    except SetupError as error:
+        context, lanes = _open(link, start)
+    except (SetupError, OSError) as error:
         link.send(m.Refused(str(error)))
         return
-    except (lmdb.Error, OSError) as error:
-        link.send(m.Refused(f"cannot open the disk tier in {settings.folders[0]}: {error}"))
-        return
+    readers = Readers(context, lanes)
     for lane in lanes:
         lane.start()
     for message in itertools.chain(early, itertools.chain.from_iterable(iter(link.receive, None))):
         if isinstance(message, m.Close):
             break
-        lanes[message.environment].submit(message)
+        if isinstance(message, m.Read):
+            readers.submit(message)
+        else:
+            lanes[message.environment].submit(message)
     for lane in lanes:
         lane.finish()
 
 
+def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[Lane]]:
+    settings = start.settings
+    folders = [Path(folder) for folder in settings.folders]
+    for folder in folders:
+        claim_folder(folder, link.send)
+    layout = DiskLayout.plan(settings.budget_bytes, settings.block_bytes, environments_in(folders), len(folders))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    drives = [Drive(packing := Packing(settings.compression, cores), ReadClock(packing)) for _ in folders]
+    pool = memoryview(map_host_file(settings.host_fd, os.fstat(settings.host_fd).st_size))
+    context = DiskContext(settings, link.send, Witness(start.witness_fd, careful=start.careful), pool, drives)
+    environments = [Environment(path, layout.file_bytes) for path in environment_folders(folders, layout)]
+    capacities_bytes, unwritable, oversized = [], [], []
+    for index, environment in enumerate(environments):
+        with context.witness.inside(index):
+            usable = index not in start.left_out and _take_stock(link, index, environment, start.damaged)
+        capacities_bytes.append(layout.capacity_bytes if usable else 0)
+        if usable and environment.unwritable:
+            text = f"cannot write to {environment.folder}, which only serves hits: {environment.unwritable}"
+            link.send(m.Trouble(Incident.DISK_UNWRITABLE, text))
+            unwritable.append(index)
+        elif usable and environment.oversized:
+            oversized.append(index)
+    link.send(m.Opened(capacities_bytes, len(folders), unwritable, oversized))
+    return context, [Lane(context, index, environment) for index, environment in enumerate(environments)]
+
+
+def _take_stock(link: Link, index: int, environment: Environment, damaged: list[int]) -> bool:
+    """List an environment's records, or empty it if it is damaged. Says whether it can be used."""
+
+    def on_damaged(count: int) -> None:
+        link.send(m.Trouble(Incident.RECORD_DAMAGED, f"{count} records in {environment.folder} are dropped", count))
+
+    try:
+        try:
+            if index in damaged:
+                raise lmdb.CorruptedError("it made LMDB crash")
+            environment.open()
+            records = environment.scan(on_damaged)
+            while some := list(itertools.islice(records, _LISTING_RECORDS)):
+                link.send(m.Listing(index, some))
+        except lmdb.Error as error:
+            if not is_damage(error):
+                raise
+            text = f"{environment.folder} is emptied: {error}"
+            link.send(m.Emptied(index), m.Trouble(Incident.ENVIRONMENT_DAMAGED, text))
+            environment.empty()
+    except (lmdb.Error, OSError) as error:
+        text = f"going on without {environment.folder}: {error}"
+        link.send(m.Emptied(index), m.Trouble(Incident.ENVIRONMENT_LEFT_OUT, text))
+        return False
+    return True
+
+
 def _die(failure: threading.ExceptHookArgs) -> None:
-    """A lane that failed would leave its queue unanswered. The service copes with an exit."""
+    """A thread that failed would leave its work unanswered. The service copes with an exit."""
     if failure.exc_type is not EOFError:
         traceback.print_exception(failure.exc_value)
     os._exit(1)
@@ -66,6 +118,8 @@ def _die(failure: threading.ExceptHookArgs) -> None:
 if __name__ == "__main__":
     obey_parent()
     start_logging(f"{sys.argv[1]}/disk")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold the whole host pool, and delay the restart
     threading.excepthook = _die
     with contextlib.suppress(EOFError):
         serve(Link(int(sys.argv[2]), m.ToDisk))
+    os._exit(0)  # every commit is on disk, and readers may still be inside LMDB

@@ -1,68 +1,113 @@
 """What is on disk, in which environment, and what must go to make room. Decisions only, no bytes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kvtier.blocks import Block, Cause, Policy, Tier
 from kvtier.deadlines import Deadlines
-from kvtier.directory import Directory, Notify
-from kvtier.eviction import Entry
+from kvtier.directory import Directory, Notify, NotifyAll
+from kvtier.eviction import Entry, rank
 from kvtier.keys import Key
-from kvtier.tiers.disk_messages import Delete, Retain, Shrink, Stored, ToDisk
+from kvtier.tiers.disk_inventory import STEP_BLOCKS, Inventory
+from kvtier.tiers.disk_messages import Delete, Opened, Retain, Shrink, Stored, ToDisk
+from kvtier.tiers.disk_rooms import Rooms
 from kvtier.tiers.retention import Retentions
 
 
 class DiskSpace:
-    """Each environment applies writes and deletes in order, so room made here is there when the write arrives."""
+    """Each environment applies writes and deletes in order, so room made here is there when the write arrives.
 
-    def __init__(self, namespace: bytes, record_bytes: int, send: Callable[[ToDisk], None], notify: Notify) -> None:
-        self.directory = Directory(Tier.DISK, 0, notify)
+    What touches every block is a generator, which must be run to its end. Other work may go on between its steps.
+    """
+
+    def __init__(
+        self,
+        namespace: bytes,
+        record_bytes: int,
+        send: Callable[[ToDisk], None],
+        notify: Notify,
+        notify_all: NotifyAll | None = None,
+    ) -> None:
+        self.directory = Directory(Tier.DISK, 0, notify, notify_all=notify_all)
         self.policies: dict[str, Policy] = {}
         self.retentions = Retentions(self.directory, self.policies, self._save_retention)
-        self._namespace = namespace
-        self._record_bytes = record_bytes  # an upper bound, reserved until a record's size is known
+        self.namespace = namespace
+        self.record_bytes = record_bytes  # an upper bound, reserved until a record's size is known
+        self.rooms = Rooms([], 1)
+        self.is_open = False
         self._send = send
-        self._room_bytes: list[int] = []  # by environment; empty while the disk is away
         # Records of other models and layouts, by namespace and key. The last, which is the deepest, goes first.
         self._foreign: dict[bytes, tuple[int, Stored]] = {}
         self._foreign_expiry = Deadlines()
 
-    @property
-    def is_open(self) -> bool:
-        return bool(self._room_bytes)
-
-    def open(self, capacities_bytes: list[int], found: list[tuple[int, Stored]]) -> None:
-        self._room_bytes = list(capacities_bytes)
-        self.directory.order.capacity = sum(capacities_bytes)
-        found.sort(key=lambda item: item[1].block.depth)
-        stamps = _stamps([record.block for _, record in found])
-        for environment, record in found:
-            self._room_bytes[environment] -= record.size_bytes
-            key, name = record.block.key, record.namespace + record.block.key
-            if name in self._foreign or (record.namespace == self._namespace and key in self.directory):
-                # A crash came between the block's deletion in one environment and its writing in another.
-                self._delete(environment, record.namespace, key, record.size_bytes)
-            elif record.namespace == self._namespace:
-                self.directory.add(Entry(record.block, environment, stamps[key], record.size_bytes))
-            else:
-                self._foreign[name] = environment, record
-                if record.block.expires_s < math.inf:
-                    self._foreign_expiry.set(name, record.block.expires_s)
-        for _, record in found:
-            if record.retain_until_s and (entry := self.directory.get(record.block.key)):
+    def open(self, opened: Opened, found: Inventory) -> Iterator[None]:
+        self.rooms = Rooms(opened.capacities_bytes, opened.folders)
+        self.directory.order.capacity = sum(opened.capacities_bytes)
+        for environment, room in enumerate(self.rooms.all):
+            room.free_bytes -= found.used_bytes[environment]
+            room.writable &= environment not in (*opened.unwritable, *opened.oversized)
+        for environment, record in found.doubles:
+            self._delete(environment, record.namespace, record.block.key, record.size_bytes)
+        for environment, record in sorted(found.foreign, key=lambda item: item[1].block.depth):
+            self._add_foreign(environment, record)
+        yield from found.stamp()
+        for entries in found.in_steps():
+            self.directory.add_all(entries)
+            yield
+        for record in found.retained:
+            if entry := self.directory.get(record.block.key):
                 self.retentions.restore(entry, record.retain_until_s, record.retain_for_s)
-        while min(self._room_bytes) < 0 and self._evict(None):
-            pass
-        for environment in range(len(capacities_bytes)):
+        for environment, room in enumerate(self.rooms.all):
+            if room.free_bytes < 0 and environment not in opened.unwritable:
+                yield from self._fit(environment)
+        for environment in opened.oversized:
             self._send(Shrink(environment))
+        self.is_open = True
 
-    def close(self) -> None:
+    def _add_foreign(self, environment: int, record: Stored) -> None:
+        if (name := record.namespace + record.block.key) in self._foreign:
+            self._delete(environment, record.namespace, record.block.key, record.size_bytes)
+            return
+        self._foreign[name] = environment, record
+        if record.block.expires_s < math.inf:
+            self._foreign_expiry.set(name, record.block.expires_s)
+
+    def _fit(self, environment: int) -> Iterator[None]:
+        """The budget was lowered. It outranks even retention."""
+        room = self.rooms.all[environment]
+        for name in reversed(self._foreign_in(environment)):
+            if room.free_bytes < 0:
+                self._delete_foreign(name)
+        entries = [entry for entry in self.directory if entry.place == environment]
+        entries.sort(key=lambda entry: (entry.holders > 0, rank(entry.block, entry.used_at)))
+        for entry in _in_steps(entries):
+            if room.free_bytes >= 0:
+                return
+            if entry is None:
+                yield
+            elif entry.listed:
+                self.remove(entry, Cause.EVICTED)
+
+    def close(self) -> Iterator[None]:
         """The disk is gone."""
-        for entry in list(self.directory):
-            self._unlist(entry, Cause.FAILED)
-        self._room_bytes = []
-        self._foreign.clear()
-        self._foreign_expiry = Deadlines()
+        self.is_open = False
+        return self._lose(lambda _: True)
+
+    def empty(self, environment: int) -> Iterator[None]:
+        return self._lose(environment.__eq__)
+
+    def _lose(self, is_lost: Callable[[int], bool]) -> Iterator[None]:
+        for name, (environment, record) in list(self._foreign.items()):
+            if is_lost(environment):
+                self._drop_foreign(name)
+                self.rooms.all[environment].free_bytes += record.size_bytes
+        # Children are listed after their parents. Taking them first spares announcing each as an orphan.
+        for entry in _in_steps([entry for entry in self.directory if is_lost(entry.place)][::-1]):
+            if entry is None:
+                yield
+            elif entry.listed:
+                self._unlist(entry, Cause.FAILED)
+                self.rooms.all[entry.place].free_bytes += entry.size
 
     def expire(self, wall_s: float) -> None:
         self.retentions.expire(wall_s)
@@ -71,37 +116,33 @@ class DiskSpace:
         for name in self._foreign_expiry.take_due(wall_s):
             self._delete_foreign(name)
 
-    def reserve(self, block: Block, used_at: float) -> int | None:
+    def reserve(self, block: Block, used_at: float, parents_place: int | None) -> int | None:
         """Make room for a record and name its environment, or None if everything here is worth more."""
-        if not self.is_open:
+        if not (self.is_open and self.rooms.writable):
             return None
-        while max(self._room_bytes) < self._record_bytes:
+        while (environment := self.rooms.choose(parents_place, self.record_bytes)) is None:
             if (not self._foreign and self.directory.outranks(block, used_at)) or not self._evict(block.owner.tenant):
                 return None
-        environment = self._room_bytes.index(max(self._room_bytes))
-        self._room_bytes[environment] -= self._record_bytes
-        self.directory.order.charge(block.owner.tenant, self._record_bytes)
+        self._charge(block, environment, self.record_bytes)
         return environment
 
     def unreserve(self, block: Block, environment: int) -> None:
-        self._room_bytes[environment] += self._record_bytes
-        self.directory.order.charge(block.owner.tenant, -self._record_bytes)
+        self._charge(block, environment, -self.record_bytes)
+
+    def _charge(self, block: Block, environment: int, size_bytes: int) -> None:
+        room = self.rooms.all[environment]
+        room.free_bytes -= size_bytes
+        room.queued_bytes += size_bytes
+        self.directory.order.charge(block.owner.tenant, size_bytes)
 
     def add(self, entry: Entry) -> None:
-        self._room_bytes[entry.place] -= entry.size
+        self.rooms.all[entry.place].free_bytes -= entry.size
         self.directory.add(entry)
 
-    def relieve(self, environment: int, tenant: str) -> None:
-        """An environment was fuller than counted, as when its free pages are scattered: free a record there."""
-        for _ in range(4 * len(self._room_bytes)):
-            before = self._room_bytes[environment]
-            if not self._evict(tenant) or self._room_bytes[environment] > before:
-                return
-
     def remove(self, entry: Entry, cause: Cause) -> None:
-        """A read that is under way is not disturbed: it was queued first, and reads go before deletes."""
+        """A read that is under way may fail for it, which is a miss."""
         self._unlist(entry, cause)
-        self._delete(entry.place, self._namespace, entry.block.key, entry.size)
+        self._delete(entry.place, self.namespace, entry.block.key, entry.size)
 
     def _unlist(self, entry: Entry, cause: Cause) -> None:
         self.retentions.drop(entry.block.key)
@@ -116,24 +157,27 @@ class DiskSpace:
             return False
         return True
 
-    def _delete_foreign(self, name: bytes) -> None:
-        environment, record = self._foreign.pop(name)
+    def _foreign_in(self, environment: int) -> list[bytes]:
+        return [name for name, (place, _) in self._foreign.items() if place == environment]
+
+    def _drop_foreign(self, name: bytes) -> tuple[int, Stored]:
         self._foreign_expiry.discard(name)
+        return self._foreign.pop(name)
+
+    def _delete_foreign(self, name: bytes) -> None:
+        environment, record = self._drop_foreign(name)
         self._delete(environment, record.namespace, record.block.key, record.size_bytes)
 
     def _delete(self, environment: int, namespace: bytes, key: Key, size_bytes: int) -> None:
-        self._room_bytes[environment] += size_bytes
+        self.rooms.all[environment].free_bytes += size_bytes
         self._send(Delete(environment, namespace, key))
 
     def _save_retention(self, entry: Entry, until_s: float, ttl_s: float) -> None:
         self._send(Retain(entry.place, entry.block.key, until_s, ttl_s))
 
 
-def _stamps(blocks: list[Block]) -> dict[Key | None, float]:
-    """A block, of a list sorted by depth, is as new as its newest descendant. All are older than any later use."""
-    newest_s = max((block.created_s for block in blocks), default=0.0)
-    stamps: dict[Key | None, float] = {}
-    for block in reversed(blocks):
-        stamp = stamps[block.key] = max(block.created_s - newest_s - 1, stamps.get(block.key, -math.inf))
-        stamps[block.parent] = max(stamp, stamps.get(block.parent, stamp))
-    return stamps
+def _in_steps(entries: list[Entry]) -> Iterator[Entry | None]:
+    """None marks the end of a step."""
+    for start in range(0, len(entries), STEP_BLOCKS):
+        yield from entries[start : start + STEP_BLOCKS]
+        yield None

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvtier.v1 import inference_pb2 as kvtier_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvtier/v1/worker.proto\x12\tkvtier.v1\x1a\x19kvtier/v1/inference.proto\"\xf0\x03\n\x15WorkerGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x11\n\ttoken_ids\x18\x03 \x01(\x0c\x12\x13\n\x0btenant_salt\x18\x04 \x01(\x0c\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\r\n\x05owner\x18\x06 \x01(\t\x12\x12\n\ngeneration\x18\x07 \x01(\t\x12\x12\n\nmax_tokens\x18\x08 \x01(\r\x12\x13\n\x0btemperature\x18\t \x01(\x01\x12\r\n\x05top_p\x18\n \x01(\x01\x12\r\n\x05top_k\x18\x0b \x01(\r\x12\x0c\n\x04seed\x18\x0c \x01(\x03\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\x00\x88\x01\x01\x12\x1e\n\x16\x65xpected_cached_tokens\x18\x0f \x01(\r\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x10 \x01(\x0c\x12\x0f\n\x07grammar\x18\x11 \x01(\t\x12(\n\ncache_mode\x18\x12 \x01(\x0e\x32\x14.kvtier.v1.CacheMode\x12\'\n\tretention\x18\x13 \x03(\x0b\x32\x14.kvtier.v1.Retention\x12&\n\x06policy\x18\x14 \x01(\x0b\x32\x16.kvtier.v1.OwnerPolicyB\x0b\n\t_logprobs\"\x88\x01\n\x0bOwnerPolicy\x12\x16\n\tmax_age_s\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0bmemory_only\x18\x02 \x01(\x08\x12#\n\x16retention_quota_tokens\x18\x03 \x01(\x04H\x01\x88\x01\x01\x42\x0c\n\n_max_age_sB\x19\n\x17_retention_quota_tokens\"\xc5\x01\n\x16WorkerGenerateResponse\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12*\n\x08logprobs\x18\x02 \x01(\x0b\x32\x18.kvtier.v1.TokenLogprobs\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.kvtier.v1.FinishReason\x12%\n\x05\x63\x61\x63he\x18\x04 \x01(\x0b\x32\x16.kvtier.v1.CacheReport\x12\x16\n\x0ewatch_sequence\x18\x05 \x01(\x04\"\x0e\n\x0cWatchRequest\"\x8a\x01\n\rWatchResponse\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.kvtier.v1.HelloH\x00\x12)\n\x08snapshot\x18\x02 \x01(\x0b\x32\x15.kvtier.v1.BlockEventH\x00\x12#\n\x06update\x18\x03 \x01(\x0b\x32\x11.kvtier.v1.UpdateH\x00\x42\x06\n\x04kind\"\x8f\x01\n\x05Hello\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12#\n\x05model\x18\x04 \x01(\x0b\x32\x14.kvtier.v1.ModelInfo\x12\x15\n\rdevice_tokens\x18\x05 \x01(\r\x12\x13\n\x0bmax_running\x18\x06 \x01(\r\"\xef\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x04 \x01(\r\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x18\n\x10tokenizer_digest\x18\x06 \x01(\x0c\x12\x34\n\x08\x61\x64\x61pters\x18\x07 \x03(\x0b\x32\".kvtier.v1.ModelInfo.AdaptersEntry\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"`\n\x06Update\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12%\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x15.kvtier.v1.BlockEvent\x12\x1d\n\x04load\x18\x03 \x01(\x0b\x32\x0f.kvtier.v1.Load\"Q\n\nBlockEvent\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\r\n\x05tiers\x18\x02 \x01(\r\x12&\n\x05\x63\x61use\x18\x03 \x01(\x0e\x32\x17.kvtier.v1.RemovalCause\"S\n\x04Load\x12(\n\x08requests\x18\x01 \x03(\x0b\x32\x16.kvtier.v1.RequestLoad\x12!\n\x06speeds\x18\x02 \x01(\x0b\x32\x11.kvtier.v1.Speeds\"K\n\x0bRequestLoad\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cprefill_from\x18\x02 \x01(\r\x12\x12\n\nprefill_to\x18\x03 \x01(\r\"z\n\x06Speeds\x12\x17\n\x0fprefill_token_s\x18\x01 \x01(\x01\x12\x18\n\x10\x61ttention_pair_s\x18\x02 \x01(\x01\x12\x14\n\x0chost_token_s\x18\x03 \x01(\x01\x12\x14\n\x0c\x64isk_token_s\x18\x04 \x01(\x01\x12\x11\n\trequest_s\x18\x05 \x01(\x01\"\x15\n\x13GetTokenizerRequest\"\xc7\x01\n\x14GetTokenizerResponse\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12J\n\x0especial_tokens\x18\x03 \x03(\x0b\x32\x32.kvtier.v1.GetTokenizerResponse.SpecialTokensEntry\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\x99\x01\n\x0cRemovalCause\x12\x1d\n\x19REMOVAL_CAUSE_UNSPECIFIED\x10\x00\x12\x19\n\x15REMOVAL_CAUSE_EVICTED\x10\x01\x12\x18\n\x14REMOVAL_CAUSE_FAILED\x10\x02\x12\x1a\n\x16REMOVAL_CAUSE_ORPHANED\x10\x03\x12\x19\n\x15REMOVAL_CAUSE_EXPIRED\x10\x04\x32\xea\x01\n\x06Worker\x12Q\n\x08Generate\x12 .kvtier.v1.WorkerGenerateRequest\x1a!.kvtier.v1.WorkerGenerateResponse0\x01\x12<\n\x05Watch\x12\x17.kvtier.v1.WatchRequest\x1a\x18.kvtier.v1.WatchResponse0\x01\x12O\n\x0cGetTokenizer\x12\x1e.kvtier.v1.GetTokenizerRequest\x1a\x1f.kvtier.v1.GetTokenizerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvtier/v1/worker.proto\x12\tkvtier.v1\x1a\x19kvtier/v1/inference.proto\"\xf0\x03\n\x15WorkerGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x11\n\ttoken_ids\x18\x03 \x01(\x0c\x12\x13\n\x0btenant_salt\x18\x04 \x01(\x0c\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\r\n\x05owner\x18\x06 \x01(\t\x12\x12\n\ngeneration\x18\x07 \x01(\t\x12\x12\n\nmax_tokens\x18\x08 \x01(\r\x12\x13\n\x0btemperature\x18\t \x01(\x01\x12\r\n\x05top_p\x18\n \x01(\x01\x12\r\n\x05top_k\x18\x0b \x01(\r\x12\x0c\n\x04seed\x18\x0c \x01(\x03\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\x00\x88\x01\x01\x12\x1e\n\x16\x65xpected_cached_tokens\x18\x0f \x01(\r\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x10 \x01(\x0c\x12\x0f\n\x07grammar\x18\x11 \x01(\t\x12(\n\ncache_mode\x18\x12 \x01(\x0e\x32\x14.kvtier.v1.CacheMode\x12\'\n\tretention\x18\x13 \x03(\x0b\x32\x14.kvtier.v1.Retention\x12&\n\x06policy\x18\x14 \x01(\x0b\x32\x16.kvtier.v1.OwnerPolicyB\x0b\n\t_logprobs\"\x88\x01\n\x0bOwnerPolicy\x12\x16\n\tmax_age_s\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0bmemory_only\x18\x02 \x01(\x08\x12#\n\x16retention_quota_tokens\x18\x03 \x01(\x04H\x01\x88\x01\x01\x42\x0c\n\n_max_age_sB\x19\n\x17_retention_quota_tokens\"\xc5\x01\n\x16WorkerGenerateResponse\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12*\n\x08logprobs\x18\x02 \x01(\x0b\x32\x18.kvtier.v1.TokenLogprobs\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.kvtier.v1.FinishReason\x12%\n\x05\x63\x61\x63he\x18\x04 \x01(\x0b\x32\x16.kvtier.v1.CacheReport\x12\x16\n\x0ewatch_sequence\x18\x05 \x01(\x04\"\x0e\n\x0cWatchRequest\"\x8a\x01\n\rWatchResponse\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.kvtier.v1.HelloH\x00\x12)\n\x08snapshot\x18\x02 \x01(\x0b\x32\x15.kvtier.v1.BlockEventH\x00\x12#\n\x06update\x18\x03 \x01(\x0b\x32\x11.kvtier.v1.UpdateH\x00\x42\x06\n\x04kind\"\x8f\x01\n\x05Hello\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12#\n\x05model\x18\x04 \x01(\x0b\x32\x14.kvtier.v1.ModelInfo\x12\x15\n\rdevice_tokens\x18\x05 \x01(\r\x12\x13\n\x0bmax_running\x18\x06 \x01(\r\"\xef\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x04 \x01(\r\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x18\n\x10tokenizer_digest\x18\x06 \x01(\x0c\x12\x34\n\x08\x61\x64\x61pters\x18\x07 \x03(\x0b\x32\".kvtier.v1.ModelInfo.AdaptersEntry\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xc7\x01\n\x06Update\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12%\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x15.kvtier.v1.BlockEvent\x12\x1d\n\x04load\x18\x03 \x01(\x0b\x32\x0f.kvtier.v1.Load\x12\x33\n\tincidents\x18\x04 \x03(\x0b\x32 .kvtier.v1.Update.IncidentsEntry\x1a\x30\n\x0eIncidentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"Q\n\nBlockEvent\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\r\n\x05tiers\x18\x02 \x01(\r\x12&\n\x05\x63\x61use\x18\x03 \x01(\x0e\x32\x17.kvtier.v1.RemovalCause\"S\n\x04Load\x12(\n\x08requests\x18\x01 \x03(\x0b\x32\x16.kvtier.v1.RequestLoad\x12!\n\x06speeds\x18\x02 \x01(\x0b\x32\x11.kvtier.v1.Speeds\"K\n\x0bRequestLoad\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cprefill_from\x18\x02 \x01(\r\x12\x12\n\nprefill_to\x18\x03 \x01(\r\"z\n\x06Speeds\x12\x17\n\x0fprefill_token_s\x18\x01 \x01(\x01\x12\x18\n\x10\x61ttention_pair_s\x18\x02 \x01(\x01\x12\x14\n\x0chost_token_s\x18\x03 \x01(\x01\x12\x14\n\x0c\x64isk_token_s\x18\x04 \x01(\x01\x12\x11\n\trequest_s\x18\x05 \x01(\x01\"\x15\n\x13GetTokenizerRequest\"\xc7\x01\n\x14GetTokenizerResponse\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12J\n\x0especial_tokens\x18\x03 \x03(\x0b\x32\x32.kvtier.v1.GetTokenizerResponse.SpecialTokensEntry\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\x99\x01\n\x0cRemovalCause\x12\x1d\n\x19REMOVAL_CAUSE_UNSPECIFIED\x10\x00\x12\x19\n\x15REMOVAL_CAUSE_EVICTED\x10\x01\x12\x18\n\x14REMOVAL_CAUSE_FAILED\x10\x02\x12\x1a\n\x16REMOVAL_CAUSE_ORPHANED\x10\x03\x12\x19\n\x15REMOVAL_CAUSE_EXPIRED\x10\x04\x32\xea\x01\n\x06Worker\x12Q\n\x08Generate\x12 .kvtier.v1.WorkerGenerateRequest\x1a!.kvtier.v1.WorkerGenerateResponse0\x01\x12<\n\x05Watch\x12\x17.kvtier.v1.WatchRequest\x1a\x18.kvtier.v1.WatchResponse0\x01\x12O\n\x0cGetTokenizer\x12\x1e.kvtier.v1.GetTokenizerRequest\x1a\x1f.kvtier.v1.GetTokenizerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,10 +34,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MODELINFO_ADAPTERSENTRY']._loaded_options = None
   _globals['_MODELINFO_ADAPTERSENTRY']._serialized_options = b'8\001'
+  _globals['_UPDATE_INCIDENTSENTRY']._loaded_options = None
+  _globals['_UPDATE_INCIDENTSENTRY']._serialized_options = b'8\001'
   _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._loaded_options = None
   _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
-  _globals['_REMOVALCAUSE']._serialized_start=2140
-  _globals['_REMOVALCAUSE']._serialized_end=2293
+  _globals['_REMOVALCAUSE']._serialized_start=2244
+  _globals['_REMOVALCAUSE']._serialized_end=2397
   _globals['_WORKERGENERATEREQUEST']._serialized_start=65
   _globals['_WORKERGENERATEREQUEST']._serialized_end=561
   _globals['_OWNERPOLICY']._serialized_start=564
@@ -54,22 +56,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELINFO']._serialized_end=1445
   _globals['_MODELINFO_ADAPTERSENTRY']._serialized_start=1398
   _globals['_MODELINFO_ADAPTERSENTRY']._serialized_end=1445
-  _globals['_UPDATE']._serialized_start=1447
-  _globals['_UPDATE']._serialized_end=1543
-  _globals['_BLOCKEVENT']._serialized_start=1545
-  _globals['_BLOCKEVENT']._serialized_end=1626
-  _globals['_LOAD']._serialized_start=1628
-  _globals['_LOAD']._serialized_end=1711
-  _globals['_REQUESTLOAD']._serialized_start=1713
-  _globals['_REQUESTLOAD']._serialized_end=1788
-  _globals['_SPEEDS']._serialized_start=1790
-  _globals['_SPEEDS']._serialized_end=1912
-  _globals['_GETTOKENIZERREQUEST']._serialized_start=1914
-  _globals['_GETTOKENIZERREQUEST']._serialized_end=1935
-  _globals['_GETTOKENIZERRESPONSE']._serialized_start=1938
-  _globals['_GETTOKENIZERRESPONSE']._serialized_end=2137
-  _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._serialized_start=2085
-  _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._serialized_end=2137
-  _globals['_WORKER']._serialized_start=2296
-  _globals['_WORKER']._serialized_end=2530
+  _globals['_UPDATE']._serialized_start=1448
+  _globals['_UPDATE']._serialized_end=1647
+  _globals['_UPDATE_INCIDENTSENTRY']._serialized_start=1599
+  _globals['_UPDATE_INCIDENTSENTRY']._serialized_end=1647
+  _globals['_BLOCKEVENT']._serialized_start=1649
+  _globals['_BLOCKEVENT']._serialized_end=1730
+  _globals['_LOAD']._serialized_start=1732
+  _globals['_LOAD']._serialized_end=1815
+  _globals['_REQUESTLOAD']._serialized_start=1817
+  _globals['_REQUESTLOAD']._serialized_end=1892
+  _globals['_SPEEDS']._serialized_start=1894
+  _globals['_SPEEDS']._serialized_end=2016
+  _globals['_GETTOKENIZERREQUEST']._serialized_start=2018
+  _globals['_GETTOKENIZERREQUEST']._serialized_end=2039
+  _globals['_GETTOKENIZERRESPONSE']._serialized_start=2042
+  _globals['_GETTOKENIZERRESPONSE']._serialized_end=2241
+  _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._serialized_start=2189
+  _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._serialized_end=2241
+  _globals['_WORKER']._serialized_start=2400
+  _globals['_WORKER']._serialized_end=2634
 # @@protoc_insertion_point(module_scope)

@@ -176,6 +176,8 @@ async def _read(call: Any) -> pb.WatchResponse:
 def _apply(view: WorkerView, update: pb.Update) -> None:
     for event in update.events:
         view.index.apply(split_keys(event.keys), event.tiers)
+    if update.incidents:
+        view.incidents = dict(update.incidents)
     requests = ((item.request_id, Prefill(item.prefill_from, item.prefill_to)) for item in update.load.requests)
     speeds = Speeds(*(getattr(update.load.speeds, name) for name in Speeds.__struct_fields__))
     view.update(update.sequence, requests, speeds)

@@ -18,6 +18,7 @@ from kvtier_router.connection import WorkerAccess
 from kvtier_router.fleet import Fleet
 from kvtier_router.frontends.grpc_api import GrpcApi
 from kvtier_router.frontends.http_api import http_app
+from kvtier_router.frontends.metrics import metrics_route
 from kvtier_router.frontends.probes import probe_routes
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.settings import RouterSettings
@@ -57,7 +58,7 @@ async def _serve(settings: RouterSettings, ip: str, tenants: Tenants, fleet: Fle
         parts.push_async_callback(server.stop, _FINISH_S)
 
         app = http_app(tenants, pipeline, settings.max_body_size.amount)
-        app.add_routes(probe_routes(fleet, settings.min_workers))
+        app.add_routes([*probe_routes(fleet, settings.min_workers), metrics_route(fleet)])
         http = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_FINISH_S)
         await http.setup()
         parts.push_async_callback(http.cleanup)

@@ -35,6 +35,7 @@ class WorkerView:
         self.max_running = max_running
         self.index = Index()
         self.speeds = Speeds()
+        self.incidents: dict[str, int] = {}
         self.chosen_at = 0.0
         self._own_prefix = own_prefix
         self._sequence = 0

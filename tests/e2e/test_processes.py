@@ -80,7 +80,7 @@ def test_a_worker_outlives_its_disk_process_and_flushes_a_slow_one(tiny_model, t
         worker = cluster.workers[0]
         part(worker.pid, "disk_process").kill()
         assert client.generate([1] * 50, max_tokens=1).token_ids == tiny.plain_greedy(tiny_model, [1] * 50, 1)
-        wait_for(lambda: any("the disk tier is back" in line for line in cluster.log))
+        wait_for(lambda: sum("the disk tier holds" in line for line in cluster.log) == 2)
         disk, engine = part(worker.pid, "disk_process"), part(worker.pid, "engine.process")
         disk.suspend()
         client.generate(PROMPT, max_tokens=1)

@@ -1,5 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from kvtier.blocks import Cause, Change, Tier
 from kvtier.tiers.catalog import Catalog
@@ -20,6 +21,26 @@ def test_an_index_fed_by_adverts_holds_exactly_the_blocks_whose_ancestors_are_he
         reachable = next((depth for depth, tiers in enumerate(held.values()) if not tiers), len(BLOCKS))
         assert index.tiers == {block.key: sum(held[block.key]) for block in BLOCKS[:reachable]}
         assert index.tiers == {key: advert.tiers for advert in catalog.snapshot() for key in advert.keys}
+
+
+TREE = [*BLOCKS, *(replace(block, parent=BLOCKS[1].key, depth=2) for block in chain("b", 2))]
+
+
+@given(st.lists(st.sampled_from(TREE)), st.lists(st.sampled_from(TREE), unique=True), st.sampled_from(TREE))
+def test_adding_many_blocks_at_once_equals_adding_each(held, added, removed):
+    results = []
+    for at_once in (True, False):
+        catalog, index = Catalog(), Index()
+        for block in held:
+            catalog.apply(Change(block, Tier.HOST))
+        catalog.add_all(added * at_once, Tier.DISK)
+        for block in added * (not at_once):
+            catalog.apply(Change(block, Tier.DISK))
+        catalog.apply(Change(removed, Tier.DISK, Cause.EVICTED))
+        for advert in catalog.take_adverts():
+            index.apply(advert.keys, advert.tiers)
+        results.append(index.tiers)
+    assert results[0] == results[1]
 
 
 def test_a_removal_names_its_cause():

@@ -1,89 +1,79 @@
 """The disk tier with its real process and real LMDB."""
 
-import asyncio
-import contextlib
-import hashlib
-import mmap
-import os
 import random
 import tarfile
 from pathlib import Path
 
 import pytest
 
-from kvtier.blocks import Tier
 from kvtier.directory import Lease
 from kvtier.errors import SetupError
-from kvtier.pool import Pool
-from kvtier.tiers import disk_messages as m
-from kvtier.tiers import record
-from kvtier.tiers.disk_layout import DiskLayout, budget_for, footprint_bytes
-from kvtier.tiers.disk_space import DiskSpace
-from kvtier.tiers.disk_tier import DiskTier
+from kvtier.tiers.disk_layout import DiskLayout, budget_for
+from kvtier.tiers.disk_messages import Stored
 from kvtier.tiers.environment import Environment
-from kvtier.tiers.host_memory import HostSlots, create_host_file
-from kvtier_workers.service.disk_keeper import DiskKeeper
 from tests.chains import chain
+from tests.kvtier.disk_rig import BLOCK_BYTES, content, disk, drop_page_cache, save, stored_bytes
 from tests.waiting import until
-
-BLOCK_BYTES = 20_000
-
-
-def content(block):
-    """From incompressible to nearly all zeros, so that records differ in size."""
-    noise = BLOCK_BYTES * (block.depth % 4 + 1) // 4
-    return hashlib.shake_128(block.key).digest(noise).ljust(BLOCK_BYTES, b"\0")
-
-
-class Disk:
-    def __init__(self, tier, host, slots):
-        self.tier, self.host, self.slots = tier, host, slots
-        self.clock = 0
-
-    async def write(self, blocks):
-        self.clock += 1
-        for block in blocks:
-            await until(lambda: self.host.available)
-            self.slots.write(slot := self.host.take("acme"), content(block))
-            self.tier.write(self.host.publish(block, slot, self.clock))
-        await until(lambda: not self.tier.busy)
-
-    async def read(self, block):
-        done = asyncio.Future()
-        self.tier.read(self.tier.directory.get(block.key), self.clock, done.set_result)
-        return (entry := await done) and self.slots.read(entry.place)
-
-    def holds(self, blocks):
-        return [block.key in self.tier.directory for block in blocks]
-
-
-@contextlib.asynccontextmanager
-async def disk(folder, budget_bytes=2 << 20, namespace=b"n" * 16):
-    fd = create_host_file()
-    os.ftruncate(fd, 32 * BLOCK_BYTES)
-    keeper = DiskKeeper("test", m.Open([str(folder)], namespace, budget_bytes, BLOCK_BYTES, fd), fd, lambda: None)
-    host = Pool(Tier.HOST, 32, lambda _: None)
-    tier = DiskTier(host, DiskSpace(namespace, footprint_bytes(BLOCK_BYTES), keeper.send, lambda _: None), keeper.send)
-    try:
-        await keeper.start(tier)
-        yield Disk(tier, host, HostSlots(fd, BLOCK_BYTES))
-    finally:
-        await keeper.close()
-        os.close(fd)
-
-
-async def save(folder, blocks, **options):
-    async with disk(folder, **options) as store:
-        await store.write(blocks)
 
 
 async def test_the_stored_fixture_of_format_1_opens_whole(tmp_path):
+    """Its chains were written raw, and packed as numbers of each width."""
     with tarfile.open(Path(__file__).parents[1] / "fixtures/format-1/disk.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     async with disk(tmp_path / "disk") as store:
-        for block in chain("fixture", 4):
-            assert store.tier.directory.get(block.key).block.parent == block.parent
+        for block in [block for name in ("raw", 1, 2, 4) for block in chain(name, 4)]:
+            assert store.tier.directory.get(block.key).block == block
             assert await store.read(block) == content(block)
+
+
+@pytest.mark.parametrize("block_bytes", [512, 20_000, 20_480])
+@pytest.mark.parametrize("compression", ["on", "off", "auto"])
+async def test_blocks_come_back_exactly_from_the_page_cache_and_from_the_drive(tmp_path, block_bytes, compression):
+    await save(tmp_path, blocks := chain("a", 12), block_bytes=block_bytes, compression=compression)
+    for _ in range(2):
+        async with disk(tmp_path, block_bytes=block_bytes) as store:
+            assert await store.hits(blocks) == 12
+        drop_page_cache(tmp_path)
+
+
+async def test_compression_adds_capacity(tmp_path):
+    held = {}
+    for compression in ("on", "off"):
+        async with disk(tmp_path / compression, budget_for(40, BLOCK_BYTES), compression=compression) as store:
+            for name in range(20):
+                await store.write(chain(name, 4))
+            held[compression] = len(store.tier.directory)
+    assert held["off"] == 40 and held["on"] > 44
+
+
+async def test_a_chain_is_striped_over_the_folders_and_survives_their_reordering(tmp_path):
+    folders, blocks = [tmp_path / name for name in "abc"], chain("a", 30)
+    async with disk(folders, 64 << 20) as store:
+        await store.write(blocks)
+        places = [store.tier.directory.get(block.key).place for block in blocks]
+    assert [place % 3 for place in places] == [0, 1, 2] * 10 and len(set(places)) == 3
+    async with disk([*folders[::-1], tmp_path / "d"], 64 << 20) as store:
+        assert await store.hits(blocks) == 30
+
+
+async def test_a_folder_serves_one_worker_at_a_time(tmp_path):
+    async with disk(tmp_path):
+        with pytest.raises(SetupError, match="in use by another worker"):
+            await save(tmp_path, [])
+
+
+async def test_a_store_too_large_for_one_step_is_listed_and_withdrawn_whole(tmp_path):
+    blocks = [block for name in range(400) for block in chain(name, 100)]
+    environment = Environment(tmp_path / "env-0", 1 << 30)
+    environment.open()
+    environment.put(lambda: [(Stored(block, b"n" * 16, 100), b"x") for block in blocks])
+    environment.close()
+    async with disk(tmp_path, 1 << 30) as store:
+        assert store.advertised() == {block.key for block in blocks}
+        store.process().kill()
+        await until(lambda: not store.advertised())
+        await until(lambda: store.tier.is_open)
+        assert len(store.advertised()) == len(blocks)
 
 
 @pytest.mark.parametrize("blocks", [12, 300])
@@ -96,7 +86,7 @@ async def test_under_churn_the_files_stay_within_the_budget_and_keep_taking_bloc
             kept, written = kept + sum(store.holds(some)), written + len(some)
         assert len(store.tier.directory) >= 0.9 * blocks
     assert kept >= 0.97 * written
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*.mdb")) <= budget_bytes
+    assert stored_bytes(tmp_path) <= budget_bytes
 
 
 async def test_of_a_chain_longer_than_the_disk_the_head_is_kept(tmp_path):
@@ -116,6 +106,7 @@ async def test_an_old_models_blocks_are_never_served_and_go_first(tmp_path):
     await save(tmp_path, other, budget_bytes=budget_bytes, namespace=b"o" * 16)
     async with disk(tmp_path, budget_bytes) as store:
         assert not any(store.holds(other))
+        assert store.incidents() == {"foreign_blocks": 8}
         await store.write(chain("new", 10))
         assert all(store.holds(own))
 
@@ -128,26 +119,10 @@ async def test_after_a_restart_with_a_lower_budget_tails_have_gone_first_and_the
         assert 8 <= sum(held) < 20
         await until(lambda: (tmp_path / "env-0/data.mdb").stat().st_size <= budget_for(8, BLOCK_BYTES))
         assert await store.read(blocks[0]) == content(blocks[0])
-
-
-async def test_a_damaged_record_is_a_miss_once_and_its_neighbours_still_hit(tmp_path):
-    await save(tmp_path, blocks := chain("a", 4))
-    file = tmp_path / "env-0/data.mdb"
-    file.write_bytes(file.read_bytes().replace(content(blocks[3])[:64], bytes(64)))
-    async with disk(tmp_path) as store:
-        assert await store.read(blocks[3]) is None
-        assert store.holds(blocks) == [True, True, True, False]
-        assert await store.read(blocks[2]) == content(blocks[2])
-
-
-@pytest.mark.parametrize("keep_bytes", [100, 20_000])
-async def test_a_truncated_environment_starts_empty(tmp_path, keep_bytes):
-    await save(tmp_path, blocks := chain("a", 4))
-    os.truncate(tmp_path / "env-0/data.mdb", keep_bytes)
-    async with disk(tmp_path) as store:
-        assert not any(store.holds(blocks))
-        await store.write(blocks)
-        assert all(store.holds(blocks))
+        await until(lambda: store.tier.space.rooms.writable)
+        await store.write(later := chain("b", 4))
+        assert await store.hits(later) == 4
+        assert store.incidents() == {"budget_lowered": 1}
 
 
 def test_a_sound_file_never_passes_for_truncated_after_bulk_deletes(tmp_path):
@@ -156,24 +131,16 @@ def test_a_sound_file_never_passes_for_truncated_after_bulk_deletes(tmp_path):
         blocks = chain(trial, rng.randint(200, 1500))
         environment = Environment(tmp_path / str(trial), 64 << 20)
         environment.open()
-        environment.put([(b"n" + block.key, *record.encode(block, b"n", b"data")) for block in blocks])
+        environment.put(lambda blocks=blocks: [(Stored(block, b"n", 1), bytes(300)) for block in blocks])
         kept = len(blocks)
         for _ in range(3):
             gone = rng.randrange(kept)
             environment.delete([b"n" + block.key for block in blocks[kept - gone : kept]])
             kept -= gone
             environment.close()
-            assert len(environment.open()) == kept
+            environment.open()
+            assert len(list(environment.scan(print))) == kept
         environment.close()
-
-
-async def test_an_environment_with_a_damaged_index_page_starts_empty(tmp_path):
-    await save(tmp_path, blocks := chain("a", 40))
-    data = (tmp_path / "env-0/data.mdb").read_bytes()
-    pages = [data[start : start + mmap.PAGESIZE] for start in range(0, len(data), mmap.PAGESIZE)]
-    (tmp_path / "env-0/data.mdb").write_bytes(b"".join(bytes(len(p)) if p.count(b"KVTR") > 1 else p for p in pages))
-    async with disk(tmp_path) as store:
-        assert not any(store.holds(blocks))
 
 
 async def test_a_newer_format_is_refused_and_left_untouched(tmp_path):

@@ -6,7 +6,7 @@ import torch
 
 from kvtier.errors import SetupError
 from kvtier.sizes import GIB
-from kvtier.tiers.host_memory import HostSlots, create_host_file
+from kvtier.tiers.host_memory import create_host_file
 from kvtier_workers.attention.batch import KvLayout
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier, as_bytes, runs
@@ -50,7 +50,7 @@ def test_blocks_go_to_shared_memory_and_back_bit_for_bit(name, copier_type):
     assert name == "cpu" or host.is_pinned()
     copier = copier_type(pool, host)
     wait_for(copier.to_host([0, 1, 2], [3, 4, 1]).query)
-    assert HostSlots(fd, LAYOUT.block_bytes).read(1) == as_bytes(pool)[2].cpu().numpy().tobytes()
+    assert os.pread(fd, LAYOUT.block_bytes, LAYOUT.block_bytes) == as_bytes(pool)[2].cpu().numpy().tobytes()
     wait_for(copier.to_device([3, 4, 1], [3, 4, 5]).query)
     assert torch.equal(pool[:3], pool[3:])
     if name == "cuda":

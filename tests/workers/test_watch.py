@@ -1,4 +1,5 @@
 from kvtier.blocks import Change, Tier
+from kvtier.incidents import Incidents
 from kvtier.keys import split_keys
 from kvtier.tiers.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
@@ -7,8 +8,8 @@ from tests.chains import chain
 
 
 async def test_a_snapshot_comes_in_parts_and_is_cut_at_its_sequence_number():
-    catalog, blocks = Catalog(), chain("a", 20_001)
-    publisher = Publisher(catalog, pb.Hello(), pb.Load)
+    catalog, blocks = Catalog(), chain("a", 10_001)
+    publisher = Publisher(catalog, pb.Hello(), pb.Load, Incidents())
     for block in blocks[:-1]:
         catalog.apply(Change(block, Tier.DISK))
     stream = publisher.subscribe()
@@ -24,7 +25,7 @@ async def test_a_snapshot_comes_in_parts_and_is_cut_at_its_sequence_number():
 
 async def test_a_slow_subscriber_is_dropped_and_a_quick_one_is_not(monkeypatch):
     monkeypatch.setattr("kvtier_workers.service.watch._MAX_BEHIND_BYTES", 10_000)
-    publisher = Publisher(Catalog(), pb.Hello(), pb.Load)
+    publisher = Publisher(Catalog(), pb.Hello(), pb.Load, Incidents())
     slow, quick = publisher.subscribe(), publisher.subscribe()
     await anext(slow), await anext(quick)
     for _ in range(50):

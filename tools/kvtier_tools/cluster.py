@@ -114,6 +114,7 @@ class LocalCluster:
         for index, port in enumerate(worker_ports):
             name = f"worker-{index}"
             own = {"name": name, "bind": _LOOPBACK, "grpc_port": port, "data_dir": settings.data_dir / name}
+            own["disk_dirs"] = [folder / name for folder in settings.disk_dirs]
             share = {"local_workers": settings.workers, "local_index": index}
             self._worker_settings.append(WorkerSettings.model_validate(shared | engine | own | share))
             self.workers.append(self._start_worker(index))

@@ -1,6 +1,7 @@
 """A worker's settings."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, field_validator
@@ -141,3 +142,7 @@ class WorkerSettings(ServerSettings, EngineSettings):
     )
     local_workers: int = Field(1, ge=1, description="Workers on this machine, among which cores and GPUs are divided.")
     local_index: int = Field(0, ge=0, description="Which of those workers this one is, from 0.")
+
+    @property
+    def disk_folders(self) -> list[Path]:
+        return self.disk_dirs or [self.data_dir / "disk"]

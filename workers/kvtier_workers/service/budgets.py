@@ -9,7 +9,6 @@ from kvtier.tiers.disk_layout import DiskLayout, budget_for, environments_in
 from kvtier_workers.messages import Loaded
 from kvtier_workers.settings import WorkerSettings
 
-DISK_FOLDER = "disk"
 _STAGING_BYTES = 64 * MIB
 _STAGING_SLOTS = (4, 256)
 
@@ -27,14 +26,15 @@ class Budgets:
     @classmethod
     def plan(cls, settings: WorkerSettings, model: Loaded) -> Self:
         block = (settings.block_size, model.block_bytes)
-        disk_bytes, existing = settings.disk_cache.amount, environments_in(settings.data_dir / DISK_FOLDER)
+        disk_bytes, folders = settings.disk_cache.amount, settings.disk_folders
+        shape = (model.block_bytes, environments_in(folders), len(folders))
         if settings.disk_cache.in_tokens and disk_bytes:
-            disk_bytes = budget_for(settings.disk_cache.blocks("--disk-cache", *block), model.block_bytes, existing)
-        disk_blocks = DiskLayout.plan(disk_bytes, model.block_bytes, existing).blocks(model.block_bytes)
+            disk_bytes = budget_for(settings.disk_cache.blocks("--disk-cache", *block), *shape)
+        disk_blocks = DiskLayout.plan(disk_bytes, *shape).blocks(model.block_bytes)
         if disk_bytes and not disk_blocks:
             raise SetupError(
                 f"--disk-cache is {format_bytes(disk_bytes)}, too small for one block of this model; "
-                f"give at least {format_bytes(budget_for(1, model.block_bytes, existing) * 1.01)}, or 0 for off"
+                f"give at least {format_bytes(budget_for(1, *shape) * 1.01)}, or 0 for off"
             )
         host_blocks = settings.host_cache.blocks("--host-cache", *block)
         return cls(*block, model.context_tokens, model.device_blocks, host_blocks, disk_blocks, disk_bytes)

@@ -24,6 +24,11 @@ class Child:
             process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno(), *fds])
         return cls(process, AsyncLink(*await asyncio.open_connection(sock=ours), incoming))
 
+    @property
+    def status(self) -> int:
+        """After `end`: its exit status, or minus the signal that ended it."""
+        return self._process.returncode
+
     def kill(self) -> None:
         self._process.kill()
 

@@ -1,104 +1,165 @@
 """Keeps the disk process running. While it is away the disk tier is empty, and requests go on without it."""
 
 import asyncio
+import contextlib
 import logging
+import os
 import time
-from collections import deque
 from collections.abc import Callable
 
 from kvtier.errors import SetupError
+from kvtier.incidents import Incident, Incidents
 from kvtier.tiers import disk_messages as m
 from kvtier.tiers.disk_tier import DiskTier
+from kvtier.tiers.host_memory import create_host_file
 from kvtier_workers.service.child import Child
+from kvtier_workers.service.disk_recovery import Recovery
+from kvtier_workers.service.disk_watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-_SILENCE_S = 60.0
-_MAX_RESTARTS = 3
-_RESTART_WINDOW_S = 600.0
-_OPEN_S = 600.0
+_HUNG_S = 30.0
+_OPENING_FACTOR = 4  # a start reads a whole index before it says anything
+_PATIENT_DELAY_S = 1.0  # a worker's start waits for the disk tier while restarts come this quickly
 _CLOSE_S = 10.0
+_WITNESS_BYTES = 4096
 
 
 class DiskKeeper:
-    def __init__(self, name: str, settings: m.Open, lock_fd: int, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: m.Open,
+        lock_fd: int,
+        on_change: Callable[[], None],
+        incidents: Incidents,
+        hung_s: float = _HUNG_S,
+    ) -> None:
         self._name = name
         self._settings = settings
         self._lock_fd = lock_fd
         self._on_change = on_change
+        self._incidents = incidents
+        self._hung_s = hung_s
+        self._recovery = Recovery()
+        self._watchdog = Watchdog(hung_s)
         self._child: Child | None = None
         self._task: asyncio.Task[None] | None = None
-        self._heard_at = time.monotonic()
+        self._started = asyncio.Event()
         self._tier: DiskTier
 
     def send(self, message: m.ToDisk) -> None:
-        assert self._child, "a disk tier that is not open sends nothing"
-        self._child.link.send(message)
+        if self._child:
+            self._watchdog.sent(message, time.monotonic())
+            self._child.link.send(message)
 
     async def start(self, tier: DiskTier) -> None:
-        """Returns once the tier knows what is on disk."""
+        """Returns once the tier knows what is on disk, or the worker had better serve without it."""
         self._tier = tier
-        await self._open()
         self._task = asyncio.create_task(self._keep())
+        self._task.add_done_callback(lambda _: self._started.set())
+        await self._started.wait()
+        self.check()
 
-    def check(self, now: float) -> None:
-        """End a process that has work and answers nothing, so that the host slots it holds come back."""
-        if not self._tier.busy:
-            self._heard_at = now
-        elif self._child and now - self._heard_at > _SILENCE_S:
-            log.error("the disk process has answered nothing for %.0f s; killing it", _SILENCE_S)
-            self._heard_at = now
-            self._child.kill()
+    def check(self) -> None:
+        """Raise whatever has ended the keeping."""
+        if self._task and self._task.done() and not self._task.cancelled():
+            self._task.result()
 
     async def close(self) -> None:
         if self._task:
             self._task.cancel()
         if self._child:
             self._child.link.send(m.Close())
-            await self._child.end(_CLOSE_S if self._tier.is_open else 0)
-
-    async def _open(self) -> None:
-        fds = [self._settings.host_fd, self._lock_fd]
-        self._child = await Child.start("kvtier.tiers.disk_process", self._name, m.FromDisk, fds)
-        self._child.link.send(self._settings)
-        while not self._tier.is_open:
-            watchdog = asyncio.get_running_loop().call_later(_OPEN_S, self._child.kill)
-            try:
-                alive = await self._relay(self._child)
-            finally:
-                watchdog.cancel()
-            if not alive:
-                raise SetupError(
-                    f"the disk process {await self._child.end(1)} while opening {self._settings.folders[0]}; "
-                    "delete that folder to start with an empty disk tier"
-                )
-
-    async def _relay(self, child: Child) -> bool:
-        messages = await child.link.receive()
-        self._heard_at = time.monotonic()
-        for message in messages:
-            if isinstance(message, m.Refused):
-                raise SetupError(message.reason)
-            self._tier.handle(message)
-        self._on_change()
-        return bool(messages)
+            with contextlib.suppress(TimeoutError):  # a process that waits for a dead drive cannot be killed
+                async with asyncio.timeout(2 * _CLOSE_S):
+                    await self._child.end(_CLOSE_S if self._tier.is_open else 0)
 
     async def _keep(self) -> None:
-        restarts: deque[float] = deque(maxlen=_MAX_RESTARTS)
-        while self._child:
-            while await self._relay(self._child):
-                pass
-            log.error("the disk process %s", await self._child.end(1))
-            self._tier.lost()
-            self._on_change()
+        while True:
+            witness_fd = create_host_file()
             try:
-                if len(restarts) == _MAX_RESTARTS and time.monotonic() - restarts[0] < _RESTART_WINDOW_S:
-                    raise SetupError(f"it was restarted {_MAX_RESTARTS} times in {_RESTART_WINDOW_S:.0f} s")
-                restarts.append(time.monotonic())
-                await self._open()
-                log.info("the disk tier is back, with %d blocks", len(self._tier.directory))
-            except (SetupError, OSError) as error:
-                log.error("going on without the disk tier: %s", error)
-                await self._child.end()
-                self._child = None
-                self._tier.lost()
+                os.ftruncate(witness_fd, _WITNESS_BYTES)
+                await self._run_once(witness_fd)
+            except OSError as error:
+                self._incidents.note(Incident.DISK_CRASHED, f"cannot start the disk process: {error}")
+                self._recovery.died(1, [], time.monotonic())
+            finally:
+                os.close(witness_fd)
+            if self._recovery.delay_s > _PATIENT_DELAY_S:
+                self._started.set()
+            await asyncio.sleep(self._recovery.delay_s)
+
+    async def _run_once(self, witness_fd: int) -> None:
+        recovery = self._recovery
+        fds = [self._settings.host_fd, self._lock_fd, witness_fd]
+        child = self._child = await Child.start("kvtier.tiers.disk_process", self._name, m.FromDisk, fds)
+        self._watchdog = Watchdog(self._hung_s)
+        child.link.send(m.Start(self._settings, witness_fd, recovery.careful, recovery.damaged, recovery.left_out))
+        hung = await self._relay(child, witness_fd)
+        if hung is not None:
+            self._incidents.note(Incident.DISK_HUNG, "the disk process hangs, and is restarted")
+            recovery.hung(hung, time.monotonic())
+            child.kill()
+            self._started.set()
+        self._tier.withdraw()
+        await self._settle()
+        ending = await child.end(1)
+        self._child = None
+        self._tier.lost()
+        self._on_change()
+        if hung is None:
+            self._incidents.note(Incident.DISK_CRASHED, f"the disk process {ending}, and is restarted")
+            recovery.died(child.status, _suspects(witness_fd), time.monotonic())
+
+    async def _relay(self, child: Child, witness_fd: int) -> set[int] | None:
+        """Until the process is gone, or hangs: then the environments on which it does."""
+        heard_at = time.monotonic()
+        while True:
+            try:
+                async with asyncio.timeout(self._hung_s / 10):
+                    messages = await child.link.receive()
+            except TimeoutError:
+                if not self._tier.is_open and time.monotonic() - heard_at > self._hung_s * _OPENING_FACTOR:
+                    return _suspects(witness_fd)
+            else:
+                if not messages:
+                    return None
+                await self._handle(messages)
+                heard_at = time.monotonic()
+            if hung := self._watchdog.hung(time.monotonic()):
+                return hung
+
+    async def _handle(self, messages: list[m.FromDisk]) -> None:
+        now = time.monotonic()
+        for message in messages:
+            self._watchdog.heard(message, now)
+            self._tier.handle(message)
+            match message:
+                case m.ReadDone() | m.WriteDone():
+                    self._recovery.served()
+                case m.Emptied():
+                    await self._settle()
+                case m.Opened():
+                    await self._settle()
+                    self._opened()
+                case m.Refused() if not self._started.is_set():
+                    raise SetupError(message.reason)
+                case m.Refused():
+                    self._incidents.note(Incident.ENVIRONMENT_LEFT_OUT, message.reason)
+        self._on_change()
+
+    def _opened(self) -> None:
+        self._recovery.opened(time.monotonic())
+        log.info("the disk tier holds %d blocks of this model", len(self._tier.directory))
+        self._started.set()
+
+    async def _settle(self) -> None:
+        self._on_change()
+        while self._tier.settle():
+            self._on_change()
+            await asyncio.sleep(0)
+
+
+def _suspects(witness_fd: int) -> set[int]:
+    return {index for index, count in enumerate(os.pread(witness_fd, _WITNESS_BYTES, 0)) if count}

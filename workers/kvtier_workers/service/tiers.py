@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from kvtier.blocks import Tier
+from kvtier.incidents import Incidents
 from kvtier.pool import Pool
 from kvtier.sizes import format_bytes
 from kvtier.tiers import messages as m
@@ -35,38 +36,43 @@ class Tiers:
         on_change: Callable[[], None],
     ) -> None:
         self.catalog = Catalog()
+        self.incidents = Incidents()
+        self.incidents.now = time.monotonic()
         self._disk_settings = disk
         self._on_change = on_change
-        self._keeper = DiskKeeper(name, disk, lock_fd, self.advance)
+        self._keeper = DiskKeeper(name, disk, lock_fd, self.advance, self.incidents)
         staging = not budgets.host_blocks
         host = Pool(Tier.HOST, budgets.host_slots, (lambda _: None) if staging else self.catalog.apply)
-        space = DiskSpace(disk.namespace, footprint_bytes(disk.block_bytes), self._keeper.send, self.catalog.apply)
-        self._disk = DiskTier(host, space, self._keeper.send)
+        record_bytes = footprint_bytes(disk.block_bytes)
+        space = DiskSpace(disk.namespace, record_bytes, self._keeper.send, self.catalog.apply, self.catalog.add_all)
+        self._disk = DiskTier(host, space, self._keeper.send, self.incidents)
+        self.daily_writes = self._disk.daily_writes
         self.store = Store(host, self._disk, to_engine, staging=staging)
 
     async def start(self) -> None:
-        if not (budget_bytes := self._disk_settings.budget_bytes):
-            return
-        await self._keeper.start(self._disk)
-        log.info("the disk tier holds %d blocks of this model", len(self._disk.directory))
-        held_bytes = sum(entry.size for entry in self._disk.directory)
-        if (free_bytes := shutil.disk_usage(self._disk_settings.folders[0]).free) + held_bytes < budget_bytes:
-            log.warning(
-                "--disk-cache is %s, but the disk has only %s free",
-                format_bytes(budget_bytes),
-                format_bytes(free_bytes),
-            )
+        if self._disk_settings.budget_bytes:
+            await self._keeper.start(self._disk)
+            self._check_free_space()
+
+    def _check_free_space(self) -> None:
+        folders, rooms = self._disk_settings.folders, self._disk.space.rooms.all
+        for index, folder in enumerate(folders if self._disk.is_open else ()):
+            needed_bytes = sum(room.free_bytes for room in rooms[index :: len(folders)])
+            if (free_bytes := shutil.disk_usage(folder).free) < needed_bytes:
+                needed, free = format_bytes(needed_bytes), format_bytes(free_bytes)
+                log.warning("--disk-cache allows %s more in %s, but the disk has only %s free", needed, folder, free)
 
     def advance(self) -> None:
-        now = time.monotonic()
-        self.store.advance(now, time.time())
-        if self._disk.is_open:
-            self._keeper.check(now)
+        now, wall_s = time.monotonic(), time.time()
+        self.incidents.now = now
+        self._keeper.check()
+        self._disk.advance(now, wall_s)
+        self.store.advance(now, wall_s)
         self._on_change()
 
     async def flush(self) -> None:
         """Wait until every block that the host pool has taken is on disk."""
-        while self._disk.busy:
+        while self._disk.busy and self._disk.is_open:
             await asyncio.sleep(0.01)
 
     async def close(self) -> None:

@@ -1,8 +1,9 @@
 """The worker's side of Watch: a snapshot, then numbered updates, to each router."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 
+from kvtier.incidents import Incident, Incidents
 from kvtier.keys import KEY_BYTES
 from kvtier.sizes import MIB
 from kvtier.tiers.catalog import Advert, Catalog
@@ -20,11 +21,13 @@ class _Subscriber:
 
 
 class Publisher:
-    def __init__(self, catalog: Catalog, hello: pb.Hello, load: Callable[[], pb.Load]) -> None:
+    def __init__(self, catalog: Catalog, hello: pb.Hello, load: Callable[[], pb.Load], incidents: Incidents) -> None:
         self._catalog = catalog
         self._hello = hello
         self._load = load
+        self._incidents = incidents
         self._subscribers: set[_Subscriber] = set()
+        self._sent_incidents: dict[Incident, int] = {}
         self._closed = False
         self.sequence = 0
 
@@ -53,6 +56,7 @@ class Publisher:
             first = pb.WatchResponse(hello=self._hello)
             first.hello.sequence = self.sequence
             snapshot = self._catalog.snapshot()
+            self._sent_incidents = {}
             self._send([])  # it ends the snapshot
             yield first
             for event in _events(snapshot):
@@ -79,6 +83,9 @@ class Publisher:
     def _send(self, events: list[pb.BlockEvent]) -> None:
         self.sequence += 1
         response = pb.WatchResponse(update=pb.Update(sequence=self.sequence, events=events, load=self._load()))
+        if self._incidents.counts != self._sent_incidents:
+            self._sent_incidents = self._incidents.counts.copy()
+            response.update.incidents.update({kind.value: count for kind, count in self._sent_incidents.items()})
         size_bytes = response.ByteSize() + _UPDATE_OVERHEAD_BYTES
         for subscriber in list(self._subscribers):
             subscriber.behind_bytes += size_bytes
@@ -87,7 +94,7 @@ class Publisher:
                 self._drop(subscriber)
 
 
-def _events(adverts: list[Advert]) -> Iterator[pb.BlockEvent]:
+def _events(adverts: Iterable[Advert]) -> Iterator[pb.BlockEvent]:
     for advert in adverts:
         cause = f"REMOVAL_CAUSE_{advert.cause.name}" if advert.cause else None
         for start in range(0, len(advert.keys), _KEYS_EACH):

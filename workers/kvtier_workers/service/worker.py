@@ -22,8 +22,9 @@ from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvtier_workers import messages as m
 from kvtier_workers.checkpoint import find_model
-from kvtier_workers.service.budgets import DISK_FOLDER, Budgets
+from kvtier_workers.service.budgets import Budgets
 from kvtier_workers.service.child import Child
+from kvtier_workers.service.ledger import Ledger
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.servicer import Servicer
 from kvtier_workers.service.tiers import Tiers
@@ -93,14 +94,31 @@ class _Worker:
         os.ftruncate(host_fd, budgets.host_slots * model.block_bytes)
         send(m.Attach(budgets.host_slots))
         self._requests = Requests(send, (await self._expect(m.Ready)).speeds)
-        folder = str(settings.data_dir / DISK_FOLDER)
-        disk = Open([folder], model.namespace, budgets.disk_bytes, model.block_bytes, host_fd)
-        self._tiers = Tiers(self._name, budgets, disk, self._lock_fd, send, self._publish)
-        parts.push_async_callback(self._tiers.close)
-        await self._tiers.start()
+        await self._start_tiers(model, budgets, host_fd, parts)
         self._offer_service(model, budgets)
         log.info("%s in %s", settings.served_model_name or settings.model, model.description)
         log.info("%s", budgets)
+
+    async def _start_tiers(
+        self, model: m.Loaded, budgets: Budgets, host_fd: int, parts: contextlib.AsyncExitStack
+    ) -> None:
+        settings = self._settings
+        disk = Open(
+            folders=list(map(str, settings.disk_folders)),
+            namespace=model.namespace,
+            budget_bytes=budgets.disk_bytes,
+            block_bytes=model.block_bytes,
+            host_fd=host_fd,
+            compression=settings.disk_compression,
+        )
+        self._tiers = tiers = Tiers(self._name, budgets, disk, self._lock_fd, self._engine.link.send, self._publish)
+        if settings.disk_writes_per_day:
+            tiers.daily_writes.limit_bytes = settings.disk_writes_per_day.amount
+        ledger = Ledger(settings.data_dir, tiers.daily_writes, tiers.incidents)
+        parts.push_async_callback(ledger.close)
+        parts.push_async_callback(tiers.close)
+        await tiers.start()
+        ledger.start()
 
     async def _expect(self, kind: type[_T]) -> _T:
         match await self._engine.link.receive():
@@ -131,7 +149,7 @@ class _Worker:
             device_tokens=budgets.device_tokens,
             max_running=settings.max_running,
         )
-        self._publisher = Publisher(self._tiers.catalog, hello, self._requests.load)
+        self._publisher = Publisher(self._tiers.catalog, hello, self._requests.load, self._tiers.incidents)
         max_requests = settings.max_running + settings.max_waiting
         servicer = Servicer(self._token, hello, tokenizer, self._requests, self._publisher, max_requests)
         self._server = GrpcServer(pb.DESCRIPTOR.services_by_name["Worker"].full_name)

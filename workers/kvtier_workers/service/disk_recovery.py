@@ -1,0 +1,60 @@
+"""What to do differently after the disk process has died or hung, so that it does not do so again. No I/O, no clock."""
+
+import math
+import signal
+from collections.abc import Collection
+
+_FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+_MEMORY_S = 600.0
+_FIRST_DELAY_S = 0.05
+_MAX_DELAY_S = 300.0
+
+
+class Recovery:
+    def __init__(self) -> None:
+        self.damaged: list[int] = []  # to be emptied
+        self.left_out: list[int] = []  # until the worker restarts
+        self.careful = False
+        self._hung_at: dict[int, float] = {}
+        self._unclear_at = -math.inf
+        self._failures = 0
+        self._opened_at = math.inf
+        self._served = False
+
+    @property
+    def delay_s(self) -> float:
+        return min(_FIRST_DELAY_S * 2.0 ** min(self._failures, 20), _MAX_DELAY_S)
+
+    def opened(self, now: float) -> None:
+        self.damaged = []
+        self._opened_at = now
+
+    def served(self) -> None:
+        self._served = True
+
+    def died(self, status: int, suspects: Collection[int], now: float) -> None:
+        """`suspects` are the environments in which it was working."""
+        self._forgive(now, killed=status == -signal.SIGKILL)
+        self.careful = False
+        if -status not in _FAULT_SIGNALS or not suspects:
+            self._failures += 1
+        elif len(suspects) > 1:
+            self.careful, self._unclear_at = now - self._unclear_at < _MEMORY_S, now
+        else:
+            (culprit,) = suspects
+            (self.left_out if culprit in self.damaged else self.damaged).append(culprit)
+
+    def hung(self, environments: Collection[int], now: float) -> None:
+        """A hang may be the drive's and pass, so no file is deleted for it."""
+        self._forgive(now, killed=False)
+        self._failures += 1
+        for environment in environments:
+            if now - self._hung_at.get(environment, -math.inf) < _MEMORY_S:
+                self.left_out.append(environment)
+            self._hung_at[environment] = now
+
+    def _forgive(self, now: float, *, killed: bool) -> None:
+        """A process that ran for long, or that worked until someone killed it, was not in a loop."""
+        if now - self._opened_at > _MEMORY_S or (killed and self._served):
+            self._failures = 0
+        self._opened_at, self._served = math.inf, False
