@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 import grpc
 
-from kvtier.keys import TOKEN_BYTES, Scope, block_keys
+from kvtier.keys import TOKEN_BYTES, Key
 from kvtier.modes import CacheMode
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.connection import ServedModel, Session
 from kvtier_router.fleet import Fleet
+from kvtier_router.key_cache import KeyCache
+from kvtier_router.owned_cache import Owner
 from kvtier_router.policy import choose
 from kvtier_router.refusal import Refusal
 from kvtier_router.request import Request
@@ -30,6 +32,8 @@ class Job:
     request: Request
     model: ServedModel
     cache_mode: CacheMode
+    root: Key
+    owner: Owner  # of what the router caches about it
     packed_tokens: bytes
     retention: list[inference.Retention]
 
@@ -38,20 +42,18 @@ class Job:
         return len(self.packed_tokens) // TOKEN_BYTES
 
 
-def scope_of(tenant: Tenant, request: Request, model: ServedModel) -> Scope:
-    return Scope(model.fingerprint, model.block_size, tenant.salt, request.cache_salt, model.adapter_digest)
-
-
 class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
+        self._keys = KeyCache()
         self._serial = itertools.count(1)
 
     async def stream(self, job: Job) -> AsyncGenerator[pb.WorkerGenerateResponse, None]:
         """Close the generator when done with it: that cancels the work and frees its load."""
         sessions = {session.view: session for session in self._able_workers(job)}
-        root, block_size = scope_of(job.tenant, job.request, job.model).root(), job.model.block_size
-        keys = [] if job.cache_mode == CacheMode.OFF else block_keys(root, job.packed_tokens, block_size)
+        block_size, keys = job.model.block_size, []
+        if job.cache_mode != CacheMode.OFF:
+            keys = self._keys.block_keys(job.owner, job.root, job.packed_tokens, block_size)
         hint = job.request.routing_hint and f"{job.tenant.owner}/{job.request.routing_hint}"
         choice = choose(list(sessions), keys, job.prompt_tokens, block_size, hint)
         view = choice.worker

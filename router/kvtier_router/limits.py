@@ -23,6 +23,12 @@ class Limits:
     @contextlib.contextmanager
     def admitted(self, tenant: Tenant, now: float) -> Iterator[None]:
         """A refused request uses up nothing."""
+        with self.running(tenant):
+            self._spend(tenant, now)
+            yield
+
+    @contextlib.contextmanager
+    def running(self, tenant: Tenant) -> Iterator[None]:
         if self._running[tenant.id] >= tenant.max_concurrent:
             message = (
                 f"this tenant has {self._running[tenant.id]} requests running; its limit is {tenant.max_concurrent}"
@@ -31,7 +37,6 @@ class Limits:
         if self._total >= self._max_requests:
             message = f"the router has {self._max_requests} requests, its limit; try later"
             raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message, _RETRY_S)
-        self._spend(tenant, now)
         self._total += 1
         self._running[tenant.id] += 1
         try:

@@ -1,17 +1,19 @@
 """The one path of a request, for every frontend: limits → cache mode → tokens → a worker → text."""
 
 import contextlib
+import math
 import time
 from collections.abc import AsyncGenerator
 
-from kvtier.keys import TOKEN_BYTES, pack_tokens, reusable_blocks, unpack_tokens
+from kvtier.keys import TOKEN_BYTES, Scope, pack_tokens, reusable_blocks, unpack_tokens
 from kvtier.modes import CacheMode
 from kvtier.sampling import length_problem, prompt_problem
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.connection import ServedModel
-from kvtier_router.dispatch import Dispatcher, Job, scope_of
+from kvtier_router.dispatch import Dispatcher, Job
 from kvtier_router.fleet import Fleet
 from kvtier_router.limits import Limits
+from kvtier_router.owned_cache import owner_within
 from kvtier_router.refusal import invalid
 from kvtier_router.request import AfterTool, Chat, Delta, InMessage, Request
 from kvtier_router.tenants import Tenant
@@ -35,6 +37,10 @@ class Pipeline:
 
     def tokenizer(self, model: str) -> ModelTokenizer:
         return self._fleet.find(model)[1]
+
+    def receiving(self, tenant: Tenant) -> contextlib.AbstractContextManager[None]:
+        """Reading a body and compiling its schema take memory and time too, so they count as a running request."""
+        return self._limits.running(tenant)
 
     async def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Delta, None]:
         """Close the generator when done with it: that cancels the work and frees its load."""
@@ -70,6 +76,10 @@ class Pipeline:
 async def _prepare(
     tenant: Tenant, request: Request, model: ServedModel, tokenizer: ModelTokenizer, mode: CacheMode
 ) -> Job:
+    root = Scope(model.fingerprint, model.block_size, tenant.salt, request.cache_salt, model.adapter_digest).root()
+    # The router's own caches are shared exactly as far as blocks are, and follow the same rules.
+    max_age_s = tenant.policy.max_age_s or math.inf
+    owner = owner_within(max_age_s if mode == CacheMode.ON else 0, root, tenant.owner, time.monotonic())
     wanted = request.retention if mode == CacheMode.ON else []
     places = [item.end for item in wanted if isinstance(item.end, InMessage | AfterTool)]
     if isinstance(request.prompt, list):
@@ -77,21 +87,14 @@ async def _prepare(
             raise invalid(problem)
         packed, place_tokens = pack_tokens(request.prompt), []
     else:
-        encoded = await tokenizer.encode(
-            _text_owner(tenant, request, model, mode), request.prompt, places, model.context_tokens
-        )
+        encoded = await tokenizer.encode(owner.scope, request.prompt, places, model.context_tokens, owner.tenant)
         packed, place_tokens = encoded.packed, encoded.place_tokens
         if problem := length_problem(len(packed) // TOKEN_BYTES, model.context_tokens):
             raise invalid(problem)
     ends = {None: model.context_tokens} | dict(zip(places, place_tokens, strict=True))
     lengths = [item.end if isinstance(item.end, int) else ends[item.end] for item in wanted]
     retention = [pb.Retention(ttl_s=item.ttl_s, tokens=n) for item, n in zip(wanted, lengths, strict=True) if n]
-    return Job(tenant, request, model, mode, packed, retention)
-
-
-def _text_owner(tenant: Tenant, request: Request, model: ServedModel, mode: CacheMode) -> bytes:
-    """Tokenized text is a cache like any other, and is shared exactly as far as blocks are."""
-    return scope_of(tenant, request, model).root() if mode == CacheMode.ON else b""
+    return Job(tenant, request, model, mode, root, owner, packed, retention)
 
 
 def _text(
@@ -110,5 +113,5 @@ def _finish_report(report: pb.CacheReport, job: Job, rollout_group: str | None, 
     if rollout_group:
         report.rollout_group = rollout_group
     if report.cached_tokens < reusable_blocks(job.prompt_tokens, job.model.block_size) * job.model.block_size:
-        report.miss_reason = "disabled" if job.cache_mode == CacheMode.OFF else "unknown"
+        report.miss_reason = "disabled" if job.cache_mode == CacheMode.OFF else report.miss_reason or "unknown"
     return report

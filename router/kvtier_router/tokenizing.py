@@ -21,10 +21,10 @@ from kvtier.keys import TOKEN_BYTES, pack_tokens
 from kvtier.sizes import MIB
 from kvtier_router.chat_places import chars_before
 from kvtier_router.chat_rendering import ChatRenderer
+from kvtier_router.owned_cache import OwnedCache, Owner
 from kvtier_router.refusal import invalid
 from kvtier_router.request import Chat, Place
 from kvtier_router.text_cuts import Cuts, find_cuts
-from kvtier_router.token_cache import Owner, TokenCache
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"  # else one request's pieces would spread over every core
 
@@ -68,7 +68,7 @@ class ModelTokenizer:
         vocab = tokenizer.get_vocab()
         self.vocab_size: int = max(vocab.values(), default=0) + 1
         self._longest_token_chars = max(map(len, vocab), default=1)
-        self._cache = TokenCache(cache_bytes)
+        self._cache: OwnedCache[bytes] = OwnedCache(cache_bytes)
         self._frame = _take_frame(tokenizer)
         normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
         self._cuts = find_cuts(json.loads(tokenizer.to_str()), normalize) if self._frame else Cuts()

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.frontends.http_api import http_app
+from kvtier_router.limits import Limits
 from kvtier_router.refusal import invalid
 from kvtier_router.request import Delta
 from kvtier_router.tenants import Tenants
@@ -43,11 +44,15 @@ class ScriptedPipeline:
 
     def __init__(self):
         self.stall_s = 30.0
+        self.limits = Limits(1000)
         self.script = "Hi!"
         self.finish_reason = pb.FINISH_REASON_STOP
         self.matched_stop = None
         self.requests = []
         self.started, self.closed = asyncio.Event(), asyncio.Event()
+
+    def receiving(self, tenant):
+        return self.limits.running(tenant)
 
     def models(self):
         return sorted(TEMPLATES)

@@ -11,8 +11,10 @@ import openai
 import pytest
 from grpc import StatusCode
 
+from kvtier_router.limits import Limits
 from kvtier_router.refusal import Refusal
 from tests.router.scripted_http import BODIES, HELLO, MAX_BODY_BYTES, serving
+from tests.waiting import until
 
 COMPLETIONS, CHAT, MESSAGES = BODIES
 every_route = pytest.mark.parametrize("path", BODIES)
@@ -209,3 +211,12 @@ async def test_a_client_that_stops_reading_is_dropped(api, path):
     async with api.socket(path, f"Content-Length: {len(body)}", body) as (reader, _):
         await asyncio.wait_for(api.pipeline.closed.wait(), 20)
         assert not (await asyncio.wait_for(reader.read(), 20)).endswith(b"0\r\n\r\n")
+
+
+async def test_a_body_that_is_still_arriving_counts_against_the_limits(api):
+    api.pipeline.limits = limits = Limits(1)
+    async with api.socket("/v1/completions", "Content-Length: 100", b"{"):
+        await until(lambda: limits._total)
+        refused = await api.post("/v1/completions")
+        assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+    await until(lambda: not limits._total)

@@ -30,7 +30,9 @@ class GrpcApi(InferenceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         try:
             tenant = self._tenants.authenticate(bearer(context))
-            async with contextlib.aclosing(self._pipeline.generate(tenant, await _request(request))) as deltas:
+            with self._pipeline.receiving(tenant):
+                asked = await _request(request)
+            async with contextlib.aclosing(self._pipeline.generate(tenant, asked)) as deltas:
                 first = True
                 async for delta in deltas:
                     async with asyncio.timeout(self._pipeline.stall_s):

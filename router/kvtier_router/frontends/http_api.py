@@ -56,10 +56,11 @@ class _HttpApi:
 
     async def generate(self, reader: Reader, http: web.Request) -> web.StreamResponse:
         tenant = self._authenticate(http)
-        exchange = await self._read(reader, http)
-        request = exchange.request
-        if exchange.schema is not None:
-            request = dataclasses.replace(request, grammar=await asyncio.to_thread(json_grammar, exchange.schema))
+        with self._pipeline.receiving(tenant):
+            exchange = await self._read(reader, http)
+            request = exchange.request
+            if exchange.schema is not None:
+                request = dataclasses.replace(request, grammar=await asyncio.to_thread(json_grammar, exchange.schema))
         send = send_stream if exchange.streamed else send_whole
         async with contextlib.aclosing(self._pipeline.generate(tenant, request)) as deltas:
             return await send(http, exchange.answer, deltas, self._pipeline.stall_s)

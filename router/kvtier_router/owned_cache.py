@@ -1,19 +1,22 @@
-"""Parts of texts and their packed tokens, apart for each owner, bounded in bytes and in idle time."""
+"""What the router has worked out from texts, apart for each owner, bounded in bytes and in idle time."""
 
 import heapq
 import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 MAX_IDLE_S = 600.0
 _SWEEP_S = 30.0
-_ENTRY_BYTES = 320  # what an entry takes besides its text and its tokens
+_ENTRY_BYTES = 320  # what an entry takes besides its text and its value
 _SHELF_BYTES = 600
 _LOW_WATER = 0.99  # ranking the tenants is not worth it for a single entry
 _MAX_ENTRY_SHARE = 1 / 16
+
+_V = TypeVar("_V", bound=Sized)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -27,7 +30,7 @@ class Owner:
 @dataclass(slots=True)
 class _Entry:
     key: tuple[bytes, str]  # scope and text; renewing by this very object spares a comparison of texts
-    packed: bytes
+    value: Any
     used_at: float
     size_bytes: int
 
@@ -38,10 +41,11 @@ class _Shelf:
     size_bytes: int = _SHELF_BYTES
 
 
-class TokenCache:
+class OwnedCache(Generic[_V]):
     """Room is always taken from the tenant that holds most. Threads may share one."""
 
-    def __init__(self, budget_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, budget_bytes: int, clock: Callable[[], float] = time.monotonic, unit_bytes: int = 1) -> None:
+        self._unit_bytes = unit_bytes  # of a value's length
         self._budget_bytes = budget_bytes
         self._clock = clock
         self._lock = threading.Lock()
@@ -49,8 +53,8 @@ class TokenCache:
         self._sweep_due = False
         self.size_bytes = 0
 
-    def get(self, owner: Owner, texts: Sequence[str]) -> list[bytes | None]:
-        found: list[bytes | None] = [None] * len(texts)
+    def get(self, owner: Owner, texts: Sequence[str]) -> list[_V | None]:
+        found: list[_V | None] = [None] * len(texts)
         with self._lock:
             if shelf := self._shelves.get(owner.tenant):
                 now = self._clock()
@@ -58,18 +62,18 @@ class TokenCache:
                     if (entry := shelf.entries.get((owner.scope, text))) and now - entry.used_at < MAX_IDLE_S:
                         entry.used_at = now
                         shelf.entries.move_to_end(entry.key)
-                        found[index] = entry.packed
+                        found[index] = entry.value
         return found
 
-    def put(self, owner: Owner, items: Iterable[tuple[str, bytes]]) -> None:
+    def put(self, owner: Owner, items: Iterable[tuple[str, _V]]) -> None:
         if not owner.scope:
             return
         with self._lock:
             now = self._clock()
-            for text, packed in items:
-                size_bytes = sys.getsizeof(text) + len(packed) + _ENTRY_BYTES
+            for text, value in items:
+                size_bytes = sys.getsizeof(text) + len(value) * self._unit_bytes + _ENTRY_BYTES
                 if size_bytes <= self._budget_bytes * _MAX_ENTRY_SHARE:
-                    self._add(owner.tenant, _Entry((owner.scope, text), packed, now, size_bytes))
+                    self._add(owner.tenant, _Entry((owner.scope, text), value, now, size_bytes))
             if self.size_bytes > self._budget_bytes:
                 self._make_room()
             self._plan_sweep()
@@ -117,3 +121,9 @@ class TokenCache:
         self.size_bytes -= size_bytes
         if not shelf.entries:
             self.size_bytes -= self._shelves.pop(tenant).size_bytes
+
+
+def owner_within(max_age_s: float, scope: bytes, tenant: str, now: float) -> Owner:
+    """An owner whose entries are gone within `max_age_s`: its scope changes early enough for them to idle out."""
+    period_s = max_age_s - MAX_IDLE_S
+    return Owner(scope + b"%d" % (now // period_s) if period_s > 0 else b"", tenant)

@@ -1,6 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from kvtier_router.token_cache import MAX_IDLE_S, Owner, TokenCache
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvtier.keys import block_keys, pack_tokens
+from kvtier_router.key_cache import KeyCache
+from kvtier_router.owned_cache import MAX_IDLE_S, OwnedCache, Owner, owner_within
 
 BUDGET_BYTES = 100_000
 ACME = Owner(b"a", "acme")
@@ -24,20 +29,20 @@ def held(cache, owner, items):
 
 
 def test_an_owner_never_finds_the_entries_of_another():
-    cache = TokenCache(BUDGET_BYTES)
+    cache = OwnedCache(BUDGET_BYTES)
     cache.put(ACME, [("text", b"1234")])
     assert cache.get(ACME, ["text"]) == [b"1234"]
     assert [cache.get(owner, ["text"]) for owner in (QUIET, Owner(b"other salt", "acme"), NOBODY)] == [[None]] * 3
 
 
 def test_the_empty_owner_stores_nothing():
-    cache = TokenCache(BUDGET_BYTES)
+    cache = OwnedCache(BUDGET_BYTES)
     cache.put(NOBODY, [("text", b"1234")])
     assert (cache.get(NOBODY, ["text"]), cache.size_bytes) == ([None], 0)
 
 
 def test_a_flood_of_scopes_stays_within_the_budget_and_leaves_a_quiet_tenant_alone():
-    cache = TokenCache(BUDGET_BYTES)
+    cache = OwnedCache(BUDGET_BYTES)
     quiet = entries("quiet", 100)
     cache.put(QUIET, quiet)
     for wave in range(50):
@@ -49,14 +54,14 @@ def test_a_flood_of_scopes_stays_within_the_budget_and_leaves_a_quiet_tenant_alo
 
 
 def test_one_huge_entry_pushes_nothing_out():
-    cache = TokenCache(BUDGET_BYTES)
+    cache = OwnedCache(BUDGET_BYTES)
     cache.put(ACME, [*entries("small", 10), ("x" * BUDGET_BYTES, b"")])
     assert held(cache, ACME, entries("small", 10))
 
 
 def test_use_renews_an_entry_and_idleness_ends_it():
     clock = Clock()
-    cache = TokenCache(BUDGET_BYTES, clock)
+    cache = OwnedCache(BUDGET_BYTES, clock)
     cache.put(ACME, [("used", b"1"), ("idle", b"2")])
     clock.now = MAX_IDLE_S / 2
     cache.get(ACME, ["used"])
@@ -66,7 +71,7 @@ def test_use_renews_an_entry_and_idleness_ends_it():
 
 def test_threads_keep_the_count_of_bytes_and_a_sweep_frees_them_all():
     clock = Clock()
-    cache = TokenCache(BUDGET_BYTES, clock)
+    cache = OwnedCache(BUDGET_BYTES, clock)
 
     def work(number):
         owner = Owner(b"a", str(number % 3))
@@ -79,3 +84,20 @@ def test_threads_keep_the_count_of_bytes_and_a_sweep_frees_them_all():
     clock.now = MAX_IDLE_S
     cache.sweep()
     assert cache.size_bytes == 0
+
+
+def test_a_maximum_age_changes_the_scope_in_time_or_rules_caching_out():
+    def scopes(max_age_s):
+        return [owner_within(max_age_s, b"a", "acme", now).scope for now in (0, 999, 1000)]
+
+    first, same, later = scopes(MAX_IDLE_S + 1000)
+    assert first == same != later
+    assert (set(scopes(MAX_IDLE_S)), len(set(scopes(float("inf"))))) == ({b""}, 1)
+
+
+@given(st.lists(st.tuples(st.sampled_from([b"a", b"b"]), st.lists(st.integers(0, 1), max_size=6)), max_size=8))
+def test_cached_keys_equal_fresh_ones(prompts):
+    cache = KeyCache()
+    for root, parts in prompts:
+        packed = pack_tokens([token for part in parts for token in [part] * 40])
+        assert cache.block_keys(ACME, root, packed, 2) == block_keys(root, packed, 2)
