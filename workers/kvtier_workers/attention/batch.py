@@ -57,3 +57,15 @@ Attend = Callable[[torch.Tensor, int, float, int | None], torch.Tensor]
 
 # Prepares one step: backend(pool, spans, query heads).
 Backend = Callable[[torch.Tensor, list[Span], int], Attend]
+
+
+class DecodeTables(NamedTuple):
+    """A batch of one token for each row, described on the device alone. A row of length 0 is padding."""
+
+    slots: torch.Tensor  # int32: the rows' block tables, in any order and with anything between them
+    starts: torch.Tensor  # int64 [row]: where its table starts in `slots`
+    lengths: torch.Tensor  # int64 [row]: its tokens, the new one included
+
+
+# Like a Backend, but the host never reads the tables, so a graph can replay its work after they have changed.
+StaticBackend = Callable[[torch.Tensor, DecodeTables, int], Attend]

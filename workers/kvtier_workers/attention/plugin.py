@@ -1,14 +1,27 @@
-"""Our attention as transformers calls it. The model passes no cache and no mask: a `PagedStep` stands for both."""
+"""Our attention as transformers calls it. The model passes no cache and no mask: a `Step` stands for both."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from transformers import AttentionInterface
 
-from kvtier_workers.attention.batch import Backend, Span
+from kvtier_workers.attention.batch import Attend, Backend, Span
 
 ATTENTION_NAME = "kvtier_paged"
 _UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "head_mask", "position_bias")
+
+
+class Step(Protocol):
+    positions: torch.Tensor
+    attend: Attend
+
+    def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
+        """Store keys and values, each [1, head, token, dim]."""
+
+
+def by_token(pool: torch.Tensor) -> torch.Tensor:
+    """The pool as [layer, slot, token, key or value, head, dim]."""
+    return pool.permute(1, 0, 4, 2, 3, 5)
 
 
 class PagedStep:
@@ -18,12 +31,25 @@ class PagedStep:
         slots = [span.slots[position // block_size] for span in spans for position in range(span.start, span.end)]
         self.positions, self._slots = torch.tensor([positions, slots], device=pool.device)
         self._offsets = self.positions % block_size
-        self._by_token = pool.permute(1, 0, 4, 2, 3, 5)  # [layer, slot, token, key or value, head, dim]
+        self._by_token = by_token(pool)
         self.attend = backend(pool, spans, heads)
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
-        """Store keys and values, each [1, head, token, dim]."""
         self._by_token[layer].index_put_((self._slots, self._offsets), torch.cat((key, value)).permute(2, 0, 1, 3))
+
+
+def hidden_states(network: Any, token_ids: torch.Tensor, step: Step) -> torch.Tensor:
+    """The input of the output layer, [token, width]."""
+    hidden: torch.Tensor = network.base_model(
+        input_ids=token_ids[None],
+        position_ids=step.positions[None],
+        use_cache=False,
+        return_dict=True,
+        output_attentions=False,
+        output_hidden_states=False,
+        kvtier_step=step,
+    ).last_hidden_state
+    return hidden[0]
 
 
 def _paged_attention(
@@ -33,7 +59,7 @@ def _paged_attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    kvtier_step: PagedStep,
+    kvtier_step: Step,
     scaling: float,
     sliding_window: int | None = None,
     **others: Any,
@@ -44,4 +70,6 @@ def _paged_attention(
     return kvtier_step.attend(query[0].transpose(0, 1), module.layer_idx, scaling, sliding_window)[None], None
 
 
+# No mask function has this name. With one, transformers would search the positions for packed sequences, which waits
+# for the device and cannot be captured.
 AttentionInterface.register(ATTENTION_NAME, _paged_attention)

@@ -1,20 +1,21 @@
-"""The CUDA path: one Triton kernel that reads KV straight from the pool, for prefill over a prefix and for decode.
+"""The CUDA path: Triton kernels that read KV straight from the pool. Prefill is here, and decode in `split_kv`.
 
 A program takes one KV head and a tile of rows, where a row is (token, query head of that KV head). So a group of
-query heads shares each load of keys and values, and a decode is just a tile with one token.
+query heads shares each load of keys and values.
 """
 
-import math
+import itertools
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from kvtier_workers.attention.batch import Attend, Span
+from kvtier_workers.attention.batch import Attend, DecodeTables, Span
+from kvtier_workers.attention.key_loop import LAUNCH_OPTIONS, attend_keys, kernel_constants, kernel_scale, kernel_window
+from kvtier_workers.attention.split_kv import SplitKv
 
 _TILE_FIELDS = tl.constexpr(5)
-_NO_WINDOW = 1 << 30
 
 
 # Without do_not_specialize, a value of 1 or a multiple of 16 would compile another kernel in the middle of serving.
@@ -53,77 +54,45 @@ def paged_attention_kernel(
     row_mask = (positions < end)[:, None] & (dims < HEAD_DIM)[None, :]
     q = tl.load(query + row_offsets, mask=row_mask, other=0.0)
 
-    # A finite floor keeps a row that has seen no key yet from computing inf - inf.
-    peak = tl.full([TILE_ROWS], -1e30, tl.float32)
-    total = tl.zeros([TILE_ROWS], tl.float32)
-    result = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
-
-    # Offsets are products with constants, so that the compiler can prove their alignment and load 16 bytes at a time.
-    keys = pool + (layer * 2 * KV_HEADS + kv_head) * (BLOCK_SIZE * HEAD_DIM)
-    values = keys + KV_HEADS * BLOCK_SIZE * HEAD_DIM
     low = tl.maximum(start + first_row // GROUP + 1 - window, 0)
     high = tl.minimum(start + (first_row + TILE_ROWS - 1) // GROUP + 1, end)
-    for first_key in range(low, high, TILE_KEYS):
-        columns = first_key + tl.arange(0, TILE_KEYS)
-        slot = tl.load(table + columns // BLOCK_SIZE, mask=columns < high, other=0).to(tl.int64)
-        offsets = (slot * BLOCK_ELEMENTS + columns % BLOCK_SIZE * HEAD_DIM)[:, None] + dims[None, :]
-        column_mask = (columns < high)[:, None] & (dims < HEAD_DIM)[None, :]
-        k = tl.load(keys + offsets, mask=column_mask, other=0.0)
-        v = tl.load(values + offsets, mask=column_mask, other=0.0)
-
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
-        distance = positions[:, None] - columns[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        fade = tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
-        result = result * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-        peak = new_peak
-
-    result = result / tl.maximum(total, 1e-30)[:, None]
+    result, _ = attend_keys(
+        q, positions, pool, table, layer, kv_head, low, high, window, scale_log2,
+        KV_HEADS, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, BLOCK_ELEMENTS, TILE_ROWS, TILE_KEYS,
+    )  # fmt: skip
     tl.store(output + row_offsets, result.to(output.dtype.element_ty), mask=row_mask)
 
 
-def kernel_constants(block_shape: tuple[int, ...], heads: int, item_bytes: int, *, decode: bool) -> dict[str, int]:
-    """Tiles are sized to fit the 99 KiB of shared memory of the smallest card with compute capability 8."""
-    _, _, kv_heads, block_size, head_dim = block_shape
-    padded_dim = max(16, triton.next_power_of_2(head_dim))
-    side = 64 if padded_dim * item_bytes <= 256 else 32
-    return {
-        "KV_HEADS": kv_heads,
-        "GROUP": heads // kv_heads,
-        "HEAD_DIM": head_dim,
-        "PADDED_DIM": padded_dim,
-        "BLOCK_SIZE": block_size,
-        "BLOCK_ELEMENTS": math.prod(block_shape),
-        "TILE_ROWS": 16 if decode else side,
-        "TILE_KEYS": side,
-    }
-
-
-LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 2}
-
-
 def triton_attention(pool: torch.Tensor, spans: list[Span], heads: int) -> Attend:
-    decode = all(span.end - span.start == 1 for span in spans)
-    constants = kernel_constants(tuple(pool.shape[1:]), heads, pool.element_size(), decode=decode)
+    """The decodes at the front of the batch, where the scheduler puts them, are split. All else goes in tiles."""
+    constants = kernel_constants(tuple(pool.shape[1:]), heads, pool.element_size(), decode=False)
+    starts = [0, *itertools.accumulate(len(span.slots) for span in spans)]
+    slots = _upload(list(itertools.chain.from_iterable(span.slots for span in spans)), np.int32, pool)
+    lengths = [span.end for span in itertools.takewhile(lambda span: span.end - span.start == 1, spans)]
+    batch_offset = count = len(lengths)
+    decodes = None
+    if lengths:
+        decodes = SplitKv(pool, DecodeTables(slots, *_upload([starts[:count], lengths], np.int64, pool)), heads)
     tile_list: list[tuple[int, ...]] = []
-    slot_list: list[int] = []
-    batch_offset = 0
-    for start, end, table in spans:
+    for (start, end, _), table_start in zip(spans[count:], starts[count:-1], strict=True):
         first_rows = range(0, (end - start) * constants["GROUP"], constants["TILE_ROWS"])
-        tile_list += [(first_row, batch_offset, start, end, len(slot_list)) for first_row in first_rows]
-        slot_list += table
+        tile_list += [(first_row, batch_offset, start, end, table_start) for first_row in first_rows]
         batch_offset += end - start
-    tiles, slots = (torch.from_numpy(np.array(rows, np.int32)).to(pool.device) for rows in (tile_list, slot_list))
+    tiles = _upload(tile_list, np.int32, pool) if tile_list else None
     launch = paged_attention_kernel[(len(tile_list), constants["KV_HEADS"])]
 
     def attend(query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
         query = query.contiguous()
         output = torch.empty_like(query)
-        scalars = (layer, min(window or _NO_WINDOW, _NO_WINDOW), scale * math.log2(math.e))
-        launch(output, query, pool, slots, tiles, *scalars, **constants, **LAUNCH_OPTIONS)
+        if decodes:
+            decodes.launch(output, query, layer, scale, window)
+        if tile_list:
+            scalars = (layer, kernel_window(window), kernel_scale(scale))
+            launch(output, query, pool, slots, tiles, *scalars, **constants, **LAUNCH_OPTIONS)
         return output
 
     return attend
+
+
+def _upload(values: object, dtype: type[np.integer], pool: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.array(values, dtype)).to(pool.device)
