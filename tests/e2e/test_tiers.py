@@ -69,6 +69,7 @@ def test_bf16_logits_are_within_tolerance_from_every_tier(device, tmp_path):
             for token, row in zip(answer.logprobs, expected, strict=True):
                 assert (torch.tensor(list(token.top.values())) - row[list(token.top)]).abs().max() <= BF16_TOLERANCE
     assert any(f"{'triton' if device == 'cuda' else 'gathered'} attention" in line for line in cluster.log)
+    assert any(f"CUDA graphs: {'on' if device == 'cuda' else 'off'}" in line for line in cluster.log)
 
 
 @pytest.mark.gpu
@@ -79,6 +80,7 @@ def test_by_default_the_device_pool_takes_most_of_the_free_vram(tmp_path):
         assert torch.cuda.mem_get_info()[0] < free_bytes / 4
         with Client(cluster.grpc_address) as client:
             assert len(client.generate(tiny.random_tokens(500, 0), max_tokens=8, ignore_eos=True).token_ids) == 8
+    assert any("CUDA graphs: on" in line for line in cluster.log)  # the pool left room for them
 
 
 @pytest.mark.parametrize(

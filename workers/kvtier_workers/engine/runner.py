@@ -3,21 +3,23 @@
 import torch
 
 from kvtier_workers.attention.batch import Backend, Span
-from kvtier_workers.attention.plugin import PagedStep
+from kvtier_workers.attention.plugin import PagedStep, hidden_states
 from kvtier_workers.engine.adapters import Adapter
 from kvtier_workers.engine.grammar_masks import GrammarMasks
 from kvtier_workers.engine.lora import AdapterHooks
 from kvtier_workers.engine.model import Model
 from kvtier_workers.engine.sampler import sample
 from kvtier_workers.engine.sequence import Work
+from kvtier_workers.engine.static_decode import StaticDecode
 from kvtier_workers.messages import Drawn, NoToken
 
 
 class ModelRunner:
-    def __init__(self, model: Model, pool: torch.Tensor, backend: Backend) -> None:
+    def __init__(self, model: Model, pool: torch.Tensor, backend: Backend, static: StaticDecode | None = None) -> None:
         self._model = model
         self._pool = pool
         self._backend = backend
+        self._static = static
         self._adapters = {adapter.digest: adapter for adapter in model.adapters.values()}
         self._hooks = AdapterHooks(model.network, pool.device)
         self._masks = GrammarMasks(model.tokenizer_json, model.vocab_size, model.eos_token_ids)
@@ -45,6 +47,8 @@ class ModelRunner:
     ) -> torch.Tensor:
         """The logits that follow the given rows of the batch. Each span has an adapter's digest, empty for the base."""
         if not adapter_digests or not any(adapter_digests):
+            if self._static and self._static.takes(spans):
+                return self._output(self._static.hidden(token_ids, spans), rows)
             return self._forward(token_ids, spans, rows)
         adapters: list[Adapter | None] = []
         for span, digest in zip(spans, adapter_digests, strict=True):
@@ -61,16 +65,14 @@ class ModelRunner:
         return [refused.get(row, token) for row, token in enumerate(drawn)]
 
     def _forward(self, token_ids: list[int], spans: list[Span], rows: list[int]) -> torch.Tensor:
-        network = self._model.network
         step = PagedStep(self._pool, spans, self._model.heads, self._backend)
-        hidden = network.base_model(
-            input_ids=torch.tensor([token_ids], device=self._pool.device),
-            position_ids=step.positions[None],
-            use_cache=False,
-            return_dict=True,
-            output_attentions=False,
-            output_hidden_states=False,
-            kvtier_step=step,
-        ).last_hidden_state
-        logits: torch.Tensor = network.lm_head(hidden[0, rows]) if rows else hidden.new_empty(0, self._model.vocab_size)
+        hidden = hidden_states(self._model.network, torch.tensor(token_ids, device=self._pool.device), step)
+        return self._output(hidden, rows)
+
+    def _output(self, hidden: torch.Tensor, rows: list[int]) -> torch.Tensor:
+        if not rows:
+            return hidden.new_empty(0, self._model.vocab_size)
+        if len(rows) != len(hidden) or rows != list(range(len(rows))):  # uploading `rows` waits for the device
+            hidden = hidden[rows]
+        logits: torch.Tensor = self._model.network.lm_head(hidden)
         return logits

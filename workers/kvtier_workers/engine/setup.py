@@ -9,14 +9,17 @@ import torch
 from kvtier.costs import Meters
 from kvtier_workers import messages as m
 from kvtier_workers.attention.batch import Span, dtype_name
-from kvtier_workers.attention.choice import choose_backend
+from kvtier_workers.attention.choice import choose_backend, static_backend
 from kvtier_workers.checkpoint import find_adapter
 from kvtier_workers.engine import cpu_memory, hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
 from kvtier_workers.engine.core import Engine
+from kvtier_workers.engine.cuda_capture import CudaCapturer
+from kvtier_workers.engine.graphs import checked_graphs, graph_bytes
 from kvtier_workers.engine.model import load_model
 from kvtier_workers.engine.runner import ModelRunner
 from kvtier_workers.engine.scheduler import Limits
+from kvtier_workers.engine.static_decode import StaticDecode
 from kvtier_workers.settings import WorkerSettings
 
 _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -38,10 +41,12 @@ class EngineSetup:
         self._model = load_model(model_folder, dtype, device, settings.block_size, memo, adapters)
         cpu_memory.keep_scratch_memory()
         self._backend = choose_backend(self._model.layout, self._model.heads, device)
+        self._static_backend = static_backend(self._backend) if settings.cuda_graphs else None
         batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[device.type]
         self._limits = Limits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
         self._pool = hardware.allocate_device_pool(self._model.layout, self._device_blocks(), device)
-        self.runner = ModelRunner(self._model, self._pool, self._backend)
+        self._graphs = self._capture()
+        self.runner = ModelRunner(self._model, self._pool, self._backend, self._graphs)
         self.meters = Meters(self._model.pair_cost)
         self._warm_up()
 
@@ -53,7 +58,7 @@ class EngineSetup:
             namespace=model.layout.namespace(model.fingerprint),
             description=(
                 f"{dtype_name(model.layout.dtype)} on {self._device}, {attention} attention, "
-                f"threads: {torch.get_num_threads()}"
+                f"CUDA graphs: {'on' if self._graphs else 'off'}, threads: {torch.get_num_threads()}"
             ),
             block_bytes=model.layout.block_bytes,
             device_blocks=len(self._pool),
@@ -80,21 +85,37 @@ class EngineSetup:
             return hardware.auto_device_blocks(layout, self._device, step_bytes=0, sharers=1)
         cards = 1 if ":" in settings.device else torch.cuda.device_count()
         sharers = math.ceil(settings.local_workers / cards)
-        return hardware.auto_device_blocks(layout, self._device, self._largest_step_bytes(), sharers)
+        return hardware.auto_device_blocks(layout, self._device, self._working_bytes(), sharers)
 
-    def _largest_step_bytes(self) -> int:
-        """The VRAM that a full batch needs beside the pools, found by running one."""
-        layout, tokens = self._model.layout, self._limits.max_batch_tokens
+    def _working_bytes(self) -> int:
+        """The VRAM needed beside the pools. Graphs keep theirs to themselves, so it adds to that of a full batch."""
+        model, tokens, rows = self._model, self._limits.max_batch_tokens, self._limits.max_running
+        length = min(tokens, model.context_tokens)
+        prefills = [Span(0, length, [0] * math.ceil(length / model.layout.block_size))] * math.ceil(tokens / length)
+        digests = [b"", *(adapter.digest for adapter in model.adapters.values())]
+        working_bytes = self._step_bytes(prefills, rows, digests)
+        if self._static_backend:
+            working_bytes += graph_bytes(model, rows, self._step_bytes([Span(0, 1, [0])] * rows, 0, [b""]))
+        return working_bytes
+
+    def _step_bytes(self, spans: list[Span], logit_rows: int, digests: list[bytes]) -> int:
+        """The most VRAM that a step takes under any of those adapters, found by running it."""
+        torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
-        scratch = hardware.allocate_device_pool(layout, 1, self._device)
-        length = min(tokens, self._model.context_tokens)
-        spans = [Span(0, length, [0] * math.ceil(length / layout.block_size))] * math.ceil(tokens / length)
+        scratch = hardware.allocate_device_pool(self._model.layout, 1, self._device)
         runner = ModelRunner(self._model, scratch, self._backend)
-        rows = list(range(self._limits.max_running))
-        for digest in (b"", *(adapter.digest for adapter in self._model.adapters.values())):
-            runner.logits([0] * length * len(spans), spans, rows, [digest] * len(spans)).float()
+        token_ids = [0] * sum(span.end - span.start for span in spans)
+        for digest in digests:
+            runner.logits(token_ids, spans, list(range(logit_rows)), [digest] * len(spans)).float()
         return torch.cuda.max_memory_reserved(self._device) - before
+
+    def _capture(self) -> StaticDecode | None:
+        if not self._static_backend:
+            return None
+        self._capturer = CudaCapturer()
+        rows = min(self._limits.max_running, len(self._pool))  # each decode writes to a block of its own
+        return checked_graphs(self._model, self._pool, self._backend, self._static_backend, rows, self._capturer)
 
     def _warm_up(self) -> None:
         """Pay for first calls before any request does, and take a first measurement of prefill."""

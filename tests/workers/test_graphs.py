@@ -1,0 +1,243 @@
+import contextlib
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from kvtier.sampling import Sampling
+from kvtier.sizes import GIB, MIB
+from kvtier_workers.attention.batch import Span
+from kvtier_workers.attention.choice import choose_backend, static_backend
+from kvtier_workers.attention.gathered import gathered_attention
+from kvtier_workers.attention.reference import TOLERANCE
+from kvtier_workers.engine import hardware
+from kvtier_workers.engine.cuda_capture import CudaCapturer
+from kvtier_workers.engine.decode_inputs import DecodeInputs, StaticStep
+from kvtier_workers.engine.graphs import checked_graphs, graph_bytes
+from kvtier_workers.engine.model import load_model
+from kvtier_workers.engine.runner import ModelRunner
+from tests import adapters, tiny
+from tests.workers.fake_gpu import in_own_process, masked_attention, recorded, uncaptured
+from tests.workers.real_engine import RealEngine
+from tests.workers.test_models import MODELS, load
+
+GREEDY = Sampling(max_tokens=12, temperature=0, ignore_eos=True)
+
+
+@pytest.fixture
+def start(tiny_model, tmp_path, monkeypatch):
+    """Starts the real engine as on CUDA, with the given capture."""
+
+    def start(capture, device_tokens=128, **options):
+        monkeypatch.setattr("kvtier_workers.engine.setup.static_backend", lambda _: masked_attention)
+        monkeypatch.setattr("kvtier_workers.engine.setup.CudaCapturer", lambda: capture)
+        return RealEngine(tiny_model, tmp_path, device_tokens, max_running=4, **options)
+
+    return start
+
+
+def assert_right_answers(engine, folder):
+    """The prompts share blocks, and together they need more than the pool holds."""
+    shared = tiny.random_tokens(16, 9)
+    prompts = [shared + tiny.random_tokens(5 * seed, seed) for seed in range(6)]
+    ids = [engine.submit(prompt, GREEDY) for prompt in prompts]
+    engine.settle()
+    assert [engine.answers[i] for i in ids] == [tiny.plain_greedy(folder, prompt, 12) for prompt in prompts]
+
+
+def counted(replays):
+    def capture(step):
+        replay = recorded(step)
+        return lambda: replays.append(replay())
+
+    return capture
+
+
+@pytest.mark.parametrize("device_tokens", [56, 128])
+def test_an_engine_decodes_from_graphs_that_pass_their_check(start, tiny_model, device_tokens, caplog):
+    replays = []
+    engine = start(counted(replays), device_tokens)
+    replays.clear()
+    assert_right_answers(engine, tiny_model)
+    assert len(replays) >= 11
+    assert "CUDA graphs: on" in engine.loaded.description
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("device_tokens", [8, 24, 32])
+def test_a_pool_with_no_block_to_spare_still_gets_graphs(start, device_tokens):
+    assert "CUDA graphs: on" in start(uncaptured, device_tokens).loaded.description
+
+
+def test_the_setting_turns_graphs_off(start, caplog):
+    capture = mock.Mock()
+    assert "CUDA graphs: off" in start(capture, cuda_graphs=False).loaded.description
+    assert not capture.called and not caplog.records
+
+
+def test_a_step_with_an_adapter_goes_the_eager_way(start, tiny_model, tmp_path):
+    options = {"adapters": {"one": str(adapters.save_adapter(tiny_model, tmp_path / "one"))}}
+    replays, answers = [], []
+    for engine in (start(counted(replays), cuda_graphs=False, **options), start(counted(replays), **options)):
+        replays.clear()
+        for adapter in (None, "one"):
+            engine.submit(tiny.random_tokens(10, 0), GREEDY, adapter)
+        engine.settle()
+        answers.append(engine.answers)
+    assert answers[0] == answers[1] and not replays
+
+
+def raises_in_capture(step):
+    try:
+        raise RuntimeError("not permitted when stream is capturing")
+    finally:
+        raise RuntimeError("failed due to a previous error")
+
+
+def raises_in_replay(step):
+    return mock.Mock(side_effect=torch.OutOfMemoryError("no memory\nleft"))
+
+
+def replays_nothing(step):
+    step()
+    return lambda: None
+
+
+def replays_one_bucket_wrongly(step):
+    def replay():
+        with mock.patch("torch.rsqrt", lambda x: x**-0.49):
+            step()
+
+    return replay if step.args == (2,) else step
+
+
+def forgets_to_write(step):
+    return mock.patch.object(StaticStep, "write", mock.Mock())(step)
+
+
+@pytest.mark.parametrize(
+    ("capture", "cause"),
+    [
+        (raises_in_capture, "RuntimeError: not permitted"),
+        (raises_in_replay, "OutOfMemoryError: no memory left"),
+        (replays_nothing, "the graph for 1 rows differs"),
+        (replays_one_bucket_wrongly, "the graph for 2 rows differs"),
+        (forgets_to_write, "differs from an eager step by nan"),
+    ],
+)
+def test_graphs_that_fail_are_dropped_with_one_loud_line(start, tiny_model, capture, cause, caplog):
+    engine = start(capture)
+    assert_right_answers(engine, tiny_model)
+    assert "CUDA graphs: off" in engine.loaded.description
+    assert [record.levelname for record in caplog.records] == ["ERROR"]
+    assert cause in caplog.text
+
+
+def test_the_check_finds_padding_that_writes_to_an_ended_request(start, monkeypatch, caplog):
+    def load_real_rows_alone(inputs, token_ids, spans, load=DecodeInputs.load):
+        stale = inputs.fields[:, len(spans) :].clone()
+        load(inputs, token_ids, spans)
+        inputs.fields[:, len(spans) :] = stale
+
+    monkeypatch.setattr(DecodeInputs, "load", load_real_rows_alone)
+    assert "CUDA graphs: off" in start(uncaptured).loaded.description
+    assert "the graph for 4 rows wrote to a block outside its batch" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_right_graphs_pass_the_check_in_every_dtype(tiny_model, dtype):
+    model = load(tiny_model, dtype)
+    pool = torch.full((30, *model.layout.block_shape), torch.nan, dtype=dtype)
+    assert checked_graphs(model, pool, gathered_attention, masked_attention, 20, recorded).buckets[-1] == 20
+
+
+def test_an_automatic_pool_leaves_room_for_graphs(start, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: GIB)
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: GIB + 100 * MIB)
+    without, with_graphs = (start(uncaptured, cuda_graphs=on).setup._working_bytes() for on in (False, True))
+    assert without == 100 * MIB
+    assert 300 * MIB < with_graphs < 500 * MIB
+
+
+def test_a_capture_follows_a_warm_up_on_its_stream_and_a_broken_one_is_cleaned_up(monkeypatch):
+    calls = []
+
+    @contextlib.contextmanager
+    def block(name):
+        calls.append(f"enter {name}")
+        try:
+            yield
+        finally:
+            calls.append(f"leave {name}")
+
+    def step():
+        calls.append("step")
+        if "enter graph" in calls:
+            raise RuntimeError("broken")
+
+    cuda = mock.Mock(stream=lambda _: block("stream"), graph=lambda *_, **__: block("graph"))
+    cuda.Stream().wait_stream = lambda _: calls.append("wait")
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda *_: calls.append("clean up"), raising=False)
+    with pytest.raises(RuntimeError, match="broken"):
+        CudaCapturer()(step)
+    assert calls == ["wait", "enter stream", "step", "enter graph", "step", "leave graph", "clean up", "leave stream"]
+
+
+def on_a_gpu(folder, dtype):
+    device = hardware.choose_device("cuda", 0)
+    model = load_model(folder, dtype, device, 8, folder / "digests")
+    return (
+        model,
+        hardware.allocate_device_pool(model.layout, 200, device),
+        choose_backend(model.layout, model.heads, device),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.3)])
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_gpu_graphs_match_transformers_within_their_memory(name, dtype, tolerance, tmp_path):
+    model_type, options = MODELS[name]
+    model, pool, backend = on_a_gpu(tiny.save_model(tmp_path, model_type, initializer_range=0.08, **options), dtype)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    graphs = checked_graphs(model, pool, backend, static_backend(backend), 24, CudaCapturer())
+    assert graphs
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before <= graph_bytes(model, 24, decode_step_bytes=32 * MIB)
+    runner = ModelRunner(model, pool.fill_(torch.nan), backend, graphs)
+    texts = [tiny.random_tokens(160, seed) for seed in range(10)]
+    expected = torch.stack([tiny.plain_logits(tmp_path, text) for text in texts])
+    tables = torch.randperm(200).view(10, 20).tolist()
+    for text, table in zip(texts, tables, strict=True):
+        runner.logits(text[:150], [Span(0, 150, table)], [])
+    for at, rows in enumerate([10, 9, 5, 3, 1], start=150):
+        spans = [Span(at, at + 1, table) for table in tables[:rows]]
+        logits = runner.logits([text[at] for text in texts[:rows]], spans, list(range(rows)))
+        assert (logits.cpu() - expected[:rows, at]).abs().max() <= tolerance
+
+
+def break_a_capture_and_go_on(folder):
+    model, pool, backend = on_a_gpu(Path(folder), torch.float32)
+    capturer, tokens = CudaCapturer(), tiny.random_tokens(8, 0)
+
+    def reads_on_the_host(pool, tables, heads):
+        tables.lengths.tolist()
+        return static_backend(backend)(pool, tables, heads)
+
+    assert checked_graphs(model, pool, backend, reads_on_the_host, 4, capturer) is None
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    torch.cuda.empty_cache()
+    logits = ModelRunner(model, pool, backend).logits(tokens, [Span(0, 8, [0])], [7])
+    assert (logits.cpu() - tiny.plain_logits(folder, tokens)[7]).abs().max() <= 1e-3
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_eager_steps_go_on_after_a_capture_breaks(tiny_model):
+    """A broken capture can leave torch's default CUDA generator unusable. Workers do not use it, but other tests do."""
+    result = in_own_process(break_a_capture_and_go_on, str(tiny_model))
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("CUDA GRAPHS FAILED") == 1
