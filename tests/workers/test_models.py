@@ -51,7 +51,10 @@ def edited(source, tmp_path, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_transformers_in_chunks_and_in_a_flat_batch(name, tmp_path):
     model_type, options = MODELS[name]
-    model = load(tiny.save_model(tmp_path, model_type, **options))
+    weights = load_file(file := tiny.save_model(tmp_path, model_type, **options) / "model.safetensors")
+    norms = {key: torch.rand_like(value) + 0.5 for key, value in weights.items() if key.endswith("norm.weight")}
+    save_file({key: value.clone() for key, value in (weights | norms).items()}, file, {"format": "pt"})
+    model = load(tmp_path)
     runner = ModelRunner(model, torch.full((50, *model.layout.block_shape), torch.nan), gathered_attention)
     texts = [tiny.random_tokens(200, seed) for seed in range(2)]
     expected = [tiny.plain_logits(tmp_path, tokens) for tokens in texts]
@@ -60,7 +63,9 @@ def test_logits_match_transformers_in_chunks_and_in_a_flat_batch(name, tmp_path)
         tokens = [token for text, (a, b) in zip(texts, step, strict=True) for token in text[a:b]]
         spans = [Span(a, b, table) for (a, b), table in zip(step, tables, strict=True)]
         wanted = torch.cat([logits[a:b] for logits, (a, b) in zip(expected, step, strict=True)])
-        torch.testing.assert_close(runner.logits(tokens, spans, list(range(len(tokens)))), wanted, atol=1e-4, rtol=0)
+        rows = list(range(len(tokens)))
+        for forward in (runner.logits, runner._forward):  # the second is transformers' own pass, as on CUDA
+            torch.testing.assert_close(forward(tokens, spans, rows), wanted, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ _MAX_TIED_COPY_BYTES = 160 * MIB
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-class _PackedLinears:
+class PackedLinears:
     """Linear layers that take the same input, as one product on oneDNN's blocked layout.
 
     That spares each call a repacking of its weights, which is most of the time for a few tokens.
@@ -28,27 +28,31 @@ class _PackedLinears:
         self._input: torch.Tensor | None = None
         self._outputs: dict[int, torch.Tensor] = {}
 
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """All their outputs, side by side."""
+        product: torch.Tensor = self._linear(x, self._weight, self._bias, "none", [], "")
+        return product
+
     def output(self, x: torch.Tensor, index: int) -> Any:
         if len(self._widths) == 1:
-            return self._linear(x, self._weight, self._bias, "none", [], "")
+            return self(x)
         if x is not self._input or index not in self._outputs:
-            product = self._linear(x, self._weight, self._bias, "none", [], "")
-            self._outputs = dict(enumerate(product.split_with_sizes(self._widths, -1)))
+            self._outputs = dict(enumerate(self(x).split_with_sizes(self._widths, -1)))
         output = self._outputs.pop(index)
         self._input = x if self._outputs else None
         return output
 
 
-class _Part(torch.nn.Module):
+class PackedPart(torch.nn.Module):
     """Stands in for one of those layers."""
 
-    def __init__(self, linears: _PackedLinears, index: int) -> None:
+    def __init__(self, linears: PackedLinears, index: int) -> None:
         super().__init__()
-        self._linears = linears
+        self.linears = linears
         self._index = index
 
     def forward(self, x: torch.Tensor) -> Any:
-        return self._linears.output(x, self._index)
+        return self.linears.output(x, self._index)
 
 
 def prepare_for_cpu(network: Any) -> None:
@@ -71,6 +75,6 @@ def _pack_children(parent: torch.nn.Module, embedding: torch.Tensor) -> None:
     groups: list[tuple[str, ...]] = [names for names in _SAME_INPUT if layers.keys() >= set(names)]
     groups += [(name,) for name in layers.keys() - {name for names in groups for name in names}]
     for names in groups:
-        linears = _PackedLinears([layers[name] for name in names])
+        linears = PackedLinears([layers[name] for name in names])
         for index, name in enumerate(names):
-            setattr(parent, name, _Part(linears, index))
+            setattr(parent, name, PackedPart(linears, index))

@@ -5,6 +5,7 @@ import torch
 from kvtier_workers.attention.batch import Backend, Span
 from kvtier_workers.attention.plugin import PagedStep, hidden_states
 from kvtier_workers.engine.adapters import Adapter
+from kvtier_workers.engine.cpu_pass import CpuPass
 from kvtier_workers.engine.grammar_masks import GrammarMasks
 from kvtier_workers.engine.lora import AdapterHooks
 from kvtier_workers.engine.model import Model
@@ -20,6 +21,7 @@ class ModelRunner:
         self._pool = pool
         self._backend = backend
         self._static = static
+        self._cpu_pass = CpuPass(model.network) if CpuPass.fits(model.network) else None
         self._adapters = {adapter.digest: adapter for adapter in model.adapters.values()}
         self._hooks = AdapterHooks(model.network, pool.device)
         self._masks = GrammarMasks(model.tokenizer_json, model.vocab_size, model.eos_token_ids)
@@ -49,6 +51,9 @@ class ModelRunner:
         if not adapter_digests or not any(adapter_digests):
             if self._static and self._static.takes(spans):
                 return self._output(self._static.hidden(token_ids, spans), rows)
+            if self._cpu_pass:
+                step = PagedStep(self._pool, spans, self._model.heads, self._backend)
+                return self._output(self._cpu_pass(torch.tensor(token_ids), step, rows), list(range(len(rows))))
             return self._forward(token_ids, spans, rows)
         adapters: list[Adapter | None] = []
         for span, digest in zip(spans, adapter_digests, strict=True):
