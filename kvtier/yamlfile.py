@@ -22,12 +22,15 @@ class _Loader(yaml.BaseLoader):
 
 def read_mapping(path: Path, what: str) -> dict[str, Any]:
     try:
-        document = yaml.load(path.read_bytes(), _Loader)
+        content = path.read_bytes()
+        document = yaml.load(content, _Loader)
     except OSError as error:
         raise SetupError(f"cannot read the {what} {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if "\u00a0".encode() in content:
+            hint += "; the file has no-break spaces, which YAML does not take for spaces"
         raise SetupError(f"the {what} {path}{line}: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise SetupError(f"the {what} {path} is not UTF-8 text; save it as UTF-8") from None

@@ -1,0 +1,47 @@
+"""The disk tier's settings and counters, as an operator sees them."""
+
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvtier import Client
+from tests import tiny
+from tests.e2e.running import cluster_of, tiers
+from tests.waiting import wait_for
+
+PROMPT = tiny.random_tokens(97, 0)
+
+
+def incidents(cluster):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{cluster.http_address}/metrics") as page:
+        (family,) = text_string_to_metric_families(page.read().decode())
+    return {sample.labels["kind"]: sample.value for sample in family.samples if sample.value}
+
+
+def ask(cluster, prompt=PROMPT):
+    with Client(cluster.grpc_address) as client:
+        return client.generate(prompt, max_tokens=1)
+
+
+def test_striped_compressed_blocks_outlast_a_kill_and_other_layouts_and_each_is_counted(tiny_model, tmp_path):
+    folders = [tmp_path / "a", tmp_path / "b"]
+    settings = {"disk_dirs": folders, "disk_compression": "on", "dtype": "bfloat16", "load_policy": "always"}
+    cluster = cluster_of(tiny_model, tmp_path / "data", **settings)
+    with cluster:
+        cold = ask(cluster)
+    assert all(any(b"zstd" in path.read_bytes() for path in folder.rglob("data.mdb")) for folder in folders)
+
+    for other in ({"dtype": "float32"}, {"block_size": 4}):
+        with cluster_of(tiny_model, tmp_path / "data", **settings | other, disk_writes_per_day="1B") as changed:
+            assert tiers(ask(changed)) == {}
+            wait_for(lambda changed=changed: set(incidents(changed)) == {"foreign_blocks", "write_skipped_budget"})
+            assert incidents(changed)["foreign_blocks"] == 12
+            if "block_size" in other:
+                changed.workers[0]._process.kill()
+
+    with cluster:
+        warm = ask(cluster)
+        assert (tiers(warm), warm.token_ids) == ({"disk": 96}, cold.token_ids)
+        assert incidents(cluster) == {"unclean_stop": 1}
+    assert sum("unclean_stop" in line for line in cluster.log) == 1
