@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 _DECAY = 0.9
+_BULK_TOKENS = 256
+_SMALL_STEP_FACTOR = 2.0  # how much more a token may cost in a small step, such as the warm-up, than in a long prefill
 
 
 class Speeds(Struct, frozen=True):
@@ -26,9 +28,10 @@ class Meter:
         self._seconds = 0.0
         self._units = 0.0
 
-    def add(self, seconds: float, units: float) -> None:
-        self._seconds = self._seconds * _DECAY + seconds
-        self._units = self._units * _DECAY + units
+    def add(self, seconds: float, units: float, decay: float = _DECAY) -> None:
+        """`decay` is the weight that earlier samples keep."""
+        self._seconds = self._seconds * decay + seconds
+        self._units = self._units * decay + units
 
     @property
     def unit_s(self) -> float:
@@ -41,12 +44,20 @@ class Meters:
     def __init__(self, pair_cost: float) -> None:
         self._shape = Speeds(prefill_token_s=1.0, attention_pair_s=pair_cost)
         self._prefill = Meter()
+        self._bulk = Meter()
         self.host = Meter()
         self.disk = Meter()
         self.request = Meter()
 
     def add_step(self, seconds: float, spans: list[tuple[int, int]]) -> None:
-        self._prefill.add(seconds, sum(self._shape.prefill_s(start, end) for start, end in spans))
+        units = sum(self._shape.prefill_s(start, end) for start, end in spans)
+        self._prefill.add(seconds, units)
+        if sum(end - start for start, end in spans) >= _BULK_TOKENS:
+            self._bulk.add(seconds, units)
+
+    def least_prefill_s(self, start: int, end: int) -> float:
+        """What computing tokens [start, end) takes at least, which is what loading them is sure to save."""
+        return (self._bulk.unit_s or self._prefill.unit_s / _SMALL_STEP_FACTOR) * self._shape.prefill_s(start, end)
 
     def speeds(self) -> Speeds:
         token_s = self._prefill.unit_s

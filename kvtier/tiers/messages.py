@@ -12,10 +12,15 @@ engine                      store                        disk
                               ◀──────────────── WriteDone
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 from kvtier.blocks import Block, Policy, Tier
 from kvtier.keys import Key
+
+# Why a fetch ended at a block that the store held.
+Cut = Literal["skipped", "failed", "stalled"]
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -32,11 +37,12 @@ class Touch(Message, frozen=True):
 
 
 class Fetch(Message, frozen=True):
-    """Bring as long a prefix of these blocks as there is into the host pool."""
+    """Bring as long a prefix of these blocks as there is into the host pool, using none of the tiers in `skip`."""
 
     fetch_id: int
     keys: list[Key]
     used_at: float
+    skip: tuple[Tier, ...] = ()
 
 
 class EndFetch(Message, frozen=True):
@@ -44,7 +50,10 @@ class EndFetch(Message, frozen=True):
 
 
 class Found(Message, frozen=True):
-    """A fetch's next blocks, in order. The engine may read the slots until it releases the loan."""
+    """A fetch's next blocks, in order. The engine may read the slots until it releases the loan.
+
+    The first comes at once, and another whenever `paused` changes, with or without blocks.
+    """
 
     fetch_id: int
     loan_id: int | None
@@ -52,6 +61,9 @@ class Found(Message, frozen=True):
     slots: list[int]
     tiers: list[Tier]
     last: bool
+    waited_s: float = 0.0  # for the disk, since the fetch began
+    paused: bool = False  # until the engine returns host slots; that time is not the disk's
+    cut: Cut | None = None
 
 
 class Offer(Message, frozen=True):
@@ -61,6 +73,12 @@ class Offer(Message, frozen=True):
     blocks: list[Block]
     ttls_s: list[float]  # for how long to retain each; 0 for not at all
     used_at: float
+
+
+class EndOffer(Message, frozen=True):
+    """The engine needs the offer's device slots: grant what can be granted now, and no more."""
+
+    offer_id: int
 
 
 class Grant(Message, frozen=True):
@@ -77,5 +95,5 @@ class Release(Message, frozen=True):
     loan_id: int
 
 
-FromEngine = Touch | Fetch | EndFetch | Offer | Release
+FromEngine = Touch | Fetch | EndFetch | Offer | EndOffer | Release
 ToEngine = Found | Grant

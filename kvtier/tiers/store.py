@@ -23,6 +23,7 @@ from kvtier.tiers.retention import Retentions
 FETCH_STALL_S = 5.0
 OFFER_WAIT_S = 2.0
 _READ_AHEAD_BLOCKS = 64
+_FIRST_READS = 16
 
 
 @dataclass(slots=True)
@@ -38,8 +39,14 @@ class _Wanted:
 class _Fetching:
     keys: deque[Key]
     used_at: float
+    skip: tuple[Tier, ...]
     deadline: float
+    advanced_at: float
     window: deque[_Wanted] = field(default_factory=deque)
+    max_reads: int = _FIRST_READS
+    waited_s: float = 0.0
+    paused: bool | None = None  # as the engine was last told
+    cut: m.Cut | None = None
 
 
 @dataclass(slots=True)
@@ -58,7 +65,9 @@ class Store:
         self._send = send
         self._staging = staging
         self._fetches: dict[int, _Fetching] = {}
-        self._offers: deque[_Offered] = deque()
+        self._offers: dict[int, _Offered] = {}
+        self._reads = 0  # in flight, also for fetches that have ended
+        self._disk_answered = False  # since the last `advance`
         self._loans: dict[int, Callable[[], None]] = {}  # slots with the engine, and what to do on their return
         self._loan_ids = itertools.count()
         self._filling: dict[Key, float] = {}  # blocks that the engine is copying in, and for how long to retain each
@@ -75,12 +84,15 @@ class Store:
                 self._set_policy(message.tenant, message.policy)
                 self._touch(message.keys, message.used_at)
             case m.Fetch():
-                self._fetches[message.fetch_id] = _Fetching(deque(message.keys), message.used_at, now + FETCH_STALL_S)
+                fetch = _Fetching(deque(message.keys), message.used_at, message.skip, now + FETCH_STALL_S, now)
+                self._fetches[message.fetch_id] = fetch
             case m.EndFetch():
                 self._end_fetch(message.fetch_id)
             case m.Offer():
                 self._touch([block.key for block in message.blocks], message.used_at)
-                self._offers.append(_Offered(message, now + OFFER_WAIT_S))
+                self._offers[message.offer_id] = _Offered(message, now + OFFER_WAIT_S)
+            case m.EndOffer() if message.offer_id in self._offers:
+                self._offers[message.offer_id].deadline = -math.inf
             case m.Release():
                 self._loans.pop(message.loan_id)()
 
@@ -92,8 +104,8 @@ class Store:
             self._host_retentions.drop(entry.block.key)
         for fetch_id, fetch in list(self._fetches.items()):
             self._advance_fetch(fetch_id, fetch, now)
-        while self._offers and self._advance_offer(self._offers[0], now):
-            self._offers.popleft()
+        self._disk_answered = False
+        self._advance_offers(now)
         while self._staging and self._host.directory.idle_count:
             self._host.evict()
 
@@ -116,45 +128,70 @@ class Store:
         return loan_id
 
     def _advance_fetch(self, fetch_id: int, fetch: _Fetching, now: float) -> None:
+        if not fetch.paused:
+            fetch.waited_s += now - fetch.advanced_at
+        fetch.advanced_at = now
+        queued = not fetch.window and self._disk_answered  # behind other reads, on a disk that works
+        loan, tiers = self._collect(fetch)
+        if tiers or queued or fetch.paused:
+            fetch.deadline = now + FETCH_STALL_S
+        elif now > fetch.deadline and (fetch.keys or fetch.window):
+            fetch.cut = "stalled"
+        last = fetch.cut in ("failed", "stalled") or not (fetch.keys or fetch.window)
+        loan_id = self._lend(loan.release) if tiers else None
+        paused = not (last or self._reads) and bool(self._loans)
+        if tiers or last or paused != fetch.paused:
+            blocks, slots = [entry.block for entry in loan.entries], [entry.place for entry in loan.entries]
+            cut = fetch.cut if last else None
+            self._send(m.Found(fetch_id, loan_id, blocks, slots, tiers, last, fetch.waited_s, paused, cut))
+        fetch.paused = paused
+        if last:
+            self._end_fetch(fetch_id)
+
+    def _collect(self, fetch: _Fetching) -> tuple[Lease, list[Tier]]:
+        """The fetch's next blocks that are in the host pool, and where each came from."""
         loan = Lease(self._host.directory)
         tiers = []
-        failed = False
         self._look_ahead(fetch)
         while fetch.window and not fetch.window[0].reading:
             wanted = fetch.window.popleft()
-            if failed := not wanted.lease.entries:
+            if not wanted.lease.entries:
+                fetch.cut = "failed"
                 break
             loan.add(wanted.lease.entries[0])
             wanted.lease.release()
             tiers.append(wanted.tier)
-            fetch.deadline = now + FETCH_STALL_S
             self._look_ahead(fetch)
-        last = failed or now > fetch.deadline or not (fetch.keys or fetch.window)
-        if tiers or last:
-            loan_id = self._lend(loan.release) if tiers else None
-            blocks, slots = [entry.block for entry in loan.entries], [entry.place for entry in loan.entries]
-            self._send(m.Found(fetch_id, loan_id, blocks, slots, tiers, last))
-        if last:
-            self._end_fetch(fetch_id)
+        return loan, tiers
 
     def _look_ahead(self, fetch: _Fetching) -> None:
+        """A read cannot be taken back, so a fetch earns its read-ahead with reads that end.
+
+        Everyone's reads count against it. So the oldest fetch goes first, and nothing piles up behind a slow disk.
+        """
         while fetch.keys and len(fetch.window) < _READ_AHEAD_BLOCKS:
-            if entry := self._host.directory.get(fetch.keys[0]):
+            in_host = self._host.directory.get(fetch.keys[0])
+            entry = in_host or self._disk.directory.get(fetch.keys[0])
+            if not entry or (Tier.HOST if in_host else Tier.DISK) in fetch.skip:
+                fetch.cut = "skipped" if entry else None
+                fetch.keys.clear()
+                return
+            if in_host:
                 tier = Tier.DISK if self._staging else Tier.HOST
                 wanted = _Wanted(tier, Lease(self._host.directory, [entry]), reading=False)
-            elif entry := self._disk.directory.get(fetch.keys[0]):
-                if not self._host.has_room_for(entry.tenant):
-                    return
+            elif self._reads < fetch.max_reads and self._host.has_room_for(entry.tenant):
                 wanted = _Wanted(Tier.DISK, Lease(self._host.directory), reading=True)
-                self._disk.read(entry, fetch.used_at, partial(self._on_read, wanted))
+                self._reads += 1
+                self._disk.read(entry, fetch.used_at, partial(self._on_read, fetch, wanted))
             else:
-                fetch.keys.clear()
                 return
             fetch.keys.popleft()
             fetch.window.append(wanted)
 
-    @staticmethod
-    def _on_read(wanted: _Wanted, entry: Entry | None) -> None:
+    def _on_read(self, fetch: _Fetching, wanted: _Wanted, entry: Entry | None) -> None:
+        self._reads -= 1
+        self._disk_answered = True
+        fetch.max_reads = min(fetch.max_reads + 1, _READ_AHEAD_BLOCKS)
         if wanted.reading and entry:
             wanted.lease.add(entry)
         wanted.reading = False
@@ -164,6 +201,17 @@ class Store:
             for wanted in fetch.window:
                 wanted.reading = False  # a read that ends later takes no lease
                 wanted.lease.release()
+
+    def _advance_offers(self, now: float) -> None:
+        """In order, so that a chain's head gets a slot before its tail. Only an offer that is due passes another."""
+        blocked = False
+        for offer_id, offered in list(self._offers.items()):
+            if blocked and now <= offered.deadline:
+                continue
+            if self._advance_offer(offered, now):
+                del self._offers[offer_id]
+            else:
+                blocked = True
 
     def _advance_offer(self, offered: _Offered, now: float) -> bool:
         """Grant what can be granted, and say whether the offer is settled."""

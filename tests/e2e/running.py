@@ -20,6 +20,7 @@ SMALL = {
     "host_cache": "1024tokens",
     "disk_cache": "16MiB",
     "device": "cpu",
+    "load_policy": "always",  # a tiny model recomputes faster than a busy machine loads
 }
 SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
 

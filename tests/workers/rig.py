@@ -56,6 +56,12 @@ class LateCopy:
         return not self.moves
 
 
+class InstantCopy(LateCopy):
+    def __init__(self, *ends):
+        super().__init__(*ends)
+        self.finish()
+
+
 class Rig:
     def __init__(self, device=8, host=16, disk=0, *, staging=False, batch_tokens=8, running=8, context=1000, seed=0):
         self.rng = random.Random(seed)
@@ -65,7 +71,8 @@ class Rig:
         self.stored, self.disk_blocks, self.disk_hangs, self.disk_failure_rate = {}, disk, False, 0.0
         self.catalog, self.index, self.staging = Catalog(), Index(), staging
         limits = Limits(BLOCK, running, batch_tokens)
-        self.engine = Engine(limits, device, context, frozenset([EOS]), self if host else None, Meters(0.0))
+        self.meters = Meters(0.0)
+        self.engine = Engine(limits, device, context, frozenset([EOS]), self if host else None, self.meters)
         self.host = Pool(Tier.HOST, host, (lambda _: None) if staging else self.catalog.apply)
         self.disk = DiskTier(
             self.host, DiskSpace(NAMESPACE, 1, self.to_disk.append, self.catalog.apply), self.to_disk.append
@@ -107,11 +114,19 @@ class Rig:
             self.engine.handle(self.to_engine.popleft(), self.now)
         batch = self.engine.plan(self.now, self.now)
         if batch:
-            self.batches.append([(work.sequence.request_id, work.start, work.end) for work in batch])
-            drawn = [self._compute(work) for work in batch]
-            self.engine.complete(batch, [token for token in drawn if token], self.now, self.now)
+            self.run_batch(batch)
         self.to_service.extend(self.engine.take_messages())
         return bool(batch)
+
+    def run_batch(self, batch):
+        self.batches.append([(work.sequence.request_id, work.start, work.end) for work in batch])
+        drawn = [self._compute(work) for work in batch]
+        started_at = self.now
+        self.spend_step(batch)
+        self.engine.complete(batch, [token for token in drawn if token], started_at, self.now)
+
+    def spend_step(self, batch):
+        """Steps take no time here, so prefill is never measured and every load goes to its end."""
 
     def _compute(self, work):
         sequence = work.sequence

@@ -6,6 +6,19 @@ from kvtier.modes import CacheMode
 from tests.workers.rig import BLOCK, Rig, expected_answer
 
 
+class ImpatientRig(Rig):
+    """Prefill is measured, so loads are given up and tiers skipped; and some copies are complete at once."""
+
+    def spend_step(self, batch):
+        self.meters.add_step(0.001, [(0, BLOCK)])
+
+    def to_device(self, host_slots, device_slots):
+        copy = super().to_device(host_slots, device_slots)
+        if self.rng.random() < 0.5:
+            copy.finish()
+        return copy
+
+
 def random_traffic(rig, capacity, rng):
     stems = [[rng.randrange(3) for _ in range(capacity)] for _ in range(4)]
     cancelled = set()
@@ -41,10 +54,11 @@ def random_traffic(rig, capacity, rng):
     staging=st.booleans(),
     batch_tokens=st.integers(1, 24),
     failure_rate=st.sampled_from([0.0, 0.2]),
+    kind=st.sampled_from([Rig, ImpatientRig]),
     seed=st.integers(),
 )
-def test_random_requests_cancellations_and_evictions_lose_no_block_and_no_reference(failure_rate, **shape):
-    rig = Rig(**shape)
+def test_random_requests_cancellations_and_evictions_lose_no_block_and_no_reference(kind, failure_rate, **shape):
+    rig = kind(**shape)
     rig.disk_failure_rate = failure_rate
     capacity = shape["device"] * BLOCK
     cancelled = random_traffic(rig, capacity, rig.rng)

@@ -3,6 +3,8 @@
 The start is Start → Loaded → Attach → Ready, or Failed. Blocks move by the messages of `kvtier.tiers.messages`.
 """
 
+from typing import Literal
+
 from msgspec import Struct, field
 
 from kvtier.blocks import Change, Owner, Policy
@@ -12,6 +14,8 @@ from kvtier.modes import CacheMode
 from kvtier.sampling import Sampling
 from kvtier.tiers import messages as tiers
 from kvtier.tiers.messages import Message
+
+MissReason = Literal["recompute_faster", "load_failed"]
 
 
 class Start(Message, frozen=True):
@@ -96,6 +100,7 @@ class Report(Struct):
     queue_s: float = 0.0
     load_s: float = 0.0
     prefill_s: float = 0.0
+    miss_reason: MissReason | None = None  # set if blocks that the worker held were computed again
 
 
 class Token(Message, frozen=True):

@@ -8,6 +8,8 @@ from kvtier.costs import Meters
 from kvtier.pool import Pool
 from kvtier.tiers import messages as tiers
 from kvtier_workers import messages as m
+from kvtier_workers.engine.load_policy import LoadPolicy
+from kvtier_workers.engine.pacing import Pacer
 from kvtier_workers.engine.scheduler import Limits, Scheduler
 from kvtier_workers.engine.sequence import Sequence, Work
 from kvtier_workers.engine.transfers import Copier, Transfers
@@ -26,6 +28,7 @@ class Engine:
         meters: Meters,
     ) -> None:
         self._block_size = limits.block_size
+        self._max_batch_tokens = limits.max_batch_tokens
         self._max_tokens = min(context_tokens, device_blocks * limits.block_size)
         self._eos_token_ids = eos_token_ids
         self._meters = meters
@@ -36,16 +39,13 @@ class Engine:
         self._stopping = False
         self.pool = Pool(Tier.DEVICE, device_blocks, self._changes.append)
         self.transfers = Transfers(self.pool.directory, copier, self._outbox.append)
-        self.scheduler = Scheduler(self.pool, self.transfers, meters, limits)
+        self.load_policy = LoadPolicy(meters, limits.block_size)
+        self.scheduler = Scheduler(self.pool, self.transfers, self.load_policy, limits)
+        self._pacer = Pacer(self.transfers, self.scheduler, meters, limits.block_size)
 
     @property
     def stopped(self) -> bool:
         return self._stopping and not self.transfers.busy
-
-    @property
-    def asking(self) -> bool:
-        """Whether the store has yet to say if it has anything for some request."""
-        return any(s.load and not s.load.answered for s in self.scheduler.running)
 
     def handle(self, message: m.ToEngine, now: float) -> None:
         match message:
@@ -60,17 +60,30 @@ class Engine:
                 for sequence in list(self._sequences.values()):
                     self._remove(sequence, now)
             case tiers.Found() | tiers.Grant():
-                self.transfers.handle(message)
+                self.transfers.handle(message, now)
+                if isinstance(message, tiers.Found):
+                    self.load_policy.credit(message)
+                if not self.scheduler.decoding:
+                    self.transfers.copy()
 
     def plan(self, now: float, wall_s: float) -> list[Work]:
         """The next step's batch. Planning again without running it is harmless."""
         self.transfers.poll()
         self.pool.expire(wall_s)
         self.scheduler.arrange(now)
+        self._pacer.copy()
         return self.scheduler.batch()
 
+    def wait_s(self, batch: list[Work], now: float) -> float | None:
+        """For how long to wait for a message before planning again, or None to run the batch just planned."""
+        wait_s = self._pacer.wait_s(batch, now)
+        return None if wait_s is None else min(wait_s, self.load_policy.next_deadline_s(now))
+
     def complete(self, batch: list[Work], drawn: list[m.Drawn | m.NoToken], started_at: float, now: float) -> None:
-        if sum(work.end - work.start for work in batch) >= _MIN_MEASURED_TOKENS:
+        batch_tokens = sum(work.end - work.start for work in batch)
+        self.load_policy.count_step(now - started_at, batch_tokens / self._max_batch_tokens)
+        self._pacer.count_step(batch, now - started_at)
+        if batch_tokens >= _MIN_MEASURED_TOKENS:
             self._meters.add_step(now - started_at, [(work.start, work.end) for work in batch])
         tokens = iter(drawn)
         for work in batch:

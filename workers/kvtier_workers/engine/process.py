@@ -19,23 +19,21 @@ from kvtier_workers.settings import WorkerSettings
 if TYPE_CHECKING:
     from kvtier_workers.engine.runner import ModelRunner
 
-_COPY_POLL_S = 0.0002
-_IDLE_S = 0.5  # blocks expire without traffic too
-_ANSWER_WAIT_S = 0.002  # the store's "nothing here" takes less, and missing it would cost a request a whole step
-
 
 def serve(link: Link) -> None:
     from kvtier_workers.engine.setup import EngineSetup  # torch takes seconds; the lifeline must be up first
 
     (start,) = link.receive()
     try:
-        setup = EngineSetup(WorkerSettings.model_validate_json(start.settings_json), Path(start.model_folder))
+        settings = WorkerSettings.model_validate_json(start.settings_json)
+        setup = EngineSetup(settings, Path(start.model_folder))
         link.send(setup.describe())
         (attach,) = link.receive()
         engine = setup.attach(start.host_fd, attach.host_slots)
     except SetupError as error:
         link.send(m.Failed(str(error)))
         return
+    engine.load_policy.mode = settings.load_policy
     gc.collect()
     gc.freeze()  # else every full collection walks all of torch and transformers, in the middle of some step
     link.send(m.Ready(setup.meters.speeds()))
@@ -43,22 +41,16 @@ def serve(link: Link) -> None:
 
 
 def _run(engine: Engine, runner: "ModelRunner", link: Link) -> None:
-    wait_s = 0.0
-    waited = False
+    wait_s: float | None = None
     while not engine.stopped:
-        for message in link.receive(wait_s):
+        for message in link.receive(wait_s or 0.0):
             engine.handle(message, time.monotonic())
         batch = engine.plan(time.monotonic(), time.time())
         link.send(*engine.take_messages())
-        if not batch:
-            wait_s = _COPY_POLL_S if engine.transfers.copying else _IDLE_S
-        elif engine.asking and not waited:
-            wait_s, waited = _ANSWER_WAIT_S, True
-        else:
+        if (wait_s := engine.wait_s(batch, time.monotonic())) is None:
             started_at = time.monotonic()
             engine.complete(batch, runner.run(batch), started_at, time.monotonic())
             link.send(*engine.take_messages())
-            wait_s, waited = 0, False
 
 
 if __name__ == "__main__":

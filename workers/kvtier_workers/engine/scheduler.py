@@ -10,10 +10,10 @@ from collections import deque
 from dataclasses import dataclass
 
 from kvtier.blocks import Tier
-from kvtier.costs import Meters
 from kvtier.pool import Pool
 from kvtier.tiers.messages import Touch
 from kvtier_workers.engine.block_table import BlockTable
+from kvtier_workers.engine.load_policy import LoadPolicy
 from kvtier_workers.engine.sequence import Sequence, Work
 from kvtier_workers.engine.transfers import Transfers
 
@@ -28,14 +28,18 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, transfers: Transfers, meters: Meters, limits: Limits) -> None:
+    def __init__(self, pool: Pool, transfers: Transfers, policy: LoadPolicy, limits: Limits) -> None:
         self._pool = pool
         self._transfers = transfers
-        self._meters = meters
+        self._policy = policy
         self._limits = limits
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
+
+    @property
+    def decoding(self) -> bool:
+        return any(s.generated and len(s.tokens) - s.computed == 1 for s in self.running)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -50,6 +54,8 @@ class Scheduler:
     def arrange(self, now: float) -> None:
         """Give out slots: to running sequences, then to waiting ones."""
         for sequence in self.running:
+            if sequence.load and self._policy.gives_up(sequence.load, now):
+                self._transfers.cut_short(sequence.load)
             if sequence.load and sequence.load.done:
                 self._end_load(sequence, now)
         if self._grow_running(now):
@@ -88,7 +94,7 @@ class Scheduler:
                 if sequence.table.grow_to(sequence.slots_needed):
                     break
                 enough = False
-                if self._transfers.will_free_slots:
+                if self._transfers.reclaim(1, now):
                     break
                 self._preempt(self.running[-1], now)
         return enough
@@ -102,6 +108,7 @@ class Scheduler:
         self.running.remove(sequence)
         load, sequence.load = sequence.load, None
         if load:
+            self._policy.close(load, now)
             self._transfers.abandon(load)
             return
         sealed = sequence.table.sealed
@@ -119,6 +126,7 @@ class Scheduler:
                 continue  # it will find that block on the device, so the prefix is computed or loaded once
             table = BlockTable(self._pool, sequence.tenant, prefix, now)
             if not table.grow_to(sequence.slots_needed):
+                self._transfers.reclaim(sequence.slots_needed - depth - self._pool.available, now)
                 table.release()
                 return
             self.waiting.remove(sequence)
@@ -139,7 +147,11 @@ class Scheduler:
         sequence.table = table
         sequence.computed = len(table.sealed) * self._limits.block_size
         self._transfers.touch(Touch(sequence.keys, now, sequence.tenant, sequence.policy))
-        sequence.load = self._transfers.load(table, sequence.reusable_keys[len(table.sealed) :])
+        keys = sequence.reusable_keys
+        skip = self._policy.tiers_to_skip(sequence.computed, len(keys) * self._limits.block_size, now)
+        sequence.load = self._transfers.load(table, keys[len(table.sealed) :], skip, now)
+        if sequence.load:
+            self._policy.open(sequence.load, len(sequence.tokens), now)
         if not sequence.reported_hits:
             sequence.admitted_at = now
             sequence.report.queue_s = now - sequence.arrived_at
@@ -150,14 +162,14 @@ class Scheduler:
         assert sequence.load
         host, disk = (sequence.load.loaded[tier] * self._limits.block_size for tier in (Tier.HOST, Tier.DISK))
         seconds = now - sequence.table.used_at
+        miss_reason = self._policy.close(sequence.load, now)
         sequence.load = None
         sequence.computed += host + disk
-        if host or disk:
-            (self._meters.disk if disk else self._meters.host).add(seconds, disk or host)
         if not sequence.reported_hits:
             sequence.reported_hits = True
             sequence.report.host, sequence.report.disk = host, disk
-            if host or disk:
+            sequence.report.miss_reason = miss_reason
+            if host or disk or miss_reason:
                 sequence.report.load_s = seconds
             else:
                 sequence.report.queue_s += seconds

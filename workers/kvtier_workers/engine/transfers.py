@@ -5,6 +5,7 @@ a lease or a block table, host slots by the store's loan.
 """
 
 import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,9 @@ from kvtier.eviction import Entry
 from kvtier.keys import Key
 from kvtier.tiers import messages as m
 from kvtier_workers.engine.block_table import BlockTable
+
+ANSWER_S = 0.002  # the store takes less to answer from what it knows
+_READ_S = 0.02  # a disk that is worth waiting for takes less to read a block
 
 
 class Copy(Protocol):
@@ -30,28 +34,57 @@ class Copier(Protocol):
 
 
 @dataclass(slots=True, eq=False)
+class _Move:
+    """The blocks of one loan, copied in one piece or in several."""
+
+    loan_id: int
+    start_copy: Callable[[list[int], list[int]], Copy]
+    sources: list[int]
+    targets: list[int]
+    started: int = 0
+    copies: list[Copy] = field(default_factory=list)
+
+    @property
+    def left(self) -> int:
+        return len(self.sources) - self.started
+
+    @property
+    def done(self) -> bool:
+        return not self.left and all(copy.query() for copy in self.copies)
+
+    def start(self, count: int) -> Copy:
+        piece = slice(self.started, self.started + count)
+        self.started += count
+        self.copies.append(self.start_copy(self.sources[piece], self.targets[piece]))
+        return self.copies[-1]
+
+
+@dataclass(slots=True, eq=False)
 class Load:
     """Blocks on their way into a table, which seals them in order."""
 
     fetch_id: int
     table: BlockTable
     next_depth: int
-    copies: deque[tuple[Copy, m.Found]] = field(default_factory=deque)
+    heard_at: float  # until the store answers, when it was asked
+    moves: deque[tuple[_Move, m.Found]] = field(default_factory=deque)
     loaded: Counter[Tier] = field(default_factory=Counter)
-    answered: bool = False
+    latest: m.Found | None = None
+    short_of_slots: bool = False
     ended: bool = False
     abandoned: bool = False
 
     @property
     def done(self) -> bool:
-        return self.ended and not self.copies
+        return self.ended and not self.moves
 
 
 @dataclass(slots=True)
 class _Save:
     lease: Lease
-    copies: list[tuple[Copy, int]] = field(default_factory=list)
+    moves: list[_Move] = field(default_factory=list)
     ended: bool = False
+    hurried_at: float | None = None
 
 
 class Transfers:
@@ -64,6 +97,7 @@ class Transfers:
         self._ids = itertools.count()
         self._loads: dict[int, Load] = {}
         self._saves: dict[int, _Save] = {}
+        self._unstarted: deque[_Move] = deque()
 
     @property
     def busy(self) -> bool:
@@ -71,34 +105,47 @@ class Transfers:
 
     @property
     def copying(self) -> bool:
-        return any(load.copies for load in self._loads.values()) or any(save.copies for save in self._saves.values())
+        return any(load.moves for load in self._loads.values()) or any(save.moves for save in self._saves.values())
 
     @property
-    def will_free_slots(self) -> bool:
-        """Whether waiting may make device slots available without a preemption."""
-        return bool(self._saves) or any(load.abandoned for load in self._loads.values())
+    def answer_due_at(self) -> float:
+        """Until when to expect a message from the store that should not have to wait for a step to end."""
+        due = [s.hurried_at + ANSWER_S for s in self._saves.values() if s.hurried_at is not None and not s.ended]
+        for load in self._loads.values():
+            if load.ended:
+                continue
+            if not load.latest:
+                due.append(load.heard_at + ANSWER_S)
+            elif load.short_of_slots:  # the store cannot read far ahead during a step
+                due.append(math.inf if load.latest.paused else load.heard_at + _READ_S)
+        return max(due, default=-math.inf)
 
     def touch(self, touch: m.Touch) -> None:
         self._device.touch(touch.keys, touch.used_at)
         if self._copier:
             self._send(touch)
 
-    def load(self, table: BlockTable, keys: list[Key]) -> Load | None:
+    def load(self, table: BlockTable, keys: list[Key], skip: tuple[Tier, ...], now: float) -> Load | None:
         """Start to fill the table's next slots with as many of these blocks as the store has."""
         if not (self._copier and keys):
             return None
-        load = Load(next(self._ids), table, len(table.sealed))
+        load = Load(next(self._ids), table, len(table.sealed), now)
         self._loads[load.fetch_id] = load
-        self._send(m.Fetch(load.fetch_id, keys, table.used_at))
+        self._send(m.Fetch(load.fetch_id, keys, table.used_at, skip))
         return load
+
+    def cut_short(self, load: Load) -> None:
+        """Take no more blocks. Reads in flight go to host slots, so the load is done when its copies are."""
+        if not load.ended:
+            self._send(m.EndFetch(load.fetch_id))
+        load.ended = True
+        self._poll_load(load)
 
     def abandon(self, load: Load) -> None:
         """Take over the load's table, and release it once no copy writes to it."""
-        if not load.ended:
-            self._send(m.EndFetch(load.fetch_id))
-        load.ended = load.abandoned = True
+        load.abandoned = True
         self._loads[load.fetch_id] = load
-        self._poll_load(load)
+        self.cut_short(load)
 
     def save(self, entries: list[Entry], retention: tuple[tuple[int, float], ...], used_at: float) -> None:
         """`retention` lists (blocks from the chain's start, seconds)."""
@@ -109,40 +156,77 @@ class Transfers:
             ttls_s = [max((ttl_s for end, ttl_s in retention if block.depth < end), default=0.0) for block in blocks]
             self._send(m.Offer(offer_id, blocks, ttls_s, used_at))
 
-    def handle(self, message: m.ToEngine) -> None:
+    def reclaim(self, slot_count: int, now: float) -> bool:
+        """Whether so many device slots are about to be free. Saves that hold them stop waiting for the host."""
+        holds = Counter(entry.place for save in self._saves.values() for entry in save.lease.entries)
+        pinned = {
+            offer_id: slots
+            for offer_id, save in self._saves.items()
+            if (slots := {entry.place for entry in save.lease.entries if entry.holders == holds[entry.place]})
+        }
+        if len(set().union(*pinned.values())) < slot_count:
+            return any(load.abandoned for load in self._loads.values())
+        for offer_id in pinned:
+            if not (save := self._saves[offer_id]).ended and save.hurried_at is None:
+                save.hurried_at = now
+                self._send(m.EndOffer(offer_id))
+        return True
+
+    def handle(self, message: m.ToEngine, now: float) -> None:
+        """Queue the copies that the message allows; `copy` starts them."""
         assert self._copier
         if isinstance(message, m.Grant):
             save = self._saves[message.offer_id]
             save.ended = message.last
             if message.loan_id is not None:
                 sources = [save.lease.entries[index].place for index in message.indexes]
-                save.copies.append((self._copier.to_host(sources, message.slots), message.loan_id))
+                save.moves.append(move := _Move(message.loan_id, self._copier.to_host, sources, message.slots))
+                self._unstarted.append(move)
         elif (load := self._loads.get(message.fetch_id)) and not load.ended:
-            load.answered, load.ended = True, message.last
-            if message.slots:
+            load.latest, load.heard_at, load.ended = message, now, message.last
+            load.short_of_slots |= message.paused
+            if message.loan_id is not None:
                 targets = load.table.slots[load.next_depth : load.next_depth + len(message.slots)]
                 load.next_depth += len(targets)
-                load.copies.append((self._copier.to_device(message.slots, targets), message))
+                move = _Move(message.loan_id, self._copier.to_device, message.slots, targets)
+                load.moves.append((move, message))
+                self._unstarted.append(move)
         elif message.loan_id is not None:
             self._send(m.Release(message.loan_id))
+
+    def copy(self, max_blocks: int | None = None) -> bool:
+        """Start the queued copies, and say whether any was complete at once.
+
+        Such a copy has taken this thread's time, and only those count against `max_blocks`.
+        """
+        copied = 0
+        while self._unstarted and copied != max_blocks:
+            move = self._unstarted[0]
+            count = move.left if max_blocks is None else min(move.left, max_blocks - copied)
+            if move.start(count).query():
+                copied += count
+            elif move.left:
+                move.start(move.left)
+            if not move.left:
+                self._unstarted.popleft()
+        return copied > 0
 
     def poll(self) -> None:
         """Act on the copies that are complete."""
         for load in list(self._loads.values()):
             self._poll_load(load)
         for offer_id, save in list(self._saves.items()):
-            for copy, loan_id in [item for item in save.copies if item[0].query()]:
-                save.copies.remove((copy, loan_id))
-                self._send(m.Release(loan_id))
-            if save.ended and not save.copies:
+            for move in [move for move in save.moves if move.done]:
+                save.moves.remove(move)
+                self._send(m.Release(move.loan_id))
+            if save.ended and not save.moves:
                 save.lease.release()
                 del self._saves[offer_id]
 
     def _poll_load(self, load: Load) -> None:
-        while load.copies and load.copies[0][0].query():
-            _, found = load.copies.popleft()
-            assert found.loan_id is not None
-            self._send(m.Release(found.loan_id))
+        while load.moves and load.moves[0][0].done:
+            move, found = load.moves.popleft()
+            self._send(m.Release(move.loan_id))
             for block in found.blocks:
                 load.table.seal(block)
             load.loaded.update(found.tiers)

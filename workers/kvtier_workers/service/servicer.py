@@ -128,6 +128,7 @@ class Servicer(WorkerServicer):
                     queue_ms=round(report.queue_s * 1000, 3),
                     load_ms=round(report.load_s * 1000, 3),
                     prefill_ms=round(report.prefill_s * 1000, 3),
+                    miss_reason=report.miss_reason,
                 )
             )
         return response
