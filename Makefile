@@ -1,18 +1,22 @@
 # Each target sets up what it needs. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
+FAULTS ?= 200
 BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
 PROTOC = $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) proto/kvtier/v1/*.proto
 
-.PHONY: demo test test-gpu lint proto check-proto lock
+.PHONY: demo test test-faults test-gpu lint proto check-proto lock
 
 demo: $(VENV)/installed
 	$(BIN)/kvtier demo
 
 test: $(VENV)/installed
 	$(BIN)/pytest
+
+test-faults: $(VENV)/installed
+	FAULTS=$(FAULTS) $(BIN)/pytest tests/faults --capture=no --timeout=0
 
 test-gpu: $(VENV)/installed
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no CUDA device")'
