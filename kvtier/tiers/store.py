@@ -131,7 +131,7 @@ class Store:
         if not fetch.paused:
             fetch.waited_s += now - fetch.advanced_at
         fetch.advanced_at = now
-        queued = not fetch.window and self._disk_answered  # behind other reads, on a disk that works
+        queued = not fetch.window and self._reads >= fetch.max_reads and self._disk_answered  # on a disk that works
         loan, tiers = self._collect(fetch)
         if tiers or queued or fetch.paused:
             fetch.deadline = now + FETCH_STALL_S
