@@ -19,7 +19,8 @@ from tests.faults.traffic import DOCUMENTS, Traffic
 from tests.faults.worker import BLOCK, HANG_S, started
 from tests.waiting import wait_for
 
-_BUDGETS_BYTES = [8 * MIB, 6 * MIB, 4 * MIB]
+_BUDGETS_BYTES = [8 * MIB, 4 * MIB, 5 * MIB // 2]
+_FILLING_REQUESTS = 24
 _DISK = "disk_process"
 
 
@@ -64,6 +65,8 @@ class FaultRun:
                 time.sleep(self._rng.uniform(0, 0.1))
                 fault(worker)
                 self._recover(worker)
+            for index in range(_FILLING_REQUESTS):  # so that the next budget is less than what the files hold
+                self._traffic.ask(worker, index % DOCUMENTS, cache_salt=f"{life}/{index}")
             time.sleep(self._rng.uniform(0, 0.1))
             doomed.set()
             self._kill(worker, victim)
