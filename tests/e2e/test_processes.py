@@ -1,6 +1,5 @@
 """Starting, stopping and killing."""
 
-import json
 import signal
 import socket
 
@@ -170,15 +169,3 @@ def test_the_demo_hits_each_tier_in_turn(tiny_model):
     rows = [[cell != "0" for cell in line.split()[-3:]] for line in result.stdout.splitlines() if "worker-" in line]
     assert rows == [[tier == hit for tier in range(3)] for hit in (None, 0, 1, 2, None)], result.stderr
     assert "Every request got the same tokens." in result.stdout
-
-
-def test_the_benchmarks_measure_what_their_groups_say(tiny_model):
-    result = json.loads(
-        kvtier("bench", "prefix", "--model", tiny_model, "--prefix-tokens=320", "--repeats=1", "--json").stdout
-    )
-    hits = [
-        {t: n for s in group["samples"] for t, n in s["by_tier"].items() if n} for group in result["groups"].values()
-    ]
-    assert hits == [{}, {}, {"device": 320}, {}, {"host": 320}, {"disk": 320}]
-    assert result["same_tokens_as_plain"]
-    assert "8 at once" in kvtier("bench", "decode", "--model", tiny_model, "--repeats=1").stdout

@@ -40,6 +40,7 @@ class LocalCluster:
         self._worker_settings: list[WorkerSettings] = []
         self.router: ServerProcess | None = None
         self.workers: list[ServerProcess] = []
+        self.worker_addresses: list[str] = []
 
     def __enter__(self) -> Self:
         self.router, self.workers, self._worker_settings = None, [], []
@@ -117,8 +118,8 @@ class LocalCluster:
             share = {"local_workers": settings.workers, "local_index": index}
             self._worker_settings.append(WorkerSettings.model_validate(shared | engine | own | share))
             self.workers.append(self._start_worker(index))
-        addresses = [join_address(_LOOPBACK, port) for port in worker_ports]
-        wiring = {"grpc_port": grpc_port, "http_port": http_port, "worker_addresses": addresses}
+        self.worker_addresses = [join_address(_LOOPBACK, port) for port in worker_ports]
+        wiring = {"grpc_port": grpc_port, "http_port": http_port, "worker_addresses": self.worker_addresses}
         router = router.model_copy(update=wiring | {"min_workers": settings.workers})
         self.router = ServerProcess("the router", "router", router, self._on_line)
 

@@ -1,6 +1,7 @@
 """A throw-away cluster for the demo and the benchmarks, and the text that they ask about."""
 
 import contextlib
+import os
 import random
 import sys
 import tempfile
@@ -8,8 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from kvtier.errors import SetupError
+from kvtier.yamlfile import first_problem
 from kvtier_tools.settings import UpSettings
 
+_TUNABLE = ("load_policy", "disk_compression", "cuda_graphs")
 _PLACES = ["Alder Quay", "Birch Point", "Cedar Dock", "Dover Yard", "Elm Wharf", "Fern Basin", "Granite Pier"]
 _CARGO = ["timber", "coffee", "copper wire", "wool", "salt", "glass", "barley", "paper", "olive oil", "machine parts"]
 _WEATHER = ["clear", "foggy", "windy", "wet", "cold", "calm"]
@@ -19,7 +25,22 @@ _WEATHER = ["clear", "foggy", "windy", "wet", "cold", "calm"]
 def scratch_settings(parent: Path | None = None, /, **settings: Any) -> Iterator[UpSettings]:
     """Settings with free ports and a data folder that is deleted afterwards."""
     with tempfile.TemporaryDirectory(prefix="kvtier-", dir=parent) as folder:
-        yield UpSettings.model_validate(settings | {"data_dir": folder, "grpc_port": 0, "http_port": 0})
+        yield settings_in(Path(folder), **settings)
+
+
+def settings_in(folder: Path, /, **settings: Any) -> UpSettings:
+    return UpSettings.model_validate(tuning() | settings | {"data_dir": folder, "grpc_port": 0, "http_port": 0})
+
+
+def tuning() -> dict[str, str]:
+    """The few `KVTIER_*` variables that apply here. Those that name folders, ports or budgets are for real servers."""
+    values = {name: value for name in _TUNABLE if (value := os.environ.get(f"KVTIER_{name.upper()}"))}
+    try:
+        UpSettings.model_validate(values)
+    except ValidationError as error:
+        (name, *_), reason = first_problem(error)
+        raise SetupError(f"KVTIER_{str(name).upper()}: {reason}") from None
+    return values
 
 
 def show_problems(line: str) -> None:

@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from kvtier.errors import SetupError, one_line
 from kvtier.lifeline import module_command
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.settings import RouterSettings
+from kvtier_tools.bench.cpu_time import cpu_s
 from kvtier_tools.scratch import show_problems
 from kvtier_tools.server_process import ServerProcess
 
@@ -37,7 +37,7 @@ class Contender:
     def cpu_s(self) -> float:
         """User and system time so far, of all its threads and child processes."""
         process = psutil.Process(self.pid)
-        return sum(map(_cpu_s, [process, *process.children(recursive=True)]))
+        return sum(map(cpu_s, [process, *process.children(recursive=True)]))
 
     def post(self, bodies: list[bytes]) -> list[dict[str, Any]]:
         """One chat after the other, on one connection."""
@@ -54,13 +54,6 @@ class Contender:
                     raise SetupError(f"{self.name} answered a chat with {response.status}: {one_line(answer)[:300]}")
                 answers.append(json.loads(answer))
         return answers
-
-
-def _cpu_s(process: psutil.Process) -> float:
-    if sys.platform == "linux":  # the clock of clock_getcpuclockid(3); /proc counts in steps of 10 ms
-        return time.clock_gettime(~process.pid << 3 | 2)
-    times = process.cpu_times()
-    return times.user + times.system
 
 
 @contextlib.contextmanager

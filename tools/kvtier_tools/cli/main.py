@@ -13,7 +13,8 @@ from kvtier import RequestError
 from kvtier.errors import SetupError, one_line
 from kvtier.lifeline import when_parent_dies
 from kvtier_router.settings import RouterSettings
-from kvtier_tools.cli.bench import Model, bench
+from kvtier_tools.cli.bench import bench
+from kvtier_tools.cli.bench_flags import Model
 from kvtier_tools.cli.generate import generate
 from kvtier_tools.cli.options import settings_command
 from kvtier_tools.server_process import ERROR_PREFIX, LIFELINE_VARIABLE
