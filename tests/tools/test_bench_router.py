@@ -21,11 +21,12 @@ def test_a_body_shares_only_its_history_with_the_turn_before(shape, shared):
     assert earlier[: shared + 20] != later[: shared + 20]
 
 
-def test_the_benchmark_measures_every_case_and_leaves_no_process(tiny_model):
+def test_the_benchmark_measures_every_case_and_leaves_no_process(tiny_model, tmp_path):
     before = set(psutil.Process().children())
     flags = ["--model", str(tiny_model), "--long-tokens", "20000", "--requests", "4", "--rounds", "1", "--json"]
-    result = CliRunner().invoke(app, ["bench", "router", *flags], catch_exceptions=False)
+    result = CliRunner().invoke(app, ["bench", "router", *flags, "--out", str(tmp_path)], catch_exceptions=False)
     cases = json.loads(result.stdout)["cases"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["router.json", "router.png"]
     assert len({(case["size"], case["new"]) for case in cases}) == 6
     for case in cases:
         assert case["cpu_ms"]["kvtier"] > 0

@@ -14,7 +14,7 @@ from kvtier_tools.bench.prompts import QUESTION_TOKENS, Prompts
 from kvtier_tools.bench.samples import Sample, first_token, summary
 from kvtier_tools.bench.throttle import disk_process, throttled
 
-SLOWDOWN = 10  # loading a whole prefix would take so many times as long as recomputing it
+_SLOWDOWN = 10  # loading a whole prefix would take so many times as long as recomputing it
 COLD, FREE, THROTTLED = "cold", "on disk", "on the throttled disk"
 _WARM_UP_TOKENS = 31  # less than a block, so that it leaves nothing
 
@@ -51,7 +51,7 @@ def run_slow_disk(local: Local, options: SlowDiskOptions, progress: Callable[[st
         if not (loaded_tokens := ask(FREE, prefixes[0]).by_tier["disk"]):
             raise SetupError("even unthrottled, the worker loaded nothing from disk; give a larger model or prefix")
         load_cpu_s = (cpu_s(disk) - before_s) * options.prefix_tokens / loaded_tokens
-        cpu_share = load_cpu_s / (SLOWDOWN * statistics.fmean(sample.ttft_ms for sample in samples[COLD]) / 1000)
+        cpu_share = load_cpu_s / (_SLOWDOWN * statistics.fmean(sample.ttft_ms for sample in samples[COLD]) / 1000)
         for repeat in range(options.repeats):
             if repeat:
                 ask(COLD, prefixes[repeat + 1])
@@ -61,9 +61,11 @@ def run_slow_disk(local: Local, options: SlowDiskOptions, progress: Callable[[st
             settle()
     groups = {group: summary(values) for group, values in samples.items()}
     cold_ms = groups[COLD]["median_ttft_ms"]
+    tokens_per_ms = max(sample.by_tier["disk"] / sample.ttft_ms for sample in samples[THROTTLED])
     return {
         "options": local.describe() | asdict(options),
-        "slowdown": SLOWDOWN,
+        "intended_disk_over_recompute": 1 / _SLOWDOWN,
+        "disk_over_recompute": round(tokens_per_ms * cold_ms / length, 3),
         "disk_cpu_share": cpu_share,
         "groups": groups,
         "median_over_cold": round(groups[THROTTLED]["median_ttft_ms"] / cold_ms, 3),

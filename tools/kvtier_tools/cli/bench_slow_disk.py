@@ -38,6 +38,8 @@ def _show(result: dict[str, Any]) -> None:
     ]
     show_table(["prefix", "runs", "cached", "median TTFT ms"], rows)
     print(
-        f"\nWith a disk {result['slowdown']}x slower than recomputing, a request takes "
-        f"{result['median_over_cold']:.2f}x the time of a cold one, and {result['worst_over_cold']:.2f}x at worst."
+        f"\nWith the disk throttled, a request takes {result['median_over_cold']:.2f}x the time of a cold one, "
+        f"and {result['worst_over_cold']:.2f}x at worst.\n"
+        f"The throttle aims at {result['intended_disk_over_recompute']:.0%} of the speed of recomputing. "
+        f"Over a whole request the disk gave at most {result['disk_over_recompute']:.0%}."
     )

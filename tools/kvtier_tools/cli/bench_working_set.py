@@ -14,7 +14,7 @@ from kvtier_workers.settings import DEFAULT_MODEL
 
 def working_set(
     prefixes: Annotated[int, Option(min=1, help="Prefixes in use. The local device pool holds a fifth.")] = 10,
-    prefix_tokens: flags.PrefixTokens = 2000,
+    prefix_tokens: flags.PrefixTokens = 2048,
     requests: Annotated[int, Option(min=1, help="Requests after the pass that warms the cache.")] = 40,
     model: flags.Model = DEFAULT_MODEL,
     dtype: flags.Dtype = "auto",
