@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kvtier import AsyncClient
+from kvtier import AsyncClient, Client
 from kvtier.errors import SetupError
-from kvtier_tools.bench.decode_steps import time_steps
+from kvtier_tools.bench.decode_steps import over_grpc, over_http, time_steps
 from kvtier_tools.bench.disturbed import Condition, with_requests, with_snapshots
 from kvtier_tools.bench.local import BLOCK_SIZE, Local, Site, blocks_for, budgets, settle
 from kvtier_tools.bench.prompts import Prompts
-from kvtier_tools.bench.servers import Servers, own_endpoint
+from kvtier_tools.bench.servers import OWN_NAME, Servers
 from kvtier_tools.cluster import LocalCluster
 
 UNDISTURBED = "undisturbed"
@@ -34,7 +34,8 @@ def compare_decode(servers: Servers, options: DecodeOptions, progress: Callable[
     prompts = Prompts(servers.local.model)
     contexts = [prompts.prefix(length) for length in (options.context_tokens, options.prefix_tokens)]
     with servers.opened(prompts, progress) as endpoints:
-        steps = time_steps(endpoints, contexts, options.new_tokens, options.repeats, progress)
+        timers = {endpoint.name: over_http(endpoint) for endpoint in endpoints}
+        steps = time_steps(timers, contexts, options.new_tokens, options.repeats, progress)
     return {"options": servers.describe() | asdict(options), "steps": steps}
 
 
@@ -69,9 +70,9 @@ class _Run:
         blocks = self._long_blocks + (options.concurrency + 1) * self._short_blocks
         batch = [self._prompts.prefix(options.context_tokens) for _ in range(options.concurrency)]
         rates: dict[int, list[float]] = {1: [], options.concurrency: []}
-        with self._cluster(device=blocks, host=blocks) as cluster:
-            endpoints, contexts = [own_endpoint(cluster, self._prompts)], [self._short, self._long[0]]
-            steps = time_steps(endpoints, contexts, options.new_tokens, options.repeats, self._progress)
+        with self._cluster(device=blocks, host=blocks) as cluster, Client(cluster.grpc_address) as client:
+            timers, contexts = {OWN_NAME: over_grpc(client)}, [self._short, self._long[0]]
+            steps = time_steps(timers, contexts, options.new_tokens, options.repeats, self._progress)
             for _, count in itertools.product(range(options.repeats), rates):
                 rates[count].append(asyncio.run(_tokens_per_s(cluster.grpc_address, batch[:count], options.new_tokens)))
                 self._progress(f"{count} at once: {rates[count][-1]:.1f} tokens/s")

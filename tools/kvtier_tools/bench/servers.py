@@ -4,13 +4,14 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from kvtier.errors import SetupError, quoted
 from kvtier_tools.bench.endpoint import Address, Endpoint
 from kvtier_tools.bench.local import Local
 from kvtier_tools.bench.prompts import Prompts
-from kvtier_tools.cluster import LocalCluster
+
+_T = TypeVar("_T")
 
 OWN_NAME = "kvtier"
 _WARM_UP_TOKENS = 64
@@ -49,17 +50,12 @@ class Servers:
             if self.with_own:
                 progress("starting a cluster")
                 cluster = stack.enter_context(stack.enter_context(self.local.site()).cluster(**settings))
-                endpoints.insert(0, own_endpoint(cluster, prompts))
+                endpoints.insert(0, Endpoint(Address(OWN_NAME, f"http://{cluster.http_address}/v1")))
+                endpoints[0].complete(prompts.prefix(_WARM_UP_TOKENS))
             yield endpoints
 
 
-def own_endpoint(cluster: LocalCluster, prompts: Prompts) -> Endpoint:
-    endpoint = Endpoint(Address(OWN_NAME, f"http://{cluster.http_address}/v1"))
-    endpoint.complete(prompts.prefix(_WARM_UP_TOKENS))
-    return endpoint
-
-
-def in_turn(endpoints: list[Endpoint], number: int) -> list[Endpoint]:
+def in_turn(servers: list[_T], number: int) -> list[_T]:
     """All of them, with another one first in each round."""
-    first = number % len(endpoints)
-    return endpoints[first:] + endpoints[:first]
+    first = number % len(servers)
+    return servers[first:] + servers[:first]
