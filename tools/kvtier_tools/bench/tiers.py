@@ -125,7 +125,7 @@ def _copy(options: TiersOptions, progress: Progress) -> dict[str, Any]:
     progress("copy: host to device")
     import torch
 
-    from kvtier_tools.bench.tiers_copy import equal_pools, upload_samples_s
+    from kvtier_tools.bench.tiers_copy import copy_samples_s, equal_pools
     from kvtier_workers.attention.batch import KvLayout
 
     size_bytes, device = options.blocks * BLOCK_BYTES, _engine_device()
@@ -133,7 +133,7 @@ def _copy(options: TiersOptions, progress: Progress) -> dict[str, Any]:
     layout = KvLayout(layers=16, kv_heads=8, block_size=32, head_dim=128, dtype=torch.bfloat16)
     assert layout.block_bytes == BLOCK_BYTES
     with equal_pools(layout, options.blocks, device) as pools:
-        samples = upload_samples_s(pools, options.rounds * _COPIES_A_ROUND)
+        samples = copy_samples_s(pools, "to_device", options.rounds * _COPIES_A_ROUND)
     return {
         "size_bytes": size_bytes,
         "device": str(device),

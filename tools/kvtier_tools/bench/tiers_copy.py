@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from kvtier_workers.attention.batch import KvLayout
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier, as_bytes
 from kvtier_workers.engine.transfers import Copy
+
+Direction = Literal["to_device", "to_host"]
 
 
 @dataclass(frozen=True)
@@ -66,23 +69,25 @@ def timed_s(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - started_at
 
 
-def upload_samples_s(pools: Pools, rounds: int) -> dict[str, list[float]]:
-    """Times for the whole host pool to reach the device. The copier's slots are shuffled on both sides."""
-    host, target = pools.host, as_bytes(pools.device)
-    host.copy_(torch.from_numpy(random_blocks(*host.shape)))
+def copy_samples_s(pools: Pools, direction: Direction, rounds: int) -> dict[str, list[float]]:
+    """Times for one whole pool to reach the other. The copier's slots are shuffled on both sides."""
+    host, device = pools.host, as_bytes(pools.device)
+    up = direction == "to_device"
+    source, target, start = (host, device, pools.copier.to_device) if up else (device, host, pools.copier.to_host)
+    source.copy_(torch.from_numpy(random_blocks(*source.shape)))
     rng = random.Random(0)
     sources, targets = (rng.sample(range(len(host)), len(host)) for _ in range(2))
     copies: dict[str, Callable[[], object]] = {
-        TIER: lambda: finish(pools.copier.to_device(sources, targets)),
-        "plain copy, torch": lambda: target.copy_(host, non_blocking=True),
+        TIER: lambda: finish(start(sources, targets)),
+        "plain copy, torch": lambda: target.copy_(source, non_blocking=True),
     }
-    if not target.is_cuda:
-        copies["plain copy, memcpy"] = lambda: np.copyto(target.numpy(), host.numpy())
+    if not device.is_cuda:
+        copies["plain copy, memcpy"] = lambda: np.copyto(target.numpy(), source.numpy())
     copies[TIER]()
-    if not all(target[to].cpu().equal(host[source]) for source, to in zip(sources, targets, strict=True)):
-        raise SetupError(f"the copy from the host pool to {target.device} changed the bytes")
+    if not all(target[to].cpu().equal(source[slot].cpu()) for slot, to in zip(sources, targets, strict=True)):
+        raise SetupError(f"a copy between the host pool and {device.device} changed the bytes")
     samples: dict[str, list[float]] = {name: [] for name in copies}
     for _ in range(1 + rounds):
         for name, copy in copies.items():
-            samples[name].append(timed_s(copy, target.device))
+            samples[name].append(timed_s(copy, device.device))
     return {name: times[1:] for name, times in samples.items()}  # the first round warms up

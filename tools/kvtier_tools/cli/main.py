@@ -15,6 +15,7 @@ from kvtier.lifeline import when_parent_dies
 from kvtier_router.settings import RouterSettings
 from kvtier_tools.cli.bench import Model, bench
 from kvtier_tools.cli.bench_tiers import tiers
+from kvtier_tools.cli.doctor import doctor
 from kvtier_tools.cli.generate import generate
 from kvtier_tools.cli.options import settings_command
 from kvtier_tools.server_process import ERROR_PREFIX, LIFELINE_VARIABLE
@@ -76,6 +77,7 @@ app.command("worker")(settings_command(WorkerSettings, worker))
 app.command("router")(settings_command(RouterSettings, router))
 app.command()(generate)
 app.command()(demo)
+app.command()(doctor)
 bench.command()(tiers)
 app.add_typer(bench, name="bench")
 

@@ -1,0 +1,138 @@
+"""`kvtier doctor`."""
+
+import json
+from typing import Annotated, Any
+
+from rich.console import Console
+from rich.table import Table
+from typer import Option
+
+from kvtier.errors import SetupError
+from kvtier.sizes import format_bytes
+from kvtier_tools.cli.bench_output import AsJson, progress
+from kvtier_tools.cli.options import read_settings
+from kvtier_tools.doctor.profile import Compute, Link, load_s
+from kvtier_workers.settings import WorkerSettings
+
+_EXAMPLE_TOKENS = 4096
+
+
+def _as_for_a_worker(name: str, help_text: str | None = None) -> Any:
+    help_text = help_text or WorkerSettings.model_fields[name].description
+    return Option(envvar=f"KVTIER_{name.upper()}", show_envvar=False, metavar="VALUE", help=help_text)
+
+
+def doctor(
+    model: Annotated[
+        str | None,
+        _as_for_a_worker(
+            "model",
+            "A built-in shape, 135m or 8b; or a folder or hub name, of which only config.json is read. "
+            "Default: 8b on a GPU, else 135m.",
+        ),
+    ] = None,
+    device: Annotated[str | None, _as_for_a_worker("device")] = None,
+    dtype: Annotated[str | None, _as_for_a_worker("dtype")] = None,
+    block_size: Annotated[str | None, _as_for_a_worker("block_size")] = None,
+    data_dir: Annotated[str | None, _as_for_a_worker("data_dir", "The data folder, whose disk is measured.")] = None,
+    disk_dirs: Annotated[str | None, _as_for_a_worker("disk_dirs")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check this machine, measure each tier, and say from which prefix length it pays.
+
+    It needs no download and leaves an existing cache alone. Options and KVTIER_* variables are those of a worker.
+    """
+    flags = {
+        "model": model,
+        "device": device,
+        "dtype": dtype,
+        "block_size": block_size,
+        "data_dir": data_dir,
+        "disk_dirs": disk_dirs,
+    }
+    settings = read_settings(WorkerSettings, None, {name: value for name, value in flags.items() if value is not None})
+    from kvtier_tools.doctor.examination import examine
+
+    report = examine(settings, model, progress)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        _show(report)
+    if failed := [check["name"] for check in report["checks"] if check["status"] == "failed"]:
+        raise SetupError(f"failed: {', '.join(failed)}; the report says why")
+
+
+def _show(report: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    model = report["model"]
+    folders = ", ".join(f"{folder['path']} ({folder['file_system']})" for folder in report["folders"])
+    print(f"Model: {model['name']} in {model['dtype']}, {format_bytes(model['token_bytes'])} of KV a token")
+    print(f"Disk:  {folders}\n")
+    checks = Table("check", "", "", box=None, pad_edge=False)
+    for check in report["checks"]:
+        checks.add_row(check["name"], check["status"].replace("failed", "FAILED"), check["detail"])
+    console.print(checks)
+    for table in (_speeds(report), _gains(report)):
+        if table.row_count:
+            console.print("", table)
+    for note in (*_estimate_note(report), *report["notes"]):
+        print(f"\n{note}")
+
+
+def _table(first: str, *numbers: str) -> Table:
+    table = Table(first, box=None, pad_edge=False)
+    for name in numbers:
+        table.add_column(name, justify="right")
+    return table
+
+
+def _speeds(report: dict[str, Any]) -> Table:
+    table = _table("speed", "kvtier", "raw", "share")
+    table.add_column("raw is")
+
+    def add(name: str, ours: float, raw: float, unit: str, baseline: str) -> None:
+        table.add_row(name, f"{_number(ours)} {unit}", _number(raw), f"{ours / raw:.0%}", baseline)
+
+    if compute := report["compute"]:
+        for name, field in (("prefill", "prefill_token_s"), ("decode", "decode_step_s")):
+            add(f"{name}, estimated", 1 / compute[field], 1 / compute[f"raw_{field}"], "tokens/s", "matrix products")
+    for name, tier, way, baseline in (
+        ("host to device", "host", "read", "one plain copy"),
+        ("device to host", "host", "write", "one plain copy"),
+        ("disk read", "disk", "read", "a plain file"),
+        ("disk write", "disk", "write", "a plain file, fsync"),
+    ):
+        if link := report[tier]:
+            add(name, link[f"{way}_bytes_per_s"] / 1e9, link[f"raw_{way}_bytes_per_s"] / 1e9, "GB/s", baseline)
+    return table
+
+
+def _gains(report: dict[str, Any]) -> Table:
+    model = report["model"]
+    tokens = min(_EXAMPLE_TOKENS, model["context_tokens"])
+    table = _table("tier", "pays from", "first block", f"{tokens:,} tokens", "against prefill")
+    links = []
+    for tier, least in report["pays_from_tokens"].items():
+        links.append(Link(**report[tier]))
+        seconds = load_s(links, tokens * model["token_bytes"])
+        gain = Compute(**report["compute"]).prefill_s(tokens) / seconds
+        table.add_row(
+            tier,
+            f"{least:,} tokens" if least else "never",
+            f"{_number(load_s(links, 0) * 1000)} ms",
+            f"{_number(seconds * 1000)} ms",
+            f"{_number(gain)}x faster" if gain >= 1 else f"{_number(1 / gain)}x slower",
+        )
+    return table
+
+
+def _estimate_note(report: dict[str, Any]) -> list[str]:
+    if not report["compute"]:
+        return []
+    layers = f"{report['compute']['sampled_layers']} of the model's {report['model']['layers']} layers"
+    graphs = "" if report["device"] == "cpu" else " They ran without CUDA graphs, so a worker may decode faster."
+    return [f"Prefill and decode are estimates, from {layers} with random weights.{graphs}"]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,91 @@
+"""A model's shape, without its weights: built in, or from a config.json."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from kvtier.errors import SetupError, one_line, quoted
+from kvtier_workers.attention.batch import KvLayout
+from kvtier_workers.attention.plugin import ATTENTION_NAME
+from kvtier_workers.engine import architectures
+
+SAMPLE_VOCAB_SIZE = 256
+
+# Those of SmolLM2-135M and of Llama-3.1-8B.
+_BUILT_IN: dict[str, dict[str, Any]] = {
+    "135m": {
+        "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
+        "num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 8192,
+    },
+    "8b": {
+        "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072,
+    },
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    config: Any
+    layout: KvLayout
+    heads: int
+    context_tokens: int
+    layer_weights: int  # in one layer
+    output_weights: int
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layout.block_bytes // self.layout.block_size
+
+
+def find_shape(name: str, block_size: int, dtype: torch.dtype) -> Shape:
+    """Refuses a model that a worker would refuse."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        config = _config(name)
+        options = architectures.effective_config(config)
+        heads, head_dim = config.num_attention_heads, architectures.head_dim(config)
+        kv_heads = options.get("num_key_value_heads", heads)
+        layout = KvLayout(config.num_hidden_layers, kv_heads, block_size, head_dim, dtype)
+        one, two = (random_network(config, layers, dtype, torch.device("meta")).num_parameters() for layers in (1, 2))
+    except SetupError:
+        raise
+    except Exception as error:  # transformers reports a broken or missing config in many ways
+        reason = one_line(str(error).strip().partition("\n")[0])[:200]
+        raise SetupError(
+            f"cannot read the config of --model {quoted(name)} ({reason}); "
+            f"give {', '.join(_BUILT_IN)}, a folder with a config.json, or a hub name"
+        ) from None
+    if min(layout.block_shape) < 1 or config.max_position_embeddings < 4:
+        raise SetupError(f"the config of --model {quoted(name)} has no layers, heads or context")
+    output_weights = config.vocab_size * config.hidden_size
+    return Shape(name, config, layout, heads, config.max_position_embeddings, two - one, output_weights)
+
+
+def _config(name: str) -> Any:
+    if built_in := _BUILT_IN.get(name.lower()):
+        return transformers.AutoConfig.for_model("llama", **built_in)
+    folder = Path(name).expanduser() if name.startswith("~/") else Path(name)
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise SetupError(f"the model folder {folder} has no config.json")
+    if not folder.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1 or folder.exists()):
+        raise SetupError(f"--model {quoted(name)} is not a folder")
+    return transformers.AutoConfig.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=False)
+
+
+def random_network(config: Any, layers: int, dtype: torch.dtype, device: torch.device) -> Any:
+    """The model's first layers with random weights, and a vocabulary too small to count."""
+    config = copy.deepcopy(config)
+    config.num_hidden_layers, config.vocab_size = layers, SAMPLE_VOCAB_SIZE
+    config.pad_token_id = config.bos_token_id = config.eos_token_id = None
+    if kinds := getattr(config, "layer_types", None):
+        config.layer_types = (kinds * layers)[:layers]
+    with device:
+        network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=ATTENTION_NAME)
+    return network.eval().requires_grad_(False)
