@@ -20,7 +20,7 @@ from kvtier_workers.engine.model import load_model
 from kvtier_workers.engine.runner import ModelRunner
 
 _BLOCK_SIZE = 32
-_TOKENS = 2048
+_TOKENS = 1024
 _STEP_TOKENS = 512
 _TEXT_CHARS = 16 * _TOKENS
 

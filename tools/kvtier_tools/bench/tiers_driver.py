@@ -7,11 +7,12 @@ import asyncio
 import contextlib
 import itertools
 import os
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import uvloop
@@ -33,6 +34,8 @@ Rows = NDArray[np.uint8]  # [block or slot, byte]
 
 _NAMESPACE = b"kvtier-benchmark"
 _TICK_S = 0.1
+
+_T = TypeVar("_T")
 
 
 def chain(name: int, length: int) -> list[Block]:
@@ -91,13 +94,13 @@ class TierDriver:
         del self.host
 
     def start(self) -> None:
-        self._runner.run(self._start())
+        self._run(self._start())
 
     def stop(self) -> None:
         tiers, self._tiers = self._tiers, None
         self._loans.clear()
         if tiers:
-            self._runner.run(tiers.close())
+            self._run(tiers.close())
 
     def restart_cold(self) -> float:
         """Leave the blocks on disk alone. Returns the share of the files that stays in the page cache."""
@@ -110,7 +113,7 @@ class TierDriver:
     def offer(self, blocks: list[Block]) -> list[int]:
         """The host slots to fill with these new blocks, before `release`."""
         offer = m.Offer(next(self._ids), blocks, [0.0] * len(blocks), time.monotonic())
-        slots = [slot for grant in self._runner.run(self._ask(offer)) for slot in grant.slots]
+        slots = [slot for grant in self._run(self._ask(offer)) for slot in grant.slots]
         if len(slots) < len(blocks):
             raise SetupError(f"the host pool took only {len(slots):,} of {len(blocks):,} blocks")
         return slots
@@ -118,7 +121,7 @@ class TierDriver:
     def fetch(self, blocks: list[Block], tier: Tier) -> list[int]:
         """The host slots that hold these blocks until `release`. All must come from `tier`."""
         fetch = m.Fetch(next(self._ids), [block.key for block in blocks], time.monotonic())
-        answers = self._runner.run(self._ask(fetch))
+        answers = self._run(self._ask(fetch))
         hits = sum(source == tier for found in answers if isinstance(found, m.Found) for source in found.tiers)
         if hits < len(blocks):
             raise SetupError(f"the {tier.name.lower()} tier gave back only {hits:,} of {len(blocks):,} blocks")
@@ -126,7 +129,7 @@ class TierDriver:
 
     def release(self) -> None:
         """Give back every slot, and wait until the new blocks are on disk."""
-        self._runner.run(self._release())
+        self._run(self._release())
 
     def expect_on_disk(self, count: int) -> None:
         """Count what the catalog advertises, as for a router that subscribes."""
@@ -142,6 +145,19 @@ class TierDriver:
     def _running(self) -> Tiers:
         assert self._tiers, "call `start` first"
         return self._tiers
+
+    def _run(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """Signals wait until it is done: inside the loop, a KeyboardInterrupt would pass for a broken link."""
+        caught: list[int] = []
+        numbers = (signal.SIGINT, signal.SIGTERM)
+        handlers = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+        try:
+            return self._runner.run(work)
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            if caught:
+                signal.raise_signal(caught[0])
 
     async def _start(self) -> None:
         plan = self.plan
