@@ -27,7 +27,7 @@ from kvtier.tiers.disk_layout import budget_for
 from kvtier.tiers.disk_messages import Compression, Open
 from kvtier.tiers.host_memory import create_host_file, map_host_file
 from kvtier_tools.bench.tiers_folders import drop_page_cache
-from kvtier_workers.service.budgets import DISK_FOLDER, Budgets
+from kvtier_workers.service.budgets import Budgets
 from kvtier_workers.service.tiers import Tiers
 
 Rows = NDArray[np.uint8]  # [block or slot, byte]
@@ -170,7 +170,7 @@ class TierDriver:
             disk_blocks=plan.disk_blocks,
             disk_bytes=plan.disk_bytes(len(self.folders)),
         )
-        folders = [str(folder / DISK_FOLDER) for folder in self.folders]
+        folders = [str(folder / "disk") for folder in self.folders]
         disk = Open(
             folders, _NAMESPACE, budgets.disk_bytes, plan.block_bytes, self.host_fd, plan.value_bytes, plan.compression
         )

@@ -39,7 +39,8 @@ def estimate_compute(shape: Shape, device: torch.device, backend: Backend) -> Co
         """For one layer."""
         span = Span(start, start + tokens, slots[: math.ceil((start + tokens) / shape.layout.block_size)])
         token_ids = [index % SAMPLE_VOCAB_SIZE for index in range(tokens)]
-        return _median_s(lambda: runner.logits(token_ids, [span], [tokens - 1]), device, repeats) / layers
+        rows = list(range(tokens))  # all, or the engine could skip most of the last layer, which here stands for many
+        return _median_s(lambda: runner.logits(token_ids, [span], rows), device, repeats) / layers
 
     tokens = min(_FIRST_STEP_TOKENS, most)
     while tokens * 2 <= most and step_s(0, tokens, repeats=1) * layers < _LONG_ENOUGH_S:
