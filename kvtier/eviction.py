@@ -28,7 +28,7 @@ class Entry(Struct, eq=False, gc=False):
     holders: int = 0  # changed by leases alone
     listed: bool = True  # false once the tier has dropped the block
     queued: bool = False
-    hits: int = 0
+    hits: int = 0  # counted in the host pool
 
     @property
     def tenant(self) -> str:

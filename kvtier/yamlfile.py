@@ -16,6 +16,8 @@ class _Loader(yaml.BaseLoader):
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(None, None, f"{quoted(key.value)} appears twice", key.start_mark)
+                if "\u00a0" in key.value:
+                    raise yaml.MarkedYAMLError(None, None, "a key is not plain text", key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 

@@ -83,6 +83,8 @@ class Store:
             case m.Touch():
                 self._set_policy(message.tenant, message.policy)
                 self._touch(message.keys, message.used_at)
+                for entry in self._host.directory.match(message.keys):
+                    entry.hits += 1
             case m.Fetch():
                 fetch = _Fetching(deque(message.keys), message.used_at, message.skip, now + FETCH_STALL_S, now)
                 self._fetches[message.fetch_id] = fetch

@@ -10,6 +10,7 @@ from tests.e2e.running import cluster_of, tiers
 from tests.waiting import wait_for
 
 PROMPT = tiny.random_tokens(97, 0)
+ZSTD_MAGIC = bytes.fromhex("28b52ffd")
 
 
 def incidents(cluster):
@@ -45,3 +46,17 @@ def test_striped_compressed_blocks_outlast_a_kill_and_other_layouts_and_each_is_
         assert (tiers(warm), warm.token_ids) == ({"disk": 96}, cold.token_ids)
         assert incidents(cluster) == {"unclean_stop": 1}
     assert sum("unclean_stop" in line for line in cluster.log) == 1
+
+
+def test_a_damaged_record_costs_one_request_its_hit_and_both_are_counted(tiny_model, tmp_path):
+    cluster = cluster_of(tiny_model, tmp_path, disk_compression="on", dtype="bfloat16", load_policy="always")
+    with cluster:
+        cold = ask(cluster)
+    for path in tmp_path.rglob("data.mdb"):
+        path.write_bytes(path.read_bytes().replace(ZSTD_MAGIC, b"flip"))
+    with cluster:
+        answer = ask(cluster)
+        assert (answer.token_ids, answer.cache.miss_reason) == (cold.token_ids, "load_failed")
+        wait_for(lambda: set(incidents(cluster)) == {"record_damaged", "load_failed"})
+        assert incidents(cluster)["load_failed"] == 1
+    assert sum("load_failed" in line for line in cluster.log) == 1

@@ -2,13 +2,15 @@
 
 import pytest
 
-from kvtier.blocks import Tier
+from kvtier.blocks import Policy, Tier
 from kvtier.incidents import Incidents
 from kvtier.pool import Pool
 from kvtier.tiers import disk_messages as m
 from kvtier.tiers.disk_space import DiskSpace
 from kvtier.tiers.disk_tier import DiskTier
+from kvtier.tiers.messages import Offer, Touch
 from kvtier.tiers.packing import Packing
+from kvtier.tiers.store import Store
 from kvtier.tiers.write_choice import DailyWrites
 from kvtier_workers.service.disk_watchdog import Watchdog
 from kvtier_workers.service.ledger import Ledger
@@ -67,6 +69,18 @@ def test_the_last_of_a_days_writes_go_to_precious_blocks_and_the_next_day_starts
     disk.tier.advance(0, 86_400)
     disk.offer(later := chain("later", 3))
     assert disk.drain() == later
+
+
+def test_a_skipped_block_is_written_once_a_request_has_hit_it():
+    disk = SlowDisk(slots=100)
+    disk.tier.daily_writes.limit_bytes = 80
+    disk.offer(blocks := chain("a", 8))
+    assert disk.drain() == blocks[:6]
+    store = Store(disk.host, disk.tier, lambda _: None, staging=False)
+    store.handle(Touch([block.key for block in blocks], 1, "acme", Policy()), 1)
+    store.handle(Offer(offer_id=0, blocks=blocks, ttls_s=[0] * 8, used_at=1), 1)
+    store.advance(1, 0)
+    assert disk.drain() == blocks[6:]
 
 
 async def test_the_days_writes_outlast_a_restart(tmp_path):

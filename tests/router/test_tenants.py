@@ -67,6 +67,7 @@ def test_only_the_key_itself_opens_a_tenant(tmp_path, key):
         ("tenants: []", "lists no tenant"),
         ("- id: acme", "top level"),
         (FILE.replace("  - id", "\t- id"), "line 2.*not tabs"),
+        (FILE.replace("    ", "\u00a0" * 4), "no-break spaces"),
         (FILE.replace("api_key_sha256", "api_key"), r"tenants\[0\].api_key: unknown key"),
         (FILE.replace(DIGEST, "sk-secret"), r"api_key_sha256\[0\]: this is not 64 hex digits"),
         (FILE.replace(DIGEST, hashlib.sha256().hexdigest()), "an empty key"),

@@ -33,6 +33,7 @@ class Loaded(Message, frozen=True):
     namespace: bytes
     description: str
     block_bytes: int
+    value_bytes: int
     device_blocks: int
     context_tokens: int
     vocab_size: int

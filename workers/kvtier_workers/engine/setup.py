@@ -61,6 +61,7 @@ class EngineSetup:
                 f"CUDA graphs: {'on' if self._graphs else 'off'}, threads: {torch.get_num_threads()}"
             ),
             block_bytes=model.layout.block_bytes,
+            value_bytes=model.layout.dtype.itemsize,
             device_blocks=len(self._pool),
             context_tokens=model.context_tokens,
             vocab_size=model.vocab_size,

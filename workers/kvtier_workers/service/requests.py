@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from kvtier.costs import Speeds
+from kvtier.incidents import Incident, Incidents
 from kvtier.keys import TOKEN_BYTES
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
@@ -25,9 +26,10 @@ class _Request:
 
 
 class Requests:
-    def __init__(self, send: Callable[[m.ToEngine], None], speeds: Speeds) -> None:
+    def __init__(self, send: Callable[[m.ToEngine], None], speeds: Speeds, incidents: Incidents) -> None:
         self._send = send
         self._speeds = speeds
+        self._incidents = incidents
         self._requests: dict[str, _Request] = {}
         self.load_changed = False
         self.closed = False
@@ -64,6 +66,8 @@ class Requests:
         elif request := self._requests.get(message.request_id):
             request.finished = isinstance(message, m.Aborted) or message.finish_reason is not None
             request.outputs.put_nowait(message)
+            if isinstance(message, m.Token) and message.report and message.report.miss_reason:
+                self._incidents.note(Incident(message.report.miss_reason), "a request computed blocks that were cached")
 
     def close(self) -> None:
         self.closed = True

@@ -93,8 +93,9 @@ class _Worker:
         budgets = Budgets.plan(settings, model)
         os.ftruncate(host_fd, budgets.host_slots * model.block_bytes)
         send(m.Attach(budgets.host_slots))
-        self._requests = Requests(send, (await self._expect(m.Ready)).speeds)
+        ready = await self._expect(m.Ready)
         await self._start_tiers(model, budgets, host_fd, parts)
+        self._requests = Requests(send, ready.speeds, self._tiers.incidents)
         self._offer_service(model, budgets)
         log.info("%s in %s", settings.served_model_name or settings.model, model.description)
         log.info("%s", budgets)
@@ -109,6 +110,7 @@ class _Worker:
             budget_bytes=budgets.disk_bytes,
             block_bytes=model.block_bytes,
             host_fd=host_fd,
+            value_bytes=model.value_bytes,
             compression=settings.disk_compression,
         )
         self._tiers = tiers = Tiers(self._name, budgets, disk, self._lock_fd, self._engine.link.send, self._publish)
