@@ -40,6 +40,14 @@ class DataFile:
         """The offset, and the buffers' addresses and lengths, must be multiples of ALIGNMENT."""
         return os.preadv(self._direct_fd if direct else self.fd, buffers, offset)
 
+    def uncache(self) -> None:
+        """Free what a commit left in the page cache. Pages that LMDB has read through its map stay.
+
+        The host pool has those blocks already, and the next commit is faster on these pages than on new ones.
+        """
+        if sys.platform == "linux":
+            os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
 
 def aligned_buffer(size_bytes: int) -> memoryview:
     return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))

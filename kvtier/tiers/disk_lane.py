@@ -16,7 +16,7 @@ from kvtier.tiers.environment import Environment, is_damage
 from kvtier.tiers.record import RecordError
 from kvtier.tiers.record_io import RecordIo
 
-_COMMIT_BYTES = 16 * MIB  # LMDB holds them in memory until the commit
+_COMMIT_BYTES = 8 * MIB  # LMDB holds them in memory until the commit
 _COMMIT_MESSAGES = 4096
 _NEARLY_NO_BYTES = MIB
 _GIVE_WAY_S = 0.5  # before each commit; endless reads must not stop writes altogether

@@ -19,6 +19,7 @@ from kvtier.incidents import Incident
 from kvtier.lifeline import obey_parent
 from kvtier.link import Link
 from kvtier.logs import start_logging
+from kvtier.process_memory import keep_scratch_memory
 from kvtier.tiers import disk_messages as m
 from kvtier.tiers.disk_context import DiskContext, Drive
 from kvtier.tiers.disk_folder import claim_folder
@@ -41,6 +42,7 @@ def serve(link: Link) -> None:
     except (SetupError, OSError) as error:
         link.send(m.Refused(str(error)))
         return
+    keep_scratch_memory()
     readers = Readers(context, lanes)
     for lane in lanes:
         lane.start()

@@ -12,7 +12,7 @@ from kvtier.tiers.environment import is_damage
 from kvtier.tiers.record import RecordError
 from kvtier.tiers.record_io import RecordIo
 
-_THREADS_EACH = 8  # for each folder: a drive needs many requests at once to reach its speed
+_THREADS_EACH = 16  # for each folder: a drive needs many requests at once to reach its speed
 _MAX_THREADS = 32
 
 

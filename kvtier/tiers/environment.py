@@ -26,6 +26,7 @@ from kvtier.tiers.record import RecordError
 
 _MIN_MAP_BYTES = 1 << 17
 _READERS = 64
+_LARGE_BYTES = 1 << 18  # for smaller records, reading the trees' new pages again would cost more than `uncache` saves
 _LOCK_FILE_BYTES = 8192
 _NO_WRITING = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_DAMAGE = (lmdb.MapFullError, lmdb.DiskError, lmdb.ReadonlyError, lmdb.LockError, lmdb.MemoryError)
@@ -150,6 +151,8 @@ class Environment:
                 transaction.put(name, record, db=self._blocks)
                 transaction.put(name, write_row(stored), db=self._index)
                 done.append(stored)
+        if any(stored.size_bytes >= _LARGE_BYTES for stored in done):
+            self._file.uncache()
         return done
 
     def delete(self, names: Sequence[bytes]) -> None:

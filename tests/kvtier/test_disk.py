@@ -11,6 +11,7 @@ from kvtier.errors import SetupError
 from kvtier.tiers.disk_layout import DiskLayout, budget_for
 from kvtier.tiers.disk_messages import Stored
 from kvtier.tiers.environment import Environment
+from kvtier_tools.bench import tiers_folders
 from tests.chains import chain
 from tests.kvtier.disk_rig import BLOCK_BYTES, content, disk, drop_page_cache, save, stored_bytes
 from tests.waiting import until
@@ -34,6 +35,19 @@ async def test_blocks_come_back_exactly_from_the_page_cache_and_from_the_drive(t
         async with disk(tmp_path, block_bytes=block_bytes) as store:
             assert await store.hits(blocks) == 12
         drop_page_cache(tmp_path)
+
+
+async def test_large_blocks_leave_no_second_copy_in_the_page_cache(tmp_path):
+    size = 1 << 19
+    async with disk(tmp_path, budget_for(20, size), block_bytes=size, compression="off") as store:
+        await store.write(blocks := chain("a", 8))
+        (path,) = tmp_path.rglob("data.mdb")
+        with path.open("rb") as file:
+            cached_bytes = tiers_folders._cached_bytes(file.fileno(), path.stat().st_size)
+        assert await store.hits(blocks) == 8
+    if tiers_folders.drop_page_cache([tmp_path]) > 0.5:
+        pytest.skip("this file system keeps its files in memory")
+    assert cached_bytes < 4 * size
 
 
 async def test_compression_adds_capacity(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from kvtier import process_memory
 from kvtier.blocks import Tier
 from kvtier.errors import SetupError, one_line
 from kvtier.sizes import MIB
@@ -26,7 +27,7 @@ from kvtier_tools.doctor.links import measure_disk, measure_host
 from kvtier_tools.doctor.profile import Compute, Link, pays_from_tokens
 from kvtier_tools.doctor.shapes import find_shape
 from kvtier_workers.attention.batch import dtype_name
-from kvtier_workers.engine import cpu_memory, hardware
+from kvtier_workers.engine import hardware
 from kvtier_workers.settings import WorkerSettings
 
 _FORMAT = 1
@@ -54,7 +55,7 @@ class _Examination:
         progress: Callable[[str], None],
     ) -> None:
         torch.set_num_threads(hardware.usable_cores())
-        cpu_memory.keep_scratch_memory()
+        process_memory.keep_scratch_memory()
         try:
             self._device = hardware.choose_device(settings.device, 0)
         except RuntimeError as error:  # the card is taken, or its driver is broken

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 
+from kvtier import process_memory
 from kvtier.costs import Meters
 from kvtier_workers import messages as m
 from kvtier_workers.attention.batch import Span, dtype_name
 from kvtier_workers.attention.choice import choose_backend, static_backend
 from kvtier_workers.checkpoint import find_adapter
-from kvtier_workers.engine import cpu_memory, hardware
+from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.cuda_capture import CudaCapturer
@@ -37,9 +38,9 @@ class EngineSetup:
         dtype = hardware.choose_dtype(settings.dtype, device)
         memo = settings.data_dir / "weight-digests.json"
         adapters = {name: find_adapter(name, source) for name, source in settings.adapters.items()}
-        cpu_memory.bound_kernel_caches()
+        process_memory.bound_kernel_caches()
         self._model = load_model(model_folder, dtype, device, settings.block_size, memo, adapters)
-        cpu_memory.keep_scratch_memory()
+        process_memory.keep_scratch_memory()
         self._backend = choose_backend(self._model.layout, self._model.heads, device)
         self._static_backend = static_backend(self._backend) if settings.cuda_graphs else None
         batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[device.type]

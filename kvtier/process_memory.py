@@ -1,4 +1,4 @@
-"""How the engine process keeps and returns memory on CPU."""
+"""How the engine and disk processes keep and return memory."""
 
 import ctypes
 import os
@@ -17,10 +17,10 @@ def bound_kernel_caches() -> None:
 
 
 def keep_scratch_memory() -> None:
-    """Return what loading the weights left over, and from now on keep what a step frees for the next step."""
+    """Return what starting left over, and from now on keep what a step or a commit frees for the next one."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)
-        # By default each layer's activations go back to the system and fault in again: a fifth of a prefill's time.
+        # By default large buffers go back to the system and fault in again: a fifth of a prefill's time.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
         libc.mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
