@@ -4,11 +4,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from msgspec.structs import force_setattr
+
+from kvtier.blocks import Owner
 from kvtier.eviction import Entry
 from kvtier.keys import Key
 from kvtier.tiers.disk_messages import Stored
 
-STEP_BLOCKS = 8192  # the work between two turns of the event loop
+STEP_BLOCKS = 512  # the work between two turns of the event loop; a step's entries fit the processor's cache
 
 
 class Inventory:
@@ -16,6 +19,8 @@ class Inventory:
         self._namespace = namespace
         self._entries: dict[Key | None, Entry] = {}
         self._by_depth: defaultdict[int, list[Entry]] = defaultdict(list)
+        self._owners: dict[Owner, Owner] = {}  # blocks share one object for each
+        self._newest_s = 0.0
         self.used_bytes: defaultdict[int, int] = defaultdict(int)
         self.retained: list[Stored] = []
         self.foreign: list[tuple[int, Stored]] = []  # of other models and layouts
@@ -28,6 +33,7 @@ class Inventory:
         self.retained += [record for record in records if record.retain_until_s and record.namespace == namespace]
         for record in records:
             block = record.block
+            force_setattr(block, "owner", self._owners.setdefault(block.owner, block.owner))
             entry = Entry(block, environment, block.created_s, record.size_bytes)
             if record.namespace != namespace:
                 self.foreign.append((environment, record))
@@ -45,22 +51,25 @@ class Inventory:
                 records[:] = [item for item in records if item[0] != environment]
 
     def stamp(self) -> Iterator[None]:
-        """A block is as new as its newest descendant. All are older than any later use, whose times start at 0."""
-        find = self._entries.get
-        newest_s = 0.0
-        for some in self.in_steps(deepest_first=True):
-            for entry in some:
-                if (parent := find(entry.block.parent)) is not None and parent.used_at < entry.used_at:
-                    parent.used_at = entry.used_at
-            newest_s = max(newest_s, max([entry.used_at for entry in some]))
-            yield
-        for some in self.in_steps():
-            for entry in some:
-                entry.used_at -= newest_s + 1
-            yield
+        """A block is as new as its newest descendant. Going by depth keeps the table of those times small."""
+        above: dict[Key | None, float] = {}
+        done = 0
+        for depth in sorted(self._by_depth, reverse=True):
+            here, above = above, {}
+            for entry in self._by_depth[depth]:
+                block, used_at = entry.block, entry.used_at
+                if (newest_s := here.get(block.key, 0.0)) > used_at:
+                    entry.used_at = used_at = newest_s
+                if above.setdefault(block.parent, used_at) < used_at:
+                    above[block.parent] = used_at
+                if (done := done + 1) % STEP_BLOCKS == 0:
+                    yield
+            self._newest_s = max(self._newest_s, max(above.values(), default=0.0))
 
-    def in_steps(self, *, deepest_first: bool = False) -> Iterator[list[Entry]]:
-        depths = sorted(self._by_depth, reverse=deepest_first)
-        entries = itertools.chain.from_iterable(self._by_depth[depth] for depth in depths)
+    def hand_over(self) -> Iterator[list[Entry]]:
+        """The stamped entries, parents first. All are older than any later use, whose times start at 0."""
+        entries = itertools.chain.from_iterable(self._by_depth[depth] for depth in sorted(self._by_depth))
         while some := list(itertools.islice(entries, STEP_BLOCKS)):
+            for entry in some:
+                entry.used_at -= self._newest_s + 1
             yield some

@@ -10,6 +10,7 @@ import resource
 import sys
 import threading
 import traceback
+from operator import attrgetter
 from pathlib import Path
 
 import lmdb
@@ -32,7 +33,7 @@ from kvtier.tiers.packing import Packing
 from kvtier.tiers.record_io import ReadClock
 from kvtier.tiers.witness import Witness
 
-_LISTING_RECORDS = 4096
+_LISTING_RECORDS = 8192
 
 
 def serve(link: Link) -> None:
@@ -96,7 +97,8 @@ def _take_stock(link: Link, index: int, environment: Environment, damaged: list[
             environment.open()
             records = environment.scan(on_damaged)
             while some := list(itertools.islice(records, _LISTING_RECORDS)):
-                link.send(m.Listing(index, some))
+                # The service goes through them by depth, and then finds them close together in its memory.
+                link.send(m.Listing(index, sorted(some, key=attrgetter("block.depth"))))
         except lmdb.Error as error:
             if not is_damage(error):
                 raise

@@ -51,7 +51,7 @@ class DiskSpace:
         for environment, record in sorted(found.foreign, key=lambda item: item[1].block.depth):
             self._add_foreign(environment, record)
         yield from found.stamp()
-        for entries in found.in_steps():
+        for entries in found.hand_over():
             self.directory.add_all(entries)
             yield
         for record in found.retained:
