@@ -28,3 +28,4 @@ def bench(tiny_model, tmp_path):
 @pytest.fixture
 def no_pauses(monkeypatch):
     monkeypatch.setattr(local, "_WRITE_BEHIND_S", 0)
+    monkeypatch.setattr(local, "_SPINNING_S", 0)

@@ -45,7 +45,7 @@ def time_steps(
                     )
                 samples_ms[name, index].append(round(step_ms, 3))
                 progress(f"{repeat + 1}/{repeats} {name}, a step at {len(prompt):,} tokens: {step_ms:.1f} ms")
-                settle()
+                settle(len(servers))
     return {
         name: [
             {

@@ -15,6 +15,7 @@ from kvtier_tools.scratch import settings_in, show_problems, tuning
 
 BLOCK_SIZE = 32
 _WRITE_BEHIND_S = 0.5
+_SPINNING_S = 1.5  # vLLM keeps a core busy for a second after a request
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,6 @@ def budgets(**blocks: int) -> dict[str, str]:
     return {f"{tier}_cache": f"{count * BLOCK_SIZE}tokens" for tier, count in blocks.items()}
 
 
-def settle() -> None:
+def settle(servers: int = 1) -> None:
     """Keep a request's write-behind out of the next measurement, which may be a baseline's."""
-    time.sleep(_WRITE_BEHIND_S)
+    time.sleep(_WRITE_BEHIND_S if servers == 1 else _SPINNING_S)

@@ -29,7 +29,7 @@ def compare_prefix(servers: Servers, options: PrefixOptions, progress: Callable[
             prefixes = {endpoint.name: prompts.prefix(options.prefix_tokens) for endpoint in endpoints}
             for number, group in enumerate(["cold"] + ["warm"] * HITS):
                 for endpoint in in_turn(endpoints, repeat + number):
-                    settle()
+                    settle(len(endpoints))
                     prompt = prefixes[endpoint.name] + prompts.question(options.question_tokens)
                     samples[endpoint.name, group].append(sample := endpoint.complete(prompt).sample)
                     progress(f"{repeat + 1}/{options.repeats} {endpoint.name}, {group}: {sample.ttft_ms:,.0f} ms")

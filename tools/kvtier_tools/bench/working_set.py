@@ -41,8 +41,8 @@ def run_working_set(servers: Servers, options: WorkingSetOptions, progress: Call
                     sample = endpoint.complete(prefixes[endpoint.name][index] + prompts.question()).sample
                     samples[endpoint.name, group].append(sample)
                     progress(f"{group} {number + 1}/{len(order)} {endpoint.name}: {sample.ttft_ms:,.0f} ms")
-                    if group == "cold":
-                        settle()
+                    if group == "cold" or len(endpoints) > 1:
+                        settle(len(endpoints))
     results = {}
     for endpoint in endpoints:
         cold, warm = (summary(samples[endpoint.name, group]) for group in orders)
