@@ -1,7 +1,7 @@
-"""The forward pass of the Llama-like models on packed fp32 weights, in a third of the calls that transformers makes.
+"""The forward pass of the Llama-like models on packed fp32 weights, in fewer calls than transformers makes.
 
-On CPU each call is paid for in full, with caches that the last matrix has just emptied. For a few tokens they cost
-transformers' pass as much as the matrices do. The modules, and so the weights and options, are still transformers'.
+On CPU each call is paid for in full, with caches that the last matrix has just emptied.
+The modules, and so the weights and options, are still transformers'.
 """
 
 from typing import Any
