@@ -33,6 +33,8 @@ class Lane(threading.Thread):
         self._io = RecordIo(context.settings)
         self._changes: deque[m.DiskChange] = deque()
         self._damage: Exception | None = None
+        self._undeleted: set[bytes] = set()  # deletes that failed are tried again with each commit
+        self._fileless = False
         self._closing = False
         self._wake = threading.Condition()
 
@@ -72,13 +74,19 @@ class Lane(threading.Thread):
     def _set_aside(self) -> None:
         text = f"{self.environment.folder} is emptied: {self._damage}"
         self._context.send(m.Emptied(self._index), m.Trouble(Incident.ENVIRONMENT_DAMAGED, text))
-        try:
-            self.environment.empty()
-        except (lmdb.Error, OSError) as error:
-            self._pause(error)
+        self._start_afresh()
         with self._wake:
             self._damage = None
             self.incarnation += 1
+
+    def _start_afresh(self) -> None:
+        self._undeleted.clear()
+        try:
+            self.environment.empty()
+            self._fileless = False
+        except (lmdb.Error, OSError) as error:
+            self._fileless = True
+            self._pause(error)
 
     def _shrink(self) -> None:
         try:
@@ -91,7 +99,6 @@ class Lane(threading.Thread):
     def _commit(self) -> None:
         """Deletes go first, to make room. None can be for a write of the same batch, which is not yet listed."""
         writes: list[m.Write] = []
-        deletes: list[bytes] = []
         retains: list[m.Retain] = []
         for _ in range(min(len(self._changes), _COMMIT_MESSAGES)):
             change = self._changes[0]
@@ -103,10 +110,13 @@ class Lane(threading.Thread):
             elif isinstance(change, m.Retain):
                 retains.append(change)
             else:
-                deletes.append(change.namespace + change.key)
+                self._undeleted.add(change.namespace + change.key)
+        if self._fileless:
+            self._start_afresh()
         try:
-            if deletes:
-                self.environment.delete(deletes)
+            if self._undeleted:
+                self.environment.delete(sorted(self._undeleted))
+                self._undeleted.clear()
             if retains:
                 self.environment.retain(self._context.settings.namespace, retains)
         except (lmdb.Error, OSError) as error:
@@ -137,6 +147,7 @@ class Lane(threading.Thread):
             if not full:
                 self._fail(error, writing=True)
             return [m.WriteDone(write.block.key, None, full) for write in writes]
+        self._undeleted -= {item.namespace + item.block.key for item in stored}
         packing.write.add(time.monotonic() - started_at - encoding_s, sum(item.size_bytes for item in stored))
         if packing.start_trial(started_at):
             self._measure(writes[-1])

@@ -1,13 +1,12 @@
 """What is on disk, in which environment, and what must go to make room. Decisions only, no bytes."""
 
-import math
 from collections.abc import Callable, Iterator
 
 from kvtier.blocks import Block, Cause, Policy, Tier
-from kvtier.deadlines import Deadlines
-from kvtier.directory import Directory, Notify, NotifyAll
+from kvtier.directory import Directory, Lease, Notify, NotifyAll
 from kvtier.eviction import Entry, rank
 from kvtier.keys import Key
+from kvtier.tiers.disk_foreign import Foreign
 from kvtier.tiers.disk_inventory import STEP_BLOCKS, Inventory
 from kvtier.tiers.disk_messages import Delete, Opened, Retain, Shrink, Stored, ToDisk
 from kvtier.tiers.disk_rooms import Rooms
@@ -36,9 +35,8 @@ class DiskSpace:
         self.rooms = Rooms([], 1)
         self.is_open = False
         self._send = send
-        # Records of other models and layouts, by namespace and key. The last, which is the deepest, goes first.
-        self._foreign: dict[bytes, tuple[int, Stored]] = {}
-        self._foreign_expiry = Deadlines()
+        self._foreign = Foreign()
+        self._spared: dict[int, Lease] = {}  # by environment: evicting from one that takes no writes gains no room
 
     def open(self, opened: Opened, found: Inventory) -> Iterator[None]:
         self.rooms = Rooms(opened.capacities_bytes, opened.folders)
@@ -47,9 +45,10 @@ class DiskSpace:
             room.free_bytes -= found.used_bytes[environment]
             room.writable &= environment not in (*opened.unwritable, *opened.oversized)
         for environment, record in found.doubles:
-            self._delete(environment, record.namespace, record.block.key, record.size_bytes)
+            self._delete_record(environment, record)
         for environment, record in sorted(found.foreign, key=lambda item: item[1].block.depth):
-            self._add_foreign(environment, record)
+            if not self._foreign.add(environment, record):
+                self._delete_record(environment, record)
         yield from found.stamp()
         for entries in found.hand_over():
             self.directory.add_all(entries)
@@ -64,20 +63,11 @@ class DiskSpace:
             self._send(Shrink(environment))
         self.is_open = True
 
-    def _add_foreign(self, environment: int, record: Stored) -> None:
-        if (name := record.namespace + record.block.key) in self._foreign:
-            self._delete(environment, record.namespace, record.block.key, record.size_bytes)
-            return
-        self._foreign[name] = environment, record
-        if record.block.expires_s < math.inf:
-            self._foreign_expiry.set(name, record.block.expires_s)
-
     def _fit(self, environment: int) -> Iterator[None]:
         """The budget was lowered. It outranks even retention."""
         room = self.rooms.all[environment]
-        for name in reversed(self._foreign_in(environment)):
-            if room.free_bytes < 0:
-                self._delete_foreign(name)
+        while room.free_bytes < 0 and (foreign := self._foreign.take_deepest([environment])):
+            self._delete_record(*foreign)
         entries = [entry for entry in self.directory if entry.place == environment]
         entries.sort(key=lambda entry: (entry.holders > 0, rank(entry.block, entry.used_at)))
         for entry in _in_steps(entries):
@@ -91,16 +81,17 @@ class DiskSpace:
     def close(self) -> Iterator[None]:
         """The disk is gone."""
         self.is_open = False
+        while self._spared:
+            self._spared.popitem()[1].release()
         return self._lose(lambda _: True)
 
     def empty(self, environment: int) -> Iterator[None]:
         return self._lose(environment.__eq__)
 
     def _lose(self, is_lost: Callable[[int], bool]) -> Iterator[None]:
-        for name, (environment, record) in list(self._foreign.items()):
-            if is_lost(environment):
-                self._drop_foreign(name)
-                self.rooms.all[environment].free_bytes += record.size_bytes
+        for environment in filter(is_lost, range(len(self.rooms.all))):
+            while foreign := self._foreign.take_deepest([environment]):
+                self.rooms.all[environment].free_bytes += foreign[1].size_bytes
         # Children are listed after their parents. Taking them first spares announcing each as an orphan.
         for entry in _in_steps([entry for entry in self.directory if is_lost(entry.place)][::-1]):
             if entry is None:
@@ -113,15 +104,19 @@ class DiskSpace:
         self.retentions.expire(wall_s)
         for entry in self.directory.take_expired(wall_s):
             self.remove(entry, Cause.EXPIRED)
-        for name in self._foreign_expiry.take_due(wall_s):
-            self._delete_foreign(name)
+        for foreign in self._foreign.take_expired(wall_s):
+            self._delete_record(*foreign)
+
+    def limit_age(self, tenant: str, max_age_s: float) -> None:
+        self.directory.limit_age(tenant, max_age_s)
+        self._foreign.limit_age(tenant, max_age_s)
 
     def reserve(self, block: Block, used_at: float, parents_place: int | None) -> int | None:
         """Make room for a record and name its environment, or None if everything here is worth more."""
         if not (self.is_open and self.rooms.writable):
             return None
         while (environment := self.rooms.choose(parents_place, self.record_bytes)) is None:
-            if (not self._foreign and self.directory.outranks(block, used_at)) or not self._evict(block.owner.tenant):
+            if not self._evict_for(block, used_at):
                 return None
         self._charge(block, environment, self.record_bytes)
         return environment
@@ -148,24 +143,21 @@ class DiskSpace:
         self.retentions.drop(entry.block.key)
         self.directory.remove(entry, cause)
 
-    def _evict(self, taker: str | None) -> bool:
-        if self._foreign:
-            self._delete_foreign(next(reversed(self._foreign)))
-        elif victim := self.directory.order.first(taker):
-            self.remove(victim, Cause.EVICTED)
-        else:
+    def _evict_for(self, block: Block, used_at: float) -> bool:
+        writable = [index for index, room in enumerate(self.rooms.all) if room.writable]
+        if foreign := self._foreign.take_deepest(writable):
+            self._delete_record(*foreign)
+            return True
+        for environment in self._spared.keys() & writable:
+            self._spared.pop(environment).release()
+        while (victim := self.directory.order.first(block.owner.tenant)) and victim.place not in writable:
+            self._spared.setdefault(victim.place, Lease(self.directory)).add(victim)
+        if not victim or self.directory.outranks(block, used_at):
             return False
+        self.remove(victim, Cause.EVICTED)
         return True
 
-    def _foreign_in(self, environment: int) -> list[bytes]:
-        return [name for name, (place, _) in self._foreign.items() if place == environment]
-
-    def _drop_foreign(self, name: bytes) -> tuple[int, Stored]:
-        self._foreign_expiry.discard(name)
-        return self._foreign.pop(name)
-
-    def _delete_foreign(self, name: bytes) -> None:
-        environment, record = self._drop_foreign(name)
+    def _delete_record(self, environment: int, record: Stored) -> None:
         self._delete(environment, record.namespace, record.block.key, record.size_bytes)
 
     def _delete(self, environment: int, namespace: bytes, key: Key, size_bytes: int) -> None:

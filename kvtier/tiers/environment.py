@@ -52,6 +52,8 @@ class Environment:
     def open(self, *, readahead: bool = False) -> None:
         """Read-ahead is off where we read the records ourselves: it would only fetch those around a tree's page."""
         self._prepare()
+        if self._path.exists() and not self._path.stat().st_size:  # LMDB would take it for a new one
+            raise lmdb.InvalidError("its file is truncated")
         if self._path.exists() and not lmdb_pages.is_known(self._path):
             readahead = True
         writable = not self.unwritable
@@ -165,7 +167,7 @@ class Environment:
         """Changes that add no record must work in a full file too, so they may use the reserve."""
 
         def commit(some: Sequence[_T]) -> None:
-            with self._writing() as transaction:
+            with self._at_full_length(), self._writing() as transaction:
                 for item in some:
                     apply(transaction, item)
 
@@ -235,6 +237,18 @@ class Environment:
         # LMDB does not write last pages that a commit took and freed again. Such a file would pass for truncated.
         if os.fstat(self._file.fd).st_size < (used_bytes := self._used_bytes()):
             os.truncate(self._path, used_bytes)
+
+    @contextlib.contextmanager
+    def _at_full_length(self) -> Iterator[None]:
+        """Deletes free such last pages, and a kill can come before the file is extended. A hole takes no room."""
+        self._check_file()
+        with contextlib.suppress(OSError):
+            os.truncate(self._path, self._env.info()["map_size"])
+        try:
+            yield
+        finally:
+            if os.fstat(self._file.fd).st_size > (used_bytes := self._used_bytes()):
+                os.truncate(self._path, used_bytes)
 
     def _check_file(self) -> None:
         """Touching a page past the end of a truncated file raises no error: it kills the process with SIGBUS."""

@@ -122,7 +122,7 @@ class Store:
         if policy != Policy():
             self._policies[tenant] = policy
         self._host.directory.limit_age(tenant, policy.max_age_s)
-        self._disk.directory.limit_age(tenant, -math.inf if policy.memory_only else policy.max_age_s)
+        self._disk.space.limit_age(tenant, -math.inf if policy.memory_only else policy.max_age_s)
 
     def _lend(self, on_return: Callable[[], None]) -> int:
         loan_id = next(self._loan_ids)
@@ -130,12 +130,14 @@ class Store:
         return loan_id
 
     def _advance_fetch(self, fetch_id: int, fetch: _Fetching, now: float) -> None:
-        if not fetch.paused:
+        if fetch.paused:
+            fetch.deadline += now - fetch.advanced_at
+        else:
             fetch.waited_s += now - fetch.advanced_at
         fetch.advanced_at = now
         queued = not fetch.window and self._reads >= fetch.max_reads and self._disk_answered  # on a disk that works
         loan, tiers = self._collect(fetch)
-        if tiers or queued or fetch.paused:
+        if tiers or queued:
             fetch.deadline = now + FETCH_STALL_S
         elif now > fetch.deadline and (fetch.keys or fetch.window):
             fetch.cut = "stalled"

@@ -68,6 +68,7 @@ async def test_a_record_or_row_under_the_wrong_key_is_dropped_alone(filled, data
 
 
 DAMAGE = {
+    "cut to nothing": lambda path: os.truncate(path, 0),
     "cut in its header": lambda path: os.truncate(path, 100),
     "cut in its pages": lambda path: os.truncate(path, 5 * PAGE),
     "zeroed": lambda path: zero_pages(path, lambda page: True),

@@ -1,0 +1,91 @@
+"""One environment and its writing thread, with faults at chosen moments."""
+
+import errno
+import os
+import queue
+import random
+
+import lmdb
+import pytest
+
+from kvtier.tiers import disk_messages as m
+from kvtier.tiers.disk_context import DiskContext, Drive
+from kvtier.tiers.disk_lane import Lane
+from kvtier.tiers.environment import Environment
+from kvtier.tiers.host_memory import create_host_file
+from kvtier.tiers.packing import Packing
+from kvtier.tiers.record_io import ReadClock
+from kvtier.tiers.witness import Witness
+from tests.chains import chain
+
+BLOCKS = chain("a", 3)
+
+
+def keys_in(environment):
+    return {stored.block.key for stored in environment.scan(pytest.fail)}
+
+
+def fail(*_):
+    raise OSError(errno.EIO, "Input/output error")
+
+
+@pytest.fixture
+def lane(tmp_path):
+    environment, answers, fd = Environment(tmp_path, 1 << 20), queue.SimpleQueue(), create_host_file()
+    environment.open()
+    os.ftruncate(fd, 4096)
+    drive = Drive(packing := Packing("off", 1), ReadClock(packing))
+    settings, witness = m.Open([], b"n", 1 << 20, 512, -1), Witness(fd, careful=False)
+    context = DiskContext(settings, lambda *sent: answers.put(sent), witness, memoryview(bytes(512)), [drive])
+    context.no_reads.set()
+    lane = Lane(context, 0, environment)
+
+    def apply(change):
+        lane.submit(change)
+        while not isinstance(answers.get(timeout=30)[0], m.Alive):
+            pass
+
+    lane.apply = apply
+    lane.start()
+    yield lane
+    lane.finish()
+    environment.close()
+    os.close(fd)
+
+
+def test_a_failed_delete_is_made_up_for_unless_the_block_was_written_again(lane, monkeypatch):
+    for block in BLOCKS[:2]:
+        lane.apply(m.Write(0, block, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(lane.environment, "delete", fail)
+        for block in BLOCKS[:2]:
+            lane.apply(m.Delete(0, b"n", block.key))
+        lane.apply(m.Write(0, BLOCKS[1], 0))
+    lane.apply(m.Write(0, BLOCKS[2], 0))
+    assert keys_in(lane.environment) == {BLOCKS[1].key, BLOCKS[2].key}
+
+
+def test_an_environment_that_could_not_be_made_again_is_made_for_a_later_write(lane, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(lane.environment, "open", fail)
+        lane.report_damage(lmdb.CorruptedError("flipped"), 0)
+        lane.apply(m.Write(0, BLOCKS[0], 0))
+    lane.apply(m.Write(0, BLOCKS[1], 0))
+    assert keys_in(lane.environment) == {BLOCKS[1].key}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_kill_right_after_deletes_are_committed_loses_no_other_block(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    blocks, kept = chain(seed, rng.randint(200, 1000)), rng.randint(5, 60)
+    environment, truncate = Environment(tmp_path, 8 << 20), os.truncate
+    environment.open()
+    environment.put(lambda: [(m.Stored(block, b"n", 1), bytes(300)) for block in blocks])
+    before = environment._env.info()["last_txnid"]
+    with monkeypatch.context() as patch:  # after the commit, nothing more reaches the file
+        patch.setattr(os, "truncate", lambda *to: environment._env.info()["last_txnid"] > before or truncate(*to))
+        environment.delete([b"n" + block.key for block in blocks[kept:]])
+    environment.close()
+    environment.open()
+    assert keys_in(environment) == {block.key for block in blocks[:kept]}
+    environment.close()
