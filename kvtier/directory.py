@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from msgspec.structs import replace
-
 from kvtier.blocks import Block, Cause, Change, Tier
 from kvtier.deadlines import Deadlines
 from kvtier.eviction import Entry, FairLru, rank
 from kvtier.keys import Key
+from kvtier.max_ages import MaxAges
 
 Notify = Callable[[Change], None]
 NotifyAll = Callable[[list[Block], Tier], None]  # these blocks have entered the tier
@@ -31,7 +30,7 @@ class Directory:
         self._on_unused = on_unused
         self._entries: dict[Key, Entry] = {}
         self._expiry = Deadlines()
-        self._max_age_s: dict[str, float] = {}
+        self._max_ages = MaxAges()
         self.order = FairLru(capacity)
         self.idle_count = 0
 
@@ -69,7 +68,7 @@ class Directory:
         self._entries.update([(entry.block.key, entry) for entry in entries])
         self.order.add_new(entries)
         self.idle_count += len(entries)
-        for entry in entries if self._max_age_s else [entry for entry in entries if entry.block.expires_s < math.inf]:
+        for entry in entries if self._max_ages else [entry for entry in entries if entry.block.expires_s < math.inf]:
             self._set_expiry(entry)
         if self._notify_all:
             self._notify_all([entry.block for entry in entries], self._tier)
@@ -94,11 +93,7 @@ class Directory:
                 entry.used_at = used_at
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
-        """A limit can bring the end of the tenant's blocks forward, and never puts it off."""
-        before_s = self._max_age_s.pop(tenant, math.inf)
-        if max_age_s < math.inf:
-            self._max_age_s[tenant] = max_age_s
-        if max_age_s < before_s:
+        if self._max_ages.set(tenant, max_age_s):
             for entry in self:
                 if entry.tenant == tenant:
                     self._set_expiry(entry)
@@ -115,11 +110,9 @@ class Directory:
         return rank(victim.block, victim.used_at) > rank(block, used_at)
 
     def _set_expiry(self, entry: Entry) -> None:
-        block = entry.block
-        if (expires_s := block.created_s + self._max_age_s.get(entry.tenant, math.inf)) < block.expires_s:
-            entry.block = replace(block, expires_s=expires_s)
-        if entry.block.expires_s < math.inf:
-            self._expiry.set(block.key, entry.block.expires_s)
+        block = entry.block = self._max_ages.limited(entry.block)
+        if block.expires_s < math.inf:
+            self._expiry.set(block.key, block.expires_s)
 
     def _let_go(self, entry: Entry) -> None:
         if entry.listed:

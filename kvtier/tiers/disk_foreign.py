@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from kvtier.deadlines import Deadlines
+from kvtier.max_ages import MaxAges
 from kvtier.tiers.disk_messages import Stored
 
 
@@ -15,7 +16,7 @@ class Foreign:
         # By environment, then by namespace and key. The last is the deepest.
         self._records: defaultdict[int, dict[bytes, Stored]] = defaultdict(dict)
         self._expiry = Deadlines()
-        self._max_age_s: dict[str, float] = {}
+        self._max_ages = MaxAges()
 
     def add(self, environment: int, record: Stored) -> bool:
         """Add them in the order of their depths. False if another environment has this one already."""
@@ -41,20 +42,14 @@ class Foreign:
             yield next((index, records.pop(name)) for index, records in self._records.items() if name in records)
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
-        """As in a directory: a limit can bring an end forward, and never puts it off."""
-        before_s = self._max_age_s.pop(tenant, math.inf)
-        if max_age_s < math.inf:
-            self._max_age_s[tenant] = max_age_s
-        if max_age_s < before_s:
+        if self._max_ages.set(tenant, max_age_s):
             for records in self._records.values():
                 for name, record in records.items():
                     if record.block.owner.tenant == tenant:
                         records[name] = self._set_expiry(name, record)
 
     def _set_expiry(self, name: bytes, record: Stored) -> Stored:
-        block = record.block
-        if (expires_s := block.created_s + self._max_age_s.get(block.owner.tenant, math.inf)) < block.expires_s:
-            record = replace(record, block=replace(block, expires_s=expires_s))
-        if record.block.expires_s < math.inf:
-            self._expiry.set(name, record.block.expires_s)
-        return record
+        block = self._max_ages.limited(record.block)
+        if block.expires_s < math.inf:
+            self._expiry.set(name, block.expires_s)
+        return record if block is record.block else replace(record, block=block)

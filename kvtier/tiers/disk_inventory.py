@@ -17,7 +17,7 @@ STEP_BLOCKS = 512  # the work between two turns of the event loop; a step's entr
 class Inventory:
     def __init__(self, namespace: bytes) -> None:
         self._namespace = namespace
-        self._entries: dict[Key | None, Entry] = {}
+        self._entries: dict[Key, Entry] = {}
         self._by_depth: defaultdict[int, list[Entry]] = defaultdict(list)
         self._owners: dict[Owner, Owner] = {}  # blocks share one object for each
         self._newest_s = 0.0

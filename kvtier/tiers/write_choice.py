@@ -20,10 +20,10 @@ def is_precious(entry: Entry, ttl_s: float) -> bool:
 class DailyWrites:
     """Days are those of UTC."""
 
-    def __init__(self, limit_bytes: float = math.inf, day: int = 0, written_bytes: int = 0) -> None:
-        self.limit_bytes = limit_bytes
-        self.day = day
-        self.written_bytes = written_bytes
+    def __init__(self) -> None:
+        self.limit_bytes = math.inf
+        self.day = 0
+        self.written_bytes = 0
 
     def advance(self, wall_s: float) -> None:
         if (day := int(wall_s // _DAY_S)) != self.day:

@@ -98,9 +98,3 @@ async def save(folder, blocks, **options):
 
 def stored_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
-def drop_page_cache(folder):
-    for path in folder.rglob("data.mdb") if hasattr(os, "posix_fadvise") else ():
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -13,7 +13,7 @@ from kvtier.tiers.disk_messages import Stored
 from kvtier.tiers.environment import Environment
 from kvtier_tools.bench import tiers_folders
 from tests.chains import chain
-from tests.kvtier.disk_rig import BLOCK_BYTES, content, disk, drop_page_cache, save, stored_bytes
+from tests.kvtier.disk_rig import BLOCK_BYTES, content, disk, save, stored_bytes
 from tests.waiting import until
 
 
@@ -34,7 +34,7 @@ async def test_blocks_come_back_exactly_from_the_page_cache_and_from_the_drive(t
     for _ in range(2):
         async with disk(tmp_path, block_bytes=block_bytes) as store:
             assert await store.hits(blocks) == 12
-        drop_page_cache(tmp_path)
+        tiers_folders.drop_page_cache([tmp_path])
 
 
 async def test_large_blocks_leave_no_second_copy_in_the_page_cache(tmp_path):
