@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -9,9 +10,11 @@ from kvtier.blocks import Cause, Change, Tier
 from kvtier.tiers.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router import index_parents
-from kvtier_router.explain import history, marks
+from kvtier_router.explain import history, marks, records
 from kvtier_router.explain.history import History
+from kvtier_router.explain.mark_set import MarkSet
 from kvtier_router.explain.marks import Marks
+from kvtier_router.explain.records import Record, Records
 from kvtier_router.index import Index
 from kvtier_router.watch_input import BadStream, apply_events
 from kvtier_workers.service.block_events import block_events
@@ -126,3 +129,44 @@ def test_a_mark_lasts_long_but_never_past_its_owners_maximum_age(max_age_s):
             gone = {mark for mark in added if mark not in kept.of("a")}
             added, ages = added - gone, ages + [now - mark for mark in gone]
     assert limit_s / 2 - marks.SWEEP_S <= min(ages) and max(ages) <= limit_s
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mark_set_answers_as_a_set_does(seed):
+    rng, kept, truth = random.Random(seed), MarkSet(), set()
+    pool = [-(2**63), 2**63 - 1, 0, -1, *(rng.getrandbits(64) - 2**63 for _ in range(6000))]
+    for _ in range(200):
+        kept.update(some := rng.choices(pool, k=rng.choice([0, 1, 7, 70])))
+        truth.update(some)
+        assert len(kept) == len(truth)
+        absent = [mark for mark in pool if mark not in truth]
+        for count in (0, 3, 500):
+            assert not kept.has_any(others := rng.sample(absent, count))
+            assert all(kept.has_any([*others, mark]) for mark in [*some[:1], *rng.sample(list(truth), bool(truth))])
+    assert {mark for mark in pool if mark in kept} == truth
+
+
+@pytest.fixture
+def traced_bytes():
+    tracemalloc.start()
+    yield lambda: tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+
+
+def test_a_mark_takes_under_16_bytes(traced_bytes):
+    kept = Marks()
+    for start in range(0, 40_000, 5):
+        kept.add(str(start % 4), [hash((number,)) for number in range(start, start + 5)], 1e9, 0)
+    assert len(kept) == 40_000 and traced_bytes() < 16 * len(kept)
+
+
+def test_the_records_take_no_more_memory_under_turnover_than_when_first_full(monkeypatch, traced_bytes):
+    monkeypatch.setattr(records, "MAX_RECORDS", 10_000)
+    kept, sizes = Records(), []
+    for number in range(30_000):
+        kept.add(f"{number:08}", Record("model", 0.0))
+        if number % 500 == 0 and number >= 10_000:
+            sizes.append(traced_bytes())
+    assert max(sizes) < 1.03 * sizes[0]
+    found = [bool(kept.find(f"{number:08}")) for number in (0, 19_999, 20_000, 25_000, 29_999)]
+    assert found == [False, False, True, True, True]

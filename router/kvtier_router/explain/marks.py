@@ -3,19 +3,21 @@
 import heapq
 from collections.abc import Iterable, Sequence
 
+from kvtier_router.explain.mark_set import MarkSet
+
 KEEP_S = 7200.0
 SWEEP_S = 30.0
 MAX_MARKS = 1 << 19
 _LOW_WATER = 0.95
-_MAX_NEW = 1 << 16  # of one owner; growing or freeing a larger set would stall the router
+_MAX_NEW = 1 << 16  # of one owner; packing a larger set would stall the router
 
 
 class Shelf:
     """One owner's marks. At each turn the old ones go and the new ones become old."""
 
     def __init__(self, now: float) -> None:
-        self.new: set[int] = set()
-        self.old: set[int] = set()
+        self.new = MarkSet()
+        self.old = MarkSet()
         self.turned_at = now
         self.period_s = 0.0
 
@@ -26,7 +28,7 @@ class Shelf:
         return mark in self.new or mark in self.old
 
     def has_any(self, marks: Sequence[int]) -> bool:
-        return not (self.new.isdisjoint(marks) and self.old.isdisjoint(marks))
+        return self.new.has_any(marks) or self.old.has_any(marks)
 
 
 class Marks:
@@ -74,6 +76,6 @@ class Marks:
     def _turn(self, owner: str, now: float) -> None:
         shelf = self._shelves[owner]
         self._count -= len(shelf.old)
-        shelf.new, shelf.old, shelf.turned_at = set(), shelf.new, now
+        shelf.new, shelf.old, shelf.turned_at = MarkSet(), shelf.new, now
         if not shelf.old:
             del self._shelves[owner]

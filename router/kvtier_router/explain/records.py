@@ -1,6 +1,7 @@
 """The latest requests, kept small: an explanation is made only when someone asks."""
 
-from collections import OrderedDict
+import itertools
+from collections import deque
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +13,7 @@ from kvtier_router.explain.chat_parts import without_text
 from kvtier_router.explain.reasons import Finding
 
 MAX_RECORDS = 50_000
+_BATCH = 1024
 
 _decode = msgspec.msgpack.Decoder(list[Candidate]).decode
 
@@ -71,20 +73,30 @@ class Record(Struct, gc=False):
 
 
 class Records:
+    """In batches, because a single table under steady turnover doubles in size long after it has filled."""
+
     def __init__(self) -> None:
-        self._records: OrderedDict[str, Record] = OrderedDict()
+        self._batches: deque[dict[str, Record]] = deque([{}])  # oldest first
+        self._count = 0
 
     def add(self, request_id: str, record: Record) -> None:
-        self._records[request_id] = record
-        if len(self._records) > MAX_RECORDS:
-            self._records.popitem(last=False)
+        if len(self._batches[-1]) >= _BATCH:
+            self._batches.append({})
+        self._batches[-1][request_id] = record
+        if self._count < MAX_RECORDS:
+            self._count += 1
+            return
+        oldest = self._batches[0]
+        del oldest[next(iter(oldest))]
+        if not oldest:
+            self._batches.popleft()
 
     def drop_text(self, owner: str | None) -> None:
-        for record in self._records.values():
+        for record in itertools.chain.from_iterable(batch.values() for batch in self._batches):
             if record.keeps_text and owner in (None, record.owner):
                 record.drop_text()
 
     def find(self, request_id: str) -> admin.Explanation | None:
         """A worker's id for a later attempt finds the request too."""
         request_id = request_id.partition(".")[0]
-        return record.explanation(request_id) if (record := self._records.get(request_id)) else None
+        return next((batch[request_id].explanation(request_id) for batch in self._batches if request_id in batch), None)
