@@ -122,7 +122,7 @@ auth:
   allowOpenAccess: false
 
 tls:
-  # Between clients and routers. Its keys: tls.crt and tls.key.
+  # Between clients and routers. Its keys: tls.crt, tls.key, and for `kvtier admin` and Prometheus ca.crt.
   routerSecret: ""
   # Mutual, among routers and workers. Its keys: tls.crt, tls.key and ca.crt.
   workerSecret: ""

@@ -24,13 +24,13 @@ class Namespace:
     def __init__(self, folder: Path, name: str):
         self.name = name
         self.folder = folder
-        self._env = {"PATH": os.environ["PATH"], "HOME": str(folder), "KUBECONFIG": str(folder / "kubeconfig")}
+        self.env = {"PATH": os.environ["PATH"], "HOME": str(folder), "KUBECONFIG": str(folder / "kubeconfig")}
 
     def kubectl(self, *arguments, **options):
-        return run("kubectl", "-n", self.name, *arguments, env=self._env, **options)
+        return run("kubectl", "-n", self.name, *arguments, env=self.env, **options)
 
     def helm(self, *arguments, **options):
-        return run("helm", "-n", self.name, *arguments, env=self._env, **options)
+        return run("helm", "-n", self.name, *arguments, env=self.env, **options)
 
     def deploy(self, *flags, release="kvtier", check=True, **values):
         arguments = ["upgrade", "--install", release, CHART, *flags, "-f", "-"]

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import itertools
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -41,9 +42,9 @@ def node_of(namespace, folder):
         try:
             yield node
         finally:
-            for pod in node.pods:
-                pod.process.kill()
-                pod.process.wait()
+            for process in filter(None, (pod.process for pod in node.pods)):
+                process.kill()
+                process.wait()
 
 
 class Node:
@@ -51,7 +52,6 @@ class Node:
         self.namespace, self.folder, self.pods = namespace, folder, []
         self.enter = [shutil.which("nsenter"), f"--target={network_pid}", "--user", "--net", "--preserve-credentials"]
         self._numbers = itertools.count(2)
-        (folder / "hosts").touch()
         (folder / "host.conf").write_text("multi on\n")
         (folder / "nsswitch.conf").write_text("hosts: files\n")
 
@@ -59,17 +59,19 @@ class Node:
         """Each start has a new address."""
         self.pods.append(pod := Pod(self, manifest, f"127.0.0.{next(self._numbers)}"))
         self.publish()
+        pod.run()
         return pod
 
     def publish(self):
         """A Service's name stands for the running pods that it selects."""
-        lines = [
-            f"{pod.ip} {service['metadata']['name']}.{self.namespace.name}.svc\n"
+        records = [
+            (pod.ip, f"{service['metadata']['name']}.{self.namespace.name}.svc")
             for service in self.namespace.get("services")["items"]
             for pod in self.pods
-            if pod.process.poll() is None and service["spec"]["selector"].items() <= pod.metadata["labels"].items()
+            if not pod.ended and service["spec"]["selector"].items() <= pod.metadata["labels"].items()
         ]
-        (self.folder / "hosts").write_text("".join(lines))
+        for pod in self.pods:
+            pod.write_hosts(records)
 
     def claim(self, name):
         return _made(self.folder / "claims" / name)
@@ -82,14 +84,31 @@ class Pod:
         self._folder = _made(node.folder / ip)
         self._env = _IMAGE_ENV | self._variables()
         self._sandbox = self._describe_sandbox()
+        self.process = None
+
+    def run(self):
         self.project_secrets()
         command = [expand(text, self._env) for text in self._container["command"] + self._container["args"]]
         with (self._folder / "log").open("w") as log:
             self.process = subprocess.Popen([*self._sandbox, *command], env=self._env, stdout=log, stderr=log)
 
+    def write_hosts(self, records):
+        own = {name: alias["ip"] for alias in self._spec.get("hostAliases", ()) for name in alias["hostnames"]}
+        lines = {f"{own.get(name, ip)} {name}\n" for ip, name in records}
+        (self._folder / "hosts").write_text("".join(sorted(lines)))
+
+    @property
+    def ended(self):
+        return self.process and self.process.poll() is not None
+
     @property
     def log(self):
         return (self._folder / "log").read_text()
+
+    @property
+    def shell_prefix(self):
+        """Before a command, in a shell, it runs that in the pod."""
+        return shlex.join(["env", "-i", *(f"{name}={value}" for name, value in self._env.items()), *self._sandbox])
 
     def exec(self, *command, **options):
         return run(*self._sandbox, *command, env=self._env, **options)
@@ -124,7 +143,7 @@ class Pod:
         for volume in self._spec.get("volumes", ()):
             if source := volume.get("secret"):
                 data = self._node.namespace.get("secret", source["secretName"])["data"]
-                for item in source["items"]:
+                for item in source.get("items") or [{"key": key, "path": key} for key in data]:
                     (draft := self._folder / "draft").write_bytes(base64.b64decode(data[item["key"]]))
                     draft.chmod(source["defaultMode"])
                     draft.replace(self._folder / volume["name"] / item["path"])
@@ -151,7 +170,8 @@ class Pod:
             command += ["--ro-bind" if mount.get("readOnly") else "--bind", source, mount["mountPath"]]
         for path in (*_SYSTEM, sys.base_prefix, sys.prefix, ROOT):
             command += ["--ro-bind-try", path, path]
-        for name in ("hosts", "host.conf", "nsswitch.conf"):
+        command += ["--ro-bind", self._folder / "hosts", "/etc/hosts"]
+        for name in ("host.conf", "nsswitch.conf"):
             command += ["--ro-bind", self._node.folder / name, f"/etc/{name}"]
         assert self._container["securityContext"]["readOnlyRootFilesystem"]
         return list(map(str, [*command, "--remount-ro", "/", "--chdir", "/"]))

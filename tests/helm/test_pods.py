@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+import shlex
 import shutil
 
 import pytest
@@ -10,6 +12,7 @@ import yaml
 
 from tests.helm.chart import CPU
 from tests.helm.node import node_of
+from tests.helm.programs import need, run
 from tests.waiting import wait_for
 
 COMMIT = "c" * 40
@@ -47,6 +50,25 @@ def helm_test(node):
     return pod.process.wait(120), pod.log
 
 
+def follow_notes(node, router):
+    """Runs the commands that the install prints, from the first call on. The router needs no forwarded port."""
+    need("curl")
+    notes = node.namespace.helm("get", "notes", "kvtier").stdout.partition("Your first call:")[2]
+    stand_ins = f"""
+        set -eo pipefail
+        curl() {{ {shlex.join(node.enter)} curl --silent --show-error "$@"; }}
+        kubectl() {{
+          case $3 in
+            port-forward) ;;
+            exec) {router.shell_prefix} "${{@:6}}" ;;
+            *) command kubectl "$@" ;;
+          esac
+        }}
+    """
+    commands = [line for line in notes.splitlines() if line.startswith("  ")]
+    return run("bash", "-c", "\n".join([stand_ins, *commands]), env=node.namespace.env, cwd=node.folder)
+
+
 def status(router):
     return json.loads(router.exec("kvtier", "admin", "status", "--json", check=False).stdout)
 
@@ -81,12 +103,12 @@ def test_a_release_serves_hits_and_keeps_them_through_scaling_and_a_reinstall(na
     assert 'tenant="default"' in router.exec("python3", "-c", METRICS, token).stdout
     assert "401" in router.exec("python3", "-c", METRICS, "wrong", check=False).stderr
 
-    added = router.exec("kvtier", "admin", "tenants", "add", "acme")
-    namespace.kubectl("apply", "-f", "-", input=added.stdout)
+    followed = follow_notes(node, router)
+    assert "text_completion" in followed.stdout
     router.project_secrets()
     version = hashlib.sha256(namespace.secret("kvtier-tenants")["tenants.yaml"].encode()).hexdigest()[:12]
     wait_for(lambda: version in json.dumps(status(router)))
-    key = added.stderr.split()[-1]
+    (key,) = re.findall(r"kvt-\w+", followed.stderr)
     cold = ask(router, key)
     assert cold["cache"]["cached_tokens"] == 0
 
@@ -138,7 +160,7 @@ def test_tls_a_host_path_and_secrets_of_ones_own_serve_a_hit(namespace, node, ti
         auth={"credentialsSecret": "ours", "tenantsSecret": "people"},
         tls={"routerSecret": "router-tls", "workerSecret": "worker-tls"},
     )
-    running = [node.start(pod) for pod in namespace.pods(2).values()]
+    router, _ = running = [node.start(pod) for _, pod in sorted(namespace.pods(2).items())]
     for pod in running:
         pod.wait_until_ready()
 
@@ -152,6 +174,8 @@ def test_tls_a_host_path_and_secrets_of_ones_own_serve_a_hit(namespace, node, ti
         pod.project_secrets()
     exit_status, log = helm_test(node)
     assert exit_status == 0 and "it's $(HOME): 128 of 129 tokens were cached" in log, log
+    assert "text_completion" in follow_notes(node, router).stdout
+    assert "acme" in namespace.secret("people")["tenants.yaml"]
     assert (nvme / namespace.name / "kvtier-worker-main-0" / "disk" / "format.json").is_file()
     # Probes leave nothing in the logs but kvtier's own lines.
     assert "error" not in {json.loads(line)["level"] for pod in running for line in pod.log.splitlines()}

@@ -5,6 +5,7 @@ import pytest
 from tests.helm.chart import refusal, render
 
 AUTOSCALING = "worker.autoscaling.enabled=true,worker.autoscaling.prometheusUrl=http://p,monitoring.serviceMonitor=true"
+MOUNT = "worker.volumeMounts[0]"
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,17 @@ AUTOSCALING = "worker.autoscaling.enabled=true,worker.autoscaling.prometheusUrl=
         ("engine=vllm,worker.vllmArgs={-tp,4}", "a tensor-parallel size of 4, but worker.gpus is 1"),
         ("worker.autoscaling.enabled=true", "set worker.autoscaling.prometheusUrl and monitoring.serviceMonitor"),
         (f"{AUTOSCALING},worker.replicas=9", "it must be from 1 to autoscaling.maxReplicas (8)"),
-        ("router.settings.min_workers=3", "there are 2 workers, so no router would be ready"),
+        ("router.settings.min_workers=2", "there are 2 workers, so no router would be ready while one restarts"),
+        ("router.settings.min_workers=2,worker.replicas=3", None),
+        ("engine=vllm,worker.vllmArgs={--max-model-len 8192}", "write = in place of the space"),
+        ("engine=vllm,worker.vllmArgs={--hf-overrides=a b}", None),
+        ("worker.volumes[0].name=data", "worker.volumes has data, but the pod already has a volume of that name"),
+        ("engine=vllm,groups.a.volumes[0].name=shm", "groups.a.volumes has shm"),
+        ("router.volumes[0].name=tenants", "router.volumes has tenants"),
+        ("router.volumes[0].name=a,router.volumes[1].name=a", "router.volumes has a"),
+        (f"{MOUNT}.name=weights,{MOUNT}.mountPath=/w", "has weights, but the pod has no such volume"),
+        (f"{MOUNT}.name=data,{MOUNT}.mountPath=/tmp/", "has /tmp, where the pod already has a volume"),
+        (f"{MOUNT}.name=data,{MOUNT}.mountPath=/w,{MOUNT}.subPath=w", None),
         ("auth.allowOpenAccess=true,auth.tenantsSecret=ours", "give only one of them"),
         ("ingress.grpc.enabled=true", "set ingress.grpc.host"),
     ],
@@ -75,6 +86,7 @@ def test_what_cannot_work_is_refused_with_its_cause_and_what_just_fits_is_not(va
         ("worker.disk=null", "disk"),
         ("worker.replicas=-1", "replicas"),
         ("worker.resources.limits.memory=24GB", "memory"),
+        ("worker.resources.claims[0].name=gpu", "claims"),
         ("worker.podLabels.tier=1", "tier"),
         ("image.repository=kvtier:latest", "repository"),
         ("revision=1234567", "revision"),

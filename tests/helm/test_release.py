@@ -55,7 +55,8 @@ def operators(cluster):
 
 def test_the_first_install_makes_secrets_even_in_a_new_namespace(cluster):
     namespace = Namespace(cluster.folder, "brand-new")
-    notes = namespace.helm("install", "kvtier", CHART, "--create-namespace", "--set", "model=acme/m").stdout
+    values = "model=acme/m,groups.idle.model=acme/idle,groups.idle.replicas=0"
+    notes = namespace.helm("install", "kvtier", CHART, "--create-namespace", "--set", values).stdout
     made = secrets_in(namespace)
     values = [*made["kvtier-credentials"].values(), made["kvtier-tenants"]["api-key"]]
     assert len(set(values)) == 6 and min(map(len, values)) >= 32
@@ -113,6 +114,15 @@ def test_a_second_rendering_without_a_cluster_cannot_replace_the_secrets(namespa
     assert secrets_in(namespace) == made
 
 
+def test_a_rendering_without_a_cluster_cannot_replace_the_secrets_of_a_release_that_it_takes_over(namespace):
+    namespace.deploy(model="acme/m")
+    made = secrets_in(namespace)
+    manifest = template("--skip-tests", "-n", namespace.name, model="acme/m").stdout
+    for flags in ([], ["--server-side", "--force-conflicts"]):
+        assert namespace.kubectl("apply", *flags, "-f", "-", input=manifest, check=False).returncode
+        assert secrets_in(namespace) == made
+
+
 def test_a_changed_volume_is_refused_with_a_command_that_lets_it_through(namespace):
     namespace.deploy(model="acme/m")
     namespace.pods(4)
@@ -131,11 +141,12 @@ def test_a_changed_volume_is_refused_with_a_command_that_lets_it_through(namespa
 
 
 def test_what_the_cluster_lacks_is_named_before_anything_is_made(namespace):
-    namespace.put_secret("ours", {"salt-secret": "x"})
+    namespace.put_secret("ours", {"salt-secret": "x", "tls.crt": "x", "tls.key": "x"})
     for values, message in (
         ({"auth": {"credentialsSecret": "ours"}}, "the Secret ours has no key worker-token"),
         ({"auth": {"tenantsSecret": "ours"}}, "the Secret ours has no key tenants.yaml"),
-        ({"tls": {"workerSecret": "ours"}}, "the Secret ours has no key tls.crt"),
+        ({"tls": {"workerSecret": "ours"}}, "the Secret ours has no key ca.crt"),
+        ({"tls": {"routerSecret": "ours"}, "monitoring": {"serviceMonitor": True}}, "ours has no key ca.crt"),
         ({"worker": {"hubTokenSecret": "ours"}}, "the Secret ours has no key token"),
         ({"monitoring": {"alerts": True}}, "monitoring.alerts needs the Prometheus Operator"),
     ):
@@ -180,3 +191,7 @@ def test_an_upgrade_leaves_the_number_of_workers_to_the_autoscaler(namespace, op
         assert "conflict" in namespace.helm("rollback", "kvtier", "1", check=False).stderr
         namespace.helm("rollback", "kvtier", "1", "--force-conflicts")
         assert replicas() == 3
+        namespace.kubectl("scale", "statefulset", WORKERS, "--replicas=5")
+        assert "conflict" in namespace.deploy(model="acme/m", check=False).stderr
+        namespace.deploy("--force-conflicts", model="acme/m")
+        assert replicas() == 2

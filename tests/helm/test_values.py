@@ -3,13 +3,18 @@
 import hashlib
 import json
 import re
+import shutil
+import stat
 from pathlib import Path
 
 import pytest
 import yaml
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
 
 from kvtier.modes import CacheMode
 from kvtier.sizes import GIB, Size
+from kvtier.v1 import inference_pb2
 from kvtier_router import router
 from kvtier_router.settings import RouterSettings
 from kvtier_workers.service import drain, worker
@@ -20,6 +25,7 @@ from tests.helm.chart import CHART, CPU, EVERYTHING, ROOT, VLLM, by_name, render
 from tests.helm.programs import need, run
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
+COREDNS_CACHE_S = 30
 TEXTS = ["007", "1e5", "no", "null", "-x", "a: b #c", "{{ .Release.Name }}", "$(POD_IP) $$ $", "é'\"\\\n---\nkind: x"]
 
 
@@ -66,6 +72,9 @@ def test_each_pod_gets_only_its_own_secrets_and_no_service_links():
     assert secrets(objects.worker()) == {"worker-token", "token", "tls.crt", "tls.key", "ca.crt"}
     assert secrets(objects.one("Pod")["spec"]) == {"api-key", "tls.crt"}
     assert not secrets(objects.router()) & {"api-key", "token"}
+    pods = (objects.router(), objects.worker(), objects.one("Pod")["spec"])
+    sources = [volume["secret"] for pod in pods for volume in pod["volumes"] if "secret" in volume]
+    assert [source["secretName"] for source in sources if "items" not in source] == ["router-tls"]
 
 
 def test_a_group_inherits_all_but_what_belongs_to_another_model():
@@ -91,6 +100,32 @@ def test_a_group_inherits_all_but_what_belongs_to_another_model():
     assert (other.device, cpu["nodeSelector"], cpu.get("tolerations")) == ("cpu", {"pool": "gpu"}, None)
     assert cpu["containers"][0]["image"].endswith("-cpu")
     assert cpu["containers"][0]["resources"]["limits"] == {"memory": "24Gi"}
+
+
+@pytest.mark.parametrize("part", ["worker", "router"])
+def test_a_resource_of_null_is_left_out_whether_or_not_it_has_a_default(part):
+    none = {"cpu": None, "memory": None}
+    objects = render(model="acme/m", **{part: {"resources": {"limits": none, "requests": none}}})
+    resources = getattr(objects, part)()["containers"][0]["resources"]
+    assert not none.keys() & {*resources["limits"], *resources["requests"]}
+
+
+def test_a_parent_chart_can_switch_it_on_and_off(tmp_path):
+    need("helm")
+    shutil.copytree(CHART, tmp_path / "charts" / "kvtier")
+    dependency = {"name": "kvtier", "version": "*", "condition": "kvtier.enabled"}
+    parent = {"apiVersion": "v2", "name": "parent", "version": "1.0.0", "dependencies": [dependency]}
+    (tmp_path / "Chart.yaml").write_text(yaml.safe_dump(parent))
+    for enabled in (True, False):
+        done = run("helm", "template", tmp_path, "--set", f"kvtier.model=acme/m,kvtier.enabled={enabled}")
+        assert ("kind: StatefulSet" in done.stdout) is enabled
+
+
+def test_secrets_can_be_read_without_an_fs_group():
+    objects = render("-f", EVERYTHING, podSecurityContext={"fsGroup": None})
+    for pod in (objects.router(), objects.worker(), objects.one("Pod")["spec"]):
+        modes = [volume["secret"]["defaultMode"] for volume in pod["volumes"] if "secret" in volume]
+        assert modes and all(mode & stat.S_IROTH for mode in modes)
 
 
 def test_groups_need_no_main_one():
@@ -175,6 +210,11 @@ def test_probes_allow_for_a_long_load_and_for_the_time_after_an_engines_death(en
     assert startup_s == 900 and 0 < liveness_s - worker._FLUSH_S - reload_s < 60
 
 
+def test_a_worker_is_ready_only_once_routers_have_had_time_to_find_it():
+    probe = render(model="acme/m").worker()["containers"][0]["readinessProbe"]
+    assert (probe["successThreshold"] - 1) * probe["periodSeconds"] >= COREDNS_CACHE_S
+
+
 def test_policies_and_ingresses_open_only_what_is_meant():
     objects = render("-f", EVERYTHING)
     settings = settings_of(objects.worker())
@@ -189,8 +229,19 @@ def test_policies_and_ingresses_open_only_what_is_meant():
     assert test["podSelector"]["matchLabels"].items() <= objects.one("Pod")["metadata"]["labels"].items()
     assert clients == {"namespaceSelector": {"matchLabels": {"team": "search"}}}
     paths = [path["path"] for item in objects.all("Ingress") for path in item["spec"]["rules"][0]["http"]["paths"]]
-    assert {"/v1", f"/{router._INFERENCE}"} <= set(paths)
+    assert "/v1" in paths
     assert not any(private.startswith(tuple(paths)) for private in ("/metrics", f"/{router._ADMIN}"))
+
+
+def test_the_grpc_ingress_names_whole_methods_and_has_no_dot_in_a_prefix():
+    paths = render("-f", EVERYTHING).one("Ingress", "-grpc")["spec"]["rules"][0]["http"]["paths"]
+    methods = {
+        f"/{service.full_name}/{method.name}"
+        for module in (inference_pb2, health_pb2, reflection_pb2)
+        for service in module.DESCRIPTOR.services_by_name.values()
+        for method in service.methods
+    } - {"/grpc.health.v1.Health/List"}  # it would name the admin service
+    assert {path["path"]: path["pathType"] for path in paths} == dict.fromkeys(methods, "ImplementationSpecific")
 
 
 @pytest.mark.parametrize("name", ["alerts.yml", "dashboard.json"])
@@ -210,6 +261,7 @@ def test_alerts_and_dashboard_are_rendered_unchanged_and_the_routers_are_scraped
     (endpoint,) = monitor["endpoints"]
     assert by_name(service["spec"]["ports"])[endpoint["port"]]["port"] == settings_of(objects.router()).http_port
     assert endpoint["authorization"]["credentials"]["key"] == settings_of(objects.router()).metrics_token_file.name
+    assert endpoint["tlsConfig"]["ca"] == {"secret": {"name": "router-tls", "key": "ca.crt"}}
 
 
 @needs_promtool

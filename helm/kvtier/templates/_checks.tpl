@@ -21,6 +21,9 @@
 {{- end }}
 {{- $values := dict "--model" "model" "--revision" "revision" "--served-model-name" "servedModelName" "--block-size" "settings.block_size" }}
 {{- range .vllmArgs }}
+{{- if regexMatch `^-[-\w.]+\s` (toString .) }}
+{{- fail (printf "%s.vllmArgs has %q as one argument; write = in place of the space" $.path .) }}
+{{- end }}
 {{- $flag := toString . | splitList "=" | first | replace "_" "-" }}
 {{- with get $values $flag }}
 {{- fail (printf "%s.vllmArgs has %s, which the chart must know; give it as the value %s" $.path $flag .) }}
@@ -97,6 +100,34 @@
 {{- $needed := include "kvtier.volumeBytes" . | int64 }}
 {{- if gt $needed (include "kvtier.bytes" .disk.size | int64) }}
 {{- fail (printf "%s.diskCache (%s) and the model cache need %s, above the volume of %s; lower diskCache or modelCache.size, or raise %s.disk.size" .path (include "kvtier.text" .diskCache) (include "kvtier.quantity" $needed) .disk.size .path) }}
+{{- end }}
+{{- end }}
+
+{{/* (list path own ourMounts). A StatefulSet can take such pods and never make them, or swap a volume for its claim. */}}
+{{- define "kvtier.checkVolumes" -}}
+{{- $path := first . }}
+{{- $own := index . 1 }}
+{{- $names := list }}
+{{- $folders := list }}
+{{- range fromYamlArray (last .) }}
+{{- $names = append $names .name }}
+{{- $folders = append $folders .mountPath }}
+{{- end }}
+{{- range $own.volumes }}
+{{- if has .name $names }}
+{{- fail (printf "%s.volumes has %s, but the pod already has a volume of that name; rename it" $path .name) }}
+{{- end }}
+{{- $names = append $names .name }}
+{{- end }}
+{{- range $own.volumeMounts }}
+{{- if not (has .name $names) }}
+{{- fail (printf "%s.volumeMounts has %s, but the pod has no such volume; add it to %s.volumes" $path .name $path) }}
+{{- end }}
+{{- $folder := toString .mountPath | clean }}
+{{- if has $folder $folders }}
+{{- fail (printf "%s.volumeMounts has %s, where the pod already has a volume; remove it, or choose another path" $path $folder) }}
+{{- end }}
+{{- $folders = append $folders $folder }}
 {{- end }}
 {{- end }}
 

@@ -61,16 +61,19 @@ annotations:
 {{- toYaml (dict "topologySpreadConstraints" $constraints) }}
 {{- end }}
 
-{{/* (list volume secret key...). A pod gets only the keys that it needs, in /etc/kvtier/VOLUME. */}}
+{{/* (list volume secret key...). A pod gets only those keys, or without any all, in /etc/kvtier/VOLUME. */}}
 {{- define "kvtier.secretVolume" -}}
 - name: {{ first . }}
   secret:
     secretName: {{ index . 1 | toJson }}
-    defaultMode: 0440
+    {{- /* Root owns the files, and without an fsGroup so does its group. The pod has only one user. */}}
+    defaultMode: 0444
+    {{- with slice . 2 }}
     items:
-      {{- range slice . 2 }}
+      {{- range . }}
       - {key: {{ . }}, path: {{ . }}}
       {{- end }}
+    {{- end }}
 {{- end }}
 
 {{/* Never by subPath, which would keep a Secret's changes from the pod. */}}

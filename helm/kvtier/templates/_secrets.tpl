@@ -13,7 +13,7 @@ salt-secret worker-token admin-token admin-read-token metrics-token
 
 It is a hook, rendered only while it is absent, so it belongs to no revision: no upgrade, rollback or uninstall can
 lose the salt, or bring back a key that was revoked. Without a cluster to look at, each rendering has new values. That
-Secret is immutable, so that applying a second rendering fails and changes nothing.
+Secret is immutable and has a type of its own, so that applying it over any other fails and changes nothing.
 */}}
 {{- define "kvtier.generatedSecret" -}}
 {{- $ := first . }}
@@ -30,14 +30,15 @@ metadata:
   annotations:
 {{- if include "kvtier.seesCluster" $ }}
     helm.sh/hook: pre-install,pre-upgrade
+type: Opaque
 {{- else }}
     kvtier/warning: >-
       Rendered without a cluster, so its values differ each time. For GitOps, set auth.credentialsSecret and
       auth.tenantsSecret.
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
 immutable: true
+type: kvtier/rendered-without-a-cluster
 {{- end }}
-type: Opaque
 data:
   {{- range $key, $value := last . }}
   {{ $key }}: {{ b64enc $value | quote }}

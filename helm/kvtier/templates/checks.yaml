@@ -12,14 +12,15 @@
 {{- include "kvtier.checkMemory" . }}
 {{- include "kvtier.checkRequests" (list .path .resources) }}
 {{- include "kvtier.checkDisk" . }}
+{{- include "kvtier.checkVolumes" (list .path . (include "kvtier.workerMounts" (list $ (omit . "volumeMounts")))) }}
 {{- include "kvtier.checkAutoscaling" (list $ .) }}
 {{- include "kvtier.checkClaims" (list $ .) }}
 {{- end }}
 
 {{- include "kvtier.checkRequests" (list "router" .Values.router.resources) }}
 {{- $needed := dig "min_workers" 1 (.Values.router.settings | default dict) | int }}
-{{- if and (gt $needed 1) (gt $needed $workers) }}
-{{- fail (printf "router.settings.min_workers is %d, but there are %d workers, so no router would be ready; lower it" $needed $workers) }}
+{{- if and (gt $needed 1) (ge $needed $workers) }}
+{{- fail (printf "router.settings.min_workers is %d, but there are %d workers, so no router would be ready while one restarts; lower it" $needed $workers) }}
 {{- end }}
 
 {{- $auth := .Values.auth }}
@@ -30,7 +31,7 @@
 {{- if not $auth.allowOpenAccess }}
 {{- include "kvtier.checkSecret" (list $ (include "kvtier.tenantsSecret" .) "tenants.yaml") }}
 {{- end }}
-{{- include "kvtier.checkSecret" (list $ .Values.tls.routerSecret "tls.crt tls.key") }}
+{{- include "kvtier.checkSecret" (list $ .Values.tls.routerSecret (.Values.monitoring.serviceMonitor | empty | ternary "tls.crt tls.key" "tls.crt tls.key ca.crt")) }}
 {{- include "kvtier.checkSecret" (list $ .Values.tls.workerSecret "tls.crt tls.key ca.crt") }}
 {{- range $groups }}
 {{- include "kvtier.checkSecret" (list $ .hubTokenSecret "token") }}

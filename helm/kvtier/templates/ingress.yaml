@@ -1,4 +1,7 @@
-{{- $paths := dict "http" (list "/v1") "grpc" (list "/kvtier.v1.Inference" "/grpc.health.v1.Health" "/grpc.reflection.v1alpha.ServerReflection") }}
+{{- /* ingress-nginx can refuse a dot in a Prefix. A whole method matches however a controller reads the other type. */}}
+{{- $methods := list "/kvtier.v1.Inference/Generate" "/grpc.health.v1.Health/Check" "/grpc.health.v1.Health/Watch" }}
+{{- $methods = append $methods "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" }}
+{{- $paths := dict "http" (list "/v1") "grpc" $methods }}
 {{- range $protocol, $ingress := .Values.ingress }}
 {{- if $ingress.enabled }}
 ---
@@ -28,7 +31,7 @@ spec:
         paths:
           {{- range get $paths $protocol }}
           - path: {{ . }}
-            pathType: Prefix
+            pathType: {{ eq $protocol "http" | ternary "Prefix" "ImplementationSpecific" }}
             backend:
               service:
                 name: {{ include "kvtier.name" $ }}

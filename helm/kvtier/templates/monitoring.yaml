@@ -26,8 +26,9 @@ spec:
       scheme: https
       tlsConfig:
         serverName: {{ include "kvtier.routersHost" . }}
+        {{- /* Not tls.crt: after a renewal, routers show the old one until they restart. */}}
         ca:
-          secret: {name: {{ toJson .Values.tls.routerSecret }}, key: tls.crt}
+          secret: {name: {{ toJson .Values.tls.routerSecret }}, key: ca.crt}
       {{- end }}
 {{- end }}
 {{- if $monitoring.alerts }}

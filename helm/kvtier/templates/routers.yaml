@@ -7,11 +7,17 @@
 {{- $secrets = append $secrets (list "tenants" (include "kvtier.tenantsSecret" .) "tenants.yaml") }}
 {{- end }}
 {{- with $tls.routerSecret }}
-{{- $secrets = append $secrets (list "tls" . "tls.crt" "tls.key") }}
+{{- /* Whole, for its ca.crt is optional. */}}
+{{- $secrets = append $secrets (list "tls" .) }}
 {{- end }}
 {{- with $tls.workerSecret }}
 {{- $secrets = append $secrets (list "worker-tls" . "tls.crt" "tls.key" "ca.crt") }}
-{{- end -}}
+{{- end }}
+{{- $mounts := "- {name: tmp, mountPath: /tmp}" }}
+{{- range $secrets }}
+{{- $mounts = print $mounts "\n" (include "kvtier.secretMount" (first .)) }}
+{{- end }}
+{{- include "kvtier.checkVolumes" (list "router" $router $mounts) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -40,6 +46,11 @@ spec:
       {{- include "kvtier.spread" (list $router $selector) | nindent 6 }}
       {{- /* After SIGTERM, HTTP and then gRPC give their requests a few seconds. */}}
       terminationGracePeriodSeconds: {{ add $router.drainSeconds 30 }}
+      {{- if $tls.routerSecret }}
+      {{- /* `kvtier admin` in the pod must call a name in the certificate, even while no router is ready. */}}
+      hostAliases:
+        - {ip: 127.0.0.1, hostnames: [{{ include "kvtier.routersHost" . }}]}
+      {{- end }}
       containers:
         - name: router
           {{- include "kvtier.container" (list . $router "cpu") | nindent 10 }}
@@ -74,12 +85,19 @@ spec:
             {{- $env := list (dict "name" "HOME" "value" "/tmp") }}
             {{- /* For `kvtier admin` in the pod. */}}
             {{- $env = append $env (dict "name" "KVTIER_ADMIN_TOKEN_FILE" "value" "/etc/kvtier/credentials/admin-token") }}
+            {{- if $tls.routerSecret }}
+            {{- $env = append $env (dict "name" "KVTIER_ROUTER" "value" (print (include "kvtier.routersHost" .) ":50051")) }}
+            {{- $env = append $env (dict "name" "KVTIER_TLS_CA" "value" "/etc/kvtier/tls/ca.crt") }}
+            {{- end }}
             {{- include "kvtier.env" (list $env $router.env) | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8080}
           resources:
-            {{- toYaml ($router.resources | default dict) | nindent 12 }}
+            {{- /* Kubernetes would read a limit of null as 0. */}}
+            {{- $resources := deepCopy ($router.resources | default dict) }}
+            {{- include "kvtier.dropNulls" $resources }}
+            {{- toYaml $resources | nindent 12 }}
           startupProbe:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5
@@ -99,10 +117,7 @@ spec:
               exec:
                 command: [sleep, {{ int $router.drainSeconds | quote }}]
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}
-            {{- range $secrets }}
-            {{- include "kvtier.secretMount" (first .) | nindent 12 }}
-            {{- end }}
+            {{- $mounts | nindent 12 }}
             {{- with $router.volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -23,8 +23,6 @@ spec:
   {{- end }}
   serviceName: {{ include "kvtier.name" $ }}-workers
   podManagementPolicy: Parallel
-  {{- /* Routers take a new worker's snapshot before a rollout stops the next one. */}}
-  minReadySeconds: 10
   selector:
     matchLabels:
       {{- $selector | nindent 6 }}
@@ -58,6 +56,11 @@ spec:
           readinessProbe:
             {{- include "kvtier.workerProbe" $both | nindent 12 }}
             periodSeconds: 5
+            {{- /*
+            Traffic does not wait for this. Rollouts and node drains do, so that routers find the worker, through a DNS
+            cache of 30 s, before the next one stops. Older Kubernetes ignores minReadySeconds under Parallel.
+            */}}
+            successThreshold: 7
           livenessProbe:
             {{- include "kvtier.workerProbe" $both | nindent 12 }}
             periodSeconds: 10
