@@ -85,6 +85,7 @@ spec:
             {{- $env := list (dict "name" "HOME" "value" "/tmp") }}
             {{- /* For `kvtier admin` in the pod. */}}
             {{- $env = append $env (dict "name" "KVTIER_ADMIN_TOKEN_FILE" "value" "/etc/kvtier/credentials/admin-token") }}
+            {{- $env = append $env (dict "name" "KVTIER_SECRET_NAME" "value" (include "kvtier.tenantsSecret" .)) }}
             {{- if $tls.routerSecret }}
             {{- $env = append $env (dict "name" "KVTIER_ROUTER" "value" (print (include "kvtier.routersHost" .) ":50051")) }}
             {{- $env = append $env (dict "name" "KVTIER_TLS_CA" "value" "/etc/kvtier/tls/ca.crt") }}

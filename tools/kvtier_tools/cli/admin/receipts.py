@@ -28,7 +28,11 @@ def _checked_name(name: str) -> str:
 
 SecretName = Annotated[
     str,
-    Option(callback=_checked_name, help="Of the Secret that is printed if the router cannot write its tenants file."),
+    Option(
+        envvar="KVTIER_SECRET_NAME",
+        callback=_checked_name,
+        help="Of the Secret that is printed if the router cannot write its tenants file.",
+    ),
 ]
 
 
