@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+MIN_MEASURED_TOKENS = 16  # a smaller step measures overhead, not prefill
 _DECAY = 0.9
 _BULK_TOKENS = 256
 _SMALL_STEP_FACTOR = 2.0  # how much more a token may cost in a small step, such as the warm-up, than in a long prefill

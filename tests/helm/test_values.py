@@ -17,7 +17,7 @@ from kvtier.sizes import GIB, Size
 from kvtier.v1 import inference_pb2
 from kvtier_router import router
 from kvtier_router.settings import RouterSettings
-from kvtier_workers.service import drain, worker
+from kvtier_workers.service import drain, stopping, worker
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm.arguments import resolve
 from tests.deploy.test_monitoring import FOLDER, needs_promtool, promtool
@@ -175,7 +175,7 @@ def test_the_schema_offers_each_setting_that_the_chart_does_not_set_itself():
 def test_the_grace_period_covers_the_drain_and_the_flush(settings):
     objects = render(model="acme/m", worker={"settings": settings}, router={"drainSeconds": 100})
     handover_s = drain._PEERS_WAIT_S + 2 * settings_of(objects.worker()).handover_timeout_s
-    stop_s = max(drain._FINISH_S, handover_s) + worker._GOODBYE_S + worker._FLUSH_S
+    stop_s = max(drain._FINISH_S, handover_s) + worker._GOODBYE_S + stopping.FLUSH_S
     assert stop_s + 10 < objects.worker()["terminationGracePeriodSeconds"] < stop_s + 30
     assert objects.router()["terminationGracePeriodSeconds"] > 100 + 3 * router._FINISH_S
 
@@ -207,7 +207,7 @@ def test_probes_allow_for_a_long_load_and_for_the_time_after_an_engines_death(en
         container[name]["periodSeconds"] * container[name]["failureThreshold"]
         for name in ("startupProbe", "livenessProbe")
     )
-    assert startup_s == 900 and 0 < liveness_s - worker._FLUSH_S - reload_s < 60
+    assert startup_s == 900 and 0 < liveness_s - stopping.FLUSH_S - reload_s < 60
 
 
 def test_a_worker_is_ready_only_once_routers_have_had_time_to_find_it():

@@ -4,7 +4,7 @@ It has no torch, socket or clock, so tests drive the very code that serves. `pro
 """
 
 from kvtier.blocks import Cause, Change, Tier
-from kvtier.costs import Meters
+from kvtier.costs import MIN_MEASURED_TOKENS, Meters
 from kvtier.eviction import Eviction
 from kvtier.pool import Pool
 from kvtier.steps import at_once
@@ -16,8 +16,6 @@ from kvtier_workers.engine.pacing import Pacer
 from kvtier_workers.engine.scheduler import Limits, Scheduler
 from kvtier_workers.engine.sequence import Sequence, Work
 from kvtier_workers.engine.transfers import Copier, PoolTransfers
-
-_MIN_MEASURED_TOKENS = 16  # a smaller step measures overhead, not prefill
 
 
 class Engine:
@@ -106,7 +104,7 @@ class Engine:
         batch_tokens = sum(work.end - work.start for work in batch)
         self.load_policy.count_step(now - started_at, batch_tokens / self._max_batch_tokens)
         self._pacer.count_step(batch, now - started_at)
-        if batch_tokens >= _MIN_MEASURED_TOKENS:
+        if batch_tokens >= MIN_MEASURED_TOKENS:
             self._meters.add_step(now - started_at, [(work.start, work.end) for work in batch])
         tokens = iter(drawn)
         for work in batch:

@@ -33,6 +33,7 @@ from kvtier_workers.service.pulse import Pulse
 from kvtier_workers.service.purges import Purges
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.servicer import Parts, Servicer
+from kvtier_workers.service.stopping import bounded_flush
 from kvtier_workers.service.tier_setup import TierSetup
 from kvtier_workers.service.tiers import Peering, Tiers
 from kvtier_workers.service.watch import Publisher
@@ -43,7 +44,6 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.1
 _HEARTBEAT_TICKS = 10  # every router pays for every worker's heartbeats
 _GOODBYE_S = 1.0  # for the last messages of calls that have ended
-_FLUSH_S = 120.0
 
 _T = TypeVar("_T")
 
@@ -235,10 +235,6 @@ class Worker:
         self._publisher.close()
         await self._server.stop(_GOODBYE_S)
         self._engine.link.send(m.Stop())
-        try:
-            async with asyncio.timeout(_FLUSH_S):
-                await asyncio.wait([relay])
-                await self._tiers.flush()
-            log.info("stopped; every pending block is written")
-        except TimeoutError:
-            log.error("stopped; gave up on pending blocks after %.0f s", _FLUSH_S)
+        async with bounded_flush():
+            await asyncio.wait([relay])
+            await self._tiers.flush()

@@ -19,6 +19,7 @@ from kvtier.tiers.host_memory import create_host_file
 from kvtier.yamlfile import first_problem
 from kvtier_workers import messages as m
 from kvtier_workers.engine.hardware import check_memory
+from kvtier_workers.service.stopping import FLUSH_S
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.links import StoreLink
@@ -33,7 +34,6 @@ _START_S = 600.0
 _PING_AFTER_S = 1.0
 _SILENCE_S = 10
 _REVIVE_GAP_S = 30.0
-_FLUSH_S = 120.0
 
 
 def _settings(options: dict[str, Any]) -> WorkerSettings:
@@ -128,7 +128,7 @@ class LoneLink(StoreLink):
         self._drop_link()
         if self._process:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_FLUSH_S)
+                self._process.wait(FLUSH_S)
             self._process.kill()
 
     def _spawn(self) -> Link:

@@ -11,7 +11,6 @@ import signal
 import socket
 import sys
 import time
-from typing import Any
 
 import uvloop
 
@@ -23,6 +22,7 @@ from kvtier.targets import Target
 from kvtier_workers import messages as m
 from kvtier_workers.service.budgets import Budgets
 from kvtier_workers.service.mark_file import MarkFile
+from kvtier_workers.service.stopping import bounded_flush
 from kvtier_workers.service.tier_setup import TierSetup
 from kvtier_workers.service.tiers import Tiers
 from kvtier_workers.settings import WorkerSettings
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 
 _NAME = "kvtier"
 _TICK_S = 0.1
-_FLUSH_S = 120.0
 
 
 async def serve(link_fd: int) -> None:
@@ -64,7 +63,10 @@ async def serve(link_fd: int) -> None:
                 else:
                     tiers.hear(message, link.send)
             tiers.advance()
-        await _stop(tiers, tasks)
+        async with bounded_flush():
+            await tiers.flush()
+        for task in list(tasks):
+            task.cancel()
 
 
 async def _tick(tiers: Tiers) -> None:
@@ -80,16 +82,6 @@ async def _clear(tiers: Tiers, mark_file: MarkFile, link: AsyncLink) -> None:
         log.warning("a purge is not confirmed: %s", purged.problem)
     await mark_file.saved()
     link.send(vm.Clear())
-
-
-async def _stop(tiers: Tiers, tasks: set[asyncio.Task[Any]]) -> None:
-    try:
-        await asyncio.wait_for(tiers.flush(), _FLUSH_S)
-        log.info("stopped; every pending block is written")
-    except TimeoutError:
-        log.error("stopped; gave up on pending blocks after %.0f s", _FLUSH_S)
-    for task in list(tasks):
-        task.cancel()
 
 
 if __name__ == "__main__":

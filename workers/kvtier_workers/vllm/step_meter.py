@@ -4,10 +4,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from kvtier.costs import Meters
+from kvtier.costs import MIN_MEASURED_TOKENS, Meters
 from kvtier_workers.engine.load_policy import LoadPolicy
-
-_MIN_MEASURED_TOKENS = 16  # of a prompt; fewer measure overhead
 
 
 def pair_cost(model: Any) -> float:
@@ -43,7 +41,7 @@ class StepMeter:
             seconds, self._last_end_at = now - max(step.began_at, self._last_end_at), now
             lengths = [end - start for start, end in step.spans]
             self._policy.count_step(seconds, min(1.0, sum(lengths) / self._max_batch_tokens))
-            if max(lengths) >= _MIN_MEASURED_TOKENS and step.number == number:
+            if max(lengths) >= MIN_MEASURED_TOKENS and step.number == number:
                 self._meters.add_step(seconds, step.spans)
             progress |= step.progress
         return progress
