@@ -1,8 +1,10 @@
 """The scale test and sweeps, through real `ray job submit`."""
 
+import contextlib
 import json
 import subprocess
 
+import psutil
 import pytest
 import yaml
 
@@ -60,6 +62,24 @@ def test_answers_outlive_kills_and_drains_and_a_missed_objective_fails_the_job(h
         assert run["failed"] == 0 and run["events"][1]["workers"] == ["worker-3"]
     assert ours["failovers"] + round_robin["failovers"] > 0
     assert round_robin["policy"] == "round-robin" and round_robin["hit_rate_by_tier"]["peer"] == 0
+
+
+def test_a_worker_that_stops_unasked_fails_the_job_although_no_request_fails(head, tmp_path):
+    def worker():
+        for process in head.processes():
+            with contextlib.suppress(psutil.Error):
+                if "ray::WorkerActor" in " ".join(process.cmdline()):
+                    return process
+        return None
+
+    flags = ["--simulated", "--workers=2", "--policy=kvtier", "--rate=2", "--duration=8", "--event=0:add:1"]
+    head.submit(*SCALE_TEST, "--out", tmp_path, *flags, options=["--no-wait", "--submission-id=crash"])
+    wait_for(lambda: any("s: add" in log.read_text() for log in head.folder.rglob("job-driver-crash.log")), 240)
+    worker().kill()
+    result = wait_for(lambda: (now := json.loads((tmp_path / "result.json").read_text() or "{}")).get("runs") and now)
+    assert result["problems"] == ["kvtier, 2 workers, 2/s: lost_workers is 1; it must be at most 0"]
+    assert [event["action"] for event in result["runs"][0]["events"]] == ["add", "lost"]
+    wait_for(lambda: not head.leftovers())
 
 
 def test_a_deployed_service_gets_the_load_as_a_tenant_that_is_purged_even_if_the_job_is_stopped(

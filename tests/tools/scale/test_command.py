@@ -72,6 +72,7 @@ def test_a_simulated_workers_bytes_stand_for_the_tokens_of_the_simulated_model(p
         ("--at-least hit_rate=50%", "needs a plain number"),
         ("--at-least hit_rate=50", "a share from 0 to 1"),
         ("--at-most router_memory_growth=0.1", "needs a --duration of 120"),
+        ("--workers 64 --rate 1,2 --at-most router_cpu_ratio=1.5", "compares fleets of several sizes"),
         ("--gpus 2", "a worker uses one device"),
         ("--simulated --model x", "--model is for real workers"),
         ("--profile x", "--profile needs --simulated"),

@@ -13,7 +13,7 @@ from kvtier_tools.scale import job
 from kvtier_tools.scale.objectives import Objective, misses, with_cpu_ratios
 from kvtier_tools.scale.plan import Plan, Run, Service, Traffic
 from kvtier_tools.scale.report import html_report
-from kvtier_tools.scale.result import Happening, Point, Result, RunResult, growth
+from kvtier_tools.scale.result import Happening, Point, Result, RunResult, growth, mean_growth
 from kvtier_tools.scale.tally import TIERS, Tally
 
 HOSTILE = "<script>alert('$x^$')</script> & \"{{ 7 * 7 }}\""
@@ -24,6 +24,7 @@ RUN = RunResult(
     requests=100,
     failed=0,
     failovers=2,
+    lost_workers=0,
     hit_rate=0.5,
     ttft_p50_s=0.01,
     ttft_p90_s=0.2,
@@ -61,6 +62,26 @@ def test_growth_tells_a_leak_from_memory_that_has_levelled_off():
     assert growth([(at_s, 100 + min(at_s, 300)) for at_s in times_s], 600) == pytest.approx(0)
     assert growth([(at_s, 500 + at_s) for at_s in times_s], 600) == pytest.approx(0.2)
     assert growth([(at_s, None) for at_s in times_s], 600) is None
+
+
+@pytest.mark.parametrize("other_s", [range(0, 500), range(500, 601)], ids=["leaves", "joins"])
+@pytest.mark.parametrize("other_size", [10, 10_000])
+def test_a_worker_that_leaves_or_joins_neither_hides_a_leak_nor_makes_one(other_s, other_size):
+    def samples(size_at):
+        others = {at_s: {"other": other_size} for at_s in other_s}
+        return [(at_s, {"steady": size_at(at_s)} | others.get(at_s, {})) for at_s in range(0, 601, 10)]
+
+    assert mean_growth(samples(lambda at_s: 500 + at_s), 600) == pytest.approx(0.2)
+    assert mean_growth(samples(lambda _: 500), 600) == pytest.approx(0)
+    assert mean_growth([(at_s, {"other": other_size} if at_s in other_s else {}) for at_s in range(601)], 600) is None
+
+
+def test_no_worker_may_stop_unasked_unless_an_objective_allows_it():
+    crashed = replace(RUN, lost_workers=1)
+    for objectives in ([], [Objective.parse("failed=3", "at most")]):
+        assert misses(objectives, [crashed]) == ["kvtier, 8 workers, 10/s: lost_workers is 1; it must be at most 0"]
+    assert misses([Objective.parse("lost_workers=1", "at most")], [crashed]) == []
+    assert misses([], [replace(RUN, lost_workers=None)]) == []  # a deployed service
 
 
 def test_no_request_may_fail_unless_an_objective_allows_it_or_round_robin_is_only_the_comparison():

@@ -31,7 +31,7 @@ _MAX_REQUESTS = 50_000_000  # in a run
 _MAX_DURATION_S = 86_400
 _OWN_FLEET_FLAGS = "workers simulated routers gpus policy event config profile device_cache host_cache disk_cache"
 _SERVICE_FLAGS = "admin_token_file tls tls_ca"
-_FLEET_FIGURES = ("failovers", "router_cpu_ms", "router_cpu_ratio", "router_memory_growth", "worker_memory_growth")
+_FLEET_FIGURES = "failovers lost_workers router_cpu_ms router_cpu_ratio router_memory_growth worker_memory_growth"
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -63,7 +63,8 @@ def scale_test(
         list[str] | None, Option(metavar="SECONDS:ACTION:COUNT", help="kill, drain or add workers: 30:kill:10%.")
     ] = None,
     at_most: Annotated[
-        list[str] | None, Option(metavar="FIGURE=NUMBER", help="An objective: ttft_p99_s=2. Always: failed=0.")
+        list[str] | None,
+        Option(metavar="FIGURE=NUMBER", help="An objective: ttft_p99_s=2. Default: failed=0 and lost_workers=0."),
     ] = None,
     at_least: Annotated[list[str] | None, Option(metavar="FIGURE=NUMBER", help="An objective: hit_rate=0.5.")] = None,
     model: Annotated[str | None, Option(help="As for `kvtier up`; with --router, the name to ask for.")] = None,
@@ -154,8 +155,10 @@ def _check_plan(plan: Plan, objectives: list[Objective]) -> None:
             if workers_needed(plan.fleet.events, run.workers) > MAX_WORKERS:
                 raise SetupError(f"--workers and those that --event adds may be {MAX_WORKERS} at most")
     for figure in (objective.figure for objective in objectives):
-        if isinstance(plan.fleet, Service) and figure in _FLEET_FIGURES:
+        if isinstance(plan.fleet, Service) and figure in _FLEET_FIGURES.split():
             raise SetupError(f"{figure} is measured only in a fleet that the test starts, and not with --router")
+        if figure == "router_cpu_ratio" and len({run.workers for run in plan.runs}) == 1:
+            raise SetupError(f"{figure} compares fleets of several sizes; give them like --workers 8,64")
         if figure.endswith("memory_growth") and duration_s < MIN_GROWTH_S:
             raise SetupError(f"{figure} needs a --duration of {MIN_GROWTH_S} seconds or more")
 

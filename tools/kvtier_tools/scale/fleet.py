@@ -4,7 +4,6 @@ import contextlib
 import secrets
 import time
 from collections import Counter
-from typing import Any
 
 import ray
 
@@ -81,11 +80,13 @@ class Fleet:
     def failovers(self) -> int:
         return int(sum(ray.get([router.failovers.remote() for router in self._routers])))
 
-    def memory_bytes(self) -> tuple[int | None, int | None]:
-        """The mean of a router and of a worker."""
+    def router_memory_bytes(self) -> list[int]:
+        return list(filter(None, ray.get([router.memory_bytes.remote() for router in self._routers])))
+
+    def worker_memory_bytes(self) -> dict[str, int]:
         some = self.running[:_MEASURED_WORKERS]
-        workers = answers_of_living({name: self._workers[name].memory_bytes.remote() for name in some})
-        return _mean(ray.get([router.memory_bytes.remote() for router in self._routers])), _mean([*workers.values()])
+        sizes = answers_of_living({name: self._workers[name].memory_bytes.remote() for name in some})
+        return {name: size for name, size in sizes.items() if size}
 
     def hush(self) -> None:
         """Before the end, so that no part reports the death of another."""
@@ -132,8 +133,3 @@ def gpus_each(spec: OwnFleet, workers: int) -> float:
             "give --gpus 0.5 to share them, or --gpus 1 to wait for an autoscaler"
         )
     return 1 if gpus else 0
-
-
-def _mean(values: list[Any]) -> int | None:
-    known = [value for value in values if value]
-    return sum(known) // len(known) if known else None

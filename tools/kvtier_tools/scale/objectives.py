@@ -41,7 +41,7 @@ class Objective:
         return None if met else f"{run.label}: {self.figure} is {value:.6g}; {goal}"
 
 
-NO_FAILURES = Objective("failed", "at most", 0)
+_UNSPOKEN = [Objective("failed", "at most", 0), Objective("lost_workers", "at most", 0)]
 
 
 def judged(runs: list[RunResult]) -> list[RunResult]:
@@ -50,10 +50,12 @@ def judged(runs: list[RunResult]) -> list[RunResult]:
 
 
 def misses(objectives: list[Objective], runs: list[RunResult]) -> list[str]:
-    """No request may fail, unless an objective says how many."""
-    if not any((objective.figure, objective.sense) == ("failed", "at most") for objective in objectives):
-        objectives = [NO_FAILURES, *objectives]
-    return [miss for run in judged(runs) for objective in objectives if (miss := objective.miss(run))]
+    """No request may fail and no worker stop unasked, unless an objective says how many."""
+    stated, found = {(objective.figure, objective.sense) for objective in objectives}, list[str]()
+    for run in judged(runs):
+        unspoken = [o for o in _UNSPOKEN if (o.figure, o.sense) not in stated and getattr(run, o.figure) is not None]
+        found += filter(None, (objective.miss(run) for objective in (*unspoken, *objectives)))
+    return found
 
 
 def with_cpu_ratios(runs: list[RunResult]) -> list[RunResult]:

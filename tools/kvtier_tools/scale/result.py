@@ -34,6 +34,7 @@ class Figures:
     requests: int
     failed: int
     failovers: int | None
+    lost_workers: int | None
     hit_rate: float | None
     ttft_p50_s: float | None
     ttft_p90_s: float | None
@@ -80,6 +81,13 @@ class Result:
 
 def run_label(policy: str, workers: int, rate: float) -> str:
     return f"{policy}, {workers} worker{'s' * (workers != 1)}, {rate:g}/s"
+
+
+def mean_growth(samples: list[tuple[float, dict[str, int]]], duration_s: float) -> float | None:
+    """`growth` of the workers that were measured throughout, for one that leaves or joins would move the mean."""
+    late = [(at_s, sizes) for at_s, sizes in samples if at_s >= duration_s * 2 / 3]
+    steady = set.intersection(*(set(sizes) for _, sizes in late)) if late else set()
+    return growth([(at_s, sum(sizes[name] for name in steady)) for at_s, sizes in late], duration_s)
 
 
 def growth(samples: list[tuple[float, int | None]], duration_s: float) -> float | None:

@@ -5,6 +5,7 @@ import math
 import re
 import time
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 
 import ray
@@ -20,7 +21,7 @@ from kvtier_tools.scale.fleet import Fleet
 from kvtier_tools.scale.generator import TIMEOUT_S, Aim, GeneratorActor
 from kvtier_tools.scale.load import Load
 from kvtier_tools.scale.plan import OwnFleet, Plan, Run, Service
-from kvtier_tools.scale.result import Happening, Point, RunResult, growth, run_label
+from kvtier_tools.scale.result import Happening, Point, RunResult, growth, mean_growth, run_label
 from kvtier_tools.scale.tally import TIERS, Tally
 from kvtier_tools.traces.rows import Row
 from kvtier_tools.traces.tokens import prompt_length
@@ -104,6 +105,7 @@ class _Watch:
         self._tally = Tally()
         self._timeline: list[Point] = []
         self._happenings: list[Happening] = []
+        self._worker_memory: list[tuple[float, dict[str, int]]] = []
         self._looked_s = -math.inf
         self._told_s = 0.0
         self._started_at = 0.0
@@ -124,7 +126,8 @@ class _Watch:
                 time.sleep(wait_s)
             while fleet and events and events[0].at_s <= self._now_s:
                 event = events.popleft()
-                self._happen(event.action, fleet.apply(event))
+                workers = fleet.apply(event)
+                self._happen(self._now_s, event.action, workers)
             if (playing or events) and note_at_s <= self._now_s:
                 if abs(note_at_s - duration_s) > interval_s / 2:  # or else the last point would cover only a moment
                     self._note(self._now_s)
@@ -138,9 +141,9 @@ class _Watch:
     def _now_s(self) -> float:
         return time.monotonic() - self._started_at
 
-    def _happen(self, action: str, workers: list[str]) -> None:
-        self._happenings.append(Happening(round(self._now_s, 3), action, workers))
-        progress(f"{self._now_s:6.0f} s: {action} {', '.join(workers)}")
+    def _happen(self, at_s: float, action: str, workers: list[str]) -> None:
+        self._happenings.append(Happening(round(at_s, 3), action, workers))
+        progress(f"{at_s:6.0f} s: {action} {', '.join(workers)}")
 
     def _note(self, at_s: float) -> None:
         ended = [
@@ -152,8 +155,9 @@ class _Watch:
             self._looked_s = at_s
             if lost := self._fleet.take_lost():
                 self.lost |= lost
-                self._happen("lost", list(lost))
-            memory = self._fleet.memory_bytes()
+                self._happen(at_s, "lost", list(lost))
+            self._worker_memory.append((at_s, sizes := self._fleet.worker_memory_bytes()))
+            memory = _mean(self._fleet.router_memory_bytes()), _mean(sizes.values())
         new = Tally(ended)
         point = Point(round(at_s, 3), new.requests, new.failed, new.hit_rate(), new.ttft_s(50), new.ttft_s(99), *memory)
         self._timeline.append(point)
@@ -172,6 +176,7 @@ class _Watch:
             requests=tally.requests,
             failed=tally.failed,
             failovers=self._fleet.failovers() if self._fleet else None,
+            lost_workers=len(self.lost) if self._fleet else None,
             hit_rate=tally.hit_rate(),
             ttft_p50_s=tally.ttft_s(50),
             ttft_p90_s=tally.ttft_s(90),
@@ -180,7 +185,7 @@ class _Watch:
             late_p99_s=tally.late_s(99),
             router_cpu_ms=cpu_s and cpu_s * 1000 / tally.requests,
             router_memory_growth=growth([(p.at_s, p.router_memory_bytes) for p in timeline], duration_s),
-            worker_memory_growth=growth([(p.at_s, p.worker_memory_bytes) for p in timeline], duration_s),
+            worker_memory_growth=mean_growth(self._worker_memory, duration_s),
             generator_behind=(tally.late_s(99) or 0.0) > BEHIND_S,
             hit_rate_by_tier={tier: tally.hit_rate([tier]) or 0.0 for tier in TIERS},
             requests_by_worker={name: tally.by_worker[name] for name in names},
@@ -188,6 +193,10 @@ class _Watch:
             events=self._happenings,
             timeline=timeline,
         )
+
+
+def _mean(sizes: Collection[int]) -> int | None:
+    return sum(sizes) // len(sizes) if sizes else None
 
 
 def _naturally(name: str) -> str:

@@ -9,6 +9,7 @@ COLUMNS = {
     "requests": ("requests", "{:,}"),
     "failed": ("failed", "{:,}"),
     "failovers": ("failovers", "{:,}"),
+    "lost_workers": ("lost workers", "{:,}"),
     "hit_rate": ("hit rate", "{:.1%}"),
     "ttft_p50_s": ("TTFT p50", "{:.3f} s"),
     "ttft_p90_s": ("p90", "{:.3f} s"),
