@@ -16,7 +16,7 @@ from kvtier_tools.scale.events import Event, workers_needed
 from kvtier_tools.scale.generator import Aim, Caller
 from kvtier_tools.scale.plan import OwnFleet, Run
 from kvtier_tools.scale.router import RouterActor, Secrets
-from kvtier_tools.scale.worker import WorkerActor
+from kvtier_tools.scale.worker import Share, WorkerActor
 
 _READY_S = 3600.0  # for a download and a load
 _POLL_S = 0.5
@@ -37,11 +37,11 @@ class Fleet:
         }
         self._routers = [actors.start(RouterActor) for _ in range(spec.routers)]
         seats = first_answers([worker.take_seat.remote() for worker in self._workers.values()], "workers")
-        sharers, seen = Counter(seat.device for seat in seats), Counter[tuple[str, ...]]()
-        self._spare: list[tuple[str, int, int]] = []
+        sharers, seen = Counter(seat.node for seat in seats), Counter[str]()
+        self._spare: list[tuple[str, Share]] = []
         for name, seat in zip(names, seats, strict=True):
-            self._spare.append((name, sharers[seat.device], seen[seat.device]))
-            seen[seat.device] += 1
+            self._spare.append((name, Share(gpus, sharers[seat.node], seen[seat.node])))
+            seen[seat.node] += 1
         self.running: list[str] = []
 
         wiring = (run.policy, [seat.address for seat in seats], keys)
@@ -95,10 +95,10 @@ class Fleet:
 
     def _start(self, count: int) -> list[str]:
         starting, self._spare = self._spare[:count], self._spare[count:]
-        for name, *share in starting:
-            self._workers[name].start.remote(*share)
+        for name, share in starting:
+            self._workers[name].start.remote(share)
             self.running.append(name)
-        return [name for name, *_ in starting]
+        return [name for name, _ in starting]
 
     def _serving(self, router: str) -> list[pb.WorkerStatus]:
         link = Link(router, self._admin_token)

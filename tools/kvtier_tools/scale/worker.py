@@ -16,6 +16,7 @@ import ray
 import uvloop
 
 from kvtier.addresses import join_address
+from kvtier.cores import usable_cores
 from kvtier.errors import SetupError, one_line
 from kvtier.logs import start_logging
 from kvtier_tools.bench.memory import worker_memory_bytes
@@ -30,10 +31,26 @@ from kvtier_workers.settings import EngineSettings, WorkerSettings
 
 @dataclass(frozen=True)
 class Seat:
-    """Where a worker will serve. Those with an equal `device` share its cores or its GPU."""
+    """Where a worker will serve."""
 
     address: str
-    device: tuple[str, ...]
+    node: str
+
+
+@dataclass(frozen=True)
+class Share:
+    """A worker's part of its node."""
+
+    gpus: float
+    workers: int  # on the node
+    index: int
+
+    def settings(self, threads: int | None) -> dict[str, Any]:
+        """Ray shows it only its own GPU. It takes its part of that alone, so its pool is the same in every fleet."""
+        if not self.gpus:
+            return {"device": "cpu", "local_workers": self.workers, "local_index": self.index}
+        threads = threads or max(1, usable_cores() // self.workers)
+        return {"device": "cuda:0", "local_workers": int(1 / self.gpus), "threads": threads}
 
 
 class WorkerActor:
@@ -59,10 +76,9 @@ class WorkerActor:
         except OSError as error:
             raise SetupError(f"{self._name} cannot make the folder {error.filename}: {error.strerror}") from None
         self._port = self._home.reserve_port()
-        device = (ray.get_runtime_context().get_node_id(), *map(str, ray.get_gpu_ids()))
-        return Seat(join_address(ip, self._port), device)
+        return Seat(join_address(ip, self._port), ray.get_runtime_context().get_node_id())
 
-    def start(self, local_workers: int, local_index: int) -> None:
+    def start(self, share: Share) -> None:
         """It does not serve yet on return."""
         own = {
             "name": self._name,
@@ -71,9 +87,7 @@ class WorkerActor:
             "data_dir": self._home.folder,
             "disk_dirs": [disk.folder for disk in self._disks],
             "worker_token_file": self._home.write("worker-token", self._token),
-            "device": "cuda:0" if ray.get_gpu_ids() else "cpu",  # Ray shows it only its own
-            "local_workers": local_workers,
-            "local_index": local_index,
+            **share.settings(self._engine.threads),
         }
         start_logging(self._name)
         logging.disable(logging.INFO)
