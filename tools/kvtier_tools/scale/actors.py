@@ -11,7 +11,8 @@ from kvtier_tools.cli.bench_output import progress
 
 _CPUS = 0.01  # so that a small machine holds many, and a head that offers no CPUs gets none
 _PLACE_S = 1800.0  # nodes and runtime environments may have to be made first
-_NOTICE_S = 30.0
+NOTICE_S = 30.0  # between two lines about a wait
+_ANSWER_S = 120.0
 _END_S = 30.0
 
 
@@ -45,7 +46,7 @@ def first_answers(calls: list[Any], what: str) -> list[Any]:
     """To the first calls of new actors, which wait until Ray has placed them."""
     deadline, waiting = time.monotonic() + _PLACE_S, calls
     while waiting:
-        answered, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=_NOTICE_S)
+        answered, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=NOTICE_S)
         ray.get(answered)
         if waiting:
             state = f"Ray has started {len(calls) - len(waiting)} of {len(calls)} {what}"
@@ -56,9 +57,10 @@ def first_answers(calls: list[Any], what: str) -> list[Any]:
 
 
 def answers_of_living(calls: dict[str, Any]) -> dict[str, Any]:
-    """Without those whose actor has died."""
-    answers = {}
+    """Without those whose actor has died or hangs."""
+    answers, deadline = {}, time.monotonic() + _ANSWER_S
+    gone = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.GetTimeoutError)
     for name, call in calls.items():
-        with contextlib.suppress(ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
-            answers[name] = ray.get(call)
+        with contextlib.suppress(*gone):
+            answers[name] = ray.get(call, timeout=max(0.0, deadline - time.monotonic()))
     return answers

@@ -11,7 +11,8 @@ from kvtier.errors import SetupError
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.scale.actors import Actors, answers_of_living, first_answers
+from kvtier_tools.cli.bench_output import progress
+from kvtier_tools.scale.actors import NOTICE_S, Actors, answers_of_living, first_answers
 from kvtier_tools.scale.events import Event, workers_needed
 from kvtier_tools.scale.generator import Aim, Caller
 from kvtier_tools.scale.plan import OwnFleet, Run
@@ -19,6 +20,7 @@ from kvtier_tools.scale.router import RouterActor, Secrets
 from kvtier_tools.scale.worker import Share, WorkerActor
 
 _READY_S = 3600.0  # for a download and a load
+_REACH_S = 180.0  # from then on, only the network can be in the way
 _POLL_S = 0.5
 _MEASURED_WORKERS = 8  # measuring all of a large fleet at once would show in its TTFT
 
@@ -70,7 +72,9 @@ class Fleet:
     def take_lost(self) -> dict[str, str]:
         """The workers that have stopped unasked since the last call, and why."""
         problems = answers_of_living({name: self._workers[name].problem.remote() for name in self.running})
-        lost = {name: why for name in self.running if (why := problems.get(name, "its process or its node died"))}
+        lost = {
+            name: why for name in self.running if (why := problems.get(name, "its process or its node died, or hangs"))
+        }
         self.running = [name for name in self.running if name not in lost]
         return lost
 
@@ -106,7 +110,8 @@ class Fleet:
             return [worker for worker in link.call("Status", pb.StatusRequest()).workers if worker.state == "serving"]
 
     def _wait_for_workers(self, router: str) -> list[pb.WorkerStatus]:
-        deadline = time.monotonic() + _READY_S
+        deadline, notice_at = time.monotonic() + _READY_S, time.monotonic() + NOTICE_S
+        cause = f"the workers have not loaded their model in {_READY_S:.0f} s"
         while True:
             for name, why in self.take_lost().items():
                 raise SetupError(f"{name} cannot start: {why}")
@@ -118,8 +123,15 @@ class Fleet:
                 state = f"the router at {router} has {len(serving)} of {self._size} workers"
             except AdminError as error:
                 state = str(error)
-            if time.monotonic() > deadline:
-                raise SetupError(f"after {_READY_S:.0f} s, {state}; Ray's nodes must reach each other on any port")
+            if (now := time.monotonic()) > deadline:
+                raise SetupError(f"{cause}: {state}")
+            if now > notice_at:
+                notice_at = now + NOTICE_S
+                listening = answers_of_living({name: self._workers[name].listens.remote() for name in self.running})
+                progress(f"{(loaded := sum(listening.values()))} of {self._size} workers have loaded; {state}")
+                if loaded == self._size:
+                    deadline = min(deadline, now + _REACH_S)
+                    cause = "every worker serves, but Ray's nodes must reach each other on any port"
             time.sleep(_POLL_S)
 
 

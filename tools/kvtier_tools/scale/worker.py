@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 import threading
 from collections.abc import Coroutine
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from kvtier_workers.checkpoint import find_model
 from kvtier_workers.service.engines import start_own_engine
 from kvtier_workers.service.worker import open_worker
 from kvtier_workers.settings import EngineSettings, WorkerSettings
+
+_CONNECT_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,12 @@ class WorkerActor:
         logging.disable(logging.INFO)
         self._thread = threading.Thread(target=self._serve, args=[dict(self._engine) | own], daemon=True)
         self._thread.start()
+
+    def listens(self) -> bool:
+        """It does once its model is loaded."""
+        with contextlib.suppress(OSError), socket.create_connection((self._home.ip, self._port), _CONNECT_S):
+            return True
+        return False
 
     def problem(self) -> str | None:
         """Why it has stopped of itself, if so."""
