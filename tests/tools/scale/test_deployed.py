@@ -7,7 +7,8 @@ import pytest
 
 from kvtier.datadir import read_secret
 from kvtier.errors import SetupError
-from kvtier_tools.cli.admin.exits import AdminError
+from kvtier_tools.cli.admin.exits import AdminError, Exit
+from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.scale.deployed import Deployed
 from kvtier_tools.scale.plan import Service
 from tests.e2e.running import server, write_tenants
@@ -49,6 +50,26 @@ def test_with_a_tenants_file_that_is_read_only_it_takes_a_tenant_made_for_it_and
         assert purges(tmp_path) == [{"tenant": "scale-test"}]
         (problem,) = service.unpurged  # for the worker is away
         assert problem.endswith("run `kvtier admin purge --tenant scale-test`")
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+def test_no_tenant_is_left_if_the_call_that_adds_it_is_broken_off(tmp_path, monkeypatch, arrives):
+    tenants, call = write_tenants(tmp_path / "tenants", "acme"), Link.call
+    with router(tmp_path, f"--tenants={tenants}") as deployed:
+        for fault in (KeyboardInterrupt(), AdminError(Exit.UNREACHABLE, "no answer")):
+
+            def broken(link, method, request, *rest, fault=fault):
+                adds = bool(getattr(request, "api_key_sha256", ""))
+                answer = call(link, method, request, *rest) if arrives or not adds else None
+                if adds:
+                    raise fault
+                return answer
+
+            monkeypatch.setattr(Link, "call", broken)
+            with pytest.raises(type(fault)), (service := deployed()).tenant(1):
+                pass
+            assert [tenant["id"] for tenant in json.loads(tenants.read_text())["tenants"]] == ["acme"]
+            assert bool(service.unpurged) == arrives  # for the worker is away
 
 
 def test_a_service_without_tenants_or_workers_or_with_another_token_is_refused(tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from kvtier.errors import SetupError, quoted
 from kvtier.tls import read_authority
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_tools.cli.admin.exits import AdminError
+from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.bench_output import progress
 from kvtier_tools.scale.generator import Aim, Caller
@@ -52,15 +52,22 @@ class Deployed:
         name, key = f"{TENANT_PREFIX}-{secrets.token_hex(4)}", secrets.token_hex(24)
         add = pb.EditTenantRequest(action="ACTION_ADD", id=name, api_key_sha256=_digest(key))
         progress(f"adding the tenant {name}")
-        receipt = self._link.call("EditTenant", add, _CHANGE_S)
-        if not receipt.tenants.written:
-            raise SetupError(f"the router cannot write its tenants file to add a tenant for the test; {_OWN_KEY}")
+        receipt, refused = None, False  # a call that is broken off may still have added it
         try:
+            try:
+                receipt = self._link.call("EditTenant", add, _CHANGE_S)
+            except AdminError as error:
+                refused = error.status == Exit.DENIED
+                raise
+            if refused := not receipt.tenants.written:
+                raise SetupError(f"the router cannot write its tenants file to add a tenant for the test; {_OWN_KEY}")
             if not receipt.confirmed:
                 raise SetupError(f"not all routers have taken a new tenant ({_problems(receipt)}); {_OWN_KEY}")
             yield key
         finally:
-            self._purge(name, "EditTenant", pb.EditTenantRequest(action="ACTION_REMOVE", id=name), "tenants remove")
+            if not refused:
+                remove = pb.EditTenantRequest(action="ACTION_REMOVE", id=name)
+                self._purge(name, "EditTenant", remove, "tenants remove", surely_there=receipt is not None)
 
     @contextlib.contextmanager
     def _lent(self, key: str, tenants: pb.ListTenantsResponse) -> Iterator[str]:
@@ -78,11 +85,13 @@ class Deployed:
         finally:
             self._purge(tenant.id, "Purge", pb.PurgeRequest(tenant=tenant.id), "purge --tenant")
 
-    def _purge(self, name: str, method: str, request: object, verb: str) -> None:
+    def _purge(self, name: str, method: str, request: object, verb: str, *, surely_there: bool = True) -> None:
         try:
             receipt = self._link.call(method, request, _CHANGE_S)
             problem = "" if receipt.confirmed else _problems(receipt)
         except AdminError as error:
+            if error.status == Exit.NOT_FOUND and not surely_there:
+                return
             problem = str(error)
         if problem:
             self.unpurged.append(f"the purge of {name} is not confirmed ({problem}); run `kvtier admin {verb} {name}`")

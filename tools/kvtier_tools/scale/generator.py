@@ -51,11 +51,14 @@ class GeneratorActor:
         if aim.authority:
             self._home = Foothold("")
             tls = self._home.write("authority.pem", aim.authority)
+        # Callers with one key still connect apart: a Kubernetes Service gives a whole connection to one router.
         self._clients = {
-            key: [AsyncClient(router, api_key=key, timeout_s=TIMEOUT_S, tls=tls) for router in aim.routers]
-            for key in {caller.api_key for caller in aim.callers}
+            caller: [
+                AsyncClient(router, api_key=caller.api_key, timeout_s=TIMEOUT_S, tls=tls) for router in aim.routers
+            ]
+            for caller in aim.callers
         }
-        for router, client in zip(aim.routers, self._clients[aim.callers[0].api_key], strict=True):
+        for router, client in zip(aim.routers, self._clients[aim.callers[0]], strict=True):
             if error := (await ask(client, [0], 2, model=aim.model, cache_mode="off")).error:
                 raise SetupError(f"a load generator gets no answer from the router at {router}: {error}")
         gc.freeze()  # a full collection would make requests late
@@ -75,7 +78,7 @@ class GeneratorActor:
 
     async def _send(self, due: Due, due_at: float, turn: int) -> None:
         arrival, caller = self._load.arrival(due), self._aim.callers[self._load.tenant(due)]
-        clients, prompt = self._clients[caller.api_key], unpack_tokens(arrival.packed_prompt())
+        clients, prompt = self._clients[caller], unpack_tokens(arrival.packed_prompt())
         late_s = max(0.0, time.perf_counter() - due_at)
         options = {"model": self._aim.model, "cache_salt": caller.cache_salt}
         played = await ask(clients[turn % len(clients)], prompt, arrival.output_tokens, **options)
