@@ -54,6 +54,12 @@ def test_a_simulated_workers_bytes_stand_for_the_tokens_of_the_simulated_model(p
     assert (engine.block_size, sizes) == (32, ["420000tokens", "16384tokens", "0tokens", "32768tokens"])
 
 
+def test_a_config_for_another_engine_is_not_run_on_ours(plan_of, tmp_path):
+    (config := tmp_path / "worker.yaml").write_text("engine: vllm\n")
+    with pytest.raises(SetupError, match="is 'vllm'; deploy such workers"):
+        plan_of(f"--config {config}")
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

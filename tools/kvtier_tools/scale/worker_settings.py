@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from kvtier.errors import SetupError
+from kvtier.errors import SetupError, quoted
 from kvtier.sizes import Size
+from kvtier.yamlfile import read_mapping
 from kvtier_tools.cli.options import read_settings
 from kvtier_tools.simulator.hardware import Hardware
 from kvtier_tools.simulator.sizes import disk_tokens, pool_tokens
@@ -16,6 +17,8 @@ _MAX_POOL_BLOCKS = 1 << 20  # each takes memory in a simulated worker
 def worker_settings(config: Path | None, flags: dict[str, str | None], hardware: Hardware | None) -> EngineSettings:
     """Simulated workers default to the simulator's, and bytes stand for the tokens that their model fits in them."""
     given = read_settings(EngineSettings, config, {name: value for name, value in flags.items() if value is not None})
+    if config and (engine := read_mapping(config, "config file").get("engine", "kvtier")) != "kvtier":
+        raise SetupError(f"engine in {config} is {quoted(engine)}; deploy such workers, and test them with --router")
     if not hardware:
         return given
     chosen, fleet = given.model_fields_set, FleetSpec()
