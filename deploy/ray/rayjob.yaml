@@ -29,6 +29,8 @@ spec:
   activeDeadlineSeconds: 7200
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: # this Ray does not start without a token, which KubeRay makes from version 1.5.1 on
+      mode: token
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # so it gets no router, worker or load generator

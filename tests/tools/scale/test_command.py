@@ -117,6 +117,7 @@ def test_the_rayjob_example_has_valid_flags_a_gpu_for_each_worker_and_a_volume_f
     _, script, flags = example["spec"]["entrypoint"].split(maxsplit=2)
     assert (RAYJOB.parents[2] / script).is_file()
     cluster = example["spec"]["rayClusterSpec"]
+    assert cluster["authOptions"] == {"mode": "token"}
     head, (group,) = cluster["headGroupSpec"]["template"]["spec"], cluster["workerGroupSpecs"]
     gpus = group["replicas"] * group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     assert max(run.workers for run in plan_of(flags).runs) == gpus
