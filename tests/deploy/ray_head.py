@@ -93,6 +93,7 @@ def ray_head():
         **dict.fromkeys(["HOME", "TMPDIR", "RAY_TMPDIR"], str(folder)),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "HF_HUB_OFFLINE": "1",
+        "RAY_AUTH_MODE": "token",  # the default only from Ray 2.61 on
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:8265",
