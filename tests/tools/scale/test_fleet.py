@@ -50,10 +50,10 @@ class Cluster:
 
 
 def no_router():
-    raise AdminError(Exit.UNREACHABLE, "no router answers")
+    raise AdminError(Exit.UNREACHABLE, "no router answers; check --router")
 
 
-@pytest.mark.parametrize(("serving", "state"), [(lambda: ["one"], "has 1 of 2 workers"), (no_router, "no router")])
+@pytest.mark.parametrize(("serving", "state"), [(lambda: ["one"], "has 1 of 2 workers"), (no_router, " yet$")])
 def test_nodes_that_cannot_reach_each_other_are_not_waited_for_as_long_as_a_model(monkeypatch, serving, state):
     cluster = Cluster(monkeypatch)
     cluster.serving, cluster.answers["listens"] = serving, True

@@ -9,7 +9,7 @@ import ray
 
 from kvtier.errors import SetupError
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_tools.cli.admin.exits import AdminError
+from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.bench_output import progress
 from kvtier_tools.scale.actors import NOTICE_S, Actors, answers_of_living, first_answers
@@ -121,8 +121,8 @@ class Fleet:
                 if len(serving := self._serving(router)) == self._size:
                     return serving
                 state = f"the router at {router} has {len(serving)} of {self._size} workers"
-            except AdminError as error:
-                state = str(error)
+            except AdminError as error:  # its advice is about flags that the user has not given
+                state = f"no router answers at {router} yet" if error.status == Exit.UNREACHABLE else str(error)
             if (now := time.monotonic()) > deadline:
                 raise SetupError(f"{cause}: {state}")
             if now > notice_at:
