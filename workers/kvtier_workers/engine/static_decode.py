@@ -50,8 +50,9 @@ class StaticDecode:
         return 0 < len(spans) <= self.buckets[-1] and all(span.end - span.start == 1 for span in spans)
 
     @torch.inference_mode()
-    def hidden(self, token_ids: list[int], spans: list[Span]) -> torch.Tensor:
-        """The input of the output layer, [span, width]. The next call overwrites it."""
-        self._inputs.load(token_ids, spans)
+    def hidden(self, token_ids: torch.Tensor | list[int], spans: list[Span]) -> torch.Tensor:
+        """The input of the output layer, [token, width]. The next call overwrites it. `token_ids` is on the device."""
+        self._inputs.load([0] * len(spans), spans)
+        self._inputs.fields[0, : len(spans)] = torch.as_tensor(token_ids)
         self._replays[self.buckets[bisect.bisect_left(self.buckets, len(spans))]]()
         return self._hidden[: len(spans)]
