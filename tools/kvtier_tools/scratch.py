@@ -64,8 +64,10 @@ def logbook_entries(seed: int) -> Iterator[str]:
 def load_tokenizer(model_folder: Path) -> Any:
     import transformers
 
+    from kvtier_workers.engine import tokenizer
+
     transformers.logging.set_verbosity_error()
-    return transformers.AutoTokenizer.from_pretrained(model_folder)
+    return tokenizer.load_tokenizer(model_folder)
 
 
 def logbook_tokens(tokenizer: Any, count: int, seed: int) -> list[int]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kvtier.datadir import write_whole
 from kvtier.errors import SetupError, one_line, quoted
+from kvtier_workers import random_model
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -20,6 +21,10 @@ _MODEL_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokeni
 
 def find_model(model: str, revision: str | None = None, more_files: Sequence[str] = ()) -> Path:
     """The folder of a model, downloaded if `model` is a hub name. A folder has no revisions."""
+    if model.startswith(random_model.PREFIX):
+        if revision:
+            raise SetupError(f"--model {quoted(model)} has no revisions; leave --revision out")
+        return random_model.shape_folder(model)
     setting = f"--model {quoted(model)}" + (f" at --revision {quoted(revision)}" if revision else "")
     return _checked(_find(model, setting, [*_MODEL_FILES, *more_files], revision))
 
@@ -82,7 +87,8 @@ def _download(name: str, setting: str, files: list[str], revision: str | None) -
 def _checked(folder: Path) -> Path:
     if not (folder / "config.json").is_file():
         raise SetupError(f"the model folder {folder} has no config.json")
-    weight_files(folder)
+    if not random_model.is_random(folder):
+        weight_files(folder)
     return folder
 
 

@@ -8,6 +8,8 @@ import transformers
 
 from kvtier.cores import usable_cores
 from kvtier_workers.engine import hardware
+from kvtier_workers.engine.random_weights import random_network
+from kvtier_workers.random_model import is_random
 
 _WARM_UP_TOKENS = 64
 
@@ -17,10 +19,7 @@ class PlainModel:
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(usable_cores())
         self._device = hardware.choose_device("auto", 0)
-        self._network: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=hardware.choose_dtype(dtype, self._device)
-        )
-        self._network.to(self._device)
+        self._network = _load(folder, hardware.choose_dtype(dtype, self._device), self._device)
         self.context_tokens = int(self._network.config.max_position_embeddings)
         self.next_token([0] * min(_WARM_UP_TOKENS, self.context_tokens))
 
@@ -29,3 +28,10 @@ class PlainModel:
         """One forward pass, with logits for the last position only, as `generate` does it."""
         output = self._network(torch.tensor([prompt], device=self._device), logits_to_keep=1)
         return int(output.logits[0, -1].argmax())
+
+
+def _load(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
+    if is_random(folder):
+        return random_network(folder, dtype, device)
+    network: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return network.to(device)

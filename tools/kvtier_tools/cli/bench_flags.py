@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kvtier_tools.bench.local import Local
     from kvtier_tools.bench.servers import Servers
 
-Model = Annotated[str, Option(help="A Hugging Face model name, or a folder.")]
+Model = Annotated[str, Option(help="A Hugging Face model name, a folder, or random:tiny, random:135m or random:8b.")]
 Dtype = Annotated[str, Option(help="auto, float32, float16 or bfloat16.")]
 Repeats = Annotated[int, Option(min=1, help="Times to repeat; medians are reported.")]
 PrefixTokens = Annotated[int, Option(min=64, help="The shared part of each prompt.")]

@@ -27,8 +27,8 @@ def doctor(
         str | None,
         _as_for_a_worker(
             "model",
-            "A built-in shape, 135m or 8b; or a folder or hub name, of which only config.json is read. "
-            "Default: 8b on a GPU, else 135m.",
+            "random:tiny, random:135m or random:8b; or a folder or hub name, of which only config.json is read. "
+            "Default: random:8b on a GPU, else random:135m.",
         ),
     ] = None,
     device: Annotated[str | None, _as_for_a_worker("device")] = None,

@@ -12,20 +12,9 @@ from kvtier.errors import SetupError, one_line, quoted
 from kvtier_workers.attention.batch import KvLayout
 from kvtier_workers.attention.plugin import ATTENTION_NAME
 from kvtier_workers.engine import architectures
+from kvtier_workers.random_model import PREFIX, SHAPES, shape_folder
 
 SAMPLE_VOCAB_SIZE = 256
-
-# Those of SmolLM2-135M and of Llama-3.1-8B.
-_BUILT_IN: dict[str, dict[str, Any]] = {
-    "135m": {
-        "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
-        "num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 8192,
-    },
-    "8b": {
-        "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
-        "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072,
-    },
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -60,7 +49,7 @@ def find_shape(name: str, block_size: int, dtype: torch.dtype) -> Shape:
         reason = one_line(str(error).strip().partition("\n")[0])[:200]
         raise SetupError(
             f"cannot read the config of --model {quoted(name)} ({reason}); "
-            f"give {', '.join(_BUILT_IN)}, a folder with a config.json, or a hub name"
+            f"give {', '.join(SHAPES)}, a folder with a config.json, or a hub name"
         ) from None
     if min(layout.block_shape) < 1 or config.max_position_embeddings < 4:
         raise SetupError(f"the config of --model {quoted(name)} has no layers, heads or context")
@@ -69,8 +58,8 @@ def find_shape(name: str, block_size: int, dtype: torch.dtype) -> Shape:
 
 
 def _config(name: str) -> Any:
-    if built_in := _BUILT_IN.get(name.lower()):
-        return transformers.AutoConfig.for_model("llama", **built_in)
+    if name.startswith(PREFIX) or name.lower() in SHAPES:
+        return transformers.AutoConfig.from_pretrained(shape_folder(name))
     folder = Path(name).expanduser() if name.startswith("~/") else Path(name)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise SetupError(f"the model folder {folder} has no config.json")

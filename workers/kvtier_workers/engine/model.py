@@ -12,10 +12,11 @@ from kvtier.errors import SetupError
 from kvtier_workers import checkpoint
 from kvtier_workers.attention.batch import KvLayout, dtype_name
 from kvtier_workers.attention.plugin import ATTENTION_NAME
-from kvtier_workers.engine import architectures
+from kvtier_workers.engine import architectures, random_weights
 from kvtier_workers.engine.adapters import Adapter, load_adapter
 from kvtier_workers.engine.cpu_weights import prepare_for_cpu
 from kvtier_workers.engine.tokenizer import export_tokenizer
+from kvtier_workers.random_model import is_random
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,14 @@ def load_model(
     options = architectures.effective_config(config)
     tokenizer = export_tokenizer(folder)
     with checkpoint.reading("weights", folder):
-        files = checkpoint.weight_files(folder)
+        files = [] if is_random(folder) else checkpoint.weight_files(folder)
         states = [checkpoint.file_state(file) for file in files]
-        digests = checkpoint.weight_digests(files, digest_memo)
-        network = _load_network(folder, config, dtype)
+        if is_random(folder):
+            digests = [random_weights.weights_digest(device)]
+            network = random_weights.random_network(folder, dtype, device, ATTENTION_NAME)
+        else:
+            digests = checkpoint.weight_digests(files, digest_memo)
+            network = _load_network(folder, config, dtype)
         linear_weights = network.num_parameters(exclude_embeddings=True)
         adapters = {name: load_adapter(name, path, network, device) for name, path in (adapter_folders or {}).items()}
         if device.type == "cpu":

@@ -8,6 +8,7 @@ import transformers
 
 from kvtier.errors import SetupError
 from kvtier_workers.checkpoint import reading
+from kvtier_workers.random_model import built_in_tokenizer, is_random
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -19,11 +20,17 @@ class ExportedTokenizer:
     special_tokens: dict[str, str]
 
 
-def export_tokenizer(folder: Path) -> ExportedTokenizer:
+def load_tokenizer(folder: Path) -> Any:
+    if is_random(folder):
+        return built_in_tokenizer(folder)
     if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         raise SetupError(f"the model folder {folder} has no tokenizer; it needs one of {', '.join(_TOKENIZER_FILES)}")
     with reading("tokenizer", folder):
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def export_tokenizer(folder: Path) -> ExportedTokenizer:
+    tokenizer = load_tokenizer(folder)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise SetupError(f"the tokenizer in {folder} is not one of the `tokenizers` library; add a tokenizer.json")
     template = tokenizer.chat_template
