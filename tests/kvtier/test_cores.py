@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from kvtier.cores import usable_cores
+from tests.containers import V1, V2, container
 
 
 @pytest.mark.parametrize(
@@ -16,12 +17,12 @@ from kvtier.cores import usable_cores
         ({"cpu.max": "6400000 100000\n"}, 12),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 12),
         ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+        ({"cpu.max": "500000 100000\n", "own/cpu.max": "max 100000\n"}, 5),
+        ({"cpu.max": "500000 100000\n", "own/cpu.max": "200000 100000\n"}, 2),
     ],
 )
 def test_cores_stay_within_the_affinity_and_the_containers_limit(files, cores, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == cores
+    groups = "1:cpu:/own\n0::/" if "cpu/cpu.cfs_quota_us" in files else "0::/own"
+    assert usable_cores(container(tmp_path, groups, [(V2, "/", "."), (V1, "/", "cpu")], files)) == cores
