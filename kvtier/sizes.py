@@ -19,10 +19,12 @@ class Size:
     in_tokens: bool = False
 
     @classmethod
-    def parse(cls, text: str) -> "Size":
+    def parse(cls, text: str, also: str = "") -> "Size":
+        """`also` is a word that the caller takes too."""
         match = _SIZE.fullmatch(text.strip().lower())
         if not match:
-            raise ValueError(f"{quoted(text)} is not a size; write one like 512MiB, 2GB, 4096tokens or 0")
+            hint = f", or `{also}`" if also else ""
+            raise ValueError(f"{quoted(text)} is not a size; write one like 512MiB, 2GB, 4096tokens or 0{hint}")
         number, tokens_prefix, tokens, bytes_prefix, binary = match.groups()
         prefix = tokens_prefix or bytes_prefix
         scale = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1

@@ -64,3 +64,19 @@ def budget_for(blocks: int, block_bytes: int, at_least: int = 1, folders: int = 
     while DiskLayout.plan(budget, block_bytes, at_least, folders).blocks(block_bytes) < blocks:
         budget += max(record_bytes, budget // 100)
     return budget
+
+
+def share_holding(file_bytes: int, block_bytes: int) -> int:
+    """An environment's part of a budget in which whatever a file of this size holds fits, compressed or not."""
+    payload_bytes = max(block_bytes // 2, 1)
+    records_bytes = file_bytes * (payload_bytes + MAX_HEAD_BYTES + _PAGE_BYTES + _INDEX_BYTES) // payload_bytes
+    return int((records_bytes + _SPARE_RECORDS * footprint_bytes(block_bytes)) / _FILL) + _BOOKKEEPING_BYTES + 2
+
+
+def budget_keeping(share_bytes: int, budget_bytes: int, block_bytes: int, at_least: int = 1, folders: int = 1) -> int:
+    """This budget, or the next at which each environment has that share. A larger budget may have more of them."""
+    while budget_bytes < share_bytes * (
+        count := DiskLayout.plan(budget_bytes, block_bytes, at_least, folders).environments
+    ):
+        budget_bytes = share_bytes * count
+    return budget_bytes

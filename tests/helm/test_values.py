@@ -163,7 +163,15 @@ def test_numbers_switches_and_lists_reach_the_settings():
 
 def test_the_schema_offers_each_setting_that_the_chart_does_not_set_itself():
     named = {"model", "revision", "served_model_name", "adapters", "device_cache", "engine", "vllm_args"}
-    pointless = {"peer_host", "local_workers", "local_index", "worker_addresses", "allow_open_access", "public_metrics"}
+    pointless = {
+        "peer_host",
+        "local_workers",
+        "machine_workers",
+        "local_index",
+        "worker_addresses",
+        "allow_open_access",
+        "public_metrics",
+    }
     objects = render("-f", EVERYTHING)
     for part, kind, pod in (("worker", WorkerSettings, objects.worker()), ("router", RouterSettings, objects.router())):
         offered = SCHEMA["properties"][part]["properties"]["settings"]["properties"].keys()

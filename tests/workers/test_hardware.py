@@ -10,6 +10,7 @@ from kvtier.tiers.host_memory import create_host_file
 from kvtier_workers.attention.batch import KvLayout
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier, as_bytes, runs
+from kvtier_workers.engine.pinning import unpin
 from tests.waiting import wait_for
 
 LAYOUT = KvLayout(3, 2, 16, 64, torch.bfloat16)
@@ -54,7 +55,7 @@ def test_blocks_go_to_shared_memory_and_back_bit_for_bit(name, copier_type):
     wait_for(copier.to_device([3, 4, 1], [3, 4, 5]).query)
     assert torch.equal(pool[:3], pool[3:])
     if name == "cuda":
-        torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
+        unpin(host)
     os.close(fd)
 
 

@@ -21,10 +21,14 @@ def _size(value: object) -> Size:
     return Size.parse(str(value))
 
 
-def _device_size(value: object) -> Size | None:
+def _size_or_auto(value: object) -> Size | None:
     if value is None or str(value).strip().lower() == "auto":
         return None
-    if not (size := _size(value)).amount:
+    return Size.parse(str(value), also="auto")
+
+
+def _device_size(value: object) -> Size | None:
+    if (size := _size_or_auto(value)) and not size.amount:
         raise ValueError("the device pool cannot be 0, because running requests live in it; give a size or `auto`")
     return size
 
@@ -86,6 +90,7 @@ WriteBudget = Annotated[
 ]
 Adapters = Annotated[dict[str, str], PlainValidator(_adapters), PlainSerializer(_adapters_flag)]
 Budget = Annotated[Size, PlainValidator(_size), PlainSerializer(str)]
+TierBudget = Annotated[Size | None, PlainValidator(_size_or_auto), PlainSerializer(lambda size: str(size or "auto"))]
 DeviceBudget = Annotated[Size | None, PlainValidator(_device_size), PlainSerializer(lambda size: str(size or "auto"))]
 Dtype = Annotated[
     Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(lambda name: _DTYPE_ALIASES.get(str(name), name))
@@ -95,7 +100,11 @@ Dtype = Annotated[
 class EngineSettings(BaseModel):
     """What `kvtier up` passes on to each of its workers."""
 
-    model: str = Field(DEFAULT_MODEL, min_length=1, description="A Hugging Face model name, or a folder.")
+    model: str = Field(
+        DEFAULT_MODEL,
+        min_length=1,
+        description="A Hugging Face model name, a folder, or random:tiny, random:135m or random:8b.",
+    )
     revision: str | None = Field(
         None, min_length=1, description="The commit, tag or branch of a model from the hub. Default: main."
     )
@@ -109,8 +118,13 @@ class EngineSettings(BaseModel):
     device_cache: DeviceBudget = Field(
         None, description="A worker's device pool, like 512MiB, 2GB or 4096tokens. auto is free VRAM, or 1GiB on CPU."
     )
-    host_cache: Budget = Field(Size(GIB), description="A worker's host pool; 0 for off.")
-    disk_cache: Budget = Field(Size(10 * GIB), description="A worker's disk tier; 0 for off.")
+    host_cache: TierBudget = Field(
+        None, description="A worker's host pool; 0 for off. Default: auto, twice the device pool if memory allows."
+    )
+    disk_cache: TierBudget = Field(
+        None,
+        description="A worker's disk tier; 0 for off. Default: auto, ten device pools or 10GiB if the disk allows.",
+    )
     disk_dirs: Folders = Field(
         [], description="Folders to stripe the disk tier over, with commas between. Default: one in the data folder."
     )
@@ -166,8 +180,13 @@ class WorkerSettings(ServerSettings, EngineSettings):
     name: str | None = Field(
         None, pattern=r"^[A-Za-z0-9_.:-]{1,253}$", description="The worker's name in reports. Default: HOSTNAME:PORT."
     )
-    local_workers: int = Field(1, ge=1, description="Workers on this machine, among which cores and GPUs are divided.")
+    local_workers: int = Field(1, ge=1, description="Workers that share this machine's cores, GPUs, memory and disks.")
     local_index: int = Field(0, ge=0, description="Which of those workers this one is, from 0.")
+    machine_workers: int | None = Field(
+        None,
+        ge=1,
+        description="Workers that share its memory and disks, if each has a GPU to itself. Default: --local-workers.",
+    )
 
     @field_validator("vllm_args")
     @classmethod

@@ -53,7 +53,12 @@ class Share:
         if not self.gpus:
             return {"device": "cpu", "local_workers": self.workers, "local_index": self.index}
         threads = threads or max(1, usable_cores() // self.workers)
-        return {"device": "cuda:0", "local_workers": int(1 / self.gpus), "threads": threads}
+        return {
+            "device": "cuda:0",
+            "local_workers": int(1 / self.gpus),
+            "machine_workers": self.workers,
+            "threads": threads,
+        }
 
 
 class WorkerActor:

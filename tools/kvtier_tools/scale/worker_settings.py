@@ -26,10 +26,10 @@ def worker_settings(config: Path | None, flags: dict[str, str | None], hardware:
     block_size = given.block_size if "block_size" in chosen else fleet.block_size
     if given.device_cache:
         device = pool_tokens("--device-cache", given.device_cache, hardware)
-    if "host_cache" in chosen:
+    if given.host_cache:
         host = pool_tokens("--host-cache", given.host_cache, hardware)
     try:
-        if "disk_cache" in chosen:
+        if given.disk_cache:
             disk = disk_tokens(given.disk_cache, hardware)
     except ValueError as error:
         raise SetupError(f"--disk-cache: {error}") from None

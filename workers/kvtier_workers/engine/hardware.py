@@ -1,18 +1,24 @@
 """This worker's share of the machine: device, threads, and the memory of both pools."""
 
 import contextlib
+import logging
 import math
 import mmap
+import os
 
-import psutil
 import torch
 
 from kvtier.errors import SetupError
+from kvtier.memory import usable_memory
 from kvtier.sizes import GIB, format_bytes
 from kvtier.tiers.host_memory import map_host_file
 from kvtier_workers.attention.batch import KvLayout
+from kvtier_workers.engine.pinning import PinError, pin
+
+log = logging.getLogger(__name__)
 
 _CPU_POOL_BYTES = GIB
+_MIN_HOST_SLOTS = 4
 _VRAM_SHARE = 0.92  # the rest is for the CUDA context, library workspaces and fragmentation
 
 
@@ -48,8 +54,9 @@ def vram_for_pool(free_bytes: int, total_bytes: int, own_bytes: int, step_bytes:
 
 
 def auto_device_blocks(layout: KvLayout, device: torch.device, step_bytes: int, sharers: int) -> int:
-    budget_bytes = _CPU_POOL_BYTES
-    if device.type == "cuda":
+    if device.type == "cpu":
+        budget_bytes = min(_CPU_POOL_BYTES, usable_memory().free_bytes // 2)
+    else:
         torch.cuda.empty_cache()
         free_bytes, total_bytes = torch.cuda.mem_get_info(device)
         budget_bytes = vram_for_pool(free_bytes, total_bytes, torch.cuda.memory_reserved(device), step_bytes, sharers)
@@ -65,7 +72,8 @@ def allocate_device_pool(layout: KvLayout, blocks: int, device: torch.device) ->
         try:
             return torch.empty(shape, dtype=layout.dtype, device=device)
         except torch.OutOfMemoryError:
-            raise _too_large("--device-cache", size_bytes, torch.cuda.mem_get_info(device)[0]) from None
+            size, free = format_bytes(size_bytes), format_bytes(torch.cuda.mem_get_info(device)[0])
+            raise SetupError(f"--device-cache is {size}, but only {free} of memory is free") from None
     check_memory("--device-cache", size_bytes)
     memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
@@ -74,29 +82,30 @@ def allocate_device_pool(layout: KvLayout, blocks: int, device: torch.device) ->
     return torch.frombuffer(memory, dtype=layout.dtype, count=math.prod(shape)).view(shape).zero_()
 
 
-def attach_host_pool(fd: int, slots: int, block_bytes: int, device: torch.device) -> torch.Tensor:
+def attach_host_pool(
+    fd: int, slots: int, block_bytes: int, device: torch.device, *, may_shrink: bool = False
+) -> torch.Tensor:
+    """With `may_shrink`, a pool that cannot be pinned is halved until it can, and so is its file."""
     if not slots:
         return torch.empty(0, block_bytes, dtype=torch.uint8)
-    check_memory("--host-cache", slots * block_bytes)
-    return map_host_pool(fd, slots, block_bytes, device)
+    while True:
+        try:
+            return map_host_pool(fd, slots, block_bytes, device)
+        except PinError:
+            if not may_shrink or slots < 2 * _MIN_HOST_SLOTS:
+                raise
+        slots //= 2
+        os.ftruncate(fd, slots * block_bytes)
+        log.warning("CUDA cannot pin the host pool; trying %s", format_bytes(slots * block_bytes))
 
 
 def map_host_pool(fd: int, slots: int, block_bytes: int, device: torch.device) -> torch.Tensor:
-    """The host pool as [slot, byte]. On CUDA it is pinned in place: `pin_memory` would round up to a power of two."""
+    """The host pool as [slot, byte], pinned on CUDA."""
     pool = torch.frombuffer(map_host_file(fd, slots * block_bytes), dtype=torch.uint8).view(slots, block_bytes)
-    if device.type == "cuda" and (status := int(torch.cuda.cudart().cudaHostRegister(pool.data_ptr(), pool.nbytes, 0))):
-        raise SetupError(
-            f"cannot pin the host pool of {format_bytes(pool.nbytes)} (CUDA error {status}); lower --host-cache"
-        )
+    if device.type == "cuda":
+        pin(pool)
     return pool
 
 
 def check_memory(flag: str, size_bytes: int) -> None:
-    if size_bytes > (available_bytes := psutil.virtual_memory().available):
-        raise _too_large(flag, size_bytes, available_bytes)
-
-
-def _too_large(flag: str, size_bytes: int, available_bytes: int) -> SetupError:
-    return SetupError(
-        f"{flag} is {format_bytes(size_bytes)}, but only {format_bytes(available_bytes)} of memory is free"
-    )
+    usable_memory().require(flag, size_bytes)
