@@ -33,9 +33,11 @@ worker:
   runtimeClassName: ""
   # Budgets for each worker, like 512Mi or 2TB. 0 turns the host or the disk tier off.
   deviceCache: auto
-  hostCache: 16Gi
-  diskCache: 100Gi
-  # The host pool counts against the memory limit.
+  # auto is twice the device pool, as far as the memory limit allows. Without a limit it is 16Gi.
+  hostCache: auto
+  # auto is what `disk.size` has beside the model cache, less 5% for the file system.
+  diskCache: auto
+  # The host pool counts against the memory limit. For an 80 GB card, raise that to about 140Gi.
   resources:
     requests:
       cpu: 2
@@ -88,12 +90,12 @@ worker:
 
 router:
   replicas: 2
+  # In each router. A process uses one core at most.
+  processes: 1
+  # Unless given here, each process adds 1 cpu and 1Gi to the requests, and 4Gi to the memory limit.
   resources:
-    requests:
-      cpu: 1
-      memory: 1Gi
-    limits:
-      memory: 4Gi
+    requests: {}
+    limits: {}
   # How long a router that has left the Service goes on with its answers.
   drainSeconds: 30
   # Other settings of `kvtier router`, such as otlp_endpoint.

@@ -138,6 +138,8 @@ def test_a_changed_volume_is_refused_with_a_command_that_lets_it_through(namespa
     namespace.deploy(model="acme/m", worker=larger | {"replicas": 3})
     namespace.pods(5)
     assert namespace.get("pvc", f"data-{WORKERS}-2")["spec"]["resources"]["requests"]["storage"] == "1Ti"
+    (container,) = namespace.get("statefulset", WORKERS)["spec"]["template"]["spec"]["containers"]
+    assert "--disk-cache=104960Mi" in container["args"]  # auto fits the smallest claim
 
 
 def test_what_the_cluster_lacks_is_named_before_anything_is_made(namespace):

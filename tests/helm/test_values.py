@@ -39,13 +39,49 @@ def test_a_model_alone_gives_gpu_workers_and_two_routers_that_want_a_key():
     objects = render(model="acme/m")
     (container,) = objects.worker()["containers"]
     settings = settings_of(objects.worker())
-    assert (settings.model, settings.device, settings.host_cache) == ("acme/m", "cuda", Size(16 * GIB))
+    assert (settings.model, settings.device, settings.host_cache) == ("acme/m", "cuda", None)
     assert container["resources"]["limits"]["nvidia.com/gpu"] == 1 and container["image"].endswith("-cuda")
     assert [toleration["key"] for toleration in objects.worker()["tolerations"]] == ["nvidia.com/gpu"]
     routers = settings_of(objects.router())
     assert objects.one("Deployment")["spec"]["replicas"] == 2
     assert routers.tenants and routers.metrics_token_file and not (routers.allow_open_access or routers.edit_tenants)
     assert objects.one("Service", "-workers")["spec"]["publishNotReadyAddresses"]
+
+
+@pytest.mark.parametrize(
+    ("values", "host", "disk"),
+    [
+        ("worker.disk.type=persistent", None, "102.5Gi"),
+        ("worker.disk.type=ephemeral,worker.disk.size=100Gi", None, "55Gi"),
+        ("worker.disk.type=hostPath,worker.disk.hostPath=/nvme,worker.disk.size=100Gi,model=/weights", None, "100Gi"),
+        ("worker.disk.size=140Gi", None, "100Gi"),
+        ("worker.disk.size=2000Gi,worker.modelCache.existingClaim=models", None, "1900Gi"),
+        ("worker.disk.size=41Gi", None, "0"),
+        ("worker.settings.disk_dirs={/a,/b}", None, None),
+        ("worker.resources.limits.memory=null,worker.diskCache=0", "16Gi", "0"),
+        ("worker.resources=null,worker.diskCache=1073741824", "16Gi", "1Gi"),
+    ],
+)
+def test_auto_budgets_come_from_the_memory_limit_and_the_volume(values, host, disk):
+    settings = settings_of(render("--set", f"model=acme/m,{values}").worker())
+    assert [settings.host_cache, settings.disk_cache] == [size and Size.parse(size) for size in (host, disk)]
+
+
+@pytest.mark.parametrize(
+    ("values", "resources"),
+    [
+        ("router.processes=1", {"requests": {"cpu": 1, "memory": "1Gi"}, "limits": {"memory": "4Gi"}}),
+        ("router.processes=3", {"requests": {"cpu": 3, "memory": "3Gi"}, "limits": {"memory": "12Gi"}}),
+        (
+            "router.processes=3,router.resources.limits.memory=4Gi,router.resources.requests.cpu=null",
+            {"requests": {"memory": "3Gi"}, "limits": {"memory": "4Gi"}},
+        ),
+        ("router.resources.limits=null", {"requests": {"cpu": 1, "memory": "1Gi"}}),
+        ("router.resources=null", {}),
+    ],
+)
+def test_a_routers_resources_grow_with_its_processes_unless_they_are_given(values, resources):
+    assert render("--set", f"model=acme/m,{values}").router()["containers"][0]["resources"] == resources
 
 
 def test_open_access_has_no_tenants():
@@ -162,7 +198,7 @@ def test_numbers_switches_and_lists_reach_the_settings():
 
 
 def test_the_schema_offers_each_setting_that_the_chart_does_not_set_itself():
-    named = {"model", "revision", "served_model_name", "adapters", "device_cache", "engine", "vllm_args"}
+    named = {"processes", "model", "revision", "served_model_name", "adapters", "device_cache", "engine", "vllm_args"}
     pointless = {
         "peer_host",
         "local_workers",

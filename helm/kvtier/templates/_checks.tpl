@@ -45,7 +45,7 @@
 
 {{- define "kvtier.checkUnits" -}}
 {{- range $key, $size := dict "hostCache" .hostCache "diskCache" .diskCache "modelCache.size" .modelCache.size }}
-{{- $bytes := include "kvtier.bytes" $size | int64 }}
+{{- $bytes := include "kvtier.givenBytes" $size | int64 }}
 {{- if and $bytes (lt $bytes 1048576) (not (kindIs "string" $size)) }}
 {{- fail (printf "%s.%s is %d bytes; add a unit, as in %dGi" $.path $key $bytes $bytes) }}
 {{- end }}
@@ -55,7 +55,7 @@
 {{/* Both pools are allocated in full at start, and the processes need about 1 GiB more. Weights are not known here. */}}
 {{- define "kvtier.checkMemory" -}}
 {{- $limits := (.resources | default dict).limits | default dict }}
-{{- $needed := include "kvtier.bytes" .hostCache | add 1073741824 }}
+{{- $needed := include "kvtier.givenBytes" .hostCache | add 1073741824 }}
 {{- $parts := printf "%s.hostCache (%s)" .path (include "kvtier.text" .hostCache) }}
 {{- $device := eq (toString .deviceCache) "auto" | ternary "1Gi" .deviceCache }}
 {{- if eq (include "kvtier.bytes" $device) "0" }}
@@ -66,7 +66,7 @@
 {{- $parts = printf "%s, deviceCache (%s, which on CPU is memory)" $parts (include "kvtier.text" $device) }}
 {{- end }}
 {{- if and $limits.memory (gt $needed (include "kvtier.bytes" $limits.memory | int64)) }}
-{{- fail (printf "%s and 1Gi for the processes need %s, above the memory limit of %s; lower hostCache, or raise %s.resources.limits.memory" $parts (include "kvtier.quantity" $needed) (include "kvtier.text" $limits.memory) .path) }}
+{{- fail (printf "%s and 1Gi for the processes need %s, above the memory limit of %s; lower the budgets, or raise %s.resources.limits.memory" $parts (include "kvtier.quantity" $needed) (include "kvtier.text" $limits.memory) .path) }}
 {{- end }}
 {{- end }}
 
@@ -82,11 +82,16 @@
 {{- end }}
 {{- end }}
 
-{{/* The bytes that a worker may put on its volume. */}}
-{{- define "kvtier.volumeBytes" -}}
-{{- $tier := (.settings | default dict).disk_dirs | empty | ternary .diskCache 0 }}
-{{- $models := or .modelCache.existingClaim (hasPrefix "/" .model) | empty | ternary .modelCache.size 0 }}
-{{- add (include "kvtier.bytes" $tier) (include "kvtier.bytes" $models) }}
+{{/* Takes `router`. */}}
+{{- define "kvtier.checkRouter" -}}
+{{- $resources := include "kvtier.routerResources" . | fromJson }}
+{{- $count := int (.processes | default 1) }}
+{{- with ($resources.limits | default dict).cpu }}
+{{- if and (gt $count 1) (lt (include "kvtier.amount" . | float64) (float64 $count)) }}
+{{- fail (printf "router.processes is %d, but its limit is %v of cpu; each process needs a core, so raise the limit or use fewer" $count .) }}
+{{- end }}
+{{- end }}
+{{- include "kvtier.checkRequests" (list "router" $resources) }}
 {{- end }}
 
 {{- define "kvtier.checkDisk" -}}

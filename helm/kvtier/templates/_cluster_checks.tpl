@@ -17,16 +17,10 @@
 {{- fail (printf "%s.disk asks for %s, but the StatefulSet %s has %s, which Kubernetes cannot change; run `kubectl delete statefulset %s -n %s --cascade=orphan`, which keeps its pods and claims, and upgrade again" $group.path $wanted $name $live $name $namespace) }}
 {{- end }}
 {{- end }}
-{{- /* Claims that are left from earlier are used again, at the size that they have. */}}
-{{- if $persistent }}
 {{- $needed := include "kvtier.volumeBytes" $group | int64 }}
-{{- range (lookup "v1" "PersistentVolumeClaim" $namespace "").items }}
-{{- if regexMatch (printf "^data-%s-[0-9]+$" $name) .metadata.name }}
-{{- $size := max (include "kvtier.bytes" .spec.resources.requests.storage) (dig "status" "capacity" "storage" 0 . | include "kvtier.bytes") }}
-{{- if and (gt $needed $size) (not .metadata.deletionTimestamp) }}
-{{- fail (printf "%s.diskCache and the model cache need %s, but the claim %s already exists with %s; expand it, delete it, or lower diskCache" $group.path (include "kvtier.quantity" $needed) .metadata.name (include "kvtier.quantity" $size)) }}
-{{- end }}
-{{- end }}
+{{- range $claim, $size := include "kvtier.claimSizes" . | fromJson }}
+{{- if gt $needed (int64 $size) }}
+{{- fail (printf "%s.diskCache and the model cache need %s, but the claim %s already exists with %s; expand it, delete it, or lower diskCache" $group.path (include "kvtier.quantity" $needed) $claim (include "kvtier.quantity" $size)) }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -28,7 +28,7 @@
 {{- if ne (toString $group.deviceCache) "auto" }}
 {{- include "kvtier.flags" (dict "device_cache" $group.deviceCache) }}
 {{- end }}
-{{- include "kvtier.flags" (dict "host_cache" $group.hostCache "disk_cache" $group.diskCache) }}
+{{- include "kvtier.flags" (dict "host_cache" (include "kvtier.hostCache" $group) "disk_cache" (include "kvtier.diskCache" .)) }}
 {{- include "kvtier.flags" (mergeOverwrite (dict "log_format" "json") ($group.settings | default dict)) }}
 {{- $vllmArgs := $group.vllmArgs | default list }}
 {{- if and (gt (int $group.gpus) 1) (not (include "kvtier.givenShards" $group)) }}

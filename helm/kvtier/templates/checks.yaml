@@ -17,7 +17,7 @@
 {{- include "kvtier.checkClaims" (list $ .) }}
 {{- end }}
 
-{{- include "kvtier.checkRequests" (list "router" .Values.router.resources) }}
+{{- include "kvtier.checkRouter" .Values.router }}
 {{- $needed := dig "min_workers" 1 (.Values.router.settings | default dict) | int }}
 {{- if and (gt $needed 1) (ge $needed $workers) }}
 {{- fail (printf "router.settings.min_workers is %d, but there are %d workers, so no router would be ready while one restarts; lower it" $needed $workers) }}

@@ -61,6 +61,9 @@ spec:
             - --http-port=8080
             - --worker-dns={{ include "kvtier.workersHost" . }}:50061
             - --data-dir=/tmp/kvtier
+            {{- if gt (int $router.processes) 1 }}
+            - --processes={{ int $router.processes }}
+            {{- end }}
             {{- range include "kvtier.credentialKeys" . | splitList " " }}
             - --{{ . }}-file=/etc/kvtier/credentials/{{ . }}
             {{- end }}
@@ -95,10 +98,7 @@ spec:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8080}
           resources:
-            {{- /* Kubernetes would read a limit of null as 0. */}}
-            {{- $resources := deepCopy ($router.resources | default dict) }}
-            {{- include "kvtier.dropNulls" $resources }}
-            {{- toYaml $resources | nindent 12 }}
+            {{- include "kvtier.routerResources" $router | fromJson | toYaml | nindent 12 }}
           startupProbe:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5
