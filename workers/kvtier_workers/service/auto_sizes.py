@@ -13,6 +13,7 @@ DISK_POOLS = 10
 MIN_WANTED_DISK_BYTES = 10 * GIB
 
 _WORKING_BYTES = GIB  # what a worker's processes may still grow by: steps, commits, and the tiers' tables
+_DISK_RESERVE_BYTES = 2 * GIB
 _DESKTOP_MEMORY_BYTES = 32 * GIB
 _DESKTOP_DISK_BYTES = 256 * GIB
 
@@ -37,6 +38,11 @@ class Machine:
         """The memory that `auto` leaves free."""
         later_bytes = self.workers * _WORKING_BYTES + (self.workers - 1) * self.process_bytes
         return self.memory.total_bytes // 16 + later_bytes
+
+    @property
+    def disk_reserve_bytes(self) -> int:
+        """The free space at which an `auto` tier stops growing, should other programs fill the disk."""
+        return min(_DISK_RESERVE_BYTES, *(folder.file_system.total_bytes // 20 for folder in self.folders))
 
     def host_bytes(self, disk_bytes: int) -> int:
         """The most for this worker's host pool, beside a disk tier of that size."""

@@ -34,6 +34,7 @@ class Budgets:
     disk_bytes: int
     host_reason: str = ""  # why `auto` chose that size
     disk_reason: str = ""
+    disk_reserve_bytes: int = 0  # with less free space, its files do not grow
 
     @classmethod
     def plan(cls, settings: WorkerSettings, model: Loaded, machine: Machine | None = None) -> Self:
@@ -51,7 +52,8 @@ class Budgets:
         if not host:
             host_blocks, host_reason = _auto_host_blocks(model, machine.host_bytes(disk_bytes))
         sizes = (model.device_blocks, host_blocks, DiskLayout.plan(disk_bytes, *shape).blocks(model.block_bytes))
-        return cls(*block, model.context_tokens, *sizes, disk_bytes, host_reason, disk_reason)
+        reserve_bytes = machine.disk_reserve_bytes if disk_reason else 0
+        return cls(*block, model.context_tokens, *sizes, disk_bytes, host_reason, disk_reason, reserve_bytes)
 
     @classmethod
     def allocate(
