@@ -1,6 +1,8 @@
 """How the engine and disk processes keep and return memory."""
 
+import contextlib
 import ctypes
+import mmap
 import os
 import platform
 
@@ -24,3 +26,11 @@ def keep_scratch_memory() -> None:
         # By default large buffers go back to the system and fault in again: a fifth of a prefill's time.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
         libc.mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
+
+
+def map_huge_pages(size_bytes: int) -> mmap.mmap:
+    """Private memory, in huge pages where the system has them. Reading through it misses the TLB less."""
+    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
