@@ -112,6 +112,51 @@ class WorkerGenerateResponse(_message.Message):
     watch_sequence: int
     def __init__(self, token_id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cache: _Optional[_Union[_inference_pb2.CacheReport, _Mapping]] = ..., watch_sequence: _Optional[int] = ...) -> None: ...
 
+class MultiplexRequest(_message.Message):
+    __slots__ = ("cancels", "starts")
+    class Start(_message.Message):
+        __slots__ = ("handle", "request")
+        HANDLE_FIELD_NUMBER: _ClassVar[int]
+        REQUEST_FIELD_NUMBER: _ClassVar[int]
+        handle: int
+        request: WorkerGenerateRequest
+        def __init__(self, handle: _Optional[int] = ..., request: _Optional[_Union[WorkerGenerateRequest, _Mapping]] = ...) -> None: ...
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    cancels: _containers.RepeatedScalarFieldContainer[int]
+    starts: _containers.RepeatedCompositeFieldContainer[MultiplexRequest.Start]
+    def __init__(self, cancels: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[_Union[MultiplexRequest.Start, _Mapping]]] = ...) -> None: ...
+
+class MultiplexResponse(_message.Message):
+    __slots__ = ("handles", "token_ids", "details", "failures")
+    class Detail(_message.Message):
+        __slots__ = ("index", "response")
+        INDEX_FIELD_NUMBER: _ClassVar[int]
+        RESPONSE_FIELD_NUMBER: _ClassVar[int]
+        index: int
+        response: WorkerGenerateResponse
+        def __init__(self, index: _Optional[int] = ..., response: _Optional[_Union[WorkerGenerateResponse, _Mapping]] = ...) -> None: ...
+    class Failure(_message.Message):
+        __slots__ = ("handle", "code", "details", "draining")
+        HANDLE_FIELD_NUMBER: _ClassVar[int]
+        CODE_FIELD_NUMBER: _ClassVar[int]
+        DETAILS_FIELD_NUMBER: _ClassVar[int]
+        DRAINING_FIELD_NUMBER: _ClassVar[int]
+        handle: int
+        code: int
+        details: str
+        draining: bool
+        def __init__(self, handle: _Optional[int] = ..., code: _Optional[int] = ..., details: _Optional[str] = ..., draining: bool = ...) -> None: ...
+    HANDLES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    handles: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    details: _containers.RepeatedCompositeFieldContainer[MultiplexResponse.Detail]
+    failures: _containers.RepeatedCompositeFieldContainer[MultiplexResponse.Failure]
+    def __init__(self, handles: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[MultiplexResponse.Detail, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[MultiplexResponse.Failure, _Mapping]]] = ...) -> None: ...
+
 class WatchRequest(_message.Message):
     __slots__ = ("router_id",)
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
@@ -131,7 +176,7 @@ class WatchResponse(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[BlockEvent, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("worker", "incarnation", "sequence", "model", "device_tokens", "max_running", "peer_host", "peer_port")
+    __slots__ = ("worker", "incarnation", "sequence", "model", "device_tokens", "max_running", "peer_host", "peer_port", "multiplex")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +185,7 @@ class Hello(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     PEER_HOST_FIELD_NUMBER: _ClassVar[int]
     PEER_PORT_FIELD_NUMBER: _ClassVar[int]
+    MULTIPLEX_FIELD_NUMBER: _ClassVar[int]
     worker: str
     incarnation: str
     sequence: int
@@ -148,7 +194,8 @@ class Hello(_message.Message):
     max_running: int
     peer_host: str
     peer_port: int
-    def __init__(self, worker: _Optional[str] = ..., incarnation: _Optional[str] = ..., sequence: _Optional[int] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., device_tokens: _Optional[int] = ..., max_running: _Optional[int] = ..., peer_host: _Optional[str] = ..., peer_port: _Optional[int] = ...) -> None: ...
+    multiplex: bool
+    def __init__(self, worker: _Optional[str] = ..., incarnation: _Optional[str] = ..., sequence: _Optional[int] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., device_tokens: _Optional[int] = ..., max_running: _Optional[int] = ..., peer_host: _Optional[str] = ..., peer_port: _Optional[int] = ..., multiplex: bool = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "fingerprint", "block_size", "context_tokens", "vocab_size", "tokenizer_digest", "adapters")

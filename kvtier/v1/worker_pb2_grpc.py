@@ -40,6 +40,11 @@ class WorkerStub(object):
                 request_serializer=kvtier_dot_v1_dot_worker__pb2.WorkerGenerateRequest.SerializeToString,
                 response_deserializer=kvtier_dot_v1_dot_worker__pb2.WorkerGenerateResponse.FromString,
                 _registered_method=True)
+        self.Multiplex = channel.stream_stream(
+                '/kvtier.v1.Worker/Multiplex',
+                request_serializer=kvtier_dot_v1_dot_worker__pb2.MultiplexRequest.SerializeToString,
+                response_deserializer=kvtier_dot_v1_dot_worker__pb2.MultiplexResponse.FromString,
+                _registered_method=True)
         self.Watch = channel.unary_stream(
                 '/kvtier.v1.Worker/Watch',
                 request_serializer=kvtier_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
@@ -94,6 +99,14 @@ class WorkerServicer(object):
     def Generate(self, request, context):
         """Tokens in, tokens out. Sampling depends on (seed, position), so a stream that broke off continues
         on any worker of the same model when its tokens are appended to the prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Multiplex(self, request_iterator, context):
+        """The same for all of a router's requests on one call, so that a step's tokens travel in one message.
+        When either side ends the call, its requests end too, and its status is theirs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -169,6 +182,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=kvtier_dot_v1_dot_worker__pb2.WorkerGenerateRequest.FromString,
                     response_serializer=kvtier_dot_v1_dot_worker__pb2.WorkerGenerateResponse.SerializeToString,
             ),
+            'Multiplex': grpc.stream_stream_rpc_method_handler(
+                    servicer.Multiplex,
+                    request_deserializer=kvtier_dot_v1_dot_worker__pb2.MultiplexRequest.FromString,
+                    response_serializer=kvtier_dot_v1_dot_worker__pb2.MultiplexResponse.SerializeToString,
+            ),
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=kvtier_dot_v1_dot_worker__pb2.WatchRequest.FromString,
@@ -243,6 +261,33 @@ class Worker(object):
             '/kvtier.v1.Worker/Generate',
             kvtier_dot_v1_dot_worker__pb2.WorkerGenerateRequest.SerializeToString,
             kvtier_dot_v1_dot_worker__pb2.WorkerGenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Multiplex(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvtier.v1.Worker/Multiplex',
+            kvtier_dot_v1_dot_worker__pb2.MultiplexRequest.SerializeToString,
+            kvtier_dot_v1_dot_worker__pb2.MultiplexResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,20 +1,17 @@
 """One request on one worker: its call, the load that it is there, and the reason if it breaks off."""
 
-import asyncio
 import time
-from typing import Any
 
-import grpc
 from grpc import StatusCode
 
 from kvtier.errors import one_line
 from kvtier.keys import Key
-from kvtier.serving import DRAINING
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.course import Cause, Course, Failure
 from kvtier_router.policy import Choice
 from kvtier_router.refusal import Refusal
 from kvtier_router.view import Prefill, WorkerView
+from kvtier_router.worker_calls import CANCELLED, ENDED_EARLY, Broken, Call
 
 _CALLERS_CONCERN = (StatusCode.INVALID_ARGUMENT, StatusCode.INTERNAL)
 _REFUSALS = (StatusCode.FAILED_PRECONDITION, StatusCode.UNAUTHENTICATED, StatusCode.ALREADY_EXISTS)
@@ -25,36 +22,23 @@ class Attempt:
     """It counts as load on exactly one view, until `end`. `keys` is the chain that it will write."""
 
     def __init__(
-        self, course: Course, address: str, request_id: str, call: Any, choice: Choice, keys: list[Key]
+        self, course: Course, address: str, request_id: str, call: Call, choice: Choice, keys: list[Key]
     ) -> None:
         self.course = course
         self.address = address
         self.view = choice.worker
         self.answered = False
         self._request_id = request_id
-        self._call = call
+        self.call = call
         self._prefill = Prefill(choice.cached_tokens, course.tokens)
         self._keys = keys
         self._left_for: Failure | None = None
         self.view.begin(request_id, self._prefill, keys, choice.settled_blocks, time.monotonic())
 
-    async def read(self) -> pb.WorkerGenerateResponse | Failure:
-        """Raises what no other worker would do better."""
-        try:
-            response = await self._call.read()
-        except grpc.aio.AioRpcError as error:
-            return self._failure(error)
-        except asyncio.CancelledError:  # gRPC raises it for a cancelled call too
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            return self._left_for or Failure(Cause.DRAINING, f"the worker {self.view.name} left the fleet")
-        if not isinstance(response, pb.WorkerGenerateResponse):
-            return Failure(Cause.DIED, f"the worker {self.view.name} ended its answer early")
-        if not self.answered:
-            self.answered, self._keys = True, []
-            self._prefill = Prefill(self._prefill.end, self._prefill.end)
-            self.view.prefilled(self._request_id, response.watch_sequence)
-        return response
+    def note_first(self, response: pb.WorkerGenerateResponse) -> None:
+        self.answered, self._keys = True, []
+        self._prefill = Prefill(self._prefill.end, self._prefill.end)
+        self.view.prefilled(self._request_id, response.watch_sequence)
 
     def count_on(self, view: WorkerView) -> None:
         """The same worker has a new session."""
@@ -64,23 +48,27 @@ class Attempt:
 
     def leave(self, cause: Cause) -> None:
         self._left_for = Failure(cause, f"the worker {self.view.name} is {cause}")
-        self._call.cancel()
+        self.call.cancel()
 
     def end(self) -> None:
-        self._call.cancel()
+        self.call.cancel()
         self.view.end(self._request_id)
 
-    def _failure(self, error: grpc.aio.AioRpcError) -> Failure:
-        code, details = error.code(), error.details() or ""
+    def failure(self, broken: Broken) -> Failure:
+        """Raises what no other worker would do better."""
+        code, details, name = broken.code, broken.details, self.view.name
+        if broken is CANCELLED:
+            return self._left_for or Failure(Cause.DRAINING, f"the worker {name} left the fleet")
+        if broken is ENDED_EARLY:
+            return Failure(Cause.DIED, f"the worker {name} did not end its answer properly")
         if code in _CALLERS_CONCERN:
             raise Refusal(code, details) from None
         if code == StatusCode.RESOURCE_EXHAUSTED:
             return Failure(Cause.FULL, details)
-        name = self.view.name
         if code in _REFUSALS:
             return Failure(Cause.REFUSED, f"the worker {name} refused: {one_line(details)}")
         # These two share a status with a death, for which a request is blamed. A refusal can overtake Watch.
-        if self.view.draining or DRAINING in tuple(error.trailing_metadata() or ()):
+        if self.view.draining or broken.draining:
             return Failure(Cause.DRAINING, f"the worker {name} is draining")
         if _NEVER_SENT in details:
             return Failure(Cause.REFUSED, f"the worker {name} is unreachable")

@@ -26,6 +26,7 @@ from kvtier_router.tokenizing import ModelTokenizer
 from kvtier_router.turns import turns_of
 from kvtier_router.view import WorkerView
 from kvtier_router.watch_input import BadStream, apply_events, apply_report, check_hello, peer_address
+from kvtier_router.worker_calls import Call, WorkerCalls
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.max_receive_message_length", 256 * MIB),
-    # A frozen worker would otherwise hold its Generate streams open for ever.
+    # A frozen worker would otherwise hold its requests open for ever.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
@@ -86,7 +87,7 @@ class Session:
     models: dict[str, ServedModel]  # the base model and its adapters, by name
     tokenizer: ModelTokenizer
     view: WorkerView
-    generate: Callable[[pb.WorkerGenerateRequest], Any]
+    generate: Callable[[pb.WorkerGenerateRequest], Call]
 
     @property
     def base_model(self) -> ServedModel:
@@ -113,6 +114,7 @@ class Connection:
         self._metadata = [("authorization", f"Bearer {access.token}")]
         self._channel = access.channel(address)
         self._stub = WorkerStub(self._channel)
+        self._calls = WorkerCalls(self._stub, self._metadata)
         self.session: Session | None = None
         self.problem = "not reached yet"
         self.siblings: Callable[[Session], list[Session]] = lambda _: []  # to whom a draining worker hands its blocks
@@ -152,6 +154,7 @@ class Connection:
         if self._handing:
             self._handing.cancel()
         self._mirror.close()
+        self._calls.close_when_idle()
         await self._channel.close(grace_s)
 
     async def _follow(self) -> None:
@@ -281,12 +284,8 @@ class Connection:
         name, mirror = one_line(hello.worker), self._index.mirror()
         view = WorkerView(name, hello.device_tokens, hello.max_running, self._own_prefix, mirror, peer)
         models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}
-        return Session(
-            models | {model.name: model},
-            tokenizer,
-            view,
-            lambda request: self._stub.Generate(request, metadata=self._metadata),
-        )
+        generate = self._calls.start if hello.multiplex else self._calls.start_alone
+        return Session(models | {model.name: model}, tokenizer, view, generate)
 
 
 async def _read(call: Any) -> pb.WatchResponse:

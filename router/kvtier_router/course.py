@@ -72,6 +72,7 @@ class Course:
     only_worker: str = ""  # a name or an address, if no other worker may take it
     job: Job = field(init=False)
     choice: Choice = field(init=False)
+    report: inference.CacheReport = field(init=False)  # from the first token on
     answer: list[int] = field(default_factory=list)
     attempts: int = 0
     failure: Failure | None = None  # the latest

@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import AsyncGenerator
 
 from grpc import StatusCode
+from msgspec import Struct
 
 from kvtier.errors import quoted
 from kvtier.keys import Key, block_keys, reusable_blocks
 from kvtier.modes import CacheMode
 from kvtier.v1 import admin_pb2 as admin
+from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.attempt import Attempt
 from kvtier_router.connection import ServedModel
@@ -33,6 +35,14 @@ log = logging.getLogger(__name__)
 
 _MAX_PASSED = 8  # workers asked in a row, so that an overloaded fleet is not also flooded with refusals
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.02, 0.5
+
+
+class Token(Struct, gc=False):
+    token_id: int
+    cache: inference.CacheReport  # of the worker that gave the first token
+    more: bool  # the next one is here already
+    finish_reason: inference.FinishReason = inference.FINISH_REASON_UNSPECIFIED
+    logprobs: inference.TokenLogprobs | None = None
 
 
 class Dispatcher:
@@ -72,7 +82,7 @@ class Dispatcher:
             candidates = weighed(choice, sorted(choice.options)) + candidates
         return [candidate.message() for candidate in sorted(candidates, key=lambda item: -item.held_tokens)]
 
-    async def stream(self, course: Course) -> AsyncGenerator[pb.WorkerGenerateResponse, None]:
+    async def stream(self, course: Course) -> AsyncGenerator[Token, None]:
         """Close the generator at the last token, or before: that cancels the work and frees its load."""
         jobs: dict[ServedModel, Job] = {}
         with self.explainer.following(course) as case:
@@ -80,16 +90,36 @@ class Dispatcher:
                 while not (attempt := await self._place(course, case, jobs)):
                     await self._pause(course)
                 self._watchdog.add(attempt)
+                call, queued = attempt.call, attempt.call.tokens
                 try:
-                    while not isinstance(response := await attempt.read(), Failure):
-                        if not course.answer:
-                            await case.answered(response.cache)
-                        course.answer.append(response.token_id)
-                        yield response
+                    while queued or not call.broken:
+                        if not queued:
+                            await call.wait()
+                            continue
+                        arrived = queued.popleft()
+                        if not attempt.answered:
+                            await self._note_first(attempt, case, arrived)
+                        if isinstance(arrived, int):
+                            token = Token(arrived, course.report, bool(queued))
+                        else:
+                            logprobs = arrived.logprobs if arrived.HasField("logprobs") else None
+                            token = Token(
+                                arrived.token_id, course.report, bool(queued), arrived.finish_reason, logprobs
+                            )
+                        course.answer.append(token.token_id)
+                        yield token
+                    failure = attempt.failure(call.broken)
                 finally:
                     self._watchdog.remove(attempt)
                     attempt.end()
-                self._note(attempt, response)
+                self._note(attempt, failure)
+
+    async def _note_first(self, attempt: Attempt, case: Case, arrived: int | pb.WorkerGenerateResponse) -> None:
+        response = pb.WorkerGenerateResponse() if isinstance(arrived, int) else arrived
+        attempt.note_first(response)
+        if not attempt.course.answer:
+            attempt.course.report = response.cache
+            await case.answered(response.cache)
 
     async def _place(self, course: Course, case: Case, jobs: dict[ServedModel, Job]) -> Attempt | None:
         if len(course.passed) >= _MAX_PASSED:

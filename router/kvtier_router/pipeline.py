@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Mapping
 from kvtier.keys import TOKEN_BYTES, reusable_blocks, unpack_tokens
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.course import Course, Job
-from kvtier_router.dispatch import Dispatcher
+from kvtier_router.dispatch import Dispatcher, Token
 from kvtier_router.fleet import Fleet
 from kvtier_router.limits import Limits
 from kvtier_router.policy import Choose, choose
@@ -19,7 +19,7 @@ from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import FirstToken, Record, Status
 from kvtier_router.telemetry.recorder import Telemetry
 from kvtier_router.tenants import Tenant
-from kvtier_router.text_stream import Detokenizer, StopFilter
+from kvtier_router.text_stream import ByteDetokenizer, Detokenizer, StopFilter
 from kvtier_router.tokenizing import ModelTokenizer
 
 _TAIL_BYTES = 8 * TOKEN_BYTES
@@ -82,19 +82,22 @@ class Pipeline:
                 record.request_id, request, model_name, lambda group: prepare(tenant, request, group, mode), tokenizer
             )
             stops = StopFilter(request.stop)
-            report = None
-            async with contextlib.aclosing(self.dispatcher.stream(course)) as responses:
-                async for response in responses:
+            async with contextlib.aclosing(self.dispatcher.stream(course)) as tokens:
+                async for token in tokens:
                     record.token(now := time.monotonic(), course.choice.worker)
-                    if report is None:
-                        job = course.job
-                        report = _finish_report(response.cache, job, rollout_group, now - record.arrived_at)
+                    if not record.first:
+                        job, prompt_tokens = course.job, course.job.prompt_tokens
+                        report = _finish_report(token.cache, job, rollout_group, now - record.arrived_at)
                         record.first = _first_token(course, report, now)
                         detokenizer = _detokenizer(job)
-                    text, finish_reason = _text(response.token_id, response.finish_reason, detokenizer, stops)
-                    logprobs = response.logprobs if response.HasField("logprobs") else None
+                    if finish_reason := token.finish_reason:
+                        text = _last_text(token, detokenizer, stops)
+                    else:
+                        text = stops.add(detokenizer.add(token.token_id))
+                    if matched := stops.matched:
+                        finish_reason = pb.FINISH_REASON_STOP
                     delta = Delta(
-                        text, response.token_id, logprobs, finish_reason, job.prompt_tokens, report, stops.matched
+                        text, token.token_id, token.logprobs, finish_reason, prompt_tokens, report, matched, token.more
                     )
                     if finish_reason:
                         break
@@ -106,18 +109,15 @@ class Pipeline:
 
 def _detokenizer(job: Job) -> Detokenizer:
     """A continued text needs its end to place the first space; a chat's answer starts afresh."""
+    if job.tokenizer.byte_level:
+        return ByteDetokenizer(job.tokenizer.decode)
     afresh = isinstance(job.request.prompt, Chat) and not job.request.prompt.continue_last
     return Detokenizer(job.tokenizer.decode, () if afresh else unpack_tokens(job.packed_tokens[-_TAIL_BYTES:]))
 
 
-def _text(
-    token_id: int, finish_reason: pb.FinishReason, detokenizer: Detokenizer, stops: StopFilter
-) -> tuple[str, pb.FinishReason]:
-    text = "" if finish_reason == pb.FINISH_REASON_STOP else detokenizer.add(token_id)
-    text = stops.add(text + detokenizer.flush() if finish_reason else text)
-    if stops.matched:
-        return text, pb.FINISH_REASON_STOP
-    return text + stops.flush() if finish_reason else text, finish_reason
+def _last_text(token: Token, detokenizer: Detokenizer, stops: StopFilter) -> str:
+    text = "" if token.finish_reason == pb.FINISH_REASON_STOP else detokenizer.add(token.token_id)
+    return stops.add(text + detokenizer.flush()) + stops.flush()
 
 
 def _finish_report(report: pb.CacheReport, job: Job, rollout_group: str | None, ttft_s: float) -> pb.CacheReport:

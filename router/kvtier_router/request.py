@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from kvtier.errors import quoted
 from kvtier.modes import CacheMode, retention_problem
 from kvtier.sampling import Sampling
@@ -87,8 +89,7 @@ class Request:
         return self.sampling.problem() or retention_problem([retention.ttl_s for retention in self.retention])
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(Struct, frozen=True, gc=False):
     """One token of an answer, and the text that is certain now."""
 
     text: str
@@ -98,3 +99,4 @@ class Delta:
     prompt_tokens: int
     cache: pb.CacheReport
     matched_stop: str | None
+    more: bool = False  # the next one follows without a wait, so the two can be written together

@@ -47,33 +47,53 @@ class Detokenizer:
         return rest
 
 
+class ByteDetokenizer(Detokenizer):
+    """For tokens that stand for bytes, whatever their neighbours. One that is whole characters takes one decode."""
+
+    def add(self, token_id: int) -> str:
+        if self._pending or (text := self._decode([token_id])).endswith(_INCOMPLETE):
+            return super().add(token_id)
+        return text
+
+    def _settle(self, text: str) -> str:
+        rest, self._pending, self._sent_chars = text[self._sent_chars :], [], 0
+        return rest
+
+
 class StopFilter:
     """Passes text on up to the stop string that is completed first. Text that may begin one is held back."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
+        self._first_chars = frozenset(stop[0] for stop in stops)
         self._held = ""
+        self._begun = [0] * len(stops)  # for each, the characters of it that the text ends with
         self.matched: str | None = None
 
     def add(self, text: str) -> str:
+        if not self._held and (not self._stops or self._first_chars.isdisjoint(text)):
+            return text
+        # No stop string can start before its own beginning so far, so no text is searched twice in vain.
+        searches = [(stop, len(self._held) - begun) for stop, begun in zip(self._stops, self._begun, strict=True)]
         text = self._held + text
-        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        found = [(start + len(stop), start, stop) for stop, at in searches if (start := text.find(stop, at)) >= 0]
         if found:
             _, start, self.matched = min(found)
-            self._held = ""
+            self.flush()
             return text[:start]
-        start = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._begun = [len(text) - _partial_start(text, stop, at) for stop, at in searches]
+        start = len(text) - max(self._begun)
         self._held = text[start:]
         return text[:start]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._begun = self._held, "", [0] * len(self._stops)
         return held
 
 
-def _partial_start(text: str, stop: str) -> int:
+def _partial_start(text: str, stop: str, earliest: int) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
-    start = max(0, len(text) - len(stop) + 1)
+    start = max(earliest, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:
         if stop.startswith(text[start:]):
             return start

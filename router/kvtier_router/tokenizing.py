@@ -11,12 +11,12 @@ import asyncio
 import itertools
 import json
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from kvtier.keys import TOKEN_BYTES, pack_tokens
 from kvtier.sizes import MIB
@@ -70,6 +70,8 @@ class ModelTokenizer:
         self._renderer = ChatRenderer(chat_template, special_tokens)
         vocab = tokenizer.get_vocab()
         self.vocab_size: int = max(vocab.values(), default=0) + 1
+        self.byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)  # a token's text needs no neighbours
+        self.decode: Callable[[list[int]], str] = tokenizer.decode  # which leaves special tokens out
         self._longest_token_chars = max(map(len, vocab), default=1)
         self._cache: OwnedCache[bytes] = OwnedCache(cache_bytes)
         self._frame = _take_frame(tokenizer)
@@ -93,9 +95,6 @@ class ModelTokenizer:
     def forget(self, tenant: str | None) -> None:
         """Drop what is cached for one tenant, or for all."""
         self._cache.clear(tenant)
-
-    def decode(self, token_ids: list[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
 
     def _turns(
         self, owner: Owner, prompt: str | Chat, places: Sequence[Place], context_tokens: int

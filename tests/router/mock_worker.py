@@ -7,6 +7,7 @@ import zlib
 import grpc
 
 from kvtier.keys import pack_tokens, unpack_tokens
+from kvtier.serving import DRAINING
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
@@ -37,6 +38,7 @@ class MockWorker(WorkerServicer):
         self.updates = asyncio.Queue()
         self.watches = 0
         self.watchable = True
+        self.multiplex = True
         self.fault = lambda request, sent: None
         self.requests, self.running = [], set()
 
@@ -68,6 +70,7 @@ class MockWorker(WorkerServicer):
         hello = pb.Hello(
             worker=self.worker, sequence=10, model=self.model, device_tokens=self.device_tokens, max_running=8
         )
+        hello.multiplex = self.multiplex
         await context.write(pb.WatchResponse(hello=hello))
         for key in self.snapshot:
             await context.write(pb.WatchResponse(snapshot=pb.BlockEvent(keys=key, tiers=4)))
@@ -75,6 +78,39 @@ class MockWorker(WorkerServicer):
         while update:
             await context.write(pb.WatchResponse(update=update))
             update = await self.updates.get()
+
+    async def Multiplex(self, messages, context):
+        """Each request goes through `Generate`, which is what tests change."""
+        tasks, writing = {}, asyncio.Lock()
+
+        async def send(**fields):
+            async with writing:
+                with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the call has ended
+                    await context.write(pb.MultiplexResponse(**fields))
+
+        try:
+            async for message in messages:
+                for handle in message.cancels:
+                    tasks.pop(handle).cancel()
+                for start in message.starts:
+                    tasks[start.handle] = asyncio.create_task(self._answer(start, send))
+        finally:
+            for task in tasks.values():
+                task.cancel()
+
+    async def _answer(self, start, send):
+        class OneRequest:
+            async def write(self, response):
+                plain = response == pb.WorkerGenerateResponse(token_id=response.token_id)
+                details = [] if plain else [{"response": response}]
+                await asyncio.shield(send(handles=[start.handle], token_ids=[response.token_id], details=details))
+
+            async def abort(self, code, details="", metadata=()):
+                failure = {"code": code.value[0], "details": details, "draining": DRAINING in metadata}
+                await asyncio.shield(send(failures=[{"handle": start.handle, **failure}]))
+                raise asyncio.CancelledError
+
+        await self.Generate(start.request, OneRequest())
 
     async def Generate(self, request, context):
         self.requests.append(request)

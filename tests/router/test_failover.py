@@ -18,6 +18,7 @@ from kvtier_router.pipeline import Pipeline
 from kvtier_router.policy import choose
 from kvtier_router.refusal import Refusal
 from kvtier_router.request import Retention
+from kvtier_router.worker_calls import WorkerCalls
 from tests.router.asking import PROMPT, ask, ids, loads, rest, stream
 from tests.router.mock_worker import MockWorker, continuation, fleet_of, serving_fleet
 from tests.waiting import until
@@ -148,7 +149,7 @@ async def test_a_request_that_never_reached_a_worker_is_not_blamed():
         deaf.bind(("127.0.0.1", 0))
         channel = WorkerAccess("token").channel(f"127.0.0.1:{deaf.getsockname()[1]}")
         async with channel, serving_fleet(MockWorker()) as fleet:
-            object.__setattr__(fleet.sessions[0], "generate", WorkerStub(channel).Generate)
+            object.__setattr__(fleet.sessions[0], "generate", WorkerCalls(WorkerStub(channel), ()).start)
             with pytest.raises(Refusal, match="the worker 0 is unreachable"):
                 await ask(Pipeline(fleet, wait_s=0.2))
 

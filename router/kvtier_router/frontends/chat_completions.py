@@ -6,7 +6,8 @@ import secrets
 from kvtier_router.frontends.chat_request import ChatParameters
 from kvtier_router.frontends.exchange import Exchange, Json
 from kvtier_router.frontends.openai_answer import Envelope, Scored, finish_reason, positions
-from kvtier_router.frontends.tool_calls import CallParser, ToolCall
+from kvtier_router.frontends.sse import TEXT, TextEvent
+from kvtier_router.frontends.tool_calls import CallParser, Piece, ToolCall
 from kvtier_router.frontends.tool_choice import plan_output
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Delta
@@ -34,9 +35,10 @@ class _ChatCompletion:
         self._tokenizer = tokenizer
         self._tokens = 0
         self._calls = 0
+        self._text_event: TextEvent | None = None
 
     def whole(self, deltas: list[Delta]) -> Json:
-        message = self._parse("".join(delta.text for delta in deltas), last=True)
+        message = self._fields(self._parser.add("".join(delta.text for delta in deltas), last=True))
         for call in message.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": None if self._calls else "", "refusal": None} | message
@@ -44,16 +46,22 @@ class _ChatCompletion:
 
     def events(self, delta: Delta) -> bytes:
         self._tokens += 1
-        change = self._parse(delta.text, last=bool(delta.finish_reason))
+        pieces = self._parser.add(delta.text, last=bool(delta.finish_reason))
+        if self._text_event and not delta.finish_reason and len(pieces) == 1 and isinstance(pieces[0], str):
+            return self._text_event.of(pieces[0])
+        change = self._fields(pieces)
         if self._tokens == 1:
             change = {"role": "assistant", "content": ""} | change
+            if not (self._tokenizer or delta.finish_reason):
+                choice = {"delta": {"content": TEXT}} | self._choice([delta])
+                self._text_event = self._envelope.text_event(choice, delta)
         if not (change or delta.finish_reason or self._tokenizer):
             return b""
         return self._envelope.events({"delta": change} | self._choice([delta]), delta, self._tokens)
 
-    def _parse(self, text: str, *, last: bool) -> Json:
+    def _fields(self, pieces: list[Piece]) -> Json:
         fields: Json = {}
-        for piece in self._parser.add(text, last=last):
+        for piece in pieces:
             if isinstance(piece, ToolCall):
                 function = {"name": piece.name, "arguments": json.dumps(piece.arguments, ensure_ascii=False)}
                 call = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}

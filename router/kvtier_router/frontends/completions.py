@@ -9,6 +9,7 @@ from kvtier_router.frontends.json_input import typed
 from kvtier_router.frontends.openai_answer import Envelope, finish_reason, positions
 from kvtier_router.frontends.openai_parameters import OpenAiParameters
 from kvtier_router.frontends.parameters import Int64
+from kvtier_router.frontends.sse import TEXT, TextEvent
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.refusal import invalid
 from kvtier_router.request import Delta
@@ -48,15 +49,18 @@ class _Completion:
         self._tokenizer = tokenizer
         self._tokens = 0
         self._offset_chars = 0
+        self._text_event: TextEvent | None = None
 
     def whole(self, deltas: list[Delta]) -> Json:
         return self._envelope.whole(self._choice(deltas), deltas[-1], len(deltas))
 
     def events(self, delta: Delta) -> bytes:
         self._tokens += 1
-        if not (delta.text or delta.finish_reason or self._tokenizer):
-            return b""
-        return self._envelope.events(self._choice([delta]), delta, self._tokens)
+        if delta.finish_reason or self._tokenizer:
+            return self._envelope.events(self._choice([delta]), delta, self._tokens)
+        if not self._text_event:
+            self._text_event = self._envelope.text_event(self._choice([delta]) | {"text": TEXT}, delta)
+        return self._text_event.of(delta.text) if delta.text else b""
 
     def _choice(self, deltas: list[Delta]) -> Json:
         return {

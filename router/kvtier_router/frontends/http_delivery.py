@@ -1,8 +1,9 @@
 """An answer on its way to the client. The status waits for the first token, and a client that stalls is dropped."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 
 import msgspec
 from aiohttp import web
@@ -13,6 +14,8 @@ from kvtier_router.request import Delta
 from kvtier_router.telemetry.record import Record
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_GATHER_BYTES = 16 * 1024
+_SMALL_BYTES = 32 * 1024  # well below the 64 KiB at which a transport has its writer wait
 
 
 def json_response(body: Json, request_id: str = "") -> web.Response:
@@ -25,38 +28,61 @@ async def send_whole(
 ) -> web.StreamResponse:
     received = [delta async for delta in deltas]
     response = json_response(answer.whole(received), record.request_id)
-    await _write(http, response, b"", stall_s, last=True)
+    with _dropping_on_failure(http):
+        await response.prepare(http)
+        await _in_time(response.write_eof(), http.transport, response.content_length or 0, stall_s)
     return response
 
 
 async def send_stream(
     http: web.Request, answer: Answer, deltas: AsyncIterator[Delta], record: Record, stall_s: float
 ) -> web.StreamResponse:
+    """Tokens that are here together go out in one write. None waits for a later one."""
     delta = await anext(deltas)
     response = web.StreamResponse(headers=_STREAM_HEADERS | id_headers(record.request_id))
-    try:
-        while not delta.finish_reason:
-            if not await _write(http, response, answer.events(delta), stall_s, last=False):
-                return response
-            delta = await anext(deltas)
-        ending = answer.events(delta)
-    except Exception as error:
-        ending = error_event(http, error, record)
-    await _write(http, response, ending, stall_s, last=True)
+    transport, events = http.transport, b""
+    with _dropping_on_failure(http):
+        await response.prepare(http)
+        write = http.writer.write
+        try:
+            events = answer.events(delta)
+            while not delta.finish_reason:
+                if events and not (delta.more and len(events) < _GATHER_BYTES):
+                    await _in_time(write(events), transport, len(events), stall_s)
+                    events = b""
+                delta = await anext(deltas)
+                events += answer.events(delta)
+        except (TimeoutError, ConnectionError):
+            raise
+        except Exception as error:
+            events += error_event(http, error, record)
+        await _in_time(response.write_eof(events), transport, len(events), stall_s)
     return response
 
 
-async def _write(http: web.Request, response: web.StreamResponse, data: bytes, stall_s: float, *, last: bool) -> bool:
-    """Whether the client is still there."""
+def _in_time(
+    write: Awaitable[None], transport: asyncio.Transport | None, size_bytes: int, stall_s: float
+) -> Awaitable[None]:
+    """A small write to an empty buffer cannot wait, so it is spared the timer, which would cost more than it does."""
+    if (
+        transport
+        and size_bytes <= _SMALL_BYTES
+        and not transport.is_closing()
+        and not transport.get_write_buffer_size()
+    ):
+        return write
+    return _within(write, stall_s)
+
+
+async def _within(write: Awaitable[None], stall_s: float) -> None:
+    async with asyncio.timeout(stall_s):
+        await write
+
+
+@contextlib.contextmanager
+def _dropping_on_failure(http: web.Request) -> Iterator[None]:
     try:
-        async with asyncio.timeout(stall_s):
-            await response.prepare(http)
-            if last:
-                await response.write_eof(data)
-            elif data:
-                await response.write(data)
+        yield
     except (TimeoutError, ConnectionError):
         if http.transport:
             http.transport.abort()  # closing would wait for the client to take what is buffered
-        return False
-    return True

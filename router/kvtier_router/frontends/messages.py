@@ -6,7 +6,7 @@ import secrets
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.frontends.exchange import Exchange, Json, cache_report
 from kvtier_router.frontends.messages_request import MessageParameters
-from kvtier_router.frontends.sse import typed_event
+from kvtier_router.frontends.sse import TEXT, TextEvent, typed_event
 from kvtier_router.frontends.tool_calls import CallParser, Piece, ToolCall
 from kvtier_router.frontends.tool_choice import plan_output
 from kvtier_router.pipeline import Pipeline
@@ -33,7 +33,7 @@ class _Message:
         self._tokens = 0
         self._called = False
         self._index = 0  # of the open text block, or else of the next block
-        self._text_open = False
+        self._open_text: TextEvent | None = None  # adds to the open text block
 
     def whole(self, deltas: list[Delta]) -> Json:
         self._tokens = len(deltas)
@@ -63,15 +63,16 @@ class _Message:
 
     def _parse(self, text: str, *, last: bool) -> list[Piece]:
         pieces = self._parser.add(text, last=last) if self._max_tokens else []
-        self._called = self._called or any(isinstance(piece, ToolCall) for piece in pieces)
+        self._called = self._called or ToolCall in map(type, pieces)
         return pieces
 
     def _text_events(self, text: str) -> bytes:
-        start = b""
-        if not self._text_open:
-            self._text_open = True
-            start = typed_event("content_block_start", index=self._index, content_block={"type": "text", "text": ""})
-        return start + typed_event("content_block_delta", index=self._index, delta={"type": "text_delta", "text": text})
+        if self._open_text:
+            return self._open_text.of(text)
+        delta = {"type": "text_delta", "text": TEXT}
+        self._open_text = TextEvent(typed_event("content_block_delta", index=self._index, delta=delta))
+        start = typed_event("content_block_start", index=self._index, content_block={"type": "text", "text": ""})
+        return start + self._open_text.of(text)
 
     def _call_events(self, call: ToolCall) -> bytes:
         events = self._close_text()
@@ -81,10 +82,10 @@ class _Message:
         return events + self._close_block()
 
     def _close_text(self) -> bytes:
-        return self._close_block() if self._text_open else b""
+        return self._close_block() if self._open_text else b""
 
     def _close_block(self) -> bytes:
-        self._text_open = False
+        self._open_text = None
         self._index += 1
         return typed_event("content_block_stop", index=self._index - 1)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.frontends.exchange import Json, cache_report
-from kvtier_router.frontends.sse import data_event
+from kvtier_router.frontends.sse import TextEvent, data_event
 from kvtier_router.request import Delta
 from kvtier_router.tokenizing import ModelTokenizer
 
@@ -22,16 +22,20 @@ class Envelope:
     def whole(self, choice: Json, last: Delta, tokens: int) -> Json:
         return self._around([choice], last) | {"usage": _usage(last, tokens), "kvtier": cache_report(last.cache)}
 
+    def text_event(self, choice: Json, delta: Delta) -> TextEvent:
+        return TextEvent(data_event(self._chunk(choice, delta)))
+
     def events(self, choice: Json, delta: Delta, tokens: int) -> bytes:
-        chunk = self._around([choice], delta)
-        if self._include_usage:
-            chunk["usage"] = None
+        chunk = self._chunk(choice, delta)
         if not delta.finish_reason:
             return data_event(chunk)
         report = {"kvtier": cache_report(delta.cache)}
         if not self._include_usage:
             return data_event(chunk | report) + _DONE
         return data_event(chunk) + data_event(chunk | {"choices": [], "usage": _usage(delta, tokens)} | report) + _DONE
+
+    def _chunk(self, choice: Json, delta: Delta) -> Json:
+        return self._around([choice], delta) | ({"usage": None} if self._include_usage else {})
 
     def _around(self, choices: list[Json], delta: Delta) -> Json:
         return {"id": self._id_prefix + delta.cache.request_id, **self._head, "choices": choices}

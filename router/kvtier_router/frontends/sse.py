@@ -4,6 +4,18 @@ from typing import Any
 
 import msgspec
 
+TEXT = msgspec.Raw(b"\0")  # the place of the text in a `TextEvent`; no JSON has this byte
+
+
+class TextEvent:
+    """An event that is sent again and again, and differs only in one string."""
+
+    def __init__(self, event: bytes) -> None:
+        self._before, self._after = event.split(bytes(TEXT))
+
+    def of(self, text: str) -> bytes:
+        return self._before + _one_line(text) + self._after
+
 
 def data_event(data: dict[str, Any]) -> bytes:
     return b"data: %b\n\n" % _one_line(data)
@@ -13,7 +25,7 @@ def typed_event(kind: str, **data: Any) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (kind.encode(), _one_line({"type": kind, **data}))
 
 
-def _one_line(data: dict[str, Any]) -> bytes:
+def _one_line(data: object) -> bytes:
     """JSON allows three raw characters at which clients that use `str.splitlines` would cut an event."""
     line = msgspec.json.encode(data)
     if line.isascii():

@@ -42,6 +42,13 @@ class Intake:
             return RefusalError(StatusCode.UNAVAILABLE, "the worker is draining", (DRAINING,))
         return RefusalError(StatusCode.UNAVAILABLE, "the worker is stopping")
 
+    def cut_short(self, aborted: m.Aborted | None) -> RefusalError:
+        """For a request that the engine gave up, or that has lost its engine."""
+        if not aborted:
+            return self.stopping()
+        code = StatusCode.INVALID_ARGUMENT if aborted.cause.bad_request else StatusCode.INTERNAL
+        return RefusalError(code, aborted.cause.reason)
+
     def _take(self, request: pb.WorkerGenerateRequest, sampling: Sampling) -> m.Submit:
         if self._requests.closed or self._drain.begun:
             raise self.stopping()

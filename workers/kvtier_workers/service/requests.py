@@ -14,13 +14,12 @@ from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.load_book import LoadBook
 
-# Bounded by the request's max_tokens. None says that the engine is gone.
-Outputs = asyncio.Queue[m.Token | m.Aborted | None]
+Output = m.Token | m.Aborted | None  # None says that the engine is gone
 
 
 @dataclass(slots=True)
 class _Request:
-    outputs: Outputs
+    deliver: Callable[[Output], None]
     finished: bool = False
 
 
@@ -32,6 +31,7 @@ class Requests:
         self._requests: dict[str, _Request] = {}
         self.stalled_s = 0.0
         self.closed = False
+        self.on_close: set[Callable[[], None]] = set()
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -43,37 +43,46 @@ class Requests:
     def load_changed(self) -> bool:
         return self._book.changed
 
-    @contextlib.contextmanager
-    def submitted(self, submit: m.Submit, expected_cached_tokens: int) -> Iterator[Outputs]:
-        """The request runs until it ends or the block is left."""
+    def start(self, submit: m.Submit, expected_cached_tokens: int, deliver: Callable[[Output], None]) -> None:
+        """The request has its seat until `end`, which `deliver` may call."""
         expected = min(expected_cached_tokens, len(submit.packed_tokens) // TOKEN_BYTES)
         submit = msgspec.structs.replace(submit, expected_cached_tokens=expected)
-        request = self._requests[submit.request_id] = _Request(asyncio.Queue())
+        self._requests[submit.request_id] = _Request(deliver)
         self._book.add(submit)
         self._send(submit)
+
+    def end(self, request_id: str) -> None:
+        self._book.remove(request_id)
+        if not self._requests.pop(request_id).finished:
+            self._send(m.Cancel(request_id))
+
+    @contextlib.contextmanager
+    def submitted(self, submit: m.Submit, expected_cached_tokens: int) -> Iterator[asyncio.Queue[Output]]:
+        """The request runs until it ends or the block is left. Its `max_tokens` bounds the queue."""
+        outputs: asyncio.Queue[Output] = asyncio.Queue()
+        self.start(submit, expected_cached_tokens, outputs.put_nowait)
         try:
-            yield request.outputs
+            yield outputs
         finally:
-            del self._requests[submit.request_id]
-            self._book.remove(submit.request_id)
-            if not request.finished:
-                self._send(m.Cancel(submit.request_id))
+            self.end(submit.request_id)
 
     def handle(self, message: m.Token | m.Aborted | m.Progress) -> None:
         if isinstance(message, m.Progress):
             self._book.note(message)
         elif request := self._requests.get(message.request_id):
-            request.finished = isinstance(message, m.Aborted) or message.finish_reason is not None
-            if request.finished:
-                self._book.remove(message.request_id)
-            request.outputs.put_nowait(message)
             if isinstance(message, m.Token) and message.report and message.report.miss_reason:
                 self._incidents.note(Incident(message.report.miss_reason), "a request computed blocks that were cached")
+            if isinstance(message, m.Aborted) or message.finish_reason:
+                request.finished = True
+                self._book.remove(message.request_id)
+            request.deliver(message)
 
     def close(self) -> None:
         self.closed = True
-        for request in self._requests.values():
-            request.outputs.put_nowait(None)
+        for request in list(self._requests.values()):
+            request.deliver(None)
+        for listener in self.on_close:
+            listener()
 
     def load(self) -> pb.Load:
         requests = [

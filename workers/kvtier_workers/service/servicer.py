@@ -16,6 +16,7 @@ from kvtier.v1.worker_pb2_grpc import WorkerServicer
 from kvtier_workers import messages as m
 from kvtier_workers.service.drain import Drain
 from kvtier_workers.service.intake import MAX_ADDRESS_CHARS, Intake
+from kvtier_workers.service.multiplex import Multiplexer
 from kvtier_workers.service.placement import Placement
 from kvtier_workers.service.purges import Purges
 from kvtier_workers.service.refusal import RefusalError
@@ -96,10 +97,11 @@ class Servicer(WorkerServicer):
                 await context.write(self._response(output))
                 if output.finish_reason:
                     return
-        if output:
-            code = StatusCode.INVALID_ARGUMENT if output.cause.bad_request else StatusCode.INTERNAL
-            raise RefusalError(code, output.cause.reason)
-        raise self._parts.intake.stopping()
+        raise self._parts.intake.cut_short(output)
+
+    async def Multiplex(self, request_iterator: object, context: Context) -> None:
+        multiplexer = Multiplexer(self._parts.requests, self._parts.intake, self._response)
+        await self._answer(multiplexer.serve, context, context)
 
     async def _answer(self, call: Callable[[_In], Awaitable[_Out]], request: _In, context: Context) -> _Out:
         await self._authenticate(context)

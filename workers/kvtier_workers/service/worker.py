@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.1
 _HEARTBEAT_TICKS = 10  # every router pays for every worker's heartbeats
 _GOODBYE_S = 1.0  # for the last messages of calls that have ended
+_ABOUT_REQUESTS = (m.Token, m.Aborted, m.Progress)
 
 _T = TypeVar("_T")
 
@@ -176,6 +177,7 @@ class Worker:
             max_running=settings.max_running,
             peer_host=settings.peer_host,
             peer_port=self._tiers.transport.port if self._tiers.transport else 0,
+            multiplex=True,
         )
         self._publisher = Publisher(
             self._tiers.catalog, hello, self._requests.load, self._tiers.incidents, self._tiers.stats
@@ -195,7 +197,7 @@ class Worker:
         while messages := await self._engine.link.receive():
             self._pulse.hear(time.monotonic())
             for message in messages:
-                if isinstance(message, m.Token | m.Aborted | m.Progress):
+                if isinstance(message, _ABOUT_REQUESTS):
                     self._requests.handle(message)
                 elif not isinstance(message, m.Ping):
                     self._tiers.hear(message, self._engine.link.send)
