@@ -109,7 +109,7 @@ class Connection:
         self.address = address
         self.name = ""  # as it last gave it
         self._own_prefix = own_prefix
-        self._router_id = own_prefix.removesuffix("-")
+        self._router_id = own_prefix.partition("-")[0]
         self._get_tokenizer = get_tokenizer
         self._metadata = [("authorization", f"Bearer {access.token}")]
         self._channel = access.channel(address)

@@ -32,14 +32,14 @@ class Pipeline:
         self,
         fleet: Fleet,
         stall_s: float = 30.0,
-        max_requests: int = 4096,
+        limits: Limits | None = None,
         wait_s: float = 5.0,
         telemetry: Telemetry | None = None,
         policy: Choose = choose,
     ) -> None:
         self._fleet = fleet
         self.dispatcher = Dispatcher(fleet, wait_s, policy)
-        self._limits = Limits(max_requests)
+        self._limits = limits or Limits(4096)
         self.stall_s = stall_s
         self.telemetry = telemetry or Telemetry()
 

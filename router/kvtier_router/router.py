@@ -22,6 +22,7 @@ from kvtier_router.frontends.grpc_api import GrpcApi
 from kvtier_router.frontends.http_api import http_app
 from kvtier_router.frontends.metrics import metrics_route
 from kvtier_router.frontends.probes import probe_routes
+from kvtier_router.limits import Limits
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.policy import Choose, choose
 from kvtier_router.settings import RouterSettings
@@ -56,7 +57,7 @@ async def _serve(settings: RouterSettings, ip: str, access: Access, fleet: Fleet
         exposed = bool(settings.tenants) and not is_loopback(ip)
         telemetry = parts.enter_context(running_telemetry(settings, settings.log_format, exposed=exposed))
         pipeline = Pipeline(
-            fleet, settings.stall_timeout_s, settings.max_requests, settings.worker_wait_s, telemetry, policy
+            fleet, settings.stall_timeout_s, Limits(settings.max_requests), settings.worker_wait_s, telemetry, policy
         )
         admin = AdminService(access, fleet, pipeline, edit_tenants=settings.edit_tenants)
         chores = [asyncio.create_task(chore) for chore in (fleet.run(), tenants.follow(), admin.run())]

@@ -18,21 +18,21 @@ class Suspects:
     def losses(self, job: Job, now: float) -> int:
         while self._losses and next(iter(self._losses.values()))[1] <= now:
             self._losses.popitem(last=False)
-        return self._losses.get(_name(job), (0, now))[0] if self._losses else 0
+        return self._losses.get(suspect_name(job), (0, now))[0] if self._losses else 0
 
     def blame(self, job: Job, losses: int, now: float) -> None:
         """Counts do not add up: equal requests on one worker have lost one worker."""
-        name = _name(job)
+        name = suspect_name(job)
         self._losses[name] = max(losses, self._losses.pop(name, (0, now))[0]), now + REMEMBER_S
         if len(self._losses) > _MAX_SUSPECTS:
             self._losses.popitem(last=False)
 
     def acquit(self, job: Job) -> None:
         if self._losses:
-            self._losses.pop(_name(job), None)
+            self._losses.pop(suspect_name(job), None)
 
 
-def _name(job: Job) -> tuple[str, bytes]:
+def suspect_name(job: Job) -> tuple[str, bytes]:
     """Without the seed, which a retry draws anew."""
     request = job.request
     digest = xxhash.xxh3_128(job.root + job.packed_tokens)

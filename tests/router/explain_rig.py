@@ -49,6 +49,7 @@ class CachingWorker(MockWorker):
         hello = pb.Hello(
             worker=self.worker, incarnation=secrets.token_hex(4), model=self.model, device_tokens=10_000, max_running=8
         )
+        hello.multiplex = True
         self.catalog, self.held, self.chain = Catalog(), {}, []
         self.publisher = Publisher(self.catalog, hello, lambda: self.load, Incidents())
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
 import socket
 import time
@@ -126,10 +125,10 @@ class Worker:
         send = self._engine.link.send
         send(m.Start(settings.model_dump_json(), str(model_folder), host_fd))
         model = await self._expect(m.Loaded)
-        budgets = Budgets.plan(settings, model)
-        os.ftruncate(host_fd, budgets.host_slots * model.block_bytes)
+        budgets = Budgets.allocate(settings, model, host_fd)
         send(m.Attach(budgets.host_slots))
         ready = await self._expect(m.Ready)
+        budgets = budgets.fitted_to(host_fd)
         await self._start_tiers(model, budgets, host_fd, ip, parts)
         self._requests = Requests(send, ready.speeds, self._tiers.incidents)
         self._pulse = Pulse(send, time.monotonic())
