@@ -29,11 +29,13 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
+from vllm.v1.worker.gpu import kv_connector as runner
 from vllm.v1.worker.utils import allocate_kv_cache
 
 BLOCK = 16
 LAYERS = [f"model.layers.{number}.self_attn.attn" for number in range(3)]
 _PATIENCE_S = 60
+CAN_POLL = hasattr(runner.ActiveKVConnector, "poll")
 
 
 def _layer(config, window):
@@ -48,14 +50,16 @@ def _layer(config, window):
 
 
 class Rank:
-    def __init__(self, config, number, kv_cache_config):
+    def __init__(self, config, number, kv_cache_config, apart):
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = self.number = number
         layout = config.cache_config.get_resolved_kv_cache_layout()
         self.caches = allocate_kv_cache(kv_cache_config, torch.device("cpu"), layout)
+        if apart:
+            self.caches = {name: cache.clone() for name, cache in self.caches.items()}
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_cache_config)
-        self.connector.register_kv_caches(self.caches)
+        self.config, self.kv_cache_config = config, kv_cache_config
 
     def compute(self, states, slots, start):
         """Check the KV of the tokens before `start`, and write that of the others."""
@@ -71,9 +75,12 @@ class Rank:
 
 
 class Ranks(Executor):
-    """A step runs when its output is asked for, so that with async scheduling the next is planned before it."""
+    """A step runs when its output is asked for, so that with async scheduling the next is planned before it.
 
-    layout, window, backend, weights = "LBNHC", None, "SOME_ATTN", None
+    With `apart`, each layer has a storage of its own, as on CUDA.
+    """
+
+    layout, window, backend, weights, apart = "LBNHC", None, "SOME_ATTN", None, False
 
     @classmethod
     def supports_async_scheduling(cls):
@@ -94,13 +101,22 @@ class Ranks(Executor):
             case "determine_available_memory":
                 return [1 << 26] * self.count
             case "initialize_from_config":
-                self.ranks = [Rank(self.vllm_config, number, config) for number, config in enumerate(args[0])]
+                self.ranks = [Rank(self.vllm_config, number, one, self.apart) for number, one in enumerate(args[0])]
+                for rank in self.ranks:
+                    self.register(rank)
             case "get_kv_connector_handshake_metadata":
                 return [{(0, rank.number): rank.connector.get_handshake_metadata()} for rank in self.ranks]
         return []
 
+    def register(self, rank):
+        rank.connector.register_kv_caches(rank.caches)
+
     def check_health(self):
         pass
+
+    def shutdown(self):
+        for rank in self.ranks:
+            rank.connector.shutdown()
 
     def execute_model(self, step, non_block=False):
         work = {name: self.rig.plan_work(name, count) for name, count in step.num_scheduled_tokens.items()}
@@ -124,11 +140,52 @@ class Ranks(Executor):
                 kv_connector_worker_meta=connector.build_connector_worker_meta(),
             )
             connector.clear_connector_metadata()
-            fields = {"req_ids": list(work), "sampled_token_ids": sampled, "kv_connector_output": result}
-            if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
-                fields["req_id_to_index"] = {name: index for index, name in enumerate(work)}
-            outputs.append(ModelRunnerOutput(**fields))
+            outputs.append(_output(work, sampled, result))
         return self.kv_output_aggregator.aggregate(outputs)
+
+
+class GpuRanks(Ranks):
+    """As on CUDA: vLLM's own runner code calls the connector, a step is launched at once, and its output comes later.
+
+    `while_running` is called between the two, when a GPU would be at work.
+    """
+
+    apart = True
+    while_running = staticmethod(lambda: None)
+
+    def register(self, rank):
+        with mock.patch.object(runner, "get_kv_transfer_group", return_value=rank.connector):
+            rank.runner = runner.ActiveKVConnector(rank.config, rank.kv_cache_config, rank.caches, None)
+
+    def execute_model(self, step, non_block=False):
+        work = {name: self.rig.plan_work(name, count) for name, count in step.num_scheduled_tokens.items()}
+        with mock.patch.object(runner, "set_forward_context"), mock.patch.object(runner, "get_forward_context"):
+            launched = [self._launch(rank, step, work) for rank in self.ranks]
+        self._output = future = _Later(lambda: self._collect(launched), self._queued)
+        return future
+
+    def _launch(self, rank, step, work):
+        if not work:
+            return rank.runner.no_forward(step), None
+        rank.runner.pre_forward(step)
+        sampled = [self.rig.compute(rank, name, *one) for name, one in work.items()]
+        take = rank.runner.transfer_results_taker()
+        return _output(work, sampled, rank.runner.post_forward(step.finished_req_ids)), take
+
+    def _collect(self, launched):
+        self.while_running()
+        for output, take in launched:
+            if take:
+                take(output)
+        outputs = [output for output, _ in launched]
+        return outputs[0] if len(outputs) == 1 else self.kv_output_aggregator.aggregate(outputs)
+
+
+def _output(work, sampled, result):
+    fields = {"req_ids": list(work), "sampled_token_ids": sampled, "kv_connector_output": result}
+    if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
+        fields["req_id_to_index"] = {name: index for index, name in enumerate(work)}
+    return ModelRunnerOutput(**fields)
 
 
 class _Later(Future):
@@ -194,8 +251,8 @@ def make_config(model, extra_config, slots=32, role="kv_both", **arguments):
 
 
 class Rig:
-    def __init__(self, config, **ranks):
-        self.core = EngineCore(config, type("Ranks", (Ranks,), ranks), False)
+    def __init__(self, config, kind=Ranks, **ranks):
+        self.core = EngineCore(config, type("Ranks", (kind,), ranks), False)
         self.core.model_executor.rig = self
         self.scheduler = self.core.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
@@ -274,3 +331,4 @@ def running(config, **ranks):
         yield rig
     finally:
         rig.scheduler.shutdown()
+        rig.core.model_executor.shutdown()

@@ -160,6 +160,13 @@ def test_a_load_that_a_purge_meets_at_its_end_gives_its_blocks_to_no_other_reque
     assert later.first_start == 0
 
 
+def test_a_host_pool_that_the_ranks_cannot_use_is_reported_before_any_step(worker, tmp_path):
+    (tmp_path / "host").write_bytes(b"too short")
+    worker.link.send(m.Attach(8))
+    worker.rig.add(PROMPT, **worker.ticket())
+    assert "cannot cache for rank 0" in worker.last(m.Failed).reason
+
+
 def test_a_request_that_overtakes_its_ticket_waits_for_it(worker):
     with mock.patch.object(worker.link, "send") as held_up:
         options = worker.ticket()

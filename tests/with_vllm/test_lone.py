@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import signal
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -212,13 +213,15 @@ def test_a_request_waits_for_the_slower_of_two_shards(lone):
     rig = lone(tensor_parallel_size=2)
     rig.run(PROMPT)
     rig.reset_device()
-    slow = rig.core.model_executor.ranks[1].connector._rank._up
-    with mock.patch.object(slow, "take_done", list):
+    slow = rig.core.model_executor.ranks[1].connector._rank._copier
+    copy = SimpleNamespace(query=lambda: False)
+    with mock.patch.object(slow, "to_device", return_value=copy) as to_device:
         call = rig.add(PROMPT)
-        rig.until(lambda: len(slow._queue) > 1)
+        rig.until(lambda: to_device.called)
         for _ in range(20):
             rig.step()
         assert call.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    copy.query = slow.to_device(*to_device.call_args.args).query
     rig.settle()
     assert (call.first_start, len(call.tokens)) == (6 * BLOCK, 2)
 

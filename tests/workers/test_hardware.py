@@ -1,5 +1,6 @@
 import contextlib
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -36,7 +37,17 @@ def test_a_pool_larger_than_memory_is_refused():
 
 
 def test_neighbouring_slots_become_one_copy():
-    assert runs([4, 5, 6, 9, 10], [0, 1, 2, 3, 7]) == [(4, 0, 3), (9, 3, 1), (10, 7, 1)]
+    assert runs([4, 5, 6, 9, 10], [0, 1, 2, 3, 7], 16) == [(4, 0, 3), (9, 3, 1), (10, 7, 1)]
+
+
+def test_no_copy_spans_two_pinned_pieces_of_the_host_pool(monkeypatch):
+    monkeypatch.setattr("kvtier_workers.engine.pinning._PIECE_BYTES", 4 * LAYOUT.block_bytes)
+    pool, host = torch.ones(9, *LAYOUT.block_shape, dtype=LAYOUT.dtype), torch.zeros(12, LAYOUT.block_bytes).byte()
+    copier, host_slots, device_slots = CpuCopier(pool, host), [*range(2, 11)], [*range(9)]
+    with mock.patch.object(torch.Tensor, "copy_") as copy:
+        copier.to_host(device_slots, host_slots)
+        copier.to_device(host_slots, device_slots)
+    assert [len(call.args[0]) for call in copy.call_args_list] == [2, 4, 3] * 2
 
 
 @pytest.mark.parametrize(
@@ -59,7 +70,7 @@ def test_blocks_go_to_shared_memory_and_back_bit_for_bit(name, copier_type):
     os.close(fd)
 
 
-def test_a_cuda_copy_waits_for_compute_runs_on_its_own_stream_and_is_followed_by_its_event(monkeypatch):
+def test_a_cuda_copy_runs_on_its_own_stream_without_waiting_for_compute_and_is_followed_by_its_event(monkeypatch):
     calls, names = [], iter(["compute", "upload", "download"])
     pool, host = torch.ones(1, 4), torch.zeros(1, 16, dtype=torch.uint8)
 
@@ -83,5 +94,6 @@ def test_a_cuda_copy_waits_for_compute_runs_on_its_own_stream_and_is_followed_by
     compute = Stream()
     for name, fake in {"Stream": Stream, "stream": on, "current_stream": lambda: compute}.items():
         monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: calls.append("synchronize"))
     assert CudaCopier(pool, host).to_host([0], [0]) == "event on download"
-    assert calls == ["event on compute", "download waits for event on compute", "copy on download", "event on download"]
+    assert calls == ["synchronize", "copy on download", "event on download"]

@@ -50,6 +50,7 @@ class Chain:
         self.report = Report()
         self.admitted_at: float | None = None  # the first time
         self.reported = False
+        self.scheduled_tokens = 0  # in all its steps
         self._block_size = block_size
         self._extras, most_blocks = _media_extras(request.mm_features, block_size)
         self._most_blocks = 0 if ticket.cache_mode == CacheMode.OFF else most_blocks

@@ -42,9 +42,16 @@ class KVTierConnector(KVConnectorBase_V1):
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """vLLM then asks while the GPU runs a step, and a load that ends meanwhile is in that step's output."""
+        return True
+
     def shutdown(self) -> None:
         if self._link:
             self._link.close()
+        else:
+            self._rank.close()
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
@@ -71,7 +78,7 @@ class KVTierConnector(KVConnectorBase_V1):
                 link.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             fingerprint = identity.model_fingerprint(config, link.data_dir / "weight-digests.json")
             model = _describe(config, fingerprint, shards, pool)
-            link.start(model, [shard.size_bytes for shard in shards], pool.hash_block_size)
+            link.start(model, shards, pool.hash_block_size)
         lone = (fingerprint, pool.hash_block_size, config.lora_config)
         tickets = WorkerTickets() if isinstance(link, WorkerLink) else LoneTickets(*lone)
         self._scheduler = SchedulerHalf(config, self._kv_cache_manager, link, tickets)
@@ -90,8 +97,7 @@ class KVTierConnector(KVConnectorBase_V1):
         return self._scheduler.plan(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or set())
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if result := connector_output.kv_connector_worker_meta:
-            self._scheduler.complete(result)
+        self._scheduler.complete(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         self._scheduler.remove(request, block_ids)
@@ -128,7 +134,7 @@ class KVTierConnector(KVConnectorBase_V1):
         return self._rank.take_result()
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """No load is for this step, so they start after it, with the saves."""
+        """Loads start when their step's metadata is bound. None is for that step."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """No request runs before its load is complete."""

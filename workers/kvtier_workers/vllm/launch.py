@@ -36,7 +36,7 @@ class Launch:
         self._adapter_folders = {name: find_adapter(name, source) for name, source in settings.adapters.items()}
         self._states = self._file_states()
         arguments = AsyncEngineArgs.from_cli_args(_parse(_command_line(settings, folder)))
-        own = settings.model_dump(mode="json", include={"data_dir", "load_policy", "block_size"})
+        own = settings.model_dump(mode="json", include={"data_dir", "load_policy", "block_size", "host_cache"})
         arguments.kv_transfer_config = KVTransferConfig(
             kv_connector="KVTierConnector",
             kv_connector_module_path="kvtier_workers.vllm",

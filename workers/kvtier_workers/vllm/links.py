@@ -10,7 +10,8 @@ from kvtier.link import Link
 from kvtier_workers import messages as m
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm import messages as vm
-from kvtier_workers.vllm.steps import HostPool
+from kvtier_workers.vllm.pool_mapping import HostPool, map_in_ranks
+from kvtier_workers.vllm.steps import ShardFacts
 
 
 class StoreLink(ABC):
@@ -21,20 +22,15 @@ class StoreLink(ABC):
         self.lost = False
         self.clearing = 0  # purges that are asked for, and not yet done
         self._host_path = ""
-        self._shard_bytes: list[int] = []
-        self._untold_pool: HostPool | None = None
+        self._must_pin = settings.host_cache is not None
+        self._shards: list[ShardFacts] = []
 
     @property
     def needs_steps(self) -> bool:
-        return self._untold_pool is not None
-
-    def take_host_pool(self) -> HostPool | None:
-        """Once, for the ranks to map it."""
-        pool, self._untold_pool = self._untold_pool, None
-        return pool
+        return False
 
     @abstractmethod
-    def start(self, model: m.Loaded, shard_bytes: list[int], block_size: int) -> None: ...
+    def start(self, model: m.Loaded, shards: list[ShardFacts], block_size: int) -> None: ...
 
     @abstractmethod
     def send(self, *messages: object) -> None: ...
@@ -54,8 +50,11 @@ class StoreLink(ABC):
         """Call it once no copy uses the host pool."""
 
     def _attach(self, slots: int) -> None:
+        """Waits until the ranks have pinned the host pool. Raises SetupError if one cannot."""
         if slots:
-            self._untold_pool = HostPool(self._host_path, Path(self._host_path).stat().st_ino, slots, self._shard_bytes)
+            shard_bytes = [shard.size_bytes for shard in self._shards]
+            pool = HostPool(self._host_path, Path(self._host_path).stat().st_ino, slots, shard_bytes, self._must_pin)
+            map_in_ranks(pool, [shard.address for shard in self._shards])
         self.up = bool(slots)
 
 
@@ -68,10 +67,10 @@ class WorkerLink(StoreLink):
             connection.connect(worker["socket"])
             self._link = Link(connection.detach(), vm.ToScheduler)
 
-    def start(self, model: m.Loaded, shard_bytes: list[int], block_size: int) -> None:
+    def start(self, model: m.Loaded, shards: list[ShardFacts], block_size: int) -> None:
         if block_size != self._block_size:
             raise SetupError(f"vLLM chose blocks of {block_size} tokens for this model; give --block-size {block_size}")
-        self._shard_bytes = shard_bytes
+        self._shards = shards
         self._link.send(model)
 
     def send(self, *messages: object) -> None:
@@ -81,7 +80,10 @@ class WorkerLink(StoreLink):
         messages = self._link.receive(timeout_s)
         for message in messages:
             if isinstance(message, m.Attach):
-                self._attach(message.host_slots)
+                try:  # it comes ahead of the worker's first request, so no step has been planned
+                    self._attach(message.host_slots)
+                except SetupError as error:
+                    self.close(str(error))
         return messages
 
     def close(self, reason: str | None = None) -> None:

@@ -68,7 +68,7 @@ class Loads:
         self._lookups: dict[str, _Lookup] = {}
         self._asked: dict[int, _Lookup] = {}
         self._loading: dict[str, _Loading] = {}
-        self._ended: list[str] = []  # for the next step to tell the ranks
+        self._ended: dict[str, list[int]] = {}  # with the slots that they load into, for the next step to tell
         self._unfilled: list[int] = []
 
     def look_up(self, chain: Chain, now: float) -> None:
@@ -113,7 +113,7 @@ class Loads:
     def begin(self, chain: Chain, slots: list[int], blocks: int, now: float, *, store_is_up: bool) -> None:
         start = chain.stay.device_blocks
         if not (store_is_up and (keys := chain.keys[start : start + blocks])):  # as they were at the promise
-            self._ended.append(chain.request_id)
+            self._ended[chain.request_id] = []
             self._unfilled += slots[start : start + blocks]
             return
         prefix = [Entry(chain.block(depth), slots[depth], now) for depth in range(start)]
@@ -138,7 +138,7 @@ class Loads:
             self._policy.close(loading.load, now)
             self._transfers.abandon(loading.load)
             if not loading.end_told:
-                self._ended.append(chain.request_id)
+                self._ended[chain.request_id] = loading.table.slots
 
     def advance(self, now: float) -> None:
         for loading in list(self._loading.values()):
@@ -147,16 +147,16 @@ class Loads:
                 self._transfers.cut_short(load)
             if load.ended and not loading.end_told:
                 loading.end_told = True
-                self._ended.append(chain.request_id)
+                self._ended[chain.request_id] = loading.table.slots
                 self._unfilled += loading.table.slots[load.next_depth :]
             if load.done:
                 del self._loading[chain.request_id]
                 self._close(loading, now)
 
-    def tell_ends(self, step: Step) -> None:
+    def tell_ends(self, step: Step, last_load_into: Callable[[list[int]], int | None]) -> None:
         """The step must have all the copies that are queued."""
-        step.loaded, step.unfilled_slots = self._ended, self._unfilled
-        self._ended, self._unfilled = [], []
+        step.loaded = {request_id: last_load_into(slots) for request_id, slots in self._ended.items()}
+        step.unfilled_slots, self._ended, self._unfilled = self._unfilled, {}, []
 
     def _close(self, loading: _Loading, now: float) -> None:
         chain, loaded = loading.chain, loading.load.loaded

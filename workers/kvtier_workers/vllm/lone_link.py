@@ -18,17 +18,17 @@ from kvtier.link import Link
 from kvtier.tiers.host_memory import create_host_file
 from kvtier.yamlfile import first_problem
 from kvtier_workers import messages as m
-from kvtier_workers.engine.hardware import check_memory
 from kvtier_workers.service.stopping import FLUSH_S
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.links import StoreLink
+from kvtier_workers.vllm.steps import ShardFacts
 
 log = logging.getLogger(__name__)
 
 _OPTIONS = (
     "data_dir", "host_cache", "disk_cache", "disk_dirs", "disk_compression", "disk_writes_per_day", "eviction",
-    "load_policy",
+    "load_policy", "local_workers",
 )  # fmt: skip
 _START_S = 600.0
 _PING_AFTER_S = 1.0
@@ -64,13 +64,11 @@ class LoneLink(StoreLink):
 
     @property
     def needs_steps(self) -> bool:
-        return super().needs_steps or (self.clearing > 0 and not self.lost)
+        return self.clearing > 0 and not self.lost
 
-    def start(self, model: m.Loaded, shard_bytes: list[int], block_size: int) -> None:
-        self._model, self._shard_bytes = model, shard_bytes
+    def start(self, model: m.Loaded, shards: list[ShardFacts], block_size: int) -> None:
+        self._model, self._shards = model, shards
         self._settings = self._settings.model_copy(update={"block_size": block_size})
-        slots = self._settings.host_cache.blocks("host_cache", block_size, model.block_bytes)
-        check_memory("host_cache", slots * model.block_bytes)
         self._host_fd = create_host_file()
         self._host_path = f"/proc/{os.getpid()}/fd/{self._host_fd}"
         try:

@@ -6,7 +6,6 @@ They end with the link, however vLLM ends, and first write what the host pool ha
 import asyncio
 import contextlib
 import logging
-import os
 import signal
 import socket
 import sys
@@ -42,8 +41,7 @@ async def serve(link_fd: int) -> None:
     async with contextlib.AsyncExitStack() as parts:
         try:
             lock_fd = parts.enter_context(locked(settings.data_dir))
-            budgets = Budgets.plan(settings, model)
-            os.ftruncate(start.host_fd, budgets.host_slots * model.block_bytes)
+            budgets = Budgets.allocate(settings, model, start.host_fd, "{}_cache".format)
             setup = TierSetup(_NAME, settings, model, budgets, start.host_fd, lock_fd)
             tiers, mark_file = await parts.enter_async_context(setup.running(link.send, lambda: None))
         except SetupError as error:

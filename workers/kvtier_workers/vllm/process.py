@@ -41,7 +41,6 @@ async def serve(service: AsyncLink, folder: Path) -> bool:
     settings = WorkerSettings.model_validate_json(start.settings_json)
     try:
         check_vllm()
-        from kvtier_workers.engine.hardware import check_memory
         from kvtier_workers.engine.tokenizer import export_tokenizer
         from kvtier_workers.vllm.launch import Launch
         from kvtier_workers.vllm.relay import Relay
@@ -55,7 +54,6 @@ async def serve(service: AsyncLink, folder: Path) -> bool:
     texts = {"chat_template": tokenizer.chat_template, "special_tokens": tokenizer.special_tokens}
     service.send(replace(model, adapters=launch.adapters, tokenizer_json=tokenizer.json, **texts))
     attach = await _expect(service, m.Attach)
-    check_memory("--host-cache", attach.host_slots * model.block_bytes)
     if stopped := await Relay(engine, launch.loras, service, scheduler).run(attach, model.context_tokens):
         service.flush()
         engine.shutdown(_SHUTDOWN_S)

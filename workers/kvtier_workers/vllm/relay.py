@@ -92,6 +92,8 @@ class Relay:
             for message in messages:
                 if isinstance(message, vm.Stopped):
                     return True
+                if isinstance(message, m.Failed):
+                    raise SetupError(message.reason)
                 if isinstance(message, vm.Reported | m.Progress):
                     self._generations.hear(message)
                 elif self._serving:

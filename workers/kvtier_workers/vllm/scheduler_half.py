@@ -108,11 +108,13 @@ class SchedulerHalf:
         now = self._catch_up()
         for request_id in preempted & self._chains.keys():
             self._current(request_id)
-        spans, progress = [], {}
+        spans, progress, chains = [], {}, []
         for request_id, count in scheduled_tokens.items():
             chain = self._chains[request_id]
             start = chain.request.num_computed_tokens
             spans.append((start, start + count))
+            chain.scheduled_tokens += count
+            chains.append(chain)
             self._saves.settle(chain, start + count, now)
             if chain.ticket.request_id and not chain.reported:
                 progress[chain.ticket.request_id] = start + count
@@ -124,14 +126,14 @@ class SchedulerHalf:
             self._catch_up(ANSWER_S)
         self._transfers.copy()
         step = self._copier.take_step()
-        self._loads.tell_ends(step)
-        step.host_pool = self._link.take_host_pool()
-        self._step_meter.begin(step.number, spans, progress, time.monotonic())
+        self._loads.tell_ends(step, self._copier.last_load_into)
+        self._step_meter.begin(chains, spans, progress, time.monotonic())
         return step
 
-    def complete(self, result: StepResult) -> None:
-        self._copier.hear(result.done)
-        progress = self._step_meter.end(result.number, now := time.monotonic())
+    def complete(self, result: StepResult | None) -> None:
+        if result:
+            self._copier.hear(result.done)
+        progress = self._step_meter.end(now := time.monotonic())
         if self._worker and (progress or now - self._progress_at > _PULSE_S):
             self._progress_at = now
             self._outbox.append(m.Progress(progress, self._meters.speeds()))

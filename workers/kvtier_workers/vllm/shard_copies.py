@@ -4,12 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from typing import Protocol
 
+import numpy
 import torch
+
+from kvtier_workers.vllm.cuda_batch import Addresses, CudaBatch
 
 _STAGING_BYTES = 32 << 20
 
 
 class ShardCopies(Protocol):
+    method: str
+
     def load(self, host_slots: list[int], device_slots: list[int]) -> None: ...
 
     def save(self, host_slots: list[int], device_slots: list[int]) -> None: ...
@@ -23,6 +28,8 @@ def _parts(slots: torch.Tensor, views: list[torch.Tensor]) -> list[tuple[torch.T
 
 class DirectCopies:
     """For a CPU, where each byte should move once."""
+
+    method = "direct"
 
     def __init__(self, views: list[torch.Tensor], host: torch.Tensor) -> None:
         self._parts = _parts(host, views)
@@ -38,11 +45,55 @@ class DirectCopies:
                 part[host_slot].copy_(view[device_slot])
 
 
+def extents(view: torch.Tensor) -> tuple[Addresses, int]:
+    """The unbroken stretches of a view's first block, in a slot's order: their addresses, and the size of each."""
+    axes, size_bytes = list(zip(view.shape[1:], view.stride()[1:], strict=True)), 1
+    while axes and axes[-1][1] == size_bytes:
+        size_bytes *= axes.pop()[0]
+    addresses = numpy.array([view.data_ptr()], numpy.int64)
+    for count, stride in axes:
+        addresses = numpy.add.outer(addresses, numpy.arange(count) * stride).ravel()
+    return addresses, size_bytes
+
+
+class BatchedCopies:
+    """For a GPU: one call of the driver for all the blocks and layers. It takes no kernel and no VRAM."""
+
+    method = "batched"
+
+    def __init__(self, views: list[torch.Tensor], host: torch.Tensor, batch: CudaBatch) -> None:
+        self._views, self._host, self._batch = views, host, batch
+        addresses, sizes = zip(*map(extents, views), strict=True)
+        counts = [len(one) for one in addresses]
+        self._sizes = numpy.repeat(sizes, counts)
+        self._in_first_block = numpy.concatenate(addresses)
+        self._block_strides = numpy.repeat([view.stride(0) for view in views], counts)
+        self._in_first_slot = host.data_ptr() + numpy.cumsum(self._sizes) - self._sizes
+
+    def load(self, host_slots: list[int], device_slots: list[int]) -> None:
+        host, device, sizes = self._addresses(host_slots, device_slots)
+        self._batch.to_device(device, host, sizes)
+
+    def save(self, host_slots: list[int], device_slots: list[int]) -> None:
+        self._batch.to_host(*self._addresses(host_slots, device_slots))
+
+    def _addresses(self, host_slots: list[int], device_slots: list[int]) -> tuple[Addresses, Addresses, Addresses]:
+        slots = numpy.array([host_slots, device_slots], numpy.int64)[:, :, None]
+        for numbers, pool in zip(slots, (self._host, self._views[0]), strict=True):
+            if numbers.min() < 0 or numbers.max() >= len(pool):  # the driver would write to whatever lies there
+                raise IndexError(f"slots {numbers.min()} to {numbers.max()} are not all in a pool of {len(pool)}")
+        host = self._in_first_slot + slots[0] * self._host.stride(0)
+        device = self._in_first_block + slots[1] * self._block_strides
+        return host.ravel(), device.ravel(), numpy.tile(self._sizes, len(host_slots))
+
+
 class StagedCopies:
-    """For a GPU, where calls are dear: one transfer for each block, and one kernel for each view and several blocks.
+    """For a GPU, where batches do not serve: a transfer for each block, and a kernel for each view and several blocks.
 
     All its copies must be launched on one stream, for they share the staging buffer.
     """
+
+    method = "staged"
 
     def __init__(self, views: list[torch.Tensor], host: torch.Tensor, staging_bytes: int = _STAGING_BYTES) -> None:
         self._host = host

@@ -19,15 +19,8 @@ class ShardFacts(KVConnectorHandshakeMetadata):
     value_bytes: int = 0
     layout: str = ""
     backend: str = ""
+    address: bytes = b""  # where it waits to be told of the host pool
     problem: str | None = None
-
-
-@dataclass(frozen=True)
-class HostPool:
-    path: str  # under /proc, for the file has no name
-    inode: int
-    slots: int
-    shard_bytes: list[int]  # a slot holds the shards in the order of their ranks
 
 
 @dataclass(frozen=True)
@@ -40,17 +33,17 @@ class Job:
 @dataclass
 class Step(KVConnectorMetadata):
     number: int
-    host_pool: HostPool | None = None
     loads: list[Job] = field(default_factory=list)
     saves: list[Job] = field(default_factory=list)
-    loaded: list[str] = field(default_factory=list)  # requests that need no loads beyond those given so far
+    loaded: dict[str, int | None] = field(default_factory=dict)  # requests that get no more loads, and their last job
     unfilled_slots: list[int] = field(default_factory=list)  # promised to them, in vain
 
 
 @dataclass
 class StepResult(KVConnectorWorkerMetadata):
-    number: int
+    """It may come with the output of an earlier step than the one that made it, or of a later one."""
+
     done: Counter[int]  # for each job, the ranks that have just completed it
 
     def aggregate(self, other: "StepResult") -> "StepResult":
-        return StepResult(self.number, self.done + other.done)
+        return StepResult(self.done + other.done)

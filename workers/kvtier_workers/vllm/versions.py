@@ -22,8 +22,8 @@ _POOL = (
 )  # fmt: skip
 _REQUEST = (
     "all_token_ids", "block_hashes", "cache_salt", "kv_transfer_params", "lora_request", "mm_features",
-    "num_computed_tokens", "num_preemptions", "num_prompt_tokens", "num_tokens", "prompt_embeds", "resumable",
-    "update_block_hashes",
+    "num_computed_tokens", "num_in_flight_tokens", "num_preemptions", "num_prompt_tokens", "num_tokens",
+    "prompt_embeds", "resumable", "update_block_hashes",
 )  # fmt: skip
 
 

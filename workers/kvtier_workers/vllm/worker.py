@@ -9,10 +9,11 @@ import time
 from collections import deque
 from pathlib import Path
 
-from kvtier.errors import SetupError
+from kvtier.errors import SetupError, quoted
 from kvtier.logs import start_logging
 from kvtier.serving import run_until_signal
 from kvtier_workers import messages as m
+from kvtier_workers import random_model
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.service.child import Child
 from kvtier_workers.service.worker import EngineLostError, Worker, open_worker
@@ -45,6 +46,10 @@ class _Vllm(Child):
 
 def run_vllm_worker(settings: WorkerSettings) -> None:
     settings = resolve(settings)
+    if settings.model.startswith(random_model.PREFIX):
+        raise SetupError(
+            f"--engine vllm needs weight files, and {quoted(settings.model)} has none; use --engine kvtier"
+        )
     if sys.platform != "linux" or not importlib.util.find_spec("vllm"):
         raise SetupError(f"--engine vllm needs Linux, and vLLM in this Python ({sys.executable}); install kvtier there")
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
