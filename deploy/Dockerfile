@@ -15,7 +15,11 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source \
     && python -c 'import tomllib; print(*tomllib.load(open("/source/pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
     > /wheel/dependencies.txt
 
-FROM base AS cpu
+# A worker compiles C when it starts: its kernels on CPU, and Triton's launcher on CUDA.
+FROM base AS compiler
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
+
+FROM compiler AS cpu
 ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
 COPY --from=wheel /wheel/*.txt /opt/kvtier/
 RUN pip install --no-deps --index-url "$TORCH_CPU_INDEX" --constraint /opt/kvtier/lock.txt torch \
@@ -38,9 +42,7 @@ RUN kvtier --version
 ENTRYPOINT ["kvtier"]
 
 # The last, so the default. Torch's wheel brings the CUDA libraries, and the container runtime mounts the driver.
-FROM base AS cuda
-# Triton compiles a launcher in C when a worker starts.
-RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
+FROM compiler AS cuda
 COPY --from=wheel /wheel/*.txt /opt/kvtier/
 RUN pip install --constraint /opt/kvtier/lock.txt --requirement /opt/kvtier/dependencies.txt
 COPY --from=wheel /wheel/*.whl /opt/kvtier/

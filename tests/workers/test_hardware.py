@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvtier.errors import SetupError
+from kvtier.memory import Memory
 from kvtier.sizes import GIB
 from kvtier.tiers.host_memory import create_host_file
 from kvtier_workers.attention.batch import KvLayout
@@ -34,6 +35,13 @@ def test_the_device_pool_takes_free_vram_and_leaves_room_for_a_step_and_for_othe
 def test_a_pool_larger_than_memory_is_refused():
     with pytest.raises(SetupError, match=r"--device-cache is .*TiB, but only"):
         hardware.allocate_device_pool(LAYOUT, 10**9, torch.device("cpu"))
+
+
+def test_an_auto_device_pool_on_cpu_fits_a_small_container(monkeypatch):
+    monkeypatch.setattr(hardware, "usable_memory", lambda: Memory(GIB, 100 * LAYOUT.block_bytes, limited=True))
+    assert hardware.auto_device_blocks(LAYOUT, torch.device("cpu"), 0, 1) == 50
+    with pytest.raises(SetupError, match="within the container's limit of 1 GiB"):
+        hardware.allocate_device_pool(LAYOUT, 101, torch.device("cpu"))
 
 
 def test_neighbouring_slots_become_one_copy():

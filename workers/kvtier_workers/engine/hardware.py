@@ -1,15 +1,14 @@
 """This worker's share of the machine: device, threads, and the memory of both pools."""
 
-import contextlib
 import logging
 import math
-import mmap
 import os
 
 import torch
 
 from kvtier.errors import SetupError
 from kvtier.memory import usable_memory
+from kvtier.process_memory import map_huge_pages
 from kvtier.sizes import GIB, format_bytes
 from kvtier.tiers.host_memory import map_host_file
 from kvtier_workers.attention.batch import KvLayout
@@ -75,9 +74,7 @@ def allocate_device_pool(layout: KvLayout, blocks: int, device: torch.device) ->
             size, free = format_bytes(size_bytes), format_bytes(torch.cuda.mem_get_info(device)[0])
             raise SetupError(f"--device-cache is {size}, but only {free} of memory is free") from None
     check_memory("--device-cache", size_bytes)
-    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    memory = map_huge_pages(size_bytes)
     # Zeroing puts every page in place now, so that no hit pays for page faults.
     return torch.frombuffer(memory, dtype=layout.dtype, count=math.prod(shape)).view(shape).zero_()
 
