@@ -54,6 +54,11 @@ def test_a_simulated_workers_bytes_stand_for_the_tokens_of_the_simulated_model(p
     assert (engine.block_size, sizes) == (32, ["420000tokens", "16384tokens", "0tokens", "32768tokens"])
 
 
+def test_a_simulated_workers_auto_follows_its_device_pool(plan_of):
+    engine = plan_of("--simulated --device-cache 100000tokens --host-cache auto --disk-cache auto").fleet.engine
+    assert engine.host_cache.amount == 200_000 and 840_000 < engine.disk_cache.amount < 850_000
+
+
 def test_a_config_for_another_engine_is_not_run_on_ours(plan_of, tmp_path):
     (config := tmp_path / "worker.yaml").write_text("engine: vllm\n")
     with pytest.raises(SetupError, match="is 'vllm'; deploy such workers"):

@@ -94,4 +94,5 @@ def test_a_worker_takes_its_share_of_a_gpu_wherever_it_is_placed_and_divides_the
     share = Share(gpus, on_node, on_node - 1)
     settings = WorkerSettings(**share.settings(None))
     assert (settings.device, settings.local_workers, settings.threads) == ("cuda:0", parts, threads)
+    assert settings.machine_workers == on_node
     assert share.settings(5)["threads"] == 5

@@ -21,6 +21,7 @@ from kvtier_tools.simulator.hardware import REFERENCE, Hardware, read_profile
 from kvtier_tools.simulator.labels import label, refusals, swept_size, varied
 from kvtier_tools.simulator.sizes import disk_tokens, pool_tokens
 from kvtier_tools.simulator.spec import FleetSpec, PolicyName
+from kvtier_workers.service.auto_sizes import HOST_POOLS, wanted_disk_bytes
 
 _DEFAULT = FleetSpec()
 _MAX_RUNS = 1000
@@ -37,10 +38,10 @@ def simulate(
         str, Option(metavar="SIZE,...", help="A worker's device pool, like 50GiB or 420000tokens.")
     ] = f"{_DEFAULT.device_tokens}tokens",
     host_cache: Annotated[
-        str, Option(metavar="SIZE,...", help="A worker's host pool; 0 for off.")
+        str, Option(metavar="SIZE,...", help="A worker's host pool; 0 for off. auto is two device pools.")
     ] = f"{_DEFAULT.host_tokens}tokens",
     disk_cache: Annotated[
-        str, Option(metavar="SIZE,...", help="A worker's disk tier; 0 for off.")
+        str, Option(metavar="SIZE,...", help="A worker's disk tier; 0 for off. auto is ten device pools.")
     ] = f"{_DEFAULT.disk_tokens}tokens",
     policy: Annotated[str, Option(metavar="NAME,...", help=f"Of {', '.join(get_args(PolicyName))}.")] = "kvtier",
     eviction: Annotated[str, Option(metavar="NAME,...", help="lru or adaptive.")] = DEFAULT_EVICTION,
@@ -74,11 +75,27 @@ def simulate(
     if on_ray and jobs > 1:
         raise SetupError("--jobs is for this machine; with --ray the runs take all free CPUs of the cluster")
     hardware = read_profile(profile) if profile else REFERENCE
+    devices = listed(
+        "--device-cache", device_cache, lambda text: pool_tokens("--device-cache", Size.parse(text), hardware)
+    )
+    auto_host = Size(HOST_POOLS * devices[0], in_tokens=True)
+    auto_disk = Size(wanted_disk_bytes(devices[0] * hardware.token_bytes))
+
+    def size(text: str, auto: Size) -> Size:
+        """`auto` is what a worker takes on a machine with room to spare."""
+        if text.lower() != "auto":
+            return Size.parse(text, also="auto")
+        if len(devices) > 1:
+            raise ValueError("`auto` follows the device pool; give one --device-cache, or sizes")
+        return auto
+
     sweep: dict[str, list[Any]] = {
         "workers": listed("--workers", workers, worker_count),
-        "device_tokens": _sizes("--device-cache", device_cache, hardware),
-        "host_tokens": _sizes("--host-cache", host_cache, hardware),
-        "disk_tokens": listed("--disk-cache", disk_cache, lambda text: disk_tokens(Size.parse(text), hardware)),
+        "device_tokens": devices,
+        "host_tokens": listed(
+            "--host-cache", host_cache, lambda text: pool_tokens("--host-cache", size(text, auto_host), hardware)
+        ),
+        "disk_tokens": listed("--disk-cache", disk_cache, lambda text: disk_tokens(size(text, auto_disk), hardware)),
         "policy": listed("--policy", policy, lambda text: one_of(PolicyName, text)),
         "eviction": listed("--eviction", eviction, lambda text: one_of(Eviction, text)),
     }
@@ -115,10 +132,6 @@ def simulate(
             publish("simulate", result, [], lambda _: _show(_by_label(runs, names)), out=None, as_json=as_json)
         raise
     _publish(runs, hardware, out, as_json=as_json)
-
-
-def _sizes(flag: str, text: str, hardware: Hardware) -> list[int]:
-    return listed(flag, text, lambda part: pool_tokens(flag, Size.parse(part), hardware))
 
 
 def _check(sweep: dict[str, list[Any]], speed: float, join_at_s: float) -> None:

@@ -9,6 +9,7 @@ from kvtier_tools.cli.options import read_settings
 from kvtier_tools.simulator.hardware import Hardware
 from kvtier_tools.simulator.sizes import disk_tokens, pool_tokens
 from kvtier_tools.simulator.spec import FleetSpec
+from kvtier_workers.service.auto_sizes import HOST_POOLS, wanted_disk_bytes
 from kvtier_workers.settings import EngineSettings
 
 _MAX_POOL_BLOCKS = 1 << 20  # each takes memory in a simulated worker
@@ -26,11 +27,11 @@ def worker_settings(config: Path | None, flags: dict[str, str | None], hardware:
     block_size = given.block_size if "block_size" in chosen else fleet.block_size
     if given.device_cache:
         device = pool_tokens("--device-cache", given.device_cache, hardware)
-    if given.host_cache:
-        host = pool_tokens("--host-cache", given.host_cache, hardware)
+    if "host_cache" in chosen:
+        host = pool_tokens("--host-cache", given.host_cache or Size(HOST_POOLS * device, in_tokens=True), hardware)
     try:
-        if given.disk_cache:
-            disk = disk_tokens(given.disk_cache, hardware)
+        if "disk_cache" in chosen:
+            disk = disk_tokens(given.disk_cache or Size(wanted_disk_bytes(device * hardware.token_bytes)), hardware)
     except ValueError as error:
         raise SetupError(f"--disk-cache: {error}") from None
     for flag, tokens in (("--device-cache", device), ("--host-cache", host), ("--disk-cache", disk)):

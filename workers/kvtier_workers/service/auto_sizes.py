@@ -10,12 +10,16 @@ from kvtier.sizes import GIB
 
 HOST_POOLS = 2  # device pools that a tier wants, if there is room
 DISK_POOLS = 10
-MIN_WANTED_DISK_BYTES = 10 * GIB
+_MIN_WANTED_DISK_BYTES = 10 * GIB
 
 _WORKING_BYTES = GIB  # what a worker's processes may still grow by: steps, commits, and the tiers' tables
 _DISK_RESERVE_BYTES = 2 * GIB
 _DESKTOP_MEMORY_BYTES = 32 * GIB
 _DESKTOP_DISK_BYTES = 256 * GIB
+
+
+def wanted_disk_bytes(device_bytes: int) -> int:
+    return max(DISK_POOLS * device_bytes, _MIN_WANTED_DISK_BYTES)
 
 
 @dataclass(frozen=True, slots=True)

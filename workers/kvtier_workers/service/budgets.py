@@ -146,10 +146,10 @@ def _given_disk_bytes(size: Size, block_size: int, shape: tuple[int, int, int]) 
 def _auto_disk_bytes(
     settings: WorkerSettings, model: Loaded, most_bytes: int, shape: tuple[int, int, int]
 ) -> tuple[int, str]:
-    size_bytes = auto_sizes.DISK_POOLS * model.device_blocks * model.block_bytes
-    reason = f"{auto_sizes.DISK_POOLS} device pools"
-    if size_bytes < auto_sizes.MIN_WANTED_DISK_BYTES:
-        size_bytes, reason = auto_sizes.MIN_WANTED_DISK_BYTES, "the usual size"
+    size_bytes = auto_sizes.wanted_disk_bytes(model.device_blocks * model.block_bytes)
+    reason = (
+        f"{auto_sizes.DISK_POOLS} device pools" if size_bytes > auto_sizes.wanted_disk_bytes(0) else "the usual size"
+    )
     if size_bytes > most_bytes:
         size_bytes, reason = most_bytes, "its share of the free space"
     size_bytes -= size_bytes % (GIB if size_bytes >= 8 * GIB else MIB)  # free space is never twice the same
