@@ -146,14 +146,19 @@ class Lane(threading.Thread):
                 yield encoded
 
         started_at = time.monotonic()
+        at_reserve = self._is_at_reserve()
         try:
-            stored = self.environment.put(records)
+            with self.environment.without_growing() if at_reserve else contextlib.nullcontext():
+                stored = self.environment.put(records)
         except (lmdb.Error, OSError) as error:
             full = isinstance(error, lmdb.MapFullError)
             if full and len(writes) > 1:
                 return [done for write in writes for done in self._write([write])]
             if not full:
                 self._fail(error, writing=True)
+            elif at_reserve:
+                self._stop_growing()
+                full = False
             return [m.WriteDone(write.block.key, None, full) for write in writes]
         self._undeleted -= {item.namespace + item.block.key for item in stored}
         packing.write.add(time.monotonic() - started_at - encoding_s, sum(item.size_bytes for item in stored))
@@ -170,10 +175,20 @@ class Lane(threading.Thread):
         if is_damage(error):
             self.report_damage(error, self.incarnation)
         elif writing and self._is_out_of_space(error):
-            text = f"no room is left for {self.environment.folder}; new blocks replace old ones"
-            self._context.send(m.OutOfSpace(self._index), m.Trouble(Incident.DISK_FULL, text))
+            self._stop_growing()
         else:
             self._pause(error)
+
+    def _stop_growing(self) -> None:
+        text = f"no room is left for {self.environment.folder}; new blocks replace old ones"
+        self._context.send(m.OutOfSpace(self._index), m.Trouble(Incident.DISK_FULL, text))
+
+    def _is_at_reserve(self) -> bool:
+        try:
+            reserve_bytes = self._context.settings.reserve_bytes
+            return reserve_bytes > 0 and self.environment.free_bytes() < reserve_bytes
+        except OSError:  # the write will say what is wrong
+            return False
 
     def _pause(self, error: Exception) -> None:
         kind = Incident.DISK_FULL if self._is_out_of_space(error) else Incident.DISK_UNWRITABLE

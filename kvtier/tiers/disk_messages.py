@@ -22,6 +22,7 @@ class Open(Message, frozen=True):
     host_fd: int
     value_bytes: int = 1  # of one number in a block; the codec splits numbers into byte planes
     compression: Compression = "auto"
+    reserve_bytes: int = 0  # with less free space on its file system, no file grows for a new block
 
 
 class Start(Message, frozen=True):

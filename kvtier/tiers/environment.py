@@ -181,6 +181,15 @@ class Environment:
             finally:
                 self._resize(self._map_bytes)
 
+    @contextlib.contextmanager
+    def without_growing(self) -> Iterator[None]:
+        """A `put` within this uses only the file's free pages, or finds it full."""
+        self._resize(self._used_bytes())
+        try:
+            yield
+        finally:
+            self._resize(self._map_bytes)
+
     def _resize(self, map_bytes: int) -> None:
         with self._alone():
             self._env.set_mapsize(map_bytes)

@@ -76,12 +76,19 @@ class Disk:
 
 @contextlib.asynccontextmanager
 async def disk(
-    folders, budget_bytes=2 << 20, namespace=b"n" * 16, block_bytes=BLOCK_BYTES, hung_s=30, compression="on", width=1
+    folders,
+    budget_bytes=2 << 20,
+    namespace=b"n" * 16,
+    block_bytes=BLOCK_BYTES,
+    hung_s=30,
+    compression="on",
+    width=1,
+    reserve_bytes=0,
 ):
     fd = create_host_file()
     os.ftruncate(fd, 32 * block_bytes)
     names = list(map(str, folders if isinstance(folders, list) else [folders]))
-    store = Disk(Open(names, namespace, budget_bytes, block_bytes, fd, width, compression), hung_s)
+    store = Disk(Open(names, namespace, budget_bytes, block_bytes, fd, width, compression, reserve_bytes), hung_s)
     try:
         await store.keeper.start(store.tier)
         yield store

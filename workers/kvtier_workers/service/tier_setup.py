@@ -39,6 +39,7 @@ class TierSetup:
             host_fd=self.host_fd,
             value_bytes=model.value_bytes,
             compression=settings.disk_compression,
+            reserve_bytes=self.budgets.disk_reserve_bytes,
         )
         tiers = Tiers(self.name, self.budgets, disk, self.lock_fd, send, on_change, settings.eviction, peering, send)
         if settings.disk_writes_per_day:
