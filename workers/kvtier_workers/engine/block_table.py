@@ -33,6 +33,14 @@ class BlockTable:
         self._lease.add(entry)
         self.slots[block.depth] = entry.place
 
+    def share(self, entry: Entry) -> int:
+        """As `seal` for a block that the pool has already, but the own slot stays taken. The caller gives it back."""
+        depth = len(self.sealed)
+        self._pool.directory.touch([entry.block.key], self.used_at)
+        self._lease.add(entry)
+        slot, self.slots[depth] = self.slots[depth], entry.place
+        return slot
+
     def release(self) -> None:
         self._pool.give_back(self.slots[len(self.sealed) :])
         self._lease.release()

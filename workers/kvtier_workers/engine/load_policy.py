@@ -74,8 +74,9 @@ class LoadPolicy:
         self._steps_s = 0.0
         self._taken_s = 0.0  # the part of the steps that no other request could have had
 
-    def count_step(self, seconds: float, fullness: float) -> None:
-        self._steps_s += seconds
+    def count_step(self, seconds: float, fullness: float, *, watched: bool = False) -> None:
+        """Some of a step has passed. If it was `watched`, the engine saw loads end meanwhile."""
+        self._steps_s += 0.0 if watched else seconds
         self._taken_s += seconds * fullness
 
     def tiers_to_skip(self, start: int, end: int, now: float) -> tuple[Tier, ...]:
