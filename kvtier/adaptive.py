@@ -1,6 +1,7 @@
 """Adaptive eviction: gives each block of a tier its worth, which is its tenant's clock at its use plus a learnt bonus.
 
-A worth never drops, and a parent's is never below its child's.
+A worth never drops, and a parent's is never below its child's. A tier that keeps no copies of the faster tiers learns
+as one cache with them: it knows the worth of their blocks too, and plans for their room and its own together.
 """
 
 import math
@@ -37,24 +38,32 @@ class Adaptive:
         self._order = order
         self._entry_size = float(entry_size)  # a running mean
         self._expected: OrderedDict[Key, _Expected] = OrderedDict()
+        self._above: dict[Key, _Expected] = {}  # what the faster tiers hold
         self._learners: dict[str, Learner] = {}
+        self._history_bytes = 0
+        self._most_expected = 0
         self._origin = float(HORIZON_EPOCHS)  # no bonus takes a worth below 0, which is that of restored blocks
 
-    def use(self, tenant: str, keys: list[Key], used_at: float, *, again: bool) -> None:
+    def use(self, tenant: str, keys: list[Key], used_at: float, size_above: int, *, again: bool) -> None:
+        """`size_above` is the room of the faster tiers, if it adds to this one's."""
         if again or not (keys and self._order.capacity and (learner := self._learner(tenant))):
             self.touch(keys, used_at)
             return
         if victim := self._order.first_of(tenant):
             learner.catch_up(victim.worth)
-        missed = [key for key in keys if key not in self._entries]
-        bonuses = learner.use(keys, len(missed), self._room(tenant) / self._entry_size, used_at)
+        missed = [key for key in keys if key not in self._entries and key not in self._above]
+        blocks = (self._order.capacity + size_above) / self._entry_size
+        self._history_bytes -= learner.history.size_bytes
+        bonuses = learner.use(keys, len(missed), blocks * self._room(tenant) / self._order.capacity, used_at)
+        self._history_bytes += learner.history.size_bytes
         worth = 0.0
         for key, bonus in zip(reversed(keys), reversed(bonuses), strict=True):
-            known = self._entries.get(key) or self._expected_for(key, tenant, used_at)
+            known = self._entries.get(key) or self._above.get(key) or self._expected_for(key, tenant, used_at)
             worth = known.worth = max(worth, known.worth, learner.clock + bonus)
             known.bonus, known.used_at = bonus, max(known.used_at, used_at)
+        self._most_expected = min(int(2 * blocks), _MAX_EXPECTED)
         self._trim_expected()
-        self._trim_histories(tenant)
+        self._trim_histories(tenant, blocks)
 
     def touch(self, keys: Iterable[Key], used_at: float) -> None:
         """The keys are a stretch of one chain. Its blocks keep their bonuses."""
@@ -83,10 +92,22 @@ class Adaptive:
         self._expected.pop(entry.block.key, None)
         self._entry_size += (entry.size - self._entry_size) / _SIZE_MEMORY
 
+    def remove(self, entry: Entry) -> None:
+        if above := self._above.get(entry.block.key):
+            above.used_at, above.worth, above.bonus = entry.used_at, entry.worth, entry.bonus
+
+    def add_above(self, block: Block, used_at: float) -> None:
+        if block.key not in self._above:
+            self._above[block.key] = _Expected(block.owner.tenant, used_at, *self.value(block))
+            self._expected.pop(block.key, None)
+
+    def remove_above(self, key: Key) -> None:
+        self._above.pop(key, None)
+
     def value(self, block: Block) -> tuple[float, float]:
         """A newcomer's worth and bonus. One that no request has named, such as a generated one, has its parent's."""
         parent = self._find(block.parent)
-        if known := self._expected.get(block.key) or parent:
+        if known := self._above.get(block.key) or self._expected.get(block.key) or parent:
             return min(known.worth, (parent or known).worth), known.bonus
         learner = self._learners.get(block.owner.tenant)
         return learner.clock if learner else 0.0, 0.0
@@ -98,7 +119,7 @@ class Adaptive:
         return entry.used_at if edge is None else edge
 
     def _find(self, key: Key | None) -> Entry | _Expected | None:
-        return (self._entries.get(key) or self._expected.get(key)) if key else None
+        return (self._entries.get(key) or self._above.get(key) or self._expected.get(key)) if key else None
 
     def _expected_for(self, key: Key, tenant: str, used_at: float) -> _Expected:
         expected = self._expected.setdefault(key, _Expected(tenant, used_at))
@@ -113,24 +134,27 @@ class Adaptive:
             if len(self._learners) == _MAX_LEARNERS:
                 if (gone := next((other for other in self._learners if not self._order.usage(other)), None)) is None:
                     return None
-                self._origin = max(self._origin, self._learners.pop(gone).clock)  # in case it comes back
+                learner = self._learners.pop(gone)
+                self._history_bytes -= learner.history.size_bytes
+                self._origin = max(self._origin, learner.clock)  # in case it comes back
             self._learners[tenant] = Learner(self._origin)
         return self._learners[tenant]
 
     def _trim_expected(self) -> None:
         """Twice the tier, since as much as it holds may be on its way."""
-        for _ in range(len(self._expected) - min(int(2 * self._order.capacity / self._entry_size), _MAX_EXPECTED)):
+        most = max(self._most_expected, min(int(2 * self._order.capacity / self._entry_size), _MAX_EXPECTED))
+        for _ in range(len(self._expected) - most):
             self._expected.popitem(last=False)
 
-    def _trim_histories(self, user: str) -> None:
+    def _trim_histories(self, user: str, blocks: float) -> None:
         """The tenant whose history is largest for the room that it has forgets first."""
-        budget_bytes = _MIN_HISTORY_BYTES + _HISTORY_BYTES_PER_BLOCK * self._order.capacity / self._entry_size
-        histories = {tenant: learner.history for tenant, learner in self._learners.items()}
 
         def excess(tenant: str) -> float:
-            return histories[tenant].size_bytes / (
-                self._room(user) if tenant == user else self._order.usage(tenant) + 1
-            )
+            room = self._room(user) if tenant == user else self._order.usage(tenant) + 1
+            return self._learners[tenant].history.size_bytes / room
 
-        while sum(history.size_bytes for history in histories.values()) > budget_bytes:
-            histories[max(histories, key=excess)].forget_oldest()
+        while self._history_bytes > _MIN_HISTORY_BYTES + _HISTORY_BYTES_PER_BLOCK * blocks:
+            history = self._learners[max(self._learners, key=excess)].history
+            self._history_bytes -= history.size_bytes
+            history.forget_oldest()
+            self._history_bytes += history.size_bytes

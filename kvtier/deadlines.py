@@ -1,6 +1,7 @@
 """Keys that fall due at given times."""
 
 import heapq
+import math
 from collections.abc import Iterator
 
 
@@ -16,8 +17,9 @@ class Deadlines:
         self._due_s[key] = due_s
         if before_s is None or due_s < before_s:
             heapq.heappush(self._heap, (due_s, key))
-        if len(self._heap) > 2 * len(self._due_s) + 64:
-            self._heap = sorted((at_s, name) for name, at_s in self._due_s.items())
+        if len(self._heap) > 3 * len(self._due_s) + 64:  # bringing every key forward at once stays below that
+            self._heap = list(zip(self._due_s.values(), self._due_s, strict=True))
+            heapq.heapify(self._heap)
 
     def get(self, key: bytes) -> float | None:
         return self._due_s.get(key)
@@ -25,8 +27,14 @@ class Deadlines:
     def discard(self, key: bytes) -> None:
         self._due_s.pop(key, None)
 
-    def take_due(self, wall_s: float) -> Iterator[bytes]:
-        while self._heap and self._heap[0][0] <= wall_s:
+    def is_due(self, wall_s: float) -> bool:
+        """Whether `take_due` has work left."""
+        return bool(self._heap) and self._heap[0][0] <= wall_s
+
+    def take_due(self, wall_s: float, most: float = math.inf) -> Iterator[bytes]:
+        """It looks at `most` keys, of which some may no longer be due."""
+        while most > 0 and self.is_due(wall_s):
+            most -= 1
             _, key = heapq.heappop(self._heap)
             if (due_s := self._due_s.get(key)) is None:
                 continue

@@ -34,7 +34,7 @@ class Pool:
             self.evict(tenant)
         slot = self.free.pop()
         self._takers[slot] = tenant
-        self.directory.order.charge(tenant, 1)
+        self.directory.reserve(tenant)
         return slot
 
     def evict(self, taker: str | None = None) -> None:
@@ -58,8 +58,5 @@ class Pool:
             self.directory.order.charge(self._takers.pop(slot), -1)
         return entry
 
-    def expire(self, wall_s: float) -> list[Entry]:
-        expired = self.directory.take_expired(wall_s)
-        for entry in expired:
-            self.directory.remove(entry, Cause.EXPIRED)
-        return expired
+    def expire(self, wall_s: float) -> None:
+        self.directory.expire(wall_s)

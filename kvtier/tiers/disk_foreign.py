@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from kvtier.deadlines import Deadlines
 from kvtier.keys import Key
-from kvtier.max_ages import MaxAges
+from kvtier.max_ages import AgeSweep, MaxAges
+from kvtier.steps import STEP_BLOCKS
 from kvtier.tiers.disk_messages import Stored
 
 
@@ -20,6 +21,11 @@ class Foreign:
         self._namespaces: set[bytes] = set()
         self._expiry = Deadlines()
         self._max_ages = MaxAges()
+        self._sweep: AgeSweep[bytes] = AgeSweep(lambda: list(itertools.chain.from_iterable(self._records.values())))
+        self.is_expiring = False
+
+    def __bool__(self) -> bool:
+        return any(self._records.values())
 
     def add(self, environment: int, record: Stored) -> bool:
         """Add them in the order of their depths. False if another environment has this one already."""
@@ -52,15 +58,18 @@ class Foreign:
         return environment, record
 
     def take_expired(self, wall_s: float) -> Iterator[tuple[int, Stored]]:
-        for name in self._expiry.take_due(wall_s):
+        """A step's worth at most."""
+        for name in self._sweep.step():
+            for records in self._records.values():
+                if (record := records.get(name)) and (block := self._sweep.limited(record.block)) is not record.block:
+                    records[name] = self._set_expiry(name, replace(record, block=block))
+        for name in self._expiry.take_due(wall_s, STEP_BLOCKS):
             yield next((index, records.pop(name)) for index, records in self._records.items() if name in records)
+        self.is_expiring = bool(self._sweep) or self._expiry.is_due(wall_s)
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
-        if self._max_ages.set(tenant, max_age_s):
-            for records in self._records.values():
-                for name, record in records.items():
-                    if record.block.owner.tenant == tenant:
-                        records[name] = self._set_expiry(name, record)
+        if self._max_ages.set(tenant, max_age_s) and self:
+            self._sweep.begin(tenant, max_age_s)
 
     def _set_expiry(self, name: bytes, record: Stored) -> Stored:
         block = self._max_ages.limited(record.block)

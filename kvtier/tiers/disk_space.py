@@ -33,6 +33,7 @@ class DiskSpace:
         self.directory = Directory(
             Tier.DISK, 0, notify, notify_all=notify_all, eviction=eviction, entry_size=record_bytes
         )
+        self.directory.drop = self.remove
         self.policies: dict[str, Policy] = {}
         self.retentions = Retentions(self.directory, self.policies, self._save_retention)
         self.namespace = namespace
@@ -43,6 +44,10 @@ class DiskSpace:
         self._send = send
         self._foreign = Foreign()
         self._spared: dict[int, Lease] = {}  # by environment: evicting from one that takes no writes gains no room
+
+    @property
+    def is_expiring(self) -> bool:
+        return self.directory.is_expiring or self._foreign.is_expiring
 
     def open(self, opened: Opened, found: Inventory) -> Iterator[bool | None]:
         self.is_opening = True
@@ -114,8 +119,7 @@ class DiskSpace:
 
     def expire(self, wall_s: float) -> None:
         self.retentions.expire(wall_s)
-        for entry in self.directory.take_expired(wall_s):
-            self.remove(entry, Cause.EXPIRED)
+        self.directory.expire(wall_s)
         for foreign in self._foreign.take_expired(wall_s):
             self._delete_record(*foreign)
 
@@ -123,12 +127,19 @@ class DiskSpace:
         self.directory.limit_age(tenant, max_age_s)
         self._foreign.limit_age(tenant, max_age_s)
 
-    def reserve(self, block: Block, used_at: float, parents_place: int | None) -> int | None:
+    def declines(self, block: Block, used_at: float, *, retained: bool) -> bool:
+        """Whether it is known beforehand that `reserve` would find the block not worth its room."""
+        if not self.directory.is_exclusive or self._foreign:
+            return False
+        is_full = all(room.free_bytes < self.record_bytes for room in self.rooms.all if room.writable)
+        return is_full and self.directory.declines(block, used_at, retained=retained)
+
+    def reserve(self, block: Block, used_at: float, parents_place: int | None, *, retained: bool = False) -> int | None:
         """Make room for a record and name its environment, or None if everything here is worth more."""
         if not (self.is_open and self.rooms.writable):
             return None
         while (environment := self.rooms.choose(parents_place, self.record_bytes)) is None:
-            if not self._evict_for(block, used_at):
+            if not self._evict_for(block, used_at, retained=retained):
                 return None
         self._charge(block, environment, self.record_bytes)
         self.directory.expect(block, used_at)
@@ -165,7 +176,7 @@ class DiskSpace:
         self.retentions.drop(entry.block.key)
         self.directory.remove(entry, cause)
 
-    def _evict_for(self, block: Block, used_at: float) -> bool:
+    def _evict_for(self, block: Block, used_at: float, *, retained: bool) -> bool:
         writable = [index for index, room in enumerate(self.rooms.all) if room.writable]
         if foreign := self._foreign.take_deepest(writable):
             self._delete_record(*foreign)
@@ -174,7 +185,7 @@ class DiskSpace:
             self._spared.pop(environment).release()
         while (victim := self.directory.order.first(block.owner.tenant)) and victim.place not in writable:
             self._spared.setdefault(victim.place, Lease(self.directory)).add(victim)
-        if not victim or self.directory.outranks(block, used_at):
+        if not victim or self.directory.declines(block, used_at, retained=retained):
             return False
         self.remove(victim, Cause.EVICTED)
         return True

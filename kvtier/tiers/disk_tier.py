@@ -82,6 +82,10 @@ class DiskTier:
         """The writes that may yet be listed."""
         return self._writing if self.is_open else {}
 
+    @property
+    def capacity_blocks(self) -> int:
+        return self.directory.order.capacity // self.space.record_bytes if self.is_open else 0
+
     def takes(self, tenant: str) -> bool:
         policy = self.space.policies.get(tenant)
         return self.is_open and not (policy and policy.memory_only)
@@ -97,7 +101,9 @@ class DiskTier:
 
     def write(self, entry: Entry, ttl_s: float = 0.0) -> None:
         """Have a block of the host pool on disk, retained for `ttl_s`, unless it is not worth the room or the wait."""
-        if self._needs_writing(entry, ttl_s):
+        if self._needs_writing(entry, ttl_s) and not self.space.declines(
+            entry.block, entry.used_at, retained=bool(ttl_s)
+        ):
             if self._backlog or self._is_behind():
                 self._backlog.add(entry, ttl_s)
             else:
@@ -240,7 +246,9 @@ class DiskTier:
         block, record_bytes = entry.block, self.space.record_bytes
         if not self.daily_writes.allows(record_bytes, precious=is_precious(entry, ttl_s)):
             self._incidents.note(Incident.WRITE_SKIPPED_BUDGET, "--disk-writes-per-day is running out for today")
-        elif (environment := self.space.reserve(block, entry.used_at, self._place_of(block.parent))) is not None:
+            return
+        environment = self.space.reserve(block, entry.used_at, self._place_of(block.parent), retained=bool(ttl_s))
+        if environment is not None:
             self.daily_writes.written_bytes += record_bytes
             self._writing[block.key] = _Writing(Lease(self._host.directory, [entry]), environment, ttl_s, self._now)
             self._send(m.Write(environment, block, entry.place))

@@ -230,3 +230,5 @@ class Fetches:
         awaited.popleft().arrive(entry)
         if entry and peer.writes:
             self._keep(entry)
+        elif entry:
+            entry.off_disk = True

@@ -84,12 +84,17 @@ class Found(Message, frozen=True):
 
 
 class Offer(Message, frozen=True):
-    """The engine keeps these blocks on the device until the last grant, for the store to take what it lacks."""
+    """The engine keeps these blocks on the device until the last grant, for the store to take what it lacks.
+
+    They are a stretch of one chain, head first. A `spill` says that they are among the device's next victims, until a
+    `Touch` or a plain offer names them again. It is no use of them, and `used_at` is that of their last one.
+    """
 
     offer_id: int
     blocks: list[Block]
     ttls_s: list[float]  # for how long to retain each; 0 for not at all
     used_at: float
+    spill: bool = False
 
 
 class EndOffer(Message, frozen=True):
@@ -106,6 +111,7 @@ class Grant(Message, frozen=True):
     indexes: list[int]
     slots: list[int]
     last: bool
+    spill_blocks: int = 0  # how many of its next victims the device may spill ahead
 
 
 class Release(Message, frozen=True):
@@ -130,7 +136,7 @@ class Retire(Message, frozen=True):
 
 
 class Flush(Message, frozen=True):
-    """Offer as long a prefix of this chain as the device has."""
+    """Offer as long a prefix of this stretch of a chain as the device has."""
 
     order_id: int
     keys: list[Key]

@@ -13,6 +13,7 @@ from kvtier.steps import Steps, outlast
 from kvtier.tiers import messages as m
 from kvtier.tiers.disk_tier import DiskTier
 from kvtier.tiers.loans import Loans
+from kvtier.tiers.overlap import Overlap
 from kvtier.tiers.retention import Retentions
 
 OFFER_WAIT_S = 2.0
@@ -31,6 +32,7 @@ class Offers:
         host: Pool,
         disk: DiskTier,
         host_retentions: Retentions,
+        overlap: Overlap,
         loans: Loans,
         send: Callable[[m.Grant], None],
         *,
@@ -39,6 +41,7 @@ class Offers:
         self._host = host
         self._disk = disk
         self._host_retentions = host_retentions
+        self._overlap = overlap
         self._loans = loans
         self._send = send
         self._staging = staging
@@ -78,37 +81,47 @@ class Offers:
         for index in range(offered.next_index, len(offer.blocks)):
             block, ttl_s = offer.blocks[index], offer.ttls_s[index]
             if entry := self._host.directory.get(block.key):
+                entry.off_disk &= offer.spill
                 self.pass_on(entry, ttl_s)
-            elif entry := self._disk.directory.get(block.key):
+            elif not offer.spill and (entry := self._disk.directory.get(block.key)):
                 self._disk.space.retentions.keep(entry, ttl_s)
             elif block.key in self._filling:
                 self._filling[block.key] = max(self._filling[block.key], ttl_s)
-            elif self._wants(block, offer.used_at):
-                if not self._host.has_room_for(block.owner.tenant):
-                    offered.next_index = index
-                    last = now > offered.deadline
+            elif self._wants(block, offer.used_at, retained=bool(ttl_s)):
+                tenant, is_due = block.owner.tenant, now > offered.deadline
+                if (not is_due and self._overlap.is_host_spilling(tenant)) or not self._host.has_room_for(tenant):
+                    offered.next_index, last = index, is_due
                     break
+                if offer.spill:  # the device may evict it before the store hears that it has arrived
+                    self._host.directory.expect(block, offer.used_at)
                 indexes.append(index)
-                slots.append(self._host.take(block.owner.tenant))
+                slots.append(self._host.take(tenant))
                 self._filling[block.key] = ttl_s
         if indexes or last:
             blocks = [offer.blocks[index] for index in indexes]
-            loan_id = self._loans.lend(partial(self._filled, blocks, slots, offer.used_at)) if indexes else None
-            self._send(m.Grant(offer.offer_id, loan_id, indexes, slots, last))
+            loan_id = self._loans.lend(partial(self._filled, blocks, slots, offer)) if indexes else None
+            self._send(m.Grant(offer.offer_id, loan_id, indexes, slots, last, self._overlap.device_spill_blocks))
         return last
 
-    def _wants(self, block: Block, used_at: float) -> bool:
-        if self._disk.takes(block.owner.tenant):
+    def _wants(self, block: Block, used_at: float, *, retained: bool) -> bool:
+        disk, host = self._disk, self._host
+        for_disk = disk.takes(block.owner.tenant) and block.key not in disk.directory
+        if for_disk and not disk.space.declines(block, used_at, retained=retained):
             return True  # the way there leads through the host pool
-        return not self._staging and (bool(self._host.free) or not self._host.directory.outranks(block, used_at))
+        if self._staging:
+            return host.directory.is_needed(block.key)
+        return bool(host.free) or not host.directory.declines(block, used_at, retained=retained)
 
-    def _filled(self, blocks: list[Block], slots: list[int], used_at: float) -> None:
+    def _filled(self, blocks: list[Block], slots: list[int], offer: m.Offer) -> None:
         for block, slot in zip(blocks, slots, strict=True):
-            self.pass_on(self._host.publish(block, slot, used_at), self._filling.pop(block.key))
+            entry = self._host.publish(block, slot, offer.used_at)
+            if source := self._overlap.device.get(block.key):
+                entry.hits, entry.off_disk = max(entry.hits, source.hits), source.off_disk
+            self.pass_on(entry, self._filling.pop(block.key))
 
     def pass_on(self, entry: Entry, ttl_s: float) -> None:
         """A block is retained in the lowest tier that may have it, so that retention costs no faster memory."""
-        if self._disk.takes(entry.tenant):
+        if self._disk.takes(entry.tenant) and not entry.off_disk:
             self._disk.write(entry, ttl_s)
         elif not self._staging:
             self._host_retentions.keep(entry, ttl_s)

@@ -13,16 +13,17 @@ class Orders:
         self.ids = itertools.count()
         self._answers: dict[int, int | None] = {}
 
-    def give(self, order: m.Purge | m.Flush) -> Steps[int]:
-        """When this ends, the store has had all that the engine said before its answer."""
-        self._answers[order.order_id] = None
-        self.send(order)
+    def give(self, *orders: m.Purge | m.Flush) -> Steps[int]:
+        """Returns the blocks found. By then the store has had all that the engine said before its answers."""
+        for order in orders:
+            self._answers[order.order_id] = None
+            self.send(order)
         try:
-            while (blocks := self._answers[order.order_id]) is None:
+            while any(self._answers[order.order_id] is None for order in orders):
                 yield True
         finally:
-            del self._answers[order.order_id]
-        return blocks
+            answers = [self._answers.pop(order.order_id) for order in orders]
+        return sum(filter(None, answers))
 
     def hear(self, done: m.Done) -> None:
         if done.order_id in self._answers:

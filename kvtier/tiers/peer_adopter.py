@@ -52,7 +52,7 @@ class Adopter:
     def handle(self, adopt: m.Adopt, now: float) -> None:
         if not self._adoptions:
             self._host_left = 0 if self._staging else len(self._host.free) + self._host.slot_count // 4
-            self._disk_left = self._disk.directory.order.capacity // self._disk.space.record_bytes // 4
+            self._disk_left = self._disk.capacity_blocks // 4
         gifts = deque(adopt.gifts if len(self._adoptions) < _MAX_ADOPTIONS else ())
         self._adoptions[adopt.adopt_id] = _Adopting(adopt.address, gifts, now, now + adopt.timeout_s)
 
@@ -105,6 +105,7 @@ class Adopter:
             adoption.gifts.clear()
         elif entry:
             adoption.taken += 1
+            entry.off_disk = not gift.writes
             if gift.writes and self._disk.takes(gift.tenant):
                 self._disk.write(entry)
 

@@ -11,6 +11,7 @@ from kvtier.blocks import Policy
 from kvtier.directory import Directory
 from kvtier.eviction import Entry
 from kvtier.keys import Key
+from kvtier.tiers.device_view import DeviceView
 from kvtier.tiers.peer_messages import Gift
 
 MAX_BLOCKS = 65_536
@@ -21,7 +22,7 @@ _Value = tuple[bool, bool, float, int]
 
 
 def choose_gifts(
-    tiers: Sequence[Directory], policies: Mapping[str, Policy], peers: int, blocks: int, now: float
+    tiers: Sequence[Directory | DeviceView], policies: Mapping[str, Policy], peers: int, blocks: int, now: float
 ) -> Iterator[list[list[Gift]]]:
     """For each peer its gifts, the most valuable first, with so many blocks in all at most.
 
@@ -54,7 +55,7 @@ def choose_gifts(
     yield gifts
 
 
-def _rank(tiers: Sequence[Directory], best: list[Entry], count: int) -> Iterator[None]:
+def _rank(tiers: Sequence[Directory | DeviceView], best: list[Entry], count: int) -> Iterator[None]:
     """Fill `best` in rising order. The newest entries are looked at first, so that few of the rest displace one."""
     heap: list[tuple[_Value, int, Entry]] = []
     serial = 0
@@ -77,7 +78,7 @@ def _value(entry: Entry) -> _Value:
     return entry.holders > 0, entry.hits > 0, entry.used_at, entry.block.depth
 
 
-def _chain(tiers: Sequence[Directory], last: Entry) -> list[Entry]:
+def _chain(tiers: Sequence[Directory | DeviceView], last: Entry) -> list[Entry]:
     """The entry after as many of its ancestors as are here."""
     chain = [last]
     while (key := chain[-1].block.parent) and (parent := next((e for tier in tiers if (e := tier.get(key))), None)):

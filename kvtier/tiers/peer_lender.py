@@ -2,8 +2,11 @@
 
 Peers together pin a quarter of the host pool at most, and one of them half of that. Lending is no use of a block:
 it grows no younger, and one that is read from disk for a peer is the first to leave the host pool again.
+What only the device holds is first flushed to the host pool. That takes an engine's step or two, so a flush also brings
+the blocks that the peer is likely to ask for next.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,8 +16,10 @@ from kvtier.directory import Lease
 from kvtier.eviction import Entry
 from kvtier.keys import Key
 from kvtier.pool import Pool
+from kvtier.steps import Steps
 from kvtier.targets import Bars
 from kvtier.tiers import peer_messages as m
+from kvtier.tiers.device_view import DeviceView
 from kvtier.tiers.disk_tier import DiskTier
 
 _MAX_READS = 32  # the worker's own reads queue behind them
@@ -33,10 +38,22 @@ class _Borrowing:
     coming: deque[_Pin] = field(default_factory=deque)
     lent: deque[_Pin] = field(default_factory=deque)
     ended: bool = False
+    flush: Steps[None] | None = None
+    flushed: Key | None = None  # where the last flush began
 
 
 class Lender:
-    def __init__(self, host: Pool, disk: DiskTier, send: Callable[[m.Lent], None], bars: Bars) -> None:
+    def __init__(
+        self,
+        host: Pool,
+        disk: DiskTier,
+        device: DeviceView,
+        flush: Callable[[list[Key], float], Steps[int]],
+        send: Callable[[m.Lent], None],
+        bars: Bars,
+    ) -> None:
+        self._device = device
+        self._flush = flush
         self._bars = bars
         self._host = host
         self._disk = disk
@@ -59,12 +76,16 @@ class Lender:
                     self._drop(self._borrows[message.borrow_id].lent.popleft())
             case m.EndBorrow():
                 borrow = self._borrows.pop(message.borrow_id)
+                if borrow.flush:
+                    borrow.flush.close()
                 for pin in (*borrow.lent, *borrow.coming):
                     self._drop(pin)
 
     def advance(self) -> None:
         for borrow_id, borrow in self._borrows.items():
             if not borrow.ended:
+                if borrow.flush and not next(borrow.flush, False):
+                    borrow.flush = None
                 self._look_ahead(borrow)
                 self._lend(borrow_id, borrow)
 
@@ -72,6 +93,8 @@ class Lender:
         while borrow.keys:
             in_host = self._host.directory.get(borrow.keys[0])
             entry = in_host or self._disk.directory.get(borrow.keys[0])
+            if not entry and self._awaits_device(borrow):
+                return
             if not entry or self._bars.may_bar(entry.block.owner):
                 borrow.keys.clear()
                 return
@@ -87,6 +110,20 @@ class Lender:
             else:
                 self._reads += 1
                 self._disk.read(entry, entry.used_at, partial(self._on_read, pin))
+
+    def _awaits_device(self, borrow: _Borrowing) -> bool:
+        """Whether the next block is yet to come from the device. It is asked once."""
+        entry = self._device.get(key := borrow.keys[0])
+        if not borrow.flush and entry and key != borrow.flushed and not self._bars.may_bar(entry.block.owner):
+            chain = itertools.chain(borrow.keys, self._device.descendants(borrow.keys[-1]))
+            borrow.flush = self._flush_to_host(list(itertools.islice(chain, self._pins_each)), entry.used_at)
+            borrow.flushed = key
+            next(borrow.flush)
+        return borrow.flush is not None
+
+    def _flush_to_host(self, keys: list[Key], used_at: float) -> Steps[None]:
+        with self._host.directory.needing(keys):
+            yield from self._flush(keys, used_at)
 
     def _lend(self, borrow_id: int, borrow: _Borrowing) -> None:
         entries: list[Entry] = []

@@ -21,6 +21,7 @@ class Pinned:
 class Pinner:
     def __init__(self, store: Store, host: Pool, disk: DiskTier) -> None:
         self._store = store
+        self._host = host
         self._disk = disk
         self._directories = {Tier.DISK: disk.directory} | ({} if store.staging else {Tier.HOST: host.directory})
         self._pins = {Tier.DISK: disk.space.retentions.pins, Tier.HOST: store.host_retentions.pins}
@@ -34,8 +35,16 @@ class Pinner:
 
     def pin(self, tenant: str, keys: list[Key], until_s: float, now: float) -> Steps[Pinned]:
         """Pin the start of the chain, as far as it is held. Blocks that were just computed get time to move down."""
-        yield from self._store.flush(keys, now)
-        yield from self._disk.outlast_writes(keys)
+        with self._host.directory.needing(keys), self._disk.directory.needing(keys):
+            for entry in filter(None, map(self._host.directory.get, keys)):
+                if self._disk.takes(entry.tenant) and not entry.off_disk:
+                    self._disk.write(entry)
+            yield from self._store.flush(keys, now)
+            yield from self._disk.outlast_writes(keys)
+            pinned = self._pin_held(tenant, keys, until_s)
+        return (yield from self._recorded(pinned))
+
+    def _pin_held(self, tenant: str, keys: list[Key], until_s: float) -> Pinned:
         pinned = Pinned()
         for key in keys:
             found = ((tier, entry) for tier, directory in self._directories.items() if (entry := directory.get(key)))
@@ -48,7 +57,7 @@ class Pinner:
             if tier == Tier.DISK:
                 self._pins[Tier.HOST].unpin(key)
             pinned.blocks[tier] += 1
-        return (yield from self._recorded(pinned))
+        return pinned
 
     def unpin(self, tenant: str, keys: list[Key]) -> Steps[Pinned]:
         """With no keys, all of the tenant's. A chain's head stays pinned as far as another pinned chain needs it."""

@@ -6,6 +6,7 @@ from kvtier.deadlines import Deadlines
 from kvtier.directory import Directory, Lease
 from kvtier.eviction import Entry
 from kvtier.keys import Key
+from kvtier.steps import STEP_BLOCKS
 
 PINNABLE = 0.2  # of a tier; with all that retention may take, some room is always left to evict from
 
@@ -53,7 +54,7 @@ class Pins:
         return entry is not None
 
     def expire(self, wall_s: float) -> None:
-        for key in self._deadlines.take_due(wall_s) if self._leases else ():
+        for key in self._deadlines.take_due(wall_s, STEP_BLOCKS) if self._leases else ():
             self.unpin(Key(key))
 
     def drop(self, key: Key) -> Entry | None:

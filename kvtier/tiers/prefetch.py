@@ -20,9 +20,10 @@ def prefetch_to_host(store: Store, host: Pool, use: m.Touch, owner: Owner, peer:
     keys, now = use.keys[: host.slot_count], use.used_at
     lacking = [key for key in keys if key not in host.directory]
     store.handle(use, now)
-    on_device = yield from store.flush(keys, now)
     tiers: list[Tier] = []
-    if not store.bars.bar_chain(owner, keys):
-        tiers = yield from store.gather(keys, owner, peer, now)
+    with host.directory.needing(keys):
+        on_device = yield from store.flush(keys, now)
+        if not store.bars.bar_chain(owner, keys):
+            tiers = yield from store.gather(keys, owner, peer, now)
     found = Counter([Tier.DEVICE] * on_device + tiers[on_device:])
     return Prefetched(found, sum(key in host.directory for key in lacking))

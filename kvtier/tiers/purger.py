@@ -68,7 +68,8 @@ class Purger:
 
     def _sweep(self, target: Target, counts: Counter[Tier]) -> Steps[None]:
         disk = self._disk
-        held = [*self._host.directory, *disk.writing.values(), *disk.directory]
+        # A chain's head may be on the device alone, and blocks that cannot be traced to their head are purged.
+        held = [*self._store.device, *self._host.directory, *disk.writing.values(), *disk.directory]
         foreign = disk.space.foreign_records()
         late: set[Key] = set()
         selected = yield from target.select(held)
@@ -90,9 +91,7 @@ class Purger:
 
     def _remove(self, key: Key, counts: Counter[Tier]) -> None:
         if entry := self._host.directory.get(key):
-            self._store.host_retentions.drop(key)
-            self._disk.forgo(entry)
-            self._host.directory.remove(entry, Cause.PURGED)
+            self._host.directory.drop(entry, Cause.PURGED)
             counts[Tier.HOST] += not self._store.staging
         if entry := self._disk.directory.get(key):
             self._disk.space.remove(entry, Cause.PURGED)

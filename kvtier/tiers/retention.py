@@ -12,6 +12,7 @@ from kvtier.deadlines import Deadlines
 from kvtier.directory import Directory, Lease
 from kvtier.eviction import Entry
 from kvtier.keys import Key
+from kvtier.steps import STEP_BLOCKS
 from kvtier.tiers.pins import Pins
 
 _RETAINABLE = 0.75
@@ -63,7 +64,7 @@ class Retentions:
     def expire(self, wall_s: float) -> None:
         """Also tells the time for the calls that follow."""
         self._wall_s = wall_s
-        for key in self._deadlines.take_due(wall_s):
+        for key in self._deadlines.take_due(wall_s, STEP_BLOCKS):
             self._end(Key(key))
         self.pins.expire(wall_s)
 

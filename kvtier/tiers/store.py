@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from kvtier.blocks import Owner, Policy, Tier
+from kvtier.blocks import Cause, Change, Owner, Policy, Tier
+from kvtier.eviction import Entry
 from kvtier.incidents import Incident, Incidents
 from kvtier.keys import Key
 from kvtier.pool import Pool
@@ -21,6 +22,7 @@ from kvtier.tiers.fetches import Fetches
 from kvtier.tiers.loans import Loans
 from kvtier.tiers.offers import Offers
 from kvtier.tiers.orders import Orders
+from kvtier.tiers.overlap import Overlap
 from kvtier.tiers.peer_adopter import Adopter
 from kvtier.tiers.peer_lender import Lender
 from kvtier.tiers.peer_tier import PeerTier
@@ -31,6 +33,7 @@ class Store:
     """With `staging`, the host pool is no tier: it keeps a block only on its way to or from the disk.
 
     Without `to_peers`, hints are ignored. Purges, pins and prefetches need `send_order`, on the same link as `send`.
+    So does lending to peers what only the device holds. Without `device_changed`, every block is written through.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Store:
         send: Callable[[m.ToEngine], None],
         *,
         staging: bool,
+        device_blocks: int = 0,
         to_peers: Callable[[peer_messages.ToPeers], None] | None = None,
         incidents: Incidents | None = None,
         send_order: Callable[[m.Order], None] = lambda _: None,
@@ -50,6 +54,9 @@ class Store:
         self.staging = staging
         self._policies = disk.space.policies
         self.host_retentions = Retentions(host.directory, self._policies)
+        host.directory.drop = self._drop_from_host
+        self._overlap = overlap = Overlap(host, disk, device_blocks, staging=staging)
+        self.device = overlap.device
         has_peers = to_peers is not None
         to_peers = to_peers or (lambda _: None)
         self._incidents = incidents or Incidents()
@@ -57,9 +64,9 @@ class Store:
         self.orders = Orders(send_order)
         self._peers = PeerTier(host, disk, to_peers, self._incidents, self.bars)
         self._adopter = Adopter(host, disk, self._peers, to_peers, staging=staging)
-        self._lender = Lender(host, disk, to_peers, self.bars)
+        self._lender = Lender(host, disk, self.device, self.flush, to_peers, self.bars)
         self._loans = loans = Loans()
-        self._offers = Offers(host, disk, self.host_retentions, loans, send, staging=staging)
+        self._offers = Offers(host, disk, self.host_retentions, overlap, loans, send, staging=staging)
         keep = partial(self._offers.pass_on, ttl_s=0.0)
         self._fetches = Fetches(host, disk, self._peers, loans, keep, staging=staging, has_peers=has_peers)
         self._now = 0.0
@@ -69,6 +76,14 @@ class Store:
         parts_busy = self._disk.busy or self._peers.busy or self._lender.busy or self._adopter.busy
         return bool(self._fetches or self._offers or self._loans or parts_busy)
 
+    @property
+    def is_expiring(self) -> bool:
+        """Whether `advance` has more to do at once."""
+        return self._host.directory.is_expiring or self._disk.space.is_expiring
+
+    def device_changed(self, change: Change, now: float) -> None:
+        self._overlap.device_changed(change, now)
+
     def handle(self, message: m.FromEngine, now: float) -> None:
         match message:
             case m.Touch():
@@ -76,12 +91,16 @@ class Store:
                 for directory in (self._host.directory, self._disk.directory):
                     directory.use(message.tenant, message.keys, message.used_at, again=message.again)
                 self._renew(message.keys)
-                for entry in self._host.directory.match(message.keys):
+                self._overlap.device_used(message.keys, message.used_at, written=False)
+                for entry in filter(None, map(self._host.directory.get, message.keys)):
                     entry.hits += 1
             case m.Fetch():
                 self._fetches.begin(message, self._send, now)
             case m.EndFetch():
                 self._fetches.end(message.fetch_id, now, too_slow=message.too_slow)
+            case m.Offer(spill=True):
+                self._overlap.device_spilled(message.blocks)
+                self._offers.begin(message, now)
             case m.Offer():
                 self._touch([block.key for block in message.blocks], message.used_at)
                 self._offers.begin(message, now)
@@ -126,7 +145,11 @@ class Store:
 
     def flush(self, keys: list[Key], used_at: float) -> Steps[int]:
         """Take what the device has of a chain's start, and return how many blocks it has."""
-        blocks = yield from self.orders.give(m.Flush(next(self.orders.ids), keys, used_at))
+        return self.flush_all([(keys, used_at)])
+
+    def flush_all(self, stretches: list[tuple[list[Key], float]]) -> Steps[int]:
+        """A full tier takes copies only of blocks that it is `needing`."""
+        blocks = yield from self.orders.give(*[m.Flush(next(self.orders.ids), *stretch) for stretch in stretches])
         yield from self.outlast_offers()
         return blocks
 
@@ -153,16 +176,22 @@ class Store:
         self._now, self._peers.wall_s = now, wall_s
         self._disk.space.expire(wall_s)
         self.host_retentions.expire(wall_s)
-        for entry in self._host.expire(wall_s):
-            self.host_retentions.drop(entry.block.key)
+        self._host.expire(wall_s)
         self._fetches.advance(now)
         self._offers.advance(now)
         self._lender.advance()
         self._adopter.advance(now)
+        self._overlap.spill_host()
         while self.staging and self._host.directory.idle_count:
             self._host.evict()
 
+    def _drop_from_host(self, entry: Entry, cause: Cause) -> None:
+        self.host_retentions.drop(entry.block.key)
+        self._disk.forgo(entry)
+        self._host.directory.remove(entry, cause)
+
     def _touch(self, keys: list[Key], used_at: float) -> None:
+        self._overlap.device_used(keys, used_at, written=True)
         self._host.directory.touch(keys, used_at)
         self._disk.directory.touch(keys, used_at)
         self._renew(keys)

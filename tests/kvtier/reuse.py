@@ -61,7 +61,7 @@ class Cache:
         lease = Lease(self.directory, self.directory.match(keys))
         hits = len(lease.entries)
         for block in chain[hits:]:
-            if not self.pool.has_room_for(tenant) or (not self.pool.free and self.directory.outranks(block, self.now)):
+            if not self.pool.has_room_for(tenant) or (not self.pool.free and self.directory.declines(block, self.now)):
                 break
             lease.add(self.pool.publish(block, self.pool.take(tenant), self.now))
         lease.release()

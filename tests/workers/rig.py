@@ -112,6 +112,7 @@ class Rig:
             self.disk,
             self.to_engine.append,
             staging=staging,
+            device_blocks=device,
             to_peers=self.wire.send,
             incidents=self.incidents,
             send_order=self.to_engine.append,
@@ -211,6 +212,7 @@ class Rig:
                 case m.Changes():
                     for change in message.changes:
                         self.catalog.apply(change)
+                        self.store.device_changed(change, self.now)
                         self.parents[change.block.key] = change.block.parent
                 case m.Progress():
                     pass
@@ -305,7 +307,10 @@ class Rig:
         }
         held, reachable = defaultdict(int), {}
         for tier, directory in directories.items():
-            assert directory.order._usage == Counter(entry.tenant for entry in directory)
+            usage = {tenant: own.usage for tenant, own in directory.order._tenants.items()}
+            assert usage == Counter(entry.tenant for entry in directory)
+            assert directory.order.leaving_size == sum(entry.leaving for entry in directory)
+            assert not directory._needed
             for entry in directory:
                 assert entry.holders == 0
                 held[entry.block.depth, entry.block.key, entry.block.parent] |= tier

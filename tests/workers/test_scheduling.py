@@ -116,8 +116,9 @@ def test_a_hung_disk_holds_up_no_other_request_and_ends_as_a_miss():
     rig.now += FETCH_STALL_S
     rig.settle()
     assert rig.answers[stuck] == expected_answer([*DOCUMENT, 0], 1)
-    rig.now += OFFER_WAIT_S
-    rig.settle()
+    for _ in ("write-through", "spill"):
+        rig.now += OFFER_WAIT_S
+        rig.settle()
     assert rig.engine.pool.available == 12
 
 

@@ -64,7 +64,10 @@ class Worker:
         if spec.disk_tokens:
             self._disk.handle(disk_messages.Opened([spec.blocks(spec.disk_tokens)]))
         to_peers = network.attach(name, self._from_peers)
-        self.store = Store(host, self._disk, self.process.receive, staging=staging, to_peers=to_peers)
+        send = self.process.receive
+        self.store = Store(
+            host, self._disk, send, staging=staging, device_blocks=device, to_peers=to_peers, send_order=send
+        )
         self._soon = Alarm(clock, self._advance)
         self._ticks = Alarm(clock, self._tick)
 
@@ -101,6 +104,7 @@ class Worker:
             if isinstance(message, m.Changes):
                 for change in message.changes:
                     self._catalog.apply(change)
+                    self.store.device_changed(change, self._clock.now)
             elif isinstance(message, m.Progress):
                 self._book.note(message)
                 self._progressed.update(message.computed)

@@ -92,12 +92,15 @@ class Engine:
             self._outbox.append(m.Token(loaded.request_id, m.Drawn(0), "length", loaded.report))
             self._remove(loaded, now)
             self.scheduler.arrange(now)
+        self.transfers.spill()
         self._pacer.copy()
         return self.scheduler.batch()
 
     def wait_s(self, batch: list[Work], now: float) -> float | None:
         """For how long to wait for a message before planning again, or None to run the batch just planned."""
         wait_s = self._pacer.wait_s(batch, now)
+        if wait_s is not None and self.pool.directory.is_expiring:
+            return 0.0
         return None if wait_s is None else min(wait_s, self.load_policy.next_deadline_s(now))
 
     def complete(self, batch: list[Work], drawn: list[m.Drawn | m.NoToken], started_at: float, now: float) -> None:
@@ -138,8 +141,9 @@ class Engine:
             self._apply_bars(sequence)
         directory = self.pool.directory
         blocks = at_once(purge.target.select(list(directory)))
-        for entry in directory.match(block.key for block in blocks):
-            directory.remove(entry, Cause.PURGED)
+        for block in blocks:
+            if entry := directory.get(block.key):
+                directory.remove(entry, Cause.PURGED)
         self._outbox.append(tiers.Done(purge.order_id, len(blocks)))
 
     def _apply_bars(self, sequence: Sequence) -> None:

@@ -1,4 +1,4 @@
-"""The engine's side of moving blocks: loads from the store, and write-through to it.
+"""The engine's side of moving blocks: loads from the store, and write-through and spills to it.
 
 Copies may finish late and in any order. So each holds both its ends until it is seen to be complete: device slots by
 a lease or a block table, host slots by the store's loan.
@@ -15,6 +15,7 @@ from kvtier.blocks import Block, Tier
 from kvtier.directory import Directory, Lease
 from kvtier.eviction import Entry
 from kvtier.keys import Key
+from kvtier.runway import Runway
 from kvtier.tiers import messages as m
 
 ANSWER_S = 0.002  # the store takes less to answer from what it knows
@@ -120,6 +121,7 @@ class Transfers:
         self._loads: dict[int, Load] = {}
         self._saves: dict[int, _Save] = {}
         self._unstarted: deque[_Move] = deque()
+        self.spill_blocks = 0  # the store's limit
 
     @property
     def busy(self) -> bool:
@@ -178,13 +180,15 @@ class Transfers:
         for load in self._loads.values():
             load.private |= load.abandoned
 
-    def offer(self, hold: Hold, retention: tuple[tuple[int, float], ...], used_at: float) -> None:
+    def offer(
+        self, hold: Hold, retention: tuple[tuple[int, float], ...], used_at: float, *, spill: bool = False
+    ) -> None:
         """`retention` lists (blocks from the chain's start, seconds)."""
         offer_id = next(self._ids)
         self._saves[offer_id] = _Save(hold)
         blocks = [entry.block for entry in hold.entries]
         ttls_s = [max((ttl_s for end, ttl_s in retention if block.depth < end), default=0.0) for block in blocks]
-        self._send(m.Offer(offer_id, blocks, ttls_s, used_at))
+        self._send(m.Offer(offer_id, blocks, ttls_s, used_at, spill))
 
     def hurry(self, now: float, offer_ids: Iterable[int] | None = None) -> None:
         """These saves, or all, stop waiting for room in the host pool."""
@@ -205,7 +209,7 @@ class Transfers:
         assert self._copier
         if isinstance(message, m.Grant):
             save = self._saves[message.offer_id]
-            save.ended = message.last
+            save.ended, self.spill_blocks = message.last, message.spill_blocks
             if message.loan_id is not None:
                 sources = [save.lease.entries[index].place for index in message.indexes]
                 save.moves.append(move := _Move(message.loan_id, self._copier.to_host, sources, message.slots))
@@ -270,6 +274,7 @@ class PoolTransfers(Transfers):
     def __init__(self, device: Directory, copier: Copier | None, send: Callable[[m.FromEngine], None]) -> None:
         super().__init__(copier, send)
         self._device = device
+        self._runway = Runway(device)
 
     def touch(self, touch: m.Touch) -> None:
         self._device.use(touch.tenant, touch.keys, touch.used_at, again=touch.again)
@@ -279,6 +284,11 @@ class PoolTransfers(Transfers):
     def save(self, entries: list[Entry], retention: tuple[tuple[int, float], ...], used_at: float) -> None:
         if self._copier and (entries := [entry for entry in entries if entry.listed]):
             self.offer(Lease(self._device, entries), retention, used_at)
+
+    def spill(self) -> None:
+        """Offer the device's next victims, so that the tiers below have them by the time they are evicted."""
+        for stretch in self._runway.extend(self.spill_blocks):
+            self.offer(Lease(self._device, stretch), (), stretch[0].used_at, spill=True)
 
     def reclaim(self, slot_count: int, now: float) -> bool:
         """Whether so many device slots are about to be free. Saves that hold them stop waiting for the host."""

@@ -24,6 +24,7 @@ from kvtier.tiers.disk_tier import DiskTier
 from kvtier.tiers.host_memory import map_host_file
 from kvtier.tiers.peer_gifts import choose_gifts
 from kvtier.tiers.peer_messages import FromPeers, Gift
+from kvtier.tiers.persist import persist
 from kvtier.tiers.pinner import Pinner
 from kvtier.tiers.purger import Purger
 from kvtier.tiers.store import Store
@@ -76,6 +77,8 @@ class Tiers:
         self._disk_settings = disk
         self._on_change = on_change
         self._to_engine = to_engine
+        self._next_step: asyncio.Handle | None = None
+        self._persisted = False
         self._stats = TierStats(budgets)
         self._keeper = DiskKeeper(name, disk, lock_fd, self.advance, self.incidents)
         staging = not budgets.host_blocks
@@ -96,6 +99,7 @@ class Tiers:
             self._disk,
             self._tell_engine,
             staging=staging,
+            device_blocks=budgets.device_blocks,
             to_peers=to_peers,
             incidents=self.incidents,
             send_order=send_order,
@@ -111,8 +115,10 @@ class Tiers:
     def hear(self, message: m.FromEngine | Changes | Lookup, reply: Callable[[Held], None]) -> None:
         """From the engine. Call `advance` after the last of those that came together."""
         if isinstance(message, Changes):
+            now = time.monotonic()
             for change in message.changes:
                 self.apply(change)
+                self.store.device_changed(change, now)
         elif isinstance(message, Lookup):
             host, disk = self.host.directory, self._disk.directory
             tiers = bytes(Tier.HOST if key in host else Tier.DISK if key in disk else 0 for key in message.keys)
@@ -159,7 +165,7 @@ class Tiers:
 
     async def choose_gifts(self, peers: int, blocks: int) -> list[list[Gift]]:
         """The loop runs in between: a large disk tier takes seconds, and routers drop a worker that is silent."""
-        tiers = [self.host.directory, self._disk.directory]
+        tiers = (self.host.directory, self._disk.directory, self.store.device)
         for gifts in choose_gifts(tiers, self._disk.space.policies, peers, blocks, time.monotonic()):  # noqa: B007
             await asyncio.sleep(0)
         return gifts
@@ -184,13 +190,26 @@ class Tiers:
         self._disk.advance(now, wall_s)
         self.store.advance(now, wall_s)
         self._on_change()
+        if self.store.is_expiring and not self._next_step:
+            self._next_step = asyncio.get_running_loop().call_soon(self._go_on)
+
+    def _go_on(self) -> None:
+        self._next_step = None
+        self.advance()
 
     def leave_peers(self) -> None:
         if self.transport:
             self.transport.close()
 
+    async def persist(self) -> None:
+        """Before the engine stops: write the hottest chains of the device and the host."""
+        await self.run(persist(self.store, self.host, self._disk, with_device=True))
+        self._persisted = True
+
     async def flush(self) -> None:
-        """Wait until every block that the host pool has taken is on disk."""
+        """After the engine has stopped: wait until the disk has all that it takes of the host pool."""
+        if not self._persisted:
+            await self.run(persist(self.store, self.host, self._disk, with_device=False))
         while self._disk.busy and self._disk.is_open:
             await asyncio.sleep(0.01)
 
