@@ -87,7 +87,7 @@ def test_pages_that_cannot_be_dropped_are_noticed(tmp_path):
     ("kind", "cached_share", "words"), [("tmpfs", 1, "is on tmpfs"), ("zfs", 0.5, "50% of the files"), ("ext4", 0, "")]
 )
 def test_speeds_that_are_not_a_disks_get_a_note(kind, cached_share, words, tmp_path, monkeypatch):
-    monkeypatch.setattr(tiers_folders, "file_system", lambda _: kind)
+    monkeypatch.setattr(tiers_folders, "file_system_type", lambda _: kind)
     notes = disk_caveats([tmp_path], cached_share)
     assert [words in note for note in notes] == ([True] if words else [])
 

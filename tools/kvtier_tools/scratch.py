@@ -15,6 +15,8 @@ from kvtier.errors import SetupError
 from kvtier.yamlfile import first_problem
 from kvtier_tools.settings import UpSettings
 
+FIXED_TIERS = {"host_cache": "1GiB", "disk_cache": "10GiB"}  # with `auto`, a result would depend on what is free
+
 _TUNABLE = ("load_policy", "disk_compression", "cuda_graphs")
 _PLACES = ["Alder Quay", "Birch Point", "Cedar Dock", "Dover Yard", "Elm Wharf", "Fern Basin", "Granite Pier"]
 _CARGO = ["timber", "coffee", "copper wire", "wool", "salt", "glass", "barley", "paper", "olive oil", "machine parts"]
@@ -29,7 +31,8 @@ def scratch_settings(parent: Path | None = None, /, **settings: Any) -> Iterator
 
 
 def settings_in(folder: Path, /, **settings: Any) -> UpSettings:
-    return UpSettings.model_validate(tuning() | settings | {"data_dir": folder, "grpc_port": 0, "http_port": 0})
+    place = {"data_dir": folder, "grpc_port": 0, "http_port": 0}
+    return UpSettings.model_validate(FIXED_TIERS | tuning() | settings | place)
 
 
 def tuning() -> dict[str, str]:

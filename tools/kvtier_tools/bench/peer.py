@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import psutil
 import uvloop
 
 from kvtier.errors import SetupError
 from kvtier.lifeline import module_command
+from kvtier.memory import usable_memory
 from kvtier.sizes import format_bytes
 from kvtier.transfer.handshake import Handshake
 from kvtier_tools.bench import peer_source as source
@@ -26,7 +26,7 @@ TARGET = 0.7
 
 def run_peer_bench(blocks: int, block_bytes: int, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
     total_bytes = blocks * block_bytes
-    if 2 * total_bytes > psutil.virtual_memory().available:
+    if 2 * total_bytes > usable_memory().free_bytes:
         raise SetupError(f"two pools of {format_bytes(total_bytes)} do not fit in memory; lower --blocks")
     progress(f"moving {format_bytes(total_bytes)} each way, {rounds} times after one to warm up")
     with _source_process(blocks, block_bytes) as raw:

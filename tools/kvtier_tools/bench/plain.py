@@ -1,5 +1,6 @@
 """The baseline: transformers as it comes, in this process, on all cores."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,17 @@ class PlainModel:
         """One forward pass, with logits for the last position only, as `generate` does it."""
         output = self._network(torch.tensor([prompt], device=self._device), logits_to_keep=1)
         return int(output.logits[0, -1].argmax())
+
+    @torch.inference_mode()
+    def decode_step_s(self, prompts: list[list[int]], new_tokens: int) -> float:
+        """The mean time for each token after the first, in a greedy loop over a batch of equally long prompts."""
+        tokens, cache, times = torch.tensor(prompts, device=self._device), None, []
+        for _ in range(new_tokens):
+            output = self._network(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            tokens, cache = output.logits.argmax(-1), output.past_key_values
+            tokens.cpu()  # a server needs each token as it comes
+            times.append(time.perf_counter())
+        return (times[-1] - times[0]) / (new_tokens - 1)
 
 
 def _load(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvtier.cores import usable_cores
+from kvtier.file_systems import file_system_type
 from kvtier.sizes import MIB
 from kvtier_tools.bench.startup import measure_startup
 from kvtier_tools.bench.tiers_disk import (
@@ -25,7 +26,6 @@ from kvtier_tools.bench.tiers_disk import (
 from kvtier_tools.bench.tiers_driver import TierPlan
 from kvtier_tools.bench.tiers_folders import (
     disk_caveats,
-    file_system,
     require_memory,
     require_space,
     scratch_folders,
@@ -60,7 +60,7 @@ def run_tiers(options: TiersOptions, progress: Progress) -> dict[str, Any]:
     parts = {name: measures[name](options, progress) for name in options.parts}
     return {
         "options": {name: str(value) if isinstance(value, Path) else value for name, value in asdict(options).items()},
-        "file_system": file_system(options.folder),
+        "file_system": file_system_type(options.folder),
         **parts,
         "targets": targets(parts),
         "notes": list(dict.fromkeys(note for part in parts.values() for note in part.pop("notes", ()))),

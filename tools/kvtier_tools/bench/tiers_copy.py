@@ -15,9 +15,11 @@ from kvtier.errors import SetupError
 from kvtier.tiers.host_memory import create_host_file
 from kvtier_tools.bench.tiers_disk import TIER, random_blocks
 from kvtier_workers.attention.batch import KvLayout
-from kvtier_workers.engine import hardware
+from kvtier_workers.engine import hardware, pinning
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier, as_bytes
 from kvtier_workers.engine.transfers import Copy
+
+_POLL_S = 1e-5  # not 0: a thread that launches the copy needs the GIL
 
 Direction = Literal["to_device", "to_host"]
 
@@ -39,7 +41,7 @@ def attached_pools(layout: KvLayout, blocks: int, device: torch.device, host_fd:
     finally:
         if device.type == "cuda":  # a worker never unpins; here the next pool may get the same addresses
             torch.cuda.synchronize()
-            torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
+            pinning.unpin(host)
 
 
 @contextlib.contextmanager
@@ -55,7 +57,7 @@ def equal_pools(layout: KvLayout, blocks: int, device: torch.device) -> Iterator
 
 def finish(copy: Copy) -> None:
     while not copy.query():
-        time.sleep(0)
+        time.sleep(_POLL_S)
 
 
 def timed_s(work: Callable[[], object], device: torch.device) -> float:

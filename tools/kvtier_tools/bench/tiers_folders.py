@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from kvtier.errors import SetupError
+from kvtier.file_systems import IN_MEMORY, file_system_type
+from kvtier.memory import usable_memory
 from kvtier.sizes import format_bytes
 
-_IN_MEMORY = ("tmpfs", "ramfs")
 _MAX_CACHED_SHARE = 0.05
 
 
@@ -55,17 +55,10 @@ def require_space(folders: list[Path], size_bytes: int) -> None:
 
 
 def require_memory(size_bytes: int) -> None:
-    if (free_bytes := psutil.virtual_memory().available) < size_bytes:
+    if (free_bytes := usable_memory().free_bytes) < size_bytes:
         raise SetupError(
             f"measuring needs {format_bytes(size_bytes)} of memory, but only {format_bytes(free_bytes)} is free"
         )
-
-
-def file_system(folder: Path) -> str:
-    """The type of the innermost mount around the folder. Of two at one place, the later hides the earlier."""
-    path = folder.resolve()
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
 
 
 def files_in(folders: list[Path]) -> list[Path]:
@@ -100,7 +93,7 @@ def disk_caveats(folders: list[Path], cached_share: float) -> list[str]:
     caveats = [
         f"{folder} is on {kind}, which is memory: the disk's speeds are not a disk's, and a reboot empties it."
         for folder in folders
-        if (kind := file_system(folder)) in _IN_MEMORY
+        if (kind := file_system_type(folder)) in IN_MEMORY
     ]
     if cached_share > _MAX_CACHED_SHARE and not caveats:
         caveats.append(

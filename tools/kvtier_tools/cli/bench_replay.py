@@ -14,6 +14,7 @@ from kvtier_tools.cli import bench_flags as flags
 from kvtier_tools.cli.bench_output import AsJson, Out, progress, publish
 from kvtier_tools.cli.bench_replay_output import panels, show
 from kvtier_tools.cli.options import read_settings
+from kvtier_tools.scratch import FIXED_TIERS, tuning
 from kvtier_tools.server_process import flag
 from kvtier_tools.settings import UpSettings
 
@@ -63,8 +64,8 @@ def replay(
     device: _AsInUp = None,
     block_size: _AsInUp = None,
     device_cache: _AsInUp = None,
-    host_cache: _AsInUp = None,
-    disk_cache: _AsInUp = None,
+    host_cache: Annotated[str | None, Option(metavar="VALUE", help=f"Default: {FIXED_TIERS['host_cache']}.")] = None,
+    disk_cache: Annotated[str | None, Option(metavar="VALUE", help=f"Default: {FIXED_TIERS['disk_cache']}.")] = None,
     eviction: _AsInUp = None,
     threads: _AsInUp = None,
     max_running: _AsInUp = None,
@@ -80,7 +81,6 @@ def replay(
     """Play a trace or a built-in workload, scaled down, against a live cluster."""
     from kvtier_tools.bench.replay import OwnCluster, Replay
     from kvtier_tools.bench.replay_player import Target
-    from kvtier_tools.scratch import tuning
     from kvtier_tools.simulator.hardware import read_profile
     from kvtier_tools.traces.scaling import Scale
     from kvtier_tools.traces.source import load_trace
@@ -94,7 +94,7 @@ def replay(
         "max_running": max_running, "max_batch_tokens": max_batch_tokens,
     }  # fmt: skip
     given = {name: value for name, value in ({"model": model} | fleet).items() if value is not None}
-    settings = read_settings(UpSettings, None, {"workers": _WORKERS} | given)
+    settings = read_settings(UpSettings, None, {"workers": _WORKERS} | FIXED_TIERS | given)
     pace = (speed, duration_s or _DURATION_S)
     scale = Scale(requests, block_tokens or settings.block_size, max_output_tokens, *pace, seed)
     run = Replay(load_trace(trace), scale, context_tokens or sys.maxsize, progress)

@@ -12,11 +12,11 @@ from kvtier import process_memory
 from kvtier.blocks import Tier
 from kvtier.cores import usable_cores
 from kvtier.errors import SetupError, one_line
+from kvtier.file_systems import file_system_type
 from kvtier.sizes import MIB
 from kvtier_tools.bench.tiers_driver import TierPlan
 from kvtier_tools.bench.tiers_folders import (
     disk_caveats,
-    file_system,
     nearest_folder,
     require_memory,
     require_space,
@@ -129,7 +129,7 @@ class _Examination:
             "checks": self._checks,
             "notes": self._notes,
             "device": str(self._device),
-            "folders": [{"path": str(folder), "file_system": file_system(folder)} for folder in self._parents],
+            "folders": [{"path": str(folder), "file_system": file_system_type(folder)} for folder in self._parents],
             "model": {
                 "name": shape.name,
                 "dtype": dtype_name(layout.dtype),
