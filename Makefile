@@ -7,10 +7,15 @@ VLLM_VERSION ?= 0.36.0
 VLLM_VENV := .venv-vllm-$(if $(VLLM_PYTHON),serving,$(VLLM_VERSION))
 BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
+# `make gpu-report` installs nothing from the network. It takes the project's environment if there is one.
+GPU_PYTHON ?= $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
+GPU_VENV := .venv-gpu-machine
+WHEELS ?= build/wheels
+OUT ?= build/gpu-report
 PROTOC = $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) proto/kvtier/v1/*.proto
 
-.PHONY: demo test test-faults test-gpu test-vllm lint proto check-proto lock
+.PHONY: demo test test-faults test-gpu test-vllm gpu-report gpu-wheels test-gpu-report lint proto check-proto lock
 
 demo: $(VENV)/installed
 	$(BIN)/kvtier demo
@@ -29,6 +34,20 @@ test-vllm:
 	$(or $(VLLM_PYTHON),$(PYTHON)) tests/with_vllm/install.py $(VLLM_VENV) $(if $(VLLM_PYTHON),,$(VLLM_VERSION))
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
 		env VLLM_SERVES=$(if $(VLLM_PYTHON),yes) $(VLLM_VENV)/bin/python -m pytest tests/with_vllm
+
+gpu-report:
+	@site=$$(mktemp -d) && trap 'rm -r "$$site"' EXIT && trap 'exit 130' INT TERM && \
+		$(GPU_PYTHON) tools/gpu_wheels.py unpack "$(WHEELS)" "$$site" && \
+		PYTHONPATH="$$site:$(CURDIR):$(CURDIR)/workers:$(CURDIR)/router:$(CURDIR)/tools$${PYTHONPATH:+:$$PYTHONPATH}" \
+		PYTHONDONTWRITEBYTECODE= $(GPU_PYTHON) -P -m kvtier_tools.gpu_report --out "$(OUT)" $(ARGS)
+
+gpu-wheels: $(VENV)/installed
+	$(BIN)/python tools/gpu_wheels.py pack "$(WHEELS)" $(WHEELS_PYTHON)
+
+# The report on CPU, with only the wheels beside what a GPU machine has. That torch is built for this Python, not for 3.12.
+test-gpu-report: gpu-wheels $(GPU_VENV)/installed
+	$(BIN)/python tools/gpu_wheels.py pack $(GPU_VENV)/wheels $$($(GPU_VENV)/bin/python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+	env -u PYTHONPATH CUDA_VISIBLE_DEVICES= $(MAKE) gpu-report GPU_PYTHON=$(GPU_VENV)/bin/python WHEELS=$(GPU_VENV)/wheels
 
 lint: $(VENV)/installed check-proto
 	$(BIN)/ruff check .
@@ -58,6 +77,13 @@ $(VENV)/installed: requirements/lock.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements/lock.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+# Today's typer brings pydantic along, which such a machine lacks.
+$(GPU_VENV)/installed: requirements/gpu-machine.txt requirements/gpu-wheels.txt requirements/lock.txt
+	$(PYTHON) -m venv --clear $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --quiet --no-compile $$(grep '^torch==' requirements/lock.txt) -r requirements/gpu-machine.txt
+	$(GPU_VENV)/bin/pip uninstall --quiet --yes -r requirements/gpu-wheels.txt
 	touch $@
 
 $(PROTO_VENV)/installed: requirements/proto.txt
