@@ -84,6 +84,10 @@ def test_a_routers_resources_grow_with_its_processes_unless_they_are_given(value
     assert render("--set", f"model=acme/m,{values}").router()["containers"][0]["resources"] == resources
 
 
+def test_a_router_gets_its_number_of_processes():
+    assert "--processes=3" in render(model="acme/m", router={"processes": 3}).router()["containers"][0]["args"]
+
+
 def test_open_access_has_no_tenants():
     objects = render(model="acme/m", auth={"allowOpenAccess": True})
     settings = settings_of(objects.router())
