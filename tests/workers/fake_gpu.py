@@ -1,5 +1,7 @@
 """What stands in for a GPU: Triton's interpreter, attention without host reads, and graphs of torch's CPU operators."""
 
+import contextlib
+import functools
 import importlib.util
 import os
 import subprocess
@@ -27,22 +29,35 @@ def in_interpreter(function, *arguments):
     return in_own_process(function, *arguments, TRITON_INTERPRET="1")
 
 
-def masked_attention(pool, tables, heads):
-    """A static backend in plain torch: every row takes as many tokens as the pool holds, and masks the excess."""
-    blocks, _, _, kv_heads, block_size, _ = pool.shape
+def load_unpacked(folder, dtype=torch.float32):
+    """A model on CPU with its layers as they are on CUDA."""
+    from kvtier_workers.engine.model import load_model
 
-    def attend(query, layer, scale, window):
+    with mock.patch("kvtier_workers.engine.model.prepare_for_cpu"):
+        return load_model(Path(folder), dtype, torch.device("cpu"), 8, Path(folder) / "digests")
+
+
+class MaskedAttention:
+    """A static backend in plain torch: every token takes as many keys as the pool holds, and masks the excess."""
+
+    def __init__(self, pool, slots, bucket, heads):
+        self.pool, self.slots, self.heads = pool, slots, heads
+        self.starts, self.lengths = self.fields = torch.zeros(2, bucket.tokens, dtype=torch.int64)
+
+    def load(self, spans, table_starts):
+        rows = [(at, p + 1) for span, at in zip(spans, table_starts, strict=True) for p in range(span.start, span.end)]
+        self.fields.zero_()[:, : len(rows)] = torch.tensor(rows).T
+
+    def __call__(self, query, layer, scale, window):
+        blocks, _, _, kv_heads, block_size, _ = self.pool.shape
         columns = torch.arange(blocks * block_size)
-        slots = tables.slots[(tables.starts[:, None] + columns // block_size).clamp(max=len(tables.slots) - 1)]
-        distance = tables.lengths[:, None] - 1 - columns
+        slots = self.slots[(self.starts[:, None] + columns // block_size).clamp(max=len(self.slots) - 1)]
+        distance = self.lengths[:, None] - 1 - columns
         unseen = (distance < 0) | (distance >= (window or len(columns)))
-        kv = pool[slots, layer, :, :, columns % block_size].float().masked_fill(unseen[..., None, None, None], 0)
-        key, value = kv.repeat_interleave(heads // kv_heads, dim=3).unbind(2)
-        scores = torch.einsum("rhd,rthd->rht", query.float(), key) * scale
-        weights = scores.masked_fill(unseen[:, None], -1e30).softmax(-1)
-        return torch.einsum("rht,rthd->rhd", weights, value).to(query.dtype)
-
-    return attend
+        kv = self.pool[slots, layer, :, :, columns % block_size].float().masked_fill_(unseen[..., None, None, None], 0)
+        scores = torch.einsum("rhgd,rthd->rhgt", query.float().unflatten(1, (kv_heads, -1)), kv[:, :, 0]) * scale
+        weights = scores.masked_fill(unseen[:, None, None], -1e30).softmax(-1)
+        return torch.einsum("rhgt,rthd->rhgd", weights, kv[:, :, 1]).flatten(1, 2).to(query.dtype)
 
 
 class _Recording(TorchDispatchMode):
@@ -59,9 +74,25 @@ class _Recording(TorchDispatchMode):
         return result
 
 
+@contextlib.contextmanager
+def _recording_kernels(calls):
+    """The interpreter works on tensors' memory, where torch does not see it. A launch keeps its grid and numbers."""
+    if not os.environ.get("TRITON_INTERPRET"):
+        yield
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def record(kernel, *args, run=InterpretedFunction.run, **kwargs):
+        calls.append((functools.partial(run, kernel), (args, kwargs), None))
+
+    with mock.patch.object(InterpretedFunction, "run", record):
+        yield
+
+
 def recorded(step):
     """Captures as CUDA does: a replay runs the same operators on the same inputs, and none of the step's Python."""
-    with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True), _Recording() as recording:
+    capturing = mock.patch("torch.cuda.is_current_stream_capturing", return_value=True)
+    with capturing, _Recording() as recording, _recording_kernels(recording.calls):
         step()
 
     def replay():
@@ -75,3 +106,27 @@ def recorded(step):
 
 def uncaptured(step):
     return step
+
+
+@contextlib.contextmanager
+def compiling_for(capability, multiprocessors=132):
+    """A launch compiles for such a card, as Triton would there, and runs nothing. Gives the kernels, by their hash."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from kvtier_workers.attention.plan import Card
+
+    driver = mock.Mock(get_current_device=lambda: capability, get_current_stream=lambda _: 0)
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    kernels, card = {}, Card(multiprocessors, capability // 10)
+
+    def compile_only(function, *args, warmup, run=triton.JITFunction.run, **kwargs):
+        kernel = run(function, *args, warmup=True, **kwargs)
+        kernels[kernel.hash] = kernel
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("kvtier_workers.attention.triton_kernel._card", return_value=card),
+    ):
+        yield kernels

@@ -3,10 +3,10 @@ import torch
 
 from kvtier_workers.attention import choice
 from kvtier_workers.attention.batch import KvLayout, Span
-from kvtier_workers.attention.decode_check import worst_decode_error
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.reference import TOLERANCE, reference_attention, worst_error
-from tests.workers.fake_gpu import in_interpreter, masked_attention, needs_triton
+from kvtier_workers.attention.split_check import worst_split_error
+from tests.workers.fake_gpu import MaskedAttention, compiling_for, in_interpreter, needs_triton
 
 CPU = torch.device("cpu")
 # (query heads, KV heads, head size, block size)
@@ -51,15 +51,26 @@ def prefill_and_short_decodes():
             assert error <= TOLERANCE[dtype], (shape, dtype, window, error)
 
 
-def long_decodes_and_padding():
-    from kvtier_workers.attention.split_kv import split_kv_attention
+def long_decodes_tails_and_padding():
+    from kvtier_workers.attention.triton_kernel import StaticTritonAttention, triton_attention
+
+    layout = KvLayout(2, 2, 16, 128, torch.float16)
+    assert worst_split_error(triton_attention, StaticTritonAttention, layout, 4, CPU) <= TOLERANCE[layout.dtype]
+    assert choice.checked_kernel(KvLayout(2, 1, 5, 80, torch.float32), 3, CPU) is triton_attention
+    assert choice.static_backend(triton_attention) is StaticTritonAttention
+
+
+def windows_that_end_near_the_edge_of_a_tile():
+    """The kernel skips the mask for keys that every row sees. Flat weights show one key too many or too few."""
     from kvtier_workers.attention.triton_kernel import triton_attention
 
-    for heads, layout in [(4, KvLayout(2, 2, 16, 128, torch.float16)), (20, KvLayout(2, 1, 5, 80, torch.float32))]:
-        error = worst_decode_error(triton_attention, split_kv_attention, layout, heads, CPU)
-        assert error <= TOLERANCE[layout.dtype], (layout, error)
-    assert choice.checked_kernel(KvLayout(2, 1, 16, 64, torch.float32), 2, CPU) is triton_attention
-    assert choice.static_backend(triton_attention) is split_kv_attention
+    pool = torch.zeros(40, *KvLayout(1, 1, 32, 16, torch.float32).block_shape)
+    pool[:, 0, 1].normal_(generator=torch.Generator().manual_seed(0))
+    spans = [Span(start, end, list(range(40))) for start, end in ((1086, 1089), (1119, 1150), (62, 64), (63, 64))]
+    for window in (1, 31, 32, 33, 63, 64, 65):
+        arguments = (torch.zeros(37, 3, 16), 0, 1.0, window)
+        expected = reference_attention(pool, spans, 3)(*arguments)
+        torch.testing.assert_close(triton_attention(pool, spans, 3)(*arguments), expected)
 
 
 def blocks_beyond_32_bit_offsets(device=CPU):
@@ -78,9 +89,9 @@ def blocks_beyond_32_bit_offsets(device=CPU):
 def a_nan_in_one_split_reaches_its_own_row_alone():
     from kvtier_workers.attention.triton_kernel import triton_attention
 
-    pool = torch.ones(10, *KvLayout(1, 1, 32, 64, torch.float32).block_shape)
+    pool = torch.ones(20, *KvLayout(1, 1, 32, 64, torch.float32).block_shape)
     pool[3, 0, 0, 0, 0, 0] = torch.nan
-    spans = [Span(150, 151, [0, 1, 2, 3, 4]), Span(150, 151, [5, 6, 7, 8, 9])]
+    spans = [Span(300, 301, list(range(10))), Span(300, 301, list(range(10, 20)))]
     output = triton_attention(pool, spans, 2)(torch.ones(2, 2, 64), 0, 0.125, None)
     assert output[0].isnan().all() and output[1].allclose(torch.ones(2, 64))
 
@@ -90,7 +101,8 @@ def a_nan_in_one_split_reaches_its_own_row_alone():
     "case",
     [
         prefill_and_short_decodes,
-        long_decodes_and_padding,
+        long_decodes_tails_and_padding,
+        windows_that_end_near_the_edge_of_a_tile,
         blocks_beyond_32_bit_offsets,
         a_nan_in_one_split_reaches_its_own_row_alone,
     ],
@@ -106,34 +118,40 @@ def test_on_a_gpu_the_kernels_reach_blocks_beyond_32_bit_offsets():
     torch.cuda.empty_cache()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 4096])
+def test_on_a_gpu_tails_after_100k_tokens_match_the_reference(window):
+    from kvtier_workers.attention.triton_kernel import triton_attention
+
+    torch.manual_seed(0)
+    pool = torch.randn(3200, *KvLayout(1, 8, 32, 128, torch.bfloat16).block_shape, device="cuda").bfloat16()
+    ranges = [(100_000, 100_001), (100_000, 100_003), (100_000, 100_070), (4000, 4300)]
+    spans = [Span(start, end, torch.randperm(3200).tolist()) for start, end in ranges]
+    arguments = (torch.randn(374, 32, 128).to(pool), 0, 0.3, window)
+    expected = reference_attention(pool, spans, 32)(*arguments)
+    assert (triton_attention(pool, spans, 32)(*arguments) - expected).abs().max() <= TOLERANCE[pool.dtype]
+    torch.cuda.empty_cache()
+
+
 @needs_triton
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(("element", "head_dim"), [("bf16", 64), ("bf16", 128), ("fp32", 128)])
-@pytest.mark.parametrize("name", ["prefill", "split", "merge"])
-def test_each_kernel_compiles_and_fits_shared_memory(name, capability, element, head_dim, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float32, 128)])
+def test_each_kernel_compiles_and_fits_shared_memory(capability, dtype, head_dim, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    import triton
-    from triton.backends.compiler import GPUTarget
+    from kvtier_workers.attention.triton_kernel import triton_attention
 
-    from kvtier_workers.attention.key_loop import LAUNCH_OPTIONS, kernel_constants
-    from kvtier_workers.attention.split_kv import merge_kernel, split_kernel
-    from kvtier_workers.attention.triton_kernel import paged_attention_kernel
-
-    function = {"prefill": paged_attention_kernel, "split": split_kernel, "merge": merge_kernel}[name]
-    constants = kernel_constants((32, 2, 8, 32, head_dim), 32, int(element[2:]) // 8, decode=name != "prefill")
-    constants = {key: value for key, value in constants.items() if key in function.arg_names}
-    tensors = dict.fromkeys(["output", "query", "pool"], f"*{element}") | dict.fromkeys(["slots", "tiles"], "*i32")
-    tensors |= dict.fromkeys(["parts", "log_totals"], "*fp32")
-    types = tensors | dict.fromkeys(["starts", "lengths"], "*i64") | dict.fromkeys(constants, "constexpr")
-    types |= dict.fromkeys(["layer", "window", "splits"], "i32") | {"scale_log2": "fp32"}
-    # A launch finds torch's whole tensors aligned.
-    aligned = {(index,): [["tt.divisibility", 16]] for index, key in enumerate(function.arg_names) if key in tensors}
-    source = triton.compiler.ASTSource(function, {key: types[key] for key in function.arg_names}, constants, aligned)
-    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=LAUNCH_OPTIONS)
-    assert kernel.asm["cubin"]
-    assert kernel.metadata.shared <= 99 * 1024
-    assert "ld.global.b16" not in kernel.asm["ptx"]  # KV is loaded in vectors
-    assert element == "fp32" or name == "merge" or "mma" in kernel.asm["ptx"]
+    pool = torch.empty(1, *KvLayout(2, 8, 32, head_dim, dtype).block_shape, dtype=dtype)
+    spans = [Span(4000, 4001, [0] * 128), Span(4000, 4020, [0] * 128)]
+    with compiling_for(capability) as kernels:
+        triton_attention(pool, spans, 32)(pool.new_empty(21, 32, head_dim), 0, 0.1, None)
+    assert [kernel.name for kernel in kernels.values()] == ["attend_kernel", "attend_kernel", "merge_kernel"]
+    for kernel in kernels.values():
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= 99 * 1024  # the least of any card since compute capability 8
+        assert "ld.global.b16" not in kernel.asm["ptx"]  # KV is loaded in vectors
+        if kernel.name == "attend_kernel":
+            assert "cp.async.cg" in kernel.asm["ptx"]  # and ahead of its use
+            assert dtype == torch.float32 or "mma" in kernel.asm["ptx"]
 
 
 def wrong_kernel(pool, spans, heads):
@@ -152,23 +170,33 @@ def broken_kernel(pool, spans, heads):
 @pytest.mark.parametrize("kernel", [wrong_kernel, kernel_that_reads_too_far, broken_kernel])
 def test_a_kernel_that_fails_its_check_is_replaced_loudly(kernel, monkeypatch, caplog):
     monkeypatch.setattr("kvtier_workers.attention.triton_kernel.triton_attention", kernel)
-    monkeypatch.setattr("kvtier_workers.attention.split_kv.split_kv_attention", masked_attention)
-    assert choice.checked_kernel(KvLayout(2, 2, 16, 64, torch.float32), 4, CPU) is gathered_attention
+    monkeypatch.setattr("kvtier_workers.attention.triton_kernel.StaticTritonAttention", MaskedAttention)
+    assert choice.checked_kernel(KvLayout(2, 1, 16, 8, torch.float32), 2, CPU) is gathered_attention
     assert [record.levelname for record in caplog.records] == ["ERROR"]
 
 
-def decode_that_stops_early(pool, tables, heads):
-    return masked_attention(pool, tables._replace(lengths=tables.lengths.clamp(max=4096)), heads)
+class StopsEarly(MaskedAttention):
+    def load(self, spans, table_starts):
+        super().load(spans, table_starts)
+        self.lengths.clamp_(max=4096)
 
 
-def decode_that_reads_for_padding(pool, tables, heads):
-    return masked_attention(pool, tables._replace(lengths=tables.lengths.clamp(min=1)), heads)
+class ReadsForPadding(MaskedAttention):
+    def load(self, spans, table_starts):
+        super().load(spans, table_starts)
+        self.lengths.clamp_(min=1)
+
+
+class ShowsLongTailsTheirFuture(MaskedAttention):
+    def load(self, spans, table_starts):
+        super().load(spans, table_starts)
+        self.lengths[(self.lengths > 2100) & (self.lengths < 2145)] = 2145
 
 
 @needs_triton
-@pytest.mark.parametrize("decode", [masked_attention, decode_that_stops_early, decode_that_reads_for_padding])
-def test_the_check_covers_long_and_padded_decodes(decode, monkeypatch):
+@pytest.mark.parametrize("static", [MaskedAttention, StopsEarly, ReadsForPadding, ShowsLongTailsTheirFuture])
+def test_the_check_covers_long_decodes_tails_and_padding(static, monkeypatch):
     monkeypatch.setattr("kvtier_workers.attention.triton_kernel.triton_attention", reference_attention)
-    monkeypatch.setattr("kvtier_workers.attention.split_kv.split_kv_attention", decode)
-    chosen = choice.checked_kernel(KvLayout(2, 2, 16, 64, torch.bfloat16), 4, CPU)
-    assert choice.static_backend(chosen) is (decode if decode is masked_attention else None)
+    monkeypatch.setattr("kvtier_workers.attention.triton_kernel.StaticTritonAttention", static)
+    chosen = choice.checked_kernel(KvLayout(2, 1, 16, 8, torch.bfloat16), 2, CPU)
+    assert choice.static_backend(chosen) is (static if static is MaskedAttention else None)

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 from pathlib import Path
 from unittest import mock
 
@@ -7,18 +8,21 @@ import torch
 
 from kvtier.sampling import Sampling
 from kvtier.sizes import GIB, MIB
-from kvtier_workers.attention.batch import Span
+from kvtier_workers.attention.batch import Bucket, Span
 from kvtier_workers.attention.choice import choose_backend, static_backend
 from kvtier_workers.attention.gathered import gathered_attention
+from kvtier_workers.attention.plugin import PagedStep
 from kvtier_workers.attention.reference import TOLERANCE
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.cuda_capture import CudaCapturer
-from kvtier_workers.engine.decode_inputs import DecodeInputs, StaticStep
-from kvtier_workers.engine.graphs import checked_graphs, graph_bytes
+from kvtier_workers.engine.decode_inputs import StaticStep, TokenInputs
+from kvtier_workers.engine.graphs import buckets_for, checked_graphs, graph_bytes
 from kvtier_workers.engine.model import load_model
+from kvtier_workers.engine.pass_choice import checked_fused_pass, plain_pass
 from kvtier_workers.engine.runner import ModelRunner
+from kvtier_workers.engine.static_decode import choose_buckets
 from tests import adapters, tiny
-from tests.workers.fake_gpu import in_own_process, masked_attention, recorded, uncaptured
+from tests.workers.fake_gpu import MaskedAttention, in_own_process, recorded, uncaptured
 from tests.workers.real_engine import RealEngine
 from tests.workers.test_models import MODELS, load
 
@@ -30,7 +34,7 @@ def start(tiny_model, tmp_path, monkeypatch):
     """Starts the real engine as on CUDA, with the given capture."""
 
     def start(capture, device_tokens=128, **options):
-        monkeypatch.setattr("kvtier_workers.engine.setup.static_backend", lambda _: masked_attention)
+        monkeypatch.setattr("kvtier_workers.engine.setup.static_backend", lambda _: MaskedAttention)
         monkeypatch.setattr("kvtier_workers.engine.setup.CudaCapturer", lambda: capture)
         return RealEngine(tiny_model, tmp_path, device_tokens, max_running=4, **options)
 
@@ -109,7 +113,11 @@ def replays_one_bucket_wrongly(step):
         with mock.patch("torch.rsqrt", lambda x: x**-0.49):
             step()
 
-    return replay if step.args == (2,) else step
+    return replay if step.args == (Bucket(2, 2, prefill=False),) else step
+
+
+def replays_no_prefill(step):
+    return replays_nothing(step) if step.args[0].prefill else step
 
 
 def forgets_to_write(step):
@@ -123,6 +131,7 @@ def forgets_to_write(step):
         (raises_in_replay, "OutOfMemoryError: no memory left"),
         (replays_nothing, "the graph for 1 rows differs"),
         (replays_one_bucket_wrongly, "the graph for 2 rows differs"),
+        (replays_no_prefill, "the graph for 16 tokens with prefill differs"),
         (forgets_to_write, "differs from an eager step by nan"),
     ],
 )
@@ -135,12 +144,12 @@ def test_graphs_that_fail_are_dropped_with_one_loud_line(start, tiny_model, capt
 
 
 def test_the_check_finds_padding_that_writes_to_an_ended_request(start, monkeypatch, caplog):
-    def load_real_rows_alone(inputs, token_ids, spans, load=DecodeInputs.load):
-        stale = inputs.fields[:, len(spans) :].clone()
+    def load_real_rows_alone(inputs, token_ids, spans, load=TokenInputs.load):
+        stale = inputs.places[:, len(token_ids) :].clone()
         load(inputs, token_ids, spans)
-        inputs.fields[:, len(spans) :] = stale
+        inputs.places[:, len(token_ids) :] = stale
 
-    monkeypatch.setattr(DecodeInputs, "load", load_real_rows_alone)
+    monkeypatch.setattr(TokenInputs, "load", load_real_rows_alone)
     assert "CUDA graphs: off" in start(uncaptured).loaded.description
     assert "the graph for 4 rows wrote to a block outside its batch" in caplog.text
 
@@ -149,7 +158,39 @@ def test_the_check_finds_padding_that_writes_to_an_ended_request(start, monkeypa
 def test_right_graphs_pass_the_check_in_every_dtype(tiny_model, dtype):
     model = load(tiny_model, dtype)
     pool = torch.full((30, *model.layout.block_shape), torch.nan, dtype=dtype)
-    assert checked_graphs(model, pool, gathered_attention, masked_attention, 20, recorded).buckets[-1] == 20
+    backends = (gathered_attention, MaskedAttention)
+    assert checked_graphs(model, plain_pass(model), pool, backends, choose_buckets(20, 40), recorded)
+
+
+@pytest.mark.parametrize(("blocks", "rows", "context_tokens"), [(1, 1, 512), (2, 9, 512), (9, 1, 21), (12, 9, 35)])
+def test_the_check_fits_any_pool_and_context(tiny_model, blocks, rows, context_tokens):
+    model = dataclasses.replace(load(tiny_model), context_tokens=context_tokens)
+    pool, buckets = torch.empty(blocks, *model.layout.block_shape), buckets_for(model, blocks, rows, 8192)
+    assert checked_graphs(model, plain_pass(model), pool, (gathered_attention, MaskedAttention), buckets, uncaptured)
+
+
+def test_the_passes_at_start_are_few_whatever_the_limits(tiny_model):
+    """Each bucket is run to warm up, is captured, and is checked twice against an eager step."""
+    model = dataclasses.replace(load(tiny_model), context_tokens=131_072)
+    assert [len(buckets_for(model, 10**6, rows, 10**6)) for rows in (64, 4096)] == [20, 32]
+    pool, buckets, forward = torch.empty(9, *model.layout.block_shape), choose_buckets(4, 24), plain_pass(model)
+    forward = mock.Mock(wraps=forward)
+    assert checked_graphs(model, forward, pool, (gathered_attention, MaskedAttention), buckets, recorded)
+    assert forward.call_count == 3 * len(buckets)  # `recorded` needs no warm-up
+
+
+def test_the_first_token_after_a_hit_comes_from_a_graph(start, tiny_model):
+    replays, document = [], tiny.random_tokens(64, 0)
+    engine = start(counted(replays))
+    one_token = Sampling(max_tokens=1, temperature=0)
+    engine.submit([*document, 1], one_token)
+    engine.settle()
+    replays.clear()
+    prompt = document + tiny.random_tokens(19, 1)
+    request_id = engine.submit(prompt, one_token)
+    engine.settle()
+    assert len(replays) == 1
+    assert engine.answers[request_id] == tiny.plain_greedy(tiny_model, prompt, 1)
 
 
 def test_an_automatic_pool_leaves_room_for_graphs(start, monkeypatch):
@@ -204,16 +245,20 @@ def test_on_a_gpu_graphs_match_transformers_within_their_memory(name, dtype, tol
     model, pool, backend = on_a_gpu(tiny.save_model(tmp_path, model_type, initializer_range=0.08, **options), dtype)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    graphs = checked_graphs(model, pool, backend, static_backend(backend), 24, CudaCapturer())
+    fused, buckets = checked_fused_pass(model, pool.device), choose_buckets(24, 64)
+    assert fused or model_type == "gpt2"
+    backends = (backend, static_backend(backend))
+    graphs = checked_graphs(model, fused or plain_pass(model), pool, backends, buckets, CudaCapturer())
     assert graphs
     torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() - before <= graph_bytes(model, 24, decode_step_bytes=32 * MIB)
+    assert torch.cuda.memory_reserved() - before <= graph_bytes(model, buckets, largest_step_bytes=32 * MIB)
     runner = ModelRunner(model, pool.fill_(torch.nan), backend, graphs)
     texts = [tiny.random_tokens(160, seed) for seed in range(10)]
     expected = torch.stack([tiny.plain_logits(tmp_path, text) for text in texts])
     tables = torch.randperm(200).view(10, 20).tolist()
     for text, table in zip(texts, tables, strict=True):
-        runner.logits(text[:150], [Span(0, 150, table)], [])
+        runner.logits(text[:110], [Span(0, 110, table)], [])
+        runner.logits(text[110:150], [Span(110, 150, table)], [])  # from a graph
     for at, rows in enumerate([10, 9, 5, 3, 1], start=150):
         spans = [Span(at, at + 1, table) for table in tables[:rows]]
         logits = runner.logits([text[at] for text in texts[:rows]], spans, list(range(rows)))
@@ -224,11 +269,12 @@ def break_a_capture_and_go_on(folder):
     model, pool, backend = on_a_gpu(Path(folder), torch.float32)
     capturer, tokens = CudaCapturer(), tiny.random_tokens(8, 0)
 
-    def reads_on_the_host(pool, tables, heads):
-        tables.lengths.tolist()
-        return static_backend(backend)(pool, tables, heads)
+    def reads_on_the_host(token_ids, step):
+        step.positions.tolist()
+        return plain_pass(model)(token_ids, step)
 
-    assert checked_graphs(model, pool, backend, reads_on_the_host, 4, capturer) is None
+    backends = (backend, static_backend(backend))
+    assert checked_graphs(model, reads_on_the_host, pool, backends, choose_buckets(4, 8), capturer) is None
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     torch.cuda.empty_cache()
     logits = ModelRunner(model, pool, backend).logits(tokens, [Span(0, 8, [0])], [7])
@@ -241,3 +287,26 @@ def test_on_a_gpu_eager_steps_go_on_after_a_capture_breaks(tiny_model):
     result = in_own_process(break_a_capture_and_go_on, str(tiny_model))
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("CUDA GRAPHS FAILED") == 1
+
+
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_on_a_gpu_no_step_waits_for_the_card_or_compiles(tiny_model, monkeypatch):
+    import triton
+
+    model, pool, backend = on_a_gpu(tiny_model, torch.bfloat16)
+    fused, backends = checked_fused_pass(model, pool.device), (backend, static_backend(backend))
+    graphs = checked_graphs(model, fused, pool, backends, choose_buckets(4, 64), CudaCapturer())
+    compiled = mock.Mock(return_value=None)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", compiled)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for ranges in ([(400, 401)], [(9, 10), (300, 333)], [(0, 1)] * 3):
+            spans = [Span(start, end, list(range(60 * i, 60 * i + 60))) for i, (start, end) in enumerate(ranges)]
+            token_ids = pool.new_zeros(sum(end - start for start, end in ranges), dtype=torch.int64)
+            graphs.hidden(token_ids, spans)
+            for forward in (fused, plain_pass(model)):
+                forward(token_ids, PagedStep(pool, spans, model.heads, backend))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not compiled.called

@@ -1,29 +1,33 @@
-from pathlib import Path
-
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kvtier_workers.attention.batch import Span
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.plugin import by_token
-from kvtier_workers.engine.decode_inputs import DecodeInputs
+from kvtier_workers.engine.decode_inputs import DeviceTables
+from kvtier_workers.engine.pass_choice import plain_pass
 from kvtier_workers.engine.runner import ModelRunner
-from kvtier_workers.engine.static_decode import StaticDecode, bucket_sizes
+from kvtier_workers.engine.static_decode import StaticDecode, bucket_sizes, choose_buckets
 from tests import tiny
-from tests.workers.fake_gpu import in_interpreter, masked_attention, needs_triton, recorded, uncaptured
+from tests.workers.fake_gpu import MaskedAttention, in_interpreter, load_unpacked, needs_triton, recorded, uncaptured
 from tests.workers.test_models import MODELS, load
 
 # With a padding token, GPT-2 looks for it in its input, unless it sees that it is being captured.
 CASES = MODELS | {"gpt2, a padding token": ("gpt2", {"pad_token_id": 0})}
 PROMPT_TOKENS = [1, 6, 15, 22, 8, 30]
-BATCHES = [[0], [0, 1, 2], [0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5], [5, 3, 1], [3], [4, 0], [0, 2, 3, 4, 5], [2, 3, 5]]
+DECODES = [[0], [0, 1, 2], [0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5], [5, 3, 1], [3], [4, 0], [0, 2, 3, 4, 5], [2, 3, 5]]
+# A batch gives each of its sequences a number of new tokens.
+TAILS = [{0: 2}, {3: 1, 5: 1, 1: 17}, {0: 9, 2: 1, 4: 3}, {0: 1, 1: 1, 2: 1, 3: 1, 5: 1, 4: 19}, {3: 1}, {2: 5, 0: 11}]
+BATCHES = [dict.fromkeys(batch, 1) for batch in DECODES] + TAILS
 
 
-def decode_like_transformers(folder, backend, capture, batches):
+def step_like_transformers(folder, backend, capture, batches, make_pass=plain_pass):
     """The batch grows, shrinks and is reordered. Unused parts of the pool hold NaN."""
-    model = load(Path(folder))
+    model = load_unpacked(folder)
     pool = torch.empty(30, *model.layout.block_shape)
-    static = StaticDecode(model, pool, backend, 6, capture)
+    static = StaticDecode(model, make_pass(model), pool, backend, choose_buckets(6, 24), capture)
     pool.fill_(torch.nan)
     texts = [tiny.random_tokens(40, seed) for seed in range(6)]
     expected = [tiny.plain_logits(folder, text) for text in texts]
@@ -33,32 +37,35 @@ def decode_like_transformers(folder, backend, capture, batches):
     runner = ModelRunner(model, pool, None, static)  # it has no eager backend to fall back on
     for batch in batches:
         before = pool.clone()
-        spans = [Span(lengths[i], lengths[i] + 1, tables[i]) for i in batch]
-        logits = runner.logits([texts[i][lengths[i]] for i in batch], spans, list(range(len(batch))))
-        torch.testing.assert_close(logits, torch.stack([expected[i][lengths[i]] for i in batch]), atol=1e-4, rtol=0)
+        spans = [Span(lengths[i], lengths[i] + count, tables[i]) for i, count in batch.items()]
+        places = [(i, at) for i, span in zip(batch, spans, strict=True) for at in range(span.start, span.end)]
+        logits = runner.logits([texts[i][at] for i, at in places], spans, list(range(len(places))))
+        torch.testing.assert_close(logits, torch.stack([expected[i][at] for i, at in places]), atol=1e-4, rtol=0)
         changed = by_token(pool.view(torch.int32) != before.view(torch.int32)).any(dim=(0, 3, 4, 5))
-        assert changed.nonzero().tolist() == sorted([span.slots[span.start // 8], span.start % 8] for span in spans)
-        for i in batch:
-            lengths[i] += 1
+        assert changed.nonzero().tolist() == sorted([tables[i][at // 8], at % 8] for i, at in places)
+        for i, count in batch.items():
+            lengths[i] += count
 
 
 @pytest.mark.parametrize("capture", [uncaptured, recorded])
 @pytest.mark.parametrize("name", CASES)
 def test_padded_steps_match_transformers_and_write_only_their_own_tokens(name, capture, tmp_path):
     model_type, options = CASES[name]
-    decode_like_transformers(tiny.save_model(tmp_path, model_type, **options), masked_attention, capture, BATCHES)
+    step_like_transformers(tiny.save_model(tmp_path, model_type, **options), MaskedAttention, capture, BATCHES)
 
 
-def decode_with_the_kernels(folder):
-    from kvtier_workers.attention.split_kv import split_kv_attention
+def replay_the_kernels(folder):
+    from kvtier_workers.attention.triton_kernel import StaticTritonAttention
+    from kvtier_workers.engine.fused_pass import FusedPass
 
-    decode_like_transformers(folder, split_kv_attention, uncaptured, BATCHES[2:6])
+    for make_pass in (plain_pass, lambda model: FusedPass(model.network)):
+        step_like_transformers(folder, StaticTritonAttention, recorded, BATCHES[3:5] + TAILS[1:3], make_pass)
 
 
 @needs_triton
-def test_padded_steps_match_transformers_with_the_kernels_in_the_interpreter(tmp_path):
+def test_replayed_steps_match_transformers_with_the_kernels_in_the_interpreter(tmp_path):
     model_type, options = MODELS["qwen2, a window in one layer"]
-    result = in_interpreter(decode_with_the_kernels, str(tiny.save_model(tmp_path, model_type, **options)))
+    result = in_interpreter(replay_the_kernels, str(tiny.save_model(tmp_path, model_type, **options)))
     assert result.returncode == 0, result.stderr
 
 
@@ -70,11 +77,20 @@ def test_buckets_end_at_the_most_rows(rows, sizes):
     assert bucket_sizes(rows) == sizes
 
 
+@pytest.mark.parametrize(
+    ("tokens", "sizes"),
+    [(1, []), (2, [2]), (100, [16, 32, 64, 96, 100]), (8192, [16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512])],
+)
+def test_buckets_with_prefill_end_at_the_largest_step_or_at_512_tokens(tokens, sizes):
+    assert [bucket.tokens for bucket in choose_buckets(1, tokens) if bucket.prefill] == sizes
+
+
 def test_only_the_rows_that_sample_get_logits_and_other_steps_go_the_eager_way(tiny_model):
     model = load(tiny_model)
     pool = torch.zeros(4, *model.layout.block_shape)
     replays = []
-    static = StaticDecode(model, pool, masked_attention, 2, lambda step: lambda: replays.append(step()))
+    buckets, capture = choose_buckets(2, 4), lambda step: lambda: replays.append(step())
+    static = StaticDecode(model, plain_pass(model), pool, MaskedAttention, buckets, capture)
     runner, eager = ModelRunner(model, pool, gathered_attention, static), ModelRunner(model, pool, gathered_attention)
     first, second, third = (Span(0, 1, [slot]) for slot in range(3))
     for spans, rows, replayed in [
@@ -82,7 +98,9 @@ def test_only_the_rows_that_sample_get_logits_and_other_steps_go_the_eager_way(t
         ([first, second], [1, 0], 1),
         ([first], [], 1),
         ([first, second, third], [0, 1, 2], 0),
-        ([first, Span(0, 2, [3])], [0, 2], 0),
+        ([first, Span(0, 2, [3])], [0, 2], 1),
+        ([first, Span(0, 4, [3])], [0, 4], 0),
+        ([first, second, Span(0, 2, [3])], [0, 3], 0),
     ]:
         replays.clear()
         tokens = tiny.random_tokens(sum(span.end for span in spans), 0)
@@ -92,16 +110,25 @@ def test_only_the_rows_that_sample_get_logits_and_other_steps_go_the_eager_way(t
 
 
 def test_a_step_uploads_only_what_changed_in_the_block_tables():
-    inputs = DecodeInputs(rows=2, table_blocks=4, block_size=1, device=torch.device("cpu"))
+    device_tables = DeviceTables(lines=2, line_blocks=4, device=torch.device("cpu"))
 
     def uploaded(*tables):
-        inputs.slots.fill_(-1)
-        inputs.load([0] * len(tables), [Span(len(table) - 1, len(table), table) for table in tables])
-        return [inputs.slots[start : start + 4].tolist() for start in inputs.fields[2, : len(tables)]]
+        device_tables.slots.fill_(-1)
+        starts = device_tables.load([Span(len(table) - 1, len(table), table) for table in tables])
+        return [device_tables.slots[start : start + 4].tolist() for start in starts]
 
     first, second = [1, 2], [3, 4, 5]
     assert uploaded(first, second) == [[1, 2, -1, -1], [3, 4, 5, -1]]
     second.append(6)
     assert uploaded(second) == [[-1, -1, -1, 6]]  # it has moved up a row
     second[1] = 9  # sealing found an older copy of that block
-    assert uploaded([7], second) == [[7, -1, -1, -1], [3, 9, 5, 6]]
+    assert uploaded([7], second) == [[7, -1, -1, -1], [-1, 9, 5, 6]]
+
+
+@given(st.lists(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=9), min_size=1, max_size=3), max_size=8))
+def test_the_device_has_each_batchs_tables_whatever_came_before(batches):
+    device_tables = DeviceTables(lines=3, line_blocks=7, device=torch.device("cpu"))
+    for tables in batches:
+        starts = device_tables.load([Span(0, 1, table) for table in tables])
+        for start, table in zip(starts, tables, strict=True):
+            assert device_tables.slots[start : start + len(table[:7])].tolist() == table[:7]

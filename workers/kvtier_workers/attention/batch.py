@@ -3,8 +3,10 @@
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from kvtier.keys import digest_fields
@@ -59,13 +61,39 @@ Attend = Callable[[torch.Tensor, int, float, int | None], torch.Tensor]
 Backend = Callable[[torch.Tensor, list[Span], int], Attend]
 
 
-class DecodeTables(NamedTuple):
-    """A batch of one token for each row, described on the device alone. A row of length 0 is padding."""
+class Bucket(NamedTuple):
+    """The fixed shape of a replayed step. A smaller batch is padded up to `tokens`."""
 
-    slots: torch.Tensor  # int32: the rows' block tables, in any order and with anything between them
-    starts: torch.Tensor  # int64 [row]: where its table starts in `slots`
-    lengths: torch.Tensor  # int64 [row]: its tokens, the new one included
+    tokens: int
+    spans: int  # at most
+    prefill: bool  # whether a span may have more than one token
 
 
-# Like a Backend, but the host never reads the tables, so a graph can replay its work after they have changed.
-StaticBackend = Callable[[torch.Tensor, DecodeTables, int], Attend]
+class StaticAttention(Protocol):
+    """Attention for one bucket. A call launches the same work whatever was loaded, so a graph can replay it."""
+
+    def load(self, spans: list[Span], table_starts: list[int]) -> None:
+        """Describe the next batch to the device. Each span's block table starts at that index of `slots`."""
+
+    def __call__(self, query: torch.Tensor, layer: int, scale: float, window: int | None, /) -> torch.Tensor:
+        """As Attend. Padding reads no KV, and comes out as zeros."""
+
+
+# static(pool, slots: int32 block tables on the device, bucket, query heads).
+StaticBackend = Callable[[torch.Tensor, torch.Tensor, Bucket, int], StaticAttention]
+
+
+def token_places(spans: list[Span], block_size: int) -> npt.NDArray[np.int64]:
+    """Two rows: each token's position in its sequence, and the slot that gets its KV."""
+    slots: list[int] = []
+    shifts, tokens = [], 0
+    for start, end, table in spans:
+        first_block = start // block_size
+        shifts.append((end - start, start - tokens, len(slots) - first_block))
+        slots += table[first_block : (end - 1) // block_size + 1]
+        tokens += end - start
+    by_span = np.array(shifts, np.int64).T
+    places = by_span[1:].repeat(by_span[0], axis=1)
+    places[0] += np.arange(tokens)
+    places[1] = np.array(slots)[places[1] + places[0] // block_size]
+    return places

@@ -6,9 +6,9 @@ import torch
 
 from kvtier.errors import one_line
 from kvtier_workers.attention.batch import Backend, KvLayout, StaticBackend
-from kvtier_workers.attention.decode_check import worst_decode_error
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.reference import TOLERANCE, worst_error
+from kvtier_workers.attention.split_check import worst_split_error
 
 log = logging.getLogger(__name__)
 
@@ -20,22 +20,21 @@ def choose_backend(layout: KvLayout, heads: int, device: torch.device) -> Backen
 
 
 def static_backend(chosen: Backend) -> StaticBackend | None:
-    """The chosen backend's decode in a form that can be captured. The gathering path has none."""
+    """The chosen backend in a form that can be captured. The gathering path has none."""
     if chosen is gathered_attention:
         return None
-    from kvtier_workers.attention.split_kv import split_kv_attention
+    from kvtier_workers.attention.triton_kernel import StaticTritonAttention
 
-    return split_kv_attention
+    return StaticTritonAttention
 
 
 def checked_kernel(layout: KvLayout, heads: int, device: torch.device) -> Backend:
     """The Triton kernels if they agree with the reference here, at this model's shapes; else the slower fallback."""
     try:
-        from kvtier_workers.attention.split_kv import split_kv_attention
-        from kvtier_workers.attention.triton_kernel import triton_attention
+        from kvtier_workers.attention.triton_kernel import StaticTritonAttention, triton_attention
 
         errors = [worst_error(triton_attention, layout, heads, device, window) for window in _CHECKED_WINDOWS]
-        errors.append(worst_decode_error(triton_attention, split_kv_attention, layout, heads, device))
+        errors.append(worst_split_error(triton_attention, StaticTritonAttention, layout, heads, device))
         if not (wrong := [error for error in errors if not error <= TOLERANCE[layout.dtype]]):
             return triton_attention
         problem = f"it differs from the reference by {wrong[0]:.3g}, above {TOLERANCE[layout.dtype]}"

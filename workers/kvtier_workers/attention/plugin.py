@@ -1,22 +1,30 @@
 """Our attention as transformers calls it. The model passes no cache and no mask: a `Step` stands for both."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from transformers import AttentionInterface
 
-from kvtier_workers.attention.batch import Attend, Backend, Span
+from kvtier_workers.attention.batch import Attend, Backend, Span, token_places
+from kvtier_workers.attention.upload import upload
 
 ATTENTION_NAME = "kvtier_paged"
 _UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "head_mask", "position_bias")
 
 
 class Step(Protocol):
-    positions: torch.Tensor
+    pool: torch.Tensor
+    positions: torch.Tensor  # int64 [token]
+    slots: torch.Tensor  # int64 [token]: the block that gets its KV; negative for padding
     attend: Attend
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         """Store keys and values, each [1, head, token, dim]."""
+
+
+# forward(token ids, step) -> the input of the output layer, [token, width].
+Forward = Callable[[torch.Tensor, Step], torch.Tensor]
 
 
 def by_token(pool: torch.Tensor) -> torch.Tensor:
@@ -26,11 +34,9 @@ def by_token(pool: torch.Tensor) -> torch.Tensor:
 
 class PagedStep:
     def __init__(self, pool: torch.Tensor, spans: list[Span], heads: int, backend: Backend) -> None:
-        block_size = pool.shape[4]
-        positions = [position for span in spans for position in range(span.start, span.end)]
-        slots = [span.slots[position // block_size] for span in spans for position in range(span.start, span.end)]
-        self.positions, self._slots = torch.tensor([positions, slots], device=pool.device)
-        self._offsets = self.positions % block_size
+        self.pool = pool
+        self.positions, self.slots = upload(token_places(spans, pool.shape[4]), pool.device)
+        self._offsets = self.positions % pool.shape[4]
         self._by_token = by_token(pool)
         self.attend = backend(pool, spans, heads)
 
@@ -39,7 +45,7 @@ class PagedStep:
 
     def write_pairs(self, layer: int, pairs: torch.Tensor) -> None:
         """`pairs` is [token, key or value, head, dim]."""
-        self._by_token[layer].index_put_((self._slots, self._offsets), pairs)
+        self._by_token[layer].index_put_((self.slots, self._offsets), pairs)
 
 
 def hidden_states(network: Any, token_ids: torch.Tensor, step: Step) -> torch.Tensor:

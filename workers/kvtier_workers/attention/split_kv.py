@@ -1,43 +1,34 @@
-"""Decode on CUDA: each sequence's keys are split among many programs, so that a small batch still fills the card.
+"""The Triton kernels of attention. One runs the items of a plan on KV in the pool, and the other merges their parts.
 
-One kernel attends to each split, and a second merges them. Both find a split's bounds from the lengths on the
-device. So their grids depend on the number of rows alone, and a graph can replay them for any lengths.
+Both read the plan on the device, and skip its empty entries. So a graph can replay them for any batch.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from kvtier_workers.attention.batch import Attend, DecodeTables
-from kvtier_workers.attention.key_loop import LAUNCH_OPTIONS, attend_keys, kernel_constants, kernel_scale, kernel_window
+from kvtier_workers.attention.plan import ITEM_FIELDS, MERGE_FIELDS
 
-_WANTED_PROGRAMS = 512  # about four for each multiprocessor of an A100 or H100
-_MIN_SPLITS = 4  # else one long sequence would hold up a large batch of short ones
-_MAX_SPLITS = tl.constexpr(64)
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _split_start(
-    length: tl.int32, window: tl.int32, split: tl.tensor, splits: tl.int32, TILE_KEYS: tl.constexpr
-) -> tl.tensor:
-    """A split's first key; from `length` on, the split is empty. Only the last tile of a sequence is partial."""
-    keys = tl.minimum(length, window)
-    return length - keys + split * tl.cdiv(keys, splits * TILE_KEYS) * TILE_KEYS
+_ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
+_MERGE_FIELDS = tl.constexpr(MERGE_FIELDS)
+_MERGED_AT_ONCE = tl.constexpr(16)
+_FLOOR = tl.constexpr(-1e30)  # finite, so that a row that has seen no key does not compute inf - inf
 
 
-# Rows of one tensor may have any alignment, and Triton would compile again for each.
+# Triton would compile another kernel, in the middle of serving, for a number that is 1 or a multiple of 16, and for
+# a table that is aligned differently.
 @triton.jit(  # type: ignore[untyped-decorator]
-    do_not_specialize=["layer", "window"], do_not_specialize_on_alignment=["starts", "lengths"]
+    do_not_specialize=["layer", "layers", "window"], do_not_specialize_on_alignment=["slots", "items"]
 )
-def split_kernel(
+def attend_kernel(
+    output: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
     query: tl.tensor,
     pool: tl.tensor,
     slots: tl.tensor,
-    starts: tl.tensor,
-    lengths: tl.tensor,
+    items: tl.tensor,
     layer: tl.int32,
+    layers: tl.int32,
     window: tl.int32,
     scale_log2: tl.float32,
     KV_HEADS: tl.constexpr,
@@ -45,95 +36,110 @@ def split_kernel(
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    BLOCK_ELEMENTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    splits = tl.num_programs(2)
-    length = tl.load(lengths + row).to(tl.int32)
-    low = _split_start(length, window, split, splits, TILE_KEYS)
-    if low < length:
-        high = tl.minimum(_split_start(length, window, split + 1, splits, TILE_KEYS), length)
-        members = tl.arange(0, TILE_ROWS)
-        dims = tl.arange(0, PADDED_DIM)
-        heads = (row * KV_HEADS + kv_head).to(tl.int64) * GROUP + members
-        mask = (members < GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
-        q = tl.load(query + heads[:, None] * HEAD_DIM + dims[None, :], mask=mask, other=0.0)
-        positions = tl.zeros([TILE_ROWS], tl.int32) + length - 1
-        result, log_total = attend_keys(
-            q, positions, pool, slots + tl.load(starts + row), layer, kv_head, low, high, window, scale_log2,
-            KV_HEADS, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, BLOCK_ELEMENTS, TILE_ROWS, TILE_KEYS,
-        )  # fmt: skip
-        places = heads * splits + split
-        tl.store(parts + places[:, None] * HEAD_DIM + dims[None, :], result, mask=mask)
-        tl.store(log_totals + places, log_total, mask=members < GROUP)
+    item = items + tl.program_id(0) // KV_HEADS * _ITEM_FIELDS
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_token = tl.load(item)
+    start = tl.load(item + 1).to(tl.int32)
+    end = tl.load(item + 2).to(tl.int32)
+    table = slots + tl.load(item + 3)
+    splits = tl.load(item + 4).to(tl.int32)
+    first_part = tl.load(item + 5)
+    first_row = tl.load(item + 6).to(tl.int32)
+    split = tl.load(item + 7).to(tl.int32)
+    if splits == 0:
+        return
+
+    rows = first_row + tl.arange(0, TILE_ROWS)
+    dims = tl.arange(0, PADDED_DIM)
+    tokens = rows // GROUP
+    heads = kv_head * GROUP + rows % GROUP
+    positions = start + tokens
+    row_offsets = (((first_token + tokens) * (KV_HEADS * GROUP) + heads) * HEAD_DIM)[:, None] + dims[None, :]
+    row_mask = (positions < end)[:, None] & (dims < HEAD_DIM)[None, :]
+    q = tl.load(query + row_offsets, mask=row_mask, other=0.0)
+
+    # The keys that any row of the tile sees, cut into equal splits. A window can leave the last splits empty.
+    first_position = start + first_row // GROUP
+    last_position = tl.minimum(start + (first_row + TILE_ROWS - 1) // GROUP, end - 1)
+    first_seen = tl.maximum(first_position + 1 - window, 0)
+    split_keys = tl.cdiv(last_position + 1 - first_seen, splits * TILE_KEYS) * TILE_KEYS
+    low = first_seen + split * split_keys
+    high = tl.minimum(low + split_keys, last_position + 1)
+
+    peak = tl.full([TILE_ROWS], _FLOOR, tl.float32)
+    total = tl.zeros([TILE_ROWS], tl.float32)
+    result = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
+    # Offsets are products with constants, so that the compiler can prove their alignment and load 16 bytes at a time.
+    keys = pool + (layer * 2 * KV_HEADS + kv_head).to(tl.int64) * (BLOCK_SIZE * HEAD_DIM)
+    values = keys + KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    block_elements = layers.to(tl.int64) * (2 * KV_HEADS * BLOCK_SIZE * HEAD_DIM)
+    for first_key in range(low, high, TILE_KEYS):
+        columns = first_key + tl.arange(0, TILE_KEYS)
+        slot = tl.load(table + columns // BLOCK_SIZE, mask=columns < high, other=0).to(tl.int64)
+        offsets = (slot * block_elements + columns % BLOCK_SIZE * HEAD_DIM)[:, None] + dims[None, :]
+        column_mask = (columns < high)[:, None] & (dims < HEAD_DIM)[None, :]
+        k = tl.load(keys + offsets, mask=column_mask, other=0.0)
+        v = tl.load(values + offsets, mask=column_mask, other=0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
+        # Between the window's edge and the new tokens, which is nearly everywhere, every row sees every key.
+        if (first_key + TILE_KEYS - 1 > first_position) | (last_position - first_key >= window):
+            distance = positions[:, None] - columns[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(weights, 1)
+        result = tl.dot(weights.to(v.dtype), v, result * fade[:, None], input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1e-30)
+    result = result / total[:, None]
+    if splits == 1:
+        tl.store(output + row_offsets, result.to(output.dtype.element_ty), mask=row_mask)
+    else:
+        places = (first_part + tokens * splits + split) * (KV_HEADS * GROUP) + heads
+        tl.store(parts + places[:, None] * HEAD_DIM + dims[None, :], result, mask=row_mask)
+        tl.store(log_totals + places, peak + tl.log2(total), mask=positions < end)
 
 
-@triton.jit(  # type: ignore[untyped-decorator]
-    do_not_specialize=["splits", "window"], do_not_specialize_on_alignment=["lengths"]
-)
+@triton.jit(do_not_specialize_on_alignment=["merges"])  # type: ignore[untyped-decorator]
 def merge_kernel(
     output: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    lengths: tl.tensor,
-    splits: tl.int32,
-    window: tl.int32,
+    merges: tl.tensor,
+    HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    head = row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    length = tl.load(lengths + row).to(tl.int32)
-    split = tl.arange(0, _MAX_SPLITS)
+    merge = merges + tl.program_id(0) // HEADS * _MERGE_FIELDS
+    head = tl.program_id(0) % HEADS
+    token = tl.load(merge)
+    first_part = tl.load(merge + 1)
+    splits = tl.load(merge + 2).to(tl.int32)
+    if splits == 1:
+        return
+
+    # Each lane joins every 16th part, so that only the end needs threads to talk to each other.
     dims = tl.arange(0, PADDED_DIM)
-    places = head * splits + split
-
-    # An empty split wrote nothing, so it is not read. A padding row has only such splits, and comes out as zeros.
-    used = (split < splits) & (_split_start(length, window, split, splits, TILE_KEYS) < length)
-    log_total = tl.load(log_totals + places, mask=used, other=-1e30)
-    mask = used[:, None] & (dims < HEAD_DIM)[None, :]
-    part = tl.load(parts + places[:, None] * HEAD_DIM + dims[None, :], mask=mask, other=0.0)
-    weights = tl.exp2(log_total - tl.max(log_total, 0))
-    result = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(output + head * HEAD_DIM + dims, result.to(output.dtype.element_ty), mask=dims < HEAD_DIM)
-
-
-class SplitKv:
-    """One step's decodes. They are the first rows of a query, which may go on with others."""
-
-    def __init__(self, pool: torch.Tensor, tables: DecodeTables, heads: int) -> None:
-        self._pool = pool
-        self._tables = tables
-        self._constants = kernel_constants(tuple(pool.shape[1:]), heads, pool.element_size(), decode=True)
-        self._merge_constants = {name: self._constants[name] for name in ("HEAD_DIM", "PADDED_DIM", "TILE_KEYS")}
-        rows, kv_heads = len(tables.lengths), pool.shape[3]
-        self._splits = min(max(triton.cdiv(_WANTED_PROGRAMS, rows * kv_heads), _MIN_SPLITS), _MAX_SPLITS.value)
-        self._parts = pool.new_empty((rows, heads, self._splits, pool.shape[5]), dtype=torch.float32)
-        self._log_totals = pool.new_empty((rows, heads, self._splits), dtype=torch.float32)
-        self._split = split_kernel[(rows, kv_heads, self._splits)]
-        self._merge = merge_kernel[(rows, heads)]
-
-    def launch(self, output: torch.Tensor, query: torch.Tensor, layer: int, scale: float, window: int | None) -> None:
-        """`output` and `query` are contiguous."""
-        scratch, window = (self._parts, self._log_totals), kernel_window(window)
-        scalars = (layer, window, kernel_scale(scale))
-        self._split(*scratch, query, self._pool, *self._tables, *scalars, **self._constants, **LAUNCH_OPTIONS)
-        self._merge(
-            output, *scratch, self._tables.lengths, self._splits, window, **self._merge_constants, **LAUNCH_OPTIONS
-        )
-
-
-def split_kv_attention(pool: torch.Tensor, tables: DecodeTables, heads: int) -> Attend:
-    decodes = SplitKv(pool, tables, heads)
-
-    def attend(query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
-        output = query.new_empty(query.shape)
-        decodes.launch(output, query.contiguous(), layer, scale, window)
-        return output
-
-    return attend
+    peaks = tl.full([_MERGED_AT_ONCE], _FLOOR, tl.float32)
+    totals = tl.zeros([_MERGED_AT_ONCE], tl.float32)
+    results = tl.zeros([_MERGED_AT_ONCE, PADDED_DIM], tl.float32)
+    for first_split in range(0, splits, _MERGED_AT_ONCE):
+        split = first_split + tl.arange(0, _MERGED_AT_ONCE)
+        places = (first_part + split) * HEADS + head
+        log_total = tl.load(log_totals + places, mask=split < splits, other=float("-inf"))
+        mask = (split < splits)[:, None] & (dims < HEAD_DIM)[None, :]
+        part = tl.load(parts + places[:, None] * HEAD_DIM + dims[None, :], mask=mask, other=0.0)
+        new_peaks = tl.maximum(peaks, log_total)
+        fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(log_total - new_peaks)
+        totals = totals * fade + weights
+        results = results * fade[:, None] + part * weights[:, None]
+        peaks = new_peaks
+    shares = tl.exp2(peaks - tl.max(peaks, 0))
+    result = tl.sum(results * shares[:, None], 0) / tl.maximum(tl.sum(totals * shares, 0), 1e-30)
+    tl.store(output + (token * HEADS + head) * HEAD_DIM + dims, result.to(output.dtype.element_ty), dims < HEAD_DIM)

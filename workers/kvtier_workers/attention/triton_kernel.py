@@ -1,98 +1,100 @@
-"""The CUDA path: Triton kernels that read KV straight from the pool. Prefill is here, and decode in `split_kv`.
+"""Attention on CUDA: a step's plan goes to the device in one copy, and each layer launches the kernels over it."""
 
-A program takes one KV head and a tile of rows, where a row is (token, query head of that KV head). So a group of
-query heads shares each load of keys and values.
-"""
-
+import functools
 import itertools
+import math
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 
-from kvtier_workers.attention.batch import Attend, DecodeTables, Span
-from kvtier_workers.attention.key_loop import LAUNCH_OPTIONS, attend_keys, kernel_constants, kernel_scale, kernel_window
-from kvtier_workers.attention.split_kv import SplitKv
+from kvtier_workers.attention.batch import Attend, Bucket, Span
+from kvtier_workers.attention.plan import ITEM_FIELDS, MERGE_FIELDS, Card, Planner
+from kvtier_workers.attention.split_kv import attend_kernel, merge_kernel
+from kvtier_workers.attention.upload import upload, upload_into
 
-_TILE_FIELDS = tl.constexpr(5)
-
-
-# Without do_not_specialize, a value of 1 or a multiple of 16 would compile another kernel in the middle of serving.
-@triton.jit(do_not_specialize=["layer", "window"])  # type: ignore[untyped-decorator]
-def paged_attention_kernel(
-    output: tl.tensor,
-    query: tl.tensor,
-    pool: tl.tensor,
-    slots: tl.tensor,
-    tiles: tl.tensor,
-    layer: tl.int32,
-    window: tl.int32,
-    scale_log2: tl.float32,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    BLOCK_ELEMENTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
-) -> None:
-    tile = tiles + tl.program_id(0) * _TILE_FIELDS
-    kv_head = tl.program_id(1)
-    first_row = tl.load(tile)
-    batch_offset = tl.load(tile + 1)
-    start = tl.load(tile + 2)
-    end = tl.load(tile + 3)
-    table = slots + tl.load(tile + 4)
-
-    rows = first_row + tl.arange(0, TILE_ROWS)
-    positions = start + rows // GROUP
-    dims = tl.arange(0, PADDED_DIM)
-    heads = (batch_offset + rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + kv_head * GROUP + rows % GROUP
-    row_offsets = heads[:, None] * HEAD_DIM + dims[None, :]
-    row_mask = (positions < end)[:, None] & (dims < HEAD_DIM)[None, :]
-    q = tl.load(query + row_offsets, mask=row_mask, other=0.0)
-
-    low = tl.maximum(start + first_row // GROUP + 1 - window, 0)
-    high = tl.minimum(start + (first_row + TILE_ROWS - 1) // GROUP + 1, end)
-    result, _ = attend_keys(
-        q, positions, pool, table, layer, kv_head, low, high, window, scale_log2,
-        KV_HEADS, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, BLOCK_ELEMENTS, TILE_ROWS, TILE_KEYS,
-    )  # fmt: skip
-    tl.store(output + row_offsets, result.to(output.dtype.element_ty), mask=row_mask)
+_NO_WINDOW = 1 << 30
+_INTERPRETER = Card(multiprocessors=8, capability=9)  # it runs programs one by one, so it wants few
 
 
 def triton_attention(pool: torch.Tensor, spans: list[Span], heads: int) -> Attend:
-    """The decodes at the front of the batch, where the scheduler puts them, are split. All else goes in tiles."""
-    constants = kernel_constants(tuple(pool.shape[1:]), heads, pool.element_size(), decode=False)
-    starts = [0, *itertools.accumulate(len(span.slots) for span in spans)]
-    slots = _upload(list(itertools.chain.from_iterable(span.slots for span in spans)), np.int32, pool)
-    lengths = [span.end for span in itertools.takewhile(lambda span: span.end - span.start == 1, spans)]
-    batch_offset = count = len(lengths)
-    decodes = None
-    if lengths:
-        decodes = SplitKv(pool, DecodeTables(slots, *_upload([starts[:count], lengths], np.int64, pool)), heads)
-    tile_list: list[tuple[int, ...]] = []
-    for (start, end, _), table_start in zip(spans[count:], starts[count:-1], strict=True):
-        first_rows = range(0, (end - start) * constants["GROUP"], constants["TILE_ROWS"])
-        tile_list += [(first_row, batch_offset, start, end, table_start) for first_row in first_rows]
-        batch_offset += end - start
-    tiles = _upload(tile_list, np.int32, pool) if tile_list else None
-    launch = paged_attention_kernel[(len(tile_list), constants["KV_HEADS"])]
+    *table_starts, blocks = itertools.accumulate((len(span.slots) for span in spans), initial=0)
+    slots = np.fromiter(itertools.chain.from_iterable(span.slots for span in spans), np.int32, blocks)
+    narrow, wide, merges = _planner(pool, heads).plan(spans, table_starts)
+    merges = merges[merges[:, -1] > 1]
+    tables = upload(np.concatenate((narrow, wide, merges), axis=None), pool.device)
+    return _Launches(pool, upload(slots, pool.device), tables, (len(narrow), len(wide), len(merges)), heads)
 
-    def attend(query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
+
+class StaticTritonAttention:
+    """Its tables have room for the plan of any batch that fits the bucket."""
+
+    def __init__(self, pool: torch.Tensor, slots: torch.Tensor, bucket: Bucket, heads: int) -> None:
+        self._planner = _planner(pool, heads)
+        narrow, wide = self._planner.most_items(bucket)
+        self._offsets = (0, narrow * ITEM_FIELDS, (narrow + wide) * ITEM_FIELDS)
+        self._padding = np.zeros(self._offsets[-1] + bucket.tokens * MERGE_FIELDS, np.int64)
+        self._padding[self._offsets[-1] :: MERGE_FIELDS] = np.arange(bucket.tokens)
+        self._tables = upload(self._padding.copy(), pool.device)
+        self._launches = _Launches(pool, slots, self._tables, (narrow, wide, bucket.tokens), heads)
+
+    def load(self, spans: list[Span], table_starts: list[int]) -> None:
+        tables = self._padding.copy()
+        for room, table in zip(
+            np.split(tables, self._offsets[1:]), self._planner.plan(spans, table_starts), strict=True
+        ):
+            room[: table.size] = table.ravel()
+        upload_into(self._tables, tables)
+
+    def __call__(self, query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
+        return self._launches(query, layer, scale, window)
+
+
+class _Launches:
+    """`tables` holds `counts` narrow items, wide items and merges, in that order."""
+
+    def __init__(
+        self, pool: torch.Tensor, slots: torch.Tensor, tables: torch.Tensor, counts: tuple[int, int, int], heads: int
+    ) -> None:
+        _, self._layers, _, kv_heads, block_size, head_dim = pool.shape
+        planner, (narrow, wide, merges) = _planner(pool, heads), counts
+        *items, merge_table = tables.split((narrow * ITEM_FIELDS, wide * ITEM_FIELDS, merges * MERGE_FIELDS))
+        dims = {"HEAD_DIM": head_dim, "PADDED_DIM": planner.padded_dim}
+        self._attends = [
+            functools.partial(
+                attend_kernel[(count * kv_heads,)], pool=pool, slots=slots, items=table,
+                KV_HEADS=kv_heads, GROUP=planner.group, BLOCK_SIZE=block_size, **dims,
+                TILE_ROWS=tiling.rows, TILE_KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+            )
+            for tiling, count, table in zip((planner.narrow, planner.wide), (narrow, wide), items, strict=True)
+            if count
+        ]  # fmt: skip
+        merge = functools.partial(merge_kernel[(merges * heads,)], merges=merge_table, HEADS=heads, **dims)
+        self._merge = merge if merges else None
+        # Always the most, so that a step that is measured at start takes as much memory as any later one.
+        self._parts_shape = (planner.most_parts, heads, head_dim)
+
+    def __call__(self, query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
         query = query.contiguous()
-        output = torch.empty_like(query)
-        if decodes:
-            decodes.launch(output, query, layer, scale, window)
-        if tile_list:
-            scalars = (layer, kernel_window(window), kernel_scale(scale))
-            launch(output, query, pool, slots, tiles, *scalars, **constants, **LAUNCH_OPTIONS)
+        output = query.new_empty(query.shape)
+        parts = query.new_empty(self._parts_shape, dtype=torch.float32)
+        log_totals = query.new_empty(self._parts_shape[:2], dtype=torch.float32)
+        window, scale_log2 = min(window or _NO_WINDOW, _NO_WINDOW), scale * math.log2(math.e)
+        for attend in self._attends:
+            attend(
+                output, parts, log_totals, query, layer=layer, layers=self._layers, window=window, scale_log2=scale_log2
+            )
+        if self._merge:
+            self._merge(output, parts, log_totals)
         return output
 
-    return attend
+
+def _planner(pool: torch.Tensor, heads: int) -> Planner:
+    return Planner(_card(pool.device), heads, pool.shape[3], pool.shape[5], pool.element_size())
 
 
-def _upload(values: object, dtype: type[np.integer], pool: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(np.array(values, dtype)).to(pool.device)
+@functools.cache
+def _card(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return _INTERPRETER
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, properties.major)

@@ -31,7 +31,8 @@ class CudaCapturer:
         with torch.cuda.stream(stream):
             step()  # Triton compiles, and cuBLAS makes this stream's workspace: neither may happen in a capture
             try:
-                with torch.cuda.graph(graph, pool=memory, stream=stream):
+                # By default, a CUDA call in any other thread would break the capture.
+                with torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
                     step()
             except Exception:
                 # Older torch leaves its allocator in capture mode then (pytorch#180395), and it frees no memory.

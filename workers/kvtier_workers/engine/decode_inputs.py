@@ -1,50 +1,41 @@
-"""A decode step's inputs, in device memory that never moves, so that a graph can read them.
+"""A replayed step's inputs, in device memory that never moves, so that a graph can read them.
 
-A batch is padded up to a bucket's size. A padding row has length 0, so it reads no KV. It cannot be told to write
-none, so it repeats row 0's write: the same bytes to the same place.
+A batch is padded up to a bucket's tokens. A padding token reads no KV, and has a negative slot so that it writes none.
 """
+
+import functools
 
 import numpy as np
 import torch
 
-from kvtier_workers.attention.batch import DecodeTables, Span, StaticBackend
+from kvtier_workers.attention.batch import Attend, Span, token_places
 from kvtier_workers.attention.plugin import by_token
+from kvtier_workers.attention.upload import upload, upload_into
 
-_FIELDS = 7  # for each row: token id, position, table start, length; the row whose KV it writes, its slot and offset
 
+class DeviceTables:
+    """The block tables of a batch, one to a line. A step uploads only what has changed in them."""
 
-class DecodeInputs:
-    """A step uploads a few numbers for each row, and only what has changed in the block tables."""
-
-    def __init__(self, rows: int, table_blocks: int, block_size: int, device: torch.device) -> None:
-        self._table_blocks = table_blocks
-        self._block_size = block_size
-        self.fields = torch.zeros(_FIELDS, rows, dtype=torch.int64, device=device)
-        self.slots = torch.zeros(rows * table_blocks, dtype=torch.int32, device=device)
-        self._uploaded: list[list[int]] = [[] for _ in range(rows)]  # how each line of `slots` begins
+    def __init__(self, lines: int, line_blocks: int, device: torch.device) -> None:
+        self._line_blocks = line_blocks
+        self.slots = torch.zeros(lines * line_blocks, dtype=torch.int32, device=device)
+        self._uploaded: list[list[int]] = [[] for _ in range(lines)]  # how each line of `slots` begins
         self._lines: dict[int, int] = {}
 
-    def load(self, token_ids: list[int], spans: list[Span]) -> None:
-        """Every row is rewritten, so none is left with the slot of a request that has ended."""
-        rows = []
-        places: list[int] = []
-        slots: list[int] = []
-        for row, (token_id, span, line) in enumerate(zip(token_ids, spans, self._assign_lines(spans), strict=True)):
-            block, offset = divmod(span.start, self._block_size)
-            table, uploaded, start = span.slots[: block + 1], self._uploaded[line], line * self._table_blocks
-            if table != uploaded:
-                same = len(uploaded) if table[: len(uploaded)] == uploaded else 0
-                places += range(start + same, start + len(table))
-                slots += table[same:]
-                self._uploaded[line] = table
-            rows.append((token_id, span.start, start, span.end, row, table[block], offset))
-        fields = np.zeros(self.fields.shape, np.int64)
-        fields[:, : len(rows)] = np.array(rows).T
-        fields[-2:, len(rows) :] = fields[-2:, :1]
-        self.fields.copy_(torch.from_numpy(fields))
-        if places:
-            changes = torch.from_numpy(np.array([places, slots], np.int64)).to(self.slots.device)
-            self.slots.index_copy_(0, changes[0], changes[1].int())
+    def load(self, spans: list[Span]) -> list[int]:
+        """Where each span's table starts in `slots`."""
+        starts, changes = [], []
+        for span, line in zip(spans, self._assign_lines(spans), strict=True):
+            starts.append(line * self._line_blocks)
+            table = span.slots if len(span.slots) <= self._line_blocks else span.slots[: self._line_blocks]
+            if table != (uploaded := self._uploaded[line]):
+                same = _shared_prefix(table, uploaded)
+                uploaded[same:] = new = table[same:]
+                changes.append((np.arange(starts[-1] + same, starts[-1] + len(table)), np.array(new, np.int64)))
+        if changes:
+            places, slots = upload(np.concatenate(changes, axis=1), self.slots.device)
+            self.slots.index_copy_(0, places, slots.int())
+        return starts
 
     def _assign_lines(self, spans: list[Span]) -> list[int]:
         """A sequence keeps its line while others come and go. Its list's identity is a hint: `load` compares slots."""
@@ -56,14 +47,49 @@ class DecodeInputs:
         return lines
 
 
-class StaticStep:
-    """The first `rows` rows of the inputs, whatever they hold when the device gets to them."""
+def _shared_prefix(first: list[int], second: list[int]) -> int:
+    """Its length. Lists compare some twenty times faster than they convert to arrays, so this bisects."""
+    same, most = 0, min(len(first), len(second))
+    end = most  # mostly a table has only grown
+    while same < most:
+        if first[same:end] == second[same:end]:
+            same = end
+        else:
+            most = end - 1
+        end = (same + most + 1) // 2
+    return same
 
-    def __init__(self, pool: torch.Tensor, inputs: DecodeInputs, rows: int, heads: int, backend: StaticBackend) -> None:
-        self.token_ids, self.positions, starts, lengths, self._sources, *places = inputs.fields[:, :rows]
-        self._places = tuple(places)
-        self._by_token = by_token(pool)
-        self.attend = backend(pool, DecodeTables(inputs.slots, starts, lengths), heads)
+
+class TokenInputs:
+    def __init__(self, tokens: int, block_size: int, device: torch.device) -> None:
+        self._block_size = block_size
+        self.token_ids = torch.zeros(tokens, dtype=torch.int64, device=device)
+        self.places = torch.zeros(2, tokens, dtype=torch.int64, device=device)
+
+    def load(self, token_ids: torch.Tensor, spans: list[Span]) -> None:
+        """Every place is rewritten, so none is left with the slot of a request that has ended."""
+        places = np.zeros(self.places.shape, np.int64)
+        places[1] = -1
+        places[:, : len(token_ids)] = token_places(spans, self._block_size)
+        upload_into(self.places, places)
+        self.token_ids[: len(token_ids)] = token_ids
+
+
+class StaticStep:
+    """The first `tokens` of the inputs, whatever they hold when the device gets to them."""
+
+    def __init__(self, pool: torch.Tensor, inputs: TokenInputs, tokens: int, attend: Attend) -> None:
+        self.pool = pool
+        self.token_ids = inputs.token_ids[:tokens]
+        self.positions, self.slots = inputs.places[:, :tokens]
+        self.attend = attend
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
-        self._by_token[layer].index_put_(self._places, torch.cat((key, value)).permute(2, 0, 1, 3)[self._sources])
+        sources, places = self._writes
+        by_token(self.pool)[layer].index_put_(places, torch.cat((key, value)).permute(2, 0, 1, 3)[sources])
+
+    @functools.cached_property
+    def _writes(self) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
+        """torch cannot be told to skip padding, so that repeats token 0's write: the same bytes to the same place."""
+        sources = torch.arange(len(self.slots), device=self.slots.device) * (self.slots >= 0)
+        return sources, (self.slots[sources], self.positions[sources] % self.pool.shape[4])

@@ -5,13 +5,16 @@ They are hooks on the base's layers, packed or not, and exist only for that step
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import linear
 
+from kvtier_workers.attention.upload import upload
 from kvtier_workers.engine.adapters import Adapter, LowRank
 
 _OUTPUT_LAYER = "lm_head"  # it sees only the rows that need logits
@@ -41,15 +44,16 @@ class AdapterHooks:
 
     def _rows(self, adapters: list[Adapter | None]) -> dict[Adapter, _Rows]:
         """Adjacent rows become a slice, which needs no gathering."""
-        found = defaultdict(list)
-        for row, adapter in enumerate(adapters):
+        found, row = defaultdict(list), 0
+        for adapter, run in itertools.groupby(adapters):
+            first, row = row, row + len(list(run))
             if adapter:
-                found[adapter].append(row)
+                found[adapter].append((first, row))
         return {
-            adapter: slice(rows[0], rows[-1] + 1)
-            if rows[-1] - rows[0] < len(rows)
-            else torch.tensor(rows, device=self._device)
-            for adapter, rows in found.items()
+            adapter: slice(*runs[0])
+            if len(runs) == 1
+            else upload(np.concatenate([np.arange(*run) for run in runs]), self._device)
+            for adapter, runs in found.items()
         }
 
 

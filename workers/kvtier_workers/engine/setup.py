@@ -10,18 +10,20 @@ from kvtier import process_memory
 from kvtier.cores import usable_cores
 from kvtier.costs import Meters
 from kvtier_workers import messages as m
-from kvtier_workers.attention.batch import Span, dtype_name
+from kvtier_workers.attention.batch import Bucket, Span, dtype_name
 from kvtier_workers.attention.choice import choose_backend, static_backend
+from kvtier_workers.attention.upload import reserve_staging
 from kvtier_workers.checkpoint import find_adapter
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.cuda_capture import CudaCapturer
-from kvtier_workers.engine.graphs import checked_graphs, graph_bytes
+from kvtier_workers.engine.graphs import buckets_for, checked_graphs, graph_bytes
 from kvtier_workers.engine.model import load_model
+from kvtier_workers.engine.pass_choice import checked_fused_pass, plain_pass
 from kvtier_workers.engine.runner import ModelRunner
 from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, Limits
-from kvtier_workers.engine.static_decode import StaticDecode
+from kvtier_workers.engine.static_decode import StaticDecode, bucket_sizes
 from kvtier_workers.settings import WorkerSettings
 
 _FIRST_CALL_TOKENS = 64
@@ -43,12 +45,16 @@ class EngineSetup:
         process_memory.keep_scratch_memory()
         self._backend = choose_backend(self._model.layout, self._model.heads, device)
         self._static_backend = static_backend(self._backend) if settings.cuda_graphs else None
+        self._fused = checked_fused_pass(self._model, device) if device.type == "cuda" else None
         batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device.type]
         self._limits = Limits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
         self._pool = hardware.allocate_device_pool(self._model.layout, self._device_blocks(), device)
         self._graphs = self._capture()
         self.runner = ModelRunner(self._model, self._pool, self._backend, self._graphs)
         self.meters = Meters(self._model.pair_cost)
+        if device.type == "cuda":
+            reserve_staging()
+            self._load_matrix_kernels()
         self._warm_up()
 
     def describe(self) -> m.Loaded:
@@ -58,8 +64,9 @@ class EngineSetup:
             fingerprint=model.fingerprint,
             namespace=model.layout.namespace(model.fingerprint),
             description=(
-                f"{dtype_name(model.layout.dtype)} on {self._device}, {attention} attention, "
-                f"CUDA graphs: {'on' if self._graphs else 'off'}, threads: {torch.get_num_threads()}"
+                f"{dtype_name(model.layout.dtype)} on {self._device}, {'fused layers, ' if self._fused else ''}"
+                f"{attention} attention, CUDA graphs: {'on' if self._graphs else 'off'}, "
+                f"threads: {torch.get_num_threads()}"
             ),
             block_bytes=model.layout.block_bytes,
             value_bytes=model.layout.dtype.itemsize,
@@ -74,7 +81,9 @@ class EngineSetup:
 
     def attach(self, host_fd: int, host_slots: int) -> Engine:
         model = self._model
-        self._host = hardware.attach_host_pool(host_fd, host_slots, model.layout.block_bytes, self._device)
+        self._host = hardware.attach_host_pool(
+            host_fd, host_slots, model.layout.block_bytes, self._device, may_shrink=self._settings.host_cache is None
+        )
         copier_type = CudaCopier if self._device.type == "cuda" else CpuCopier
         copier = copier_type(self._pool, self._host) if host_slots else None
         shape = (self._limits, len(self._pool), model.context_tokens, model.eos_token_ids)
@@ -98,7 +107,9 @@ class EngineSetup:
         digests = [b"", *(adapter.digest for adapter in model.adapters.values())]
         working_bytes = self._step_bytes(prefills, rows, digests)
         if self._static_backend:
-            working_bytes += graph_bytes(model, rows, self._step_bytes([Span(0, 1, [0])] * rows, 0, [b""]))
+            buckets = self._buckets(blocks=tokens)  # no pool would allow larger ones
+            largest = [Span(0, 1, [0])] * max(buckets).tokens
+            working_bytes += graph_bytes(model, buckets, self._step_bytes(largest, 0, [b""]))
         return working_bytes
 
     def _step_bytes(self, spans: list[Span], logit_rows: int, digests: list[bytes]) -> int:
@@ -117,8 +128,21 @@ class EngineSetup:
         if not self._static_backend:
             return None
         self._capturer = CudaCapturer()
-        rows = min(self._limits.max_running, len(self._pool))  # each decode writes to a block of its own
-        return checked_graphs(self._model, self._pool, self._backend, self._static_backend, rows, self._capturer)
+        forward, backends = self._fused or plain_pass(self._model), (self._backend, self._static_backend)
+        return checked_graphs(
+            self._model, forward, self._pool, backends, self._buckets(len(self._pool)), self._capturer
+        )
+
+    def _buckets(self, blocks: int) -> list[Bucket]:
+        return buckets_for(self._model, blocks, self._limits.max_running, self._limits.max_batch_tokens)
+
+    def _load_matrix_kernels(self) -> None:
+        """cuBLAS chooses a kernel by the number of rows, and CUDA loads each at its first launch. Run many sizes."""
+        block_size, limits = self._limits.block_size, self._limits
+        room = min(limits.max_batch_tokens, self._model.context_tokens, len(self._pool) * block_size)
+        for tokens in reversed(bucket_sizes(room)):
+            span = Span(0, tokens, list(range(math.ceil(tokens / block_size))))
+            self.runner.logits([0] * tokens, [span], list(range(min(tokens, limits.max_running))))
 
     def _warm_up(self) -> None:
         """Pay for first calls before any request does, and take a first measurement of prefill."""
