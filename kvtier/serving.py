@@ -27,12 +27,22 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class GrpcServer:
-    """Add servicers to `server`, then `start`. The services in `also` are healthy from the start to the stop."""
+    """Add servicers to `server`, then `start`. The services in `also` are healthy from the start to the stop.
 
-    def __init__(self, service_name: str, max_request_bytes: int = MAX_REQUEST_BYTES, also: Sequence[str] = ()) -> None:
+    With `share_port`, a port that another server holds is shared without a word, so the caller must have claimed it.
+    """
+
+    def __init__(
+        self,
+        service_name: str,
+        max_request_bytes: int = MAX_REQUEST_BYTES,
+        also: Sequence[str] = (),
+        *,
+        share_port: bool = False,
+    ) -> None:
         self.server = grpc.aio.server(
             options=[
-                ("grpc.so_reuseport", 0),  # else a second server would share a busy port, and say nothing
+                ("grpc.so_reuseport", int(share_port)),
                 ("grpc.max_receive_message_length", max_request_bytes),
                 ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # routers ping every 10 s
                 ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),

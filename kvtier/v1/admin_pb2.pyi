@@ -39,7 +39,7 @@ class StatusResponse(_message.Message):
     def __init__(self, routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ...) -> None: ...
 
 class RouterStatus(_message.Message):
-    __slots__ = ("id", "host", "problem", "version", "uptime_s", "tenants_version", "tenants_problem", "cache_mode", "cache_percent", "serving_workers", "traffic")
+    __slots__ = ("id", "host", "problem", "version", "uptime_s", "tenants_version", "tenants_problem", "cache_mode", "cache_percent", "serving_workers", "traffic", "processes")
     ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class RouterStatus(_message.Message):
     CACHE_PERCENT_FIELD_NUMBER: _ClassVar[int]
     SERVING_WORKERS_FIELD_NUMBER: _ClassVar[int]
     TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
     id: str
     host: str
     problem: str
@@ -62,7 +63,8 @@ class RouterStatus(_message.Message):
     cache_percent: float
     serving_workers: int
     traffic: Traffic
-    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., problem: _Optional[str] = ..., version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., tenants_version: _Optional[str] = ..., tenants_problem: _Optional[str] = ..., cache_mode: _Optional[str] = ..., cache_percent: _Optional[float] = ..., serving_workers: _Optional[int] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ...) -> None: ...
+    processes: int
+    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., problem: _Optional[str] = ..., version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., tenants_version: _Optional[str] = ..., tenants_problem: _Optional[str] = ..., cache_mode: _Optional[str] = ..., cache_percent: _Optional[float] = ..., serving_workers: _Optional[int] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., processes: _Optional[int] = ...) -> None: ...
 
 class Traffic(_message.Message):
     __slots__ = ("requests", "failed", "hit_requests", "prompt_tokens", "cached_tokens", "miss_reasons", "ttft_bounds_s", "ttft_counts", "ttft_sum_s", "in_flight")

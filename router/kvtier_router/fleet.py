@@ -23,12 +23,26 @@ _LEAVING_S = 60.0  # for the streams of a worker that has left DNS
 DEPARTED_S = 600.0  # for so long such a worker may only be restarting
 
 
-class Fleet:
-    """A worker whose engine has shown no life for `stall_s` is stalled."""
+def new_router_id() -> str:
+    return secrets.token_hex(4)
 
-    def __init__(self, addresses: list[str], dns_names: list[str], access: WorkerAccess, stall_s: float = 30.0) -> None:
-        self.router_id = secrets.token_hex(4)
-        self.request_prefix = f"{self.router_id}-"
+
+class Fleet:
+    """A worker whose engine has shown no life for `stall_s` is stalled.
+
+    `request_prefix` starts this process's request ids. It starts with the router's id and a hyphen.
+    """
+
+    def __init__(
+        self,
+        addresses: list[str],
+        dns_names: list[str],
+        access: WorkerAccess,
+        stall_s: float = 30.0,
+        request_prefix: str = "",
+    ) -> None:
+        self.request_prefix = request_prefix or f"{new_router_id()}-"
+        self.router_id = self.request_prefix.partition("-")[0]
         self.answer: Answer | None = None  # for other routers; set it before `run`
         self.index = Index()
         self._addresses = addresses

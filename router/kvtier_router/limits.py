@@ -2,59 +2,69 @@
 
 import contextlib
 import math
-from collections import Counter
 from collections.abc import Iterator
 
 from grpc import StatusCode
 
+from kvtier_router.processes.table import Row, SharedTable
 from kvtier_router.refusal import Refusal
 from kvtier_router.tenants import Tenant
 
 _RETRY_S = 1.0
+_MAX_RETRY_S = 86_400.0
+_ALL = ""  # no tenant's id
+_UNUSED: Row = 0, math.inf, 0  # requests that run; requests that a tenant may still send, and as of when
 
 
 class Limits:
-    def __init__(self, max_requests: int) -> None:
+    """With `shared`, the processes of a router count together."""
+
+    def __init__(self, max_requests: int, shared: SharedTable | None = None) -> None:
         self._max_requests = max_requests
-        self._total = 0
-        self._running: Counter[str] = Counter()
-        self._buckets: dict[str, tuple[float, float]] = {}  # requests that a tenant may still send, and as of when
+        self._usage: dict[str, Row] | SharedTable = shared or {}
+        self._lock = shared or contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def admitted(self, tenant: Tenant, now: float) -> Iterator[None]:
+    def admitted(self, tenant: Tenant, now: float) -> contextlib.AbstractContextManager[None]:
         """A refused request uses up nothing."""
-        with self.running(tenant):
-            self._spend(tenant, now)
-            yield
+        return self._counted(tenant, now if tenant.requests_per_minute < math.inf else None)
+
+    def running(self, tenant: Tenant) -> contextlib.AbstractContextManager[None]:
+        return self._counted(tenant, None)
 
     @contextlib.contextmanager
-    def running(self, tenant: Tenant) -> Iterator[None]:
-        if self._running[tenant.id] >= tenant.max_concurrent:
-            message = (
-                f"this tenant has {self._running[tenant.id]} requests running; its limit is {tenant.max_concurrent}"
-            )
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message, _RETRY_S)
-        if self._total >= self._max_requests:
-            message = f"the router has {self._max_requests} requests, its limit; try later"
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message, _RETRY_S)
-        self._total += 1
-        self._running[tenant.id] += 1
+    def _counted(self, tenant: Tenant, spend_at: float | None) -> Iterator[None]:
+        with self._lock:
+            running, left, counted_at = self._usage.get(tenant.id, _UNUSED)
+            if running >= tenant.max_concurrent:
+                message = f"this tenant has {running:.0f} requests running; its limit is {tenant.max_concurrent}"
+                raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message, _RETRY_S)
+            if (total := self._usage.get(_ALL, _UNUSED)[0]) >= self._max_requests:
+                message = f"the router has {self._max_requests} requests, its limit; try later"
+                raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message, _RETRY_S)
+            if spend_at is not None:
+                now = max(spend_at, counted_at)  # another process may have read the clock later, and come first
+                left, counted_at = _spend(tenant.requests_per_minute, left, now - counted_at), now
+            self._usage[tenant.id] = running + 1, left, counted_at
+            self._usage[_ALL] = total + 1, 0, 0
         try:
             yield
         finally:
-            self._total -= 1
-            self._running[tenant.id] -= 1
-            if not self._running[tenant.id]:
-                del self._running[tenant.id]
+            with self._lock:
+                self._release(tenant.id)
+                self._release(_ALL)
 
-    def _spend(self, tenant: Tenant, now: float) -> None:
-        """A token bucket that holds one minute's requests."""
-        if tenant.requests_per_minute == math.inf:
-            return
-        size, per_s = max(tenant.requests_per_minute, 1), tenant.requests_per_minute / 60
-        left, counted_at = self._buckets.get(tenant.id, (size, now))
-        left = min(size, left + (now - counted_at) * per_s)
-        if left < 1:
-            message = f"this tenant is above its limit of {tenant.requests_per_minute:g} requests a minute"
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message, (1 - left) / per_s)
-        self._buckets[tenant.id] = left - 1, now
+    def _release(self, name: str) -> None:
+        running, left, counted_at = self._usage.get(name, _UNUSED)
+        if running > 1 or left < math.inf:
+            self._usage[name] = running - 1, left, counted_at
+        else:
+            self._usage.pop(name, None)
+
+
+def _spend(per_minute: float, left: float, elapsed_s: float) -> float:
+    """What is left after one more request, in a token bucket that holds one minute's requests."""
+    left = min(max(per_minute, 1), left + elapsed_s * per_minute / 60)
+    if left < 1:
+        message = f"this tenant is above its limit of {per_minute:g} requests a minute"
+        raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message, min((1 - left) * 60 / per_minute, _MAX_RETRY_S))
+    return left - 1

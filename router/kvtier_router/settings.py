@@ -1,8 +1,9 @@
 """A router's settings."""
 
+import sys
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from kvtier.addresses import split_address
 from kvtier.errors import quoted
@@ -32,11 +33,20 @@ def _byte_size(value: object) -> Size:
     return size
 
 
+def _processes(count: int) -> int:
+    if count > 1 and sys.platform != "linux":
+        raise ValueError("more than one needs Linux, whose kernel spreads a port's connections; start more routers")
+    return count
+
+
 class FrontendSettings(TelemetrySettings):
     """What `kvtier up` passes on to its router."""
 
     grpc_port: Port = Field(50051, description="The port for gRPC clients; 0 picks a free one.")
     http_port: Port = Field(8080, description="The port for HTTP; 0 picks a free one.")
+    processes: Annotated[int, AfterValidator(_processes)] = Field(
+        1, ge=1, le=64, description="The router's processes. They share its ports and limits, and each can use a core."
+    )
     tenants: UserPath | None = Field(None, description="The tenants file. Without one, no call needs an API key.")
     allow_open_access: bool = Field(False, description="Listen beyond loopback although there is no tenants file.")
     salt_secret_file: UserPath | None = Field(

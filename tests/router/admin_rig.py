@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import socket
 
 import grpc
 import pytest
@@ -37,8 +38,8 @@ class ControlledWorker(MockWorker):
     def __init__(self, worker, **model):
         super().__init__(worker=worker, **model)
         hello = pb.Hello(worker=worker, incarnation="1", model=self.model, device_tokens=512, max_running=8)
-        self.catalog = Catalog()
-        self.publisher = Publisher(self.catalog, hello, pb.Load, Incidents())
+        self.catalog, self.load = Catalog(), pb.Load()
+        self.publisher = Publisher(self.catalog, hello, lambda: self.load, Incidents())
         self.relay = Relay(self.publisher)
         self.faults, self.calls, self.keys = {}, [], []
 
@@ -131,11 +132,11 @@ def problems(confirmations):
 
 class Rig:
     def __init__(self, folder, stack):
-        self.folder, self._stack = folder, stack
+        self.folder, self.stack = folder, stack
 
     async def worker(self, name, address="127.0.0.1:0", **model):
         worker = await ControlledWorker(name, **model).start(address)
-        self._stack.push_async_callback(lambda: worker.server.stop(None))
+        self.stack.push_async_callback(lambda: worker.server.stop(None))
         self._run(worker.beat())
         return worker
 
@@ -147,11 +148,17 @@ class Rig:
         for chore in (router.fleet.run(), router.tenants.follow(), router.service.run()):
             self._run(chore)
         await server.start("127.0.0.1", port, None)
-        self._stack.push_async_callback(server.stop, 0)
+        self.stack.push_async_callback(server.stop, 0)
         channel = grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
-        router.channel = await self._stack.enter_async_context(channel)
+        router.channel = await self.stack.enter_async_context(channel)
         await until(lambda: len(router.fleet.sessions) == len(workers))
         return router
+
+    def dead_address(self):
+        """The test holds it, and does not listen."""
+        held = self.stack.enter_context(socket.socket())
+        held.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{held.getsockname()[1]}"
 
     def audit(self):
         return [json.loads(line) for line in (self.folder / "audit.log").read_text().splitlines()]
@@ -164,7 +171,7 @@ class Rig:
             with contextlib.suppress(asyncio.CancelledError):
                 await task
 
-        self._stack.push_async_callback(stop)
+        self.stack.push_async_callback(stop)
 
 
 class Router:

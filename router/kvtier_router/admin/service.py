@@ -24,20 +24,31 @@ from kvtier_router.refusal import invalid
 
 
 class AdminService(AdminServicer):
-    """Make it before the fleet runs, so that workers learn that this router takes questions."""
+    """Make it before the fleet runs, so that workers learn that this router takes questions.
 
-    def __init__(self, access: Access, fleet: Fleet, pipeline: Pipeline, *, edit_tenants: bool = True) -> None:
+    `this` answers them. By default it is this process alone.
+    """
+
+    def __init__(
+        self,
+        access: Access,
+        fleet: Fleet,
+        pipeline: Pipeline,
+        this: ThisRouter | None = None,
+        *,
+        edit_tenants: bool = True,
+    ) -> None:
         self._fleet = fleet
         self._tenants = tenants = access.tenants
         self._tokens = access.admin_tokens
         self._gate = Gate(fleet.router_id, self._tokens, access.audit)
-        this = ThisRouter(fleet, tenants, pipeline)
+        this = this or ThisRouter(fleet, tenants, pipeline)
         self._routers = Routers(fleet, this.answer)
         self._prompts = Prompts(fleet, tenants, pipeline)
         self._warming = Warming(fleet, pipeline.dispatcher)
         self._purging = Purging(fleet, self._routers)
         self._file = TenantVerbs(tenants, self._tokens, self._routers, self._purging, may_write=edit_tenants)
-        fleet.answer, tenants.on_retired = self._routers.reply_to, this.forget
+        fleet.answer = self._routers.reply_to
 
     async def run(self) -> None:
         """Until cancelled."""

@@ -20,6 +20,7 @@ class ThisRouter:
         self._pipeline = pipeline
         self._started_at = time.monotonic()
         self._version = importlib.metadata.version("kvtier")
+        tenants.on_retired = self._forget
 
     async def answer(self, question: RouterQuestion) -> RouterReply:
         match question.WhichOneof("kind"):
@@ -39,11 +40,11 @@ class ThisRouter:
                 if question.forget.prefix:
                     self._clear_caches(owner)
                 else:
-                    self.forget(owner, question.forget.generation)
+                    self._forget(owner, question.forget.generation)
                 return RouterReply(workers=[session.view.name for session in self._fleet.sessions])
         return RouterReply(problem="its release does not know this question")
 
-    def forget(self, owner: str | None, generation: str) -> None:
+    def _forget(self, owner: str | None, generation: str) -> None:
         """All blocks of an owner, or of everyone, are gone."""
         self._clear_caches(owner)
         self._pipeline.dispatcher.explainer.purged(owner, self._tenants.salt_of(owner, generation) if owner else b"")
@@ -66,5 +67,6 @@ class ThisRouter:
             cache_mode=str(tenants.switch.mode),
             cache_percent=tenants.switch.percent,
             serving_workers=self._fleet.serving,
+            processes=1,
             traffic=self._pipeline.telemetry.traffic(),
         )

@@ -11,7 +11,7 @@ from kvtier.v1 import admin_pb2
 from kvtier_router.telemetry.exposition import Family
 from kvtier_router.telemetry.labels import LabelLimits
 from kvtier_router.telemetry.record import Record
-from kvtier_router.telemetry.request_metrics import RequestMetrics
+from kvtier_router.telemetry.request_metrics import RequestMetrics, Tally
 from kvtier_router.telemetry.settings import RequestLog, TelemetrySettings
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,11 @@ class Telemetry:
         self._request_log: RequestLog = settings.request_log or "off"
         self._trace = trace
         self._in_flight = 0
+        self._in_flight_elsewhere: dict[int, int] = {}  # by the number of the router's process
+
+    @property
+    def in_flight(self) -> int:
+        return self._in_flight + sum(self._in_flight_elsewhere.values())
 
     @contextlib.contextmanager
     def recording(self, record: Record) -> Iterator[Record]:
@@ -50,11 +55,19 @@ class Telemetry:
             REQUEST_ID.set("")
 
     def traffic(self) -> admin_pb2.Traffic:
-        return self._metrics.traffic(self._in_flight)
+        return self._metrics.traffic(self.in_flight)
 
     def lines(self, now: float) -> Iterator[str]:
-        yield _IN_FLIGHT.head() + _IN_FLIGHT.line("", self._in_flight)
+        yield _IN_FLIGHT.head() + _IN_FLIGHT.line("", self.in_flight)
         yield from self._metrics.lines(now)
+
+    def take(self, now: float) -> Tally:
+        """What has been counted since the last time, for another process to `absorb`."""
+        return self._metrics.take(now)
+
+    def absorb(self, tally: Tally, process: int, in_flight: int) -> None:
+        self._metrics.absorb(tally, time.monotonic())
+        self._in_flight_elsewhere[process] = in_flight
 
     def _finish(self, record: Record, now: float) -> None:
         self._metrics.add(record, now)

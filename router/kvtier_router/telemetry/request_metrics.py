@@ -4,6 +4,8 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterator
 
+from msgspec import Struct
+
 from kvtier.v1 import admin_pb2
 from kvtier_router.explain.reasons import Reason
 from kvtier_router.telemetry.exposition import Family, label_text
@@ -48,8 +50,21 @@ _Counts = defaultdict[tuple[Family, str], float]
 _Times = dict[Family, Histogram]
 
 
+class Tally(Struct):
+    """What one process has counted, on its way to another. Families are named by their places in the lists above."""
+
+    unlabelled: dict[Status, int]
+    counts: list[tuple[Labels, list[tuple[int, str, float]]]]
+    times: list[tuple[Labels, list[tuple[list[int], float]]]]
+
+
 class RequestMetrics:
     def __init__(self, limits: LabelLimits) -> None:
+        self._limits = limits
+        self._clear()
+
+    def _clear(self) -> None:
+        limits = self._limits
         self._counts: LabelTable[_Counts] = LabelTable(limits, lambda: defaultdict(float))
         self._times: LabelTable[_Times] = LabelTable(limits, lambda: {family: Histogram() for family in _HISTOGRAMS})
         self._unlabelled = dict.fromkeys(Status, 0)  # requests that ended before their model was known
@@ -69,6 +84,36 @@ class RequestMetrics:
         if first := record.first:
             self._ttft.add(first.at - record.arrived_at)
             _add_times(times, record, first, now)
+
+    def take(self, now: float) -> Tally:
+        """All that has been counted. Counting starts again from zero."""
+        tally = Tally(self._unlabelled, [], [])
+        for labels, counts in self._counts.rows(now):
+            amounts = [(_COUNTERS.index(family), value, amount) for (family, value), amount in counts.items()]
+            tally.counts.append((labels, amounts))
+        for labels, times in self._times.rows(now):
+            tally.times.append((labels, [(times[family].counts, times[family].sum_s) for family in _HISTOGRAMS]))
+        self._clear()
+        return tally
+
+    def absorb(self, tally: Tally, now: float) -> None:
+        """As if its requests had ended here, now. So one table decides which labels have series, and when they go."""
+        for status, count in tally.unlabelled.items():
+            self._unlabelled[status] += count
+            self._totals[_REQUESTS, status] += count
+        for labels, amounts in tally.counts:
+            _, counts = self._counts.row(labels, now)
+            for place, value, amount in amounts:
+                counts[_COUNTERS[place], value] += amount
+                self._totals[_COUNTERS[place], value] += amount
+        for labels, histograms in tally.times:
+            _, times = self._times.row(labels, now)
+            for family, (buckets, sum_s) in zip(_HISTOGRAMS, histograms, strict=True):
+                histogram = Histogram()
+                histogram.counts, histogram.sum_s = buckets, sum_s
+                times[family].merge(histogram)
+                if family is _TTFT:
+                    self._ttft.merge(histogram)
 
     def traffic(self, in_flight: int) -> admin_pb2.Traffic:
         def totals(family: Family) -> dict[str, int]:

@@ -20,7 +20,11 @@ def status(link: Link) -> None:
         print_json(plain(response) | {"problems": problems})
     else:
         headings = ["router", "host", "version", "tenants file", "cache", "up", "workers", "requests", "hit rate"]
-        print(table(headings, map(_router_row, response.routers), left=5), end="\n\n")
+        rows = list(map(_router_row, response.routers))
+        if any(router.processes > 1 for router in response.routers):
+            headings.append("processes")
+            rows = [[*row, router.processes or ""] for row, router in zip(rows, response.routers, strict=True)]
+        print(table(headings, rows, left=5), end="\n\n")
         print(worker_table(response.workers))
     if problems:
         raise AdminError(Exit.UNCONFIRMED, "; ".join(problems))

@@ -1,0 +1,138 @@
+"""What every process of a router runs: its view of the workers, the pipeline, and the two listeners."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+
+from kvtier.addresses import cannot_listen, free_port, is_loopback, join_address
+from kvtier.serving import GrpcServer
+from kvtier.v1 import admin_pb2
+from kvtier.v1 import inference_pb2 as pb
+from kvtier.v1.admin_pb2_grpc import AdminServicer, add_AdminServicer_to_server
+from kvtier.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from kvtier_router.access import Access
+from kvtier_router.connection import WorkerAccess
+from kvtier_router.fleet import Fleet
+from kvtier_router.frontends.grpc_api import GrpcApi
+from kvtier_router.frontends.http_api import http_app
+from kvtier_router.frontends.probes import Workers
+from kvtier_router.limits import Limits
+from kvtier_router.pipeline import Pipeline
+from kvtier_router.policy import Choose
+from kvtier_router.settings import RouterSettings
+from kvtier_router.telemetry.setup import running_telemetry
+
+log = logging.getLogger(__name__)
+
+FINISH_S = 5.0  # for running requests, at a stop
+_HEALTH_EVERY_S = 0.05
+_INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Setup:
+    """What is settled before anything runs."""
+
+    settings: RouterSettings
+    ip: str
+    access: Access
+    policy: Choose
+
+
+class Process:
+    """What is put on `parts` is undone at its stop, the latest first."""
+
+    def __init__(self, setup: Setup, parts: contextlib.AsyncExitStack, limits: Limits, request_prefix: str) -> None:
+        self._setup = setup
+        self.parts = parts
+        settings = setup.settings
+        identity = settings.worker_identity()
+        credentials = identity.channel_credentials() if identity else None
+        to_workers = WorkerAccess(setup.access.worker_token, credentials, settings.worker_tls_name)
+        self.fleet = Fleet(
+            settings.worker_addresses, settings.worker_dns, to_workers, settings.worker_stall_s, request_prefix
+        )
+        exposed = bool(settings.tenants) and not is_loopback(setup.ip)
+        telemetry = parts.enter_context(running_telemetry(settings, settings.log_format, exposed=exposed))
+        self.pipeline = Pipeline(
+            self.fleet, settings.stall_timeout_s, limits, settings.worker_wait_s, telemetry, setup.policy
+        )
+        self._server = GrpcServer(
+            _INFERENCE, settings.max_body_size.amount, also=[_ADMIN], share_port=settings.processes > 1
+        )
+        self._chores: list[asyncio.Task[None]] = []
+        self.grpc_port = self.http_port = 0
+
+    def start(self, *chores: Coroutine[Any, Any, None]) -> None:
+        """Follow the workers and the tenants file. `chores` also run until the stop."""
+        self._chores = list(map(asyncio.create_task, (self.fleet.run(), self._setup.access.tenants.follow(), *chores)))
+        self.parts.push_async_callback(asyncio.wait, self._chores)
+        for chore in self._chores:
+            self.parts.callback(chore.cancel)
+
+    async def listen(self, admin: AdminServicer, routes: Iterable[web.RouteDef], *, join: bool = False) -> None:
+        """The ports must be free, unless it is to `join` the primary on them."""
+        settings, ip, tenants = self._setup.settings, self._setup.ip, self._setup.access.tenants
+        identity = settings.identity()
+        add_AdminServicer_to_server(admin, self._server.server)
+        add_InferenceServicer_to_server(GrpcApi(tenants, self.pipeline), self._server.server)
+        self.grpc_port = settings.grpc_port
+        with contextlib.ExitStack() as claim:  # gRPC opens a socket of its own
+            if settings.processes == 1:
+                self.grpc_port = free_port(ip, self.grpc_port, "--grpc-port")
+            elif not join:
+                self.grpc_port = claim.enter_context(self._bind(self.grpc_port, "--grpc-port")).getsockname()[1]
+            await self._server.start(ip, self.grpc_port, identity)
+        self.parts.push_async_callback(self._server.stop, FINISH_S)
+
+        app = http_app(tenants, self.pipeline, settings.max_body_size.amount)
+        app.add_routes(routes)
+        http = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=FINISH_S)
+        await http.setup()
+        self.parts.push_async_callback(http.cleanup)
+        listener = self._bind(settings.http_port, "--http-port", join=join)
+        self.http_port = listener.getsockname()[1]
+        await web.SockSite(http, listener, ssl_context=identity.context() if identity else None).start()
+
+    def announce(self) -> None:
+        grpc, http = (join_address(self._setup.ip, port) for port in (self.grpc_port, self.http_port))
+        processes = self._setup.settings.processes
+        log.info("gRPC on %s, HTTP on %s%s", grpc, http, f" ({processes} processes)" if processes > 1 else "")
+
+    async def run(self, workers: Workers) -> None:
+        """Keep gRPC's health up to date, until a chore ends."""
+        serving = False
+        while not (ended := [chore for chore in self._chores if chore.done()]):
+            if serving != (workers.serving >= self._setup.settings.min_workers):
+                serving = not serving
+                await self._server.set_serving(serving)
+            await asyncio.sleep(_HEALTH_EVERY_S)
+        ended[0].result()
+
+    def _bind(self, port: int, flag: str, *, join: bool = False) -> socket.socket:
+        """The primary binds without SO_REUSEPORT, or it would share a port with another router and say nothing.
+
+        It sets the option afterwards, which lets its secondaries in, and still no other router.
+        """
+        ip = self._setup.ip
+        try:
+            family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+            listener = socket.create_server((ip, port), family=family, reuse_port=join)
+        except OSError as error:
+            raise cannot_listen(ip, port, flag, error) from None
+        if self._setup.settings.processes > 1:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        return listener
+
+
+@contextlib.asynccontextmanager
+async def running_process(setup: Setup, limits: Limits, request_prefix: str = "") -> AsyncIterator[Process]:
+    async with contextlib.AsyncExitStack() as parts:
+        yield Process(setup, parts, limits, request_prefix)

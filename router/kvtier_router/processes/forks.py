@@ -1,0 +1,69 @@
+"""Secondaries as the operating system sees them. None outlives the primary."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from kvtier.errors import SetupError
+from kvtier.lifeline import obey_parent
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Fork:
+    number: int
+    pid: int
+    end: socket.socket  # the primary's, of a pair
+
+    def ending(self) -> str:
+        """How it went. Ask once its socket has closed."""
+        result = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        assert result
+        how = "exited with status" if result.si_code == os.CLD_EXITED else "was killed by signal"
+        return f"the router's process {self.number} (pid {self.pid}) {how} {result.si_status}"
+
+
+@contextlib.contextmanager
+def forked(numbers: range, main: Callable[[int, socket.socket], None]) -> Iterator[list[Fork]]:
+    """Each runs `main` with its number and its end of a socket pair. Those still there afterwards are killed."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel keeps no exit status
+    lifeline, held = os.pipe()
+    forks: list[Fork] = []
+    try:
+        for number in numbers:
+            try:
+                ours, theirs = socket.socketpair()
+                pid = os.fork()
+            except OSError as error:
+                message = f"cannot start the router's process {number}: {error.strerror}; lower --processes"
+                raise SetupError(message) from None
+            if not pid:
+                try:
+                    os.close(held)
+                    os.dup2(lifeline, 0)
+                    obey_parent()
+                    for end in (ours, *(fork.end for fork in forks)):
+                        end.close()
+                    main(number, theirs)
+                    os._exit(0)
+                except SetupError as error:
+                    log.error("%s", error)
+                except Exception:
+                    log.exception("the process failed")
+                finally:
+                    os._exit(1)  # the stack above is the primary's
+            forks.append(Fork(number, pid, ours))
+            theirs.close()
+        yield forks
+    finally:
+        for fork in forks:
+            os.kill(fork.pid, signal.SIGKILL)
+            os.waitpid(fork.pid, 0)
+            fork.end.close()
+        os.close(lifeline)
+        os.close(held)

@@ -1,0 +1,77 @@
+"""What the processes of a router have in shared memory. It is made before they are forked."""
+
+import mmap
+import time
+
+from kvtier_router.course import Job
+from kvtier_router.fleet import Fleet
+from kvtier_router.limits import Limits
+from kvtier_router.processes.table import SharedTable
+from kvtier_router.settings import RouterSettings
+from kvtier_router.suspects import REMEMBER_S, Suspects, suspect_name
+
+SILENT_S = 10.0
+_TENANT_SLOTS = 1 << 19  # so that even with 100,000 tenants, none loses its row to another
+_SUSPECT_SLOTS = 4096
+
+
+class Shared:
+    def __init__(self, settings: RouterSettings) -> None:
+        self.limits = Limits(settings.max_requests, SharedTable(_TENANT_SLOTS))
+        self.suspects = SharedSuspects()
+        self.serving = _numbers(settings.processes, 0)  # workers, as each process sees them
+        self.beats = _numbers(settings.processes, time.monotonic())
+
+
+def _numbers(count: int, value: float) -> "memoryview[float]":
+    numbers = memoryview(mmap.mmap(-1, 8 * count)).cast("d")
+    for index in range(count):
+        numbers[index] = value
+    return numbers
+
+
+class Health:
+    """That of the whole router, as the process with that number sees it. The primary is number 1."""
+
+    def __init__(self, shared: Shared, number: int, fleet: Fleet) -> None:
+        self._shared = shared
+        self._index = number - 1
+        self._fleet = fleet
+
+    @property
+    def serving(self) -> int:
+        """The fewest workers that any process has. Reading it is also this process's sign of life."""
+        self._shared.serving[self._index] = self._fleet.serving
+        self._shared.beats[self._index] = time.monotonic()
+        return 0 if self.silent() else int(min(self._shared.serving))
+
+    def silent(self) -> list[int]:
+        """The numbers of the processes that have shown no life of late."""
+        since = time.monotonic() - SILENT_S
+        return [index + 1 for index, at in enumerate(self._shared.beats) if at < since and index != self._index]
+
+
+class SharedSuspects(Suspects):
+    """A client's retry may come to another process."""
+
+    def __init__(self) -> None:
+        self._table = SharedTable(_SUSPECT_SLOTS)
+
+    def losses(self, job: Job, now: float) -> int:
+        name = str(suspect_name(job))
+        with self._table:
+            return self._remembered(name, now)
+
+    def blame(self, job: Job, losses: int, now: float) -> None:
+        name = str(suspect_name(job))
+        with self._table:
+            self._table[name] = max(losses, self._remembered(name, now)), now + REMEMBER_S, 0
+
+    def acquit(self, job: Job) -> None:
+        name = str(suspect_name(job))
+        with self._table:
+            self._table.pop(name, None)
+
+    def _remembered(self, name: str, now: float) -> int:
+        losses, until, _ = self._table.get(name, (0, 0, 0))
+        return int(losses) if until > now else 0
