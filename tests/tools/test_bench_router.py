@@ -24,6 +24,7 @@ def test_a_body_shares_only_its_history_with_the_turn_before(shape, shared):
 def test_the_benchmark_measures_every_case_and_leaves_no_process(tiny_model, tmp_path):
     before = set(psutil.Process().children())
     flags = ["--model", str(tiny_model), "--long-tokens", "20000", "--requests", "4", "--rounds", "1", "--json"]
+    flags += ["--streams", "3", "--stream-tokens", "40"]
     result = CliRunner().invoke(app, ["bench", "router", *flags, "--out", str(tmp_path)], catch_exceptions=False)
     cases = json.loads(result.stdout)["cases"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["router.json", "router.png"]
@@ -36,6 +37,12 @@ def test_the_benchmark_measures_every_case_and_leaves_no_process(tiny_model, tmp
             assert case["cached_tokens"] == 0
         else:  # so the router found the worker that announced the blocks
             assert case["prompt_tokens"] - case["cached_tokens"] < NEW_BYTES + 64
+    streams = json.loads(result.stdout)["streams"]
+    for workers, parts in (("mock_workers", ["router"]), ("real_worker", ["router", "service"])):
+        figures = streams[workers]["kvtier"]
+        assert [part for part, cpu_us in figures["cpu_us_by_part"].items() if cpu_us > 0] == parts
+        assert figures["cpu_us"] == pytest.approx(sum(figures["cpu_us_by_part"].values()), abs=0.2)
+        assert 1 <= figures["tokens_per_chunk"] <= 40
     assert set(psutil.Process().children()) <= before
 
 

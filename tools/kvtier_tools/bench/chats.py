@@ -25,6 +25,10 @@ def _logbook_text(size_bytes: int, seed: int) -> str:
     return "".join(parts)[:size_bytes]
 
 
+def question(seed: int) -> str:
+    return _logbook_text(NEW_BYTES, seed)
+
+
 def chat_bodies(shape: Shape, size_bytes: int) -> Iterator[bytes]:
     """Chats with `size_bytes` of content. The same arguments give the same bodies."""
     rng = random.Random(f"{shape} {size_bytes}")

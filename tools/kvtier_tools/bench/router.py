@@ -1,4 +1,4 @@
-"""`kvtier bench router`: a router's CPU time for each request, against workers that answer at once."""
+"""`kvtier bench router`: a router's CPU time for each request, and for each streamed token."""
 
 import contextlib
 import itertools
@@ -15,12 +15,12 @@ from kvtier.errors import SetupError, quoted
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_tools.bench.chats import CONVERSATIONS, Shape, chat_bodies
 from kvtier_tools.bench.contenders import Contender, kvtier_router, mock_workers, smg_router
-from kvtier_tools.bench.mock_workers import TICK_S
+from kvtier_tools.bench.mock_workers import SETTLE_S
+from kvtier_tools.bench.router_streams import Streamer, StreamLoad, measure_streams, real_worker, save_tiny_model
 from kvtier_tools.scratch import load_tokenizer
 from kvtier_workers.checkpoint import find_model
 
 _SHORT_BYTES = 16_000
-_SETTLE_S = 1.5 * TICK_S  # for the last Watch updates of a round, which are part of its cost
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class RouterOptions:
     long_tokens: int
     requests: int
     rounds: int
+    streams: int
+    stream_tokens: int
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,19 @@ def run_router_bench(options: RouterOptions, progress: Callable[[str], None]) ->
         for case in cases:
             progress(f"{case.size} chat, new: {case.new}")
             results.append(_measure(case, contenders, options.rounds))
-    return {"options": asdict(options) | {"smg": options.smg and str(options.smg)}, "cases": results}
+        load = StreamLoad(options.streams, options.stream_tokens)
+        progress(f"{load.streams} streams from mock workers")
+        streams = {"mock_workers": measure_streams(list(map(Streamer.alone, contenders)), load, options.rounds)}
+    progress(f"{load.streams} streams from a real worker")
+    with tempfile.TemporaryDirectory(prefix="kvtier-") as name:
+        model = save_tiny_model(Path(name, "model"), tokenizer, load)
+        with real_worker("kvtier", Path(name, "data"), model, load) as streamer:
+            streams["real_worker"] = measure_streams([streamer], load, options.rounds)
+    return {
+        "options": asdict(options) | {"smg": options.smg and str(options.smg)},
+        "cases": results,
+        "streams": streams,
+    }
 
 
 def _tokenizer_files(tokenizer: Any, model: str) -> pb.GetTokenizerResponse:
@@ -103,7 +117,7 @@ def _measure(case: _Case, contenders: list[Contender], rounds: int) -> dict[str,
     warm_up = list(itertools.islice(bodies, CONVERSATIONS + case.requests))
     for contender in contenders:
         contender.post(warm_up)
-    time.sleep(_SETTLE_S)
+    time.sleep(SETTLE_S)
     samples: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     usages = []
     for number in range(rounds):
@@ -111,7 +125,7 @@ def _measure(case: _Case, contenders: list[Contender], rounds: int) -> dict[str,
         for contender in contenders[:: -1 if number % 2 else 1]:
             before_s = contender.cpu_s()
             answers = contender.post(batch)
-            time.sleep(_SETTLE_S)
+            time.sleep(SETTLE_S)
             samples[contender.name].append((contender.cpu_s() - before_s) * 1000 / len(batch))
             if contender.name == "kvtier":
                 usages += [answer["usage"] for answer in answers]
