@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+from msgspec import Struct
 from tokenizers import Tokenizer, decoders
 
 from kvtier.keys import TOKEN_BYTES, pack_tokens
@@ -33,6 +34,10 @@ CACHE_BYTES = 256 * MIB
 _SPAN_CHARS = 4096
 _PIECE_CHARS = 128
 _TURN_CHARS = 32_768  # after this much new text, a request gives up its thread and queues again
+# Handing a short prompt to a thread costs as much as the work, so up to these sizes the event loop does it.
+_SHORT_CHARS = 65_536
+_SHORT_MESSAGES = 64
+_SHORT_NEW_CHARS = 1024  # that are not in the cache
 _THREADS = ThreadPoolExecutor(min(8, max(2, os.cpu_count() or 1)), "tokenizer")
 
 _Result = TypeVar("_Result")
@@ -44,8 +49,7 @@ class Encoded:
     place_tokens: list[int]  # for each place asked about, the tokens before it
 
 
-@dataclass(frozen=True, slots=True)
-class _Part:
+class _Part(Struct, frozen=True, gc=False):
     start: int
     text: str
     packed: bytes
@@ -84,9 +88,11 @@ class ModelTokenizer:
         """`owner` names who may share cached work with whom; it is empty if nothing may be cached or reused.
         All owners with the same `tenant` have one share of the cache. Without it, each has its own.
 
-        It takes one thread, in turns, so that short prompts pass a long one and cancelling ends the work.
+        Unless it is short, it takes one thread, in turns, so that others pass it and cancelling ends the work.
         """
-        return await _in_turns(self._turns(Owner(owner, tenant or owner.hex()), prompt, places, context_tokens))
+        on_loop = bool(self._frame) and not places and _is_short(prompt)
+        turns = self._turns(Owner(owner, tenant or owner.hex()), prompt, places, context_tokens, on_loop=on_loop)
+        return (on_loop and _take_turn(turns)) or await _in_turns(turns)
 
     async def overlap(self, owner: Owner, chat: Chat, tokens: range, context_tokens: int) -> Overlap:
         """The parts that have these tokens, in a chat that has been encoded."""
@@ -97,7 +103,7 @@ class ModelTokenizer:
         self._cache.clear(tenant)
 
     def _turns(
-        self, owner: Owner, prompt: str | Chat, places: Sequence[Place], context_tokens: int
+        self, owner: Owner, prompt: str | Chat, places: Sequence[Place], context_tokens: int, *, on_loop: bool
     ) -> Generator[None, None, Encoded]:
         text = prompt if isinstance(prompt, str) else self._renderer.render(prompt)
         if len(text) > context_tokens * self._longest_token_chars:  # it would take seconds to find that out exactly
@@ -111,9 +117,9 @@ class ModelTokenizer:
                 return Encoded(b"", [])
             if not self._frame:
                 return Encoded(self._tokenize([text], add_special_tokens=True)[0], [])
-            spans = yield from self._spans(owner, text, context_tokens)
+            spans = yield from self._spans(owner, text, context_tokens, on_loop=on_loop)
             return Encoded(b"".join([self._frame[0], *(span.packed for span in spans), self._frame[1]]), [])
-        spans = yield from self._spans(owner, text, context_tokens)
+        spans = yield from self._spans(owner, text, context_tokens, on_loop=on_loop)
         place_tokens: list[int] = []
         for place in places:
             if len(text) > _TURN_CHARS:
@@ -134,10 +140,13 @@ class ModelTokenizer:
                 yield
         return overlap
 
-    def _spans(self, owner: Owner, text: str, context_tokens: int) -> Generator[None, None, list[_Part]]:
+    def _spans(
+        self, owner: Owner, text: str, context_tokens: int, *, on_loop: bool = False
+    ) -> Generator[None, None, list[_Part]]:
+        """With `on_loop`, its first turn ends before it would tokenize more than the event loop may."""
         parts = list(self._cuts.parts(text, _SPAN_CHARS))
         spans: list[_Part] = []
-        new_chars = 0
+        new_chars, loop_chars = 0, 0
         for (start, span), packed in zip(parts, self._cache.get(owner, [span for _, span in parts]), strict=True):
             if packed is None:
                 if new_chars >= _TURN_CHARS:
@@ -146,7 +155,14 @@ class ModelTokenizer:
                     new_chars = 0
                     yield
                 new_chars += len(span)
-                packed = b"".join([piece.packed for piece in self._pieces(owner, span)])
+                texts = [piece for _, piece in self._cuts.parts(span, _PIECE_CHARS)]
+                found = self._cache.get(owner, texts)
+                if on_loop:
+                    loop_chars += sum([len(piece) for piece, known in zip(texts, found, strict=True) if known is None])
+                    if loop_chars > _SHORT_NEW_CHARS:
+                        on_loop = False
+                        yield
+                packed = b"".join(self._complete(owner, texts, found))
                 if start != parts[-1][0]:  # the last span will have grown by the next turn
                     self._cache.put(owner, [(span, packed)])
             spans.append(_Part(start, span, packed))
@@ -155,14 +171,15 @@ class ModelTokenizer:
     def _pieces(self, owner: Owner, span: str) -> list[_Part]:
         parts = list(self._cuts.parts(span, _PIECE_CHARS))
         texts = [text for _, text in parts]
-        found = self._cache.get(owner, texts)
+        tokens = self._complete(owner, texts, self._cache.get(owner, texts))
+        return [_Part(start, text, packed) for (start, text), packed in zip(parts, tokens, strict=True)]
+
+    def _complete(self, owner: Owner, texts: list[str], found: list[bytes | None]) -> list[bytes]:
+        """The tokens of each text. Those that were not found in the cache are made, and put there."""
         missing = [text for text, packed in zip(texts, found, strict=True) if packed is None]
         new = dict(zip(missing, self._tokenize(missing), strict=True))
         self._cache.put(owner, new.items())
-        return [
-            _Part(start, text, new[text] if packed is None else packed)
-            for (start, text), packed in zip(parts, found, strict=True)
-        ]
+        return [new[text] if packed is None else packed for text, packed in zip(texts, found, strict=True)]
 
     def _tokenize(self, texts: list[str], *, add_special_tokens: bool = False) -> list[bytes]:
         try:
@@ -180,6 +197,16 @@ class ModelTokenizer:
         offsets = encoding.offsets
         inside = next((index for index, (_, end) in enumerate(offsets) if end > chars), len(offsets))
         return sum(len(part.packed) for part in spans_before + pieces_before) // TOKEN_BYTES + inside
+
+
+def _is_short(prompt: str | Chat) -> bool:
+    """Tools and their calls can be of any size, and measuring them takes as long as rendering them."""
+    if isinstance(prompt, str):
+        return len(prompt) <= _SHORT_CHARS
+    if prompt.tools or prompt.continue_last or len(prompt.messages) > _SHORT_MESSAGES:
+        return False
+    values = [value for message in prompt.messages for value in message.values()]
+    return set(map(type, values)) == {str} and sum(map(len, values)) <= _SHORT_CHARS
 
 
 async def _in_turns(turns: Generator[None, None, _Result]) -> _Result:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from kvtier.costs import Speeds
 from kvtier.keys import Key
 from kvtier.v1.worker_pb2 import TierStats
@@ -13,8 +15,7 @@ from kvtier_router.index import Expected, Mirror
 _RECENT_S = 300.0
 
 
-@dataclass(frozen=True, slots=True)
-class Prefill:
+class Prefill(Struct, frozen=True, gc=False):
     """Tokens [start, end) of a request remain to be computed."""
 
     start: int

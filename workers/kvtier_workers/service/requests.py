@@ -85,9 +85,8 @@ class Requests:
             listener()
 
     def load(self) -> pb.Load:
-        requests = [
-            pb.RequestLoad(request_id=request_id, prefill_from=start, prefill_to=end)
-            for request_id, start, end in self._book.report()
-        ]
-        speeds = pb.Speeds(**msgspec.structs.asdict(self._book.speeds))
-        return pb.Load(requests=requests, speeds=speeds, stalled_s=self.stalled_s)
+        load = pb.Load(speeds=pb.Speeds(**msgspec.structs.asdict(self._book.speeds)), stalled_s=self.stalled_s)
+        add = load.requests.add
+        for request_id, start, end in self._book.report():
+            add(request_id=request_id, prefill_from=start, prefill_to=end)
+        return load

@@ -109,6 +109,8 @@ class Servicer(WorkerServicer):
             return await call(request)
         except RefusalError as refusal:
             await context.abort(refusal.code, str(refusal), refusal.metadata)
+        finally:
+            self._parts.publisher.publish()  # what the call has changed
 
     async def _authenticate(self, context: Context) -> None:
         if not hmac.compare_digest((bearer(context) or "").encode(), self._token):
@@ -125,6 +127,7 @@ class Servicer(WorkerServicer):
             top = [inference.Alternative(token_id=token_id, logprob=logprob) for token_id, logprob in drawn.top]
             response.logprobs.CopyFrom(inference.TokenLogprobs(logprob=drawn.logprob, top=top))
         if report := token.report:
+            self._parts.publisher.publish()
             response.watch_sequence = self._parts.publisher.sequence
             response.cache.CopyFrom(
                 inference.CacheReport(

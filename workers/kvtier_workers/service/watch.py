@@ -103,7 +103,8 @@ class Publisher:
                 self._subscribers.remove(subscriber)
 
     async def sent(self, timeout_s: float) -> None:
-        """Wait until the updates so far are on their way to every subscriber, or for so long."""
+        """Wait until the changes so far are on their way to every subscriber, or for so long."""
+        self.publish()
         sequence, deadline = self.sequence, time.monotonic() + timeout_s
         while any(other.sequence < sequence for other in self._subscribers) and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_S)

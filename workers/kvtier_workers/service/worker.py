@@ -203,7 +203,8 @@ class Worker:
             self._tiers.advance()
 
     def _publish(self) -> None:
-        if self._publisher:
+        """While requests only decode, their blocks wait for the next tick: each update costs every router time."""
+        if self._publisher and (self._requests.load_changed or not self._requests):
             self._publisher.publish()
 
     async def _tick(self, relay: asyncio.Task[None]) -> None:
