@@ -15,6 +15,7 @@ from kvtier_router.refusal import invalid
 from kvtier_router.request import Chat
 
 _PLAIN_FIELDS = frozenset({"role", "content", "name", "tool_calls", "tool_call_id"})
+_COUNTERS = frozenset({"first", "last", "index", "index0"})
 _JUDGED_BY_NAME = frozenset({LoopContext, str, dict, list})  # the sandbox looks only at the type and the name
 
 
@@ -49,7 +50,7 @@ class ChatRenderer:
     def _compiled(self) -> Template:
         """In a copy of transformers' sandbox that remembers its verdicts, which else take most of a render."""
         sandbox = _compile_jinja_template(self._template).environment.overlay()
-        judge = sandbox.is_safe_attribute
+        judge, checked = sandbox.is_safe_attribute, sandbox.getattr
         verdicts: dict[tuple[type, str], bool] = {}
 
         def is_safe_attribute(target: object, name: str, value: object) -> bool:
@@ -59,8 +60,15 @@ class ChatRenderer:
                 verdict = verdicts[kind, name] = judge(target, name, value)
             return verdict
 
-        sandbox.is_safe_attribute = is_safe_attribute
+        def get_attribute(target: Any, name: str) -> object:
+            """For what templates read most: a message's fields, and the loop's counters."""
+            if (kind := type(target)) is dict and name in _PLAIN_FIELDS and name in target:
+                return target[name]
+            return getattr(target, name) if kind is LoopContext and name in _COUNTERS else checked(target, name)
+
+        sandbox.is_safe_attribute, sandbox.getattr = is_safe_attribute, get_attribute
         template: Template = sandbox.from_string(self._template)
+        template.globals = dict(template.globals)  # each render copies them, which is slow for a ChainMap
         return template
 
     def _render_any(self, chat: Chat) -> str:

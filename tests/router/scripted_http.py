@@ -40,6 +40,12 @@ REPORT = pb.CacheReport(
 )
 
 
+class Followed(str):
+    """A token that arrived together with the next."""
+
+    __slots__ = ()
+
+
 class ScriptedPipeline:
     """Answers with `script`: each text is a token, an exception is raised, and an event is waited for."""
 
@@ -78,12 +84,13 @@ class ScriptedPipeline:
         logprobs = None if request.sampling.logprobs is None else logprobs
         try:
             for step in self.script:
+                more = isinstance(step, Followed)
                 if isinstance(step, Exception):
                     raise step
                 if isinstance(step, asyncio.Event):
                     await step.wait()
                 else:
-                    yield Delta(step, vocabulary.get(step, 0), logprobs, 0, 100, REPORT, None)
+                    yield Delta(str(step), vocabulary.get(step, 0), logprobs, 0, 100, REPORT, None, more)
             yield Delta("", tiny.EOS, logprobs, self.finish_reason, 100, REPORT, self.matched_stop)
         finally:
             self.closed.set()

@@ -50,11 +50,11 @@ def short_parts(monkeypatch):
 
 @pytest.fixture
 def tokenized(monkeypatch):
-    """Every text that reaches the real tokenizer, which must happen off the event loop."""
+    """Every text that reaches the real tokenizer, which for more than a little must happen off the event loop."""
     texts, real = [], ModelTokenizer._tokenize
 
     def record(self, batch, **options):
-        assert threading.current_thread() is not threading.main_thread()
+        assert threading.current_thread() is not threading.main_thread() or sum(map(len, batch)) <= 1024
         texts.extend(batch)
         return real(self, batch, **options)
 
@@ -105,6 +105,26 @@ async def test_a_later_turn_tokenizes_little_more_than_its_new_text(tokenized, n
     tokenized.clear()
     await ids(model, Chat([user(old), user(new)] if new_message else [user(old + new)]))
     assert len(new) <= len("".join(tokenized)) < 500
+
+
+async def test_only_a_short_prompt_with_little_new_text_is_spared_the_thread(monkeypatch):
+    turns, in_turns = [], tokenizing._in_turns
+    monkeypatch.setattr(tokenizing, "_in_turns", lambda work: turns.append(work) or in_turns(work))
+    model, old = byte_model(), " ".join(f"w{number}" for number in range(3000))
+
+    async def takes_a_thread(*arguments):
+        turns.clear()
+        await ids(model, Chat(*arguments))
+        return bool(turns)
+
+    assert await takes_a_thread([user(old)])
+    assert not await takes_a_thread([user(old), user("a question")])
+    assert await takes_a_thread([user(old), user(old[::-1][:2000])])
+    assert await takes_a_thread([user("a")], TOOLS)
+    assert await takes_a_thread([user("a") | {"tool_calls": [CALL]}])
+    for _ in range(2):  # cached or not
+        assert await takes_a_thread([user(old * 5)])
+        assert await takes_a_thread([user("")] * 65)
 
 
 @pytest.mark.parametrize(("first", "second"), [(b"a", b"b"), (b"a", b""), (b"", b"")])

@@ -124,8 +124,8 @@ class Judge:
         Every run is looked up, so few need to be kept. They are kept at once, for the others of a burst.
         """
         runs, shelf = sketch.runs(), self.shelf(job)
-        rejoins = shelf.has_any(runs) and sketch.tried() not in shelf
-        self._mark(job, [*runs[::STRIDE_TOKENS], sketch.tried()], now)
+        rejoins = (tried := sketch.tried()) not in shelf and shelf.has_any(runs)
+        self._mark(job, [*runs[::STRIDE_TOKENS], tried], now)
         return rejoins
 
     def _mark(self, job: Job, marks: list[int], now: float) -> None:

@@ -32,9 +32,10 @@ class MarkSet:
     def has_any(self, marks: Sequence[int]) -> bool:
         if len(marks) <= _FEW or not self._packed:
             return any(map(self.__contains__, marks)) if self._packed else not self._loose.isdisjoint(marks)
-        packed, wanted = np.frombuffer(self._packed, np.int64), np.sort(np.array(marks, np.int64))
+        packed, wanted = np.frombuffer(self._packed, np.int64), np.array(marks, np.int64)
+        wanted.sort()
         found = packed.take(packed.searchsorted(wanted), mode="clip") == wanted
-        return bool(found.any()) or not self._loose.isdisjoint(marks)
+        return 1 in found.tobytes() or not self._loose.isdisjoint(marks)
 
     def update(self, marks: Iterable[int]) -> None:
         self._loose.update([mark for mark in marks if mark not in self])

@@ -79,10 +79,7 @@ class Sketch:
         tokens = np.frombuffer(self._job.packed_tokens[start : start + (REACH_TOKENS + run) * TOKEN_BYTES], "<u4")
         if len(tokens) < run:
             return []
-        powers, inverses = _powers(REACH_TOKENS + run)
-        sums = np.zeros(len(tokens) + 1, np.uint64)
-        np.cumsum(tokens * powers[: len(tokens)], out=sums[1:])
-        hashes = (sums[run:] - sums[:-run]) * inverses[: len(sums) - run]
+        hashes = np.correlate(tokens, _powers(run))
         marks: list[int] = (hashes.view(np.int64) ^ hash(self._parent)).tolist()
         return marks
 
@@ -93,7 +90,6 @@ class Sketch:
 
 
 @functools.lru_cache(16)
-def _powers(count: int) -> tuple[Words, Words]:
-    """Of the base and of its inverse, modulo 2^64."""
-    up, down = (np.full(count, base, np.uint64).cumprod(dtype=np.uint64) for base in (_BASE, pow(_BASE, -1, 1 << 64)))
-    return up, down
+def _powers(count: int) -> Words:
+    """Of the base, modulo 2^64."""
+    return np.full(count, _BASE, np.uint64).cumprod(dtype=np.uint64)

@@ -1,5 +1,6 @@
 """What each HTTP API makes of a body: a request for the pipeline, and the means to word its answer."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -40,13 +41,22 @@ def cache_report(report: pb.CacheReport) -> Json:
 
 def _fields(message: Any) -> Json:
     fields: Json = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.has_presence and not message.HasField(field.name) and field.name != "by_tier":
-            value = None
-        elif field.message_type:
-            value = _fields(value)
-        elif not isinstance(value, str | int | float):
-            value = list(value)
-        fields[field.name] = value
+    for name, nullable, convert in _layout(message.DESCRIPTOR):
+        if nullable and not message.HasField(name):
+            fields[name] = None
+        else:
+            fields[name] = convert(getattr(message, name)) if convert else getattr(message, name)
     return fields
+
+
+@functools.cache
+def _layout(descriptor: Any) -> list[tuple[str, bool, Callable[[Any], object] | None]]:
+    """For each field: its name, whether it can be null, and what makes JSON of it."""
+    return [
+        (
+            field.name,
+            field.has_presence and field.name != "by_tier",
+            _fields if field.message_type else list if isinstance(field.default_value, list) else None,
+        )
+        for field in descriptor.fields
+    ]

@@ -236,7 +236,15 @@ class Worker:
         self._tiers.leave_peers()
         self._publisher.close()
         await self._server.stop(_GOODBYE_S)
-        self._engine.link.send(m.Stop())
         async with bounded_flush():
+            if not relay.done():
+                persisting = asyncio.create_task(self._tiers.persist())
+                try:
+                    await asyncio.wait([persisting, relay], return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    persisting.cancel()
+                if persisting.done():
+                    persisting.result()
+            self._engine.link.send(m.Stop())
             await asyncio.wait([relay])
             await self._tiers.flush()
