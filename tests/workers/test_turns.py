@@ -2,6 +2,9 @@
 
 import random
 
+import pytest
+
+from tests.workers.rig import Rig
 from tests.workers.timed_rig import BATCH_TOKENS, TOKEN_S, TimedRig
 
 
@@ -52,3 +55,46 @@ def test_a_long_queue_is_admitted_in_the_order_of_its_turns():
     in_turn = list(scheduler._waiting_in_turn())
     assert len(in_turn) == 200 and in_turn != list(scheduler.waiting)
     assert in_turn == sorted(scheduler.waiting, key=scheduler._turn)
+
+
+def card_sized_rig():
+    return Rig(device=8000, host=0, batch_tokens=8192, running=128, context=20_000)
+
+
+def first_step_tokens(rig):
+    rig.step_engine()
+    return [end - start for _, start, end in rig.batches[-1]]
+
+
+@pytest.mark.parametrize(("count", "tokens"), [(64, 128), (70, 128), (8, 1024)])
+def test_a_burst_of_short_prompts_fills_a_step(count, tokens):
+    rig = card_sized_rig()
+    for salt in range(count):
+        rig.submit([1] * tokens, salt=salt)
+    assert first_step_tokens(rig) == [tokens] * (8192 // tokens)
+
+
+def test_a_burst_fills_a_step_though_each_prompt_first_asks_the_store():
+    rig = TimedRig(running=16)
+    for salt in range(16):
+        rig.submit([1] * 16, salt=salt)
+    rig.run_until(lambda: rig.batches)
+    assert sum(end - start for _, start, end in rig.batches[0]) == BATCH_TOKENS
+
+
+@pytest.mark.parametrize(("count", "chunk"), [(1, [1024]), (5, [512]), (20, [])])
+def test_short_prompts_wait_for_no_more_than_an_eighth_of_a_step_of_a_long_one(count, chunk):
+    rig = card_sized_rig()
+    for salt in range(count):
+        rig.submit([1] * 128, salt=salt)
+    rig.submit([2] * 9000)
+    assert first_step_tokens(rig) == [128] * count + chunk
+
+
+def test_a_long_prompts_hit_does_not_wait_for_a_whole_burst():
+    rig = card_sized_rig()
+    rig.ask([2] * 2000)
+    rig.submit([2] * 2001)
+    for salt in range(1, 65):
+        rig.submit([1] * 128, salt=salt)
+    assert first_step_tokens(rig) == [1] + [128] * 8

@@ -81,18 +81,21 @@ class Scheduler:
         """Decodes come first, so that a long prefill delays them by one chunk at most.
 
         A prompt that ends in this step, or is being loaded, waits for the whole step. So those behind it get little.
+        Only short prompts behind other short ones get more, so that a burst of them fills the step.
         """
         most = self._limits.max_batch_tokens
+        short = max(most // _SHORT_STEP_PARTS, _FEWEST_TOKENS) if self._limits.cheap_first else most
         ready = [s for s in self.running if len(s.table.slots) >= s.slots_needed]
         batch = [Work(s, s.computed, s.computed + 1, samples=True) for s in ready if s.decoding and not s.load][:most]
-        budget = most - len(batch)
+        budget = chunk_budget = most - len(batch)
         for sequence in sorted((s for s in ready if s.load or not s.decoding), key=self._turn):
-            end = min(len(sequence.tokens), sequence.computed + (0 if sequence.load else budget))
-            if end > sequence.computed:
-                batch.append(Work(sequence, sequence.computed, end, samples=end == len(sequence.tokens)))
-                budget -= end - sequence.computed
-            if self._limits.cheap_first:
-                budget = min(budget, max(most // _SHORT_STEP_PARTS, _FEWEST_TOKENS))
+            start, length = sequence.computed, len(sequence.tokens)
+            fills = length <= short and not sequence.load
+            tokens = 0 if sequence.load else min(length - start, budget if fills else chunk_budget)
+            if tokens:
+                batch.append(Work(sequence, start, start + tokens, samples=start + tokens == length))
+            budget = budget - tokens if fills else min(budget - tokens, short)
+            chunk_budget = max(0, min(chunk_budget - tokens, budget, short))
         return batch
 
     def complete(self, work: Work) -> None:
