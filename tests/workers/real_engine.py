@@ -12,10 +12,10 @@ BLOCK = 8
 
 
 class RealEngine:
-    def __init__(self, model_folder, data_dir, device_tokens=1024, **options):
+    def __init__(self, model_folder, data_dir, device_tokens=1024, device="cpu", **options):
         settings = WorkerSettings(
             data_dir=data_dir,
-            device="cpu",
+            device=device,
             block_size=BLOCK,
             device_cache=f"{device_tokens}tokens",
             max_batch_tokens=24,
@@ -26,6 +26,7 @@ class RealEngine:
         self.loaded = self.setup.describe()
         self.engine = self.setup.attach(-1, 0)
         self.answers, self.ends, self.count = defaultdict(list), {}, 0
+        self.launched_ahead = 0
 
     def submit(self, prompt, sampling, adapter=None, grammar=""):
         self.count += 1
@@ -41,9 +42,26 @@ class RealEngine:
         """Run every request to its end: a finish reason or a NoToken, in `ends`."""
         while batch := self.engine.plan(0.0, 0.0):
             self.engine.complete(batch, self.setup.runner.run(batch), 0.0, 0.001)
-            for message in self.engine.take_messages():
-                if isinstance(message, m.Token):
-                    self.answers[message.request_id].append(message.drawn.token_id)
-                    self.ends[message.request_id] = message.finish_reason
-                elif isinstance(message, m.Aborted):
-                    self.ends[message.request_id] = message.cause
+            self._collect()
+
+    def settle_ahead(self):
+        """As `settle`, but each step is launched before the last one's tokens are read, where the engine allows."""
+        step = None
+        while (batch := self.engine.plan(0.0, 0.0)) or step:
+            previous, step = step, self.setup.runner.launch(batch, step) if batch else None
+            if step:
+                self.engine.launch(batch, 0.0, 0.0)
+            if previous:
+                self.launched_ahead += bool(step)
+                self.engine.complete_launched(previous.read(), 0.0)
+            if step:
+                step.sample()
+            self._collect()
+
+    def _collect(self):
+        for message in self.engine.take_messages():
+            if isinstance(message, m.Token):
+                self.answers[message.request_id].append(message.drawn.token_id)
+                self.ends[message.request_id] = message.finish_reason
+            elif isinstance(message, m.Aborted):
+                self.ends[message.request_id] = message.cause

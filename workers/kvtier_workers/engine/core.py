@@ -1,6 +1,11 @@
 """The engine as a state machine: messages in, a batch out, its tokens in, messages out.
 
 It has no torch, socket or clock, so tests drive the very code that serves. `process` supplies the real ones.
+
+    one step at a time   plan 1, complete 1, plan 2, complete 2, ...
+    running ahead        plan 1, launch 1, plan 2, launch 2, complete_launched 1, plan 3, launch 3, ...
+
+Planning ahead takes for granted that every sequence goes on. If one ends instead, its work is thrown away.
 """
 
 from kvtier.blocks import Cause, Change, Tier
@@ -31,7 +36,7 @@ class Engine:
     ) -> None:
         self._block_size = limits.block_size
         self._max_batch_tokens = limits.max_batch_tokens
-        self._max_tokens = min(context_tokens, device_blocks * limits.block_size)
+        self._max_length = min(context_tokens, device_blocks * limits.block_size) + 1  # the last token needs no KV
         self._eos_token_ids = eos_token_ids
         self._meters = meters
         self._sequences: dict[str, Sequence] = {}
@@ -39,6 +44,8 @@ class Engine:
         self._changes: list[Change] = []
         self._progress: dict[str, int] = {}
         self._stopping = False
+        self._began_at = 0.0  # when the device got to the oldest launched step
+        self._counted_at = 0.0  # until when the load policy knows of that step
         self._bars = Bars()
         self._load_only: list[Sequence] = []
         self.pool = Pool(Tier.DEVICE, device_blocks, self._changes.append, eviction)
@@ -49,12 +56,12 @@ class Engine:
 
     @property
     def stopped(self) -> bool:
-        return self._stopping and not self.transfers.busy
+        return self._stopping and not (self.transfers.busy or self.scheduler.launched)
 
     def handle(self, message: m.ToEngine, now: float) -> None:
         match message:
             case m.Submit():
-                sequence = self._sequences[message.request_id] = Sequence(message, self._block_size)
+                sequence = self._sequences[message.request_id] = Sequence(message, self._block_size, self._max_length)
                 self.pool.directory.limit_age(sequence.tenant, sequence.policy.max_age_s)
                 self._apply_bars(sequence)
                 self.scheduler.add(sequence)
@@ -85,6 +92,8 @@ class Engine:
 
     def plan(self, now: float, wall_s: float) -> list[Work]:
         """The next step's batch. Planning again without running it is harmless."""
+        if self.scheduler.launched:
+            self._count_launched(now, watched=True)
         self.transfers.poll()
         self.pool.expire(wall_s)
         self.scheduler.arrange(now)
@@ -97,31 +106,36 @@ class Engine:
         return self.scheduler.batch()
 
     def wait_s(self, batch: list[Work], now: float) -> float | None:
-        """For how long to wait for a message before planning again, or None to run the batch just planned."""
-        wait_s = self._pacer.wait_s(batch, now)
+        """For how long to wait for a message before planning again, or None to run the batch just planned.
+
+        The end of a launched step ends the wait too.
+        """
+        if self.scheduler.launched:
+            wait_s = self._pacer.wait_ahead_s(batch, now - self._began_at, now)
+        else:
+            wait_s = self._pacer.wait_s(batch, now)
         if wait_s is not None and self.pool.directory.is_expiring:
             return 0.0
         return None if wait_s is None else min(wait_s, self.load_policy.next_deadline_s(now))
 
     def complete(self, batch: list[Work], drawn: list[m.Drawn | m.NoToken], started_at: float, now: float) -> None:
-        batch_tokens = sum(work.end - work.start for work in batch)
-        self.load_policy.count_step(now - started_at, batch_tokens / self._max_batch_tokens)
-        self._pacer.count_step(batch, now - started_at)
-        if batch_tokens >= MIN_MEASURED_TOKENS:
-            self._meters.add_step(now - started_at, [(work.start, work.end) for work in batch])
-        tokens = iter(drawn)
-        for work in batch:
-            sequence = work.sequence
-            token = next(tokens) if work.samples else None
-            if isinstance(token, m.NoToken):
-                self._outbox.append(m.Aborted(sequence.request_id, token))
-                self._remove(sequence, now)
-                continue
-            self.scheduler.complete(work)
-            if not (sequence.generated and work.samples):
-                self._progress[sequence.request_id] = work.end
-            if token:
-                self._emit(sequence, token, now)
+        """The batch just planned has run. `drawn` has a token for each work that samples."""
+        self.load_policy.count_step(now - started_at, self._fullness(batch))
+        self._complete(batch, drawn, started_at, now)
+
+    def launch(self, batch: list[Work], started_at: float, now: float) -> None:
+        """The batch just planned has been queued on the device, and the next may be planned."""
+        if not self.scheduler.launched:
+            self._began_at = self._counted_at = started_at
+        self.scheduler.launch(batch)
+        self._count_launched(now, watched=False)
+        self._pacer.count_launch(batch, now - started_at)
+
+    def complete_launched(self, drawn: list[m.Drawn | m.NoToken], now: float) -> None:
+        """As `complete`, for the oldest launched step."""
+        self._count_launched(now, watched=False)
+        began_at, self._began_at = self._began_at, now
+        self._complete(self.scheduler.retire(), drawn, began_at, now)
 
     def take_messages(self) -> list[m.FromEngine]:
         """Block changes come first, so that a request's blocks are announced by the time its token is out."""
@@ -133,6 +147,34 @@ class Engine:
         self._outbox.clear()
         self._progress = {}
         return messages
+
+    def _complete(self, batch: list[Work], drawn: list[m.Drawn | m.NoToken], started_at: float, now: float) -> None:
+        self._pacer.count_step(batch, now - started_at)
+        if sum(work.end - work.start for work in batch) >= MIN_MEASURED_TOKENS:
+            self._meters.add_step(now - started_at, [(work.start, work.end) for work in batch])
+        tokens = iter(drawn)
+        for work in batch:
+            sequence = work.sequence
+            token = next(tokens) if work.samples else None
+            if sequence.ended:
+                continue
+            if isinstance(token, m.NoToken):
+                self._outbox.append(m.Aborted(sequence.request_id, token))
+                self._remove(sequence, now)
+                continue
+            self.scheduler.complete(work)
+            if not (sequence.generated and work.samples):
+                self._progress[sequence.request_id] = work.end
+            if token:
+                self._emit(sequence, token, now)
+
+    def _count_launched(self, now: float, *, watched: bool) -> None:
+        """Loads begin and end during a launched step, so its time is counted as it passes."""
+        self.load_policy.count_step(now - self._counted_at, self._fullness(self.scheduler.launched[0]), watched=watched)
+        self._counted_at = now
+
+    def _fullness(self, batch: list[Work]) -> float:
+        return sum(work.end - work.start for work in batch) / self._max_batch_tokens
 
     def _purge(self, purge: tiers.Purge) -> None:
         self._bars.targets[purge.order_id] = purge.target
@@ -168,7 +210,7 @@ class Engine:
     def _finish_reason(self, sequence: Sequence) -> str | None:
         if sequence.tokens[-1] in self._eos_token_ids and not sequence.sampling.ignore_eos:
             return "stop"
-        if sequence.generated >= sequence.sampling.max_tokens or len(sequence.tokens) > self._max_tokens:
+        if len(sequence.tokens) >= sequence.max_length:
             return "length"
         return None
 

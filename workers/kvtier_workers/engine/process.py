@@ -14,6 +14,7 @@ from kvtier.link import Link
 from kvtier.logs import start_logging
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
+from kvtier_workers.engine.run_ahead import run_ahead
 from kvtier_workers.engine.sequence import Work
 from kvtier_workers.settings import WorkerSettings
 
@@ -35,7 +36,10 @@ def serve(link: Link) -> None:
     gc.collect()
     gc.freeze()  # else every full collection walks all of torch and transformers, in the middle of some step
     link.send(m.Ready(setup.meters.speeds()))
-    run_steps(engine, setup.runner.run, link)
+    if setup.runner.asynchronous:
+        run_ahead(engine, setup.runner.launch, link)
+    else:
+        run_steps(engine, setup.runner.run, link)
 
 
 def run_steps(engine: Engine, step: Callable[[list[Work]], list[m.Drawn | m.NoToken]], link: Link) -> None:

@@ -7,9 +7,13 @@ A sequence gets the slots for its whole prompt when it is admitted, so only deco
 
 Prompts take turns by their arrival plus a multiple of the prefill that they still need. So a cheap one passes an
 expensive one, but only if it arrives within that time of it, and none starves.
+
+A step may be planned while the one before it is still on the device. No slot that a launched step reads or writes is
+freed until that step has completed, so copies need not wait for the device's steps.
 """
 
 import heapq
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -50,7 +54,9 @@ class Scheduler:
         self._limits = limits
         self.waiting: list[Sequence] = []  # the preempted, then the others by arrival
         self.running: list[Sequence] = []  # oldest first
+        self.launched: deque[list[Work]] = deque()  # oldest first; two at most
         self.preemptions = 0
+        self._short_of_slots = False
 
     @property
     def decoding(self) -> bool:
@@ -61,6 +67,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence, now: float) -> None:
         """End a sequence in any state. Its full blocks stay cached."""
+        sequence.ended = True
         if sequence in self.running:
             self._vacate(sequence, now)
         else:
@@ -74,7 +81,8 @@ class Scheduler:
                 self._transfers.cut_short(sequence.load)
             if sequence.load and sequence.load.done:
                 self._end_load(sequence, now)
-        if self._grow_running(now):
+        self._short_of_slots = not self._grow_running(now)
+        if not self._short_of_slots:
             self._admit(now)
 
     def batch(self) -> list[Work]:
@@ -83,19 +91,39 @@ class Scheduler:
         A prompt that ends in this step, or is being loaded, waits for the whole step. So those behind it get little.
         Only short prompts behind other short ones get more, so that a burst of them fills the step.
         """
+        if self.launched and (self._short_of_slots or len(self.launched) > 1):
+            return []  # preempting has to wait until the device is idle
         most = self._limits.max_batch_tokens
         short = max(most // _SHORT_STEP_PARTS, _FEWEST_TOKENS) if self._limits.cheap_first else most
-        ready = [s for s in self.running if len(s.table.slots) >= s.slots_needed]
-        batch = [Work(s, s.computed, s.computed + 1, samples=True) for s in ready if s.decoding and not s.load][:most]
+        ready = [s for s in self.running if len(s.table.slots) >= s.slots_needed and s.next_start < s.length]
+        batch = [Work(s, s.next_start, s.length, samples=True) for s in ready if s.decoding and not s.load][:most]
         budget = chunk_budget = most - len(batch)
         for sequence in sorted((s for s in ready if s.load or not s.decoding), key=self._turn):
-            start, length = sequence.computed, len(sequence.tokens)
+            start, length = sequence.next_start, len(sequence.tokens)
             fills = length <= short and not sequence.load
             tokens = 0 if sequence.load else min(length - start, budget if fills else chunk_budget)
             if tokens:
                 batch.append(Work(sequence, start, start + tokens, samples=start + tokens == length))
             budget = budget - tokens if fills else min(budget - tokens, short)
             chunk_budget = max(0, min(chunk_budget - tokens, budget, short))
+        return batch
+
+    def launch(self, batch: list[Work]) -> None:
+        self.launched.append(batch)
+        for work in batch:
+            work.sequence.launched += work.end - work.start
+
+    def retire(self) -> list[Work]:
+        """The oldest launched step has left the device: free the slots that were kept for its sake."""
+        batch = self.launched.popleft()
+        for work in batch:
+            sequence = work.sequence
+            sequence.launched -= work.end - work.start
+            if sequence.spare_slots:
+                self._pool.give_back(sequence.spare_slots)
+                sequence.spare_slots = []
+            if sequence.ended and not sequence.launched:
+                sequence.table.release()
         return batch
 
     def complete(self, work: Work) -> None:
@@ -106,9 +134,13 @@ class Scheduler:
             return
         first = len(sequence.table.sealed)
         for depth in range(first, work.end // block_size):
-            if sequence.keys[depth] not in self._pool.directory and depth < sequence.prompt_tokens // block_size:
+            older = self._pool.directory.get(sequence.keys[depth])
+            if not older and depth < sequence.prompt_tokens // block_size:
                 sequence.report.written += block_size
-            sequence.table.seal(sequence.block(depth))
+            if older and sequence.launched:
+                sequence.spare_slots.append(sequence.table.share(older))
+            else:
+                sequence.table.seal(sequence.block(depth))
         self._transfers.save(sequence.table.sealed[first:], sequence.retention, sequence.table.used_at)
 
     def _turn(self, sequence: Sequence) -> float:
@@ -133,7 +165,7 @@ class Scheduler:
                 if sequence.table.grow_to(sequence.slots_needed):
                     break
                 enough = False
-                if self._transfers.reclaim(1, now):
+                if self._transfers.reclaim(1, now) or self.launched:
                     break
                 self._preempt(self.running[-1], now)
         return enough
@@ -154,7 +186,8 @@ class Scheduler:
         self._pool.directory.touch(sequence.keys[: len(sealed)], now)
         if sequence.writes:  # offering the whole chain also mends it below, where a tier has lost or declined a part
             self._transfers.save(sealed, sequence.retention, now)
-        sequence.table.release()
+        if not sequence.launched:
+            sequence.table.release()
 
     def _admit(self, now: float) -> None:
         for sequence in self._waiting_in_turn() if len(self.running) < self._limits.max_running else ():
@@ -180,7 +213,7 @@ class Scheduler:
         loading = sum(1 for s in self.running if s.load)
         turn = self._turn(sequence)
         ahead = (s for s in self.running if s.decoding or (not s.load and self._turn(s) <= turn))
-        tokens = sum(len(s.tokens) - s.computed for s in ahead)
+        tokens = sum(s.length - s.next_start for s in ahead)
         return loading < _MAX_LOADING and tokens < self._limits.max_batch_tokens
 
     def _start(self, sequence: Sequence, table: BlockTable, now: float) -> None:

@@ -1,5 +1,6 @@
 """A request inside the engine."""
 
+import sys
 from dataclasses import dataclass
 
 from kvtier.blocks import Block
@@ -11,11 +12,14 @@ from kvtier_workers.messages import Report, Submit
 
 
 class Sequence:
-    """`table` is set while it runs. `computed` counts the tokens whose KV is in that table."""
+    """`table` is set while it runs. `computed` counts the tokens whose KV is in that table.
+
+    The next `launched` tokens are in steps that have not completed. The last of them may not be in `tokens` yet.
+    """
 
     table: BlockTable
 
-    def __init__(self, request: Submit, block_size: int) -> None:
+    def __init__(self, request: Submit, block_size: int, max_length: int = sys.maxsize) -> None:
         self.request_id = request.request_id
         self.sampling = request.sampling
         self.arrived_at = request.arrived_at
@@ -25,6 +29,7 @@ class Sequence:
         self.tokens = unpack_tokens(request.packed_tokens)
         self.prompt_tokens = len(self.tokens)
         self.answer_start = self.prompt_tokens - request.answered_tokens
+        self.max_length = min(self.prompt_tokens + self.sampling.max_tokens, max_length)  # with its whole answer
         self.peer = request.peer
         self.writes = request.cache_mode == CacheMode.ON
         self.keys = (
@@ -37,6 +42,9 @@ class Sequence:
         self.load_only = request.load_only
         self.purged_keys: frozenset[Key] = frozenset()  # in its lifetime; its answer may yet reach one
         self.computed = 0
+        self.launched = 0
+        self.spare_slots: list[int] = []  # no longer in its table, but a launched step reads them
+        self.ended = False
         self.expected_cached = request.expected_cached_tokens  # the router's word, until the tiers have had theirs
         self.load: Load | None = None
         self.admitted_at: float | None = None  # the first time; it may be preempted and admitted again
@@ -51,17 +59,29 @@ class Sequence:
         return len(self.tokens) - self.prompt_tokens
 
     @property
+    def next_start(self) -> int:
+        return self.computed + self.launched
+
+    @property
+    def length(self) -> int:
+        """Its tokens, with the one that a launched step is drawing, unless that is sure to be the last."""
+        if not self.launched:
+            return len(self.tokens)
+        return max(len(self.tokens), min(self.next_start + 1, self.max_length - 1))
+
+    @property
     def decoding(self) -> bool:
-        return self.prompt_tokens <= self.computed == len(self.tokens) - 1
+        start = self.computed + self.launched
+        return start >= self.prompt_tokens and start >= len(self.tokens) - 1
 
     @property
     def expected_start(self) -> int:
         """Where the rest of its prefill will begin."""
-        return max(self.computed, self.expected_cached)
+        return max(self.next_start, self.expected_cached)
 
     @property
     def slots_needed(self) -> int:
-        return -(-len(self.tokens) // self._block_size)
+        return -(-self.length // self._block_size)
 
     @property
     def reusable_keys(self) -> list[Key]:
