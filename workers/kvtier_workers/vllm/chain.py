@@ -26,6 +26,7 @@ class Stay:
     preemptions: int
     admitted: bool = False
     device_blocks: int = 0  # that vLLM found by itself
+    slots: int = 0  # that it holds, those included
     loaded: dict[Key, Block] = field(default_factory=dict)
     sealed: list[Entry] = field(default_factory=list)
     settled: int = 0  # blocks that are sealed, or will never be
@@ -61,6 +62,11 @@ class Chain:
         if not may_read(self.request):
             return []
         return self.keys[: reusable_blocks(self.request.num_tokens, self._block_size)]
+
+    @property
+    def missing_slots(self) -> int:
+        """What it may yet take for its tokens and the next block of its answer."""
+        return int(self.request.num_tokens) // self._block_size + 2 - max(self.stay.slots, self.stay.device_blocks)
 
     def block(self, depth: int) -> Block:
         ticket, parent = self.ticket, self.keys[depth - 1] if depth else None

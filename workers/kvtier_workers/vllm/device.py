@@ -4,12 +4,14 @@ With `exclusive`, vLLM keeps only the blocks that are listed here. That is how a
 that may not write reach its cache.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved
+from vllm.v1.core.kv_cache_utils import get_block_hash
 
 from kvtier.blocks import Block, Cause, Change, Tier
 from kvtier.deadlines import Deadlines
@@ -35,11 +37,17 @@ class DeviceCache:
         self._entries: dict[Key, Entry] = {}  # without a place, for vLLM may hold a block twice
         self._hashes: dict[Key, bytes] = {}
         self._keys: dict[int, Key] = {}
+        self._unannounced: set[Key] = set()
+        self._recalled = 0
         self._expiry = Deadlines()
         self._max_ages = MaxAges()
         self._events: list[Any] = []
         self._events_read = 0
         self._pins: Counter[int] = Counter()
+
+    @property
+    def slot_count(self) -> int:
+        return int(self._pool.num_gpu_blocks) - 1  # one is vLLM's null block
 
     @property
     def free_slots(self) -> int:
@@ -56,15 +64,60 @@ class DeviceCache:
         """Whether vLLM's block of that hash is known to be the one of that key."""
         return self._exclusive or self._hashes.get(key) == block_hash
 
-    def add(self, block: Block, block_hash: bytes) -> Entry:
-        """A block that vLLM does not cache, as with its prefix caching off, gets an entry but is not announced."""
-        entry = Entry(block, 0, 0.0)
+    def add(self, block: Block, block_hash: bytes, now: float, *, has_adapter: bool) -> Entry:
+        """A block that vLLM does not cache, as with its prefix caching off, gets an entry but is not announced.
+
+        Nor is an adapter's, unless we are `exclusive`. vLLM knows an adapter by its name, so by the time of a spill
+        the hash could be that of other weights' KV. The tiers take what is not announced when it is written through.
+        """
+        entry = Entry(block, 0, now)
         if self._slot(block_hash) is not None and _short(block_hash) not in self._keys:
             self._entries[block.key], self._hashes[block.key] = entry, block_hash
             self._keys[_short(block_hash)] = block.key
             self._set_expiry(entry)
-            self._notify(Change(entry.block, Tier.DEVICE))
+            if has_adapter and not self._exclusive:
+                self._unannounced.add(block.key)
+            else:
+                self._notify(Change(entry.block, Tier.DEVICE))
         return entry
+
+    def announce_again(self) -> None:
+        """To tiers that have just started."""
+        for entry in sorted(self._entries.values(), key=lambda entry: entry.block.depth):
+            self._recall(entry)
+            if entry.block.key not in self._unannounced:
+                self._notify(Change(entry.block, Tier.DEVICE))
+
+    def use(self, keys: Iterable[Key], used_at: float) -> None:
+        """As in the store, a use takes a spill back."""
+        for entry in filter(None, map(self._entries.get, keys)):
+            entry.used_at = max(entry.used_at, used_at)
+            self._recall(entry)
+
+    def take_recalled(self) -> int:
+        """How many spilled blocks have been used again since the last call."""
+        count, self._recalled = self._recalled, 0
+        return count
+
+    def next_victims(self) -> Iterator[tuple[int, Entry | None]]:
+        """The free slots in the order that vLLM will take them, each with its block if that is yet to be spilled."""
+        for free in self._pool.free_block_queue.iter_blocks_after(None):
+            entry = self._entry_in(free)
+            yield free.block_id, None if not entry or entry.leaving or entry.block.key in self._unannounced else entry
+
+    def return_to_runway(self, pins: list["Pin"]) -> None:
+        """Release spilled blocks. vLLM would now take them last, as if they had just been used."""
+        queue = self._pool.free_block_queue
+        ahead = sum(1 for _ in itertools.takewhile(lambda victim: not victim[1], self.next_victims()))
+        runway = queue.popleft_n(ahead)
+        slots = [self._pool.blocks[entry.place] for pin in pins for entry in reversed(pin.entries)]
+        for pin in pins:
+            pin.release()
+        for slot in {slot.block_id: slot for slot in slots}.values():
+            if not slot.ref_cnt and (entry := self._entry_in(slot)) and entry.leaving:
+                queue.remove(slot)
+                runway.append(slot)
+        queue.prepend_n(runway)
 
     def match(self, keys: Iterable[Key]) -> Iterator[tuple[Block, int]]:
         """The blocks and slots of the longest prefix that is here."""
@@ -112,6 +165,14 @@ class DeviceCache:
     def pin(self, blocks: Iterable[tuple[Block, int]], used_at: float) -> "Pin":
         return Pin(self._pool, self._pins, [Entry(block, slot, used_at) for block, slot in blocks])
 
+    def _entry_in(self, slot: Any) -> Entry | None:
+        key = self._keys.get(_short(get_block_hash(slot.block_hash))) if slot.block_hash else None
+        return self._entries[key] if key else None
+
+    def _recall(self, entry: Entry) -> None:
+        self._recalled += entry.leaving
+        entry.leaving = False
+
     def _slot(self, block_hash: bytes) -> int | None:
         blocks = self._pool.get_cached_block(block_hash, [0])
         return int(blocks[0].block_id) if blocks else None
@@ -132,7 +193,10 @@ class DeviceCache:
         self._expiry.discard(key)
         self._evict(block_hash)
         entry.listed = False
-        self._notify(Change(entry.block, Tier.DEVICE, cause))
+        if key in self._unannounced:
+            self._unannounced.remove(key)
+        else:
+            self._notify(Change(entry.block, Tier.DEVICE, cause))
 
     def _set_expiry(self, entry: Entry) -> None:
         entry.block = self._max_ages.limited(entry.block)

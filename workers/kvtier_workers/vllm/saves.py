@@ -41,7 +41,7 @@ class Saves:
             if entry := self._device.get(key):
                 stay.sealed.append(entry)
             elif block := stay.loaded.get(key) or (chain.block(depth) if chain.writes else None):
-                stay.sealed.append(self._device.add(block, hashes[depth]))
+                stay.sealed.append(self._device.add(block, hashes[depth], now, has_adapter=bool(request.lora_request)))
                 is_new = key not in stay.loaded and stay.device_blocks <= depth
                 if is_new and depth < request.num_prompt_tokens // self._block_size:
                     chain.report.written += self._block_size
@@ -62,6 +62,7 @@ class Saves:
 
     def offer(self, blocks: list[tuple[Block, int]], retention: tuple[tuple[int, float], ...], now: float) -> None:
         if blocks and self._store_is_up():
+            self._device.use((block.key for block, _ in blocks), now)
             self._transfers.offer(self._device.pin(blocks, now), retention, now)
 
     def _offer_sealed(self, chain: Chain, start: int, slots: list[int], now: float) -> None:

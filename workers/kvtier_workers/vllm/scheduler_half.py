@@ -22,6 +22,7 @@ from kvtier_workers.vllm.links import StoreLink
 from kvtier_workers.vllm.loads import ANSWER_S, Loads
 from kvtier_workers.vllm.rank_copier import RankCopier
 from kvtier_workers.vllm.saves import Saves
+from kvtier_workers.vllm.spills import Spills
 from kvtier_workers.vllm.step_meter import StepMeter, pair_cost
 from kvtier_workers.vllm.steps import Step, StepResult
 from kvtier_workers.vllm.tickets import Tickets, WorkerTickets
@@ -47,12 +48,12 @@ class SchedulerHalf:
         self._meters = Meters(pair_cost(config.model_config))
         policy = LoadPolicy(self._meters, size)
         policy.mode = link.load_policy
-        notify = self._changes.append if self._worker else lambda _: None
-        self._device = DeviceCache(manager.block_pool, notify, exclusive=bool(self._worker))
+        self._device = DeviceCache(manager.block_pool, self._changes.append, exclusive=bool(self._worker))
         self._copier = RankCopier(config.parallel_config.tensor_parallel_size)
         self._transfers = Transfers(self._copier, self._outbox.append)
         self._loads = Loads(self._transfers, policy, self._outbox.append, size)
         self._saves = Saves(self._device, self._transfers, lambda r: manager.get_block_ids(r)[0], lambda: link.up, size)
+        self._spills = Spills(self._device, self._transfers)
         self._step_meter = StepMeter(self._meters, policy, config.scheduler_config.max_num_batched_tokens)
 
     def add(self, request: Any) -> None:
@@ -91,10 +92,12 @@ class SchedulerHalf:
         chain = self._current(request.request_id)
         if chain.stay.admitted:
             return
-        chain.stay.admitted = True
+        chain.stay.admitted, chain.stay.slots = True, chain.stay.device_blocks
+        self._count_slots(chain, chain.stay.device_blocks * self._block_size + promised_tokens)
         if self._link.up and chain.keys:
             again = chain.admitted_at is not None
             self._outbox.append(tiers.Touch(chain.keys.copy(), now, chain.tenant, chain.ticket.policy, again))
+            self._device.use(chain.keys, now)
         if chain.admitted_at is None:
             chain.admitted_at = now
             chain.report.queue_s = now - chain.ticket.arrived_at
@@ -115,12 +118,14 @@ class SchedulerHalf:
             spans.append((start, start + count))
             chain.scheduled_tokens += count
             chains.append(chain)
+            self._count_slots(chain, start + count)
             self._saves.settle(chain, start + count, now)
             if chain.ticket.request_id and not chain.reported:
                 progress[chain.ticket.request_id] = start + count
                 if start + count >= chain.request.num_tokens:
                     chain.reported = True
                     self._outbox.append(vm.Reported(chain.ticket.request_id, chain.report))
+        self._spill()
         self._wait(self._loads.fetch_wait_s, self._catch_up)
         if not spans and self._transfers.busy and not self._transfers.copying:
             self._catch_up(ANSWER_S)
@@ -158,6 +163,7 @@ class SchedulerHalf:
     def needs_steps(self) -> bool:
         """vLLM asks when it has no requests, and sleeps if not, until a call from its own client."""
         self._catch_up()
+        self._spill()
         return self._transfers.busy or self._link.needs_steps
 
     def clear(self) -> bool:
@@ -181,6 +187,26 @@ class SchedulerHalf:
             chain.stay = Stay(chain.request.num_preemptions)
         return chain
 
+    def _count_slots(self, chain: Chain, tokens: int) -> None:
+        if (more := -(-tokens // self._block_size) - chain.stay.slots) > 0:
+            chain.stay.slots += more
+            self._spills.count_taken(more)
+
+    def _spill(self) -> None:
+        if self._link.up and not self._stopping:
+            self._spills.extend(self._needed_slots)
+            self._flush()
+
+    def _needed_slots(self) -> int:
+        """What the running requests may soon take, and those that wait, as far as they fit beside them."""
+        needed = sum(chain.missing_slots for chain in self._chains.values() if chain.stay.admitted)
+        for chain in self._chains.values():
+            if not chain.stay.admitted:
+                if needed + chain.missing_slots > self._device.free_slots:
+                    break
+                needed += chain.missing_slots
+        return needed
+
     def _wait(self, left_s: Callable[[float], float], receive: Callable[[float], object]) -> None:
         receive(0.0)
         while (wait_s := left_s(time.monotonic())) > 0:
@@ -191,6 +217,9 @@ class SchedulerHalf:
         for message in self._link.receive(0.0 if self._inbox else timeout_s):
             if isinstance(message, m.Held):
                 self._loads.hear(message)
+            elif isinstance(message, m.Attach) and not self._worker:  # the tiers have been started again
+                self._changes.clear()
+                self._device.announce_again()
             else:
                 self._inbox.append(message)
 
@@ -204,6 +233,7 @@ class SchedulerHalf:
             self._transfers.lose_store(now)
             self._bars.targets.clear()
         self._transfers.poll()
+        self._spills.put_back()
         self._loads.advance(now)
         if self._link.lost and not self._transfers.busy:
             self._flush()  # what is left was meant for the old tiers
@@ -215,6 +245,8 @@ class SchedulerHalf:
         return now
 
     def _flush(self) -> None:
+        if not (self._worker or self._link.up):
+            self._changes.clear()
         if self._changes or self._outbox:
             self._link.send(*([m.Changes(self._changes)] if self._changes else []), *self._outbox)
             self._changes.clear()

@@ -17,9 +17,10 @@ _CONNECTOR = (
     "on_new_request", "request_finished", "set_xfer_handshake_metadata", "update_connector_output",
 )  # fmt: skip
 _POOL = (
-    "blocks", "enable_kv_cache_events", "evict_blocks", "free_blocks", "get_cached_block", "get_num_free_blocks",
-    "hash_block_size", "kv_event_queue", "num_gpu_blocks", "touch",
+    "blocks", "enable_kv_cache_events", "evict_blocks", "free_block_queue", "free_blocks", "get_cached_block",
+    "get_num_free_blocks", "hash_block_size", "kv_event_queue", "num_gpu_blocks", "touch",
 )  # fmt: skip
+_FREE_QUEUE = ("iter_blocks_after", "popleft_n", "prepend_n", "remove")
 _REQUEST = (
     "all_token_ids", "block_hashes", "cache_salt", "kv_transfer_params", "lora_request", "mm_features",
     "num_computed_tokens", "num_in_flight_tokens", "num_preemptions", "num_prompt_tokens", "num_tokens",
@@ -55,12 +56,15 @@ def _try_interface() -> None:
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
     from vllm.sampling_params import SamplingParams
     from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_utils import get_block_hash  # noqa: F401
     from vllm.v1.request import Request
 
-    request = Request("", [0], SamplingParams(), None)
-    for thing, names in ((KVConnectorBase_V1, _CONNECTOR), (BlockPool(2, True, 16), _POOL), (request, _REQUEST)):
+    request, pool = Request("", [0], SamplingParams(), None), BlockPool(2, True, 16)
+    for thing, names in ((KVConnectorBase_V1, _CONNECTOR), (pool, _POOL), (request, _REQUEST)):
         for name in names:
             getattr(thing, name)
+    for name in _FREE_QUEUE:
+        getattr(pool.free_block_queue, name)
     may_read(request)
 
 
