@@ -46,6 +46,20 @@ def test_a_working_set_of_1_3_pools_is_served_from_cache_with_a_host_tier_of_hal
     assert hit_rate(rig, random.Random(0).choices(prompts, k=40)) == 1
 
 
+def test_a_load_gives_its_host_slots_to_the_spill_that_makes_up_for_it(lone):
+    rig, prompts = lone(slots=SLOTS, tiers=HOST), working_set(1.3, blocks=13)  # the host has no room for both
+    assert [hit_rate(rig, prompts) for _ in range(2)] == [0, 1]
+
+
+def test_the_host_adds_to_the_pool_while_requests_overlap(lone):
+    rig, prompts, calls = lone(slots=SLOTS, tiers=HOST, async_scheduling=True), working_set(1.3), []
+    for prompt in prompts * 3:
+        rig.until(lambda: sum(not call.done for call in calls) < 3)
+        calls.append(rig.add(prompt, new_tokens=8))
+    rig.settle()
+    assert sum(call.first_start for call in calls[-len(prompts) :]) > 0.7 * len(prompts) * 6 * BLOCK
+
+
 def test_without_the_tiers_that_working_set_gets_no_hits(lone):
     rig, prompts = lone(slots=SLOTS, tiers={"host_cache": 0, "disk_cache": 0}), working_set(1.3)
     assert [hit_rate(rig, prompts) for _ in range(2)] == [0, 0]

@@ -71,6 +71,11 @@ class Loads:
         self._ended: dict[str, list[int]] = {}  # with the slots that they load into, for the next step to tell
         self._unfilled: list[int] = []
 
+    @property
+    def slot_count(self) -> int:
+        """That are being loaded into."""
+        return sum(len(one.table.slots) - len(one.table.sealed) for one in self._loading.values())
+
     def look_up(self, chain: Chain, now: float) -> None:
         """Unless there is a fresh answer, or one is on its way."""
         old = self._lookups.get(chain.request_id)

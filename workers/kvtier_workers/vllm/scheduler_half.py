@@ -93,7 +93,6 @@ class SchedulerHalf:
         if chain.stay.admitted:
             return
         chain.stay.admitted, chain.stay.slots = True, chain.stay.device_blocks
-        self._count_slots(chain, chain.stay.device_blocks * self._block_size + promised_tokens)
         if self._link.up and chain.keys:
             again = chain.admitted_at is not None
             self._outbox.append(tiers.Touch(chain.keys.copy(), now, chain.tenant, chain.ticket.policy, again))
@@ -188,13 +187,14 @@ class SchedulerHalf:
         return chain
 
     def _count_slots(self, chain: Chain, tokens: int) -> None:
+        """A load's slots count only once it has ended, for then the host can give up those blocks for the spill."""
         if (more := -(-tokens // self._block_size) - chain.stay.slots) > 0:
             chain.stay.slots += more
             self._spills.count_taken(more)
 
     def _spill(self) -> None:
         if self._link.up and not self._stopping:
-            self._spills.extend(self._needed_slots)
+            self._spills.extend(self._loads.slot_count, self._needed_slots)
             self._flush()
 
     def _needed_slots(self) -> int:

@@ -45,19 +45,23 @@ class Spills:
         self._taken += slots
         self._covered -= slots
 
-    def extend(self, needed_slots: Callable[[], int]) -> None:
-        """Call it after each scheduling. It leaves `needed_slots` free, so that no request waits for a spill."""
+    def extend(self, loading_slots: int, needed_slots: Callable[[], int]) -> None:
+        """Call it after each scheduling. It leaves `needed_slots` free, so that no request waits for a spill.
+
+        `loading_slots` are taken but not yet counted. They are part of a burst, and are made up for later.
+        """
         device, limit = self._device, self._transfers.spill_blocks
-        self._bursts.caught_up(self._counted - self._spills[0].taken_before if self._spills else 0)
+        self._bursts.caught_up(loading_slots + (self._counted - self._spills[0].taken_before if self._spills else 0))
         length = self._bursts.runway(self._taken - self._counted, limit)
         self._counted = self._taken
         self._covered -= device.take_recalled()
         in_flight = sum(len(spill.entries) for spill in self._spills)
-        if min(length, device.free_slots + in_flight) - self._covered <= length * _SLACK:
+        if min(length - loading_slots, device.free_slots + in_flight) - self._covered <= length * _SLACK:
             return
         if (spare := device.free_slots - needed_slots()) <= 0:
             return
-        stretches, self._covered = self._choose(length - in_flight, spare, limit if length == limit else None)
+        longest = limit if length == limit else None
+        stretches, self._covered = self._choose(length - loading_slots - in_flight, spare, longest)
         self._covered += in_flight
         for stretch in stretches:
             _mark_leaving(stretch)
