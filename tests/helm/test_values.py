@@ -85,7 +85,7 @@ def test_a_routers_resources_grow_with_its_processes_unless_they_are_given(value
 
 
 def test_a_router_gets_its_number_of_processes():
-    assert "--processes=3" in render(model="acme/m", router={"processes": 3}).router()["containers"][0]["args"]
+    assert settings_of(render(model="acme/m", router={"processes": 3}).router()).processes == 3
 
 
 def test_open_access_has_no_tenants():
