@@ -8,15 +8,15 @@ from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import BATCHES, Plan
 from kvtier_workers.checkpoint import find_model
 
-_WARM_UP_STEPS = 3
+_NEW_TOKENS = 32  # few, for its steps are slow
 
 
 def measure_plain(plan: Plan, journal: Journal) -> None:
     model = PlainModel(find_model(plan.model), "auto")
     model.next_token(plan.prompt(plan.prefix_tokens[0]))
     for size in BATCHES:
-        model.decode_step_s(plan.batch(size), _WARM_UP_STEPS)
-        step_s = model.decode_step_s(plan.batch(size), plan.new_tokens)
+        for _ in range(2):  # the first round chooses an attention kernel for each length
+            step_s = model.decode_step_s(plan.batch(size), min(plan.new_tokens, _NEW_TOKENS))
         journal.record("plain", "step_ms", size, value=1000 * step_s)
     for length in plan.prefix_tokens:
         prompt = plan.prompt(length)

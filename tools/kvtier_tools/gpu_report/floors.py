@@ -22,7 +22,7 @@ from kvtier_workers.engine import hardware
 
 _RUNS = 10
 _MATRIX_SIDE = {"cpu": 1024, "cuda": 8192}
-_MEMORY_MOVES = 4  # so much more than `moved_bytes`, that launching takes no share of the time
+_MEMORY_MOVES = 3  # times `moved_bytes`: enough to hide a launch, and fewer than 2**31 values
 _FILE_WRITE_BYTES = 4 * MIB
 
 
