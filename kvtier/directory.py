@@ -67,7 +67,7 @@ class Directory:
     @property
     def is_exclusive(self) -> bool:
         """Whether it gives up its copies of what the faster tiers hold, when it needs the room."""
-        return self.size_above > self.order.capacity * _MOST_COPIES
+        return self.size_above > self.order.capacity * _MOST_COPIES > 0
 
     @property
     def is_expiring(self) -> bool:
@@ -148,12 +148,12 @@ class Directory:
         """A request begins to use this chain, whether or not the tier has it."""
         if self._adaptive:
             self._adaptive.use(tenant, keys, used_at, self.size_above if self.is_exclusive else 0, again=again)
-            self._stay(keys)
+            self.stay(keys)
         else:
             self.touch(keys, used_at)
 
     def touch(self, keys: list[Key], used_at: float) -> None:
-        self._stay(keys)
+        self.stay(keys)
         if self._adaptive:
             self._adaptive.touch(keys, used_at)
             return
@@ -180,6 +180,13 @@ class Directory:
         """The entry is among the next victims, unless it is used first."""
         self.order.set_leaving(entry, leaving=True)
         self.on_move(entry)
+
+    def stay(self, keys: list[Key]) -> None:
+        """Those of these blocks that were leaving no longer are."""
+        for key in keys if self.order.leaving_size else ():
+            if (entry := self._entries.get(key)) and entry.leaving:
+                self.order.set_leaving(entry, leaving=False)
+                self.on_move(entry)
 
     def note_above(self, block: Block, used_at: float, *, staying: bool) -> None:
         """A faster tier holds the block, and either keeps it or is about to evict it."""
@@ -239,15 +246,9 @@ class Directory:
         if (entry := self._entries.get(key)) and entry.spare != self._is_copy(key):
             entry.spare = not entry.spare
             if entry.leaving:
-                self._stay([key])
+                self.stay([key])
             elif not entry.holders:
                 self.order.add(entry)
-
-    def _stay(self, keys: list[Key]) -> None:
-        for key in keys if self.order.leaving_size else ():
-            if (entry := self._entries.get(key)) and entry.leaving:
-                self.order.set_leaving(entry, leaving=False)
-                self.on_move(entry)
 
     def _let_go(self, entry: Entry) -> None:
         if entry.listed:

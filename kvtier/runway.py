@@ -9,6 +9,7 @@ from collections import deque
 
 from kvtier.directory import Directory
 from kvtier.eviction import Entry
+from kvtier.steps import STEP_BLOCKS
 
 _LEAST = 0.125  # of the limit: a margin for bursts that are larger than any so far
 _REMEMBERED_TURNOVERS = 2
@@ -44,26 +45,26 @@ class Runway:
         self._reserved = directory.reserved_count
         self._spills: deque[tuple[int, Entry]] = deque()  # the count of slots that each began from, and its last block
         self._stretch: list[Entry] = []  # what is left of the chain that is leaving, head first
-        self._too_long = False
+        self._whole_stretch = False
 
     def extend(self, limit: int) -> list[list[Entry]]:
-        """Choose further victims, so that `limit` at most are spilled ahead. Returns stretches of chains, head first.
+        """Choose further victims, a step's worth at most, and return those to spill: stretches of chains, head first.
 
-        Of a chain that is longer than the limit only the head is spilled: one burst may evict all of it, and a tail
-        is of no use alone.
+        A runway at its `limit` may be shorter than a burst, and a tail is of no use without its head. So then a stretch
+        leaves as a whole, and of one that is longer than the limit only the head is spilled.
         """
         order, reserved = self._directory.order, self._reserved
         length = self._length(limit)
         stretches: list[list[Entry]] = []
-        while length:
+        for _ in range(STEP_BLOCKS if length else 0):
             is_short = order.capacity - order.total_usage + order.leaving_size < length
-            if not (is_short or (self._too_long and self._stretch)):
+            if not (is_short or (self._whole_stretch and self._stretch)):
                 break
             if not (victim := order.next_to_leave(self._directory.last_taker)):
                 break
             if not self._stretch or self._stretch[-1] is not victim:
                 self._stretch = self._stretch_to(victim) if is_short else []
-                self._too_long = len(self._stretch) > limit
+                self._whole_stretch = length == limit
                 if not is_short:
                     break
             self._directory.leave(self._stretch.pop())
@@ -73,7 +74,8 @@ class Runway:
                 stretches[-1].append(victim)
         if stretches:
             self._spills.append((reserved, stretches[-1][-1]))
-        return [stretch[::-1] for stretch in stretches]
+        listed = ([entry for entry in reversed(stretch) if entry.listed] for stretch in stretches)  # lookups may expire
+        return list(filter(None, listed))
 
     def _length(self, limit: int) -> int:
         while self._spills and not (self._spills[0][1].leaving and self._spills[0][1].holders):

@@ -1,7 +1,7 @@
 """What a worker advertises: the blocks of all its tiers whose ancestors it holds too, since only those can be hit."""
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +10,7 @@ from kvtier.keys import Key
 from kvtier.tiers.digest import DIGEST_MODULUS, digest_blocks, digest_change
 
 _SNAPSHOT_STEP_BLOCKS = 8192
+_MOVES_AT_ONCE = 4096
 
 
 @dataclass(slots=True)
@@ -26,20 +27,35 @@ class Advert:
 
 
 class Catalog:
+    """One block can orphan or restore a whole tier's worth of descendants. Past a few thousand, `settle` moves them."""
+
     def __init__(self) -> None:
         self._advertised: dict[Key, int] = {}
         self._orphans: dict[Key, int] = {}
         self._children: dict[Key, Key | set[Key]] = {}  # most have one, and a set would double the memory
         self._adverts: list[Advert] = []
         self._digest = 0
+        self._unsettled: deque[tuple[Key, list[Key]]] = deque()  # blocks that came or went, and children to follow them
+        self._moves_left = _MOVES_AT_ONCE
 
     @property
     def digest(self) -> int:
         """Of the blocks and tiers that all adverts so far, taken or not, add up to."""
         return self._digest % DIGEST_MODULUS
 
+    @property
+    def is_settled(self) -> bool:
+        return not self._unsettled
+
+    def settle(self) -> None:
+        """Call it between turns of other work."""
+        self._moves_left = _MOVES_AT_ONCE
+        self._move_descendants()
+
     def apply(self, change: Change) -> None:
         key, parent = change.block.key, change.block.parent
+        if self._unsettled and parent:
+            self._follow(parent, key)
         reachable = parent is None or parent in self._advertised
         table = self._advertised if reachable else self._orphans
         before = table.get(key, 0)
@@ -59,16 +75,19 @@ class Catalog:
             if not before:
                 if parent:
                     self._adverts[-1].parents.append(parent)
-                self._adopt(key)
+                self._unsettle(key)
             elif not tiers:
                 if parent and parent not in self._children:
                     self._adverts[-1].parents.append(parent)
-                self._orphan(key)
+                self._unsettle(key)
+            self._move_descendants()
 
     def add_all(self, blocks: list[Block], tier: Tier) -> None:
         """As `apply` for each. It is quick for blocks that are new here, with parents before their children."""
         advertised, children, tiers = self._advertised, self._children, int(tier)
-        known = bool(self._orphans) or not advertised.keys().isdisjoint([block.key for block in blocks])
+        known = bool(self._orphans or self._unsettled) or not advertised.keys().isdisjoint(
+            [block.key for block in blocks]
+        )
         new: list[Block] = []
         for block in blocks:
             key, parent = block.key, block.parent
@@ -109,31 +128,31 @@ class Catalog:
         else:
             del self._children[parent]
 
-    def _adopt(self, ancestor: Key) -> None:
-        if ancestor not in self._children:
-            return
-        for key in (descendants := self._descendants(ancestor)):
-            self._advertised[key] = self._orphans.pop(key)
-            self._announce(key, 0, self._advertised[key], None)
-        self._announce_parents(ancestor, descendants)
+    def _unsettle(self, key: Key) -> None:
+        """The last advert has brought the block in or taken it out."""
+        if children := self._children.get(key):
+            self._adverts[-1].parents.append(key)
+            self._unsettled.append((key, list(children) if isinstance(children, set) else [children]))
 
-    def _orphan(self, ancestor: Key) -> None:
-        if ancestor not in self._children:
-            return
-        for key in (descendants := self._descendants(ancestor)):
-            self._orphans[key] = self._advertised.pop(key)
-            self._announce(key, self._orphans[key], 0, Cause.ORPHANED)
-        self._announce_parents(ancestor, descendants)
+    def _move_descendants(self) -> None:
+        while self._unsettled and self._moves_left:
+            self._moves_left -= 1
+            parent, children = self._unsettled[0]
+            key = children.pop()
+            if not children:
+                self._unsettled.popleft()
+            self._follow(parent, key)
 
-    def _announce_parents(self, ancestor: Key, descendants: list[Key]) -> None:
-        self._adverts[-1].parents += [ancestor, *filter(self._children.__contains__, descendants)]
-
-    def _descendants(self, ancestor: Key) -> list[Key]:
-        keys = [ancestor]
-        for key in keys:
-            if children := self._children.get(key):
-                keys.extend(children if isinstance(children, set) else [children])
-        return keys[1:]
+    def _follow(self, parent: Key, key: Key) -> None:
+        if parent in self._advertised:
+            if tiers := self._orphans.pop(key, 0):
+                self._advertised[key] = tiers
+                self._announce(key, 0, tiers, None)
+                self._unsettle(key)
+        elif tiers := self._advertised.pop(key, 0):
+            self._orphans[key] = tiers
+            self._announce(key, tiers, 0, Cause.ORPHANED)
+            self._unsettle(key)
 
     def _announce_all(self, blocks: list[Block], tiers: int) -> None:
         if keys := [block.key for block in blocks]:

@@ -1,6 +1,7 @@
 """The same answer from every tier. The CUDA cases are for `make test-gpu`."""
 
 import asyncio
+import random
 
 import pytest
 import torch
@@ -105,3 +106,29 @@ def test_new_weights_under_the_old_name_hit_nothing(tmp_path):
         tiny.save_model(tmp_path / "model", seed=seed)
         with cluster_of(tmp_path / "model", tmp_path) as cluster, Client(cluster.grpc_address) as client:
             assert client.generate(prompt, max_tokens=1).cache.cached_tokens == 0
+
+
+def test_a_host_tier_of_half_a_pool_serves_a_working_set_of_1_3_pools_and_a_small_disk_restarts_warm(
+    tiny_model, tmp_path
+):
+    prompts = [tiny.random_tokens(81, seed) for seed in range(13)]  # 13 times 10 blocks, and a token
+    in_order = list(range(13))
+
+    def ask(client, indexes):
+        answers = [client.generate(prompts[index], max_tokens=1) for index in indexes]
+        assert [answer.token_ids for answer in answers] == [expected[index] for index in indexes]
+        return [tiers(answer) for answer in answers]
+
+    expected = [tiny.plain_greedy(tiny_model, prompt, 1) for prompt in prompts]
+    budgets = {"device_cache": "800tokens", "host_cache": "400tokens"}
+    with cluster_of(tiny_model, tmp_path, disk_cache="0", **budgets) as cluster, Client(cluster.grpc_address) as client:
+        assert ask(client, in_order) == [{}] * 13
+        hits = ask(client, 2 * in_order + random.Random(0).choices(in_order, k=26))
+    assert [sum(hit.values()) for hit in hits] == [80] * 52
+    assert {tier for hit in hits for tier in hit} == {"device", "host"}
+
+    cluster = cluster_of(tiny_model, tmp_path, disk_cache="400tokens", **budgets)
+    with cluster, Client(cluster.grpc_address) as client:
+        ask(client, in_order)
+    with cluster, Client(cluster.grpc_address) as client:
+        assert ask(client, [12, 11, 10]) == [{"disk": 80}] * 3

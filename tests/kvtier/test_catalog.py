@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -73,3 +74,23 @@ def test_the_digest_tells_which_block_is_in_which_tier():
             catalog.apply(Change(block, tier))
         digests.add(catalog.digest)
     assert len(digests) == 6
+
+
+@given(st.lists(st.none() | st.tuples(st.sampled_from(TREE), st.sampled_from([None, None, Cause.EVICTED]))))
+def test_descendants_that_are_moved_in_steps_end_up_as_if_moved_at_once(steps):
+    results = []
+    for moves in (1, 1000):
+        with mock.patch("kvtier.tiers.catalog._MOVES_AT_ONCE", moves):
+            catalog = Catalog()
+            for step in steps:
+                catalog.apply(Change(step[0], Tier.HOST, step[1])) if step else catalog.settle()
+            while not catalog.is_settled:
+                catalog.settle()
+        adverts = catalog.take_adverts()
+        index, has_child = mirror_of(adverts), {}
+        assert catalog.digest == digest_of(index)
+        for advert in adverts:
+            has_child |= dict.fromkeys(advert.keys if not advert.tiers else (), False)
+            has_child |= dict.fromkeys(advert.parents, advert.tiers > 0)
+        results.append([(tiers := index.tiers_of(b.key), tiers and has_child.get(b.key, False)) for b in TREE])
+    assert results[0] == results[1]

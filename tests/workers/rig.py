@@ -220,6 +220,7 @@ class Rig:
                     self.store.handle(message, self.now)
         self.store.advance(self.now, self.now)
         self.step_errand()
+        self.catalog.settle()
         mirror_of(self.catalog.take_adverts(), self.index)
 
     def step_copier(self):
@@ -305,6 +306,9 @@ class Rig:
             Tier.HOST: self.host.directory,
             Tier.DISK: self.disk.directory,
         }
+        on_device = {entry.block.key for entry in self.engine.pool.directory}
+        assert {entry.block.key for entry in self.store.device} == on_device
+        assert not any(entry.spare and entry.block.key not in on_device for entry in self.host.directory)
         held, reachable = defaultdict(int), {}
         for tier, directory in directories.items():
             usage = {tenant: own.usage for tenant, own in directory.order._tenants.items()}

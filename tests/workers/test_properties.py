@@ -7,6 +7,7 @@ from kvtier.targets import Target
 from kvtier.tiers.messages import Peer, Touch
 from kvtier.tiers.peer_gifts import choose_gifts
 from kvtier.tiers.peer_messages import Adopt
+from kvtier.tiers.persist import persist
 from kvtier.tiers.prefetch import prefetch_to_host
 from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
@@ -56,7 +57,7 @@ def operate(rig, purges, prompt, rng):
     salt = rng.randrange(2)
     owner = Owner(tenant := f"tenant-{salt}", "")
     keys = keys_of(prompt, salt, tenant)
-    match rng.randrange(8):
+    match rng.randrange(9):
         case 0:
             targets = [Target(everything=True), Target(tenants=frozenset([tenant])), Target(owners=frozenset([owner]))]
             purges.begin(rng.choice(targets))
@@ -71,6 +72,8 @@ def operate(rig, purges, prompt, rng):
             rig.begin(prefetch_to_host(rig.store, rig.host, use, owner, Peer("peer", len(keys))))
         case 7:
             rig.submit(prompt, 0, salt, tenant, load_only=True, cache_mode=CacheMode.READ_ONLY)
+        case 8:
+            rig.begin(persist(rig.store, rig.host, rig.disk, with_device=rng.random() < 0.8))
 
 
 def random_traffic(rigs, capacity, rng):
@@ -100,7 +103,7 @@ def random_traffic(rigs, capacity, rng):
         elif roll < 0.116:
             rig.now += 10  # every deadline passes
         elif roll < 0.12 and (giver := rig.wire.peers.get("peer")):
-            tiers = [giver.host.directory, giver.disk.directory]
+            tiers = [giver.host.directory, giver.disk.directory, giver.store.device]
             *_, (gifts,) = choose_gifts(tiers, {}, 1, rng.randrange(30), giver.now)
             rig.store.handle_peer(Adopt(turn, "peer", gifts, 1.0), rig.now)
         elif 0.12 < roll < 0.14:

@@ -1,4 +1,4 @@
-"""`kvtier bench working-set`: time to first token when the prefixes in use are five times the device pool."""
+"""`kvtier bench working-set`: time to first token when the prefixes in use are more than the device pool holds."""
 
 import random
 from collections import defaultdict
@@ -11,23 +11,25 @@ from kvtier_tools.bench.prompts import QUESTION_TOKENS, Prompts
 from kvtier_tools.bench.samples import Sample, shares, summary
 from kvtier_tools.bench.servers import Servers, in_turn
 
-DEVICE_POOLS = 5  # in the working set
-_HOST_POOLS = 2  # device pools in the host pool
-
 
 @dataclass(frozen=True)
 class WorkingSetOptions:
     prefixes: int
     prefix_tokens: int
     requests: int
+    set_pools: float  # this and the tiers' sizes are in device pools
+    host_pools: float
+    disk_pools: float | None  # None: room for all, twice over
 
 
 def run_working_set(servers: Servers, options: WorkingSetOptions, progress: Callable[[str], None]) -> dict[str, Any]:
     """Prefixes are drawn at random, since in a fixed order LRU would never hit. The draws are the same in every run."""
     prompts = Prompts(servers.local.model)
     blocks = options.prefixes * blocks_for(options.prefix_tokens + QUESTION_TOKENS)
-    device = blocks // DEVICE_POOLS
-    settings = budgets(device=device, host=_HOST_POOLS * device, disk=2 * (blocks + options.requests))
+    device = int(blocks / options.set_pools)
+    host = int(options.host_pools * device)
+    disk = 2 * (blocks + options.requests) if options.disk_pools is None else int(options.disk_pools * device)
+    settings = budgets(device=device, host=host, disk=disk)
     orders = {
         "cold": list(range(options.prefixes)),
         "warm": random.Random(0).choices(range(options.prefixes), k=options.requests),
@@ -55,5 +57,6 @@ def run_working_set(servers: Servers, options: WorkingSetOptions, progress: Call
     return {
         "options": servers.describe() | asdict(options),
         "device_pool_tokens": device * BLOCK_SIZE if servers.with_own else None,
+        "host_pool_tokens": host * BLOCK_SIZE if servers.with_own else None,
         "servers": results,
     }

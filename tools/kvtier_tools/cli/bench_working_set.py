@@ -1,5 +1,6 @@
 """`kvtier bench working-set`."""
 
+import math
 from typing import Annotated, Any
 
 from typer import Option
@@ -13,9 +14,14 @@ from kvtier_workers.settings import DEFAULT_MODEL
 
 
 def working_set(
-    prefixes: Annotated[int, Option(min=1, help="Prefixes in use. The local device pool holds a fifth.")] = 10,
+    prefixes: Annotated[int, Option(min=1, help="Prefixes in use.")] = 10,
     prefix_tokens: flags.PrefixTokens = 2048,
     requests: Annotated[int, Option(min=1, help="Requests after the pass that warms the cache.")] = 40,
+    set_pools: Annotated[float, Option(min=0.1, max=1000, help="How many local device pools the prefixes fill.")] = 5,
+    host_pools: Annotated[float, Option(min=0, max=1000, help="The local host tier, in device pools.")] = 2,
+    disk_pools: Annotated[
+        float | None, Option(min=0, max=1000, help="The local disk tier, in device pools. By default it holds all.")
+    ] = None,
     model: flags.Model = DEFAULT_MODEL,
     dtype: flags.Dtype = "auto",
     data_dir: flags.DataDir = None,
@@ -27,12 +33,16 @@ def working_set(
     as_json: AsJson = False,
 ) -> None:
     """Time to first token with more prefixes in use than the device holds, and each tier's share."""
-    from kvtier_tools.bench.working_set import DEVICE_POOLS, WorkingSetOptions, run_working_set
+    from kvtier_tools.bench.working_set import WorkingSetOptions, run_working_set
 
     servers = flags.read_servers(flags.read_local(model, dtype, data_dir), urls, with_own, served_model_name, api_key)
-    if servers.with_own and prefixes < DEVICE_POOLS:
-        raise SetupError(f"--prefixes is {prefixes}; give at least {DEVICE_POOLS}, so that the device pool holds one")
-    result = run_working_set(servers, WorkingSetOptions(prefixes, prefix_tokens, requests), progress)
+    for flag, pools in ("--set-pools", set_pools), ("--host-pools", host_pools), ("--disk-pools", disk_pools or 0):
+        if math.isnan(pools):
+            raise SetupError(f"{flag} is nan; give a number of device pools")
+    if servers.with_own and prefixes < (least := math.ceil(set_pools)):
+        raise SetupError(f"--prefixes is {prefixes}; give at least {least}, so that the device pool holds one")
+    options = WorkingSetOptions(prefixes, prefix_tokens, requests, set_pools, host_pools, disk_pools)
+    result = run_working_set(servers, options, progress)
     publish("working-set-servers" if urls else "working-set", result, _panels(result), _show, out=out, as_json=as_json)
 
 
@@ -56,4 +66,4 @@ def _show(result: dict[str, Any]) -> None:
         rows.append([name, *times, f"{server['speedup']:.2f}x", percentages(server["shares"])])
     show_table(["server", "mean cold TTFT ms", "mean warm TTFT ms", "speed-up", "warm tokens"], rows)
     if tokens := result["device_pool_tokens"]:
-        print(f"\nThe local device pool held {tokens:,} tokens, and the host pool twice as many.")
+        print(f"\nThe local device pool held {tokens:,} tokens, and the host pool {result['host_pool_tokens']:,}.")

@@ -127,7 +127,10 @@ class Worker:
         now = self._clock.now
         self._disk.advance(now, now)
         self.store.advance(now, now)
+        self._catalog.settle()
         self.publish()
+        if self.store.is_expiring or not self._catalog.is_settled:
+            self._soon.no_later_than(now)
         if self.store.busy:
             self._ticks.no_later_than(now + _TICK_S)
 

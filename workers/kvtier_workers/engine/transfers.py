@@ -275,6 +275,7 @@ class PoolTransfers(Transfers):
         super().__init__(copier, send)
         self._device = device
         self._runway = Runway(device)
+        self._put_off_for: int | None = None  # the load that spills wait for; they never wait for two in a row
 
     def touch(self, touch: m.Touch) -> None:
         self._device.use(touch.tenant, touch.keys, touch.used_at, again=touch.again)
@@ -283,10 +284,18 @@ class PoolTransfers(Transfers):
 
     def save(self, entries: list[Entry], retention: tuple[tuple[int, float], ...], used_at: float) -> None:
         if self._copier and (entries := [entry for entry in entries if entry.listed]):
+            self._device.stay([entry.block.key for entry in entries])  # as the store takes it
             self.offer(Lease(self._device, entries), retention, used_at)
 
     def spill(self) -> None:
-        """Offer the device's next victims, so that the tiers below have them by the time they are evicted."""
+        """Offer the device's next victims, so that the tiers below have them by the time they are evicted.
+
+        A load that is alone goes first: a spill would delay its first token, and it frees host slots for the spill.
+        """
+        if len(self._loads) == 1 and self._put_off_for in (None, *self._loads):
+            (self._put_off_for,) = self._loads
+            return
+        self._put_off_for = None
         for stretch in self._runway.extend(self.spill_blocks):
             self.offer(Lease(self._device, stretch), (), stretch[0].used_at, spill=True)
 

@@ -189,8 +189,9 @@ class Tiers:
         self._keeper.check()
         self._disk.advance(now, wall_s)
         self.store.advance(now, wall_s)
+        self.catalog.settle()
         self._on_change()
-        if self.store.is_expiring and not self._next_step:
+        if (self.store.is_expiring or not self.catalog.is_settled) and not self._next_step:
             self._next_step = asyncio.get_running_loop().call_soon(self._go_on)
 
     def _go_on(self) -> None:
