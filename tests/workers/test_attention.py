@@ -34,8 +34,9 @@ def test_a_long_span_is_attended_in_slices(window, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), list(zip(SHAPES, [torch.float16, torch.bfloat16, torch.float32, torch.bfloat16], strict=True))
+)  # each case compiles three kernels
 def test_on_a_gpu_the_kernel_passes_its_check(shape, dtype):
     heads, kv_heads, head_dim, block_size = shape
     layout = KvLayout(2, kv_heads, block_size, head_dim, dtype)

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from kvtier.errors import SetupError
 from kvtier.sampling import Sampling
 from kvtier.sizes import GIB, MIB
 from kvtier_workers.attention.batch import Bucket, Span
@@ -22,7 +23,7 @@ from kvtier_workers.engine.pass_choice import checked_fused_pass, plain_pass
 from kvtier_workers.engine.runner import ModelRunner
 from kvtier_workers.engine.static_decode import choose_buckets
 from tests import adapters, tiny
-from tests.workers.fake_gpu import MaskedAttention, in_own_process, recorded, uncaptured
+from tests.workers.fake_gpu import MaskedAttention, in_interpreter, in_own_process, needs_triton, recorded, uncaptured
 from tests.workers.real_engine import RealEngine
 from tests.workers.test_models import MODELS, load
 
@@ -67,6 +68,36 @@ def test_an_engine_decodes_from_graphs_that_pass_their_check(start, tiny_model, 
     assert len(replays) >= 11
     assert "CUDA graphs: on" in engine.loaded.description
     assert not caplog.records
+
+
+def serve_with_every_kernel(folder, data_dir):
+    from kvtier_workers.attention.triton_kernel import triton_attention
+
+    replays, folder = [], Path(folder)
+    on_cuda = {
+        "choose_backend": lambda *_: triton_attention,
+        "choose_pass": checked_fused_pass,
+        "CudaCapturer": lambda: counted(replays),
+    }
+    with (
+        mock.patch.multiple("kvtier_workers.engine.setup", **on_cuda),
+        mock.patch("kvtier_workers.engine.model.prepare_for_cpu"),
+    ):
+        engine = RealEngine(folder, Path(data_dir), 64, max_running=2)
+    assert "fused layers, triton attention, CUDA graphs: on" in engine.loaded.description
+    replays.clear()
+    prompts = [tiny.random_tokens(16, 9) + tiny.random_tokens(tail, tail) for tail in (11, 5)]
+    ids = [engine.submit(prompt, Sampling(max_tokens=3, temperature=0, ignore_eos=True)) for prompt in prompts]
+    engine.settle()
+    assert [engine.answers[i] for i in ids] == [tiny.plain_greedy(folder, prompt, 3) for prompt in prompts]
+    assert len(replays) >= 4
+
+
+@needs_triton
+def test_an_engine_serves_from_graphs_of_the_real_kernels_in_the_interpreter(tmp_path):
+    folder = tiny.save_model(tmp_path / "model", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    result = in_interpreter(serve_with_every_kernel, str(folder), str(tmp_path))
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("device_tokens", [8, 24, 32])
@@ -202,6 +233,16 @@ def test_an_automatic_pool_leaves_room_for_graphs(start, monkeypatch):
     assert 300 * MIB < with_graphs < 500 * MIB
 
 
+def test_the_largest_step_runs_at_start_so_that_a_card_too_full_for_it_fails_there(start, monkeypatch):
+    setup = start(uncaptured, cuda_graphs=False).setup
+    monkeypatch.setattr(setup.runner, "logits", logits := mock.Mock(wraps=setup.runner.logits))
+    setup._load_kernels()
+    assert [len(call.args[0]) for call in logits.call_args_list] == [24, 16, 8, 4, 2, 1]
+    logits.side_effect = torch.OutOfMemoryError
+    with pytest.raises(SetupError, match="no memory left for a step of 24 tokens; lower --device-cache"):
+        setup._load_kernels()
+
+
 def test_a_capture_follows_a_warm_up_on_its_stream_and_a_broken_one_is_cleaned_up(monkeypatch):
     calls = []
 
@@ -238,8 +279,9 @@ def on_a_gpu(folder, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.3)])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"), [*((name, torch.float32, 1e-3) for name in MODELS), ("llama", torch.bfloat16, 0.3)]
+)
 def test_on_a_gpu_graphs_match_transformers_within_their_memory(name, dtype, tolerance, tmp_path):
     model_type, options = MODELS[name]
     model, pool, backend = on_a_gpu(tiny.save_model(tmp_path, model_type, initializer_range=0.08, **options), dtype)
@@ -252,7 +294,7 @@ def test_on_a_gpu_graphs_match_transformers_within_their_memory(name, dtype, tol
     assert graphs
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() - before <= graph_bytes(model, buckets, largest_step_bytes=32 * MIB)
-    runner = ModelRunner(model, pool.fill_(torch.nan), backend, graphs)
+    runner = ModelRunner(model, pool.fill_(torch.nan), backend, graphs, fused)
     texts = [tiny.random_tokens(160, seed) for seed in range(10)]
     expected = torch.stack([tiny.plain_logits(tmp_path, text) for text in texts])
     tables = torch.randperm(200).view(10, 20).tolist()

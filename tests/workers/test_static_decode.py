@@ -1,11 +1,14 @@
+import dataclasses
+import sys
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvtier_workers.attention.batch import Span
+from kvtier_workers.attention.batch import Bucket, Span
 from kvtier_workers.attention.gathered import gathered_attention
-from kvtier_workers.attention.plugin import by_token
+from kvtier_workers.attention.plugin import PagedStep, by_token
 from kvtier_workers.engine.decode_inputs import DeviceTables
 from kvtier_workers.engine.pass_choice import plain_pass
 from kvtier_workers.engine.runner import ModelRunner
@@ -132,3 +135,38 @@ def test_the_device_has_each_batchs_tables_whatever_came_before(batches):
         starts = device_tables.load([Span(0, 1, table) for table in tables])
         for start, table in zip(starts, tables, strict=True):
             assert device_tables.slots[start : start + len(table[:7])].tolist() == table[:7]
+
+
+def lines_run(function, *arguments):
+    lines, earlier = [], sys.gettrace()
+
+    def trace(frame, event, _):
+        lines.append(event)
+        return trace if "kvtier_workers" in frame.f_code.co_filename else None
+
+    sys.settrace(trace)
+    try:
+        function(*arguments)
+    finally:
+        sys.settrace(earlier)
+    return lines.count("line")
+
+
+@needs_triton
+def test_building_a_step_takes_no_python_for_each_token_or_cached_block(tiny_model):
+    from kvtier_workers.attention.triton_kernel import StaticTritonAttention, triton_attention
+
+    model = dataclasses.replace(load(tiny_model), context_tokens=131_072)
+    pool = torch.empty(1, *model.layout.block_shape)
+
+    def lines(cached, tail):
+        spans = [Span(cached, cached + new, list(range((cached + new) // 8 + 1))) for new in (1, tail)]
+        buckets = [Bucket(512, 2, prefill=True)]
+        static = StaticDecode(model, None, pool, StaticTritonAttention, buckets, lambda _: lambda: None)
+        replayed = lines_run(static.hidden, torch.zeros(1 + tail, dtype=torch.int64), spans)
+        return replayed, lines_run(PagedStep, pool, spans, model.heads, triton_attention)
+
+    lines(4000, 20)  # the first call fills caches
+    few = lines(4000, 20)
+    assert lines(100_000, 500) == few
+    assert min(few) > 0

@@ -6,10 +6,12 @@ left in the pool, not even a NaN, can reach another.
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvtier_workers.attention.batch import Attend, Span
+from kvtier_workers.attention.upload import upload
 
 # The kernel behind scaled_dot_product_attention on CPU. It also returns the log-sum-exp, which lets parts be merged.
 _flash_cpu: Callable[..., tuple[torch.Tensor, torch.Tensor]] = (
@@ -55,9 +57,9 @@ class _Sequence:
         """Keys and values of tokens [first, end), each [1, KV head, token, dim]."""
         first_block = first // self._block_size
         if (rows := self._rows.get(first_block)) is None:
-            slots = torch.tensor(self._span.slots[first_block : -(-self._span.end // self._block_size)])
+            slots = np.array(self._span.slots[first_block : -(-self._span.end // self._block_size)], np.int64)
             per_layer = 2 * self._kv_heads
-            rows = (torch.arange(per_layer)[:, None] + slots * (self._layers * per_layer)).flatten().to(self._device)
+            rows = upload((np.arange(per_layer)[:, None] + slots * (self._layers * per_layer)).ravel(), self._device)
             self._rows[first_block] = rows
         kv = pages.index_select(0, rows).view(2, 1, self._kv_heads, -1, self._head_dim)
         key, value = kv.narrow(3, first - first_block * self._block_size, self._span.end - first).unbind()

@@ -23,6 +23,7 @@ Table = npt.NDArray[np.int64]
 ITEM_FIELDS = 8
 # A merge: the token, its first part, and its splits. With one split there is nothing to merge; padding has none.
 MERGE_FIELDS = 3
+_MAX_SPLITS = 128  # one program merges all the parts of a row
 
 
 class Tiling(NamedTuple):
@@ -93,7 +94,7 @@ class Planner:
 
 def _splits(tiling: Tiling, tiles: Table, keys: Table) -> Table:
     share = tiling.wanted_items * keys // max(int(tiles @ keys), 1)
-    splits: Table = np.maximum(np.minimum(share, keys // tiling.min_split_keys), 1)
+    splits: Table = np.maximum(np.minimum(share, np.minimum(keys // tiling.min_split_keys, _MAX_SPLITS)), 1)
     return splits
 
 

@@ -48,7 +48,7 @@ class DeviceTables:
 
 
 def _shared_prefix(first: list[int], second: list[int]) -> int:
-    """Its length. Lists compare some twenty times faster than they convert to arrays, so this bisects."""
+    """Its length. Comparing lists costs less than converting them to arrays, so this bisects."""
     same, most = 0, min(len(first), len(second))
     end = most  # mostly a table has only grown
     while same < most:

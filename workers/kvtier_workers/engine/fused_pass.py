@@ -30,6 +30,7 @@ def _join(parameters: list[torch.Tensor]) -> torch.Tensor:
     joined = torch.cat([parameter.data for parameter in parameters])
     for parameter, part in zip(parameters, joined.split([len(each) for each in parameters]), strict=True):
         parameter.data = part
+    torch.cuda.empty_cache()  # else the next one would take a part of this one's old memory, and strand the rest
     return joined
 
 

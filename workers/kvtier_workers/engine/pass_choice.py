@@ -19,6 +19,11 @@ _FUSED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _CHECKED_TOKENS = 37
 
 
+def choose_pass(model: Model, device: torch.device) -> Forward | None:
+    """None leaves the pass to the runner."""
+    return checked_fused_pass(model, device) if device.type == "cuda" else None
+
+
 def plain_pass(model: Model) -> Forward:
     return functools.partial(hidden_states, model.network)
 

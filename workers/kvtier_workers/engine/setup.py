@@ -9,6 +9,7 @@ import torch
 from kvtier import process_memory
 from kvtier.cores import usable_cores
 from kvtier.costs import Meters
+from kvtier.errors import SetupError
 from kvtier_workers import messages as m
 from kvtier_workers.attention.batch import Bucket, Span, dtype_name
 from kvtier_workers.attention.choice import choose_backend, static_backend
@@ -20,8 +21,9 @@ from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.cuda_capture import CudaCapturer
 from kvtier_workers.engine.graphs import buckets_for, checked_graphs, graph_bytes
 from kvtier_workers.engine.model import load_model
-from kvtier_workers.engine.pass_choice import checked_fused_pass, plain_pass
+from kvtier_workers.engine.pass_choice import choose_pass, plain_pass
 from kvtier_workers.engine.runner import ModelRunner
+from kvtier_workers.engine.sampler import rehearse
 from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, Limits
 from kvtier_workers.engine.static_decode import StaticDecode, bucket_sizes
 from kvtier_workers.settings import WorkerSettings
@@ -45,16 +47,16 @@ class EngineSetup:
         process_memory.keep_scratch_memory()
         self._backend = choose_backend(self._model.layout, self._model.heads, device)
         self._static_backend = static_backend(self._backend) if settings.cuda_graphs else None
-        self._fused = checked_fused_pass(self._model, device) if device.type == "cuda" else None
+        self._fused = choose_pass(self._model, device)
         batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device.type]
         self._limits = Limits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
         self._pool = hardware.allocate_device_pool(self._model.layout, self._device_blocks(), device)
         self._graphs = self._capture()
-        self.runner = ModelRunner(self._model, self._pool, self._backend, self._graphs)
+        self.runner = ModelRunner(self._model, self._pool, self._backend, self._graphs, self._fused)
         self.meters = Meters(self._model.pair_cost)
         if device.type == "cuda":
             reserve_staging()
-            self._load_matrix_kernels()
+            self._load_kernels()
         self._warm_up()
 
     def describe(self) -> m.Loaded:
@@ -118,10 +120,12 @@ class EngineSetup:
         before = torch.cuda.memory_reserved(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
         scratch = hardware.allocate_device_pool(self._model.layout, 1, self._device)
-        runner = ModelRunner(self._model, scratch, self._backend)
+        runner = ModelRunner(self._model, scratch, self._backend, forward=self._fused)
         token_ids = [0] * sum(span.end - span.start for span in spans)
         for digest in digests:
-            runner.logits(token_ids, spans, list(range(logit_rows)), [digest] * len(spans)).float()
+            logits = runner.logits(token_ids, spans, list(range(logit_rows)), [digest] * len(spans))
+            if logit_rows:
+                rehearse(logits)
         return torch.cuda.max_memory_reserved(self._device) - before
 
     def _capture(self) -> StaticDecode | None:
@@ -136,13 +140,19 @@ class EngineSetup:
     def _buckets(self, blocks: int) -> list[Bucket]:
         return buckets_for(self._model, blocks, self._limits.max_running, self._limits.max_batch_tokens)
 
-    def _load_matrix_kernels(self) -> None:
-        """cuBLAS chooses a kernel by the number of rows, and CUDA loads each at its first launch. Run many sizes."""
+    def _load_kernels(self) -> None:
+        """cuBLAS and torch choose kernels by size, and CUDA loads each at its first launch. So run many sizes."""
         block_size, limits = self._limits.block_size, self._limits
         room = min(limits.max_batch_tokens, self._model.context_tokens, len(self._pool) * block_size)
         for tokens in reversed(bucket_sizes(room)):
             span = Span(0, tokens, list(range(math.ceil(tokens / block_size))))
-            self.runner.logits([0] * tokens, [span], list(range(min(tokens, limits.max_running))))
+            try:
+                rehearse(self.runner.logits([0] * tokens, [span], list(range(min(tokens, limits.max_running)))))
+            except torch.OutOfMemoryError:
+                raise SetupError(
+                    f"{self._device} has no memory left for a step of {tokens} tokens; "
+                    "lower --device-cache or --max-batch-tokens"
+                ) from None
 
     def _warm_up(self) -> None:
         """Pay for first calls before any request does, and take a first measurement of prefill."""

@@ -16,8 +16,8 @@ from kvtier_workers.engine.model import Model
 # capture(step) gives a function that repeats the step's work on the device. It may run the step while it captures.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
-# Up to about 200 tokens a step is bound by reading the weights, and padding is nearly free. Beyond the last size the
-# card takes longer over a step than the host takes to launch it, so a graph would gain nothing.
+# Estimated for an 8B model on an H100: up to about 200 tokens a step is bound by reading the weights, so padding is
+# nearly free, and beyond the last size the card takes longer over a step than the host takes to launch it.
 _PREFILL_TOKENS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 
 
@@ -75,11 +75,11 @@ class StaticDecode:
         return self._bucket(spans) is not None
 
     @torch.inference_mode()
-    def hidden(self, token_ids: torch.Tensor | list[int], spans: list[Span]) -> torch.Tensor:
+    def hidden(self, token_ids: torch.Tensor, spans: list[Span]) -> torch.Tensor:
         """The input of the output layer, [token, width]. The next call overwrites it. `token_ids` is on the device."""
         bucket = self._bucket(spans)
         assert bucket
-        self._load(bucket, torch.as_tensor(token_ids), spans)
+        self._load(bucket, token_ids, spans)
         self._replays[bucket]()
         return self._hidden[: len(token_ids)]
 
