@@ -109,8 +109,8 @@ class Pipeline:
 
 def _detokenizer(job: Job) -> Detokenizer:
     """A continued text needs its end to place the first space; a chat's answer starts afresh."""
-    if job.tokenizer.byte_level:
-        return ByteDetokenizer(job.tokenizer.decode)
+    if job.tokenizer.token_texts:
+        return ByteDetokenizer(job.tokenizer.decode, job.tokenizer.token_texts)
     afresh = isinstance(job.request.prompt, Chat) and not job.request.prompt.continue_last
     return Detokenizer(job.tokenizer.decode, () if afresh else unpack_tokens(job.packed_tokens[-_TAIL_BYTES:]))
 

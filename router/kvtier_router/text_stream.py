@@ -1,6 +1,6 @@
 """Tokens to streamed text: whole characters only, and never a part of a stop string."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = 6
@@ -13,7 +13,7 @@ class Detokenizer:
     def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int] = ()) -> None:
         self._decode = decode
         self._context = list(before[-_CONTEXT_TOKENS:])
-        self._context_text = decode(self._context)
+        self._context_text = decode(self._context) if self._context else ""
         self._pending: list[int] = []
         self._sent_chars = 0  # of the pending tokens' text
 
@@ -27,7 +27,7 @@ class Detokenizer:
         return self._settle(text)
 
     def flush(self) -> str:
-        return self._settle(self._pending_text())
+        return self._settle(self._pending_text()) if self._pending else ""
 
     def _pending_text(self) -> str:
         text = self._decode(self._context + self._pending)
@@ -48,10 +48,14 @@ class Detokenizer:
 
 
 class ByteDetokenizer(Detokenizer):
-    """For tokens that stand for bytes, whatever their neighbours. One that is whole characters takes one decode."""
+    """For tokens that stand for bytes, whatever their neighbours. `texts` has those that are whole characters."""
+
+    def __init__(self, decode: Callable[[list[int]], str], texts: Mapping[int, str]) -> None:
+        super().__init__(decode)
+        self._texts = texts
 
     def add(self, token_id: int) -> str:
-        if self._pending or (text := self._decode([token_id])).endswith(_INCOMPLETE):
+        if self._pending or (text := self._texts.get(token_id)) is None:
             return super().add(token_id)
         return text
 

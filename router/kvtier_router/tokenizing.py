@@ -74,7 +74,7 @@ class ModelTokenizer:
         self._renderer = ChatRenderer(chat_template, special_tokens)
         vocab = tokenizer.get_vocab()
         self.vocab_size: int = max(vocab.values(), default=0) + 1
-        self.byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)  # a token's text needs no neighbours
+        self.token_texts = _token_texts(tokenizer, list(vocab.values()))
         self.decode: Callable[[list[int]], str] = tokenizer.decode  # which leaves special tokens out
         self._longest_token_chars = max(map(len, vocab), default=1)
         self._cache: OwnedCache[bytes] = OwnedCache(cache_bytes)
@@ -223,6 +223,14 @@ def _take_turn(turns: Generator[None, None, _Result]) -> _Result | None:
         result: _Result = end.value
         return result
     return None
+
+
+def _token_texts(tokenizer: Tokenizer, token_ids: list[int]) -> dict[int, str] | None:
+    """The tokens that are whole characters, if a token's text does not depend on its neighbours."""
+    if not isinstance(tokenizer.decoder, decoders.ByteLevel):
+        return None
+    texts = (tokenizer.decode([token_id]) for token_id in token_ids)
+    return {token_id: text for token_id, text in zip(token_ids, texts, strict=True) if "\ufffd" not in text}
 
 
 def _take_frame(tokenizer: Tokenizer) -> tuple[bytes, bytes] | None:

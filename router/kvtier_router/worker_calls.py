@@ -45,18 +45,19 @@ ENDED_EARLY = Broken(StatusCode.UNAVAILABLE, "the worker ended the call")
 class Call:
     """One request on one worker. A token with nothing but its id is queued as that id."""
 
-    __slots__ = ("_cancel", "_waiter", "broken", "tokens", "tokens_left")
+    __slots__ = ("_cancel", "_new_future", "_waiter", "broken", "tokens", "tokens_left")
 
     def __init__(self, max_tokens: int, cancel: Callable[[], object]) -> None:
         self.tokens: deque[int | pb.WorkerGenerateResponse] = deque()
         self.tokens_left = max_tokens
         self.broken: Broken | None = None  # it applies after the queued tokens
         self._cancel = cancel
+        self._new_future = asyncio.get_running_loop().create_future
         self._waiter: asyncio.Future[None] | None = None
 
     def wait(self) -> asyncio.Future[None]:
         """For the next token, or the break."""
-        self._waiter = waiter = asyncio.Future()
+        self._waiter = waiter = self._new_future()
         return waiter
 
     def put(self, token: int | pb.WorkerGenerateResponse) -> None:

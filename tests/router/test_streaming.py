@@ -12,7 +12,7 @@ from kvtier_router.pipeline import Pipeline
 from kvtier_router.refusal import Refusal
 from tests.router.asking import PROMPT, ask, ids, loads, rest, stream
 from tests.router.mock_worker import MockWorker, continuation, serving_fleet
-from tests.router.scripted_http import BODIES, Followed, serving
+from tests.router.scripted_http import BODIES, KEY, Followed, serving
 from tests.waiting import until
 
 ANSWER = continuation(PROMPT, 12)
@@ -132,3 +132,15 @@ async def test_tokens_that_arrive_together_are_written_together_and_none_waits_f
             await reader.readuntil(b"\r\n\r\n")
             chunks = [await reader.readexactly(int(await reader.readline(), 16) + 2) for _ in range(3)]
     assert list(map(texts, chunks)) == [["a"], ["b", odd, "d"], ["e"]]
+
+
+async def test_an_http_1_0_client_gets_its_events_without_chunks(tmp_path):
+    async with serving(tmp_path) as api:
+        body = json.dumps(BODIES["/v1/completions"] | {"stream": True}).encode()
+        reader, writer = await asyncio.open_connection("127.0.0.1", api.port)
+        head = f"POST /v1/completions HTTP/1.0\r\nx-api-key: {KEY}\r\nContent-Length: {len(body)}\r\n\r\n"
+        writer.write(head.encode() + body)
+        await reader.readuntil(b"\r\n\r\n")
+        events = await reader.readuntil(b"data: [DONE]\n\n")
+        writer.transport.abort()
+    assert (texts(events), b"\r" in events) == (list("Hi!"), False)

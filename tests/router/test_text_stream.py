@@ -4,9 +4,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from kvtier_router.text_stream import ByteDetokenizer, Detokenizer, StopFilter
+from kvtier_router.tokenizing import ModelTokenizer
 from tests import tiny
 
 BYTES = tiny.byte_tokenizer()
+BYTE_MODEL = ModelTokenizer(BYTES.to_str(), "", {})
 
 
 def sentencepiece():
@@ -23,6 +25,10 @@ def pieces(tokenizer, tokens, before=()):
     return [*map(detokenizer.add, tokens), detokenizer.flush()]
 
 
+def test_a_tokenizer_whose_texts_depend_on_neighbours_gets_no_table_of_them():
+    assert ModelTokenizer(sentencepiece().to_str(), "", {}).token_texts is None
+
+
 def test_a_character_comes_out_whole_as_soon_as_its_last_byte_is_in():
     assert pieces(BYTES, BYTES.encode("a猫🙂").ids) == ["a", "", "", "猫", "", "", "", "🙂", ""]
 
@@ -34,7 +40,7 @@ def test_any_bytes_stream_to_the_text_that_decoding_them_at_once_gives(tokens):
 
 @given(st.lists(st.integers(0, tiny.VOCAB_SIZE - 1) | st.sampled_from(BYTES.encode("é猫🙂").ids), max_size=40))
 def test_tokens_that_stand_for_bytes_stream_alike_without_their_neighbours(tokens):
-    detokenizer = ByteDetokenizer(BYTES.decode)
+    detokenizer = ByteDetokenizer(BYTE_MODEL.decode, BYTE_MODEL.token_texts)
     assert [*map(detokenizer.add, tokens), detokenizer.flush()] == pieces(BYTES, tokens)
 
 

@@ -30,7 +30,10 @@ async def send_whole(
     response = json_response(answer.whole(received), record.request_id)
     with _dropping_on_failure(http):
         await response.prepare(http)
-        await _in_time(response.write_eof(), http.transport, response.content_length or 0, stall_s)
+        if _takes_at_once(http.transport, response.content_length or 0):
+            await response.write_eof()
+        else:
+            await _within(stall_s, response.write_eof())
     return response
 
 
@@ -40,15 +43,19 @@ async def send_stream(
     """Tokens that are here together go out in one write. None waits for a later one."""
     delta = await anext(deltas)
     response = web.StreamResponse(headers=_STREAM_HEADERS | id_headers(record.request_id))
-    transport, events = http.transport, b""
+    events = b""
     with _dropping_on_failure(http):
         await response.prepare(http)
-        write = http.writer.write
+        # A chunk that cannot wait goes straight to the socket: aiohttp's layers would cost more than the token did.
+        direct = http.transport if response.headers.get("Transfer-Encoding") == "chunked" else None
         try:
             events = answer.events(delta)
             while not delta.finish_reason:
                 if events and not (delta.more and len(events) < _GATHER_BYTES):
-                    await _in_time(write(events), transport, len(events), stall_s)
+                    if direct and _takes_at_once(direct, size_bytes := len(events)):
+                        direct.write(b"%x\r\n%b\r\n" % (size_bytes, events))
+                    else:
+                        await _within(stall_s, response.write(events))
                     events = b""
                 delta = await anext(deltas)
                 events += answer.events(delta)
@@ -56,25 +63,18 @@ async def send_stream(
             raise
         except Exception as error:
             events += error_event(http, error, record)
-        await _in_time(response.write_eof(events), transport, len(events), stall_s)
+        await _within(stall_s, response.write_eof(events))
     return response
 
 
-def _in_time(
-    write: Awaitable[None], transport: asyncio.Transport | None, size_bytes: int, stall_s: float
-) -> Awaitable[None]:
-    """A small write to an empty buffer cannot wait, so it is spared the timer, which would cost more than it does."""
-    if (
-        transport
-        and size_bytes <= _SMALL_BYTES
-        and not transport.is_closing()
-        and not transport.get_write_buffer_size()
-    ):
-        return write
-    return _within(write, stall_s)
+def _takes_at_once(transport: asyncio.Transport | None, size_bytes: int) -> bool:
+    """A small write to an empty buffer never waits, so it needs no timer."""
+    return not (
+        size_bytes > _SMALL_BYTES or not transport or transport.is_closing() or transport.get_write_buffer_size()
+    )
 
 
-async def _within(write: Awaitable[None], stall_s: float) -> None:
+async def _within(stall_s: float, write: Awaitable[None]) -> None:
     async with asyncio.timeout(stall_s):
         await write
 
