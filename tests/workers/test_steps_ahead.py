@@ -155,6 +155,21 @@ def test_launching_a_step_reads_no_value(tiny_model, tmp_path):
     assert not [name for name, _ in operators.calls if any(read in name for read in ("item", "_scalar_", "nonzero"))]
 
 
+def test_sampling_a_step_takes_no_more_operators_for_more_grammars(tiny_model, tmp_path):
+    counts = []
+    for rows in (2, 24):
+        rig = RealEngine(tiny_model, tmp_path)
+        for row in range(rows):
+            rig.submit([row], Sampling(9, 1.0, 0.9, logprobs=1), grammar=json_grammar({"type": "string"}))
+        step = rig.setup.runner.launch(rig.engine.plan(0.0, 0.0))
+        with Operators() as operators:
+            step.sample()
+            drawn = step.read()
+        assert [type(token) for token in drawn] == [m.Drawn] * rows
+        counts.append(len(operators.calls))
+    assert counts[0] == counts[1]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [True, False])
 def test_launching_a_step_does_not_wait_for_the_card(tiny_model, tmp_path, graphs):

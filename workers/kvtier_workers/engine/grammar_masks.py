@@ -4,6 +4,8 @@ import functools
 import json
 from dataclasses import dataclass
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -12,12 +14,13 @@ from kvtier_workers.engine.sequence import Sequence
 from kvtier_workers.messages import NoToken
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # verbose errors quote the answer so far
+_Flags = npt.NDArray[np.bool_]  # each row has a mask of its own, and numpy's calls cost less than torch's
 
 
 @dataclass(frozen=True)
 class _Vocabulary:
     tokenizer: LLTokenizer
-    is_text: torch.Tensor  # for each of the model's tokens: neither special, nor an end, nor unknown to the tokenizer
+    is_text: _Flags  # for each of the model's tokens: neither special, nor an end, nor unknown to the tokenizer
 
 
 @dataclass
@@ -39,14 +42,14 @@ class GrammarMasks:
         if isinstance(vocabulary, NoToken):
             return vocabulary
         state = self._advance(sequence, vocabulary)
-        allowed = torch.zeros_like(vocabulary.is_text) if state.ended else self._text_tokens(state.matcher, vocabulary)
+        allowed = np.zeros_like(vocabulary.is_text) if state.ended else self._text_tokens(state.matcher, vocabulary)
         if state.matcher.is_error():
             reason = one_line(state.matcher.get_error())[:300]
             return NoToken(f"the grammar cannot be enforced: {reason}", bad_request=True)
         allowed[self._eos_token_ids] = state.ended or state.matcher.is_accepting()
         if not allowed.any():
             return NoToken("the grammar allows no token of this model here", bad_request=True)
-        return allowed
+        return torch.frombuffer(allowed, dtype=torch.bool)
 
     def _advance(self, sequence: Sequence, vocabulary: _Vocabulary) -> _State:
         state = sequence.grammar_state
@@ -61,9 +64,9 @@ class GrammarMasks:
         state.consumed = len(sequence.tokens)
         return state
 
-    def _text_tokens(self, matcher: LLMatcher, vocabulary: _Vocabulary) -> torch.Tensor:
-        bias = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
-        allowed = bias[: self._vocab_size].bool() & vocabulary.is_text
+    def _text_tokens(self, matcher: LLMatcher, vocabulary: _Vocabulary) -> _Flags:
+        bias = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
+        allowed: _Flags = (bias[: self._vocab_size] != 0) & vocabulary.is_text
         if not allowed.any() and not matcher.is_stopped():
             # Where fixed text reads like a special token, llguidance offers only that token. Spell the text instead.
             for token in vocabulary.tokenizer.greedy_tokenize(matcher.compute_ff_bytes().decode(errors="ignore"))[:1]:
@@ -83,6 +86,6 @@ class GrammarMasks:
         except Exception as error:
             reason = one_line(error)[:300]
             return NoToken(f"this model's tokenizer does not support structured output: {reason}", bad_request=True)
-        is_text = torch.tensor([not tokenizer.is_special_token(token) for token in range(self._vocab_size)])
+        is_text = np.array([not tokenizer.is_special_token(token) for token in range(self._vocab_size)])
         is_text[self._eos_token_ids] = False
         return _Vocabulary(tokenizer, is_text)

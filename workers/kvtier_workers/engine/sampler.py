@@ -18,6 +18,8 @@ from kvtier_workers.messages import Drawn, NoToken
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow, and changes nothing
 _FLAT_ABOVE = 1e30  # the inverse of more would be 0 in float32, and changes nothing
+_TOP_P_CANDIDATES = 256
+_TIED_CANDIDATES = 16  # beyond top_k
 _NOT_FINITE = NoToken("the model's logits are not finite; its dtype may be too narrow")
 
 Requests = list[tuple[Sampling, int]]  # for each row of logits: how to sample, and the token's position
@@ -133,10 +135,10 @@ def _cut(
     rows = _Rows(list(cuts), logits)
     kept = rows.of(weights)
     top_k, top_p = _columns(list(cuts.values()), logits.device)
-    largest_k = max((int(k) for k, _ in cuts.values() if k < math.inf), default=0)
-    if not (logits.is_cpu and token_weights.keep_among_likeliest(rows.of(scores), kept, top_k, top_p, largest_k)):
+    candidates = max(int(k) + _TIED_CANDIDATES if k < math.inf else _TOP_P_CANDIDATES for k, _ in cuts.values())
+    if not (logits.is_cpu and token_weights.keep_among_likeliest(rows.of(scores), kept, top_k, top_p, candidates)):
         logits = rows.of(logits)  # masked tokens would all fall in one bin of a histogram, and queue for it
-        if largest_k:
+        if any(k < math.inf for k, _ in cuts.values()):
             token_weights.keep_top_k(logits, kept, top_k)
         if any(p < 1 for _, p in cuts.values()):
             token_weights.keep_top_p(logits, kept, top_p)

@@ -11,7 +11,6 @@ import torch
 CHUNK = 128
 _EXACT_BITS = 53
 _DIGIT_VALUES = 1 << 16
-_SPARE_CANDIDATES = 256
 
 
 def weigh(below_peak: torch.Tensor, inverse_temperatures: torch.Tensor) -> torch.Tensor:
@@ -38,13 +37,13 @@ def keep_top_p(logits: torch.Tensor, weights: torch.Tensor, top_p: torch.Tensor)
 
 
 def keep_among_likeliest(
-    scores: torch.Tensor, weights: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, largest_k: int
+    scores: torch.Tensor, weights: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, candidates: int
 ) -> bool:
-    """Both cuts at once, if every row's falls among its few likeliest tokens; else False, and nothing has changed.
+    """Both cuts at once, if every row's falls among its likeliest `candidates`; else False, and nothing has changed.
 
     It reads a value, so it is for CPU. `scores` are the logits, masked. `top_k` is infinite where there is none.
     """
-    top, ids = scores.topk(min(largest_k + _SPARE_CANDIDATES, scores.shape[1]), sorted=False)
+    top, ids = scores.topk(min(candidates, scores.shape[1]), sorted=False)
     ids, by_id = ids.sort()
     top, by_rank = top.gather(1, by_id).sort(descending=True, stable=True)
     ids = ids.gather(1, by_rank)
