@@ -1,13 +1,12 @@
 """One forward pass over a flat batch of tokens from many sequences."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from kvtier_workers.attention.batch import Backend, Span
-from kvtier_workers.attention.plugin import PagedStep, Step, hidden_states
+from kvtier_workers.attention.plugin import Forward, PagedStep, hidden_states
 from kvtier_workers.attention.upload import upload
 from kvtier_workers.engine.adapters import Adapter
 from kvtier_workers.engine.cpu_pass import CpuPass
@@ -18,8 +17,6 @@ from kvtier_workers.engine.sampler import Draws
 from kvtier_workers.engine.sequence import Sequence, Work
 from kvtier_workers.engine.static_decode import StaticDecode
 from kvtier_workers.messages import Drawn, NoToken
-
-Forward = Callable[[torch.Tensor, Step], torch.Tensor]  # from token ids to the input of the output layer
 
 
 class LaunchedStep:
