@@ -37,7 +37,9 @@ class ControlledWorker(MockWorker):
 
     def __init__(self, worker, **model):
         super().__init__(worker=worker, **model)
-        hello = pb.Hello(worker=worker, incarnation="1", model=self.model, device_tokens=512, max_running=8)
+        hello = pb.Hello(
+            worker=worker, incarnation="1", model=self.model, device_tokens=512, max_running=8, multiplex=True
+        )
         self.catalog, self.load = Catalog(), pb.Load()
         self.publisher = Publisher(self.catalog, hello, lambda: self.load, Incidents())
         self.relay = Relay(self.publisher)

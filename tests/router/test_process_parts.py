@@ -45,6 +45,24 @@ with table:
     print(table.get("n", None)[0])
 """
 
+_SIGNAL_IN_A_FORK = """
+import os, signal
+from kvtier_router.processes.forks import forked
+
+os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    with forked(range(2, 5), lambda number, end: end.recv(1)):
+        print("ran on")
+except KeyboardInterrupt:
+    print("stopped")
+"""
+
+
+def test_a_signal_that_comes_during_a_fork_stops_the_router():
+    result = subprocess.run([sys.executable, "-c", _SIGNAL_IN_A_FORK], capture_output=True, text=True, timeout=120)
+    assert (result.stdout, result.stderr) == ("stopped\n", "")
+
 
 def test_forks_lose_no_update_of_a_table_and_one_that_dies_frees_its_lock():
     result = subprocess.run([sys.executable, "-c", _COUNT_TOGETHER], capture_output=True, text=True, timeout=120)

@@ -1,12 +1,14 @@
 """Secondaries as the operating system sees them. None outlives the primary."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NoReturn
 
 from kvtier.errors import SetupError
 from kvtier.lifeline import obey_parent
@@ -36,29 +38,18 @@ def forked(numbers: range, main: Callable[[int, socket.socket], None]) -> Iterat
     forks: list[Fork] = []
     try:
         for number in numbers:
-            try:
-                ours, theirs = socket.socketpair()
-                pid = os.fork()
-            except OSError as error:
-                message = f"cannot start the router's process {number}: {error.strerror}; lower --processes"
-                raise SetupError(message) from None
-            if not pid:
+            with _signals_deferred():
                 try:
-                    os.close(held)
-                    os.dup2(lifeline, 0)
-                    obey_parent()
-                    for end in (ours, *(fork.end for fork in forks)):
-                        end.close()
-                    main(number, theirs)
-                    os._exit(0)
-                except SetupError as error:
-                    log.error("%s", error)
-                except Exception:
-                    log.exception("the process failed")
-                finally:
-                    os._exit(1)  # the stack above is the primary's
-            forks.append(Fork(number, pid, ours))
-            theirs.close()
+                    ours, theirs = socket.socketpair()
+                    pid = os.fork()
+                except OSError as error:
+                    message = f"cannot start the router's process {number}: {error.strerror}; lower --processes"
+                    raise SetupError(message) from None
+                if not pid:
+                    inherited = [held, ours.detach(), *(fork.end.detach() for fork in forks)]
+                    _run(functools.partial(main, number, theirs), lifeline, inherited)
+                forks.append(Fork(number, pid, ours))
+                theirs.close()
         yield forks
     finally:
         for fork in forks:
@@ -67,3 +58,34 @@ def forked(numbers: range, main: Callable[[int, socket.socket], None]) -> Iterat
             fork.end.close()
         os.close(lifeline)
         os.close(held)
+
+
+def _run(main: Callable[[], None], lifeline: int, inherited: list[int]) -> NoReturn:
+    """A fork must never return, for the stack above is the primary's. So are the `inherited` descriptors."""
+    try:
+        for fd in inherited:
+            os.close(fd)
+        os.dup2(lifeline, 0)
+        obey_parent()
+        main()
+        os._exit(0)
+    except SetupError as error:
+        log.error("%s", error)
+    except Exception:
+        log.exception("the process failed")
+    finally:
+        os._exit(1)
+
+
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Python drops what a signal's handler raises during a fork's hooks, and the router would run on."""
+    came: list[int] = []
+    handlers = {n: signal.signal(n, lambda number, _: came.append(number)) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if came:
+            signal.raise_signal(came[0])
