@@ -53,13 +53,12 @@ class Planner:
         self.group = heads // kv_heads
         self.padded_dim = max(16, _power_of_two(head_dim))
         # fp32 has no tensor cores to use, and a larger head would not fit the registers.
-        fast = item_bytes == 2 and self.padded_dim <= 128
-        keys = 64 if fast else 32
-        rows, warps = (128, 8) if fast and card.capability == 9 else (keys, 4)  # elsewhere 128 rows spill registers
-        stages = 3 if fast else 2
+        fast = item_bytes == 2 and self.padded_dim <= 128 and card.capability >= 8
+        rows, keys, warps, stages = (128, 64, 8, 3) if fast else (32, 32, 4, 2)
+        wide_keys = keys if card.capability == 9 else 32  # only Hopper has the registers for 64
         share = max(card.multiprocessors // kv_heads, 1)
         self.narrow = Tiling(max(16, _power_of_two(self.group)), keys, 4, stages, 8 * share, 128)
-        self.wide = Tiling(rows, keys, warps, stages, 4 * share, 512)
+        self.wide = Tiling(rows, wide_keys, warps, stages, 4 * share, 512)
         # At most `wanted_items` items belong to spans that are split.
         self.most_parts = sum(tiling.wanted_items * tiling.rows // self.group for tiling in (self.narrow, self.wide))
 
