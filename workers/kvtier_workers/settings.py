@@ -141,7 +141,7 @@ class EngineSettings(BaseModel):
     peer_fetch: bool = Field(True, description="Fetch blocks from other workers, and serve them blocks.")
     handover_size: Budget = Field(Size(4 * GIB), description="What a worker that stops gives to its peers; 0 for off.")
     handover_timeout_s: float = Field(10, gt=0, le=3600, description="How long a worker that stops spends on that.")
-    cuda_graphs: bool = Field(True, description="On CUDA, replay decode steps from captured graphs.")
+    cuda_graphs: bool = Field(True, description="On CUDA, replay decodes and short prefills from graphs.")
     threads: int | None = Field(None, ge=1, le=1024, description="A worker's CPU threads. Default: its share of cores.")
     max_running: int = Field(64, ge=1, le=4096, description="Requests that a worker runs at once.")
     max_waiting: int = Field(1024, ge=0, description="Requests that may wait at a worker; more are refused.")
