@@ -189,3 +189,9 @@ def test_every_check_passes_on_a_gpu(tmp_path):
     assert statuses(report) == dict.fromkeys(["device", "attention", "pinning", "host tier", "disk tier"], "ok")
     assert report["model"]["name"] == "8b"
     assert set(report["pays_from_tokens"]) == {"host", "disk"}
+
+
+def test_a_random_model_is_named_as_for_a_worker():
+    assert find_shape("random:8b", 32, torch.bfloat16).layout == find_shape("8b", 32, torch.bfloat16).layout
+    with pytest.raises(SetupError, match="is not one of random:tiny"):
+        find_shape("random:70b", 32, torch.bfloat16)

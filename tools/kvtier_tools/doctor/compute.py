@@ -16,6 +16,7 @@ from kvtier_workers.attention.batch import Backend, Span
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.cpu_weights import prepare_for_cpu
 from kvtier_workers.engine.model import Model
+from kvtier_workers.engine.pass_choice import choose_pass
 from kvtier_workers.engine.runner import ModelRunner
 
 _CPU_SAMPLE_BYTES = 192 * MIB  # more than a CPU's caches hold, yet quick
@@ -97,7 +98,8 @@ def _sample_runner(shape: Shape, layers: int, blocks: int, device: torch.device,
         chat_template="",
         special_tokens={},
     )
-    return ModelRunner(model, hardware.allocate_device_pool(layout, blocks, device).normal_(), backend)
+    pool = hardware.allocate_device_pool(layout, blocks, device).normal_()
+    return ModelRunner(model, pool, backend, forward=choose_pass(model, device))
 
 
 def _plain_products_s(shape: Shape, tokens: int, device: torch.device) -> tuple[float, float]:
