@@ -13,6 +13,8 @@ from grpc import StatusCode
 
 from kvtier_router.limits import Limits
 from kvtier_router.refusal import Refusal
+from kvtier_router.switch import Switch
+from kvtier_router.tenants import Tenant
 from tests.router.scripted_http import BODIES, HELLO, MAX_BODY_BYTES, serving
 from tests.waiting import until
 
@@ -215,8 +217,16 @@ async def test_a_client_that_stops_reading_is_dropped(api, path):
 
 async def test_a_body_that_is_still_arriving_counts_against_the_limits(api):
     api.pipeline.limits = limits = Limits(1)
+
+    def is_full():
+        try:
+            with limits.running(Tenant("other", "other", "", b"", Switch())):
+                return False
+        except Refusal:
+            return True
+
     async with api.socket("/v1/completions", "Content-Length: 100", b"{"):
-        await until(lambda: limits._total)
+        await until(is_full)
         refused = await api.post("/v1/completions")
         assert (refused.status, refused.headers["retry-after"]) == (429, "1")
-    await until(lambda: not limits._total)
+    await until(lambda: not is_full())
