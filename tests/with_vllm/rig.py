@@ -154,8 +154,11 @@ class GpuRanks(Ranks):
     while_running = staticmethod(lambda: None)
 
     def register(self, rank):
+        arguments = [rank.config, rank.kv_cache_config, rank.caches, None]
+        if "kv_cache_config" not in inspect.signature(runner.ActiveKVConnector).parameters:  # 0.35
+            arguments = [rank.config, rank.caches]
         with mock.patch.object(runner, "get_kv_transfer_group", return_value=rank.connector):
-            rank.runner = runner.ActiveKVConnector(rank.config, rank.kv_cache_config, rank.caches, None)
+            rank.runner = runner.ActiveKVConnector(*arguments)
 
     def execute_model(self, step, non_block=False):
         work = {name: self.rig.plan_work(name, count) for name, count in step.num_scheduled_tokens.items()}

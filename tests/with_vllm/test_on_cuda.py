@@ -50,7 +50,7 @@ def test_a_hit_is_one_batch_for_all_its_blocks_and_layers_and_the_models_thread_
     assert sizes == [PAGE_BYTES] * 6 * len(LAYERS) and thread != threading.current_thread()
 
 
-def test_batches_and_staged_copies_from_any_allocation_find_each_others_blocks(start, driver, lone):
+def test_blocks_that_were_staged_from_one_allocation_hit_in_batches_with_a_storage_for_each_layer(start, driver, lone):
     driver.has_batches = False
     lone().run(PROMPT)
     driver.has_batches = True
@@ -119,15 +119,17 @@ def test_a_step_is_timed_by_its_own_output_whenever_the_ranks_report(start, over
     assert [before - after for before, after in open_steps if before] == [1] * 4
 
 
-def test_every_rank_has_pinned_the_host_pool_in_pieces_before_the_first_step(start, driver, monkeypatch):
+def test_every_rank_has_pinned_the_host_pool_in_pieces_before_the_first_step(start, driver, lone, monkeypatch):
     block_bytes = 2 * len(LAYERS) * PAGE_BYTES
     monkeypatch.setattr(pinning, "_PIECE_BYTES", 50 * block_bytes)
     rig = start(tensor_parallel_size=2)
     pieces = [28 * block_bytes] * 2 + [50 * block_bytes] * 4
-    assert sorted(driver.pinned) == pieces and not rig.busy
+    assert sorted(driver.pinned.values()) == pieces and not rig.busy
     rig.run(PROMPT)
     rig.reset_device()
-    assert (rig.run(PROMPT), sorted(driver.pinned)) == (6 * BLOCK, pieces)
+    assert (rig.run(PROMPT), sorted(driver.pinned.values())) == (6 * BLOCK, pieces)
+    lone.stop()
+    assert not driver.pinned
 
 
 def test_a_pool_that_cannot_be_pinned_stops_the_start_unless_its_size_is_auto(start, driver, caplog):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import socket
 import subprocess
 import sys
 import urllib.request
@@ -43,10 +44,15 @@ def vllm_serve(model, folder):
         with opener.open(request, timeout=120) as response:
             return json.loads(response.read() or "null")
 
+    def is_listening():
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", port))
+
     with (log := folder / "vllm.log").open("w") as file:
         running = Server(subprocess.Popen(["env", "VLLM_SERVER_DEV_MODE=1", *command], stdout=file, stderr=file), log)
     try:
         wait_for_start(running, "Application startup complete")
+        wait_for(is_listening)  # uvicorn says so before it listens
         yield post
     finally:
         processes = family(running) if running.process.poll() is None else []

@@ -40,7 +40,7 @@ class Driver:
     """
 
     def __init__(self, monkeypatch):
-        self.streams, self.batches, self.pinned = [], [], []
+        self.streams, self.batches, self.pinned = [], [], {}
         self.paused, self.has_batches, self.status, self.pin_status, self.drops_bytes = False, True, 0, 0, False
         self.room = threading.Event()
         self.room.set()
@@ -72,8 +72,12 @@ class Driver:
         return 0
 
     def cudaHostRegister(self, address, size, flags):
-        self.pinned += [size] * (not self.pin_status)
+        if not self.pin_status:
+            self.pinned[address] = size
         return self.pin_status
+
+    def cudaHostUnregister(self, address):
+        del self.pinned[address]
 
     def launched(self):
         """Waits until the copiers' threads have launched all that they were given."""

@@ -58,6 +58,7 @@ class LoneLink(StoreLink):
         self._process: subprocess.Popen[bytes] | None = None
         self._link: Link | None = None
         self._started = False
+        self._mapped_slots = 0  # by the ranks, once. Tiers that are started again can use no more
         self._revive_at = 0.0
         self._heard_at = 0.0
         self._pinged_at: float | None = None
@@ -77,7 +78,8 @@ class LoneLink(StoreLink):
             answers = []
         if not answers or isinstance(answers[0], m.Failed):
             raise SetupError(answers[0].reason if answers else "kvtier's tiers did not start")
-        self._attach(answers[0].host_slots)
+        self._mapped_slots = answers[0].host_slots
+        self._attach(self._mapped_slots)
         self._started = True
 
     def send(self, *messages: object) -> None:
@@ -99,7 +101,7 @@ class LoneLink(StoreLink):
         self._check_pulse(heard=bool(messages))
         for message in messages:
             if isinstance(message, m.Attach):
-                self.up, self._started = bool(message.host_slots), True
+                self.up, self._started = 0 < message.host_slots <= self._mapped_slots, True
                 self.send(*[vm.Clear()] * self.clearing)
             elif isinstance(message, m.Failed):
                 self._lose(f"cannot start ({message.reason})")

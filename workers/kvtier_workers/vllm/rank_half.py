@@ -15,7 +15,7 @@ import torch
 
 from kvtier.errors import SetupError
 from kvtier_workers.engine.hardware import map_host_pool
-from kvtier_workers.engine.pinning import PinError, pin
+from kvtier_workers.engine.pinning import PinError, pin, unpin
 from kvtier_workers.engine.transfers import Copy
 from kvtier_workers.vllm.pool_mapping import HostPool, PoolListener, out_of_reach
 from kvtier_workers.vllm.shard import Shard
@@ -33,6 +33,7 @@ class RankHalf:
         self._rank: int = config.parallel_config.rank
         self._listener = PoolListener(self._attach)
         self._copier: ShardCopier | None = None
+        self._pinned: torch.Tensor | None = None
         self._step_number = -1
         self._unstarted_saves: list[Job] = []
         self._loading: deque[tuple[Copy, list[int]]] = deque()  # each with the jobs that it does
@@ -98,6 +99,9 @@ class RankHalf:
         self._listener.close()
         if self._copier:
             self._copier.close()
+        if self._pinned is not None:  # else the driver would keep its pages while the process lives
+            unpin(self._pinned)
+            self._pinned = None
 
     def _attach(self, pool: HostPool) -> None:
         """On the listener's thread, while the scheduler waits and no step runs."""
@@ -117,6 +121,7 @@ class RankHalf:
             torch.cuda.set_device(device)
             try:
                 pin(host)
+                self._pinned = host
             except PinError as error:
                 if pool.must_pin:
                     raise
