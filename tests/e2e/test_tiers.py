@@ -12,6 +12,7 @@ from kvtier.sizes import GIB, MIB
 from kvtier_tools.bench.memory import worker_memory_bytes
 from kvtier_tools.scratch import load_tokenizer, logbook_tokens
 from kvtier_workers.checkpoint import find_model
+from kvtier_workers.cpu_kernels.build import compiled_kernels
 from kvtier_workers.settings import DEFAULT_MODEL
 from tests import tiny
 from tests.e2e.running import cluster_of, tiers
@@ -69,7 +70,8 @@ def test_bf16_logits_are_within_tolerance_from_every_tier(device, tmp_path):
             expected = tiny.plain_logits(folder, prompt + answer.token_ids)[len(prompt) - 1 : -1].log_softmax(-1)
             for token, row in zip(answer.logprobs, expected, strict=True):
                 assert (torch.tensor(list(token.top.values())) - row[list(token.top)]).abs().max() <= BF16_TOLERANCE
-    assert any(f"{'triton' if device == 'cuda' else 'gathered'} attention" in line for line in cluster.log)
+    attention = "triton" if device == "cuda" else "compiled" if compiled_kernels() else "gathered"
+    assert any(f"{attention} attention" in line for line in cluster.log)
     assert any(f"CUDA graphs: {'on' if device == 'cuda' else 'off'}" in line for line in cluster.log)
 
 

@@ -70,7 +70,9 @@ def test_auto_leaves_room_for_the_size_that_is_given_on_tmpfs(tmp_path):
 
 
 @given(st.integers(2, 2048), st.floats(0, 1), st.integers(0, 4000), st.integers(1, 16), st.booleans(), st.booleans())
-def test_auto_stays_within_what_is_free_and_the_workers_within_the_machine(total_gib, free_share, disk_gib, workers, limited, in_memory):
+def test_auto_stays_within_what_is_free_and_the_workers_within_the_machine(
+    total_gib, free_share, disk_gib, workers, limited, in_memory
+):
     folder = drive(disk_gib, in_memory=in_memory)
     where = machine(total_gib, total_gib * free_share, folder, limited=limited, workers=workers)
     disk_bytes = where.disk_bytes(0)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from kvtier.errors import SetupError
 from kvtier_workers import checkpoint
 from kvtier_workers.attention.batch import KvLayout, Span
+from kvtier_workers.attention.choice import choose_backend
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.engine import architectures
 from kvtier_workers.engine.model import load_model
@@ -21,6 +22,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 MODELS = {
     "llama": ("llama", {}),
     "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama, sizes that fill no vector": ("llama", {"hidden_size": 44, "intermediate_size": 37, "head_dim": 12}),
     "llama 3 rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3}}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
     "qwen2": ("qwen2", {}),
@@ -48,14 +50,20 @@ def edited(source, tmp_path, **options):
     return folder
 
 
+@pytest.mark.parametrize("compiler", [True, False], ids=["compiled kernels", "no compiler"])
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_match_transformers_in_chunks_and_in_a_flat_batch(name, tmp_path):
+def test_logits_match_transformers_in_chunks_and_in_a_flat_batch(name, compiler, tmp_path, monkeypatch):
+    if not compiler:
+        monkeypatch.setattr("kvtier_workers.engine.cpu_weights.compiled_kernels", lambda: None)
     model_type, options = MODELS[name]
     weights = load_file(file := tiny.save_model(tmp_path, model_type, **options) / "model.safetensors")
     norms = {key: torch.rand_like(value) + 0.5 for key, value in weights.items() if key.endswith("norm.weight")}
     save_file({key: value.clone() for key, value in (weights | norms).items()}, file, {"format": "pt"})
     model = load(tmp_path)
-    runner = ModelRunner(model, torch.full((50, *model.layout.block_shape), torch.nan), gathered_attention)
+    backend = choose_backend(model.layout, model.heads, torch.device("cpu")) if compiler else gathered_attention
+    pools = torch.full((2, 50, *model.layout.block_shape), torch.nan)
+    runner, plain_runner = (ModelRunner(model, pool, backend) for pool in pools)
+    plain_runner._cpu_pass = None  # which leaves transformers' own pass
     texts = [tiny.random_tokens(200, seed) for seed in range(2)]
     expected = [tiny.plain_logits(tmp_path, tokens) for tokens in texts]
     tables = torch.randperm(50).view(2, 25).tolist()
@@ -64,8 +72,10 @@ def test_logits_match_transformers_in_chunks_and_in_a_flat_batch(name, tmp_path)
         spans = [Span(a, b, table) for (a, b), table in zip(step, tables, strict=True)]
         wanted = torch.cat([logits[a:b] for logits, (a, b) in zip(expected, step, strict=True)])
         rows = list(range(len(tokens)))
-        for forward in (runner.logits, runner._forward):  # the second is transformers' own pass, as on CUDA
-            torch.testing.assert_close(forward(tokens, spans, rows), wanted, atol=1e-4, rtol=0)
+        for each in (runner, plain_runner):
+            torch.testing.assert_close(each.logits(tokens, spans, rows), wanted, atol=1e-4, rtol=0)
+        ends = [step[0][1] - step[0][0] - 1, len(tokens) - 1]
+        torch.testing.assert_close(runner.logits(tokens, spans, ends), wanted[ends], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

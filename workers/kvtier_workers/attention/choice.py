@@ -6,6 +6,7 @@ import torch
 
 from kvtier.errors import one_line
 from kvtier_workers.attention.batch import Backend, KvLayout, StaticBackend
+from kvtier_workers.attention.compiled import compiled_attention, compiled_attention_fits
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.reference import TOLERANCE, worst_error
 from kvtier_workers.attention.split_check import worst_split_error
@@ -16,12 +17,14 @@ _CHECKED_WINDOWS = (None, 24)
 
 
 def choose_backend(layout: KvLayout, heads: int, device: torch.device) -> Backend:
-    return checked_kernel(layout, heads, device) if device.type == "cuda" else gathered_attention
+    if device.type == "cuda":
+        return checked_kernel(layout, heads, device)
+    return compiled_attention if compiled_attention_fits(layout) else gathered_attention
 
 
 def static_backend(chosen: Backend) -> StaticBackend | None:
-    """The chosen backend in a form that can be captured. The gathering path has none."""
-    if chosen is gathered_attention:
+    """The chosen backend in a form that can be captured. Only the Triton kernels have one."""
+    if chosen in (gathered_attention, compiled_attention):
         return None
     from kvtier_workers.attention.triton_kernel import StaticTritonAttention
 

@@ -1,7 +1,7 @@
 """Attention through torch's fused kernels, on a gathered copy of each sequence's KV.
 
-This is the CPU path, and the fallback on CUDA. Sequences are never padded together, so nothing that one request
-left in the pool, not even a NaN, can reach another.
+This is the fallback for the compiled and Triton kernels. Sequences are never padded together, so nothing that one
+request left in the pool, not even a NaN, can reach another.
 """
 
 from collections.abc import Callable

@@ -41,11 +41,7 @@ class PagedStep:
         self.attend = backend(pool, spans, heads)
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
-        self.write_pairs(layer, torch.cat((key, value)).permute(2, 0, 1, 3))
-
-    def write_pairs(self, layer: int, pairs: torch.Tensor) -> None:
-        """`pairs` is [token, key or value, head, dim]."""
-        self._by_token[layer].index_put_((self.slots, self._offsets), pairs)
+        self._by_token[layer].index_put_((self.slots, self._offsets), torch.cat((key, value)).permute(2, 0, 1, 3))
 
 
 def hidden_states(network: Any, token_ids: torch.Tensor, step: Step) -> torch.Tensor:

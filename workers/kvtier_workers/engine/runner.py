@@ -75,7 +75,7 @@ class ModelRunner:
         self._static = static
         self._hooked_pass: Forward = functools.partial(hidden_states, model.network)
         self._pass = forward or self._hooked_pass
-        self._cpu_pass = CpuPass(model.network) if CpuPass.fits(model.network) else None
+        self._cpu_pass = CpuPass(model.network, pool, backend) if CpuPass.fits(model.network) else None
         self._adapters = {adapter.digest: adapter for adapter in model.adapters.values()}
         self._hooks = AdapterHooks(model.network, pool.device)
         self._masks = GrammarMasks(model.tokenizer_json, model.vocab_size, model.eos_token_ids)
@@ -122,10 +122,10 @@ class ModelRunner:
         digests = adapter_digests or []
         if not any(digests) and self._static and self._static.takes(spans):
             return self._output(self._static.hidden(token_ids, spans), rows)
+        if not any(digests) and self._cpu_pass:
+            return self._output(self._cpu_pass(token_ids, spans, rows), list(range(len(rows))))
         step = PagedStep(self._pool, spans, self._model.heads, self._backend)
         if not any(digests):
-            if self._cpu_pass:
-                return self._output(self._cpu_pass(token_ids, step, rows), list(range(len(rows))))
             return self._output(self._pass(token_ids, step), rows)
         adapters: list[Adapter | None] = []
         for span, digest in zip(spans, digests, strict=True):
