@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import psutil
 import pytest
@@ -11,16 +12,26 @@ import pytest
 from kvtier import Client
 from kvtier.errors import SetupError
 from kvtier.sizes import GIB
+from kvtier_tools.gpu_report import baseline
 from kvtier_tools.gpu_report.comparisons import comparisons, targets
 from kvtier_tools.gpu_report.gpu_tests import ROOT, files_with_gpu_tests, run_gpu_tests
 from kvtier_tools.gpu_report.journal import Journal
-from kvtier_tools.gpu_report.plan import LIMIT_S, ON_GPU, PARTS, Part, budget_s, random_tokens
+from kvtier_tools.gpu_report.plan import LIMIT_S, ON_CPU, ON_GPU, PARTS, Part, budget_s, random_tokens
 from kvtier_tools.gpu_report.serving import empty_device_pool
 from kvtier_tools.gpu_report.supervisor import Supervisor
 from kvtier_tools.gpu_report.tables import tables
 from tests.e2e.running import all_gone, cluster_of, tiers
 
 GPU_MARK = "pytest.mark." + "gpu"  # in one piece, it would make this a file with GPU tests
+
+
+def test_plain_transformers_is_timed_only_on_lengths_that_it_has_run_before(tmp_path, monkeypatch):
+    lengths = []
+    model = mock.Mock(next_token=lambda prompt: lengths.append(len(prompt)), decode_step_s=lambda *_: 0.0)
+    monkeypatch.setattr(baseline, "PlainModel", lambda *_: model)
+    monkeypatch.setattr(baseline, "ms_since", lambda _: 1 if lengths.count(lengths[-1]) > 1 else 1000)
+    baseline.measure_plain(ON_CPU, journal := Journal(tmp_path))
+    assert [figures["ttft_ms"] for figures in journal.read()["plain"]["ttft"].values()] == [1, 1, 1]
 
 
 def test_whichever_parts_hang_each_gets_its_least_time_and_all_end_within_the_limit():

@@ -13,13 +13,13 @@ _NEW_TOKENS = 32  # few, for its steps are slow
 
 def measure_plain(plan: Plan, journal: Journal) -> None:
     model = PlainModel(find_model(plan.model), "auto")
-    model.next_token(plan.prompt(plan.prefix_tokens[0]))
     for size in BATCHES:
         for _ in range(2):  # the first round chooses an attention kernel for each length
             step_s = model.decode_step_s(plan.batch(size), min(plan.new_tokens, _NEW_TOKENS))
         journal.record("plain", "step_ms", size, value=1000 * step_s)
     for length in plan.prefix_tokens:
         prompt = plan.prompt(length)
-        started_at = time.perf_counter()
-        token_id = model.next_token(prompt)
-        journal.record("plain", "ttft", length, value={"ttft_ms": ms_since(started_at), "token_id": token_id})
+        for _ in range(2):  # the first allocates memory too. Its figure stands only if time runs out
+            started_at = time.perf_counter()
+            token_id = model.next_token(prompt)
+            journal.record("plain", "ttft", length, value={"ttft_ms": ms_since(started_at), "token_id": token_id})
