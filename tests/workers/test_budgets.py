@@ -220,3 +220,11 @@ def test_a_folder_that_is_yet_to_be_made_is_on_its_parents_file_system(tmp_path)
     if os.path.ismount("/dev/shm"):
         (tmp_path / "link").symlink_to("/dev/shm")
         assert file_system_of(tmp_path / "link" / "absent").in_memory
+
+
+def test_an_auto_pool_leaves_room_for_the_tables_of_a_large_disk_tier(site):
+    """Their entries take about 800 bytes a block, and only as the disk fills."""
+    site.memory = Memory(8 * GIB, 7 * GIB, limited=True)
+    settings = WorkerSettings(data_dir=site.folder, disk_cache="4TiB")
+    budgets = Budgets.plan(settings, model(56 * GIB, MIB))
+    assert budgets.host_blocks * MIB + budgets.disk_blocks * 800 < site.memory.free_bytes - GIB // 2

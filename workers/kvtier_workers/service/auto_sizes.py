@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from kvtier.file_systems import FileSystem
 from kvtier.memory import Memory
@@ -13,6 +14,7 @@ DISK_POOLS = 10
 _MIN_WANTED_DISK_BYTES = 10 * GIB
 
 _WORKING_BYTES = GIB  # what a worker's processes may still grow by: steps, commits, and the tiers' tables
+_TABLE_BYTES = 1024  # for each block of a tier. Half of the above is for these, and a large tier needs more
 _DISK_RESERVE_BYTES = 2 * GIB
 _DESKTOP_MEMORY_BYTES = 32 * GIB
 _DESKTOP_DISK_BYTES = 256 * GIB
@@ -36,11 +38,17 @@ class Machine:
     folders: Sequence[DiskFolder]
     workers: int  # that share it
     process_bytes: int  # of this worker, so what each of the others will take if it has not started yet
+    working_bytes: int = _WORKING_BYTES
+
+    def with_tiers(self, device_blocks: int, disk_blocks: int) -> Self:
+        """The engine and the service each list the device's blocks."""
+        table_bytes = ((2 + HOST_POOLS) * device_blocks + disk_blocks) * _TABLE_BYTES
+        return replace(self, working_bytes=max(_WORKING_BYTES, _WORKING_BYTES // 2 + table_bytes))
 
     @property
     def reserve_bytes(self) -> int:
         """The memory that `auto` leaves free."""
-        later_bytes = self.workers * _WORKING_BYTES + (self.workers - 1) * self.process_bytes
+        later_bytes = self.workers * self.working_bytes + (self.workers - 1) * self.process_bytes
         return self.memory.total_bytes // 16 + later_bytes
 
     @property

@@ -48,10 +48,11 @@ class Budgets:
         else:
             most_bytes = machine.disk_bytes(host_blocks * model.block_bytes)
             disk_bytes, disk_reason = _auto_disk_bytes(settings, model, most_bytes, shape)
-        host_reason = ""
+        disk_blocks, host_reason = DiskLayout.plan(disk_bytes, *shape).blocks(model.block_bytes), ""
         if not host:
+            machine = machine.with_tiers(model.device_blocks, disk_blocks)
             host_blocks, host_reason = _auto_host_blocks(model, machine.host_bytes(disk_bytes))
-        sizes = (model.device_blocks, host_blocks, DiskLayout.plan(disk_bytes, *shape).blocks(model.block_bytes))
+        sizes = (model.device_blocks, host_blocks, disk_blocks)
         reserve_bytes = machine.disk_reserve_bytes if disk_reason else 0
         return cls(*block, model.context_tokens, *sizes, disk_bytes, host_reason, disk_reason, reserve_bytes)
 
@@ -66,7 +67,7 @@ class Budgets:
         machine = _survey(settings)
         budgets = cls.plan(settings, model, machine)
         if not os.fstat(host_fd).st_size:
-            budgets._grow(host_fd, machine, named)
+            budgets._grow(host_fd, machine.with_tiers(model.device_blocks, budgets.disk_blocks), named)
         if budgets.disk_bytes:
             folders = settings.disk_folders
             layout = DiskLayout.plan(budgets.disk_bytes, model.block_bytes, environments_in(folders), len(folders))
