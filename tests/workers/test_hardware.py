@@ -1,5 +1,7 @@
 import contextlib
+import itertools
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier, as_bytes, runs
 from kvtier_workers.engine.pinning import unpin
 from tests.waiting import wait_for
+from tests.workers.fake_driver import Driver
 
 LAYOUT = KvLayout(3, 2, 16, 64, torch.bfloat16)
 
@@ -79,7 +82,7 @@ def test_blocks_go_to_shared_memory_and_back_bit_for_bit(name, copier_type):
 
 
 def test_a_cuda_copy_runs_on_its_own_stream_without_waiting_for_compute_and_is_followed_by_its_event(monkeypatch):
-    calls, names = [], iter(["compute", "upload", "download"])
+    calls, ended, names = [], [], iter(["compute", "upload", "download"])
     pool, host = torch.ones(1, 4), torch.zeros(1, 16, dtype=torch.uint8)
 
     class Stream:
@@ -87,8 +90,8 @@ def test_a_cuda_copy_runs_on_its_own_stream_without_waiting_for_compute_and_is_f
             self.name = next(names)
 
         def record_event(self):
-            calls.append(event := f"event on {self.name}")
-            return event
+            calls.append(f"event on {self.name}")
+            return SimpleNamespace(query=lambda: self.name in ended)
 
         def wait_event(self, event):
             calls.append(f"{self.name} waits for {event}")
@@ -103,5 +106,25 @@ def test_a_cuda_copy_runs_on_its_own_stream_without_waiting_for_compute_and_is_f
     for name, fake in {"Stream": Stream, "stream": on, "current_stream": lambda: compute}.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: calls.append("synchronize"))
-    assert CudaCopier(pool, host).to_host([0], [0]) == "event on download"
+    copy = CudaCopier(pool, host).to_host([0], [0])
     assert calls == ["synchronize", "copy on download", "event on download"]
+    assert not copy.query()
+    ended.append("download")
+    assert copy.query()
+
+
+def test_a_long_cuda_copy_is_launched_only_as_fast_as_its_stream_drains(monkeypatch):
+    driver, blocks = Driver(monkeypatch), 3125  # 100,000 tokens
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    pool, host = torch.zeros(blocks + 1, 1), torch.arange(1.0, blocks + 2)[:, None].view(torch.uint8)
+    copier, slots = CudaCopier(pool, host), list(range(blocks))
+    driver.paused = True
+    long, short = copier.to_device(slots, slots[::-1]), copier.to_device([blocks], [blocks])
+    assert not (long.query() or short.query())
+    assert pool.count_nonzero() == 512
+    driver.paused, launched = False, [512]
+    while not short.query():  # asking after any copy moves all of them on
+        launched.append(int(pool.count_nonzero()))
+    assert long.query()
+    assert max(after - before for before, after in itertools.pairwise(launched)) == 512
+    assert pool.flatten().tolist() == [*range(blocks, 0, -1), blocks + 1]

@@ -1,11 +1,17 @@
 """Block copies between the device pool and the host pool, both seen as [slot, byte]."""
 
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from kvtier_workers.engine.pinning import piece_slots
 from kvtier_workers.engine.transfers import Copy
+
+_LAUNCH_BLOCKS = 64  # between two events
+_STREAM_BLOCKS = 512  # launched and not ended. A stream holds about 1,000 launches, and then the next one blocks
 
 
 def as_bytes(pool: torch.Tensor) -> torch.Tensor:
@@ -61,23 +67,66 @@ class CpuCopier:
         return Finished()
 
 
+class _CopyQueue:
+    """A stream, and the copies that wait for room on it. They are launched whenever any copy is queried."""
+
+    def __init__(self, copy: Callable[[list[int], list[int]], None]) -> None:
+        self._copy = copy
+        self._stream = torch.cuda.Stream()
+        self._waiting: deque[tuple[list[int], list[int]]] = deque()
+        self._running: deque[tuple[Copy, int]] = deque()  # each with the count of launched blocks that it ends
+        self._added_blocks = self._launched_blocks = self._ended_blocks = 0
+
+    def add(self, host_slots: list[int], device_slots: list[int]) -> Copy:
+        for first in range(0, len(host_slots), _LAUNCH_BLOCKS):
+            some = slice(first, first + _LAUNCH_BLOCKS)
+            self._waiting.append((host_slots[some], device_slots[some]))
+        self._added_blocks += len(host_slots)
+        self._launch()
+        return _QueuedCopy(self, self._added_blocks)
+
+    def has_copied(self, blocks: int) -> bool:
+        """Whether the first so many blocks that were ever added are complete."""
+        while self._running and self._running[0][0].query():
+            _, self._ended_blocks = self._running.popleft()
+        self._launch()
+        return self._ended_blocks >= blocks
+
+    def _launch(self) -> None:
+        while self._waiting and self._launched_blocks - self._ended_blocks + len(self._waiting[0][0]) <= _STREAM_BLOCKS:
+            host_slots, device_slots = self._waiting.popleft()
+            self._launched_blocks += len(host_slots)
+            done = on_stream(self._stream, partial(self._copy, host_slots, device_slots))
+            self._running.append((done, self._launched_blocks))
+
+
+@dataclass(frozen=True, slots=True)
+class _QueuedCopy:
+    queue: _CopyQueue
+    end_block: int
+
+    def query(self) -> bool:
+        return self.queue.has_copied(self.end_block)
+
+
 class CudaCopier:
     """A stream for each direction. Copies do not wait for the compute stream, which always has a step ahead.
 
     So the caller names only slots that no launched kernel writes, or reads if they are targets.
+    It must go on querying a copy, since a long one is launched bit by bit.
     """
 
     def __init__(self, device_pool: torch.Tensor, host_pool: torch.Tensor) -> None:
-        self._pools = _Pools(device_pool, host_pool)
-        self._upload = torch.cuda.Stream()
-        self._download = torch.cuda.Stream()
+        pools = _Pools(device_pool, host_pool)
+        self._upload = _CopyQueue(pools.load)
+        self._download = _CopyQueue(pools.save)
         torch.cuda.synchronize()  # the warm-up wrote to the pool
 
     def to_device(self, host_slots: list[int], device_slots: list[int]) -> Copy:
-        return on_stream(self._upload, lambda: self._pools.load(host_slots, device_slots))
+        return self._upload.add(host_slots, device_slots)
 
     def to_host(self, device_slots: list[int], host_slots: list[int]) -> Copy:
-        return on_stream(self._download, lambda: self._pools.save(host_slots, device_slots))
+        return self._download.add(host_slots, device_slots)
 
 
 def on_stream(stream: torch.cuda.Stream, launch: Callable[[], None]) -> Copy:
