@@ -42,6 +42,7 @@ class Driver:
     def __init__(self, monkeypatch):
         self.streams, self.batches, self.pinned = [], [], {}
         self.paused, self.has_batches, self.status, self.pin_status, self.drops_bytes = False, True, 0, 0, False
+        self.capability, self.uses_host_addresses = (9, 0), True
         self.room = threading.Event()
         self.room.set()
         stream_type = type("Stream", (Stream,), {"driver": self})
@@ -54,7 +55,7 @@ class Driver:
             "stream": self._on,
             "current_stream": lambda device=None: getattr(self._local, "stream", None) or self.compute,
             "set_device": lambda device: None,
-            "get_device_capability": lambda device: (9, 0),
+            "get_device_capability": lambda device: self.capability,
             "cudart": lambda: self,
         }
         for name, fake in fakes.items():
@@ -69,6 +70,15 @@ class Driver:
     def cuGetProcAddress_v2(self, name, address, version, flags, status):
         assert (name, version, flags.value) == (b"cuMemcpyBatchAsync", 12080, 0)
         address._obj.value = ctypes.cast(self._call, ctypes.c_void_p).value if self.has_batches else None
+        return 0
+
+    def cuDeviceGet(self, card, index):
+        card._obj.value = index
+        return 0
+
+    def cuDeviceGetAttribute(self, value, attribute, card):
+        assert (attribute, card.value) == (91, 0)
+        value._obj.value = self.uses_host_addresses
         return 0
 
     def cudaHostRegister(self, address, size, flags):

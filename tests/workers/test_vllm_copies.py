@@ -102,8 +102,8 @@ def test_every_way_to_copy_moves_the_same_bytes_in_every_layout(kind, method, na
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_a_save_follows_the_kernels_before_it_and_a_long_load_comes_back_in_a_batch():
-    blocks, pages = 256, [torch.zeros(256, 32, 8, 256, dtype=torch.int16, device="cuda") for _ in range(8)]
+def test_on_a_gpu_a_save_follows_the_kernels_before_it_and_a_long_load_comes_back_in_batches():
+    blocks, pages = 600, [torch.zeros(600, 8, 8, 256, dtype=torch.int16, device="cuda") for _ in range(32)]
     shard = shard_of({f"layer.{n}": page.transpose(1, 2) for n, page in enumerate(pages)}, blocks=blocks)
     wanted = [torch.randint_like(page, 1 << 14) for page in pages]
     slots, shuffled = [*range(blocks)], random.Random(0).sample(range(blocks), blocks)
@@ -131,6 +131,16 @@ def test_8192_tokens_of_32_layers_with_a_storage_each_load_in_one_call_and_no_op
         with Counting():
             copies.load(slots, slots[::-1])
     assert ([sizes for *_, sizes in driver.batches], operators) == ([[1024] * 256 * 32], [])
+
+
+def test_a_longer_load_takes_a_call_for_each_8192_pages(driver):
+    shard = shard_of({f"layer.{n}": torch.zeros(600, 1, 1, 4) for n in range(32)}, blocks=600)
+    host, slots = torch.randint(256, (600, shard.size_bytes), dtype=torch.uint8), [*range(600)]
+    with contextlib.closing(ShardCopier(on_cuda(shard), host)) as copier:
+        driver.batches.clear()
+        wait_for(copier.to_device(slots, slots[::-1]).query)
+    assert [len(sizes) for *_, sizes in driver.batches] == [8192, 8192, 2816]
+    assert torch.equal(torch.cat([view.flatten(1) for view in shard.views], 1), host.flip(0))
 
 
 @pytest.mark.parametrize(
@@ -181,6 +191,8 @@ def test_a_save_reads_what_the_kernels_before_it_write_and_waits_for_no_later_on
     ("fault", "message"),
     [
         ({"has_batches": False}, "older than CUDA 12.8"),
+        ({"capability": (12, 0)}, "Blackwell"),
+        ({"uses_host_addresses": False}, "host addresses"),
         ({"status": 801}, "error 801"),
         ({"drops_bytes": True}, "wrong bytes"),
     ],

@@ -57,7 +57,7 @@ def extents(view: torch.Tensor) -> tuple[Addresses, int]:
 
 
 class BatchedCopies:
-    """For a GPU: one call of the driver for all the blocks and layers. It takes no kernel and no VRAM."""
+    """For a GPU: one call of the driver for many blocks and all layers. It takes no kernel and no VRAM."""
 
     method = "batched"
 
