@@ -108,7 +108,7 @@ def test_on_a_gpu_a_save_follows_the_kernels_before_it_and_a_long_load_comes_bac
     wanted = [torch.randint_like(page, 1 << 14) for page in pages]
     slots, shuffled = [*range(blocks)], random.Random(0).sample(range(blocks), blocks)
     with host_pool(blocks, shard.size_bytes, "cuda") as host, contextlib.closing(ShardCopier(shard, host)) as copier:
-        assert copier.method == "batched"
+        assert copier.method == ("batched" if torch.cuda.get_device_capability() < (10, 0) else "staged")
         torch.cuda._sleep(200_000_000)
         for page, values in zip(pages, wanted, strict=True):
             page.copy_(values)
