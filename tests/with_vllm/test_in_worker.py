@@ -204,3 +204,14 @@ def test_an_untested_vllm_gets_a_warning_and_an_incompatible_one_an_error(caplog
     other = mock.patch("vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1", object)
     with other, pytest.raises(SetupError, match=r"incompatible .*bind_connector_metadata"):
         versions.check_version("0.99.0")
+
+
+def test_the_store_learns_the_policy_of_a_prompt_that_is_shorter_than_a_block(worker, tmp_path):
+    """The blocks of its answer hold the prompt too."""
+    (tmp_path / "host").write_bytes(bytes(8 * worker.last(m.Loaded).block_bytes))
+    worker.order(m.Attach(8))
+    call = worker.rig.add(PROMPT[: BLOCK - 1], new_tokens=4, **worker.ticket(policy=Policy(memory_only=True)))
+    worker.rig.until(lambda: call.done)
+    offer = worker.last(tiers.Offer)
+    before = worker.heard[: worker.heard.index(offer)]
+    assert [message.policy for message in before if isinstance(message, tiers.Touch)] == [Policy(memory_only=True)]

@@ -93,7 +93,7 @@ class SchedulerHalf:
         if chain.stay.admitted:
             return
         chain.stay.admitted, chain.stay.slots = True, chain.stay.device_blocks
-        if self._link.up and chain.keys:
+        if self._link.up and (chain.keys or chain.writes):  # it tells the policy, for the answer's blocks too
             again = chain.admitted_at is not None
             self._outbox.append(tiers.Touch(chain.keys.copy(), now, chain.tenant, chain.ticket.policy, again))
             self._device.use(chain.keys, now)
