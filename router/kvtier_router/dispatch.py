@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _MAX_PASSED = 8  # workers asked in a row, so that an overloaded fleet is not also flooded with refusals
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.02, 0.5
+_TURN_TOKENS = 32  # of a slow client's backlog; then other requests get a turn
 
 
 class Token(Struct, gc=False):
@@ -108,6 +109,8 @@ class Dispatcher:
                             )
                         course.answer.append(token.token_id)
                         yield token
+                        if token.more and not len(course.answer) % _TURN_TOKENS:
+                            await asyncio.sleep(0)
                     failure = attempt.failure(call.broken)
                 finally:
                     self._watchdog.remove(attempt)

@@ -39,6 +39,18 @@ async def test_requests_share_one_call_and_one_that_nobody_reads_holds_up_no_oth
         assert (worker.calls, loads(fleet)) == (1, [0])
 
 
+async def test_a_client_that_catches_up_lets_other_requests_run_meanwhile():
+    async with serving_fleet(worker := MockWorker()) as fleet:
+        await anext(slow := stream(pipeline := Pipeline(fleet), tokens=400))
+        await until(lambda: not worker.running)
+        await ask(pipeline)  # on the same call, so the backlog has arrived
+        unturned = []
+        async for delta in slow:
+            unturned.append(delta)
+            asyncio.get_running_loop().call_soon(unturned.clear)
+            assert len(unturned) <= 32
+
+
 async def test_leaving_cancels_only_that_request():
     async with serving_fleet(worker := MockWorker()) as fleet:
         pipeline, gate = Pipeline(fleet), asyncio.Event()
