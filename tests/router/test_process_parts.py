@@ -11,7 +11,7 @@ from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
 from kvtier_router.connection import WorkerAccess
 from kvtier_router.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.processes.channel import Channel, Scrape
+from kvtier_router.processes.channel import AdminCall, Channel, Scrape
 from kvtier_router.processes.table import SharedTable
 from kvtier_router.processes.whole_router import WholeRouter
 from kvtier_router.refusal import Refusal
@@ -106,6 +106,32 @@ async def test_calls_to_a_stuck_process_are_bounded_and_fail_when_it_ends(monkey
     for call in (waiting, channel.call(Scrape(""))):
         with pytest.raises(Refusal, match="has ended"):
             await call
+
+
+async def test_large_calls_whose_callers_left_are_bounded_in_bytes_and_small_ones_still_pass(monkeypatch):
+    monkeypatch.setattr("kvtier_router.processes.channel.MAX_UNANSWERED_BYTES", 2 << 20)
+    large, released = AdminCall("Warm", bytes(1 << 20), "no token", ""), asyncio.Event()
+
+    async def handle(body):
+        if body == large:
+            await released.wait()
+        return b"answered"
+
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        channel, primary = await Channel.over(ours), await Channel.over(theirs)
+        serving = [asyncio.create_task(end.serve(handle)) for end in (channel, primary)]
+        calls = [asyncio.create_task(channel.call(large)) for _ in range(3)]
+        await asyncio.sleep(0)
+        assert [call.cancel() for call in calls] == [True, True, False]
+        with pytest.raises(Refusal, match="bytes of calls to answer"):
+            await calls[2]
+        assert await channel.call(AdminCall("Status", b"", "", "")) == b"answered"
+        released.set()
+        await channel.call(Scrape(""))  # whose reply comes after theirs
+        assert await channel.call(large) == b"answered"
+    serving[0].cancel()
+    await asyncio.wait(serving)
 
 
 class Replying:

@@ -11,6 +11,7 @@ from grpc import StatusCode
 from msgspec import Struct
 
 from kvtier.link import AsyncLink
+from kvtier.sizes import MIB
 from kvtier_router.course import Cause
 from kvtier_router.refusal import Refusal
 from kvtier_router.telemetry.request_metrics import Tally
@@ -18,6 +19,9 @@ from kvtier_router.telemetry.request_metrics import Tally
 log = logging.getLogger(__name__)
 
 MAX_UNANSWERED = 1024
+# Only the primary checks an admin call's token, so anyone can queue one of `max_body_size`.
+MAX_UNANSWERED_BYTES = 128 * MIB
+_SMALL_BYTES = 16 * 1024  # such calls pass that limit, so that large ones cannot shut out `status`
 
 
 class Start(Struct, tag=True):
@@ -83,6 +87,7 @@ class Channel:
         self._link = link
         self._numbers = itertools.count()
         self._unanswered: dict[int, asyncio.Future[_Reply]] = {}  # also if the caller has left, to bound what is queued
+        self._large_bytes: dict[int, int] = {}  # of the unanswered calls that are not small
         self._handling: set[asyncio.Task[None]] = set()
         self._closed = False
 
@@ -101,6 +106,11 @@ class Channel:
             message = f"a process of the router has {MAX_UNANSWERED} calls to answer, the limit; try later"
             raise Refusal(StatusCode.UNAVAILABLE, message)
         number = next(self._numbers)
+        if isinstance(body, AdminCall) and len(body.request) > _SMALL_BYTES:
+            if (held_bytes := sum(self._large_bytes.values())) >= MAX_UNANSWERED_BYTES:
+                message = f"a process of the router has {held_bytes} bytes of calls to answer; try later"
+                raise Refusal(StatusCode.UNAVAILABLE, message)
+            self._large_bytes[number] = len(body.request)
         waiting = self._unanswered[number] = asyncio.get_running_loop().create_future()
         self._link.send(_Call(number, body))
         if refusal := (reply := await waiting).refusal:
@@ -115,8 +125,10 @@ class Channel:
                     if isinstance(message, _Call):
                         self._handling.add(task := asyncio.create_task(self._handle(handler, message)))
                         task.add_done_callback(self._handling.discard)
-                    elif not (waiting := self._unanswered.pop(message.number)).done():
-                        waiting.set_result(message)
+                    else:
+                        self._large_bytes.pop(message.number, None)
+                        if not (waiting := self._unanswered.pop(message.number)).done():
+                            waiting.set_result(message)
         finally:
             self._closed = True
             self._link.close()
