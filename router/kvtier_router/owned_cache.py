@@ -3,14 +3,15 @@
 import heapq
 import sys
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
+from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
 
 MAX_IDLE_S = 600.0
 _SWEEP_S = 30.0
+_SWEEP_STEPS, _SWEEP_PAUSE_S = 1000, 0.001  # the event loop takes the lock too, so a sweep holds it only briefly
 _ENTRY_BYTES = 320  # what an entry takes besides its text and its value
 _SHELF_BYTES = 600
 _LOW_WATER = 0.99  # ranking the tenants is not worth it for a single entry
@@ -44,7 +45,7 @@ class _Shelf:
 class OwnedCache(Generic[_V]):
     """Room is always taken from the tenant that holds most. Threads may share one."""
 
-    def __init__(self, budget_bytes: int, clock: Callable[[], float] = time.monotonic, unit_bytes: int = 1) -> None:
+    def __init__(self, budget_bytes: int, clock: Callable[[], float] = monotonic, unit_bytes: int = 1) -> None:
         self._unit_bytes = unit_bytes  # of a value's length
         self._budget_bytes = budget_bytes
         self._clock = clock
@@ -87,12 +88,26 @@ class OwnedCache(Generic[_V]):
     def sweep(self) -> None:
         """Drop what would outstay its time before the next sweep. A timer calls this while anything is held."""
         with self._lock:
-            oldest = self._clock() - MAX_IDLE_S + _SWEEP_S
-            for tenant, shelf in list(self._shelves.items()):
-                while shelf.entries and next(iter(shelf.entries.values())).used_at <= oldest:
-                    self._drop_oldest(tenant)
+            oldest, tenants = self._clock() - MAX_IDLE_S + _SWEEP_S, list(self._shelves)
+        while tenants:
+            with self._lock:
+                self._sweep_some(tenants, oldest)
+            if tenants:
+                sleep(_SWEEP_PAUSE_S)
+        with self._lock:
             self._sweep_due = False
             self._plan_sweep()
+
+    def _sweep_some(self, tenants: list[str], oldest: float) -> None:
+        """Those that are done are taken off `tenants`."""
+        for _ in range(_SWEEP_STEPS):
+            if not tenants:
+                return
+            shelf = self._shelves.get(tenants[-1])
+            if shelf and next(iter(shelf.entries.values())).used_at <= oldest:
+                self._drop_oldest(tenants[-1])
+            else:
+                tenants.pop()
 
     def _plan_sweep(self) -> None:
         if self._shelves and not self._sweep_due:

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier.keys import block_keys, pack_tokens
+from kvtier_router import owned_cache
 from kvtier_router.key_cache import KeyCache
 from kvtier_router.owned_cache import MAX_IDLE_S, OwnedCache, Owner, owner_within
 
@@ -112,3 +113,14 @@ def test_clearing_drops_one_tenants_entries_or_all():
     assert [cache.get(owner, ["text"]) for owner in owners] == [[None], [None], [b"value"]]
     cache.clear(None)
     assert (cache.get(owners[2], ["text"]), cache.size_bytes) == ([None], 0)
+
+
+def test_a_long_sweep_lets_requests_use_the_cache_meanwhile(monkeypatch):
+    cache, found = OwnedCache(100 * BUDGET_BYTES, clock := Clock()), []
+    cache.put(ACME, entries("old", 2500))
+    clock.now = MAX_IDLE_S
+    cache.put(ACME, fresh := entries("fresh", 3))
+    size_bytes = cache.size_bytes
+    monkeypatch.setattr(owned_cache, "sleep", lambda _: found.append(held(cache, ACME, fresh)))
+    cache.sweep()
+    assert found == [True, True] and cache.size_bytes < size_bytes / 100 and held(cache, ACME, fresh)
