@@ -111,9 +111,9 @@ class Channel:
                 message = f"a process of the router has {held_bytes} bytes of calls to answer; try later"
                 raise Refusal(StatusCode.UNAVAILABLE, message)
             self._large_bytes[number] = len(body.request)
-        waiting = self._unanswered[number] = asyncio.get_running_loop().create_future()
+        self._unanswered[number] = asyncio.get_running_loop().create_future()
         self._link.send(_Call(number, body))
-        if refusal := (reply := await waiting).refusal:
+        if refusal := (reply := await self._unanswered[number]).refusal:
             raise Refusal(StatusCode[refusal[0]], refusal[1])
         return reply.result
 
