@@ -74,6 +74,8 @@ def faked_copier(kind="apart"):
 def test_every_way_to_copy_moves_the_same_bytes_in_every_layout(kind, method, name, request):
     if name == "cpu":
         request.getfixturevalue("driver")
+    elif method == "batched" and torch.cuda.get_device_capability() >= (10, 0):
+        pytest.skip("batches are not used on this card")
     caches = layers(kind, name)
     shard, before = shard_of(caches), {layer: cache.clone() for layer, cache in caches.items()}
     assert len(shard.views) == (LAYERS if kind == "apart" else 1)

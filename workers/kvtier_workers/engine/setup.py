@@ -140,11 +140,14 @@ class EngineSetup:
     def _buckets(self, blocks: int) -> list[Bucket]:
         return buckets_for(self._model, blocks, self._limits.max_running, self._limits.max_batch_tokens)
 
+    def _longest_span(self) -> int:
+        """The most tokens of one sequence that a step can hold."""
+        return min(self._limits.max_batch_tokens, self._model.context_tokens, len(self._pool) * self._limits.block_size)
+
     def _load_kernels(self) -> None:
         """cuBLAS and torch choose kernels by size, and CUDA loads each at its first launch. So run many sizes."""
         block_size, limits = self._limits.block_size, self._limits
-        room = min(limits.max_batch_tokens, self._model.context_tokens, len(self._pool) * block_size)
-        for tokens in reversed(bucket_sizes(room)):
+        for tokens in reversed(bucket_sizes(self._longest_span())):
             span = Span(0, tokens, list(range(math.ceil(tokens / block_size))))
             try:
                 rehearse(self.runner.logits([0] * tokens, [span], list(range(min(tokens, limits.max_running)))))
@@ -156,8 +159,7 @@ class EngineSetup:
 
     def _warm_up(self) -> None:
         """Pay for first calls before any request does, and take a first measurement of prefill."""
-        layout = self._model.layout
-        room = min(self._limits.max_batch_tokens, self._model.context_tokens, len(self._pool) * layout.block_size)
+        layout, room = self._model.layout, self._longest_span()
         few, tokens = min(_FIRST_CALL_TOKENS, room), min(WARM_UP_TOKENS[self._device.type], room)
         for start, end in ((0, tokens), (few // 2, few), (few - 1, few), (0, tokens)):
             slots = list(range(math.ceil(end / layout.block_size)))
