@@ -23,9 +23,17 @@ from kvtier_workers.engine.pass_choice import checked_fused_pass, plain_pass
 from kvtier_workers.engine.runner import ModelRunner
 from kvtier_workers.engine.static_decode import choose_buckets
 from tests import adapters, tiny
-from tests.workers.fake_gpu import MaskedAttention, in_interpreter, in_own_process, needs_triton, recorded, uncaptured
+from tests.workers.fake_gpu import (
+    MaskedAttention,
+    in_interpreter,
+    in_own_process,
+    load_unpacked,
+    needs_triton,
+    recorded,
+    uncaptured,
+)
 from tests.workers.real_engine import RealEngine
-from tests.workers.test_models import MODELS, load
+from tests.workers.test_models import MODELS
 
 GREEDY = Sampling(max_tokens=12, temperature=0, ignore_eos=True)
 
@@ -35,6 +43,7 @@ def start(tiny_model, tmp_path, monkeypatch):
     """Starts the real engine as on CUDA, with the given capture."""
 
     def start(capture, device_tokens=128, **options):
+        monkeypatch.setattr("kvtier_workers.engine.model.prepare_for_cpu", lambda _: None)
         monkeypatch.setattr("kvtier_workers.engine.setup.static_backend", lambda _: MaskedAttention)
         monkeypatch.setattr("kvtier_workers.engine.setup.CudaCapturer", lambda: capture)
         return RealEngine(tiny_model, tmp_path, device_tokens, max_running=4, **options)
@@ -187,7 +196,7 @@ def test_the_check_finds_padding_that_writes_to_an_ended_request(start, monkeypa
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_right_graphs_pass_the_check_in_every_dtype(tiny_model, dtype):
-    model = load(tiny_model, dtype)
+    model = load_unpacked(tiny_model, dtype)
     pool = torch.full((30, *model.layout.block_shape), torch.nan, dtype=dtype)
     backends = (gathered_attention, MaskedAttention)
     assert checked_graphs(model, plain_pass(model), pool, backends, choose_buckets(20, 40), recorded)
@@ -195,14 +204,14 @@ def test_right_graphs_pass_the_check_in_every_dtype(tiny_model, dtype):
 
 @pytest.mark.parametrize(("blocks", "rows", "context_tokens"), [(1, 1, 512), (2, 9, 512), (9, 1, 21), (12, 9, 35)])
 def test_the_check_fits_any_pool_and_context(tiny_model, blocks, rows, context_tokens):
-    model = dataclasses.replace(load(tiny_model), context_tokens=context_tokens)
+    model = dataclasses.replace(load_unpacked(tiny_model), context_tokens=context_tokens)
     pool, buckets = torch.empty(blocks, *model.layout.block_shape), buckets_for(model, blocks, rows, 8192)
     assert checked_graphs(model, plain_pass(model), pool, (gathered_attention, MaskedAttention), buckets, uncaptured)
 
 
 def test_the_passes_at_start_are_few_whatever_the_limits(tiny_model):
     """Each bucket is run to warm up, is captured, and is checked twice against an eager step."""
-    model = dataclasses.replace(load(tiny_model), context_tokens=131_072)
+    model = dataclasses.replace(load_unpacked(tiny_model), context_tokens=131_072)
     assert [len(buckets_for(model, 10**6, rows, 10**6)) for rows in (64, 4096)] == [20, 32]
     pool, buckets, forward = torch.empty(9, *model.layout.block_shape), choose_buckets(4, 24), plain_pass(model)
     forward = mock.Mock(wraps=forward)
