@@ -33,6 +33,14 @@ def test_a_working_set_of_five_device_pools_is_served_by_all_three_tiers_beside_
     assert result["servers"]["kvtier"]["warm"]["median_cached_tokens"] == 160
 
 
+def test_a_working_set_and_its_tiers_can_be_sized(bench):
+    sizes = ["--set-pools=1.3", "--host-pools=0.5", "--disk-pools=0"]
+    result = bench("working-set", "--prefixes=13", "--prefix-tokens=448", "--requests=20", *sizes)
+    assert (result["device_pool_tokens"], result["host_pool_tokens"]) == (4800, 2400)
+    assert set(result["servers"]["kvtier"]["shares"]) == {"device", "host", "recomputed"}
+    assert result["servers"]["kvtier"]["shares"]["recomputed"] == pytest.approx(20 / 468, abs=0.001)  # the questions
+
+
 def test_decoding_is_disturbed_by_what_each_condition_names(bench):
     result = bench("decode", "--prefix-tokens=416", "--context-tokens=32", "--new-tokens=16", "--repeats=1")
     assert [step["context_tokens"] for step in result["steps"]["kvtier"]] == [32, 416]
