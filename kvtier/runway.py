@@ -5,6 +5,7 @@
 Blocks on the runway take room in two tiers, so it is only as long as the pool's bursts of evictions.
 """
 
+import math
 from collections import deque
 
 from kvtier.directory import Directory
@@ -12,16 +13,18 @@ from kvtier.eviction import Entry
 from kvtier.steps import STEP_BLOCKS
 
 _LEAST = 0.125  # of the limit: a margin for bursts that are larger than any so far
-_REMEMBERED_TURNOVERS = 2
+_FADING = 0.125  # of each slot taken; so in the long run at most this share of slots is taken beyond the peak
 
 
 class Bursts:
-    """The most slots that a pool has lately handed out while it waited for one spill."""
+    """The most slots that a pool has lately handed out while it waited for one spill.
+
+    The peak fades: room for a rare large burst would cost more blocks than that burst loses.
+    """
 
     def __init__(self, slot_count: int) -> None:
-        self._period = _REMEMBERED_TURNOVERS * slot_count
-        self._taken = 0  # in this period
-        self._peak = self._last_peak = 0
+        self._slot_count = slot_count
+        self._peak = 0.0
         self._burst = 0
 
     def caught_up(self, taken_since: int = 0) -> None:
@@ -31,11 +34,8 @@ class Bursts:
     def runway(self, taken: int, limit: int) -> int:
         """Count the slots taken since the last call, and say how many should be free or spilled."""
         self._burst += taken
-        self._taken += taken
-        if self._taken > self._period:
-            self._taken, self._peak, self._last_peak = 0, 0, self._peak
-        self._peak = max(self._peak, self._burst)
-        return min(limit, max(self._peak, self._last_peak) + int(limit * _LEAST))
+        self._peak = max(self._peak - taken * _FADING, min(self._burst, self._slot_count))
+        return min(limit, math.ceil(self._peak) + int(limit * _LEAST))
 
 
 class Runway:

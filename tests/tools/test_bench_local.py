@@ -35,7 +35,7 @@ def test_a_working_set_of_five_device_pools_is_served_by_all_three_tiers_beside_
 
 def test_a_working_set_and_its_tiers_can_be_sized(bench):
     sizes = ["--set-pools=1.3", "--host-pools=0.5", "--disk-pools=0"]
-    result = bench("working-set", "--prefixes=13", "--prefix-tokens=448", "--requests=20", *sizes)
+    result = bench("working-set", "--prefixes=13", "--prefix-tokens=448", "--requests=40", *sizes)
     assert (result["device_pool_tokens"], result["host_pool_tokens"]) == (4800, 2400)
     assert set(result["servers"]["kvtier"]["shares"]) == {"device", "host", "recomputed"}
     assert result["servers"]["kvtier"]["shares"]["recomputed"] == pytest.approx(20 / 468, abs=0.001)  # the questions
