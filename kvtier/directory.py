@@ -14,8 +14,6 @@ from kvtier.steps import STEP_BLOCKS
 Notify = Callable[[Change], None]
 NotifyAll = Callable[[list[Block], Tier], None]  # these blocks have entered the tier
 
-_MOST_COPIES = 0.25  # of a tier; if the faster tiers are no larger than that, it can afford a copy of all they hold
-
 
 class Directory:
     """`on_unused` gets each removed entry as soon as nobody holds it, which is when its place may be written again.
@@ -44,6 +42,7 @@ class Directory:
         self._above: dict[Key, bool] = {}  # what faster tiers hold, and whether it is staying there
         self._needed: Counter[Key] = Counter()
         self.size_above = 0  # the room of the faster tiers, in this one's unit
+        self.most_copies = 0.25  # of this tier; if they are no larger than that, it can afford a copy of all they hold
         self.reserved_count = 0  # ever
         self.last_taker = ""
         self.drop: Callable[[Entry, Cause], None] = self.remove
@@ -67,7 +66,7 @@ class Directory:
     @property
     def is_exclusive(self) -> bool:
         """Whether it gives up its copies of what the faster tiers hold, when it needs the room."""
-        return self.size_above > self.order.capacity * _MOST_COPIES > 0
+        return self.size_above > self.order.capacity * self.most_copies > 0
 
     @property
     def is_expiring(self) -> bool:
@@ -135,6 +134,8 @@ class Directory:
         entry.listed = False
         if entry.leaving:
             self.order.set_leaving(entry, leaving=False)
+        if entry.spare and cause == Cause.EVICTED:
+            self.order.forget_spare(entry)
         self.order.charge(entry.tenant, -entry.size)
         if self._adaptive:
             self._adaptive.remove(entry)

@@ -57,13 +57,14 @@ def rank(block: Block, used_at: float, worth: float = 0.0) -> Rank:
 class TailFirstLru:
     """A heap with at most one item an entry. Using or holding a block costs O(1): items are mended as they surface."""
 
-    __slots__ = ("_bit", "_heap", "_serial", "_spare")
+    __slots__ = ("_bit", "_forgotten", "_heap", "_serial", "_spare")
 
     def __init__(self, *, spare: bool) -> None:
         self._spare = spare
         self._bit = 1 << spare
         self._heap: list[tuple[float, float, int, int, Entry]] = []
         self._serial = itertools.count()
+        self._forgotten = 0
 
     def add(self, entry: Entry) -> None:
         if not entry.queued & self._bit:
@@ -89,6 +90,13 @@ class TailFirstLru:
             if idle:
                 self.add(entry)
         return None
+
+    def forget(self, entry: Entry) -> None:
+        """It was removed out of turn. Its item may never surface, so such items are swept once they are many."""
+        self._forgotten += bool(entry.queued & self._bit)
+        if 2 * self._forgotten > len(self._heap) + 64:
+            self._heap, self._forgotten = [item for item in self._heap if item[-1].listed], 0
+            heapq.heapify(self._heap)
 
     def tidy(self, most: int) -> int:
         """Drop up to so many removed blocks from the front, and return how many."""
@@ -178,6 +186,10 @@ class FairLru:
         self._leaving.pop(entry, None)
         if entry.listed and not entry.holders:
             self.add(entry)
+
+    def forget_spare(self, entry: Entry) -> None:
+        """It is being evicted, and may have been among its tenant's other blocks before it became spare."""
+        self._tenants[entry.tenant].others.forget(entry)
 
     def tidy(self, tenant: str, most: int) -> int:
         """Forget up to so many removed blocks, which the next eviction would else go through. Returns how many."""

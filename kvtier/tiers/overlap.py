@@ -13,6 +13,7 @@ from kvtier.tiers.device_view import DeviceView
 from kvtier.tiers.disk_tier import DiskTier
 
 _MOST_AHEAD = 1 / 3  # of a tier, for blocks that were spilled to it and are not evicted yet
+_MOST_DISK_COPIES = 0.4  # more than a host affords, for they are what a kill leaves; `auto`'s sizes stay within it
 
 
 class Overlap:
@@ -23,6 +24,7 @@ class Overlap:
         self._host_blocks = 0 if staging else host.slot_count
         self._runway = Runway(host.directory)
         disk.directory.size_above = (device_blocks + self._host_blocks) * disk.space.record_bytes
+        disk.directory.most_copies = _MOST_DISK_COPIES
         if not staging:
             host.directory.size_above = device_blocks
             host.directory.on_move = self._host_moved

@@ -48,7 +48,7 @@ def choose_gifts(
         lacking = [[link for link in chain if link.block.key not in keys] for keys in given]
         peer = min(range(peers), key=lambda peer: (len(given[peer]) + len(lacking[peer]), len(lacking[peer])))
         first, keys = lacking[peer][0], [link.block.key for link in lacking[peer][:left]]
-        writes = not policies.get(first.tenant, Policy()).memory_only
+        writes = not (policies.get(first.tenant, Policy()).memory_only or any(link.off_disk for link in lacking[peer]))
         gifts[peer].append(Gift(keys, first.block.parent, first.block.depth, first.tenant, now - first.used_at, writes))
         given[peer].update(keys)
         left -= len(keys)

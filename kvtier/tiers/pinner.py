@@ -41,6 +41,7 @@ class Pinner:
                     self._disk.write(entry)
             yield from self._store.flush(keys, now)
             yield from self._disk.outlast_writes(keys)
+            self._host.directory.stay(keys)  # a pinned block would count as room that is about to be free
             pinned = self._pin_held(tenant, keys, until_s)
         return (yield from self._recorded(pinned))
 

@@ -1,0 +1,59 @@
+"""What must survive a tier's giving up its copies: restarts, pins, bounds, and what has to stay off the disk."""
+
+from kvtier.blocks import Policy, Tier
+from kvtier.modes import CacheMode
+from kvtier.tiers.messages import Peer
+from kvtier.tiers.peer_gifts import choose_gifts
+from tests.workers.rig import keys_of
+from tests.workers.test_capacity import BOTH_POLICIES, fill, prompt, rig_of, tiers_of
+
+
+def restarted(rig, **shape):
+    new = rig_of(disk=0, **shape)
+    new.stored, new.disk_blocks = rig.stored, rig.disk_blocks
+    new.open_disk()
+    new.settle()
+    return new
+
+
+@BOTH_POLICIES
+def test_a_kill_leaves_the_hottest_chains_on_a_disk_of_the_usual_size(eviction):
+    """`auto` wants a host of two device pools, and a disk of ten, of which 85% holds blocks."""
+    shape = {"device": 20, "host": 40, "eviction": eviction}
+    rig = rig_of(disk=170, **shape)
+    fill(rig, range(60))
+    after = restarted(rig, **shape)
+    assert [tiers_of(after, salt) for salt in range(50, 60)] == [[Tier.DISK] * 5] * 10
+
+
+@BOTH_POLICIES
+def test_evicted_copies_are_forgotten_while_a_colder_block_stays(eviction):
+    def evicted_entries():
+        own = rig.host.directory.order._tenants["t"]
+        return sum(not item[-1].listed for heap in (own.others, own.spares) for item in heap._heap)
+
+    rig = rig_of(device=30, host=40, eviction=eviction)
+    fill(rig, [100])
+    for _ in range(25):
+        fill(rig, range(8))
+    assert tiers_of(rig, 100)[0] == Tier.HOST
+    assert evicted_entries() <= 150
+
+
+def test_a_pin_takes_its_blocks_off_the_runway():
+    options = {"policy": Policy(memory_only=True)}
+    rig = rig_of(device=20, host=50, disk=100)
+    fill(rig, range(30), **options)
+    leaving = {entry.block.key for entry in rig.host.directory if entry.leaving}
+    keys = next(keys for salt in range(30) if (keys := keys_of(prompt(), salt))[-1] in leaving)
+    assert rig.do(rig.pinner.pin("t", keys, rig.now + 600, rig.now)).blocks[Tier.HOST] == 5
+    assert not any(entry.leaving for entry in rig.host.directory.match(keys))
+
+
+def test_a_hand_over_passes_on_that_blocks_must_stay_off_the_disk():
+    source, rig = rig_of(host=400), rig_of(host=24, disk=50)
+    source.ask(prompt())
+    rig.wire.peers["source"] = source
+    rig.ask(prompt(), peer=Peer("source", 5, writes=False), cache_mode=CacheMode.READ_ONLY)
+    *_, (gifts,) = choose_gifts([rig.host.directory, rig.store.device], {}, 1, 8, rig.now)
+    assert [gift.writes for gift in gifts] == [False]
