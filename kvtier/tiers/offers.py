@@ -81,7 +81,6 @@ class Offers:
         for index in range(offered.next_index, len(offer.blocks)):
             block, ttl_s = offer.blocks[index], offer.ttls_s[index]
             if entry := self._host.directory.get(block.key):
-                entry.off_disk &= offer.spill
                 self.pass_on(entry, ttl_s)
             elif not offer.spill and (entry := self._disk.directory.get(block.key)):
                 self._disk.space.retentions.keep(entry, ttl_s)

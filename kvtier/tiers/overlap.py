@@ -50,16 +50,20 @@ class Overlap:
                 entry.hits, entry.off_disk = source.hits, source.off_disk
         self._tell_both(block)
 
-    def device_used(self, keys: list[Key], used_at: float, *, written: bool) -> None:
-        """A request hits the blocks, or writes them through."""
+    def device_used(self, keys: list[Key], used_at: float, *, hit: bool) -> None:
         for key in keys:
             if entry := self.device.get(key):
                 entry.used_at = max(entry.used_at, used_at)
-                entry.hits += not written
-                entry.off_disk &= not written
+                entry.hits += hit
                 if entry.leaving:
                     entry.leaving = False
                     self._tell_both(entry.block)
+
+    def allow_disk(self, keys: list[Key]) -> None:
+        """A request that may write has offered these blocks."""
+        for key in keys:
+            for entry in filter(None, (self.device.get(key), self._host.directory.get(key))):
+                entry.off_disk = False
 
     def device_spilled(self, blocks: list[Block]) -> None:
         for block in blocks:

@@ -40,6 +40,7 @@ class _Borrowing:
     ended: bool = False
     flush: Steps[None] | None = None
     flushed: Key | None = None  # where the last flush began
+    flushed_used_at: float = 0.0
 
 
 class Lender:
@@ -66,6 +67,10 @@ class Lender:
     @property
     def busy(self) -> bool:
         return bool(self._borrows)
+
+    def has_asked_for(self, keys: list[Key], used_at: float) -> bool:
+        """Whether the engine's offer of these blocks answers a flush for a peer, and so is no use of them."""
+        return any([b.flushed] == keys[:1] and b.flushed_used_at == used_at for b in self._borrows.values() if b.flush)
 
     def handle(self, message: m.Borrow | m.Sent | m.EndBorrow) -> None:
         match message:
@@ -117,7 +122,7 @@ class Lender:
         if not borrow.flush and entry and key != borrow.flushed and not self._bars.may_bar(entry.block.owner):
             chain = itertools.chain(borrow.keys, self._device.descendants(borrow.keys[-1]))
             borrow.flush = self._flush_to_host(list(itertools.islice(chain, self._pins_each)), entry.used_at)
-            borrow.flushed = key
+            borrow.flushed, borrow.flushed_used_at = key, entry.used_at
             next(borrow.flush)
         return borrow.flush is not None
 

@@ -91,7 +91,7 @@ class Store:
                 for directory in (self._host.directory, self._disk.directory):
                     directory.use(message.tenant, message.keys, message.used_at, again=message.again)
                 self._renew(message.keys)
-                self._overlap.device_used(message.keys, message.used_at, written=False)
+                self._overlap.device_used(message.keys, message.used_at, hit=True)
                 for entry in filter(None, map(self._host.directory.get, message.keys)):
                     entry.hits += 1
             case m.Fetch():
@@ -102,7 +102,10 @@ class Store:
                 self._overlap.device_spilled(message.blocks)
                 self._offers.begin(message, now)
             case m.Offer():
-                self._touch([block.key for block in message.blocks], message.used_at)
+                keys = [block.key for block in message.blocks]
+                self._overlap.device_used(keys, message.used_at, hit=False)
+                if not self._lender.has_asked_for(keys, message.used_at):
+                    self._touch(keys, message.used_at)
                 self._offers.begin(message, now)
             case m.EndOffer():
                 self._offers.hurry(message.offer_id)
@@ -191,7 +194,7 @@ class Store:
         self._host.directory.remove(entry, cause)
 
     def _touch(self, keys: list[Key], used_at: float) -> None:
-        self._overlap.device_used(keys, used_at, written=True)
+        self._overlap.allow_disk(keys)
         self._host.directory.touch(keys, used_at)
         self._disk.directory.touch(keys, used_at)
         self._renew(keys)

@@ -4,7 +4,7 @@ from kvtier.blocks import Policy, Tier
 from kvtier.modes import CacheMode
 from kvtier.tiers.messages import Peer
 from kvtier.tiers.peer_gifts import choose_gifts
-from tests.workers.rig import keys_of
+from tests.workers.rig import BLOCK, keys_of
 from tests.workers.test_capacity import BOTH_POLICIES, fill, prompt, rig_of, tiers_of
 
 
@@ -57,3 +57,19 @@ def test_a_hand_over_passes_on_that_blocks_must_stay_off_the_disk():
     rig.ask(prompt(), peer=Peer("source", 5, writes=False), cache_mode=CacheMode.READ_ONLY)
     *_, (gifts,) = choose_gifts([rig.host.directory, rig.store.device], {}, 1, 8, rig.now)
     assert [gift.writes for gift in gifts] == [False]
+
+
+def test_lending_from_the_device_writes_nothing_that_must_stay_off_the_disk():
+    source, lender, borrower = rig_of(host=400), rig_of(host=24, disk=400), rig_of()
+    source.ask(prompt())
+    lender.wire.peers["source"], borrower.wire.peers["lender"] = source, lender
+    lender.ask(prompt(), peer=Peer("source", 5, writes=False), cache_mode=CacheMode.READ_ONLY)
+    fill(lender, range(1, 8))
+    assert tiers_of(lender, 0) == [Tier.DEVICE] * 5
+    request_id = borrower.submit(prompt(), peer=Peer("lender", 5))
+    while request_id not in borrower.finished:
+        borrower.turn()
+        lender.turn()
+    lender.settle()
+    assert borrower.reports[request_id].peer == 5 * BLOCK
+    assert not any(tiers & Tier.DISK for tiers in tiers_of(lender, 0))
