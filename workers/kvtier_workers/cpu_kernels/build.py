@@ -69,7 +69,8 @@ def compiled_kernels() -> Kernels | None:
         return Kernels(vectors)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         log.warning(
-            "cannot build the CPU kernels (%s). Using torch's: right, but slower. Install gcc, or set CC.",
+            "cannot build the CPU kernels (%s). Using torch's: right, but slower. "
+            "They need a C compiler with OpenMP (cc, or CC), and a TMPDIR from which programs may run.",
             one_line(getattr(error, "stderr", None) or error)[:300],
         )
         return None

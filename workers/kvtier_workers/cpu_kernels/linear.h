@@ -10,4 +10,5 @@ typedef struct {
 } Linear;
 
 /* y = linear(x), or with `add`, y += linear(x). Every thread of a parallel region calls it. */
+__attribute__((visibility("hidden")))
 void multiply(const Linear *linear, const float *x, float *y, int64_t tokens, int add);
