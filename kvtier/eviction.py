@@ -208,6 +208,8 @@ class FairLru:
             if not (entry := next(iter(self._leaving))).holders:
                 return entry
             del self._leaving[entry]
+        if len(self._tenants) == 1:  # there is nobody to rank it against
+            return next(iter(self._tenants.values())).first()
         share = self.share(taker)
         victim = self._first_unprotected(share)
         if taker is None or self.usage(taker) < share:

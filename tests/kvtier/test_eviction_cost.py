@@ -73,7 +73,9 @@ def test_the_cost_of_an_eviction_does_not_grow_with_the_tenants(putter, eviction
         more = [block_of(SLOTS + n, str(rng.randrange(int(1.1 * tenants)))) for n in range(1, 1000)]
         return calls_of(lambda: [put(block, SLOTS + 1 + now) for now, block in enumerate(more)])
 
-    assert calls_with(10_000) < 2 * calls_with(1)  # two tenants change with each eviction, and not one
+    alone, few, many = map(calls_with, (1, 10, 10_000))
+    assert many < 1.5 * few
+    assert alone < few  # a lone tenant needs no ranking
 
 
 @given(
