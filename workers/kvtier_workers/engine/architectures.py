@@ -83,6 +83,16 @@ def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
+def is_llama_like(config: Any) -> bool:
+    """Whether its layers are those that our own passes compute: RMS norms, rotary attention and a SiLU gate."""
+    return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and config.hidden_act == "silu"
+
+
+def window_of(attention: Any, config: Any) -> int | None:
+    """The sliding window of one layer's attention module."""
+    return getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+
+
 def fingerprint(weight_digests: list[bytes], options: dict[str, Any], dtype: str) -> bytes:
     config = json.dumps(_canonical(options), sort_keys=True, separators=(",", ":"))
     return digest_fields(weights=b"".join(weight_digests), config=config.encode(), dtype=dtype.encode())

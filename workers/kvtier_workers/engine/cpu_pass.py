@@ -9,11 +9,10 @@ from typing import Any, Protocol
 import torch
 
 from kvtier_workers.attention.batch import Attend, Backend, Span
+from kvtier_workers.engine.architectures import is_llama_like, window_of
 from kvtier_workers.engine.cpu_compiled_layers import CompiledLayers
 from kvtier_workers.engine.cpu_torch_layers import Norm, TorchLayers
 from kvtier_workers.engine.cpu_weights import PackedPart
-
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class Layers(Protocol):
@@ -35,19 +34,13 @@ class CpuPass:
         self._pool, self._backend = pool, backend
         self._heads = network.config.num_attention_heads
         self._layers: Layers = (CompiledLayers if CompiledLayers.fits(base) else TorchLayers)(base, pool)
-        window = getattr(network.config, "sliding_window", None)
         attentions = (layer.self_attn for layer in base.layers)
-        self._options = [(each.scaling, getattr(each, "sliding_window", window)) for each in attentions]
+        self._options = [(each.scaling, window_of(each, network.config)) for each in attentions]
         self._norm = Norm(base.norm)
 
     @staticmethod
     def fits(network: Any) -> bool:
-        config = network.config
-        return (
-            config.model_type in _MODEL_TYPES
-            and config.hidden_act == "silu"
-            and isinstance(network.base_model.layers[0].mlp.down_proj, PackedPart)
-        )
+        return is_llama_like(network.config) and isinstance(network.base_model.layers[0].mlp.down_proj, PackedPart)
 
     def __call__(self, token_ids: torch.Tensor, spans: list[Span], rows: list[int]) -> torch.Tensor:
         """The input of the output layer, for those rows. Of the last layer, the others need only keys and values."""

@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import linear
 
 from kvtier_workers.attention.plugin import Step
+from kvtier_workers.engine.architectures import window_of
 from kvtier_workers.engine.fused_kernels import add_and_norm, gated, rotate_and_store
 
 
@@ -51,7 +52,7 @@ class _Layer:
     def __init__(self, module: Any, config: Any) -> None:
         attention, mlp = module.self_attn, module.mlp
         self._index, self._scale = attention.layer_idx, attention.scaling
-        self._window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        self._window = window_of(attention, config)
         self._before_attention, self._before_mlp = _norm(module.input_layernorm), _norm(module.post_attention_layernorm)
         self._head_norms = head_norms(attention)
         self._qkv, self._out = (

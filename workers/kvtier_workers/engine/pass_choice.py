@@ -11,11 +11,11 @@ from kvtier_workers.attention.batch import Span
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.plugin import Forward, PagedStep, hidden_states
 from kvtier_workers.attention.reference import TOLERANCE
+from kvtier_workers.engine.architectures import is_llama_like
 from kvtier_workers.engine.model import Model
 
 log = logging.getLogger(__name__)
 
-_FUSED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _CHECKED_TOKENS = 37
 
 
@@ -31,7 +31,7 @@ def plain_pass(model: Model) -> Forward:
 def checked_fused_pass(model: Model, device: torch.device) -> Forward | None:
     """None for a model that it does not fit, or after one log line if its kernels fail."""
     config, tolerance = model.network.config, TOLERANCE[model.layout.dtype]
-    if config.model_type not in _FUSED_TYPES or config.hidden_act != "silu":
+    if not is_llama_like(config):
         return None
     try:
         from kvtier_workers.engine.fused_pass import FusedPass

@@ -1,18 +1,17 @@
 """One forward pass over a flat batch of tokens from many sequences."""
 
-import functools
-
 import numpy as np
 import torch
 
 from kvtier_workers.attention.batch import Backend, Span
-from kvtier_workers.attention.plugin import Forward, PagedStep, hidden_states
+from kvtier_workers.attention.plugin import Forward, PagedStep
 from kvtier_workers.attention.upload import upload
 from kvtier_workers.engine.adapters import Adapter
 from kvtier_workers.engine.cpu_pass import CpuPass
 from kvtier_workers.engine.grammar_masks import GrammarMasks
 from kvtier_workers.engine.lora import AdapterHooks
 from kvtier_workers.engine.model import Model
+from kvtier_workers.engine.pass_choice import plain_pass
 from kvtier_workers.engine.sampler import Draws
 from kvtier_workers.engine.sequence import Sequence, Work
 from kvtier_workers.engine.static_decode import StaticDecode
@@ -73,7 +72,7 @@ class ModelRunner:
         self._pool = pool
         self._backend = backend
         self._static = static
-        self._hooked_pass: Forward = functools.partial(hidden_states, model.network)
+        self._hooked_pass = plain_pass(model)
         self._pass = forward or self._hooked_pass
         self._cpu_pass = CpuPass(model.network, pool, backend) if CpuPass.fits(model.network) else None
         self._adapters = {adapter.digest: adapter for adapter in model.adapters.values()}
