@@ -35,7 +35,9 @@ class Catalog:
         self._children: dict[Key, Key | set[Key]] = {}  # most have one, and a set would double the memory
         self._adverts: list[Advert] = []
         self._digest = 0
-        self._unsettled: deque[tuple[Key, list[Key]]] = deque()  # blocks that came or went, and children to follow them
+        # Blocks that came or went, the children that are to follow them, and why they went.
+        self._unsettled: deque[tuple[Key, list[Key], Cause | None]] = deque()
+        self._latest_cause: Cause | None = None  # routers give it to the orphans that follow
         self._moves_left = _MOVES_AT_ONCE
 
     @property
@@ -55,7 +57,7 @@ class Catalog:
     def apply(self, change: Change) -> None:
         key, parent = change.block.key, change.block.parent
         if self._unsettled and parent:
-            self._follow(parent, key)
+            self._follow(parent, key, self._unsettled[0][2])
         reachable = parent is None or parent in self._advertised
         table = self._advertised if reachable else self._orphans
         before = table.get(key, 0)
@@ -75,11 +77,11 @@ class Catalog:
             if not before:
                 if parent:
                     self._adverts[-1].parents.append(parent)
-                self._unsettle(key)
+                self._unsettle(key, None)
             elif not tiers:
                 if parent and parent not in self._children:
                     self._adverts[-1].parents.append(parent)
-                self._unsettle(key)
+                self._unsettle(key, change.removed)
             self._move_descendants()
 
     def add_all(self, blocks: list[Block], tier: Tier) -> None:
@@ -128,31 +130,31 @@ class Catalog:
         else:
             del self._children[parent]
 
-    def _unsettle(self, key: Key) -> None:
+    def _unsettle(self, key: Key, cause: Cause | None) -> None:
         """The last advert has brought the block in or taken it out."""
         if children := self._children.get(key):
             self._adverts[-1].parents.append(key)
-            self._unsettled.append((key, list(children) if isinstance(children, set) else [children]))
+            self._unsettled.append((key, list(children) if isinstance(children, set) else [children], cause))
 
     def _move_descendants(self) -> None:
         while self._unsettled and self._moves_left:
             self._moves_left -= 1
-            parent, children = self._unsettled[0]
+            parent, children, cause = self._unsettled[0]
             key = children.pop()
             if not children:
                 self._unsettled.popleft()
-            self._follow(parent, key)
+            self._follow(parent, key, cause)
 
-    def _follow(self, parent: Key, key: Key) -> None:
+    def _follow(self, parent: Key, key: Key, cause: Cause | None) -> None:
         if parent in self._advertised:
             if tiers := self._orphans.pop(key, 0):
                 self._advertised[key] = tiers
                 self._announce(key, 0, tiers, None)
-                self._unsettle(key)
+                self._unsettle(key, None)
         elif tiers := self._advertised.pop(key, 0):
             self._orphans[key] = tiers
-            self._announce(key, tiers, 0, Cause.ORPHANED)
-            self._unsettle(key)
+            self._announce(key, tiers, 0, cause if cause and cause != self._latest_cause else Cause.ORPHANED)
+            self._unsettle(key, cause)
 
     def _announce_all(self, blocks: list[Block], tiers: int) -> None:
         if keys := [block.key for block in blocks]:
@@ -161,6 +163,8 @@ class Catalog:
 
     def _announce(self, key: Key, before: int, tiers: int, cause: Cause | None) -> None:
         self._digest += digest_change(key, before, tiers)
+        if not tiers and cause != Cause.ORPHANED:
+            self._latest_cause = cause
         if not self._adverts or (self._adverts[-1].tiers, self._adverts[-1].cause) != (tiers, cause):
             self._adverts.append(Advert(tiers, cause))
         self._adverts[-1].keys.append(key)

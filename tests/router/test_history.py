@@ -69,6 +69,11 @@ def test_a_long_chain_keeps_its_parents_and_its_orphans_share_their_ancestors_ca
     assert [block.key in mirror.parents for block in blocks] == [True] * 19_999 + [False]
     assert index.match([mirror], [block.key for block in blocks])[0].disk == 20_000
     catalog.apply(Change(blocks[1], Tier.DISK, Cause.PURGED))
+    (other,) = chain("b", 1)
+    while not catalog.is_settled:  # other blocks come and go meanwhile
+        catalog.apply(Change(other, Tier.DISK))
+        catalog.apply(Change(other, Tier.DISK, Cause.EVICTED))
+        catalog.settle()
     feed(mirror, catalog.take_adverts())
     assert {index.history.past(block.key).latest.cause for block in blocks[1:]} == {Cause.PURGED}
     assert index.history.past(blocks[0].key).latest is None
