@@ -10,21 +10,21 @@ from kvtier.costs import Meters
 from kvtier.keys import pack_tokens
 from kvtier.sampling import Sampling
 from kvtier_workers import messages as m
-from kvtier_workers.engine import pacing, run_ahead
+from kvtier_workers.engine import loops, pacing
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.scheduler import Limits
 from tests.workers.rig import root_of
 
 STEP_S, TOKEN_S = 0.02, 0.00003
 LAUNCH_S = 0.001
-POLL_S = 1.01 * run_ahead.STEP_POLL_S
+POLL_S = 1.01 * loops.STEP_POLL_S
 
 
 class Card:
     """It is the loop's clock, link and device. A pass begins once it is launched and the one before it has ended."""
 
     def __init__(self, monkeypatch, launch_s=LAUNCH_S, running=8):
-        monkeypatch.setattr(run_ahead, "time", self)
+        monkeypatch.setattr(loops, "time", self)
         self.now, self.launch_s, self.hangs_at = 0.0, launch_s, math.inf
         self.inbox, self.sent, self.passes, self.launched_ahead = [], [], [(0.0, 0.0)], 0
         meters = Meters(0.0)
@@ -39,7 +39,7 @@ class Card:
 
     def run(self):
         self.inbox = [*sorted(self.inbox, key=lambda timed: timed[0]), (60.0, m.Stop())]
-        run_ahead.run_ahead(self._engine, self._launch, self)
+        loops.run_ahead(self._engine, self._launch, self)
 
     def token_times(self, name):
         return [at for at, message in self.sent if isinstance(message, m.Token) and message.request_id == name]

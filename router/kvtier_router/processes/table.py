@@ -59,7 +59,7 @@ class SharedTable:
         """A free slot has the time 0."""
         start = self._start(digest)
         times = memoryview(self._memory)[start + _NAME_BYTES : start + _SET_BYTES].cast("d")[:: _SLOT.size // 8]
-        return start + _SLOT.size * times.tolist().index(min(times))
+        return start + _SLOT.size * min(range(_WAYS), key=times.__getitem__)
 
 
 def _digest(name: str) -> bytes:

@@ -51,7 +51,8 @@ def save_tiny_model(folder: Path, tokenizer: Any, load: StreamLoad) -> Path:
     import torch
     import transformers
 
-    config = transformers.LlamaConfig(  # type: ignore[call-arg]
+    config = transformers.AutoConfig.for_model(
+        "llama",
         vocab_size=len(tokenizer),
         hidden_size=32,
         intermediate_size=64,
@@ -62,7 +63,7 @@ def save_tiny_model(folder: Path, tokenizer: Any, load: StreamLoad) -> Path:
     transformers.logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

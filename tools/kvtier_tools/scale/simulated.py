@@ -20,8 +20,8 @@ from kvtier_tools.simulator.hardware import Hardware
 from kvtier_tools.simulator.links import Copier
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
+from kvtier_workers.engine.loops import run_steps
 from kvtier_workers.engine.pacing import COPY_POLL_S
-from kvtier_workers.engine.process import run_steps
 from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, Limits
 from kvtier_workers.engine.sequence import Work
 from kvtier_workers.service.engines import EngineHandle, StartEngine

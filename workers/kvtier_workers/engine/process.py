@@ -4,8 +4,6 @@ import contextlib
 import gc
 import os
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 from kvtier.errors import SetupError
@@ -13,9 +11,7 @@ from kvtier.lifeline import obey_parent
 from kvtier.link import Link
 from kvtier.logs import start_logging
 from kvtier_workers import messages as m
-from kvtier_workers.engine.core import Engine
-from kvtier_workers.engine.run_ahead import run_ahead
-from kvtier_workers.engine.sequence import Work
+from kvtier_workers.engine.loops import run_ahead, run_steps
 from kvtier_workers.settings import WorkerSettings
 
 
@@ -40,23 +36,6 @@ def serve(link: Link) -> None:
         run_ahead(engine, setup.runner.launch, link)
     else:
         run_steps(engine, setup.runner.run, link)
-
-
-def run_steps(engine: Engine, step: Callable[[list[Work]], list[m.Drawn | m.NoToken]], link: Link) -> None:
-    """Until the engine has stopped. `step` computes a batch."""
-    wait_s: float | None = None
-    while not engine.stopped:
-        for message in link.receive(wait_s or 0.0):
-            if isinstance(message, m.Ping):
-                link.send(message)
-            else:
-                engine.handle(message, time.monotonic())
-        batch = engine.plan(time.monotonic(), time.time())
-        link.send(*engine.take_messages())
-        if (wait_s := engine.wait_s(batch, time.monotonic())) is None:
-            started_at = time.monotonic()
-            engine.complete(batch, step(batch), started_at, time.monotonic())
-            link.send(*engine.take_messages())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""The engine's loop for a device that computes by itself. It prepares each step while the device runs the one before.
+"""The engine's loops. `run_steps` computes one step at a time.
+
+`run_ahead` is for a device that computes by itself. It prepares each step while the device runs the one before.
 
     device   ─── pass 1 ───────────────────── sample 1 ─┬─ pass 2 ──────────────────────── sample 2 ─┬─ pass 3 ──
     thread   messages, copies │ plan 2, launch pass 2   │ read 1, send, launch sample 2 │ messages…  │ read 2, …
@@ -32,6 +34,17 @@ class DeviceStep(Protocol):
 _Step = TypeVar("_Step", bound=DeviceStep)
 
 
+def run_steps(engine: Engine, step: Callable[[list[Work]], list[m.Drawn | m.NoToken]], link: Link) -> None:
+    """Until the engine has stopped. `step` computes a batch."""
+    wait_s: float | None = None
+    while not engine.stopped:
+        batch = _plan(engine, link.receive(wait_s or 0.0), link)
+        if (wait_s := engine.wait_s(batch, time.monotonic())) is None:
+            started_at = time.monotonic()
+            engine.complete(batch, step(batch), started_at, time.monotonic())
+            link.send(*engine.take_messages())
+
+
 def run_ahead(engine: Engine, launch: Callable[[list[Work], _Step | None], _Step], link: Link) -> None:
     """Until the engine has stopped. `launch` queues a batch's pass, behind the step that draws its missing tokens."""
     step: _Step | None = None
@@ -42,13 +55,7 @@ def run_ahead(engine: Engine, launch: Callable[[list[Work], _Step | None], _Step
         if step and (step.ready() or time.monotonic() > watch_until):
             _complete(engine, step, link)
             step = None
-        for message in messages:
-            if isinstance(message, m.Ping):
-                link.send(message)
-            else:
-                engine.handle(message, time.monotonic())
-        batch = engine.plan(time.monotonic(), time.time())
-        link.send(*engine.take_messages())
+        batch = _plan(engine, messages, link)
         if (wait_s := engine.wait_s(batch, time.monotonic())) is None:
             started_at = time.monotonic()
             previous, step = step, launch(batch, step)
@@ -57,6 +64,17 @@ def run_ahead(engine: Engine, launch: Callable[[list[Work], _Step | None], _Step
                 _complete(engine, previous, link)
             step.sample()
             watch_until = time.monotonic() + WATCH_S
+
+
+def _plan(engine: Engine, messages: list[Any], link: Link) -> list[Work]:
+    for message in messages:
+        if isinstance(message, m.Ping):
+            link.send(message)
+        else:
+            engine.handle(message, time.monotonic())
+    batch = engine.plan(time.monotonic(), time.time())
+    link.send(*engine.take_messages())
+    return batch
 
 
 def _receive(link: Link, step: DeviceStep | None, wait_s: float) -> list[Any]:
