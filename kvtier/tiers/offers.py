@@ -98,7 +98,8 @@ class Offers:
                 self._filling[block.key] = ttl_s
         if indexes or last:
             blocks = [offer.blocks[index] for index in indexes]
-            loan_id = self._loans.lend(partial(self._filled, blocks, slots, offer)) if indexes else None
+            sources = [self._overlap.device.get(block.key) for block in blocks]  # they may be gone by the release
+            loan_id = self._loans.lend(partial(self._filled, blocks, sources, slots, offer)) if indexes else None
             self._send(m.Grant(offer.offer_id, loan_id, indexes, slots, last, self._overlap.device_spill_blocks))
         return last
 
@@ -111,10 +112,10 @@ class Offers:
             return host.directory.is_needed(block.key)
         return bool(host.free) or not host.directory.declines(block, used_at, retained=retained)
 
-    def _filled(self, blocks: list[Block], slots: list[int], offer: m.Offer) -> None:
-        for block, slot in zip(blocks, slots, strict=True):
+    def _filled(self, blocks: list[Block], sources: list[Entry | None], slots: list[int], offer: m.Offer) -> None:
+        for block, source, slot in zip(blocks, sources, slots, strict=True):
             entry = self._host.publish(block, slot, offer.used_at)
-            if source := self._overlap.device.get(block.key):
+            if source:
                 entry.hits, entry.off_disk = max(entry.hits, source.hits), source.off_disk
             self.pass_on(entry, self._filling.pop(block.key))
 

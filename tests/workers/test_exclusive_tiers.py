@@ -1,9 +1,17 @@
 """What must survive a tier's giving up its copies: restarts, pins, bounds, and what has to stay off the disk."""
 
-from kvtier.blocks import Policy, Tier
+import pytest
+
+from kvtier.blocks import Cause, Change, Policy, Tier
 from kvtier.modes import CacheMode
-from kvtier.tiers.messages import Peer
+from kvtier.pool import Pool
+from kvtier.tiers import disk_messages
+from kvtier.tiers.disk_space import DiskSpace
+from kvtier.tiers.disk_tier import DiskTier
+from kvtier.tiers.messages import Offer, Peer, Release
 from kvtier.tiers.peer_gifts import choose_gifts
+from kvtier.tiers.store import Store
+from tests.chains import chain
 from tests.workers.rig import BLOCK, keys_of
 from tests.workers.test_capacity import BOTH_POLICIES, fill, prompt, rig_of, tiers_of
 
@@ -73,3 +81,22 @@ def test_lending_from_the_device_writes_nothing_that_must_stay_off_the_disk():
     lender.settle()
     assert borrower.reports[request_id].peer == 5 * BLOCK
     assert not any(tiers & Tier.DISK for tiers in tiers_of(lender, 0))
+
+
+@pytest.mark.parametrize("off_disk", [True, False])
+def test_a_spilled_block_keeps_off_the_disk_though_the_device_evicts_it_first(off_disk):
+    sent, to_disk = [], []
+    host, space = Pool(Tier.HOST, 4, lambda _: None), DiskSpace(b"n", 1, to_disk.append, lambda _: None)
+    disk = DiskTier(host, space, to_disk.append)
+    disk.handle(disk_messages.Opened([100]))
+    store = Store(host, disk, sent.append, staging=False, device_blocks=4)
+    (block,) = chain("a", 1)
+    store.device_changed(Change(block, Tier.DEVICE), 0.0)
+    store.device.get(block.key).off_disk = off_disk
+    store.handle(Offer(0, [block], [0.0], 0.0, spill=True), 0.0)
+    store.advance(0.0, 0.0)
+    store.device_changed(Change(block, Tier.DEVICE, Cause.EVICTED), 0.0)  # changes travel before the release
+    store.handle(Release(sent[0].loan_id), 0.0)
+    store.advance(0.0, 0.0)
+    assert block.key in host.directory
+    assert any(isinstance(message, disk_messages.Write) for message in to_disk) != off_disk
