@@ -1,10 +1,13 @@
 """Revisions of a hub model, from the hub client's own cache. It is kept offline."""
 
+import json
+
 import pytest
 from huggingface_hub import constants
 
 from kvtier.errors import SetupError
 from kvtier_workers.checkpoint import find_model
+from kvtier_workers.vllm.identity import local_folder
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -31,6 +34,15 @@ def test_a_revision_chooses_its_own_files(snapshots, revision, commit):
 def test_an_unknown_revision_is_named_and_never_replaced_by_main():
     with pytest.raises(SetupError, match=r"acme/tiny.* at --revision .*v2.* the model hub did not supply it"):
         find_model("acme/tiny", "v2")
+
+
+@pytest.mark.parametrize("find", [find_model, local_folder])
+def test_files_that_were_never_needed_are_not_missed(snapshots, find):
+    names = ["config.json", "model.safetensors", "README.md", "onnx/config.json"]
+    listing = {"format_version": 1, "files": {name: {"size": 0, "blob_id": OLD} for name in names}}
+    (trees := snapshots.parent / "trees").mkdir()
+    (trees / f"{NEW}.json").write_text(json.dumps(listing))
+    assert find("acme/tiny") == snapshots / NEW
 
 
 def test_a_folder_has_no_revisions(snapshots):

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from kvtier.datadir import write_whole
@@ -72,11 +73,12 @@ def _download(name: str, setting: str, files: list[str], revision: str | None) -
     if not sys.stderr.isatty():
         disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    download = partial(snapshot_download, name, revision=revision, allow_patterns=files, ignore_patterns=["*/*"])
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns=["*/*"]))
+        return Path(download())
     except Exception as error:  # the hub client lets the errors of its HTTP library through
         with contextlib.suppress(Exception):
-            return Path(snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=True))
+            return Path(download(local_files_only=True))
         reason = str(error).strip().partition("\n")[0][:200]
         raise SetupError(
             f"{setting} is not a folder, and the model hub did not supply it ({reason}); "

@@ -16,13 +16,17 @@ _LENGTH_BOUND_ROPE = ('"dynamic"', '"longrope"', '"su"')
 
 
 def local_folder(source: str, revision: str | None = None, cache_dir: str | None = None) -> Path | None:
-    """A folder, or the copy of a hub repository that is on this machine."""
+    """A folder, or the part of a hub repository that is here. vLLM downloads only the files that it reads."""
     if (folder := Path(source).expanduser()).is_dir():
         return folder
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(source, revision=revision, cache_dir=cache_dir, local_files_only=True))
+        return Path(
+            snapshot_download(
+                source, revision=revision, cache_dir=cache_dir, local_files_only=True, ignore_patterns="*"
+            )
+        )
     except (OSError, ValueError):
         return None
 
