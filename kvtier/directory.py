@@ -165,6 +165,11 @@ class Directory:
     def limit_age(self, tenant: str, max_age_s: float) -> None:
         self._expiry.limit_age(tenant, max_age_s, has_blocks=bool(self.order.usage(tenant)))
 
+    def update_ages(self, entries: Iterable[Entry]) -> None:
+        """Apply lowered limits ahead of the sweep. A copy in another tier would escape one that is raised again."""
+        for entry in entries if self._expiry.is_behind else ():
+            self._expiry.bring_forward(entry)
+
     def expire(self, wall_s: float) -> None:
         """Drop what is too old, or a step's worth of it."""
         for entry in self._expiry.take_due(wall_s):

@@ -39,20 +39,19 @@ class Expiry:
             self.is_behind = True
 
     def has_passed(self, entry: Entry) -> bool:
-        self._bring_forward(entry)
+        self.bring_forward(entry)
         return entry.block.expires_s <= self._wall_s
 
     def take_due(self, wall_s: float) -> list[Entry]:
         """Entries that the caller must now remove, children first."""
         self._wall_s = max(self._wall_s, wall_s) if self.is_behind else wall_s  # no step of the clock revives a block
         for entry in self._sweep.step() if self._sweep else ():
-            if entry.listed:
-                self._bring_forward(entry)
+            self.bring_forward(entry)
         due = [self._entries[Key(key)] for key in self._deadlines.take_due(self._wall_s, STEP_BLOCKS)]
         self.is_behind = bool(self._sweep) or self._deadlines.is_due(self._wall_s)
         return sorted(due, key=lambda entry: -entry.block.depth)
 
-    def _bring_forward(self, entry: Entry) -> None:
-        if (block := self._sweep.limited(entry.block)) is not entry.block:
+    def bring_forward(self, entry: Entry) -> None:
+        if entry.listed and (block := self._sweep.limited(entry.block)) is not entry.block:
             entry.block = block
             self._deadlines.set(block.key, block.expires_s)

@@ -203,6 +203,7 @@ class DiskTier:
         (entry,) = self._reading[done.slot].source.entries
         if done.ok:
             reading = self._reading.pop(done.slot)
+            self.directory.update_ages([entry])
             reading.source.release()
             reading.on_read(self._host.publish(entry.block, done.slot, reading.used_at))
             return
@@ -261,6 +262,7 @@ class DiskTier:
     def _end_write(self, done: m.WriteDone) -> None:
         writing = self._writing.pop(done.key)
         (entry,) = writing.source.entries
+        self._host.directory.update_ages([entry])
         writing.source.release()
         self.space.unreserve(entry.block, writing.environment)
         unused_bytes = self.space.record_bytes - (done.size_bytes or 0)

@@ -146,6 +146,25 @@ def test_a_new_maximum_age_applies_to_blocks_cached_before():
     assert rig.ask(PROMPT, policy=Policy(max_age_s=10)) == MISS
 
 
+@pytest.mark.parametrize("tiers", [{"device": 40, "host": 12}, {"device": 8, "host": 40, "disk": 40}])
+def test_raising_the_maximum_age_at_once_revives_no_block_that_moves_down(monkeypatch, tiers):
+    monkeypatch.setattr("kvtier.max_ages.STEP_BLOCKS", 1)
+    rig = Rig(**tiers)
+    rig.disk_hangs = True
+    for salt in range(9):
+        rig.ask(PROMPT, salt=salt)
+        rig.now += 3  # so that writes queue up
+    rig.now += 50
+    rig.submit([0], policy=Policy(max_age_s=10))
+    for salt in range(9, 13):
+        rig.submit(PROMPT, salt=salt)
+    rig.disk_hangs = False
+    for _ in range(200):
+        rig.turn()
+    assert [entry.block.depth for entry in rig.entries() if entry.block.created_s < 50] == []
+    assert sum(rig.ask(PROMPT, salt=12)) == 16
+
+
 def test_memory_only_writes_nothing_to_disk_and_removes_what_is_there():
     rig = Rig(disk=40)
     rig.ask(PROMPT)

@@ -285,7 +285,7 @@ class PoolTransfers(Transfers):
     def save(self, entries: list[Entry], retention: tuple[tuple[int, float], ...], used_at: float) -> None:
         if self._copier and (entries := [entry for entry in entries if entry.listed]):
             self._device.stay([entry.block.key for entry in entries])  # as the store takes it
-            self.offer(Lease(self._device, entries), retention, used_at)
+            self.offer(self._hold(entries), retention, used_at)
 
     def spill(self) -> None:
         """Offer the device's next victims, so that the tiers below have them by the time they are evicted.
@@ -297,7 +297,11 @@ class PoolTransfers(Transfers):
             return
         self._put_off_for = None
         for stretch in self._runway.extend(self.spill_blocks):
-            self.offer(Lease(self._device, stretch), (), stretch[0].used_at, spill=True)
+            self.offer(self._hold(stretch), (), stretch[0].used_at, spill=True)
+
+    def _hold(self, entries: list[Entry]) -> Lease:
+        self._device.update_ages(entries)
+        return Lease(self._device, entries)
 
     def reclaim(self, slot_count: int, now: float) -> bool:
         """Whether so many device slots are about to be free. Saves that hold them stop waiting for the host."""
