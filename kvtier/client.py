@@ -7,10 +7,10 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
-from kvtier.addresses import DEFAULT_ROUTER
 from kvtier.answers import Chunk, Completion, join_chunks, read_chunk
-from kvtier.errors import quoted
-from kvtier.modes import CacheMode
+from kvtier.core.errors import quoted
+from kvtier.core.modes import CacheMode
+from kvtier.runtime.addresses import DEFAULT_ROUTER
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import InferenceStub
 

@@ -1,7 +1,7 @@
 """Chains of blocks for tests that need no model."""
 
-from kvtier.blocks import Block, Owner
-from kvtier.keys import Scope, block_keys, pack_tokens
+from kvtier.core.blocks import Block, Owner
+from kvtier.core.keys import Scope, block_keys, pack_tokens
 
 
 def chain(name, length):

@@ -1,5 +1,5 @@
-from kvtier.tiers.digest import DIGEST_MODULUS
-from kvtier_router.index import Index
+from kvtier.core.watch_digest import DIGEST_MODULUS
+from kvtier_router.index.index import Index
 
 
 def mirror_of(adverts, mirror=None):

@@ -10,9 +10,9 @@ import time
 from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 
-from kvtier.addresses import split_address
-from kvtier.blocks import Block
-from kvtier.tiers.peer_messages import Pull, Pulled
+from kvtier.core.blocks import Block
+from kvtier.runtime.addresses import split_address
+from kvtier.store.peers.messages import Pull, Pulled
 from kvtier.transfer import frames as f
 from kvtier.transfer.channel import FAILURES, Channel, PeerError, describe
 from kvtier.transfer.endpoint import Endpoint

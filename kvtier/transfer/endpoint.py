@@ -4,7 +4,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from kvtier.tiers.peer_messages import FromPeers
+from kvtier.store.peers.messages import FromPeers
 from kvtier.transfer.channel import Channel
 from kvtier.transfer.handshake import Handshake
 

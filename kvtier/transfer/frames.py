@@ -20,10 +20,10 @@ import msgspec
 import xxhash
 from msgspec import Meta
 
-from kvtier.blocks import Block
-from kvtier.keys import Key
-from kvtier.tiers.messages import Message
-from kvtier.tiers.peer_messages import Gift
+from kvtier.core.blocks import Block
+from kvtier.core.keys import Key
+from kvtier.store.messages import Message
+from kvtier.store.peers.messages import Gift
 
 VERSION = 1
 NONCE_BYTES = 32

@@ -8,8 +8,8 @@ import hmac
 import secrets
 from typing import NoReturn, TypeVar
 
-from kvtier.keys import digest_fields
-from kvtier.tls import Identity
+from kvtier.core.keys import digest_fields
+from kvtier.runtime.tls import Identity
 from kvtier.transfer import frames as f
 from kvtier.transfer.channel import Channel, PeerError
 

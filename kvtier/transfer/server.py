@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from kvtier.addresses import join_address
-from kvtier.sizes import MIB
-from kvtier.tiers import peer_messages as m
+from kvtier.config.sizes import MIB
+from kvtier.runtime.addresses import join_address
+from kvtier.store.peers import messages as m
 from kvtier.transfer import frames as f
 from kvtier.transfer.channel import FAILURES, Channel, describe
 from kvtier.transfer.endpoint import Endpoint

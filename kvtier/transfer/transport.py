@@ -1,9 +1,9 @@
-"""A worker's transport, as its store sees it (see `kvtier.tiers.peer_messages`)."""
+"""A worker's transport, as its store sees it (see `kvtier.store.peers.messages`)."""
 
 import socket
 
-from kvtier.addresses import cannot_listen
-from kvtier.tiers.peer_messages import Gift, Pull, ToPeers
+from kvtier.runtime.addresses import cannot_listen
+from kvtier.store.peers.messages import Gift, Pull, ToPeers
 from kvtier.transfer.client import Client
 from kvtier.transfer.endpoint import Endpoint
 from kvtier.transfer.frames import Take

@@ -4,23 +4,23 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, Mapping
 
-from kvtier.keys import TOKEN_BYTES, reusable_blocks, unpack_tokens
+from kvtier.core.keys import TOKEN_BYTES, reusable_blocks, unpack_tokens
+from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
-from kvtier_router.course import Course, Job
-from kvtier_router.dispatch import Dispatcher, Token
-from kvtier_router.fleet import Fleet
-from kvtier_router.limits import Limits
-from kvtier_router.policy import Choose, choose
-from kvtier_router.preparing import prepare
-from kvtier_router.refusal import invalid
+from kvtier_router.dispatch.dispatcher import Dispatcher, Token
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.fleet.roster import ranked
 from kvtier_router.request import Chat, Delta, Request
-from kvtier_router.roster import ranked
+from kvtier_router.routing.policy import Choose, choose
+from kvtier_router.routing.preparing import prepare
+from kvtier_router.routing.request_state import Course, Job
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import FirstToken, Record, Status
 from kvtier_router.telemetry.recorder import Telemetry
-from kvtier_router.tenants import Tenant
-from kvtier_router.text_stream import ByteDetokenizer, Detokenizer, StopFilter
-from kvtier_router.tokenizing import ModelTokenizer
+from kvtier_router.tenancy.limits import Limits
+from kvtier_router.tenancy.tenants import Tenant
+from kvtier_router.text.stream import ByteDetokenizer, Detokenizer, StopFilter
+from kvtier_router.text.tokenizing import ModelTokenizer
 
 _TAIL_BYTES = 8 * TOKEN_BYTES
 

@@ -10,23 +10,23 @@ from typing import Any
 
 from aiohttp import web
 
-from kvtier.addresses import cannot_listen, free_port, is_loopback, join_address
-from kvtier.serving import GrpcServer
+from kvtier.runtime.addresses import cannot_listen, free_port, is_loopback, join_address
+from kvtier.runtime.grpc_server import GrpcServer
 from kvtier.v1 import admin_pb2
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.admin_pb2_grpc import AdminServicer, add_AdminServicer_to_server
 from kvtier.v1.inference_pb2_grpc import add_InferenceServicer_to_server
-from kvtier_router.access import Access
-from kvtier_router.connection import WorkerAccess
-from kvtier_router.fleet import Fleet
+from kvtier_router.admin.access import Access
+from kvtier_router.fleet.connection import WorkerAccess
+from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.frontends.grpc_api import GrpcApi
-from kvtier_router.frontends.http_api import http_app
-from kvtier_router.frontends.probes import Workers
-from kvtier_router.limits import Limits
+from kvtier_router.frontends.http.app import http_app
+from kvtier_router.frontends.http.probes import Workers
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.policy import Choose
+from kvtier_router.routing.policy import Choose
 from kvtier_router.settings import RouterSettings
 from kvtier_router.telemetry.setup import running_telemetry
+from kvtier_router.tenancy.limits import Limits
 
 log = logging.getLogger(__name__)
 

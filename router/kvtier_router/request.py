@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from kvtier.errors import quoted
-from kvtier.modes import CacheMode, retention_problem
-from kvtier.sampling import Sampling
+from kvtier.core.errors import quoted
+from kvtier.core.modes import CacheMode, retention_problem
+from kvtier.core.sampling import Sampling
 from kvtier.v1 import inference_pb2 as pb
 
 DEFAULT_MAX_TOKENS = 128
@@ -60,7 +60,7 @@ class Request:
     cache_mode: CacheMode = CacheMode.ON
     retention: list[Retention] = field(default_factory=list)
     routing_hint: str = ""
-    grammar: str = ""  # made by `kvtier_router.grammars`
+    grammar: str = ""  # made by `kvtier_router.text.grammars`
     route: str = ""  # this and the next are the caller's labels
     prompt_version: str = ""
 

@@ -2,18 +2,18 @@
 
 import logging
 
-from kvtier.addresses import bind_address
-from kvtier.errors import SetupError
-from kvtier.logs import start_logging
-from kvtier.serving import run_until_signal
-from kvtier_router.access import load_access
+from kvtier.core.errors import SetupError
+from kvtier.runtime.addresses import bind_address
+from kvtier.runtime.grpc_server import run_until_signal
+from kvtier.runtime.logs import start_logging
+from kvtier_router.admin.access import load_access
 from kvtier_router.admin.service import AdminService
-from kvtier_router.frontends.metrics import metrics_route
-from kvtier_router.frontends.probes import probe_routes
-from kvtier_router.limits import Limits
-from kvtier_router.policy import Choose, choose
+from kvtier_router.frontends.http.metrics import metrics_route
+from kvtier_router.frontends.http.probes import probe_routes
 from kvtier_router.process import Setup, running_process
+from kvtier_router.routing.policy import Choose, choose
 from kvtier_router.settings import RouterSettings
+from kvtier_router.tenancy.limits import Limits
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
-from kvtier.addresses import split_address
-from kvtier.errors import quoted
-from kvtier.modes import CacheMode
-from kvtier.settings import Port, ServerSettings, UserPath
-from kvtier.sizes import GIB, MIB, Size
-from kvtier.tls import Identity, load_identity
+from kvtier.config.settings import Port, ServerSettings, UserPath
+from kvtier.config.sizes import GIB, MIB, Size
+from kvtier.core.errors import quoted
+from kvtier.core.modes import CacheMode
+from kvtier.runtime.addresses import split_address
+from kvtier.runtime.tls import Identity, load_identity
 from kvtier_router.telemetry.settings import TelemetrySettings
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvtier.lifeline import module_command
+from kvtier.runtime.lifeline import module_command
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.settings import UpSettings
 from tests.waiting import wait_for
@@ -31,7 +31,7 @@ SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.it
 _EVEN_ROUTER = """
 from unittest import mock
 from kvtier_tools.__main__ import main
-with mock.patch("kvtier_router.estimates._SAME_SPEED", float("inf")):
+with mock.patch("kvtier_router.routing.estimates._SAME_SPEED", float("inf")):
     main()
 """
 

@@ -11,7 +11,7 @@ import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from kvtier import Client, RequestError
-from kvtier.datadir import read_secret
+from kvtier.runtime.datadir import read_secret
 from kvtier.v1 import admin_pb2 as pb
 from tests import tiny
 from tests.e2e.running import cluster_of, server, tiers, write_tenants

@@ -9,14 +9,14 @@ import psutil
 import pytest
 
 from kvtier import AsyncClient, RequestError
-from kvtier.datadir import read_secret
-from kvtier.keys import split_keys
+from kvtier.core.keys import split_keys
+from kvtier.runtime.datadir import read_secret
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
-from kvtier_router.connection import WorkerAccess
-from kvtier_router.fleet import Fleet
-from kvtier_router.grammars import json_grammar
+from kvtier_router.fleet.connection import WorkerAccess
+from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
+from kvtier_router.text.grammars import json_grammar
 from tests import tiny
 from tests.e2e.running import cluster_of, metrics, part, server
 from tests.mirrors import holds
@@ -154,8 +154,8 @@ async def test_a_worker_that_is_stopped_under_load_fails_no_request_and_leaves_i
 
 @pytest.mark.parametrize("cause", ["silent", "stalled"])
 async def test_freezing_a_worker_or_its_engine_fails_no_request(cluster, monkeypatch, cause):
-    monkeypatch.setattr("kvtier_router.connection.SILENCE_S", 3)
-    monkeypatch.setattr("kvtier_router.watchdog.GRACE_S", 0.5)
+    monkeypatch.setattr("kvtier_router.fleet.connection.SILENCE_S", 3)
+    monkeypatch.setattr("kvtier_router.dispatch.watchdog.GRACE_S", 0.5)
     parts = {w: psutil.Process(w.pid) if cause == "silent" else part(w.pid, "engine.process") for w in cluster.workers}
     async with Router(cluster, stall_s=2).running() as router:
         try:

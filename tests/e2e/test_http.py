@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.settings import DEFAULT_MODEL
 from tests import tiny

@@ -10,7 +10,7 @@ from kvtier_tools.lint.analysis import analyse
 from kvtier_tools.lint.model import load_model
 from tests import tiny
 from tests.e2e.running import cluster_of
-from tests.tools.lint_logs import FAULTS, chat_log, jsonl, support_log
+from tests.tools.lint.logs import FAULTS, chat_log, jsonl, support_log
 
 BLOCK_SIZE = 32
 TOOL_TEMPLATE = "{% for tool in tools or [] %}<tool_call>{{ tool | tojson }}{% endfor %}" + tiny.CHAT_TEMPLATE

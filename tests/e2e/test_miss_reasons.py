@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from kvtier import Client
-from kvtier.addresses import free_port
-from kvtier.datadir import read_secret
+from kvtier.runtime.addresses import free_port
+from kvtier.runtime.datadir import read_secret
 from kvtier.v1 import admin_pb2
 from kvtier.v1.admin_pb2_grpc import AdminStub
 from tests import tiny

@@ -7,10 +7,10 @@ import grpc
 import psutil
 import pytest
 
-from kvtier.addresses import join_address
-from kvtier.datadir import read_secret
-from kvtier.keys import pack_tokens
-from kvtier.serving import DRAINING
+from kvtier.core.keys import pack_tokens
+from kvtier.runtime.addresses import join_address
+from kvtier.runtime.datadir import read_secret
+from kvtier.runtime.grpc_server import DRAINING
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from tests import tiny

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kvtier import Client, RequestError
-from kvtier.datadir import locked, read_secret
+from kvtier.runtime.datadir import locked, read_secret
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from tests import tiny

@@ -7,14 +7,14 @@ import pytest
 import trustme
 
 from kvtier import AsyncClient, Client, RequestError
-from kvtier.blocks import Tier
-from kvtier.datadir import read_secret
-from kvtier.errors import SetupError
-from kvtier.keys import split_keys
-from kvtier.tls import load_identity
+from kvtier.core.blocks import Tier
+from kvtier.core.errors import SetupError
+from kvtier.core.keys import split_keys
+from kvtier.runtime.datadir import read_secret
+from kvtier.runtime.tls import load_identity
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
-from kvtier_router.connection import WorkerAccess
+from kvtier_router.fleet.connection import WorkerAccess
 from tests import tiny
 from tests.e2e.running import cluster_of, kvtier, part, server, tiers, write_tenants
 

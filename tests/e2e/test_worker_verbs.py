@@ -7,9 +7,9 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvtier.datadir import read_secret, secret_file
-from kvtier.keys import Scope, block_keys, pack_tokens, split_keys
-from kvtier.serving import DRAINING
+from kvtier.core.keys import Scope, block_keys, pack_tokens, split_keys
+from kvtier.runtime.datadir import read_secret, secret_file
+from kvtier.runtime.grpc_server import DRAINING
 from kvtier.v1 import worker_pb2 as pb
 from tests import tiny
 from tests.e2e.running import SMALL_FLAGS, all_gone, part, server

@@ -6,9 +6,9 @@ import secrets
 import grpc
 import psutil
 
-from kvtier.blocks import Tier
-from kvtier.datadir import read_secret
-from kvtier.keys import pack_tokens
+from kvtier.core.blocks import Tier
+from kvtier.core.keys import pack_tokens
+from kvtier.runtime.datadir import read_secret
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from tests.e2e.running import all_gone, server

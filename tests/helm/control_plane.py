@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trustme
 
-from kvtier.addresses import free_port
+from kvtier.runtime.addresses import free_port
 from tests.helm.chart import CHART
 from tests.helm.programs import need, run
 from tests.waiting import wait_for

@@ -12,15 +12,16 @@ import yaml
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from kvtier.modes import CacheMode
-from kvtier.sizes import GIB, Size
+from kvtier.config.sizes import GIB, Size
+from kvtier.core.modes import CacheMode
 from kvtier.v1 import inference_pb2
 from kvtier_router import process
 from kvtier_router.processes import primary
 from kvtier_router.settings import RouterSettings
-from kvtier_workers.service import drain, stopping, worker
+from kvtier_workers.service import drain, worker
+from kvtier_workers.service.tiers import stopping
 from kvtier_workers.settings import WorkerSettings
-from kvtier_workers.vllm.arguments import resolve
+from kvtier_workers.vllm.worker.arguments import resolve
 from tests.deploy.test_monitoring import FOLDER, needs_promtool, promtool
 from tests.helm.chart import CHART, CPU, EVERYTHING, ROOT, VLLM, by_name, render, settings_of
 from tests.helm.programs import need, run

@@ -8,20 +8,20 @@ import socket
 import grpc
 import pytest
 
-from kvtier.addresses import free_port
-from kvtier.blocks import Block, Change, Owner, Tier
-from kvtier.datadir import read_secret
-from kvtier.incidents import Incidents
-from kvtier.keys import Scope, block_keys, split_keys
-from kvtier.serving import GrpcServer
-from kvtier.tiers.catalog import Catalog
+from kvtier.core.blocks import Block, Change, Owner, Tier
+from kvtier.core.incidents import Incidents
+from kvtier.core.keys import Scope, block_keys, split_keys
+from kvtier.runtime.addresses import free_port
+from kvtier.runtime.datadir import read_secret
+from kvtier.runtime.grpc_server import GrpcServer
+from kvtier.store.catalog import Catalog
 from kvtier.v1 import admin_pb2
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.admin_pb2_grpc import AdminStub, add_AdminServicer_to_server
-from kvtier_router.access import load_access
+from kvtier_router.admin.access import load_access
 from kvtier_router.admin.service import AdminService
-from kvtier_router.connection import WorkerAccess
-from kvtier_router.fleet import Fleet
+from kvtier_router.fleet.connection import WorkerAccess
+from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.settings import RouterSettings
 from kvtier_workers.service.relay import Relay

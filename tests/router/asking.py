@@ -2,10 +2,10 @@
 
 import contextlib
 
-from kvtier.sampling import Sampling
+from kvtier.core.sampling import Sampling
 from kvtier_router.request import Request
-from kvtier_router.switch import Switch
-from kvtier_router.tenants import Tenant
+from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.tenants import Tenant
 
 PROMPT = list(range(20))
 

@@ -5,24 +5,24 @@ import contextlib
 import itertools
 import secrets
 
-from kvtier.blocks import Block, Change, Owner, Tier
-from kvtier.incidents import Incidents
-from kvtier.keys import TOKEN_BYTES, Scope, block_keys, pack_tokens, reusable_blocks
-from kvtier.sampling import Sampling
-from kvtier.tiers.catalog import Catalog
+from kvtier.core.blocks import Block, Change, Owner, Tier
+from kvtier.core.incidents import Incidents
+from kvtier.core.keys import TOKEN_BYTES, Scope, block_keys, pack_tokens, reusable_blocks
+from kvtier.core.sampling import Sampling
+from kvtier.store.catalog import Catalog
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.connection import WorkerAccess
-from kvtier_router.fleet import Fleet
+from kvtier_router.fleet.connection import WorkerAccess
+from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Request
-from kvtier_router.switch import Switch
-from kvtier_router.tenants import Tenant
+from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.tenants import Tenant
 from kvtier_workers.service.watch import Publisher
 from tests import tiny
 from tests.router.asking import rest
 from tests.router.mock_worker import MockWorker
-from tests.router.test_tokenizing import TEMPLATE
+from tests.router.text.test_tokenizing import TEMPLATE
 from tests.waiting import until
 
 BLOCK = 16

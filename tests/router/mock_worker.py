@@ -6,13 +6,13 @@ import zlib
 
 import grpc
 
-from kvtier.keys import pack_tokens, unpack_tokens
-from kvtier.serving import DRAINING
+from kvtier.core.keys import pack_tokens, unpack_tokens
+from kvtier.runtime.grpc_server import DRAINING
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
-from kvtier_router.connection import WorkerAccess
-from kvtier_router.fleet import Fleet
+from kvtier_router.fleet.connection import WorkerAccess
+from kvtier_router.fleet.fleet import Fleet
 from tests import tiny
 from tests.waiting import until
 

@@ -5,7 +5,7 @@ import re
 
 import psutil
 
-from kvtier.datadir import secret_file
+from kvtier.runtime.datadir import secret_file
 from tests.e2e.running import server
 from tests.waiting import wait_for
 

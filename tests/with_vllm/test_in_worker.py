@@ -9,14 +9,14 @@ from unittest import mock
 
 import pytest
 
-from kvtier.blocks import Block, Cause, Owner, Policy, Tier
-from kvtier.errors import SetupError
-from kvtier.keys import Scope, block_keys, pack_tokens
-from kvtier.link import Link
-from kvtier.modes import CacheMode
-from kvtier.sampling import Sampling
-from kvtier.targets import Target
-from kvtier.tiers import messages as tiers
+from kvtier.core.blocks import Block, Cause, Owner, Policy, Tier
+from kvtier.core.errors import SetupError
+from kvtier.core.keys import Scope, block_keys, pack_tokens
+from kvtier.core.modes import CacheMode
+from kvtier.core.purge_target import Target
+from kvtier.core.sampling import Sampling
+from kvtier.runtime.link import Link
+from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm import versions

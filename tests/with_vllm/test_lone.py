@@ -16,8 +16,8 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.v1.request import RequestStatus
 
-from kvtier.errors import SetupError
-from kvtier_workers.vllm.shard_copies import DirectCopies
+from kvtier.core.errors import SetupError
+from kvtier_workers.vllm.rank.shard_copies import DirectCopies
 from tests import tiny
 from tests.adapters import save_adapter
 from tests.e2e.running import all_gone, part
@@ -243,7 +243,7 @@ def test_blocks_of_a_step_that_a_preemption_by_priority_takes_back_are_never_hit
         low = rig.add(tiny.random_tokens(14 * BLOCK + 5, 100 + seed), priority=9)
         rig.until(lambda low=low, steps=steps: low.computed >= 32 * steps)
         rig.add(tiny.random_tokens(blocks * BLOCK + 5, 200 + seed), new_tokens=1)
-        with mock.patch("kvtier_workers.vllm.loads.ANSWER_S", 1):  # so that it is admitted in the next step
+        with mock.patch("kvtier_workers.vllm.scheduler.loads.ANSWER_S", 1):  # so that it is admitted in the next step
             rig.settle()
         preemptions += low.request.num_preemptions
     assert preemptions
@@ -310,7 +310,7 @@ def test_vllm_goes_on_when_the_tiers_die_or_hang_in_a_load_and_they_come_back(lo
     lone().run(PROMPT)
     rig = lone()
     old, disk = tiers_process(), part(tiers_process().pid, "disk_process")
-    with mock.patch("kvtier_workers.vllm.lone_link._SILENCE_S", 1), paused(disk):
+    with mock.patch("kvtier_workers.vllm.standalone.link._SILENCE_S", 1), paused(disk):
         call = rig.add(PROMPT)
         rig.until(lambda: call.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
         rig.until(lambda: any(load.latest for load in rig.scheduler.connector._scheduler._transfers._loads.values()))

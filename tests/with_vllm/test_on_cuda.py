@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 from vllm.v1.request import RequestStatus
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_workers.engine import pinning
-from kvtier_workers.vllm import rank_half
-from kvtier_workers.vllm.shard import Shard
-from kvtier_workers.vllm.step_meter import StepMeter
+from kvtier_workers.vllm.rank import half as rank_half
+from kvtier_workers.vllm.rank.shard import Shard
+from kvtier_workers.vllm.scheduler.step_meter import StepMeter
 from tests import tiny
 from tests.with_vllm.rig import BLOCK, CAN_POLL, LAYERS, GpuRanks
-from tests.workers.fake_driver import Driver, on_cuda
+from tests.workers.vllm.fake_driver import Driver, on_cuda
 
 PROMPT = tiny.random_tokens(6 * BLOCK + 5, seed=1)
 PAGE_BYTES = BLOCK * 2 * 2 * 8 * 4
@@ -24,7 +24,7 @@ polling = pytest.mark.skipif(not CAN_POLL, reason="this vLLM does not poll for t
 
 @pytest.fixture
 def driver(monkeypatch):
-    monkeypatch.setattr("kvtier_workers.vllm.loads.ANSWER_S", 10)  # so that no load starts a step late
+    monkeypatch.setattr("kvtier_workers.vllm.scheduler.loads.ANSWER_S", 10)  # so that no load starts a step late
     monkeypatch.setattr(rank_half, "Shard", lambda *arguments: on_cuda(Shard(*arguments)))
     return Driver(monkeypatch)
 

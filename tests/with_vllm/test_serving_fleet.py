@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from kvtier import Client, RequestError
-from kvtier.addresses import free_port
-from kvtier.datadir import read_secret, secret_file
+from kvtier.runtime.addresses import free_port
+from kvtier.runtime.datadir import read_secret, secret_file
 from kvtier.v1 import worker_pb2 as pb
 from tests import tiny
 from tests.e2e.running import all_gone, kvtier, server, tiers, write_tenants

@@ -11,8 +11,8 @@ import urllib.request
 import grpc
 import pytest
 
-from kvtier.addresses import free_port
-from kvtier.datadir import read_secret, secret_file
+from kvtier.runtime.addresses import free_port
+from kvtier.runtime.datadir import read_secret, secret_file
 from tests import tiny
 from tests.adapters import save_adapter
 from tests.e2e.running import Server, all_gone

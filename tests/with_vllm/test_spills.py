@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 from vllm.lora.request import LoRARequest
 
-from kvtier.tiers import messages as tiers
-from kvtier_workers.vllm.device import DeviceCache
+from kvtier.store import messages as tiers
+from kvtier_workers.vllm.scheduler.device import DeviceCache
 from tests import tiny
 from tests.adapters import save_adapter
 from tests.with_vllm.rig import BLOCK
@@ -71,7 +71,9 @@ def test_a_small_disk_adds_to_a_small_host_and_a_restart_finds_it_full(lone):
     hit_rate(rig, prompts)
     assert hit_rate(rig, prompts) > 0.9
     rig = lone(**options | {"slots": 3 * SLOTS})
-    with mock.patch("kvtier_workers.vllm.saves.Saves.offer"):  # else the misses would displace what is being counted
+    with mock.patch(
+        "kvtier_workers.vllm.scheduler.saves.Saves.offer"
+    ):  # else the misses would displace what is being counted
         assert hit_rate(rig, prompts) > 0.8 * 0.5 / 1.65
 
 

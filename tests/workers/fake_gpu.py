@@ -31,9 +31,9 @@ def in_interpreter(function, *arguments):
 
 def load_unpacked(folder, dtype=torch.float32):
     """A model on CPU with its layers as they are on CUDA."""
-    from kvtier_workers.engine.model import load_model
+    from kvtier_workers.engine.model.loading import load_model
 
-    with mock.patch("kvtier_workers.engine.model.prepare_for_cpu"):
+    with mock.patch("kvtier_workers.engine.model.loading.prepare_for_cpu"):
         return load_model(Path(folder), dtype, torch.device("cpu"), 8, Path(folder) / "digests")
 
 

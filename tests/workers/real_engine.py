@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from kvtier.blocks import Owner
-from kvtier.keys import Scope, pack_tokens
+from kvtier.core.blocks import Owner
+from kvtier.core.keys import Scope, pack_tokens
 from kvtier_workers import messages as m
 from kvtier_workers.engine.setup import EngineSetup
 from kvtier_workers.settings import WorkerSettings

@@ -7,20 +7,20 @@ late and out of order, spoil their target when they start, and read their source
 import random
 from collections import Counter, defaultdict, deque
 
-from kvtier.blocks import Owner, Tier
-from kvtier.costs import Meters
-from kvtier.eviction import DEFAULT_EVICTION
-from kvtier.incidents import Incidents
-from kvtier.keys import Scope, block_keys, pack_tokens
-from kvtier.pool import Pool
-from kvtier.sampling import Sampling
-from kvtier.tiers import disk_messages as tiers
-from kvtier.tiers.catalog import Catalog
-from kvtier.tiers.disk_space import DiskSpace
-from kvtier.tiers.disk_tier import DiskTier
-from kvtier.tiers.pinner import Pinner
-from kvtier.tiers.purger import Purger
-from kvtier.tiers.store import Store
+from kvtier.cache.eviction.lru import DEFAULT_EVICTION
+from kvtier.cache.pool import Pool
+from kvtier.core.blocks import Owner, Tier
+from kvtier.core.costs import Meters
+from kvtier.core.incidents import Incidents
+from kvtier.core.keys import Scope, block_keys, pack_tokens
+from kvtier.core.sampling import Sampling
+from kvtier.disk_process import messages as tiers
+from kvtier.store.catalog import Catalog
+from kvtier.store.disk.space import DiskSpace
+from kvtier.store.disk.tier import DiskTier
+from kvtier.store.pinner import Pinner
+from kvtier.store.purger import Purger
+from kvtier.store.store import Store
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.scheduler import Limits

@@ -7,13 +7,13 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from kvtier.errors import SetupError
-from kvtier.sizes import GIB
+from kvtier.config.sizes import GIB
+from kvtier.core.errors import SetupError
 from kvtier_workers.checkpoint import find_model
-from kvtier_workers.engine import random_weights
-from kvtier_workers.engine.model import load_model
-from kvtier_workers.engine.random_weights import random_network
-from kvtier_workers.engine.tokenizer import export_tokenizer, load_tokenizer
+from kvtier_workers.engine.model import random_weights
+from kvtier_workers.engine.model.loading import load_model
+from kvtier_workers.engine.model.random_weights import random_network
+from kvtier_workers.engine.model.tokenizer import export_tokenizer, load_tokenizer
 from kvtier_workers.random_model import SHAPES
 
 CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.vllm.identity import local_folder
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from kvtier.tiers import peer_messages as m
+from kvtier.store.peers import messages as m
 
 _BORROW_IDS = itertools.count()
 _PATIENCE_STEPS = 200

@@ -9,11 +9,11 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from kvtier.addresses import bind_address, free_port, join_address
-from kvtier.datadir import locked, read_secret
-from kvtier.errors import SetupError
-from kvtier.settings import ServerSettings
-from kvtier_router.access import load_access
+from kvtier.config.settings import ServerSettings
+from kvtier.core.errors import SetupError
+from kvtier.runtime.addresses import bind_address, free_port, join_address
+from kvtier.runtime.datadir import locked, read_secret
+from kvtier_router.admin.access import load_access
 from kvtier_router.settings import FrontendSettings, RouterSettings
 from kvtier_tools.server_process import ServerProcess
 from kvtier_tools.settings import UpSettings

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kvtier import Client, Completion
-from kvtier.errors import SetupError, one_line
+from kvtier.core.errors import SetupError, one_line
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.scratch import load_tokenizer, logbook_tokens, scratch_settings, show_problems
 from kvtier_workers.checkpoint import find_model

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
-from kvtier.errors import SetupError, one_line
+from kvtier.core.errors import SetupError, one_line
 
 _MAX_CAUSE_CHARS = 500
 

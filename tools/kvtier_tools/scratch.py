@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kvtier.errors import SetupError
-from kvtier.yamlfile import first_problem
+from kvtier.config.yamlfile import first_problem
+from kvtier.core.errors import SetupError
 from kvtier_tools.settings import UpSettings
 
 FIXED_TIERS = {"host_cache": "1GiB", "disk_cache": "10GiB"}  # with `auto`, a result would depend on what is free
@@ -67,7 +67,7 @@ def logbook_entries(seed: int) -> Iterator[str]:
 def load_tokenizer(model_folder: Path) -> Any:
     import transformers
 
-    from kvtier_workers.engine import tokenizer
+    from kvtier_workers.engine.model import tokenizer
 
     transformers.logging.set_verbosity_error()
     return tokenizer.load_tokenizer(model_folder)

@@ -6,8 +6,8 @@ import subprocess
 import threading
 from collections.abc import Callable
 
-from kvtier.lifeline import module_command
-from kvtier.settings import ServerSettings
+from kvtier.config.settings import ServerSettings
+from kvtier.runtime.lifeline import module_command
 
 LIFELINE_VARIABLE = "_KVTIER_CHILD"
 ERROR_PREFIX = "error: "

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from kvtier.settings import ServerSettings
+from kvtier.config.settings import ServerSettings
 from kvtier_router.settings import FrontendSettings
 from kvtier_workers.settings import EngineSettings
 

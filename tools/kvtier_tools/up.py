@@ -5,8 +5,8 @@ import logging
 import time
 from collections import defaultdict, deque
 
-from kvtier.errors import SetupError
-from kvtier.logs import relay, start_logging
+from kvtier.core.errors import SetupError
+from kvtier.runtime.logs import relay, start_logging
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.settings import UpSettings
 

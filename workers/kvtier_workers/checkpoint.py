@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from kvtier.datadir import write_whole
-from kvtier.errors import SetupError, one_line, quoted
+from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier.runtime.datadir import write_whole
 from kvtier_workers import random_model
 
 ADAPTER_CONFIG = "adapter_config.json"

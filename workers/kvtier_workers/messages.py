@@ -1,19 +1,19 @@
 """What the service and the engine say to each other about the model and about requests.
 
-The start is Start → Loaded → Attach → Ready, or Failed. Blocks move by the messages of `kvtier.tiers.messages`.
+The start is Start → Loaded → Attach → Ready, or Failed. Blocks move by the messages of `kvtier.store.messages`.
 """
 
 from typing import Literal
 
 from msgspec import Struct, field
 
-from kvtier.blocks import Change, Owner, Policy
-from kvtier.costs import Speeds
-from kvtier.keys import Key
-from kvtier.modes import CacheMode
-from kvtier.sampling import Sampling
-from kvtier.tiers import messages as tiers
-from kvtier.tiers.messages import Message
+from kvtier.core.blocks import Change, Owner, Policy
+from kvtier.core.costs import Speeds
+from kvtier.core.keys import Key
+from kvtier.core.modes import CacheMode
+from kvtier.core.sampling import Sampling
+from kvtier.store import messages as tiers
+from kvtier.store.messages import Message
 
 MissReason = Literal["recompute_faster", "load_failed"]
 

@@ -10,7 +10,7 @@ import string
 from pathlib import Path
 from typing import Any
 
-from kvtier.errors import SetupError, quoted
+from kvtier.core.errors import SetupError, quoted
 
 PREFIX = "random:"
 SHAPES = ("tiny", "135m", "8b")

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, field_validator
 
-from kvtier.errors import quoted
-from kvtier.eviction import DEFAULT_EVICTION, Eviction
-from kvtier.settings import Port, ServerSettings, UserPath
-from kvtier.sizes import GIB, Size
-from kvtier.tiers.disk_messages import Compression
+from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
+from kvtier.config.settings import Port, ServerSettings, UserPath
+from kvtier.config.sizes import GIB, Size
+from kvtier.core.errors import quoted
+from kvtier.disk_process.messages import Compression
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

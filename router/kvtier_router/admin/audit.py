@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
-from kvtier.sizes import MIB
+from kvtier.config.sizes import MIB
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import contextlib
 
 import grpc
 
+from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import worker_pb2 as worker_pb
 from kvtier_router.admin.receipts import counted, receipt
 from kvtier_router.admin.workers import the_worker, why_failed, why_out
-from kvtier_router.connection import Connection
-from kvtier_router.fleet import Fleet
-from kvtier_router.refusal import invalid
+from kvtier_router.fleet.connection import Connection
+from kvtier_router.fleet.fleet import Fleet
 
 _MAX_WAIT_S = 3600.0
 CALL_S = 10.0

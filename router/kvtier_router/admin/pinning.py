@@ -4,17 +4,17 @@ import asyncio
 
 from grpc import StatusCode
 
-from kvtier.errors import quoted
+from kvtier.core.errors import quoted
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import worker_pb2 as worker_pb
 from kvtier_router.admin.prompts import Asked, Chain
 from kvtier_router.admin.receipts import HOW_TO_NAME, counted, found_nothing, receipt
 from kvtier_router.admin.warming import Warming
 from kvtier_router.admin.workers import Round
-from kvtier_router.connection import Connection
-from kvtier_router.fleet import Fleet
-from kvtier_router.refusal import Refusal, invalid
-from kvtier_router.tenants import Tenant
+from kvtier_router.fleet.connection import Connection
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.tenancy.tenants import Tenant
 
 _MAX_TTL_S = 30 * 86_400.0
 _CALL_S = 60.0

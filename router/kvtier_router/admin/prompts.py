@@ -4,22 +4,22 @@ import asyncio
 import dataclasses
 from dataclasses import dataclass
 
-from kvtier.keys import Key, block_keys
-from kvtier.modes import CacheMode
-from kvtier.sampling import Sampling
+from kvtier.core.keys import Key, block_keys
+from kvtier.core.modes import CacheMode
+from kvtier.core.sampling import Sampling
+from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_router.course import Job
-from kvtier_router.fleet import Fleet
-from kvtier_router.frontends.chat_completions import read_chat_completion
-from kvtier_router.frontends.completions import read_completion
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.fleet.roster import Group, ranked
+from kvtier_router.frontends.anthropic.messages import read_message
 from kvtier_router.frontends.json_input import parse_object
-from kvtier_router.frontends.messages import read_message
+from kvtier_router.frontends.openai.chat_completions import read_chat_completion
+from kvtier_router.frontends.openai.completions import read_completion
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.preparing import prepare
-from kvtier_router.refusal import invalid
 from kvtier_router.request import Request
-from kvtier_router.roster import Group, ranked
-from kvtier_router.tenants import Tenant, Tenants
+from kvtier_router.routing.preparing import prepare
+from kvtier_router.routing.request_state import Job
+from kvtier_router.tenancy.tenants import Tenant, Tenants
 
 _ONE_TOKEN = Sampling(max_tokens=1)
 

@@ -6,7 +6,8 @@ Workers are purged twice. While one has not done it yet, another can fetch block
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from kvtier.errors import quoted
+from kvtier.core.errors import quoted
+from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import worker_pb2 as worker_pb
 from kvtier.v1.relay_pb2 import Forget, RouterQuestion
@@ -15,8 +16,7 @@ from kvtier_router.admin.receipts import HOW_TO_NAME, found_nothing, receipt
 from kvtier_router.admin.retiring import PURGE_S
 from kvtier_router.admin.routers import Routers
 from kvtier_router.admin.workers import Round, listed
-from kvtier_router.fleet import Fleet
-from kvtier_router.refusal import invalid
+from kvtier_router.fleet.fleet import Fleet
 
 FORGET_S = 5.0
 _NO_ERASURE = "A purge is not secure erasure: the bytes stay in memory and on disks until they are overwritten."

@@ -4,15 +4,15 @@ import re
 
 from grpc import StatusCode
 
-from kvtier.errors import quoted
+from kvtier.core.errors import quoted
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.relay_pb2 import RouterQuestion
 from kvtier_router.admin.routers import OTHERS, Routers
 from kvtier_router.admin.status import worker_statuses
 from kvtier_router.admin.verifying import VERIFY_S
 from kvtier_router.admin.workers import named, unknown_worker
-from kvtier_router.fleet import Fleet
-from kvtier_router.refusal import Refusal, invalid
+from kvtier_router.fleet.fleet import Fleet
 
 ANSWER_S = 2.0
 _STATUS_RELAYS = 16  # `top` asks each second, and every router replies through each of these workers

@@ -8,10 +8,10 @@ import grpc
 
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.admin.workers import why_failed
-from kvtier_router.connection import Connection
-from kvtier_router.fleet import Fleet
-from kvtier_router.tenants import Tenants
-from kvtier_router.view import WorkerView
+from kvtier_router.fleet.connection import Connection
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.tenancy.tenants import Tenants
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 
 from kvtier.v1 import worker_pb2 as worker_pb
 from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
-from kvtier_router.connection import Connection
-from kvtier_router.fleet import Fleet
+from kvtier_router.fleet.connection import Connection
+from kvtier_router.fleet.fleet import Fleet
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,12 @@
 
 import asyncio
 
-from kvtier.serving import Context
+from kvtier.runtime.grpc_server import Context
+from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.admin_pb2_grpc import AdminServicer
-from kvtier_router.access import Access
 from kvtier_router.admin import reports
+from kvtier_router.admin.access import Access
 from kvtier_router.admin.draining import drain
 from kvtier_router.admin.gate import Gate
 from kvtier_router.admin.pinning import pin, unpin_prompt, unpin_tenant
@@ -15,12 +16,11 @@ from kvtier_router.admin.purging import Purging
 from kvtier_router.admin.retiring import follow_retirements
 from kvtier_router.admin.routers import Routers
 from kvtier_router.admin.status import tenant_list
-from kvtier_router.admin.tenant_verbs import TenantVerbs
+from kvtier_router.admin.tenants.verbs import TenantVerbs
 from kvtier_router.admin.this_router import ThisRouter
 from kvtier_router.admin.warming import Warming
-from kvtier_router.fleet import Fleet
+from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.refusal import invalid
 
 
 class AdminService(AdminServicer):

@@ -2,13 +2,13 @@
 
 import msgspec
 
-from kvtier.errors import one_line
+from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import worker_pb2 as worker_pb
-from kvtier_router.connection import Connection
-from kvtier_router.fleet import Fleet
-from kvtier_router.roster import Roster
-from kvtier_router.tenants import Tenant, Tenants
+from kvtier_router.fleet.connection import Connection
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.fleet.roster import Roster
+from kvtier_router.tenancy.tenants import Tenant, Tenants
 
 _SHOWN_DIGITS = 8
 

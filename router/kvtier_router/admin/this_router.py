@@ -8,9 +8,9 @@ from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
 from kvtier_router.admin.verifying import verdicts
 from kvtier_router.admin.workers import named
-from kvtier_router.fleet import Fleet
+from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.tenants import Tenants
+from kvtier_router.tenancy.tenants import Tenants
 
 
 class ThisRouter:

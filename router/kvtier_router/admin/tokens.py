@@ -10,10 +10,10 @@ from pathlib import Path
 
 from grpc import StatusCode
 
-from kvtier.datadir import read_secret
-from kvtier.errors import SetupError, one_line
-from kvtier_router.refusal import Refusal
-from kvtier_router.tenants import Tenants
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.datadir import read_secret
+from kvtier.runtime.refusal import Refusal
+from kvtier_router.tenancy.tenants import Tenants
 
 log = logging.getLogger(__name__)
 

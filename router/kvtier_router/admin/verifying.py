@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_router.admin.workers import why_out
-from kvtier_router.connection import Connection
+from kvtier_router.fleet.connection import Connection
 
 VERIFY_S = 25.0
 _POLL_S = 0.1

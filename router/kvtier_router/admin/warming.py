@@ -6,20 +6,20 @@ import contextlib
 import grpc
 from grpc import StatusCode
 
-from kvtier.errors import quoted
-from kvtier.keys import reusable_blocks
-from kvtier.modes import CacheMode
+from kvtier.core.errors import quoted
+from kvtier.core.keys import reusable_blocks
+from kvtier.core.modes import CacheMode
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import worker_pb2 as worker_pb
 from kvtier_router.admin.prompts import Asked, Chain
 from kvtier_router.admin.workers import the_worker, why_failed, why_out
-from kvtier_router.connection import Connection
-from kvtier_router.course import Course
-from kvtier_router.dispatch import Dispatcher
-from kvtier_router.fleet import Fleet
-from kvtier_router.policy import Choice
-from kvtier_router.preparing import prepare
-from kvtier_router.refusal import Refusal, invalid
+from kvtier_router.dispatch.dispatcher import Dispatcher
+from kvtier_router.fleet.connection import Connection
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.routing.policy import Choice
+from kvtier_router.routing.preparing import prepare
+from kvtier_router.routing.request_state import Course
 
 WARM_S = 600.0
 _PREFETCH_S = 120.0

@@ -7,11 +7,11 @@ import grpc
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from kvtier.errors import one_line, quoted
+from kvtier.core.errors import one_line, quoted
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_router.connection import Connection
-from kvtier_router.fleet import Fleet
-from kvtier_router.refusal import Refusal, invalid
+from kvtier_router.fleet.connection import Connection
+from kvtier_router.fleet.fleet import Fleet
 
 _MAX_LISTED = 20
 

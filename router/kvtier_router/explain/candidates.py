@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from kvtier.v1 import admin_pb2 as admin
 from kvtier.v1 import inference_pb2 as inference
-from kvtier_router.index import Match
-from kvtier_router.policy import Choice, Option, predicted_ttft_s
-from kvtier_router.view import WorkerView
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.index.index import Match
+from kvtier_router.routing.policy import Choice, Option, predicted_ttft_s
 
 _CHEAPEST = 5
 _LONGEST = 3

@@ -8,18 +8,18 @@ cached here >  longest    the index was behind
 
 import time
 
-from kvtier.keys import Key, reusable_blocks
-from kvtier.modes import CacheMode
+from kvtier.core.keys import Key, reusable_blocks
+from kvtier.core.modes import CacheMode
 from kvtier.v1 import inference_pb2 as inference
-from kvtier_router.course import Cause, Course
 from kvtier_router.explain import chat_parts
 from kvtier_router.explain.candidates import shortlist, weighed
 from kvtier_router.explain.judge import Gap, Judge
 from kvtier_router.explain.reasons import Finding, Reason, Why
 from kvtier_router.explain.records import Record
-from kvtier_router.index import Index, Match
+from kvtier_router.fleet.roster import Group, Roster
+from kvtier_router.index.index import Index, Match
 from kvtier_router.request import Chat
-from kvtier_router.roster import Group, Roster
+from kvtier_router.routing.request_state import Cause, Course
 
 _GONE = (Cause.DIED, Cause.REFUSED)
 _FROM_WORKER: dict[str, Why] = {Reason.RECOMPUTE_FASTER: Why.RECOMPUTED, Reason.LOAD_FAILED: Why.UNREADABLE}

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
-from kvtier.errors import one_line
-from kvtier_router.chat_places import Overlap
+from kvtier.core.errors import one_line
 from kvtier_router.request import AfterTool, Chat, InMessage, Place
+from kvtier_router.text.chat_places import Overlap
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")  # any other is the caller's text
 _MAX_NAME_CHARS = 64

@@ -5,16 +5,16 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import admin_pb2 as admin
-from kvtier_router.course import Course
 from kvtier_router.explain.case import Case
-from kvtier_router.explain.history import History
 from kvtier_router.explain.judge import Judge
 from kvtier_router.explain.marks import SWEEP_S
 from kvtier_router.explain.records import Record, Records
-from kvtier_router.index import Index
-from kvtier_router.key_cache import KeyCache
-from kvtier_router.refusal import Refusal
+from kvtier_router.index.index import Index
+from kvtier_router.index.removals import History
+from kvtier_router.routing.request_state import Course
+from kvtier_router.text.key_cache import KeyCache
 
 
 class Explainer:

@@ -4,19 +4,19 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from kvtier.blocks import Cause
-from kvtier.keys import TOKEN_BYTES, Key, block_keys
-from kvtier.modes import CacheMode
-from kvtier_router.course import Job
+from kvtier.core.blocks import Cause
+from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
+from kvtier.core.modes import CacheMode
 from kvtier_router.explain import chat_parts
-from kvtier_router.explain.history import Departure, History, Past
 from kvtier_router.explain.marks import Marks, Shelf
 from kvtier_router.explain.namespaces import Namespaces
 from kvtier_router.explain.reasons import Finding, Why
 from kvtier_router.explain.sketch import STRIDE_TOKENS, Sketch
-from kvtier_router.key_cache import KeyCache
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.index.removals import Departure, History, Past
 from kvtier_router.request import Chat
-from kvtier_router.view import WorkerView
+from kvtier_router.routing.request_state import Job
+from kvtier_router.text.key_cache import KeyCache
 
 MIN_WINDOW_S = 300.0  # of complete history, without which a block that is not in it may still have been cached
 

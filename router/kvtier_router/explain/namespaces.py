@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from kvtier.keys import Key, Scope
-from kvtier_router.connection import ServedModel
-from kvtier_router.course import Job
+from kvtier.core.keys import Key, Scope
 from kvtier_router.explain.reasons import Why
+from kvtier_router.fleet.connection import ServedModel
+from kvtier_router.routing.request_state import Job
 
 _KEEP_S = 86_400.0
 _MAX_OWNERS = 1 << 16

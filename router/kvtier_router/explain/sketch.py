@@ -8,10 +8,10 @@ import functools
 
 import numpy as np
 
-from kvtier.keys import TOKEN_BYTES, Key, reusable_blocks
-from kvtier.tiers.digest import Words
-from kvtier_router.course import Job
+from kvtier.core.keys import TOKEN_BYTES, Key, reusable_blocks
+from kvtier.core.watch_digest import Words
 from kvtier_router.request import AfterTool, Chat, Place
+from kvtier_router.routing.request_state import Job
 
 OPENING_TOKENS = 128
 RUN_TOKENS = 48

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Delta, Request
-from kvtier_router.tokenizing import ModelTokenizer
+from kvtier_router.text.tokenizing import ModelTokenizer
 
 Json = dict[str, Any]
 

@@ -4,7 +4,7 @@ import logging
 
 from grpc import StatusCode
 
-from kvtier_router.refusal import Refusal
+from kvtier.runtime.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -10,20 +10,20 @@ import grpc
 import msgspec
 from grpc import StatusCode
 
-from kvtier.errors import one_line
-from kvtier.modes import CacheMode
-from kvtier.sampling import Sampling
-from kvtier.serving import Context, bearer
+from kvtier.core.errors import one_line
+from kvtier.core.modes import CacheMode
+from kvtier.core.sampling import Sampling
+from kvtier.runtime.grpc_server import Context, bearer
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import InferenceServicer
 from kvtier_router.frontends.failures import as_refusal
-from kvtier_router.grammars import json_grammar
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.refusal import Refusal, invalid
 from kvtier_router.request import DEFAULT_MAX_TOKENS, Chat, Delta, Request, Retention
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import Record
-from kvtier_router.tenants import Tenants
+from kvtier_router.tenancy.tenants import Tenants
+from kvtier_router.text.grammars import json_grammar
 
 
 class GrpcApi(InferenceServicer):

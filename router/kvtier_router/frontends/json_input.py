@@ -4,8 +4,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from kvtier.errors import one_line
-from kvtier_router.refusal import invalid
+from kvtier.core.errors import one_line
+from kvtier.runtime.refusal import invalid
 
 T = TypeVar("T")
 

@@ -5,13 +5,13 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct
 
-from kvtier.errors import quoted
-from kvtier.modes import CacheMode
-from kvtier.sampling import Sampling
+from kvtier.core.errors import quoted
+from kvtier.core.modes import CacheMode
+from kvtier.core.sampling import Sampling
+from kvtier.runtime.refusal import invalid
 from kvtier_router.frontends.exchange import Json
 from kvtier_router.frontends.json_input import typed
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.refusal import invalid
 from kvtier_router.request import Chat, Request, Retention
 
 MAX_INT64 = 2**63 - 1

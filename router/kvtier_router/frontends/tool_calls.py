@@ -10,8 +10,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from kvtier.runtime.refusal import Refusal
 from kvtier_router.frontends.json_input import parse_object, shallow
-from kvtier_router.refusal import Refusal
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _BETWEEN_CALLS = re.compile(r"[\s;]*")

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import jinja2
 
-from kvtier.errors import quoted
+from kvtier.core.errors import quoted
+from kvtier.runtime.refusal import invalid
 from kvtier_router.frontends.exchange import Json
 from kvtier_router.frontends.json_input import shallow
 from kvtier_router.frontends.tool_calls import BareCalls, CallParser, FirstCallOnly, NoCalls, TaggedCalls
-from kvtier_router.refusal import invalid
-from kvtier_router.tokenizing import ModelTokenizer
+from kvtier_router.text.tokenizing import ModelTokenizer
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

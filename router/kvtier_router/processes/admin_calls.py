@@ -7,11 +7,11 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
-from kvtier.serving import Context, bearer
+from kvtier.runtime.grpc_server import Context, bearer
+from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import admin_pb2
 from kvtier.v1.admin_pb2_grpc import AdminServicer
 from kvtier_router.processes.channel import AdminCall, Channel
-from kvtier_router.refusal import Refusal
 
 _METHODS = admin_pb2.DESCRIPTOR.services_by_name["Admin"].methods_by_name
 

@@ -10,10 +10,10 @@ from typing import Self
 from grpc import StatusCode
 from msgspec import Struct
 
-from kvtier.link import AsyncLink
-from kvtier.sizes import MIB
-from kvtier_router.course import Cause
-from kvtier_router.refusal import Refusal
+from kvtier.config.sizes import MIB
+from kvtier.runtime.link import AsyncLink
+from kvtier.runtime.refusal import Refusal
+from kvtier_router.routing.request_state import Cause
 from kvtier_router.telemetry.request_metrics import Tally
 
 log = logging.getLogger(__name__)

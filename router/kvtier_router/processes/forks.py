@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
-from kvtier.errors import SetupError
-from kvtier.lifeline import obey_parent
+from kvtier.core.errors import SetupError
+from kvtier.runtime.lifeline import obey_parent
 
 log = logging.getLogger(__name__)
 

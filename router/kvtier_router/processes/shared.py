@@ -3,12 +3,12 @@
 import mmap
 import time
 
-from kvtier_router.course import Job
-from kvtier_router.fleet import Fleet
-from kvtier_router.limits import Limits
-from kvtier_router.processes.table import SharedTable
+from kvtier.runtime.shared_table import SharedTable
+from kvtier_router.dispatch.poison_requests import REMEMBER_S, Suspects, suspect_name
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.routing.request_state import Job
 from kvtier_router.settings import RouterSettings
-from kvtier_router.suspects import REMEMBER_S, Suspects, suspect_name
+from kvtier_router.tenancy.limits import Limits
 
 SILENT_S = 10.0
 _TENANT_SLOTS = 1 << 19  # so that even with 100,000 tenants, none loses its row to another

@@ -3,18 +3,18 @@
 import asyncio
 from collections.abc import Mapping
 
+from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
 from kvtier_router.admin.purging import FORGET_S
 from kvtier_router.admin.reports import ANSWER_S
-from kvtier_router.admin.tenant_verbs import RELOAD_S
+from kvtier_router.admin.tenants.verbs import RELOAD_S
 from kvtier_router.admin.this_router import ThisRouter
 from kvtier_router.admin.verifying import VERIFY_S
-from kvtier_router.fleet import Fleet
+from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.processes.channel import Channel, Question
-from kvtier_router.refusal import Refusal
-from kvtier_router.tenants import Tenants
+from kvtier_router.tenancy.tenants import Tenants
 
 _TIMES_S = {"verify": VERIFY_S + ANSWER_S, "reload": RELOAD_S, "forget": FORGET_S}  # that a router has for its reply
 _SPARE_S = 0.25  # so that whoever asks learns which process was late

@@ -3,12 +3,12 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator
 
-from kvtier_router.course import Cause
-from kvtier_router.dispatch import Dispatcher
-from kvtier_router.fleet import Fleet
-from kvtier_router.roster import Roster
+from kvtier_router.dispatch.dispatcher import Dispatcher
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.fleet.roster import Roster
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.routing.request_state import Cause
 from kvtier_router.telemetry.exposition import Family, label_text
-from kvtier_router.view import WorkerView
 
 _STATES = ("serving", "draining", "stalled", "out")
 _TIER_FIELDS = {

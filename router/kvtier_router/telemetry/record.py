@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from grpc import StatusCode
 
 from kvtier.v1 import inference_pb2 as pb
+from kvtier_router.fleet.view import WorkerView
 from kvtier_router.telemetry.histogram import Histogram
 from kvtier_router.telemetry.labels import Labels
-from kvtier_router.view import WorkerView
 
 _RECOUNT_TOKENS = 16
 _MAX_S = 1e9

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 
-from kvtier.logs import REQUEST_ID
+from kvtier.runtime.logs import REQUEST_ID
 from kvtier.v1 import admin_pb2
 from kvtier_router.telemetry.exposition import Family
 from kvtier_router.telemetry.labels import LabelLimits

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from kvtier.settings import UserPath
+from kvtier.config.settings import UserPath
 
 RequestLog = Literal["all", "failed", "off"]
 

@@ -5,9 +5,9 @@ import logging
 import os
 from collections.abc import Iterator
 
-from kvtier.datadir import read_secret
-from kvtier.errors import SetupError, one_line
-from kvtier.logs import LogFormat
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.datadir import read_secret
+from kvtier.runtime.logs import LogFormat
 from kvtier_router.telemetry.recorder import Telemetry
 from kvtier_router.telemetry.settings import TelemetrySettings
 

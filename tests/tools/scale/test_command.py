@@ -8,7 +8,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_tools.cli.main import app as kvtier
 from kvtier_tools.scale import fleet, job
 from kvtier_tools.scale.command import app

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from kvtier.datadir import read_secret
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
+from kvtier.runtime.datadir import read_secret
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.scale.deployed import Deployed

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.scale import actors, fleet
 from kvtier_tools.scale.plan import OwnFleet, Run

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from kvtier_tools.bench.replay_player import Played
+from kvtier_tools.bench.replay.player import Played
 from kvtier_tools.scale.generator import Aim, Caller, GeneratorActor
 from kvtier_tools.scale.load import Load
 from kvtier_tools.scale.plan import Traffic

@@ -7,14 +7,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kvtier.errors import SetupError
-from kvtier_tools.bench.replay_player import Played
+from kvtier.core.errors import SetupError
+from kvtier_tools.bench.replay.player import Played
 from kvtier_tools.scale import job
-from kvtier_tools.scale.objectives import Objective, misses, with_cpu_ratios
 from kvtier_tools.scale.plan import Plan, Run, Service, Traffic
-from kvtier_tools.scale.report import html_report
-from kvtier_tools.scale.result import Happening, Point, Result, RunResult, growth, mean_growth
-from kvtier_tools.scale.tally import TIERS, Tally
+from kvtier_tools.scale.results.objectives import Objective, misses, with_cpu_ratios
+from kvtier_tools.scale.results.report import html_report
+from kvtier_tools.scale.results.result import Happening, Point, Result, RunResult, growth, mean_growth
+from kvtier_tools.scale.results.tally import TIERS, Tally
 
 HOSTILE = "<script>alert('$x^$')</script> & \"{{ 7 * 7 }}\""
 RUN = RunResult(

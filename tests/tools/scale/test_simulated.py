@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.datadir import read_secret
-from kvtier.errors import SetupError
-from kvtier_router.connection import WorkerAccess
-from kvtier_router.fleet import Fleet
+from kvtier.core.errors import SetupError
+from kvtier.runtime.datadir import read_secret
+from kvtier_router.fleet.connection import WorkerAccess
+from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.policy import choose
+from kvtier_router.routing.policy import choose
 from kvtier_tools.scale.round_robin import take_turns
 from kvtier_tools.scale.simulated import simulated_engine
 from kvtier_tools.simulator.hardware import REFERENCE

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvtier.datadir import read_secret
+from kvtier.runtime.datadir import read_secret
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.scratch import settings_in, show_problems, tuning
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 
 _WIDTH_INCHES = 9.0
 _BAR_INCHES = 0.3

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from kvtier.errors import SetupError, quoted
+from kvtier.core.errors import SetupError, quoted
 from kvtier_tools.bench.endpoint import Address, Endpoint
 from kvtier_tools.bench.local import Local
 from kvtier_tools.bench.prompts import Prompts

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from kvtier import Client
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_tools.bench.cpu_time import cpu_s
 from kvtier_tools.bench.local import BLOCK_SIZE, Local, blocks_for, budgets, settle
 from kvtier_tools.bench.prompts import QUESTION_TOKENS, Prompts

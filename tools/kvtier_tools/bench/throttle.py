@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import psutil
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_tools.bench.cpu_time import cpu_s
 
-_DISK_MODULE = "kvtier.tiers.disk_process"
+_DISK_MODULE = "kvtier.disk_process.process"
 _TICK_S = 0.02
 _SLICE_S = 0.0002  # short, so that blocks trickle in, as from a slow disk, and do not come in bursts
 

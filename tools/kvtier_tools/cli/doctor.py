@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from kvtier.errors import SetupError
-from kvtier.sizes import format_bytes
-from kvtier_tools.cli.bench_output import AsJson, progress
+from kvtier.config.sizes import format_bytes
+from kvtier.core.errors import SetupError
+from kvtier_tools.cli.bench.output import AsJson, progress
 from kvtier_tools.cli.options import read_settings
 from kvtier_tools.doctor.profile import Compute, Link, load_s
 from kvtier_workers.settings import WorkerSettings

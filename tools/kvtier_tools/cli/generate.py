@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from kvtier import CacheReport, Client, RequestError
-from kvtier.addresses import DEFAULT_ROUTER, split_address
-from kvtier.errors import SetupError, one_line
-from kvtier.tls import read_authority
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.addresses import DEFAULT_ROUTER, split_address
+from kvtier.runtime.tls import read_authority
 from kvtier_tools.cli.prompt_file import read_prompt
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from kvtier.errors import SetupError, quoted
+from kvtier.core.errors import SetupError, quoted
 
 
 def _percent(text: str) -> float:
@@ -35,7 +35,7 @@ def lint(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Find what breaks the shared prefixes of the requests in a log, and predict its hit rate. Needs no cluster."""
-    from kvtier_tools.lint.records import open_log
+    from kvtier_tools.lint.log.records import open_log
 
     with open_log(log) as file:
         from kvtier_tools.lint.analysis import analyse

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
-from kvtier.errors import SetupError, quoted
+from kvtier.core.errors import SetupError, quoted
 
 MAX_WORKERS = 1024
 _GROUPED_DIGITS = re.compile(r"\d+(,\d{3})*,0\d\d(,\d{3})*(?!\d)")  # 1,024 is no sweep of 1 and 24

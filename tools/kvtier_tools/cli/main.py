@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 
 from kvtier import RequestError
-from kvtier.errors import SetupError, one_line
-from kvtier.lifeline import when_parent_dies
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.lifeline import when_parent_dies
 from kvtier_router.settings import RouterSettings
 from kvtier_tools.cli.admin.app import admin
-from kvtier_tools.cli.bench import bench
-from kvtier_tools.cli.bench_flags import Model
-from kvtier_tools.cli.bench_tiers import tiers
+from kvtier_tools.cli.bench.app import bench
+from kvtier_tools.cli.bench.flags import Model
+from kvtier_tools.cli.bench.tiers import tiers
 from kvtier_tools.cli.doctor import doctor
 from kvtier_tools.cli.generate import generate
 from kvtier_tools.cli.lint import lint
@@ -54,7 +54,7 @@ def worker(settings: WorkerSettings) -> None:
     """Run one worker. SIGTERM flushes its disk tier."""
     with contextlib.suppress(KeyboardInterrupt):
         from kvtier_workers.service.worker import run_worker
-        from kvtier_workers.vllm.worker import run_vllm_worker
+        from kvtier_workers.vllm.worker.service import run_vllm_worker
 
         (run_vllm_worker if settings.engine == "vllm" else run_worker)(settings)
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import typer
 from pydantic import BaseModel, ValidationError
 
-from kvtier.errors import SetupError, quoted
-from kvtier.sizes import Size, format_bytes
-from kvtier.yamlfile import first_problem, read_mapping
+from kvtier.config.sizes import Size, format_bytes
+from kvtier.config.yamlfile import first_problem, read_mapping
+from kvtier.core.errors import SetupError, quoted
 from kvtier_router.settings import RouterSettings
 from kvtier_tools.server_process import flag
 from kvtier_tools.settings import UpSettings

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from kvtier.errors import SetupError
-from kvtier.sizes import MIB, format_bytes
+from kvtier.config.sizes import MIB, format_bytes
+from kvtier.core.errors import SetupError
 
 _MAX_BYTES = 32 * MIB  # what a router takes by default
 

@@ -10,18 +10,18 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from kvtier.errors import SetupError
-from kvtier.eviction import DEFAULT_EVICTION, Eviction
-from kvtier.sizes import Size
+from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
+from kvtier.config.sizes import Size
+from kvtier.core.errors import SetupError
 from kvtier_tools.bench.report import Panel
-from kvtier_tools.cli.bench_output import AsJson, Out, progress, publish
-from kvtier_tools.cli.bench_table import percentages, show_table
+from kvtier_tools.cli.bench.output import AsJson, Out, progress, publish
+from kvtier_tools.cli.bench.table import percentages, show_table
 from kvtier_tools.cli.lists import listed, number, one_of, worker_count
 from kvtier_tools.simulator.hardware import REFERENCE, Hardware, read_profile
 from kvtier_tools.simulator.labels import label, refusals, swept_size, varied
 from kvtier_tools.simulator.sizes import disk_tokens, pool_tokens
 from kvtier_tools.simulator.spec import FleetSpec, PolicyName
-from kvtier_workers.service.auto_sizes import HOST_POOLS, wanted_disk_bytes
+from kvtier_workers.service.tiers.auto_sizes import HOST_POOLS, wanted_disk_bytes
 
 _DEFAULT = FleetSpec()
 _MAX_RUNS = 1000

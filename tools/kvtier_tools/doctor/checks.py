@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from kvtier.blocks import Tier
-from kvtier.errors import SetupError
-from kvtier.sizes import format_bytes
-from kvtier_tools.bench.tiers_copy import attached_pools, equal_pools, finish
-from kvtier_tools.bench.tiers_driver import TierDriver, TierPlan, chain
+from kvtier.config.sizes import format_bytes
+from kvtier.core.blocks import Tier
+from kvtier.core.errors import SetupError
+from kvtier_tools.bench.tiers.copies import attached_pools, equal_pools, finish
+from kvtier_tools.bench.tiers.driver import TierDriver, TierPlan, chain
 from kvtier_workers.attention.batch import Backend, KvLayout
 from kvtier_workers.attention.choice import choose_backend
 from kvtier_workers.attention.gathered import gathered_attention

@@ -7,16 +7,16 @@ from collections.abc import Callable
 
 import torch
 
-from kvtier.sizes import MIB
-from kvtier_tools.bench.tiers_copy import timed_s
-from kvtier_tools.bench.tiers_folders import require_memory
+from kvtier.config.sizes import MIB
+from kvtier_tools.bench.tiers.copies import timed_s
+from kvtier_tools.bench.tiers.folders import require_memory
 from kvtier_tools.doctor.profile import Compute
 from kvtier_tools.doctor.shapes import SAMPLE_VOCAB_SIZE, Shape, random_network
 from kvtier_workers.attention.batch import Backend, Span
 from kvtier_workers.engine import hardware
-from kvtier_workers.engine.cpu_weights import prepare_for_cpu
-from kvtier_workers.engine.model import Model
-from kvtier_workers.engine.pass_choice import choose_pass
+from kvtier_workers.engine.cpu.weights import prepare_for_cpu
+from kvtier_workers.engine.cuda.pass_choice import choose_pass
+from kvtier_workers.engine.model.loading import Model
 from kvtier_workers.engine.runner import ModelRunner
 
 _CPU_SAMPLE_BYTES = 192 * MIB  # more than a CPU's caches hold, yet quick

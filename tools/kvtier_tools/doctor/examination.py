@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvtier import process_memory
-from kvtier.blocks import Tier
-from kvtier.cores import usable_cores
-from kvtier.errors import SetupError, one_line
-from kvtier.file_systems import file_system_type
-from kvtier.sizes import MIB
-from kvtier_tools.bench.tiers_driver import TierPlan
-from kvtier_tools.bench.tiers_folders import (
+from kvtier.config.sizes import MIB
+from kvtier.core.blocks import Tier
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime import process_memory
+from kvtier.runtime.cores import usable_cores
+from kvtier.runtime.file_systems import file_system_type
+from kvtier_tools.bench.tiers.driver import TierPlan
+from kvtier_tools.bench.tiers.folders import (
     disk_caveats,
     nearest_folder,
     require_memory,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvtier.costs import Speeds
+from kvtier.core.costs import Speeds
 
 
 @dataclass(frozen=True)

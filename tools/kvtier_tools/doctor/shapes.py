@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from kvtier.errors import SetupError, one_line, quoted
+from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier_workers.attention.batch import KvLayout
 from kvtier_workers.attention.plugin import ATTENTION_NAME
 from kvtier_workers.engine import architectures

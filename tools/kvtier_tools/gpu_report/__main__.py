@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from kvtier.errors import SetupError, one_line, quoted
+from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier_tools.__main__ import unwinding_on_signals
-from kvtier_tools.bench.tiers_folders import scratch_folders
-from kvtier_tools.cli.bench_output import progress, writable
+from kvtier_tools.bench.tiers.folders import scratch_folders
+from kvtier_tools.cli.bench.output import progress, writable
 from kvtier_tools.gpu_report.plan import LIMIT_S, PARTS, Part
 from kvtier_tools.gpu_report.supervisor import Supervisor
 from kvtier_tools.gpu_report.tables import tables

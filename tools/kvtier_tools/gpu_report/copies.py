@@ -10,19 +10,19 @@ from types import SimpleNamespace
 
 import torch
 
-from kvtier.cores import usable_cores
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
+from kvtier.runtime.cores import usable_cores
 from kvtier_tools.bench.local import BLOCK_SIZE
-from kvtier_tools.bench.tiers_copy import Pools, equal_pools, finish, timed_s
-from kvtier_tools.bench.tiers_disk import random_blocks
+from kvtier_tools.bench.tiers.copies import Pools, equal_pools, finish, timed_s
+from kvtier_tools.bench.tiers.disk import random_blocks
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import Plan
 from kvtier_workers.attention.batch import KvLayout
+from kvtier_workers.bridge.transfers import Copier, Copy
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import as_bytes
-from kvtier_workers.engine.transfers import Copier, Copy
-from kvtier_workers.vllm.shard import Shard
+from kvtier_workers.vllm.rank.shard import Shard
 
 _ROUNDS = 7
 
@@ -34,7 +34,7 @@ def measure_engine(plan: Plan, journal: Journal) -> None:
 
 
 def measure_connector(plan: Plan, journal: Journal) -> None:
-    from kvtier_workers.vllm.shard_copier import ShardCopier  # if this fails, the engine's figures still come
+    from kvtier_workers.vllm.rank.shard_copier import ShardCopier  # if this fails, the engine's figures still come
 
     device, layout = _device_and_layout(plan)
     blocks = plan.moved_bytes // layout.block_bytes

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from kvtier.cores import usable_cores
-from kvtier.sizes import MIB
+from kvtier.config.sizes import MIB
+from kvtier.runtime.cores import usable_cores
 from kvtier_tools.bench.local import BLOCK_SIZE
-from kvtier_tools.bench.tiers_copy import timed_s
-from kvtier_tools.bench.tiers_disk import plain_trip, random_blocks
-from kvtier_tools.bench.tiers_folders import disk_caveats, scratch_folders
+from kvtier_tools.bench.tiers.copies import timed_s
+from kvtier_tools.bench.tiers.disk import plain_trip, random_blocks
+from kvtier_tools.bench.tiers.folders import disk_caveats, scratch_folders
 from kvtier_tools.doctor.shapes import Shape, find_shape
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import Plan

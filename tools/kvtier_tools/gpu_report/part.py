@@ -6,8 +6,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from kvtier.errors import SetupError, one_line
-from kvtier.lifeline import when_parent_dies
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.lifeline import when_parent_dies
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import ON_CPU, ON_GPU, Plan
 

@@ -14,11 +14,11 @@ from typing import Any
 import aiohttp
 
 from kvtier import AsyncClient, Client
-from kvtier.errors import SetupError
-from kvtier.sizes import format_bytes
+from kvtier.config.sizes import format_bytes
+from kvtier.core.errors import SetupError
 from kvtier_tools.bench.local import BLOCK_SIZE, blocks_for, budgets, settle
 from kvtier_tools.bench.samples import FirstToken, first_token, ms_since, summary
-from kvtier_tools.bench.tiers_folders import disk_caveats, drop_page_cache
+from kvtier_tools.bench.tiers.folders import disk_caveats, drop_page_cache
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import BATCHES, QUESTION_TOKENS, Plan, data_folder, random_tokens

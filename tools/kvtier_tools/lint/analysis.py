@@ -8,17 +8,17 @@ import itertools
 from dataclasses import dataclass, field
 from typing import IO
 
-from kvtier.errors import SetupError, one_line
-from kvtier.sizes import format_bytes
+from kvtier.config.sizes import format_bytes
+from kvtier.core.errors import SetupError, one_line
 from kvtier_tools.lint.findings import Totals, rank_findings
 from kvtier_tools.lint.fixes import MARKS, fixed
+from kvtier_tools.lint.log.prompts import Prompt, read_prompts
+from kvtier_tools.lint.log.records import Skipped
+from kvtier_tools.lint.log.sample import Sample
 from kvtier_tools.lint.model import Model
 from kvtier_tools.lint.prefixes import GENERATION_BYTES, Prefixes
-from kvtier_tools.lint.prompts import Prompt, read_prompts
-from kvtier_tools.lint.records import Skipped
 from kvtier_tools.lint.replay import play, prompt_bytes, usage
 from kvtier_tools.lint.report import Report
-from kvtier_tools.lint.sample import Sample
 from kvtier_tools.lint.search import find_candidates
 from kvtier_tools.lint.sections import to_content, to_sections
 from kvtier_tools.lint.trial import Trial

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from kvtier_router.text_cuts import find_cuts
+from kvtier_router.text.cuts import find_cuts
 
 EXACT_TOKENS = 1_500_000
 _SAMPLED_SHARE = 1 / 64

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from kvtier.errors import one_line
+from kvtier.core.errors import one_line
 from kvtier_tools.lint.report import Example, Finding, Place, Report
 
 _TITLES = {

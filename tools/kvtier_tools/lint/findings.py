@@ -3,9 +3,9 @@
 import itertools
 from dataclasses import dataclass
 
-from kvtier_tools.lint.divergence import Side
+from kvtier_tools.lint.diagnosis.divergence import Side
 from kvtier_tools.lint.fixes import MARKS, Fix, MoveText
-from kvtier_tools.lint.prompts import Prompt
+from kvtier_tools.lint.log.prompts import Prompt
 from kvtier_tools.lint.report import Example, Finding, Place
 from kvtier_tools.lint.search import Candidate
 from kvtier_tools.lint.sections import Section, to_sections

@@ -8,10 +8,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from kvtier.errors import SetupError, one_line, quoted
-from kvtier_router.chat_rendering import ChatRenderer
-from kvtier_router.refusal import Refusal
+from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier.runtime.refusal import Refusal
 from kvtier_router.request import Chat
+from kvtier_router.text.chat_rendering import ChatRenderer
 from kvtier_tools.lint.counting import RoughCounter, TokenCounter
 from kvtier_tools.lint.tokenizer_files import find_tokenizer
 from kvtier_workers.settings import DEFAULT_MODEL

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from kvtier.keys import TOKEN_BYTES, pack_tokens, reusable_blocks
-from kvtier.modes import CacheMode
+from kvtier.core.keys import TOKEN_BYTES, pack_tokens, reusable_blocks
+from kvtier.core.modes import CacheMode
 from kvtier_router.request import Chat
 from kvtier_tools.lint.counting import Count
+from kvtier_tools.lint.log.prompts import Prompt
 from kvtier_tools.lint.model import Model
 from kvtier_tools.lint.prefixes import Prefixes
-from kvtier_tools.lint.prompts import Prompt
 
 _CHANCE_BYTES = 16  # two questions often start with the same few words
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvtier_tools.lint.records import Skipped
+from kvtier_tools.lint.log.records import Skipped
 
 
 @dataclass(frozen=True, slots=True)

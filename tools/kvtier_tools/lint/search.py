@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from kvtier_tools.lint.census import Census
-from kvtier_tools.lint.diagnosis import diagnose
-from kvtier_tools.lint.divergence import Divergence, Proposal, first_divergence
+from kvtier_tools.lint.diagnosis.census import Census
+from kvtier_tools.lint.diagnosis.diagnose import diagnose
+from kvtier_tools.lint.diagnosis.divergence import Divergence, Proposal, first_divergence
 from kvtier_tools.lint.fixes import (
     MARKS,
     Fix,

@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from kvtier.errors import SetupError, one_line, quoted
+from kvtier.core.errors import SetupError, one_line, quoted
 
 _TOKENIZER = "tokenizer.json"
 _OPTIONAL = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")

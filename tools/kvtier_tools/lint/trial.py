@@ -8,9 +8,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kvtier_tools.lint.fixes import MARKS, Fix, MoveText, MoveValue, edited, fixed
+from kvtier_tools.lint.log.prompts import Prompt
 from kvtier_tools.lint.model import Model
 from kvtier_tools.lint.prefixes import Prefixes
-from kvtier_tools.lint.prompts import Prompt
 from kvtier_tools.lint.replay import Match, play, prompt_bytes, usage
 from kvtier_tools.lint.search import Candidate
 from kvtier_tools.lint.sections import Section, to_content

@@ -10,16 +10,16 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from kvtier.addresses import split_address
-from kvtier.datadir import read_secret
-from kvtier.errors import SetupError, one_line
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.addresses import split_address
+from kvtier.runtime.datadir import read_secret
 from kvtier_tools.__main__ import unwinding_on_signals
-from kvtier_tools.cli.bench_output import progress, writable
+from kvtier_tools.cli.bench.output import progress, writable
 from kvtier_tools.cli.lists import MAX_WORKERS, listed, number, one_of, worker_count
 from kvtier_tools.scale.events import Event, check_events, workers_needed
-from kvtier_tools.scale.objectives import Objective
 from kvtier_tools.scale.plan import OwnFleet, Plan, Policy, Run, Service, Traffic
-from kvtier_tools.scale.result import MIN_GROWTH_S
+from kvtier_tools.scale.results.objectives import Objective
+from kvtier_tools.scale.results.result import MIN_GROWTH_S
 from kvtier_tools.scale.worker_settings import worker_settings
 from kvtier_tools.server_process import ERROR_PREFIX, flag
 from kvtier_tools.simulator.hardware import REFERENCE, read_profile

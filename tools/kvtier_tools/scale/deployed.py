@@ -5,12 +5,12 @@ import hashlib
 import secrets
 from collections.abc import Iterator
 
-from kvtier.errors import SetupError, quoted
-from kvtier.tls import read_authority
+from kvtier.core.errors import SetupError, quoted
+from kvtier.runtime.tls import read_authority
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.cli.bench_output import progress
+from kvtier_tools.cli.bench.output import progress
 from kvtier_tools.scale.generator import Aim, Caller
 from kvtier_tools.scale.plan import Service
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
-from kvtier.errors import SetupError, quoted
+from kvtier.core.errors import SetupError, quoted
 
 _EVENT = re.compile(r"(\d{1,7}(?:\.\d{1,3})?)s?:(kill|drain|add):(?:(\d{1,4})|(\d{1,4}(?:\.\d{1,3})?)%)", re.ASCII)
 

@@ -7,11 +7,11 @@ from collections import Counter
 
 import ray
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.cli.bench_output import progress
+from kvtier_tools.cli.bench.output import progress
 from kvtier_tools.scale.actors import NOTICE_S, Actors, answers_of_living, first_answers
 from kvtier_tools.scale.events import Event, workers_needed
 from kvtier_tools.scale.generator import Aim, Caller

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvtier import AsyncClient
-from kvtier.errors import SetupError
-from kvtier.keys import unpack_tokens
-from kvtier_tools.bench.replay_player import Played, ask
+from kvtier.core.errors import SetupError
+from kvtier.core.keys import unpack_tokens
+from kvtier_tools.bench.replay.player import Played, ask
 from kvtier_tools.scale.load import Due, Load
 from kvtier_tools.scale.node import Foothold
 

@@ -5,19 +5,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from kvtier.errors import SetupError, one_line
+from kvtier.core.errors import SetupError, one_line
 from kvtier_tools.cli.admin.exits import AdminError
-from kvtier_tools.cli.bench_output import progress
-from kvtier_tools.cli.bench_table import show_table
+from kvtier_tools.cli.bench.output import progress
+from kvtier_tools.cli.bench.table import show_table
 from kvtier_tools.ray_cluster import ray_cluster
 from kvtier_tools.scale.events import workers_needed
 from kvtier_tools.scale.fleet import gpus_each
-from kvtier_tools.scale.objectives import Objective, judged, misses, with_cpu_ratios
 from kvtier_tools.scale.plan import OwnFleet, Plan
-from kvtier_tools.scale.report import html_report
-from kvtier_tools.scale.result import Result, RunResult
+from kvtier_tools.scale.results.objectives import Objective, judged, misses, with_cpu_ratios
+from kvtier_tools.scale.results.report import html_report
+from kvtier_tools.scale.results.result import Result, RunResult
+from kvtier_tools.scale.results.table import BRIEF, table
 from kvtier_tools.scale.run import Runner
-from kvtier_tools.scale.table import BRIEF, table
 from kvtier_tools.traces.rows import Row
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from kvtier.keys import Key
-from kvtier_router.index import Index
-from kvtier_router.policy import Choice, choose
+from kvtier.core.keys import Key
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.index.index import Index
 from kvtier_router.router import run_router
+from kvtier_router.routing.policy import Choice, choose
 from kvtier_router.settings import RouterSettings
-from kvtier_router.view import WorkerView
 from kvtier_tools.__main__ import main
 from kvtier_tools.cli.main import app
 from kvtier_tools.cli.options import settings_command

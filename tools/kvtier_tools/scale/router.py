@@ -11,8 +11,8 @@ import psutil
 import ray
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvtier.addresses import join_address
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
+from kvtier.runtime.addresses import join_address
 from kvtier_router.settings import RouterSettings
 from kvtier_tools.bench.cpu_time import cpu_s
 from kvtier_tools.bench.memory import worker_memory_bytes

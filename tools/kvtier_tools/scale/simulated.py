@@ -12,9 +12,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from kvtier.costs import Meters
-from kvtier.keys import digest_fields
-from kvtier.link import AsyncLink, Link
+from kvtier.core.costs import Meters
+from kvtier.core.keys import digest_fields
+from kvtier.runtime.link import AsyncLink, Link
 from kvtier_tools.simulator.clock import Clock
 from kvtier_tools.simulator.hardware import Hardware
 from kvtier_tools.simulator.links import Copier

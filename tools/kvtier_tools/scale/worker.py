@@ -16,10 +16,10 @@ import psutil
 import ray
 import uvloop
 
-from kvtier.addresses import join_address
-from kvtier.cores import usable_cores
-from kvtier.errors import SetupError, one_line
-from kvtier.logs import start_logging
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.addresses import join_address
+from kvtier.runtime.cores import usable_cores
+from kvtier.runtime.logs import start_logging
 from kvtier_tools.bench.memory import worker_memory_bytes
 from kvtier_tools.scale.node import Foothold
 from kvtier_tools.scale.simulated import simulated_engine

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from kvtier.errors import SetupError, quoted
-from kvtier.sizes import Size
-from kvtier.yamlfile import read_mapping
+from kvtier.config.sizes import Size
+from kvtier.config.yamlfile import read_mapping
+from kvtier.core.errors import SetupError, quoted
 from kvtier_tools.cli.options import read_settings
 from kvtier_tools.simulator.hardware import Hardware
 from kvtier_tools.simulator.sizes import disk_tokens, pool_tokens
 from kvtier_tools.simulator.spec import FleetSpec
-from kvtier_workers.service.auto_sizes import HOST_POOLS, wanted_disk_bytes
+from kvtier_workers.service.tiers.auto_sizes import HOST_POOLS, wanted_disk_bytes
 from kvtier_workers.settings import EngineSettings
 
 _MAX_POOL_BLOCKS = 1 << 20  # each takes memory in a simulated worker

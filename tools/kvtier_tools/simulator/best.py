@@ -3,8 +3,8 @@
 import heapq
 from dataclasses import dataclass
 
-from kvtier.costs import Speeds
-from kvtier.keys import reusable_blocks
+from kvtier.core.costs import Speeds
+from kvtier.core.keys import reusable_blocks
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row
 
 

@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections.abc import Callable
 
-from kvtier.costs import Meters
+from kvtier.core.costs import Meters
 from kvtier_tools.simulator.clock import Alarm, Clock
 from kvtier_tools.simulator.hardware import Hardware
 from kvtier_tools.simulator.links import Copier

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kvtier.blocks import Owner
-from kvtier.keys import TOKEN_BYTES, Scope, block_keys
-from kvtier.sampling import Sampling
-from kvtier_router.view import WorkerView
+from kvtier.core.blocks import Owner
+from kvtier.core.keys import TOKEN_BYTES, Scope, block_keys
+from kvtier.core.sampling import Sampling
+from kvtier_router.fleet.view import WorkerView
 from kvtier_tools.simulator.clock import Clock
 from kvtier_tools.simulator.hardware import INSTANT
 from kvtier_tools.simulator.network import Network

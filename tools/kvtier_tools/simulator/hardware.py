@@ -8,9 +8,9 @@ from typing import Annotated, Self
 
 import msgspec
 
-from kvtier.costs import Speeds
-from kvtier.errors import SetupError, one_line
-from kvtier.sizes import MIB
+from kvtier.config.sizes import MIB
+from kvtier.core.costs import Speeds
+from kvtier.core.errors import SetupError, one_line
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from kvtier.tiers import disk_messages as m
+from kvtier.disk_process import messages as m
 from kvtier_tools.simulator.clock import Clock
 from kvtier_tools.simulator.hardware import Hardware, Link
 

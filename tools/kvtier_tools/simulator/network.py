@@ -1,4 +1,4 @@
-"""A stand-in for the transport between peers (see `kvtier.tiers.peer_messages`). It only takes time."""
+"""A stand-in for the transport between peers (see `kvtier.store.peers.messages`). It only takes time."""
 
 import itertools
 from collections import defaultdict, deque
@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from kvtier.blocks import Block
-from kvtier.tiers import peer_messages as m
+from kvtier.core.blocks import Block
+from kvtier.store.peers import messages as m
 from kvtier_tools.simulator.clock import Clock
 from kvtier_tools.simulator.hardware import Link
 from kvtier_tools.simulator.links import Pipe

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvtier.costs import Speeds
-from kvtier.keys import Key
-from kvtier_router.index import Index
-from kvtier_router.policy import Choice, choose
-from kvtier_router.view import Prefill, WorkerView
+from kvtier.core.costs import Speeds
+from kvtier.core.keys import Key
+from kvtier_router.fleet.view import Prefill, WorkerView
+from kvtier_router.index.index import Index
+from kvtier_router.routing.policy import Choice, choose
 from kvtier_tools.simulator.rules import choose_by_rule
 from kvtier_tools.simulator.spec import FleetSpec
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvtier.keys import Key
-from kvtier_router.estimates import Estimator
-from kvtier_router.index import Index, Match
-from kvtier_router.policy import Choice
-from kvtier_router.view import WorkerView
+from kvtier.core.keys import Key
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.index.index import Index, Match
+from kvtier_router.routing.estimates import Estimator
+from kvtier_router.routing.policy import Choice
 
 _LLM_D_PREFILL_TOKENS_PER_S = 15_928
 

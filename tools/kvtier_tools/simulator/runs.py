@@ -11,7 +11,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_tools.ray_cluster import ray_cluster
 from kvtier_tools.simulator.best import best_possible
 from kvtier_tools.simulator.fleet import simulate

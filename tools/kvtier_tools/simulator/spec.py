@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from kvtier.eviction import DEFAULT_EVICTION, Eviction
+from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
 from kvtier_tools.simulator.hardware import REFERENCE, Hardware
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS
 

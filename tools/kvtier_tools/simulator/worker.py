@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from kvtier.blocks import Tier
-from kvtier.costs import Speeds
-from kvtier.pool import Pool
-from kvtier.tiers import disk_messages, peer_messages
-from kvtier.tiers.catalog import Catalog
-from kvtier.tiers.disk_space import DiskSpace
-from kvtier.tiers.disk_tier import DiskTier
-from kvtier.tiers.store import Store
-from kvtier_router.view import Prefill
+from kvtier.cache.pool import Pool
+from kvtier.core.blocks import Tier
+from kvtier.core.costs import Speeds
+from kvtier.disk_process import messages as disk_messages
+from kvtier.store.catalog import Catalog
+from kvtier.store.disk.space import DiskSpace
+from kvtier.store.disk.tier import DiskTier
+from kvtier.store.peers import messages as peer_messages
+from kvtier.store.store import Store
+from kvtier_router.fleet.view import Prefill
 from kvtier_tools.simulator.clock import Alarm, Clock
 from kvtier_tools.simulator.engine import EngineProcess, OnTokens
 from kvtier_tools.simulator.hardware import INSTANT, Hardware
@@ -20,8 +21,8 @@ from kvtier_tools.simulator.network import Network
 from kvtier_tools.simulator.router import Update
 from kvtier_tools.simulator.spec import FleetSpec
 from kvtier_workers import messages as m
-from kvtier_workers.service.budgets import Budgets
 from kvtier_workers.service.load_book import LoadBook
+from kvtier_workers.service.tiers.budgets import Budgets
 
 _TICK_S = 0.1
 _WATCH_LAG_S = 0.001

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row
 from kvtier_tools.traces.tokens import packed_prompt, prompt_length
 

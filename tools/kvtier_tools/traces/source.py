@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kvtier.errors import SetupError, quoted
+from kvtier.core.errors import SetupError, quoted
 from kvtier_tools.traces.reader import read_trace
 from kvtier_tools.traces.rows import Row
 from kvtier_tools.traces.workloads import WORKLOADS, workload

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from kvtier.keys import TOKEN_BYTES
+from kvtier.core.keys import TOKEN_BYTES
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from kvtier.keys import digest_fields
+from kvtier.core.keys import digest_fields
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from kvtier.errors import one_line
+from kvtier.core.errors import one_line
 from kvtier_workers.attention.batch import Backend, KvLayout, StaticBackend
 from kvtier_workers.attention.compiled import compiled_attention, compiled_attention_fits
 from kvtier_workers.attention.gathered import gathered_attention

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from kvtier.errors import one_line
+from kvtier.core.errors import one_line
 
 log = logging.getLogger(__name__)
 

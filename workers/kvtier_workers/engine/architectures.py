@@ -7,8 +7,8 @@ that library must not change a key.
 import json
 from typing import Any
 
-from kvtier.errors import SetupError, quoted
-from kvtier.keys import digest_fields
+from kvtier.core.errors import SetupError, quoted
+from kvtier.core.keys import digest_fields
 
 _ROTARY = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",

@@ -1,9 +1,9 @@
 """The device slots of one sequence: a sealed prefix that others may share, then slots of its own."""
 
-from kvtier.blocks import Block
-from kvtier.directory import Lease
-from kvtier.eviction import Entry
-from kvtier.pool import Pool
+from kvtier.cache.directory import Lease
+from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.pool import Pool
+from kvtier.core.blocks import Block
 
 
 class BlockTable:

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
+from kvtier_workers.bridge.transfers import Copy
 from kvtier_workers.engine.pinning import piece_slots
-from kvtier_workers.engine.transfers import Copy
 
 _LAUNCH_BLOCKS = 64  # between two events
 _STREAM_BLOCKS = 512  # launched and not ended. A stream holds about 1,000 launches, and then the next one blocks

@@ -8,19 +8,19 @@ It has no torch, socket or clock, so tests drive the very code that serves. `pro
 Planning ahead takes for granted that every sequence goes on. If one ends instead, its work is thrown away.
 """
 
-from kvtier.blocks import Cause, Change, Tier
-from kvtier.costs import MIN_MEASURED_TOKENS, Meters
-from kvtier.eviction import Eviction
-from kvtier.pool import Pool
-from kvtier.steps import at_once
-from kvtier.targets import Bars
-from kvtier.tiers import messages as tiers
+from kvtier.cache.eviction.lru import Eviction
+from kvtier.cache.pool import Pool
+from kvtier.core.blocks import Cause, Change, Tier
+from kvtier.core.costs import MIN_MEASURED_TOKENS, Meters
+from kvtier.core.purge_target import Bars
+from kvtier.core.steps import at_once
+from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
-from kvtier_workers.engine.load_policy import LoadPolicy
+from kvtier_workers.bridge.load_policy import LoadPolicy
+from kvtier_workers.bridge.transfers import Copier, PoolTransfers
 from kvtier_workers.engine.pacing import Pacer
 from kvtier_workers.engine.scheduler import Limits, Scheduler
 from kvtier_workers.engine.sequence import Sequence, Work
-from kvtier_workers.engine.transfers import Copier, PoolTransfers
 
 
 class Engine:

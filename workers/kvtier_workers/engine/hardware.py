@@ -6,11 +6,11 @@ import os
 
 import torch
 
-from kvtier.errors import SetupError
-from kvtier.memory import usable_memory
-from kvtier.process_memory import map_huge_pages
-from kvtier.sizes import GIB, format_bytes
-from kvtier.tiers.host_memory import map_host_file
+from kvtier.config.sizes import GIB, format_bytes
+from kvtier.core.errors import SetupError
+from kvtier.runtime.host_memory import map_host_file
+from kvtier.runtime.process_memory import map_huge_pages
+from kvtier.runtime.resources import usable_memory
 from kvtier_workers.attention.batch import KvLayout
 from kvtier_workers.engine.pinning import PinError, pin
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from kvtier.link import Link
+from kvtier.runtime.link import Link
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.sequence import Work

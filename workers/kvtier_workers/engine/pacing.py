@@ -8,10 +8,10 @@ A step that runs ahead is launched as late as still keeps the device busy, since
 
 import math
 
-from kvtier.costs import Meters
+from kvtier.core.costs import Meters
+from kvtier_workers.bridge.transfers import ANSWER_S, Transfers
 from kvtier_workers.engine.scheduler import Scheduler
 from kvtier_workers.engine.sequence import Work
-from kvtier_workers.engine.transfers import ANSWER_S, Transfers
 
 PAUSE_SHARE = 0.25  # of a step, while decodes run
 PIECE_TOKENS = 128  # copied between two looks at the clock

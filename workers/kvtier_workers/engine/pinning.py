@@ -10,8 +10,8 @@ import mmap
 
 import torch
 
-from kvtier.errors import SetupError
-from kvtier.sizes import GIB, format_bytes
+from kvtier.config.sizes import GIB, format_bytes
+from kvtier.core.errors import SetupError
 
 _PIECE_BYTES = 64 * GIB
 

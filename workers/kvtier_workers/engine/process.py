@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from kvtier.errors import SetupError
-from kvtier.lifeline import obey_parent
-from kvtier.link import Link
-from kvtier.logs import start_logging
+from kvtier.core.errors import SetupError
+from kvtier.runtime.lifeline import obey_parent
+from kvtier.runtime.link import Link
+from kvtier.runtime.logs import start_logging
 from kvtier_workers import messages as m
 from kvtier_workers.engine.loops import run_ahead, run_steps
 from kvtier_workers.settings import WorkerSettings

@@ -6,15 +6,15 @@ import torch
 from kvtier_workers.attention.batch import Backend, Span
 from kvtier_workers.attention.plugin import Forward, PagedStep
 from kvtier_workers.attention.upload import upload
-from kvtier_workers.engine.adapters import Adapter
-from kvtier_workers.engine.cpu_pass import CpuPass
-from kvtier_workers.engine.grammar_masks import GrammarMasks
-from kvtier_workers.engine.lora import AdapterHooks
-from kvtier_workers.engine.model import Model
-from kvtier_workers.engine.pass_choice import plain_pass
-from kvtier_workers.engine.sampler import Draws
+from kvtier_workers.engine.cpu.forward import CpuPass
+from kvtier_workers.engine.cuda.pass_choice import plain_pass
+from kvtier_workers.engine.cuda.static_steps import StaticDecode
+from kvtier_workers.engine.model.adapters import Adapter
+from kvtier_workers.engine.model.loading import Model
+from kvtier_workers.engine.model.lora import AdapterHooks
+from kvtier_workers.engine.sampling.grammar_masks import GrammarMasks
+from kvtier_workers.engine.sampling.sampler import Draws
 from kvtier_workers.engine.sequence import Sequence, Work
-from kvtier_workers.engine.static_decode import StaticDecode
 from kvtier_workers.messages import Drawn, NoToken
 
 

@@ -17,14 +17,14 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kvtier.blocks import Tier
-from kvtier.costs import Meters
-from kvtier.pool import Pool
-from kvtier.tiers.messages import Touch
+from kvtier.cache.pool import Pool
+from kvtier.core.blocks import Tier
+from kvtier.core.costs import Meters
+from kvtier.store.messages import Touch
+from kvtier_workers.bridge.load_policy import LoadPolicy
+from kvtier_workers.bridge.transfers import PoolTransfers
 from kvtier_workers.engine.block_table import BlockTable
-from kvtier_workers.engine.load_policy import LoadPolicy
 from kvtier_workers.engine.sequence import Sequence, Work
-from kvtier_workers.engine.transfers import PoolTransfers
 
 BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 WARM_UP_TOKENS = {"cpu": 256, "cuda": 2048}  # a step that is large enough to show the speed of prefill

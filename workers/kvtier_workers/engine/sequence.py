@@ -3,11 +3,11 @@
 import sys
 from dataclasses import dataclass
 
-from kvtier.blocks import Block
-from kvtier.keys import Key, block_keys, pack_tokens, reusable_blocks, unpack_tokens
-from kvtier.modes import CacheMode
+from kvtier.core.blocks import Block
+from kvtier.core.keys import Key, block_keys, pack_tokens, reusable_blocks, unpack_tokens
+from kvtier.core.modes import CacheMode
+from kvtier_workers.bridge.transfers import Load
 from kvtier_workers.engine.block_table import BlockTable
-from kvtier_workers.engine.transfers import Load
 from kvtier_workers.messages import Report, Submit
 
 

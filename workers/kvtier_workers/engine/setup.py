@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from kvtier import process_memory
-from kvtier.cores import usable_cores
-from kvtier.costs import Meters
-from kvtier.errors import SetupError
+from kvtier.core.costs import Meters
+from kvtier.core.errors import SetupError
+from kvtier.runtime import process_memory
+from kvtier.runtime.cores import usable_cores
 from kvtier_workers import messages as m
 from kvtier_workers.attention.batch import Bucket, Span, dtype_name
 from kvtier_workers.attention.choice import choose_backend, static_backend
@@ -18,14 +18,14 @@ from kvtier_workers.checkpoint import find_adapter
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
 from kvtier_workers.engine.core import Engine
-from kvtier_workers.engine.cuda_capture import CudaCapturer
-from kvtier_workers.engine.graphs import buckets_for, checked_graphs, graph_bytes
-from kvtier_workers.engine.model import load_model
-from kvtier_workers.engine.pass_choice import choose_pass, plain_pass
+from kvtier_workers.engine.cuda.capture import CudaCapturer
+from kvtier_workers.engine.cuda.graphs import buckets_for, checked_graphs, graph_bytes
+from kvtier_workers.engine.cuda.pass_choice import choose_pass, plain_pass
+from kvtier_workers.engine.cuda.static_steps import StaticDecode, bucket_sizes
+from kvtier_workers.engine.model.loading import load_model
 from kvtier_workers.engine.runner import ModelRunner
-from kvtier_workers.engine.sampler import rehearse
+from kvtier_workers.engine.sampling.sampler import rehearse
 from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, Limits
-from kvtier_workers.engine.static_decode import StaticDecode, bucket_sizes
 from kvtier_workers.settings import WorkerSettings
 
 _FIRST_CALL_TOKENS = 64

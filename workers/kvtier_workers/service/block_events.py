@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from kvtier.tiers.catalog import Advert
+from kvtier.store.catalog import Advert
 from kvtier.v1 import worker_pb2 as pb
 
 KEYS_EACH = 16384

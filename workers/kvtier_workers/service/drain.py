@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from grpc import StatusCode
 
-from kvtier.incidents import Incident
+from kvtier.core.incidents import Incident
 from kvtier.transfer.channel import FAILURES, describe
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers.service.refusal import RefusalError, invalid
 from kvtier_workers.service.requests import Requests
-from kvtier_workers.service.tiers import Tiers
+from kvtier_workers.service.tiers.tiers import Tiers
 from kvtier_workers.service.watch import Publisher
 
 log = logging.getLogger(__name__)

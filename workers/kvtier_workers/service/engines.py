@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from kvtier.link import AsyncLink
+from kvtier.runtime.child import Child
+from kvtier.runtime.link import AsyncLink
 from kvtier_workers import messages as m
-from kvtier_workers.service.child import Child
 
 
 class EngineHandle(Protocol):

@@ -5,13 +5,13 @@ import time
 
 from grpc import StatusCode
 
-from kvtier.blocks import Owner, Policy
-from kvtier.keys import TOKEN_BYTES, Scope, unpack_tokens
-from kvtier.modes import CacheMode, retention_problem
-from kvtier.sampling import Sampling, prompt_problem
-from kvtier.serving import DRAINING
-from kvtier.tiers.messages import Peer
-from kvtier.tiers.record import MAX_OWNER_BYTES
+from kvtier.core.blocks import Owner, Policy
+from kvtier.core.keys import TOKEN_BYTES, Scope, unpack_tokens
+from kvtier.core.modes import CacheMode, retention_problem
+from kvtier.core.sampling import Sampling, prompt_problem
+from kvtier.format.record import MAX_OWNER_BYTES
+from kvtier.runtime.grpc_server import DRAINING
+from kvtier.store.messages import Peer
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.drain import Drain

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from kvtier.costs import Speeds
-from kvtier.keys import TOKEN_BYTES
+from kvtier.core.costs import Speeds
+from kvtier.core.keys import TOKEN_BYTES
 from kvtier_workers import messages as m
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from grpc import StatusCode
 
-from kvtier.serving import DRAINING, Context
+from kvtier.runtime.grpc_server import DRAINING, Context
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.intake import Intake

@@ -9,20 +9,20 @@ from collections.abc import AsyncIterator
 from grpc import StatusCode
 from msgspec.structs import replace
 
-from kvtier.blocks import Tier
-from kvtier.keys import KEY_BYTES, TOKEN_BYTES, block_keys, split_keys
-from kvtier.modes import CacheMode
-from kvtier.tiers.messages import Touch
-from kvtier.tiers.pins import PINNABLE
-from kvtier.tiers.prefetch import prefetch_to_host
+from kvtier.cache.pins import PINNABLE
+from kvtier.core.blocks import Tier
+from kvtier.core.keys import KEY_BYTES, TOKEN_BYTES, block_keys, split_keys
+from kvtier.core.modes import CacheMode
+from kvtier.store.messages import Touch
+from kvtier.store.prefetch import prefetch_to_host
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.intake import Intake
 from kvtier_workers.service.refusal import RefusalError, invalid
 from kvtier_workers.service.requests import Requests
-from kvtier_workers.service.tier_stats import block_counts
-from kvtier_workers.service.tiers import Tiers
+from kvtier_workers.service.tiers.stats import block_counts
+from kvtier_workers.service.tiers.tiers import Tiers
 
 _MAX_PIN_S = 30 * 86_400.0
 _MAX_CALLS = 64

@@ -6,17 +6,17 @@ import time
 
 from grpc import StatusCode
 
-from kvtier.blocks import Owner
-from kvtier.keys import KEY_BYTES, Key
-from kvtier.targets import Target
-from kvtier.tiers.purger import Purged
-from kvtier.tiers.record import MAX_OWNER_BYTES
+from kvtier.core.blocks import Owner
+from kvtier.core.keys import KEY_BYTES, Key
+from kvtier.core.purge_target import Target
+from kvtier.format.record import MAX_OWNER_BYTES
+from kvtier.store.purger import Purged
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_workers.service.mark_file import MarkFile
 from kvtier_workers.service.refusal import RefusalError, invalid
 from kvtier_workers.service.retired import MAX_GENERATIONS, Retired
-from kvtier_workers.service.tier_stats import block_counts
-from kvtier_workers.service.tiers import Tiers
+from kvtier_workers.service.tiers.mark_file import MarkFile
+from kvtier_workers.service.tiers.stats import block_counts
+from kvtier_workers.service.tiers.tiers import Tiers
 from kvtier_workers.service.watch import Publisher
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
-from kvtier.sizes import MIB
+from kvtier.config.sizes import MIB
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers.service.refusal import RefusalError, invalid
 from kvtier_workers.service.watch import Publisher

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from kvtier.costs import Speeds
-from kvtier.incidents import Incident, Incidents
-from kvtier.keys import TOKEN_BYTES
+from kvtier.core.costs import Speeds
+from kvtier.core.incidents import Incident, Incidents
+from kvtier.core.keys import TOKEN_BYTES
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.load_book import LoadBook

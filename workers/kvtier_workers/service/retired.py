@@ -6,7 +6,7 @@ It does not stay for ever, because an operator may have brought the old file bac
 
 import math
 
-from kvtier.blocks import Owner
+from kvtier.core.blocks import Owner
 
 MAX_GENERATIONS = 8192
 _GRACE_S = 3600.0

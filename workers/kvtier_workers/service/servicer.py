@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from grpc import StatusCode
 
-from kvtier.serving import Context, bearer
+from kvtier.runtime.grpc_server import Context, bearer
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 
-from kvtier.incidents import Incident, Incidents
-from kvtier.keys import KEY_BYTES
-from kvtier.sizes import MIB
-from kvtier.tiers.catalog import Catalog
+from kvtier.config.sizes import MIB
+from kvtier.core.incidents import Incident, Incidents
+from kvtier.core.keys import KEY_BYTES
+from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers.service.block_events import KEYS_EACH, block_events
 

@@ -10,31 +10,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from kvtier.addresses import bind_address, free_port, join_address
-from kvtier.datadir import locked, read_secret
-from kvtier.errors import SetupError
-from kvtier.keys import digest_fields
-from kvtier.logs import start_logging
-from kvtier.serving import GrpcServer, run_until_signal
-from kvtier.tiers.host_memory import create_host_file, discard_host_file
+from kvtier.core.errors import SetupError
+from kvtier.core.keys import digest_fields
+from kvtier.runtime.addresses import bind_address, free_port, join_address
+from kvtier.runtime.datadir import locked, read_secret
+from kvtier.runtime.grpc_server import GrpcServer, run_until_signal
+from kvtier.runtime.host_memory import create_host_file, discard_host_file
+from kvtier.runtime.logs import start_logging
 from kvtier.transfer.handshake import Handshake
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvtier_workers import messages as m
 from kvtier_workers.checkpoint import find_model
-from kvtier_workers.service.budgets import Budgets
 from kvtier_workers.service.drain import Drain
 from kvtier_workers.service.engines import EngineHandle, StartEngine, start_own_engine
 from kvtier_workers.service.intake import Intake
-from kvtier_workers.service.mark_file import MarkFile
+from kvtier_workers.service.liveness import Pulse
 from kvtier_workers.service.placement import Placement
-from kvtier_workers.service.pulse import Pulse
 from kvtier_workers.service.purges import Purges
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.servicer import Parts, Servicer
-from kvtier_workers.service.stopping import bounded_flush
-from kvtier_workers.service.tier_setup import TierSetup
-from kvtier_workers.service.tiers import Peering, Tiers
+from kvtier_workers.service.tiers.budgets import Budgets
+from kvtier_workers.service.tiers.mark_file import MarkFile
+from kvtier_workers.service.tiers.setup import TierSetup
+from kvtier_workers.service.tiers.stopping import bounded_flush
+from kvtier_workers.service.tiers.tiers import Peering, Tiers
 from kvtier_workers.service.watch import Publisher
 from kvtier_workers.settings import WorkerSettings
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier_workers import messages as m
 from kvtier_workers.vllm import identity, support
-from kvtier_workers.vllm.links import StoreLink, WorkerLink
-from kvtier_workers.vllm.lone_link import LoneLink
 from kvtier_workers.vllm.messages import WORKER_KEY
-from kvtier_workers.vllm.rank_half import RankHalf
-from kvtier_workers.vllm.scheduler_half import SchedulerHalf
+from kvtier_workers.vllm.rank.half import RankHalf
+from kvtier_workers.vllm.scheduler.half import SchedulerHalf
+from kvtier_workers.vllm.scheduler.links import StoreLink, WorkerLink
+from kvtier_workers.vllm.scheduler.tickets import LoneTickets, WorkerTickets
+from kvtier_workers.vllm.standalone.link import LoneLink
 from kvtier_workers.vllm.steps import ShardFacts, Step, StepResult
-from kvtier_workers.vllm.tickets import LoneTickets, WorkerTickets
 from kvtier_workers.vllm.versions import installed_version
 
 

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kvtier.errors import SetupError, quoted
-from kvtier.keys import digest_fields
+from kvtier.core.errors import SetupError, quoted
+from kvtier.core.keys import digest_fields
 from kvtier_workers.checkpoint import reading, weight_digests
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvtier.errors import SetupError, quoted
+from kvtier.core.errors import SetupError, quoted
 
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "runai_streamer")
 _DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")

@@ -6,7 +6,7 @@ import logging
 import re
 from typing import Any
 
-from kvtier.errors import SetupError, one_line, quoted
+from kvtier.core.errors import SetupError, one_line, quoted
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import enum
 import sys
 from typing import NoReturn
 
-from kvtier.errors import one_line
+from kvtier.core.errors import one_line
 
 
 class Exit(enum.IntEnum):

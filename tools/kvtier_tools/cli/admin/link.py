@@ -9,10 +9,10 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
-from kvtier.addresses import DEFAULT_ROUTER, split_address
-from kvtier.datadir import read_secret
-from kvtier.errors import SetupError
-from kvtier.sizes import MIB
+from kvtier.config.sizes import MIB
+from kvtier.core.errors import SetupError
+from kvtier.runtime.addresses import DEFAULT_ROUTER, split_address
+from kvtier.runtime.datadir import read_secret
 from kvtier.v1.admin_pb2_grpc import AdminStub
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 
@@ -61,7 +61,7 @@ class Link:
             options.append(("grpc.enable_http_proxy", 0))
         if not (self.tls or self.tls_ca):
             return grpc.insecure_channel(self.router, options)
-        from kvtier.tls import read_authority
+        from kvtier.runtime.tls import read_authority
 
         authority = read_authority("--tls-ca", self.tls_ca) if self.tls_ca else None
         return grpc.secure_channel(self.router, grpc.ssl_channel_credentials(authority), options)

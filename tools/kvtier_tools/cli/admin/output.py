@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from kvtier.errors import one_line
+from kvtier.core.errors import one_line
 
 TIERS = ("device", "host", "disk", "peer")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from kvtier.errors import SetupError
+from kvtier.core.errors import SetupError
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.prompts import Source
 
@@ -20,7 +20,7 @@ _JSON = re.compile(r'\A\s*(?:\[\s*[{"\]]|\{\s*")|^[ \t]*\{\s*"\w+"\s*:', re.MULT
 
 def read_prompt_list(path: Path, source: Source) -> Iterator[tuple[int, pb.Prompt | str]]:
     """Each line's number, and its prompt or what is wrong with it."""
-    from kvtier_tools.lint.records import Skipped, open_log, read_records
+    from kvtier_tools.lint.log.records import Skipped, open_log, read_records
 
     named_json = path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
     with open_log(str(path)) as file:

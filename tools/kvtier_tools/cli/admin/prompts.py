@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from kvtier.errors import SetupError, one_line
+from kvtier.core.errors import SetupError, one_line
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
@@ -53,7 +53,7 @@ class Source:
         return self.of_body({"messages": [{"role": "user", "content": text}]}) if self.chat else self._with(text=text)
 
     def of_body(self, value: object) -> pb.Prompt:
-        from kvtier_tools.lint.bodies import is_anthropic, unwrapped
+        from kvtier_tools.lint.log.bodies import is_anthropic, unwrapped
 
         try:
             body, url = unwrapped(value)

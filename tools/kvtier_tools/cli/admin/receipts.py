@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from kvtier.errors import one_line
+from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link

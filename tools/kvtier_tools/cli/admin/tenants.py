@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvtier.errors import quoted
+from kvtier.core.errors import quoted
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link

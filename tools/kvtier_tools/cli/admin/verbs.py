@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from kvtier.addresses import DEFAULT_ROUTER
-from kvtier.errors import SetupError, one_line
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.addresses import DEFAULT_ROUTER
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
 

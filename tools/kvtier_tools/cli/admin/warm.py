@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from kvtier.errors import SetupError, one_line
+from kvtier.core.errors import SetupError, one_line
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
 from kvtier_tools.cli.admin.exits import AdminError, Exit

@@ -1,0 +1,1 @@
+"""Which block a full tier gives up. docs/internals/eviction.md has the design."""

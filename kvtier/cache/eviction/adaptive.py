@@ -1,0 +1,160 @@
+"""Adaptive eviction: gives each block of a tier its worth, which is its tenant's clock at its use plus a learnt bonus.
+
+A worth never drops, and a parent's is never below its child's. A tier that keeps no copies of the faster tiers learns
+as one cache with them: it knows the worth of their blocks too, and plans for their room and its own together.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from kvtier.cache.eviction.learner import Learner
+from kvtier.cache.eviction.lru import Entry, FairLru
+from kvtier.cache.eviction.survival import HORIZON_EPOCHS
+from kvtier.core.blocks import Block
+from kvtier.core.keys import Key
+
+_MAX_LEARNERS = 256  # further tenants get LRU
+_HISTORY_BYTES_PER_BLOCK = 128
+_MIN_HISTORY_BYTES = 2 << 20  # evidence is in requests, however few blocks the tier has
+_MAX_EXPECTED = 1 << 16
+_SIZE_MEMORY = 256  # blocks
+
+
+class _Expected(Struct, gc=False):
+    """A block that a request has named, and that the tier may get."""
+
+    tenant: str
+    used_at: float
+    worth: float = 0.0
+    bonus: float = 0.0
+
+
+class Adaptive:
+    def __init__(self, entries: Mapping[Key, Entry], order: FairLru, entry_size: int) -> None:
+        self._entries = entries
+        self._order = order
+        self._entry_size = float(entry_size)  # a running mean
+        self._expected: OrderedDict[Key, _Expected] = OrderedDict()
+        self._above: dict[Key, _Expected] = {}  # what the faster tiers hold
+        self._learners: dict[str, Learner] = {}
+        self._history_bytes = 0
+        self._most_expected = 0
+        self._origin = float(HORIZON_EPOCHS)  # no bonus takes a worth below 0, which is that of restored blocks
+
+    def use(self, tenant: str, keys: list[Key], used_at: float, size_above: int, *, again: bool) -> None:
+        """`size_above` is the room of the faster tiers, if it adds to this one's."""
+        if again or not (keys and self._order.capacity and (learner := self._learner(tenant))):
+            self.touch(keys, used_at)
+            return
+        if victim := self._order.first_of(tenant):
+            learner.catch_up(victim.worth)
+        missed = [key for key in keys if key not in self._entries and key not in self._above]
+        blocks = (self._order.capacity + size_above) / self._entry_size
+        self._history_bytes -= learner.history.size_bytes
+        bonuses = learner.use(keys, len(missed), blocks * self._room(tenant) / self._order.capacity, used_at)
+        self._history_bytes += learner.history.size_bytes
+        worth = 0.0
+        for key, bonus in zip(reversed(keys), reversed(bonuses), strict=True):
+            known = self._entries.get(key) or self._above.get(key) or self._expected_for(key, tenant, used_at)
+            worth = known.worth = max(worth, known.worth, learner.clock + bonus)
+            known.bonus, known.used_at = bonus, max(known.used_at, used_at)
+        self._most_expected = min(int(2 * blocks), _MAX_EXPECTED)
+        self._trim_expected()
+        self._trim_histories(tenant, blocks)
+
+    def touch(self, keys: Iterable[Key], used_at: float) -> None:
+        """The keys are a stretch of one chain. Its blocks keep their bonuses."""
+        chain = [known for key in keys if (known := self._find(key))]
+        if not chain:
+            return
+        learner = self._learners.get(chain[0].tenant)
+        parent = self._find(chain[0].block.parent) if isinstance(chain[0], Entry) else None
+        worth, limit = 0.0, parent.worth if parent else math.inf
+        for known in reversed(chain):
+            if known.used_at < used_at:
+                known.used_at = used_at
+                if learner:
+                    worth = max(worth, min(learner.clock + known.bonus, limit))
+            worth = known.worth = max(worth, known.worth)
+
+    def expect(self, block: Block, used_at: float) -> None:
+        """Fix the worth of a block that is on its way, and that its children may overtake."""
+        worth, bonus = self.value(block)
+        expected = self._expected_for(block.key, block.owner.tenant, used_at)
+        expected.worth, expected.bonus = worth, bonus
+        self._trim_expected()
+
+    def add(self, entry: Entry) -> None:
+        entry.worth, entry.bonus = self.value(entry.block)
+        self._expected.pop(entry.block.key, None)
+        self._entry_size += (entry.size - self._entry_size) / _SIZE_MEMORY
+
+    def remove(self, entry: Entry) -> None:
+        if above := self._above.get(entry.block.key):
+            above.used_at, above.worth, above.bonus = entry.used_at, entry.worth, entry.bonus
+
+    def add_above(self, block: Block, used_at: float) -> None:
+        if block.key not in self._above:
+            self._above[block.key] = _Expected(block.owner.tenant, used_at, *self.value(block))
+            self._expected.pop(block.key, None)
+
+    def remove_above(self, key: Key) -> None:
+        self._above.pop(key, None)
+
+    def value(self, block: Block) -> tuple[float, float]:
+        """A newcomer's worth and bonus. One that no request has named, such as a generated one, has its parent's."""
+        parent = self._find(block.parent)
+        if known := self._above.get(block.key) or self._expected.get(block.key) or parent:
+            return min(known.worth, (parent or known).worth), known.bonus
+        learner = self._learners.get(block.owner.tenant)
+        return learner.clock if learner else 0.0, 0.0
+
+    def as_if_used_at(self, entry: Entry) -> float:
+        """Tenants' victims are compared by this, so that each tenant gets the room that LRU would give it."""
+        learner = self._learners.get(entry.tenant)
+        edge = learner.lru_edge if learner and entry.worth else None
+        return entry.used_at if edge is None else edge
+
+    def _find(self, key: Key | None) -> Entry | _Expected | None:
+        return (self._entries.get(key) or self._above.get(key) or self._expected.get(key)) if key else None
+
+    def _expected_for(self, key: Key, tenant: str, used_at: float) -> _Expected:
+        expected = self._expected.setdefault(key, _Expected(tenant, used_at))
+        self._expected.move_to_end(key)
+        return expected
+
+    def _room(self, tenant: str) -> float:
+        return max(self._order.usage(tenant), self._order.share(tenant))
+
+    def _learner(self, tenant: str) -> Learner | None:
+        if tenant not in self._learners:
+            if len(self._learners) == _MAX_LEARNERS:
+                if (gone := next((other for other in self._learners if not self._order.usage(other)), None)) is None:
+                    return None
+                learner = self._learners.pop(gone)
+                self._history_bytes -= learner.history.size_bytes
+                self._origin = max(self._origin, learner.clock)  # in case it comes back
+            self._learners[tenant] = Learner(self._origin)
+        return self._learners[tenant]
+
+    def _trim_expected(self) -> None:
+        """Twice the tier, since as much as it holds may be on its way."""
+        most = max(self._most_expected, min(int(2 * self._order.capacity / self._entry_size), _MAX_EXPECTED))
+        for _ in range(len(self._expected) - most):
+            self._expected.popitem(last=False)
+
+    def _trim_histories(self, user: str, blocks: float) -> None:
+        """The tenant whose history is largest for the room that it has forgets first."""
+
+        def excess(tenant: str) -> float:
+            room = self._room(user) if tenant == user else self._order.usage(tenant) + 1
+            return self._learners[tenant].history.size_bytes / room
+
+        while self._history_bytes > _MIN_HISTORY_BYTES + _HISTORY_BYTES_PER_BLOCK * blocks:
+            history = self._learners[max(self._learners, key=excess)].history
+            self._history_bytes -= history.size_bytes
+            history.forget_oldest()
+            self._history_bytes += history.size_bytes

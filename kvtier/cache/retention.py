@@ -1,0 +1,124 @@
+"""Retained blocks of one tier: leases that end when their time is up, and that each hit renews.
+
+Retention never fills a tier. A tenant may retain three quarters of its share, and all together as much of the tier.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from kvtier.cache.deadlines import Deadlines
+from kvtier.cache.directory import Directory, Lease
+from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.pins import Pins
+from kvtier.core.blocks import Policy
+from kvtier.core.keys import Key
+from kvtier.core.steps import STEP_BLOCKS
+
+_RETAINABLE = 0.75
+_SAVED_AHEAD = 0.25  # of the time to live: the disk learns a later deadline, so that most hits need no write
+
+# save(entry, deadline, time to live) makes a retention outlast a restart. A pin is saved with no time to live.
+Save = Callable[[Entry, float, float], None]
+
+
+@dataclass(slots=True)
+class _Hold:
+    lease: Lease
+    ttl_s: float
+    until_s: float = 0.0
+    saved_until_s: float = 0.0
+
+
+class Retentions:
+    def __init__(self, directory: Directory, policies: Mapping[str, Policy], save: Save = lambda *_: None) -> None:
+        self._directory = directory
+        self._policies = policies
+        self._save = save
+        self.pins = Pins(directory, self._save_again)
+        self._holds: dict[Key, _Hold] = {}
+        self._deadlines = Deadlines()
+        self._blocks: Counter[str] = Counter()
+        self._sizes: Counter[str] = Counter()
+        self._total_size = 0
+        self._wall_s = 0.0
+
+    def keep(self, entry: Entry, ttl_s: float) -> None:
+        """Retain a block if the quota allows. Asking for a shorter time than it has changes nothing."""
+        if ttl_s and (hold := self._hold(entry, ttl_s)):
+            hold.ttl_s = max(hold.ttl_s, ttl_s)
+            self._extend(hold)
+
+    def restore(self, entry: Entry, until_s: float, ttl_s: float) -> None:
+        if until_s > self._wall_s and not ttl_s:
+            self.pins.restore(entry, until_s)
+        elif until_s > self._wall_s and (hold := self._hold(entry, ttl_s)):
+            hold.until_s = hold.saved_until_s = until_s
+            self._deadlines.set(entry.block.key, until_s)
+
+    def renew(self, keys: Iterable[Key]) -> None:
+        for key in keys if self._holds else ():
+            if hold := self._holds.get(key):
+                self._extend(hold)
+
+    def expire(self, wall_s: float) -> None:
+        """Also tells the time for the calls that follow."""
+        self._wall_s = wall_s
+        for key in self._deadlines.take_due(wall_s, STEP_BLOCKS):
+            self._end(Key(key))
+        self.pins.expire(wall_s)
+
+    def drop(self, key: Key) -> None:
+        """The block is leaving the tier."""
+        self._end(key)
+        self.pins.drop(key)
+
+    def _end(self, key: Key) -> None:
+        if hold := self._holds.pop(key, None):
+            self._count(hold.lease.entries[0], -1)
+            self._deadlines.discard(key)
+            hold.lease.release()
+
+    def _hold(self, entry: Entry, ttl_s: float) -> _Hold | None:
+        key = entry.block.key
+        if key not in self._holds and self._within_quota(entry.tenant, 1, entry.size):
+            self._holds[key] = _Hold(Lease(self._directory, [entry]), ttl_s)
+            self._count(entry, 1)
+        return self._holds.get(key)
+
+    def _extend(self, hold: _Hold) -> None:
+        (entry,) = hold.lease.entries
+        # A quota shrinks as tenants arrive. What is above it runs out, instead of being renewed for ever.
+        if self._wall_s + hold.ttl_s <= hold.until_s or not self._within_quota(entry.tenant, 0, 0):
+            return
+        hold.until_s = self._wall_s + hold.ttl_s
+        self._deadlines.set(entry.block.key, hold.until_s)
+        if hold.until_s > hold.saved_until_s:
+            hold.saved_until_s = hold.until_s + hold.ttl_s * _SAVED_AHEAD
+            if not self.pins.until_s(entry.block.key):
+                self._save(entry, hold.saved_until_s, hold.ttl_s)
+
+    def _save_again(self, entry: Entry) -> None:
+        """A record has room for one deadline. While there is a pin, it is the pin's."""
+        if until_s := self.pins.until_s(entry.block.key):
+            self._save(entry, until_s, 0.0)
+        elif hold := self._holds.get(entry.block.key):
+            self._save(entry, hold.saved_until_s, hold.ttl_s)
+        else:
+            self._save(entry, 0.0, 0.0)
+
+    def _within_quota(self, tenant: str, more_blocks: int, more_size: int) -> bool:
+        order = self._directory.order
+        quota_blocks = policy.retention_quota_blocks if (policy := self._policies.get(tenant)) else None
+        return (
+            (quota_blocks is None or self._blocks[tenant] + more_blocks <= quota_blocks)
+            and self._sizes[tenant] + more_size <= order.share(tenant) * _RETAINABLE
+            and self._total_size + more_size <= order.capacity * _RETAINABLE
+        )
+
+    def _count(self, entry: Entry, sign: int) -> None:
+        self._blocks[entry.tenant] += sign
+        self._sizes[entry.tenant] += sign * entry.size
+        self._total_size += sign * entry.size
+        if not self._blocks[entry.tenant]:
+            del self._blocks[entry.tenant], self._sizes[entry.tenant]

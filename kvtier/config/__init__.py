@@ -1,0 +1,1 @@
+"""Reading what users write: settings, YAML, sizes and text files."""

@@ -1,0 +1,62 @@
+"""The words that every tier shares."""
+
+import math
+from enum import IntEnum
+
+from msgspec import Struct
+
+from kvtier.core.keys import Key
+
+
+class Tier(IntEnum):
+    """Fastest first. The values are the bits of `BlockEvent.tiers`."""
+
+    DEVICE = 1
+    HOST = 2
+    DISK = 4
+    PEER = 8  # only as where a block came from; no worker announces it
+
+
+class Cause(IntEnum):
+    """Why a block left a tier. The values are those of `RemovalCause`."""
+
+    EVICTED = 1
+    FAILED = 2
+    ORPHANED = 3
+    EXPIRED = 4
+    PURGED = 5
+
+
+class Owner(Struct, frozen=True, array_like=True, gc=False):
+    tenant: str
+    generation: str
+
+
+class Block(Struct, frozen=True, array_like=True, gc=False):
+    """A full block's identity and its place in a chain. The first block has depth 0 and no parent.
+
+    The Unix times travel with its bytes from tier to tier, so no copy makes a block younger.
+    """
+
+    key: Key
+    parent: Key | None
+    depth: int
+    owner: Owner
+    created_s: float = 0.0
+    expires_s: float = math.inf
+
+
+class Policy(Struct, frozen=True, gc=False):
+    """An owner's present rules."""
+
+    max_age_s: float = math.inf
+    memory_only: bool = False
+    retention_quota_blocks: int | None = None
+
+
+class Change(Struct, frozen=True, array_like=True, gc=False):
+    """A block entered a tier, or left it for the cause given."""
+
+    block: Block
+    tier: Tier
+    removed: Cause | None = None

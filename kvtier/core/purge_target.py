@@ -1,0 +1,81 @@
+"""Which blocks a purge means."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from kvtier.core.blocks import Block, Owner
+from kvtier.core.keys import Key
+from kvtier.core.steps import STEP_BLOCKS, Steps, portions
+
+
+class Held(Protocol):
+    @property
+    def block(self) -> Block: ...
+
+
+class Target(Struct, frozen=True, omit_defaults=True):
+    """The blocks that any of the fields names."""
+
+    everything: bool = False
+    tenants: frozenset[str] = frozenset()
+    owners: frozenset[Owner] = frozenset()
+    keys: frozenset[Key] = frozenset()  # with their descendants
+    key_tenants: frozenset[str] = frozenset()  # whose those are
+
+    def has_owner(self, owner: Owner) -> bool:
+        return self.everything or owner.tenant in self.tenants or owner in self.owners
+
+    def has_chain(self, owner: Owner, keys: Iterable[Key]) -> bool:
+        """Whether it has any block of a chain, given from its start."""
+        return self.has_owner(owner) or (bool(self.keys) and not self.keys.isdisjoint(keys))
+
+    def may_have(self, owner: Owner) -> bool:
+        return owner.tenant in self.key_tenants or self.has_owner(owner)
+
+    def includes(self, other: "Target") -> bool:
+        named = self.tenants >= other.tenants and self.owners >= other.owners and self.keys >= other.keys
+        return self.everything or (named and not other.everything)
+
+    def select(self, held: Sequence[Held]) -> Steps[list[Block]]:
+        """Its blocks among these, children first.
+
+        A block whose ancestors are not all here may descend from one of `keys`, and could be hit again once they are
+        computed anew. So it is taken too, unless it is another tenant's.
+        """
+        by_depth: defaultdict[int, list[Block]] = defaultdict(list)
+        for some in portions(held):
+            for block in [item.block for item in some if self.may_have(item.block.owner)]:
+                by_depth[block.depth].append(block)
+            yield None
+        selected: list[Block] = []
+        spared: set[Key] = set()
+        done = 0
+        for depth in sorted(by_depth):
+            above, spared = spared, set()
+            for block in by_depth.pop(depth):
+                untraced = block.parent and block.parent not in above
+                if untraced or block.key in self.keys or self.has_owner(block.owner):
+                    selected.append(block)
+                else:
+                    spared.add(block.key)
+                if (done := done + 1) % STEP_BLOCKS == 0:
+                    yield None
+        selected.reverse()
+        return selected
+
+
+class Bars:
+    """What may not enter the cache: the targets of purges under way, by their ids, and retired generations."""
+
+    def __init__(self) -> None:
+        self.targets: dict[int, Target] = {}
+        self.retired: frozenset[Owner] = frozenset()
+
+    def bar_chain(self, owner: Owner, keys: Sequence[Key]) -> bool:
+        return owner in self.retired or any(target.has_chain(owner, keys) for target in self.targets.values())
+
+    def may_bar(self, owner: Owner) -> bool:
+        return owner in self.retired or any(target.may_have(owner) for target in self.targets.values())

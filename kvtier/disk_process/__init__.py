@@ -1,0 +1,1 @@
+"""What runs in a worker's disk process: LMDB, its writers and its readers."""

@@ -1,0 +1,34 @@
+"""What the threads of the disk process share."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvtier.disk_process.crash_tracker import Witness
+from kvtier.disk_process.messages import Open
+from kvtier.disk_process.packing import Packing
+from kvtier.disk_process.record_io import ReadClock
+
+
+@dataclass(slots=True)
+class Drive:
+    """One of the folders that the tier is striped over."""
+
+    packing: Packing
+    clock: ReadClock
+
+
+@dataclass(slots=True)
+class DiskContext:
+    settings: Open
+    send: Callable[..., None]
+    witness: Witness
+    pool: memoryview
+    drives: list[Drive]
+    no_reads: threading.Event = field(default_factory=threading.Event)
+
+    def slot(self, index: int) -> memoryview:
+        return self.pool[index * self.settings.block_bytes : (index + 1) * self.settings.block_bytes]
+
+    def drive(self, environment: int) -> Drive:
+        return self.drives[environment % len(self.drives)]

@@ -1,0 +1,289 @@
+"""One LMDB environment. One thread changes it; any may read, in transactions so short that they pin no freed page.
+
+`blocks` maps a name, which is namespace + key, to a record. `index` maps it to a row, so that a start reads no record.
+"""
+
+import contextlib
+import errno
+import mmap
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import lmdb
+from msgspec.structs import replace
+
+from kvtier.disk_process import lmdb_pages
+from kvtier.disk_process.data_file import DataFile
+from kvtier.disk_process.layout import DATA_FILE, DELETE_RESERVE_BYTES
+from kvtier.disk_process.messages import Retain, Stored
+from kvtier.format.index_row import read_row, write_row
+from kvtier.format.record import RecordError
+
+_MIN_MAP_BYTES = 1 << 17
+_READERS = 64
+_LARGE_BYTES = 1 << 18  # for smaller records, reading the trees' new pages again would cost more than `uncache` saves
+_LOCK_FILE_BYTES = 8192
+_NO_WRITING = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOT_DAMAGE = (lmdb.MapFullError, lmdb.DiskError, lmdb.ReadonlyError, lmdb.LockError, lmdb.MemoryError)
+
+_T = TypeVar("_T")
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether LMDB objects to the file's content. Its base class stands for the system's errors."""
+    return isinstance(error, lmdb.Error) and type(error) not in (lmdb.Error, *_NOT_DAMAGE)
+
+
+class Environment:
+    def __init__(self, folder: Path, file_bytes: int) -> None:
+        self.folder = folder
+        self.unwritable: str | None = None  # why it was opened for reading only
+        self._path = folder / DATA_FILE
+        self._map_bytes = max(file_bytes - DELETE_RESERVE_BYTES, _MIN_MAP_BYTES)
+        self._env: Any = None
+        self._gate = threading.Condition()
+        self._readers = 0
+
+    def open(self, *, readahead: bool = False) -> None:
+        """Read-ahead is off where we read the records ourselves: it would only fetch those around a tree's page."""
+        self._prepare()
+        if self._path.exists() and not self._path.stat().st_size:  # LMDB would take it for a new one
+            raise lmdb.InvalidError("its file is truncated")
+        if self._path.exists() and not lmdb_pages.is_known(self._path):
+            readahead = True
+        writable = not self.unwritable
+        try:
+            self._env = lmdb.open(
+                str(self.folder),
+                map_size=self._map_bytes,
+                max_dbs=2,
+                max_readers=_READERS,
+                mode=0o700,
+                readahead=readahead,
+                readonly=not writable,
+                lock=writable,
+            )
+        except lmdb.MemoryError:
+            mmap.mmap(-1, self._map_bytes, mmap.MAP_PRIVATE, prot=0).close()  # raises if the limit is the system's
+            raise lmdb.InvalidError("it claims more pages than can be mapped") from None
+        self._file = DataFile(self._path)
+        self._page_bytes = self._env.stat()["psize"]
+        self._known = lmdb_pages.is_known(self._path)
+        self._check_file()
+        self._blocks, self._index = (self._env.open_db(name, create=writable) for name in (b"blocks", b"index"))
+
+    def _prepare(self) -> None:
+        """Reset the lock file, with real bytes: LMDB maps it, and a hole on a full disk would mean SIGBUS."""
+        try:
+            self.folder.mkdir(exist_ok=True, mode=0o700)
+            with os.fdopen(os.open(self.folder / "lock.mdb", os.O_RDWR | os.O_CREAT, 0o600), "wb") as lock:
+                lock.write(bytes(_LOCK_FILE_BYTES))
+            (self.folder / "shrinking").unlink(missing_ok=True)
+            if self._path.exists():
+                self._path.open("r+b").close()
+        except OSError as error:
+            if error.errno not in _NO_WRITING or not self._path.exists():
+                raise
+            self.unwritable = error.strerror
+
+    def empty(self) -> None:
+        """Start again with no file. Keeping the old one would break the budget."""
+        with self._alone():
+            self.close()
+            self._path.unlink(missing_ok=True)
+            self.open()
+
+    def scan(self, on_damaged: Callable[[int], None]) -> Iterator[Stored]:
+        """Every record whose row is intact. The others are counted and deleted."""
+        damaged = []
+        with self._env.begin() as transaction:
+            if self._known:
+                lmdb_pages.prefetch_tree(self._file.fd, transaction.get(b"index", b""), self._page_bytes)
+            unseen = self._count(transaction)
+            for name, row in transaction.cursor(self._index):
+                if (unseen := unseen - 1) < 0:
+                    break
+                try:
+                    yield read_row(name, row)
+                except RecordError:
+                    damaged.append(name)
+        if unseen:
+            raise lmdb.CorruptedError("its index has lost or gained rows")
+        if damaged and not self.unwritable:
+            self.delete(damaged)
+            with self._env.begin() as transaction:
+                self._count(transaction)
+        if damaged:
+            on_damaged(len(damaged))
+
+    def _count(self, transaction: Any) -> int:
+        records, rows = (transaction.stat(database)["entries"] for database in (self._blocks, self._index))
+        if records != rows:
+            raise lmdb.CorruptedError(f"it has {records} records and {rows} rows")
+        return int(rows)
+
+    def find(self, name: bytes) -> tuple[DataFile, lmdb_pages.Extent] | bytes:
+        """Where a large record lies, or else the record itself."""
+        with self._shared(), self._env.begin(db=self._blocks, buffers=True) as transaction:
+            cursor = transaction.cursor()
+            if not cursor.set_key(name):
+                raise RecordError("it is missing")
+            if self._known and (extent := lmdb_pages.extent_of(cursor.key(), self._page_bytes)):
+                return self._file, extent
+            return bytes(cursor.value())
+
+    def put(self, records: Callable[[], Iterable[tuple[Stored, memoryview]]]) -> list[Stored]:
+        """Commit them all or none. Each record's bytes are copied before the next is asked for."""
+        try:
+            return self._put(records())
+        except lmdb.MapFullError:
+            self._age_free_pages()
+            return self._put(records())
+
+    def _put(self, records: Iterable[tuple[Stored, memoryview]]) -> list[Stored]:
+        done = []
+        with self._writing() as transaction:
+            for stored, record in records:
+                name = stored.namespace + stored.block.key
+                transaction.put(name, record, db=self._blocks)
+                transaction.put(name, write_row(stored), db=self._index)
+                done.append(stored)
+        if any(stored.size_bytes >= _LARGE_BYTES for stored in done):
+            self._file.uncache()
+        return done
+
+    def delete(self, names: Sequence[bytes]) -> None:
+        self._amend(names, self._delete)
+
+    def retain(self, namespace: bytes, retains: Sequence[Retain]) -> None:
+        self._amend(retains, partial(self._retain, namespace))
+
+    def _amend(self, items: Sequence[_T], apply: Callable[[Any, _T], None]) -> None:
+        """Changes that add no record must work in a full file too, so they may use the reserve."""
+
+        def commit(some: Sequence[_T]) -> None:
+            with self._at_full_length(), self._writing() as transaction:
+                for item in some:
+                    apply(transaction, item)
+
+        try:
+            commit(items)
+        except lmdb.MapFullError:
+            self._resize(max(self._map_bytes, self._used_bytes()) + DELETE_RESERVE_BYTES)
+            try:
+                for item in items:
+                    commit([item])
+            finally:
+                self._resize(self._map_bytes)
+
+    @contextlib.contextmanager
+    def without_growing(self) -> Iterator[None]:
+        """A `put` within this uses only the file's free pages, or finds it full."""
+        self._resize(self._used_bytes())
+        try:
+            yield
+        finally:
+            self._resize(self._map_bytes)
+
+    def _resize(self, map_bytes: int) -> None:
+        with self._alone():
+            self._env.set_mapsize(map_bytes)
+
+    def _delete(self, transaction: Any, name: bytes) -> None:
+        transaction.delete(name, db=self._blocks)
+        transaction.delete(name, db=self._index)
+
+    def _retain(self, namespace: bytes, transaction: Any, retain: Retain) -> None:
+        name = namespace + retain.key
+        with contextlib.suppress(RecordError):  # it has been deleted, or will be at the next start
+            stored = read_row(name, transaction.get(name, b"", db=self._index))
+            row = write_row(replace(stored, retain_until_s=retain.until_s, retain_for_s=retain.ttl_s))
+            transaction.put(name, row, db=self._index)
+
+    def _age_free_pages(self) -> None:
+        """Pages that the last commit freed become usable only after another commit."""
+        with self._writing() as transaction:
+            transaction.put(b"tick", b"")
+
+    @property
+    def oversized(self) -> bool:
+        return self._path.stat().st_size > self._map_bytes + DELETE_RESERVE_BYTES
+
+    def shrink(self) -> None:
+        """After the budget was lowered: LMDB never returns pages, so copy what is left to a new file."""
+        draft = self.folder / "shrinking"
+        self._reopen(readahead=True)
+        try:
+            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as copy:
+                self._env.copyfd(copy.fileno(), compact=True)
+                os.fsync(copy.fileno())
+            draft.replace(self._path)
+        finally:
+            self._reopen(readahead=False)
+
+    def _reopen(self, *, readahead: bool) -> None:
+        with self._alone():
+            self.close()
+            self.open(readahead=readahead)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.folder).free
+
+    def close(self) -> None:
+        if self._env:
+            self._env.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[Any]:
+        self._check_file()
+        with self._env.begin(write=True) as transaction:
+            yield transaction
+        # LMDB does not write last pages that a commit took and freed again. Such a file would pass for truncated.
+        if os.fstat(self._file.fd).st_size < (used_bytes := self._used_bytes()):
+            os.truncate(self._path, used_bytes)
+
+    @contextlib.contextmanager
+    def _at_full_length(self) -> Iterator[None]:
+        """Deletes free such last pages, and a kill can come before the file is extended. A hole takes no room."""
+        self._check_file()
+        with contextlib.suppress(OSError):
+            os.truncate(self._path, self._env.info()["map_size"])
+        try:
+            yield
+        finally:
+            if os.fstat(self._file.fd).st_size > (used_bytes := self._used_bytes()):
+                os.truncate(self._path, used_bytes)
+
+    def _check_file(self) -> None:
+        """Touching a page past the end of a truncated file raises no error: it kills the process with SIGBUS."""
+        status = os.fstat(self._file.fd)
+        if not status.st_nlink:
+            raise lmdb.InvalidError("its file was deleted")
+        if not status.st_size or status.st_size < self._used_bytes():
+            raise lmdb.InvalidError("its file is truncated")
+
+    def _used_bytes(self) -> int:
+        return int((self._env.info()["last_pgno"] + 1) * self._page_bytes)
+
+    @contextlib.contextmanager
+    def _shared(self) -> Iterator[None]:
+        with self._gate:
+            self._readers += 1
+        try:
+            yield
+        finally:
+            with self._gate:
+                self._readers -= 1
+                self._gate.notify_all()
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """The map is about to move."""
+        with self._gate:
+            self._gate.wait_for(lambda: not self._readers)
+            yield

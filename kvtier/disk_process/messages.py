@@ -1,0 +1,177 @@
+"""What the service and the disk process say to each other. Bytes never travel here, only slots of the host pool."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvtier.core.blocks import Block
+from kvtier.core.incidents import Incident
+from kvtier.core.keys import Key
+from kvtier.store.messages import Message
+
+Compression = Literal["auto", "on", "off"]
+
+
+class Open(Message, frozen=True):
+    """What a disk tier is."""
+
+    folders: list[str]
+    namespace: bytes
+    budget_bytes: int
+    block_bytes: int
+    host_fd: int
+    value_bytes: int = 1  # of one number in a block; the codec splits numbers into byte planes
+    compression: Compression = "auto"
+    reserve_bytes: int = 0  # with less free space on its file system, no file grows for a new block
+
+
+class Start(Message, frozen=True):
+    """The first message to the disk process. The rest is what the service has learnt from those before it."""
+
+    settings: Open
+    witness_fd: int
+    careful: bool
+    damaged: list[int]  # environments to empty
+    left_out: list[int]  # environments not to touch
+
+
+class Stored(Struct, frozen=True, array_like=True, gc=False):
+    block: Block
+    namespace: bytes
+    size_bytes: int
+    retain_until_s: float = 0.0
+    retain_for_s: float = 0.0
+
+
+class Listing(Message, frozen=True):
+    """Some of the records that an environment held at the start."""
+
+    environment: int
+    records: list[Stored]
+
+
+class Opened(Message, frozen=True):
+    """Every listing has been sent. Each environment takes records up to its capacity."""
+
+    capacities_bytes: list[int]
+    folders: int = 1  # environment i is in folder i % folders
+    unwritable: list[int] = []  # noqa: RUF012 (msgspec copies it)
+    oversized: list[int] = []  # noqa: RUF012
+
+
+class Refused(Message, frozen=True):
+    reason: str
+
+
+class Trouble(Message, frozen=True):
+    kind: Incident
+    text: str
+    count: int = 1
+
+
+class Emptied(Message, frozen=True):
+    """The environment has lost every record that was listed or written before this message."""
+
+    environment: int
+
+
+class OutOfSpace(Message, frozen=True):
+    """The environment's file cannot grow."""
+
+    environment: int
+
+
+class Unwritable(Message, frozen=True):
+    environment: int
+
+
+class Alive(Message, frozen=True):
+    """The environment has got through some of its changes."""
+
+    environment: int
+
+
+class Read(Message, frozen=True):
+    """The slot names the read, which is its only user until `ReadDone`."""
+
+    environment: int
+    key: Key
+    slot: int
+
+
+class ReadDone(Message, frozen=True):
+    slot: int
+    ok: bool
+    problem: str = ""
+
+
+class Write(Message, frozen=True):
+    environment: int
+    block: Block
+    slot: int
+
+
+class WriteDone(Message, frozen=True):
+    """`size_bytes` is None if the record was not committed; `full` says that its environment had no room."""
+
+    key: Key
+    size_bytes: int | None
+    full: bool = False
+
+
+class Delete(Message, frozen=True):
+    environment: int
+    namespace: bytes
+    key: Key
+
+
+class Retain(Message, frozen=True):
+    environment: int
+    key: Key
+    until_s: float
+    ttl_s: float
+
+
+class Shrink(Message, frozen=True):
+    """The deletes so far have brought the environment within its capacity."""
+
+    environment: int
+
+
+class Shrunk(Message, frozen=True):
+    environment: int
+
+
+class Sync(Message, frozen=True):
+    environment: int
+    sync_id: int
+
+
+class Synced(Message, frozen=True):
+    """With `ok`, every delete and retention that was sent before the `Sync` is committed."""
+
+    environment: int
+    sync_id: int
+    ok: bool
+
+
+class Close(Message, frozen=True):
+    """Finish what is queued, then exit."""
+
+
+DiskChange = Write | Delete | Retain | Shrink | Sync
+ToDisk = Start | Read | DiskChange | Close
+FromDisk = (
+    Listing
+    | Opened
+    | Refused
+    | ReadDone
+    | WriteDone
+    | Trouble
+    | Emptied
+    | OutOfSpace
+    | Unwritable
+    | Alive
+    | Shrunk
+    | Synced
+)

@@ -1,0 +1,130 @@
+"""A worker's disk process: `python -m kvtier.disk_process.process NAME LINK_FD`.
+
+LMDB lives apart because a damaged file can kill or hang whoever maps it, and the codec would compete for the GIL.
+"""
+
+import contextlib
+import itertools
+import os
+import resource
+import sys
+import threading
+import traceback
+from operator import attrgetter
+from pathlib import Path
+
+import lmdb
+
+from kvtier.core.errors import SetupError
+from kvtier.core.incidents import Incident
+from kvtier.disk_process import messages as m
+from kvtier.disk_process.context import DiskContext, Drive
+from kvtier.disk_process.crash_tracker import Witness
+from kvtier.disk_process.environment import Environment, is_damage
+from kvtier.disk_process.folder import claim_folder
+from kvtier.disk_process.layout import DiskLayout, environment_folders, environments_in
+from kvtier.disk_process.packing import Packing
+from kvtier.disk_process.readers import Readers
+from kvtier.disk_process.record_io import ReadClock
+from kvtier.disk_process.writer import Lane
+from kvtier.runtime.cores import usable_cores
+from kvtier.runtime.host_memory import map_host_file
+from kvtier.runtime.lifeline import obey_parent
+from kvtier.runtime.link import Link
+from kvtier.runtime.logs import start_logging
+from kvtier.runtime.process_memory import keep_scratch_memory
+
+_LISTING_RECORDS = 8192
+
+
+def serve(link: Link) -> None:
+    (start, *early) = link.receive()
+    try:
+        context, lanes = _open(link, start)
+    except (SetupError, OSError) as error:
+        link.send(m.Refused(str(error)))
+        return
+    keep_scratch_memory()
+    readers = Readers(context, lanes)
+    for lane in lanes:
+        lane.start()
+    for message in itertools.chain(early, itertools.chain.from_iterable(iter(link.receive, None))):
+        if isinstance(message, m.Close):
+            break
+        if isinstance(message, m.Read):
+            readers.submit(message)
+        else:
+            lanes[message.environment].submit(message)
+    for lane in lanes:
+        lane.finish()
+
+
+def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[Lane]]:
+    settings = start.settings
+    folders = [Path(folder) for folder in settings.folders]
+    for folder in folders:
+        claim_folder(folder, link.send)
+    layout = DiskLayout.plan(settings.budget_bytes, settings.block_bytes, environments_in(folders), len(folders))
+    cores = usable_cores()
+    drives = [Drive(packing := Packing(settings.compression, cores), ReadClock(packing)) for _ in folders]
+    pool = memoryview(map_host_file(settings.host_fd, os.fstat(settings.host_fd).st_size))
+    context = DiskContext(settings, link.send, Witness(start.witness_fd, careful=start.careful), pool, drives)
+    environments = [Environment(path, layout.file_bytes) for path in environment_folders(folders, layout)]
+    capacities_bytes, unwritable, oversized = [], [], []
+    for index, environment in enumerate(environments):
+        with context.witness.inside(index):
+            usable = index not in start.left_out and _take_stock(link, index, environment, start.damaged)
+        capacities_bytes.append(layout.capacity_bytes if usable else 0)
+        if usable and environment.unwritable:
+            text = f"cannot write to {environment.folder}, which only serves hits: {environment.unwritable}"
+            link.send(m.Trouble(Incident.DISK_UNWRITABLE, text))
+            unwritable.append(index)
+        elif usable and environment.oversized:
+            oversized.append(index)
+    link.send(m.Opened(capacities_bytes, len(folders), unwritable, oversized))
+    return context, [Lane(context, index, environment) for index, environment in enumerate(environments)]
+
+
+def _take_stock(link: Link, index: int, environment: Environment, damaged: list[int]) -> bool:
+    """List an environment's records, or empty it if it is damaged. Says whether it can be used."""
+
+    def on_damaged(count: int) -> None:
+        link.send(m.Trouble(Incident.RECORD_DAMAGED, f"{count} records in {environment.folder} are dropped", count))
+
+    try:
+        try:
+            if index in damaged:
+                raise lmdb.CorruptedError("it made LMDB crash")
+            environment.open()
+            records = environment.scan(on_damaged)
+            while some := list(itertools.islice(records, _LISTING_RECORDS)):
+                # The service goes through them by depth, and then finds them close together in its memory.
+                link.send(m.Listing(index, sorted(some, key=attrgetter("block.depth"))))
+        except lmdb.Error as error:
+            if not is_damage(error):
+                raise
+            text = f"{environment.folder} is emptied: {error}"
+            link.send(m.Emptied(index), m.Trouble(Incident.ENVIRONMENT_DAMAGED, text))
+            environment.empty()
+    except (lmdb.Error, OSError) as error:
+        text = f"going on without {environment.folder}: {error}"
+        link.send(m.Emptied(index), m.Trouble(Incident.ENVIRONMENT_LEFT_OUT, text))
+        return False
+    return True
+
+
+def _die(failure: threading.ExceptHookArgs) -> None:
+    """A thread that failed would leave its work unanswered. The service copes with an exit."""
+    if failure.exc_type is not EOFError:
+        traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    obey_parent()
+    start_logging(f"{sys.argv[1]}/disk")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold the whole host pool, and delay the restart
+    threading.excepthook = _die
+    with contextlib.suppress(EOFError):
+        serve(Link(int(sys.argv[2]), m.ToDisk))
+    os._exit(0)  # every commit is on disk, and readers may still be inside LMDB

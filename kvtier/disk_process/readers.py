@@ -1,0 +1,56 @@
+"""The threads that read records into the host pool. They take reads in the order given, from any environment."""
+
+import queue
+import threading
+
+import lmdb
+
+from kvtier.disk_process import messages as m
+from kvtier.disk_process.context import DiskContext
+from kvtier.disk_process.environment import is_damage
+from kvtier.disk_process.record_io import RecordIo
+from kvtier.disk_process.writer import Lane
+from kvtier.format.record import RecordError
+
+_THREADS_EACH = 16  # for each folder: a drive needs many requests at once to reach its speed
+_MAX_THREADS = 32
+
+
+class Readers:
+    def __init__(self, context: DiskContext, lanes: list[Lane]) -> None:
+        self._context = context
+        self._lanes = lanes
+        self._reads: queue.SimpleQueue[m.Read] = queue.SimpleQueue()
+        self._counting = threading.Lock()
+        self._pending = 0
+        context.no_reads.set()
+        for _ in range(min(_THREADS_EACH * len(context.drives), _MAX_THREADS)):
+            threading.Thread(target=self._run, daemon=True).start()
+
+    def submit(self, read: m.Read) -> None:
+        with self._counting:
+            self._pending += 1
+            self._context.no_reads.clear()
+        self._reads.put(read)
+
+    def _run(self) -> None:
+        io = RecordIo(self._context.settings)
+        while True:
+            self._context.send(self._read(self._reads.get(), io))
+            with self._counting:
+                self._pending -= 1
+                if not self._pending:
+                    self._context.no_reads.set()
+
+    def _read(self, read: m.Read, io: RecordIo) -> m.ReadDone:
+        context, lane = self._context, self._lanes[read.environment]
+        incarnation = lane.incarnation
+        try:
+            with context.witness.inside(read.environment):
+                found = lane.environment.find(context.settings.namespace + read.key)
+            io.decode(found, read.key, context.slot(read.slot), context.drive(read.environment).clock)
+        except (RecordError, lmdb.Error, OSError) as error:
+            if is_damage(error):
+                lane.report_damage(error, incarnation)
+            return m.ReadDone(read.slot, False, f"a record in {lane.environment.folder} is dropped: {error}")
+        return m.ReadDone(read.slot, True)

@@ -1,0 +1,58 @@
+"""What a start must know of a record, stored apart from it. This is a released format: see docs/formats.md.
+
+    xxh3-64 of the record's name and the row | row (a msgpack array)
+
+Retention is kept here alone, so that renewing it rewrites no payload.
+"""
+
+import math
+
+import msgspec
+import xxhash
+
+from kvtier.core.blocks import Block, Owner
+from kvtier.core.keys import KEY_BYTES, Key
+from kvtier.disk_process.messages import Stored
+from kvtier.format.record import Count, KeyBytes, RecordError
+
+_DIGEST_BYTES = 8
+
+
+class _Row(msgspec.Struct, array_like=True, gc=False):
+    parent: KeyBytes | None
+    depth: Count
+    owner: Owner
+    created_s: float
+    size_bytes: Count
+    expires_s: float | None = None
+    retain_until_s: float | None = None
+    retain_for_s: float | None = None
+
+
+_decode = msgspec.msgpack.Decoder(_Row).decode
+
+
+def write_row(stored: Stored) -> bytes:
+    block = stored.block
+    row = _Row(block.parent, block.depth, block.owner, block.created_s, stored.size_bytes)
+    if block.expires_s < math.inf:
+        row.expires_s = block.expires_s
+    if stored.retain_until_s:
+        row.retain_until_s, row.retain_for_s = stored.retain_until_s, stored.retain_for_s
+    body = msgspec.msgpack.encode(row)
+    return xxhash.xxh3_64_digest(stored.namespace + block.key + body) + body
+
+
+def read_row(name: bytes, value: bytes) -> Stored:
+    """`name` is the namespace, then the key."""
+    body = value[_DIGEST_BYTES:]
+    if xxhash.xxh3_64_digest(name + body) != value[:_DIGEST_BYTES]:
+        raise RecordError("its row in the index is damaged")
+    try:
+        row = _decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise RecordError("its row in the index is malformed") from None
+    key: Key = name[-KEY_BYTES:]  # type: ignore[assignment]  # a call of Key would be a tenth of a start
+    parent: Key | None = row.parent  # type: ignore[assignment]
+    block = Block(key, parent, row.depth, row.owner, row.created_s, row.expires_s or math.inf)
+    return Stored(block, name[:-KEY_BYTES], row.size_bytes, row.retain_until_s or 0.0, row.retain_for_s or 0.0)

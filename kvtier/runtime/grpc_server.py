@@ -1,0 +1,108 @@
+"""What every gRPC server of ours has: health checks, reflection, bearer credentials and an orderly stop."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvtier.config.sizes import MIB
+from kvtier.runtime.addresses import cannot_listen, join_address
+from kvtier.runtime.tls import Identity
+
+MAX_REQUEST_BYTES = 32 * MIB
+# Those that the event loop has not yet picked up. By default gRPC cancels some of a burst above 1,000, which our own
+# limits would have served, or refused with a reason.
+_MAX_PENDING_CALLS = 16_384
+# The trailing metadata of a call that a worker refuses or cuts because it drains. The status is that of a death.
+DRAINING = ("kvtier-draining", "1")
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class GrpcServer:
+    """Add servicers to `server`, then `start`. The services in `also` are healthy from the start to the stop.
+
+    With `share_port`, a port that another server holds is shared without a word, so the caller must have claimed it.
+    """
+
+    def __init__(
+        self,
+        service_name: str,
+        max_request_bytes: int = MAX_REQUEST_BYTES,
+        also: Sequence[str] = (),
+        *,
+        share_port: bool = False,
+    ) -> None:
+        self.server = grpc.aio.server(
+            options=[
+                ("grpc.so_reuseport", int(share_port)),
+                ("grpc.max_receive_message_length", max_request_bytes),
+                ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # routers ping every 10 s
+                ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+                ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+            ]
+        )
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_client)
+        self._service_name = service_name
+        self._also = also
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        names = [service_name, *also, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.server)
+
+    async def start(self, ip: str, port: int, identity: Identity | None) -> None:
+        try:
+            if identity:
+                self.server.add_secure_port(join_address(ip, port), identity.server_credentials())
+            else:
+                self.server.add_insecure_port(join_address(ip, port))
+        except RuntimeError:
+            raise cannot_listen(ip, port, "--grpc-port") from None
+        await self.set_serving(False)
+        for name in self._also:
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        await self.server.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", self._service_name):
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    async def stop(self, grace_s: float) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self.server.stop(grace_s)
+
+
+def _is_not_a_lost_client(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a client leaves in the middle of a write, which is routine."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
+
+
+def bearer(context: Context) -> str | None:
+    """The credential in a call's `authorization: Bearer ...` metadata."""
+    for name, value in context.invocation_metadata() or ():
+        if name == "authorization" and isinstance(value, str):
+            scheme, _, credential = value.partition(" ")
+            if scheme.lower() == "bearer":
+                return credential.strip()
+    return None
+
+
+def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
+    """Run a server. The first SIGINT or SIGTERM cancels it, and later ones leave its clean-up undisturbed."""
+
+    async def run() -> None:
+        task = asyncio.create_task(main)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(run())

@@ -1,0 +1,1 @@
+"""The service's side of the disk tier: what is where, and the supervisor of the disk process."""

@@ -1,0 +1,208 @@
+"""What is on disk, in which environment, and what must go to make room. Decisions only, no bytes."""
+
+from collections.abc import Callable, Iterator
+
+from kvtier.cache.directory import Directory, Lease, Notify, NotifyAll
+from kvtier.cache.eviction.lru import Entry, Eviction, rank
+from kvtier.cache.retention import Retentions
+from kvtier.core.blocks import Block, Cause, Policy, Tier
+from kvtier.core.keys import Key
+from kvtier.core.steps import STEP_BLOCKS, portions
+from kvtier.disk_process.messages import Delete, Opened, Retain, Shrink, Stored, ToDisk
+from kvtier.store.disk.foreign import Foreign
+from kvtier.store.disk.inventory import Inventory
+from kvtier.store.disk.placement import Rooms
+from kvtier.store.purge_marks import Marks
+
+
+class DiskSpace:
+    """Each environment applies writes and deletes in order, so room made here is there when the write arrives.
+
+    What touches every block is a generator, which must be run to its end. Other work may go on between its steps.
+    """
+
+    def __init__(
+        self,
+        namespace: bytes,
+        record_bytes: int,
+        send: Callable[[ToDisk], None],
+        notify: Notify,
+        notify_all: NotifyAll | None = None,
+        eviction: Eviction = "lru",
+    ) -> None:
+        self.directory = Directory(
+            Tier.DISK, 0, notify, notify_all=notify_all, eviction=eviction, entry_size=record_bytes
+        )
+        self.directory.drop = self.remove
+        self.policies: dict[str, Policy] = {}
+        self.retentions = Retentions(self.directory, self.policies, self._save_retention)
+        self.namespace = namespace
+        self.record_bytes = record_bytes  # an upper bound, reserved until a record's size is known
+        self.rooms = Rooms([], 1)
+        self.marks = Marks()
+        self.is_open = self.is_opening = False
+        self._send = send
+        self._foreign = Foreign()
+        self._spared: dict[int, Lease] = {}  # by environment: evicting from one that takes no writes gains no room
+
+    @property
+    def is_expiring(self) -> bool:
+        return self.directory.is_expiring or self._foreign.is_expiring
+
+    def open(self, opened: Opened, found: Inventory) -> Iterator[bool | None]:
+        self.is_opening = True
+        self.rooms = Rooms(opened.capacities_bytes, opened.folders)
+        self.directory.order.capacity = sum(opened.capacities_bytes)
+        for environment, room in enumerate(self.rooms.all):
+            room.free_bytes -= found.used_bytes[environment]
+            room.writable &= environment not in (*opened.unwritable, *opened.oversized)
+        for mark in self.marks.all.copy():
+            for some in portions((yield from found.take_marked(mark))):
+                for marked in some:
+                    self._delete(marked.place, self.namespace, marked.block.key, marked.size)
+                yield None
+        for environment, record in found.doubles:
+            self._delete_record(environment, record)
+        for environment, record in sorted(found.foreign, key=lambda item: item[1].block.depth):
+            if not self._foreign.add(environment, record):
+                self._delete_record(environment, record)
+        yield from found.stamp()
+        for entries in found.hand_over():
+            self.directory.add_all(entries)
+            yield None
+        for record in found.retained:
+            if entry := self.directory.get(record.block.key):
+                self.retentions.restore(entry, record.retain_until_s, record.retain_for_s)
+        for environment, room in enumerate(self.rooms.all):
+            if room.free_bytes < 0 and environment not in opened.unwritable:
+                yield from self._fit(environment)
+        for environment in opened.oversized:
+            self._send(Shrink(environment))
+        self.is_open, self.is_opening = True, False
+
+    def _fit(self, environment: int) -> Iterator[None]:
+        """The budget was lowered. It outranks even retention."""
+        room = self.rooms.all[environment]
+        while room.free_bytes < 0 and (foreign := self._foreign.take_deepest([environment])):
+            self._delete_record(*foreign)
+        entries = [entry for entry in self.directory if entry.place == environment]
+        entries.sort(key=lambda entry: (entry.holders > 0, rank(entry.block, entry.used_at, entry.worth)))
+        for entry in _in_steps(entries):
+            if room.free_bytes >= 0:
+                return
+            if entry is None:
+                yield
+            elif entry.listed:
+                self.remove(entry, Cause.EVICTED)
+
+    def close(self) -> Iterator[None]:
+        """The disk is gone."""
+        self.is_open = self.is_opening = False
+        while self._spared:
+            self._spared.popitem()[1].release()
+        return self._lose(lambda _: True)
+
+    def empty(self, environment: int) -> Iterator[None]:
+        return self._lose(environment.__eq__)
+
+    def _lose(self, is_lost: Callable[[int], bool]) -> Iterator[None]:
+        for environment in filter(is_lost, range(len(self.rooms.all))):
+            while foreign := self._foreign.take_deepest([environment]):
+                self.rooms.all[environment].free_bytes += foreign[1].size_bytes
+        # Children are listed after their parents. Taking them first spares announcing each as an orphan.
+        for entry in _in_steps([entry for entry in self.directory if is_lost(entry.place)][::-1]):
+            if entry is None:
+                yield
+            elif entry.listed:
+                self._unlist(entry, Cause.FAILED)
+                self.rooms.all[entry.place].free_bytes += entry.size
+
+    def expire(self, wall_s: float) -> None:
+        self.retentions.expire(wall_s)
+        self.directory.expire(wall_s)
+        for foreign in self._foreign.take_expired(wall_s):
+            self._delete_record(*foreign)
+
+    def limit_age(self, tenant: str, max_age_s: float) -> None:
+        self.directory.limit_age(tenant, max_age_s)
+        self._foreign.limit_age(tenant, max_age_s)
+
+    def declines(self, block: Block, used_at: float, *, retained: bool) -> bool:
+        """Whether it is known beforehand that `reserve` would find the block not worth its room."""
+        if not self.directory.is_exclusive or self._foreign:
+            return False
+        is_full = all(room.free_bytes < self.record_bytes for room in self.rooms.all if room.writable)
+        return is_full and self.directory.declines(block, used_at, retained=retained)
+
+    def reserve(self, block: Block, used_at: float, parents_place: int | None, *, retained: bool = False) -> int | None:
+        """Make room for a record and name its environment, or None if everything here is worth more."""
+        if not (self.is_open and self.rooms.writable):
+            return None
+        while (environment := self.rooms.choose(parents_place, self.record_bytes)) is None:
+            if not self._evict_for(block, used_at, retained=retained):
+                return None
+        self._charge(block, environment, self.record_bytes)
+        self.directory.expect(block, used_at)
+        return environment
+
+    def unreserve(self, block: Block, environment: int) -> None:
+        self._charge(block, environment, -self.record_bytes)
+
+    def _charge(self, block: Block, environment: int, size_bytes: int) -> None:
+        room = self.rooms.all[environment]
+        room.free_bytes -= size_bytes
+        room.queued_bytes += size_bytes
+        self.directory.order.charge(block.owner.tenant, size_bytes)
+
+    def add(self, entry: Entry) -> None:
+        self.rooms.all[entry.place].free_bytes -= entry.size
+        self.directory.add(entry)
+
+    def remove(self, entry: Entry, cause: Cause) -> None:
+        """A read that is under way may fail for it, which is a miss."""
+        self._unlist(entry, cause)
+        self._delete(entry.place, self.namespace, entry.block.key, entry.size)
+
+    def foreign_records(self) -> list[Stored]:
+        return self._foreign.records()
+
+    def remove_foreign(self, key: Key) -> int:
+        taken = list(self._foreign.take(key))
+        for foreign in taken:
+            self._delete_record(*foreign)
+        return len(taken)
+
+    def _unlist(self, entry: Entry, cause: Cause) -> None:
+        self.retentions.drop(entry.block.key)
+        self.directory.remove(entry, cause)
+
+    def _evict_for(self, block: Block, used_at: float, *, retained: bool) -> bool:
+        writable = [index for index, room in enumerate(self.rooms.all) if room.writable]
+        if foreign := self._foreign.take_deepest(writable):
+            self._delete_record(*foreign)
+            return True
+        for environment in self._spared.keys() & writable:
+            self._spared.pop(environment).release()
+        while (victim := self.directory.order.first(block.owner.tenant)) and victim.place not in writable:
+            self._spared.setdefault(victim.place, Lease(self.directory)).add(victim)
+        if not victim or self.directory.declines(block, used_at, retained=retained):
+            return False
+        self.remove(victim, Cause.EVICTED)
+        return True
+
+    def _delete_record(self, environment: int, record: Stored) -> None:
+        self._delete(environment, record.namespace, record.block.key, record.size_bytes)
+
+    def _delete(self, environment: int, namespace: bytes, key: Key, size_bytes: int) -> None:
+        self.rooms.all[environment].free_bytes += size_bytes
+        self._send(Delete(environment, namespace, key))
+
+    def _save_retention(self, entry: Entry, until_s: float, ttl_s: float) -> None:
+        self._send(Retain(entry.place, entry.block.key, until_s, ttl_s))
+
+
+def _in_steps(entries: list[Entry]) -> Iterator[Entry | None]:
+    """None marks the end of a step."""
+    for start in range(0, len(entries), STEP_BLOCKS):
+        yield from entries[start : start + STEP_BLOCKS]
+        yield None

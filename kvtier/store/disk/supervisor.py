@@ -1,0 +1,165 @@
+"""Keeps the disk process running. While it is away the disk tier is empty, and requests go on without it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from kvtier.core.errors import SetupError
+from kvtier.core.incidents import Incident, Incidents
+from kvtier.disk_process import messages as m
+from kvtier.runtime.child import Child
+from kvtier.runtime.host_memory import create_host_file
+from kvtier.store.disk.recovery import Recovery
+from kvtier.store.disk.tier import DiskTier
+from kvtier.store.disk.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+_HUNG_S = 30.0
+_OPENING_FACTOR = 4  # a start reads a whole index before it says anything
+_PATIENT_DELAY_S = 1.0  # a worker's start waits for the disk tier while restarts come this quickly
+_CLOSE_S = 10.0
+_WITNESS_BYTES = 4096
+
+
+class DiskKeeper:
+    def __init__(
+        self,
+        name: str,
+        settings: m.Open,
+        lock_fd: int,
+        on_change: Callable[[], None],
+        incidents: Incidents,
+        hung_s: float = _HUNG_S,
+    ) -> None:
+        self._name = name
+        self._settings = settings
+        self._lock_fd = lock_fd
+        self._on_change = on_change
+        self._incidents = incidents
+        self._hung_s = hung_s
+        self._recovery = Recovery()
+        self._watchdog = Watchdog(hung_s)
+        self._child: Child | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._started = asyncio.Event()
+        self._tier: DiskTier
+
+    def send(self, message: m.ToDisk) -> None:
+        if self._child:
+            self._watchdog.sent(message, time.monotonic())
+            self._child.link.send(message)
+
+    async def start(self, tier: DiskTier) -> None:
+        """Returns once the tier knows what is on disk, or the worker had better serve without it."""
+        self._tier = tier
+        self._task = asyncio.create_task(self._keep())
+        self._task.add_done_callback(lambda _: self._started.set())
+        await self._started.wait()
+        self.check()
+
+    def check(self) -> None:
+        """Raise whatever has ended the keeping."""
+        if self._task and self._task.done() and not self._task.cancelled():
+            self._task.result()
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+        if self._child:
+            self._child.link.send(m.Close())
+            with contextlib.suppress(TimeoutError):  # a process that waits for a dead drive cannot be killed
+                async with asyncio.timeout(2 * _CLOSE_S):
+                    await self._child.end(_CLOSE_S if self._tier.is_open else 0)
+
+    async def _keep(self) -> None:
+        while True:
+            witness_fd = create_host_file()
+            try:
+                os.ftruncate(witness_fd, _WITNESS_BYTES)
+                await self._run_once(witness_fd)
+            except OSError as error:
+                self._incidents.note(Incident.DISK_CRASHED, f"cannot start the disk process: {error}")
+                self._recovery.died(1, [], time.monotonic())
+            finally:
+                os.close(witness_fd)
+            if self._recovery.delay_s > _PATIENT_DELAY_S:
+                self._started.set()
+            await asyncio.sleep(self._recovery.delay_s)
+
+    async def _run_once(self, witness_fd: int) -> None:
+        recovery = self._recovery
+        fds = [self._settings.host_fd, self._lock_fd, witness_fd]
+        child = self._child = await Child.start("kvtier.disk_process.process", self._name, m.FromDisk, fds)
+        self._watchdog = Watchdog(self._hung_s)
+        child.link.send(m.Start(self._settings, witness_fd, recovery.careful, recovery.damaged, recovery.left_out))
+        hung = await self._relay(child, witness_fd)
+        if hung is not None:
+            self._incidents.note(Incident.DISK_HUNG, "the disk process hangs, and is restarted")
+            recovery.hung(hung, time.monotonic())
+            child.kill()
+            self._started.set()
+        self._tier.withdraw()
+        await self._settle()
+        ending = await child.end(1)
+        self._child = None
+        self._tier.lost()
+        self._on_change()
+        if hung is None:
+            self._incidents.note(Incident.DISK_CRASHED, f"the disk process {ending}, and is restarted")
+            recovery.died(child.status, _suspects(witness_fd), time.monotonic())
+
+    async def _relay(self, child: Child, witness_fd: int) -> set[int] | None:
+        """Until the process is gone, or hangs: then the environments on which it does."""
+        heard_at = time.monotonic()
+        while True:
+            try:
+                async with asyncio.timeout(self._hung_s / 10):
+                    messages = await child.link.receive()
+            except TimeoutError:
+                if not self._tier.is_open and time.monotonic() - heard_at > self._hung_s * _OPENING_FACTOR:
+                    return _suspects(witness_fd)
+            else:
+                if not messages:
+                    return None
+                await self._handle(messages)
+                heard_at = time.monotonic()
+            if hung := self._watchdog.hung(time.monotonic()):
+                return hung
+
+    async def _handle(self, messages: list[m.FromDisk]) -> None:
+        now = time.monotonic()
+        for message in messages:
+            self._watchdog.heard(message, now)
+            self._tier.handle(message)
+            match message:
+                case m.ReadDone() | m.WriteDone():
+                    self._recovery.served()
+                case m.Emptied():
+                    await self._settle()
+                case m.Opened():
+                    await self._settle()
+                    self._opened()
+                case m.Refused() if not self._started.is_set():
+                    raise SetupError(message.reason)
+                case m.Refused():
+                    self._incidents.note(Incident.ENVIRONMENT_LEFT_OUT, message.reason)
+        self._on_change()
+
+    def _opened(self) -> None:
+        self._recovery.opened(time.monotonic())
+        log.info("the disk tier holds %d blocks of this model", len(self._tier.directory))
+        self._started.set()
+
+    async def _settle(self) -> None:
+        self._on_change()
+        while self._tier.settle():
+            self._on_change()
+            await asyncio.sleep(0)
+
+
+def _suspects(witness_fd: int) -> set[int]:
+    return {index for index, count in enumerate(os.pread(witness_fd, _WITNESS_BYTES, 0)) if count}

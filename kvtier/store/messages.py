@@ -1,0 +1,155 @@
+"""What an engine and the store say to each other. Bytes never travel here, only slots of the host pool.
+
+engine                      store                        disk
+  Fetch ───────────────────▶  Read ─────────────────────▶
+  ◀─────────────────── Found  ◀───────────────── ReadDone
+  (copies host to device)
+  Release ─────────────────▶
+  Offer ───────────────────▶
+  ◀─────────────────── Grant
+  (copies device to host)
+  Release ─────────────────▶  Write ────────────────────▶
+                              ◀──────────────── WriteDone
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvtier.core.blocks import Block, Owner, Policy, Tier
+from kvtier.core.keys import Key
+from kvtier.core.purge_target import Target
+
+# Why a fetch ended at a block that the store held, or that a peer was thought to hold.
+Cut = Literal["skipped", "failed", "stalled"]
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Touch(Message, frozen=True):
+    """A request uses this chain. It comes before the request's other messages, which follow its policy."""
+
+    keys: list[Key]
+    used_at: float
+    tenant: str
+    policy: Policy
+    again: bool = False  # it was preempted, so this is no reuse
+
+
+class Peer(Struct, frozen=True, array_like=True):
+    """A sibling that is thought to hold the first `blocks` blocks of a chain."""
+
+    address: str
+    blocks: int
+    writes: bool = True  # if not, they stay off the disk
+
+
+class Fetch(Message, frozen=True):
+    """Bring as long a prefix of these blocks as there is into the host pool, using none of the tiers in `skip`."""
+
+    fetch_id: int
+    keys: list[Key]
+    used_at: float
+    skip: tuple[Tier, ...] = ()
+    peer: Peer | None = None  # its `blocks` count from the first of `keys`
+    tenant: str = ""
+    parent: Key | None = None  # this and `depth` are those of the first of `keys`
+    depth: int = 0
+
+
+class EndFetch(Message, frozen=True):
+    fetch_id: int
+    too_slow: bool = False
+
+
+class Found(Message, frozen=True):
+    """A fetch's next blocks, in order. The engine may read the slots until it releases the loan.
+
+    The first comes at once, and another whenever `paused` or `at_peer` changes, with or without blocks.
+    """
+
+    fetch_id: int
+    loan_id: int | None
+    blocks: list[Block]
+    slots: list[int]
+    tiers: list[Tier]
+    last: bool
+    waited_s: float = 0.0  # for the disk or a peer, since the fetch began
+    paused: bool = False  # until the engine returns host slots; that time is not the disk's
+    cut: Cut | None = None
+    peer_s: float = 0.0  # the part of `waited_s` that was for a peer
+    at_peer: bool = False  # the next block is to come from a peer
+
+
+class Offer(Message, frozen=True):
+    """The engine keeps these blocks on the device until the last grant, for the store to take what it lacks.
+
+    They are a stretch of one chain, head first. A `spill` says that they are among the device's next victims, until a
+    `Touch` or a plain offer names them again. It is no use of them, and `used_at` is that of their last one.
+    """
+
+    offer_id: int
+    blocks: list[Block]
+    ttls_s: list[float]  # for how long to retain each; 0 for not at all
+    used_at: float
+    spill: bool = False
+
+
+class EndOffer(Message, frozen=True):
+    """The engine needs the offer's device slots: grant what can be granted now, and no more."""
+
+    offer_id: int
+
+
+class Grant(Message, frozen=True):
+    """Copy the offer's blocks at `indexes` to `slots`. Releasing the loan says that they are complete."""
+
+    offer_id: int
+    loan_id: int | None
+    indexes: list[int]
+    slots: list[int]
+    last: bool
+    spill_blocks: int = 0  # how many of its next victims the device may spill ahead
+
+
+class Release(Message, frozen=True):
+    loan_id: int
+
+
+class Purge(Message, frozen=True):
+    """Drop the target from the device. Its requests, and those that come before `EndPurge`, go on without the cache."""
+
+    order_id: int
+    target: Target
+
+
+class EndPurge(Message, frozen=True):
+    order_id: int
+
+
+class Retire(Message, frozen=True):
+    """From now on the requests of these owners, and of no others, get no cache."""
+
+    owners: frozenset[Owner]
+
+
+class Flush(Message, frozen=True):
+    """Offer as long a prefix of this stretch of a chain as the device has."""
+
+    order_id: int
+    keys: list[Key]
+    used_at: float
+
+
+class Done(Message, frozen=True):
+    """The answer to a `Purge` or a `Flush`, and the blocks that it found."""
+
+    order_id: int
+    blocks: int
+
+
+Order = Purge | EndPurge | Retire | Flush
+FromEngine = Touch | Fetch | EndFetch | Offer | EndOffer | Release | Done
+ToEngine = Found | Grant

@@ -1,0 +1,127 @@
+"""Blocks on their way down from the device. An offer that finds no slot in time is declined."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.pool import Pool
+from kvtier.cache.retention import Retentions
+from kvtier.core.blocks import Block
+from kvtier.core.keys import Key
+from kvtier.core.steps import Steps, outlast
+from kvtier.store import messages as m
+from kvtier.store.disk.tier import DiskTier
+from kvtier.store.loans import Loans
+from kvtier.store.overlap import Overlap
+
+OFFER_WAIT_S = 2.0
+
+
+@dataclass(slots=True)
+class _Offered:
+    offer: m.Offer
+    deadline: float
+    next_index: int = 0
+
+
+class Offers:
+    def __init__(
+        self,
+        host: Pool,
+        disk: DiskTier,
+        host_retentions: Retentions,
+        overlap: Overlap,
+        loans: Loans,
+        send: Callable[[m.Grant], None],
+        *,
+        staging: bool,
+    ) -> None:
+        self._host = host
+        self._disk = disk
+        self._host_retentions = host_retentions
+        self._overlap = overlap
+        self._loans = loans
+        self._send = send
+        self._staging = staging
+        self._offers: dict[int, _Offered] = {}
+        self._filling: dict[Key, float] = {}  # blocks that the engine is copying in, and for how long to retain each
+
+    def __len__(self) -> int:
+        return len(self._offers)
+
+    def begin(self, offer: m.Offer, now: float) -> None:
+        self._offers[offer.offer_id] = _Offered(offer, now + OFFER_WAIT_S)
+
+    def hurry(self, offer_id: int) -> None:
+        if offered := self._offers.get(offer_id):
+            offered.deadline = -math.inf
+
+    def outlast(self) -> Steps[None]:
+        yield from outlast(self._offers.keys)
+        yield from outlast(self._filling.keys)
+
+    def advance(self, now: float) -> None:
+        """In order, so that a chain's head gets a slot before its tail. Only an offer that is due passes another."""
+        blocked = False
+        for offer_id, offered in list(self._offers.items()):
+            if blocked and now <= offered.deadline:
+                continue
+            if self._advance(offered, now):
+                del self._offers[offer_id]
+            else:
+                blocked = True
+
+    def _advance(self, offered: _Offered, now: float) -> bool:
+        """Grant what can be granted, and say whether the offer is settled."""
+        offer = offered.offer
+        indexes, slots = [], []
+        last = True
+        for index in range(offered.next_index, len(offer.blocks)):
+            block, ttl_s = offer.blocks[index], offer.ttls_s[index]
+            if entry := self._host.directory.get(block.key):
+                self.pass_on(entry, ttl_s)
+            elif not offer.spill and (entry := self._disk.directory.get(block.key)):
+                self._disk.space.retentions.keep(entry, ttl_s)
+            elif block.key in self._filling:
+                self._filling[block.key] = max(self._filling[block.key], ttl_s)
+            elif self._wants(block, offer.used_at, retained=bool(ttl_s)):
+                tenant, is_due = block.owner.tenant, now > offered.deadline
+                if (not is_due and self._overlap.is_host_spilling(tenant)) or not self._host.has_room_for(tenant):
+                    offered.next_index, last = index, is_due
+                    break
+                if offer.spill:  # the device may evict it before the store hears that it has arrived
+                    self._host.directory.expect(block, offer.used_at)
+                indexes.append(index)
+                slots.append(self._host.take(tenant))
+                self._filling[block.key] = ttl_s
+        if indexes or last:
+            blocks = [offer.blocks[index] for index in indexes]
+            sources = [self._overlap.device.get(block.key) for block in blocks]  # they may be gone by the release
+            loan_id = self._loans.lend(partial(self._filled, blocks, sources, slots, offer)) if indexes else None
+            self._send(m.Grant(offer.offer_id, loan_id, indexes, slots, last, self._overlap.device_spill_blocks))
+        return last
+
+    def _wants(self, block: Block, used_at: float, *, retained: bool) -> bool:
+        disk, host = self._disk, self._host
+        for_disk = disk.takes(block.owner.tenant) and block.key not in disk.directory
+        if for_disk and not disk.space.declines(block, used_at, retained=retained):
+            return True  # the way there leads through the host pool
+        if self._staging:
+            return host.directory.is_needed(block.key)
+        return bool(host.free) or not host.directory.declines(block, used_at, retained=retained)
+
+    def _filled(self, blocks: list[Block], sources: list[Entry | None], slots: list[int], offer: m.Offer) -> None:
+        for block, source, slot in zip(blocks, sources, slots, strict=True):
+            entry = self._host.publish(block, slot, offer.used_at)
+            if source:
+                entry.hits, entry.off_disk = max(entry.hits, source.hits), source.off_disk
+            self.pass_on(entry, self._filling.pop(block.key))
+
+    def pass_on(self, entry: Entry, ttl_s: float) -> None:
+        """A block is retained in the lowest tier that may have it, so that retention costs no faster memory."""
+        if self._disk.takes(entry.tenant) and not entry.off_disk:
+            self._disk.write(entry, ttl_s)
+        elif not self._staging:
+            self._host_retentions.keep(entry, ttl_s)

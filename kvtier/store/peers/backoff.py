@@ -1,0 +1,58 @@
+"""Which peers to leave alone for now: those that failed, and those that were too slow twice in a row."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from kvtier.store.messages import Cut
+
+FIRST_GAP_S = 1.0
+MAX_GAP_S = 30.0
+MAX_ADDRESSES = 1024
+
+
+@dataclass(slots=True)
+class _Pause:
+    cut: Cut
+    gap_s: float = 0.0
+    until: float = 0.0
+    trying: bool = True  # a fetch was let through since the last verdict
+
+
+class Backoff:
+    def __init__(self) -> None:
+        self._pauses: OrderedDict[str, _Pause] = OrderedDict()
+
+    def refusal(self, address: str, now: float) -> Cut | None:
+        """Why a fetch may not try this peer. When a pause is over, one may, and the others wait for its verdict."""
+        if not (pause := self._pauses.get(address)):
+            return None
+        if now < pause.until:
+            return pause.cut
+        pause.until, pause.trying = now + pause.gap_s, True
+        return None
+
+    def served(self, address: str) -> None:
+        self._pauses.pop(address, None)
+
+    def failed(self, address: str, now: float) -> None:
+        self._pause(address, "failed", now)
+
+    def was_slow(self, address: str, now: float) -> None:
+        """The first time is forgiven: it may have been spent on connecting."""
+        if address in self._pauses:
+            self._pause(address, "skipped", now)
+        else:
+            self._remember(address, _Pause("skipped", trying=False))
+
+    def _pause(self, address: str, cut: Cut, now: float) -> None:
+        """Fetches that fail together lengthen the pause once."""
+        pause = self._pauses.pop(address, None) or _Pause(cut)
+        if pause.trying or not pause.gap_s:
+            pause.gap_s = min(max(2 * pause.gap_s, FIRST_GAP_S), MAX_GAP_S)
+        pause.cut, pause.until, pause.trying = cut, now + pause.gap_s, False
+        self._remember(address, pause)
+
+    def _remember(self, address: str, pause: _Pause) -> None:
+        self._pauses[address] = pause
+        if len(self._pauses) > MAX_ADDRESSES:
+            self._pauses.popitem(last=False)

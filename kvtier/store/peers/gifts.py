@@ -1,0 +1,86 @@
+"""What a draining worker gives to whom: retained blocks first, then those that were hit, then the recently used.
+
+A peer gets a chain from its head, since no other part can be hit. A shared prefix goes to a second peer only where
+that evens out their shares.
+"""
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+
+from kvtier.cache.directory import Directory
+from kvtier.cache.eviction.lru import Entry
+from kvtier.core.blocks import Policy
+from kvtier.core.keys import Key
+from kvtier.store.device_view import DeviceView
+from kvtier.store.peers.messages import Gift
+
+MAX_BLOCKS = 65_536
+_MAX_GIFTS = 2048
+_STEP_BLOCKS = 4096
+
+_Value = tuple[bool, bool, float, int]
+
+
+def choose_gifts(
+    tiers: Sequence[Directory | DeviceView], policies: Mapping[str, Policy], peers: int, blocks: int, now: float
+) -> Iterator[list[list[Gift]]]:
+    """For each peer its gifts, the most valuable first, with so many blocks in all at most.
+
+    It yields the choice so far after each short step. The tiers may change between steps.
+    """
+    left = min(blocks, MAX_BLOCKS)
+    gifts: list[list[Gift]] = [[] for _ in range(peers)]
+    best: list[Entry] = []
+    for _ in _rank(tiers, best, left * len(tiers)):
+        yield gifts
+    given: list[set[Key]] = [set() for _ in range(peers)]
+    seen: set[Key] = set()
+    for entry in reversed(best):
+        if not left or sum(map(len, gifts)) == _MAX_GIFTS:
+            break
+        if entry.block.key in seen or not entry.listed:
+            continue
+        yield gifts
+        chain = _chain(tiers, entry)
+        seen.update(link.block.key for link in chain)
+        if chain[0].block.parent:
+            continue
+        lacking = [[link for link in chain if link.block.key not in keys] for keys in given]
+        peer = min(range(peers), key=lambda peer: (len(given[peer]) + len(lacking[peer]), len(lacking[peer])))
+        first, keys = lacking[peer][0], [link.block.key for link in lacking[peer][:left]]
+        writes = not (policies.get(first.tenant, Policy()).memory_only or any(link.off_disk for link in lacking[peer]))
+        gifts[peer].append(Gift(keys, first.block.parent, first.block.depth, first.tenant, now - first.used_at, writes))
+        given[peer].update(keys)
+        left -= len(keys)
+    yield gifts
+
+
+def _rank(tiers: Sequence[Directory | DeviceView], best: list[Entry], count: int) -> Iterator[None]:
+    """Fill `best` in rising order. The newest entries are looked at first, so that few of the rest displace one."""
+    heap: list[tuple[_Value, int, Entry]] = []
+    serial = 0
+    for tier in tiers:
+        entries = list(tier)
+        while entries:
+            serial -= 1
+            item = _value(entry := entries.pop()), serial, entry
+            (heapq.heappush if len(heap) < count else heapq.heappushpop)(heap, item)
+            if not serial % _STEP_BLOCKS:
+                yield
+    while heap:
+        best.append(heapq.heappop(heap)[-1])
+        if not len(best) % _STEP_BLOCKS:
+            yield
+
+
+def _value(entry: Entry) -> _Value:
+    """A retained block is a held one. Of equals the deepest comes first, and brings its ancestors along."""
+    return entry.holders > 0, entry.hits > 0, entry.used_at, entry.block.depth
+
+
+def _chain(tiers: Sequence[Directory | DeviceView], last: Entry) -> list[Entry]:
+    """The entry after as many of its ancestors as are here."""
+    chain = [last]
+    while (key := chain[-1].block.parent) and (parent := next((e for tier in tiers if (e := tier.get(key))), None)):
+        chain.append(parent)
+    return chain[::-1]

@@ -1,0 +1,56 @@
+"""Before a stop: the hottest chains go to disk, from their heads, so that a restart is warm.
+
+An exclusive disk lacks just those, since the device and the host hold them.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.pool import Pool
+from kvtier.core.keys import Key
+from kvtier.core.steps import STEP_BLOCKS, Steps, portions
+from kvtier.store.disk.tier import DiskTier
+from kvtier.store.store import Store
+
+
+def persist(store: Store, host: Pool, disk: DiskTier, *, with_device: bool) -> Steps[None]:
+    """Without the device, it asks nothing of the engine."""
+    if not (disk.is_open and disk.directory.is_exclusive):
+        return
+    held = {entry.block.key: entry for entry in host.directory}
+    if with_device:
+        held |= {entry.block.key: entry for entry in store.device}
+    hottest = sorted(held.values(), key=lambda entry: (-entry.used_at, entry.block.depth))
+    with contextlib.ExitStack() as needs:
+        for some in portions(list(held)):
+            needs.enter_context(disk.directory.needing(list(some)))
+            yield None
+        batch_blocks = min(max(host.slot_count // 4, 1), STEP_BLOCKS)  # each block from the device takes a host slot
+        for start in range(0, len(hottest), batch_blocks):
+            batch = [entry for entry in hottest[start : start + batch_blocks] if _is_wanted(entry, disk)]
+            on_device = []
+            for entry in batch:
+                if in_host := host.directory.get(entry.block.key):
+                    disk.write(in_host)
+                elif with_device:
+                    on_device.append(entry)
+            yield from store.flush_all(list(_stretches(on_device)))
+            yield from disk.outlast_writes([entry.block.key for entry in batch])
+            yield None
+
+
+def _is_wanted(entry: Entry, disk: DiskTier) -> bool:
+    if entry.off_disk or entry.block.key in disk.directory or not disk.takes(entry.tenant):
+        return False
+    return not disk.space.declines(entry.block, entry.used_at, retained=False)
+
+
+def _stretches(entries: Sequence[Entry]) -> Iterator[tuple[list[Key], float]]:
+    for used_at, alike in itertools.groupby(entries, key=lambda entry: entry.used_at):
+        by_last: dict[Key | None, list[Key]] = {}
+        for entry in alike:
+            keys = by_last[entry.block.key] = by_last.pop(entry.block.parent, [])
+            keys.append(entry.block.key)
+        yield from ((keys, used_at) for keys in by_last.values())

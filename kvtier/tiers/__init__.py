@@ -1,1 +1,0 @@
-"""The host and disk tiers, which know blocks as opaque bytes. Private."""

@@ -1,0 +1,1 @@
+"""The admin verbs that change the tenants file."""

@@ -1,0 +1,133 @@
+"""One edit of the tenants file on the disk: read, changed, checked and written whole, under a lock."""
+
+import codecs
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from grpc import StatusCode
+
+from kvtier.config.yamlfile import read_content
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.refusal import Refusal, invalid
+from kvtier.v1 import admin_pb2 as pb
+from kvtier_router.admin.tenants.yaml_text import CannotEdit, YamlText
+from kvtier_router.tenancy.tenants_file import TenantsFile, parse_tenants_file, version_of
+
+_LOCK_WAIT_S = 30.0
+_POLL_S = 0.02
+_NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.EBUSY)  # the last: the file is a mount of its own
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be", b"": "utf-8"}
+
+# It changes the text of the file, or raises a Refusal.
+Edit = Callable[[TenantsFile, YamlText], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Edited:
+    before: TenantsFile
+    after: TenantsFile
+    change: pb.TenantsChange
+
+
+def edit_tenants_file(path: Path, edit: Edit, *, may_write: bool) -> Edited:
+    """It blocks. A file that cannot be written is left alone, and the result has its new text."""
+    target = Path(os.path.realpath(path))
+    try:
+        with contextlib.ExitStack() as stack:
+            writable = may_write and _meant_for_writing(target) and _tried(lambda: stack.enter_context(_locked(target)))
+            try:
+                old = read_content(path, "tenants file")
+                before = parse_tenants_file(old, path)
+            except SetupError as error:
+                raise Refusal(StatusCode.FAILED_PRECONDITION, f"mend the file first: {one_line(error)}") from None
+            mark = next(mark for mark in _MARKS if old.startswith(mark))
+            text = _edited(path, before, old[len(mark) :].decode(_MARKS[mark]), edit)
+            new = mark + text.encode(_MARKS[mark])
+            try:
+                after = parse_tenants_file(new, path)
+            except SetupError as error:
+                raise invalid(f"after this change, {one_line(error)}") from None
+            if writable and _tried(lambda: _replace(target, old, new)):
+                change = pb.TenantsChange(written=True, version=version_of(new))
+            else:
+                change = pb.TenantsChange(version=version_of(text.encode()), content=text)
+    except OSError as error:
+        message = f"cannot write the tenants file {one_line(path)}: {error.strerror}"
+        raise Refusal(StatusCode.UNAVAILABLE, message) from None
+    change.file_name = one_line(path.name)
+    return Edited(before, after, change)
+
+
+def _edited(path: Path, file: TenantsFile, text: str, edit: Edit) -> str:
+    document = YamlText(text)
+    try:
+        edit(file, document)
+    except CannotEdit:
+        raise Refusal(
+            StatusCode.FAILED_PRECONDITION,
+            f"this change to {one_line(path)} would touch a YAML anchor or other rare syntax; make it by hand",
+        ) from None
+    return document.text
+
+
+def _meant_for_writing(target: Path) -> bool:
+    """Root could replace these too. Kubernetes projects a Secret into a folder `..TIME`, and would undo a write."""
+    projected = any(part.startswith("..") for part in target.parts)
+    return not projected and os.access(target, os.W_OK) and bool(target.stat().st_mode & 0o222)
+
+
+def _tried(write: Callable[[], object]) -> bool:
+    try:
+        write()
+    except OSError as error:
+        if error.errno in _NOT_WRITABLE:
+            return False
+        raise
+    return True
+
+
+@contextlib.contextmanager
+def _locked(target: Path) -> Iterator[None]:
+    """The lock is on a file beside it, because each edit replaces the file itself."""
+    with target.with_name(f".{target.name}.lock").open("ab") as lock:
+        deadline = time.monotonic() + _LOCK_WAIT_S
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise Refusal(StatusCode.ABORTED, "other edits hold the tenants file; try again") from None
+                time.sleep(_POLL_S)
+        yield
+
+
+def _replace(target: Path, old: bytes, new: bytes) -> None:
+    status = target.stat()
+    fd, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+    try:
+        with os.fdopen(fd, "wb") as draft:
+            for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+                with contextlib.suppress(OSError):  # only root may give a file away
+                    os.fchown(fd, *owner)
+            os.fchmod(fd, stat.S_IMODE(status.st_mode))
+            draft.write(new)
+            draft.flush()
+            os.fsync(fd)
+        if target.read_bytes() != old:  # editors take no lock
+            raise Refusal(StatusCode.ABORTED, "someone saved the tenants file during this edit; try again")
+        Path(name).replace(target)
+    finally:
+        Path(name).unlink(missing_ok=True)
+    folder = os.open(target.parent, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # else a power cut could bring a removed key back
+        os.fsync(folder)
+    os.close(folder)

@@ -1,0 +1,168 @@
+"""The verbs that change the tenants file, and put the change in force on every router."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+
+from grpc import StatusCode
+
+from kvtier.core.errors import quoted
+from kvtier.core.modes import CacheMode
+from kvtier.runtime.refusal import Refusal, invalid
+from kvtier.v1 import admin_pb2 as pb
+from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
+from kvtier_router.admin.prompts import find_tenant
+from kvtier_router.admin.purging import Purging, Retirement
+from kvtier_router.admin.receipts import receipt
+from kvtier_router.admin.retiring import retired_request
+from kvtier_router.admin.routers import Routers
+from kvtier_router.admin.tenants import edits
+from kvtier_router.admin.tenants.store import Edit, Edited, edit_tenants_file
+from kvtier_router.admin.tokens import AdminTokens
+from kvtier_router.tenancy.tenants import Tenants
+from kvtier_router.tenancy.tenants_file import TenantEntry, checked_digest, checked_name
+
+RELOAD_S = 10.0
+_EDIT_S = 120.0
+_OVERTAKEN_S = 30.0
+_Action = pb.EditTenantRequest
+
+
+class TenantVerbs:
+    def __init__(
+        self, tenants: Tenants, tokens: AdminTokens, routers: Routers, purging: Purging, *, may_write: bool
+    ) -> None:
+        self._tenants = tenants
+        self._tokens = tokens
+        self._routers = routers
+        self._purging = purging
+        self._may_write = may_write
+        self._editing = asyncio.Lock()  # so that waiting edits take no threads
+
+    async def edit(self, request: pb.EditTenantRequest) -> pb.Receipt:
+        name, instead = _checked(checked_name, request.id, "the tenant's id"), "start every router with --tenants FILE"
+        if request.action == _Action.ACTION_REMOVE:
+            return await self._remove(name, await self._write(partial(edits.remove, name=name), instead))
+        if request.action not in (_Action.ACTION_ADD, _Action.ACTION_ROTATE):
+            raise invalid("the action must be to add, to rotate or to remove")
+        digest = _checked(checked_digest, request.api_key_sha256, "api_key_sha256")
+        if self._tokens.is_secret(digest):
+            raise invalid("that key is one of the router's own secrets; make another")
+        if request.action == _Action.ACTION_ADD:
+            edit = partial(edits.add, name=name, digest=digest, group=request.group)
+            summary = f"The tenant {quoted(name)} is added"
+            summary += f", and shares the cache of the group {quoted(request.group)}." if request.group else "."
+        else:
+            edit = partial(edits.rotate, name=name, digest=digest, keep_old=request.keep_old_keys)
+            summary = f"The tenant {quoted(name)} has a new key, and keeps its cache. Its earlier keys "
+            summary += "work until the next rotation." if request.keep_old_keys else "no longer work."
+        return await self._receipt(summary, await self._write(edit, instead))
+
+    async def switch(self, request: pb.SwitchCacheRequest) -> pb.Receipt:
+        if request.mode not in (0, *CacheMode):
+            raise invalid(f"the mode {request.mode} is not on, read_only or off")
+        mode = CacheMode(request.mode) if request.mode else None
+        percent = request.percent if request.HasField("percent") else None
+        if mode is None and percent is None:
+            raise invalid("give a mode, a percentage or both")
+        if percent is not None and not 0 <= percent <= 100:
+            raise invalid(f"the percentage is {percent:g}; it must be from 0 to 100")
+        edited = await self._write(
+            partial(edits.switch, name=request.tenant, mode=mode, percent=percent),
+            "restart the routers with --cache-mode or --cache-percent, or with --tenants FILE",
+        )
+        own = edits.entry_of(edited.after, request.tenant) if request.tenant else edited.after
+        whose = f"the tenant {quoted(request.tenant)}" if request.tenant else "the fleet"
+        summary = f"The cache of {whose} is {_setting(own.cache_mode, own.cache_percent)}."
+        applied = self._tenants.fleet_switch(edited.after).within(own.cache_mode, own.cache_percent)
+        if (applied.mode, applied.percent) != (own.cache_mode, own.cache_percent):
+            stricter = "The fleet's switch or this router's flags" if request.tenant else "This router's flags"
+            summary += f" {stricter} make it {_setting(applied.mode, applied.percent)} all the same."
+        return await self._receipt(summary, edited)
+
+    async def purge(self, name: str) -> pb.Receipt:
+        if not self._tenants.path:
+            summary = (
+                "Purged the blocks of the only tenant. Without a tenants file it has no generation to change, so a "
+                "worker that is away keeps its blocks, and they can be hit again."
+            )
+            return await self._purging.owner(summary, find_tenant(self._tenants, name).owner)
+        edited = await self._write(partial(edits.renew, name=name))
+        entry = edits.entry_of(edited.before, name)
+        summary = f"Purged the blocks of the tenant {quoted(name)}."
+        if entry.group:
+            summary = f"Purged the blocks of the whole group {quoted(entry.group)}, which {quoted(name)} is in."
+        if not edited.change.written:
+            summary += " The new file gives it a new generation; until then, a worker that was away keeps its blocks."
+        else:
+            summary += " It has a new generation, so a worker that is away drops them when it returns."
+        return await self._purge(summary, entry, edited)
+
+    async def _remove(self, name: str, edited: Edited) -> pb.Receipt:
+        entry, summary = edits.entry_of(edited.before, name), f"The tenant {quoted(name)} is removed"
+        if entry.group:
+            return await self._receipt(f"{summary}. The blocks of its group {quoted(entry.group)} stay.", edited)
+        summary += ", and its blocks are purged; a worker that is away drops them when it returns."
+        if not edited.change.written:
+            return await self._receipt(summary, edited)
+        return await self._purge(summary, entry, edited)
+
+    async def _purge(self, summary: str, entry: TenantEntry, edited: Edited) -> pb.Receipt:
+        old = entry.owner, edited.before.rules_of(entry).generation
+
+        async def retire() -> Retirement:
+            routers = await self._spread(edited.change.version)
+            in_force = self._tenants.retired  # which a later purge may have added to
+            retired = in_force if old in in_force else edited.after.retired_generations()
+            return Retirement(routers, [retired_request(retired)])
+
+        return await self._purging.owner(summary, *old, edited.change, retire if edited.change.written else None)
+
+    async def _write(self, edit: Edit, instead: str = "") -> Edited:
+        if not (path := self._tenants.path):
+            raise Refusal(StatusCode.FAILED_PRECONDITION, f"this router has no tenants file to change; {instead}")
+        try:
+            async with asyncio.timeout(_EDIT_S), self._editing:
+                return await asyncio.to_thread(edit_tenants_file, path, edit, may_write=self._may_write)
+        except TimeoutError:
+            message = f"editing the tenants file took over {_EDIT_S:g} s; list the tenants to see if it was done"
+            raise Refusal(StatusCode.DEADLINE_EXCEEDED, message) from None
+
+    async def _receipt(self, summary: str, edited: Edited) -> pb.Receipt:
+        if not edited.change.written:
+            return receipt(f"In the new tenants file: {summary[0].lower()}{summary[1:]}", change=edited.change)
+        return receipt(summary, routers=await self._spread(edited.change.version), change=edited.change)
+
+    async def _spread(self, version: str) -> list[pb.Confirmation]:
+        """A later edit of the same file has this one in it, so its version will do too."""
+        good, deadline = {version}, time.monotonic() + _OVERTAKEN_S
+        while True:
+            replies = await self._routers.ask(RouterQuestion(reload=version), RELOAD_S)
+            if all(reply.problem or reply.status.tenants_version in good for reply in replies.values()):
+                break
+            if (latest := await self._tenants.version_on_disk()) in ("", version) or time.monotonic() > deadline:
+                break
+            good.add(version := latest)
+        return [pb.Confirmation(name=name, problem=_not_in_force(reply, good)) for name, reply in replies.items()]
+
+
+def _not_in_force(reply: RouterReply, versions: set[str]) -> str:
+    status = reply.status
+    if reply.problem or status.tenants_version in versions:
+        return reply.problem
+    if not status.tenants_version:
+        return f"on {status.host}, it has no tenants file"
+    cause = status.tenants_problem or "copy the new file to it"
+    return f"on {status.host}, its tenants file is version {status.tenants_version}; {cause}"
+
+
+def _setting(mode: CacheMode, percent: float) -> str:
+    return str(mode) if percent >= 100 or mode == CacheMode.OFF else f"{mode} for {percent:g}% of traffic"
+
+
+def _checked(check: Callable[[str], str], text: str, what: str) -> str:
+    try:
+        return check(text)
+    except ValueError as error:
+        raise invalid(f"{what}: {error}") from None

@@ -1,0 +1,75 @@
+"""One request on one worker: its call, the load that it is there, and the reason if it breaks off."""
+
+import time
+
+from grpc import StatusCode
+
+from kvtier.core.errors import one_line
+from kvtier.core.keys import Key
+from kvtier.runtime.refusal import Refusal
+from kvtier.v1 import worker_pb2 as pb
+from kvtier_router.fleet.view import Prefill, WorkerView
+from kvtier_router.fleet.worker_calls import CANCELLED, ENDED_EARLY, Broken, Call
+from kvtier_router.routing.policy import Choice
+from kvtier_router.routing.request_state import Cause, Course, Failure
+
+_CALLERS_CONCERN = (StatusCode.INVALID_ARGUMENT, StatusCode.INTERNAL)
+_REFUSALS = (StatusCode.FAILED_PRECONDITION, StatusCode.UNAUTHENTICATED, StatusCode.ALREADY_EXISTS)
+_NEVER_SENT = "failed to connect"  # gRPC tells this only in words, which a test pins
+
+
+class Attempt:
+    """It counts as load on exactly one view, until `end`. `keys` is the chain that it will write."""
+
+    def __init__(
+        self, course: Course, address: str, request_id: str, call: Call, choice: Choice, keys: list[Key]
+    ) -> None:
+        self.course = course
+        self.address = address
+        self.view = choice.worker
+        self.answered = False
+        self._request_id = request_id
+        self.call = call
+        self._prefill = Prefill(choice.cached_tokens, course.tokens)
+        self._keys = keys
+        self._left_for: Failure | None = None
+        self.view.begin(request_id, self._prefill, keys, choice.settled_blocks, time.monotonic())
+
+    def note_first(self, response: pb.WorkerGenerateResponse) -> None:
+        self.answered, self._keys = True, []
+        self._prefill = Prefill(self._prefill.end, self._prefill.end)
+        self.view.prefilled(self._request_id, response.watch_sequence)
+
+    def count_on(self, view: WorkerView) -> None:
+        """The same worker has a new session."""
+        self.view.end(self._request_id)
+        self.view = view
+        view.begin(self._request_id, self._prefill, self._keys, 0, time.monotonic())
+
+    def leave(self, cause: Cause) -> None:
+        self._left_for = Failure(cause, f"the worker {self.view.name} is {cause}")
+        self.call.cancel()
+
+    def end(self) -> None:
+        self.call.cancel()
+        self.view.end(self._request_id)
+
+    def failure(self, broken: Broken) -> Failure:
+        """Raises what no other worker would do better."""
+        code, details, name = broken.code, broken.details, self.view.name
+        if broken is CANCELLED:
+            return self._left_for or Failure(Cause.DRAINING, f"the worker {name} left the fleet")
+        if broken is ENDED_EARLY:
+            return Failure(Cause.DIED, f"the worker {name} did not end its answer properly")
+        if code in _CALLERS_CONCERN:
+            raise Refusal(code, details) from None
+        if code == StatusCode.RESOURCE_EXHAUSTED:
+            return Failure(Cause.FULL, details)
+        if code in _REFUSALS:
+            return Failure(Cause.REFUSED, f"the worker {name} refused: {one_line(details)}")
+        # These two share a status with a death, for which a request is blamed. A refusal can overtake Watch.
+        if self.view.draining or broken.draining:
+            return Failure(Cause.DRAINING, f"the worker {name} is draining")
+        if _NEVER_SENT in details:
+            return Failure(Cause.REFUSED, f"the worker {name} is unreachable")
+        return Failure(Cause.DIED, f"the worker {name} went away")

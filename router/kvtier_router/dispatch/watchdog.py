@@ -1,0 +1,70 @@
+"""One timer for all running attempts. It keeps their load on the present sessions, and takes them off hung workers.
+
+A hang may be slowness, so the watchdog fails nothing: an attempt stays unless a ready worker can take it.
+"""
+
+import asyncio
+import time
+
+from kvtier_router.dispatch.attempt import Attempt
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.fleet.roster import Roster
+from kvtier_router.routing.request_state import MAX_LOSSES, Cause
+
+GRACE_S = 2.0  # without a token, on a worker that is stalled or has no session; a broken Watch is back sooner
+_TICK_S = 0.1
+
+
+class Watchdog:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._roster: Roster | None = None
+        self._attempts: set[Attempt] = set()
+        self._quiet: dict[Attempt, tuple[int, float]] = {}  # those in doubt: their answer's length, and since when
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, attempt: Attempt) -> None:
+        self._attempts.add(attempt)
+        self._wind()
+
+    def remove(self, attempt: Attempt) -> None:
+        self._attempts.remove(attempt)
+
+    def roster(self) -> Roster:
+        """The fleet, with every running attempt counted on its worker's present view."""
+        if (roster := self._fleet.roster()) is not self._roster:
+            self._roster = roster
+            for attempt in self._attempts:
+                if (session := roster.sessions.get(attempt.address)) and session.view is not attempt.view:
+                    attempt.count_on(session.view)
+        return roster
+
+    def _wind(self) -> None:
+        if self._attempts and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self._wind()
+        roster, now = self.roster(), time.monotonic()
+        before, self._quiet = self._quiet, {}
+        for attempt in self._attempts:
+            session = roster.sessions.get(attempt.address)
+            if session and session.view not in roster.stalled:
+                continue
+            tokens, since = before.get(attempt, (None, now))
+            if tokens != len(attempt.course.answer):
+                since = now
+            self._quiet[attempt] = len(attempt.course.answer), since
+            if now - since >= GRACE_S and _can_move(attempt, roster):
+                if session:
+                    attempt.leave(Cause.STALLED)
+                else:
+                    attempt.leave(Cause.DRAINING if attempt.view.draining else Cause.SILENT)
+
+
+def _can_move(attempt: Attempt, roster: Roster) -> bool:
+    course = attempt.course
+    if attempt.address not in course.hung and course.losses + 1 >= MAX_LOSSES:
+        return False
+    return any(view.device_tokens >= course.tokens for group in course.groups(roster) for view in group.ready)

@@ -1,0 +1,296 @@
+"""The router's tie to one worker: a Watch stream.
+
+A broken stream, silence or a new incarnation ends the session. Drift, which is a gap in the numbering or a digest that
+differs, is repaired within the session by a new snapshot.
+"""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from kvtier.config.sizes import MIB
+from kvtier.core.errors import one_line
+from kvtier.core.watch_digest import DIGEST_MODULUS
+from kvtier.runtime.time_slicer import turns_of
+from kvtier.v1 import worker_pb2 as pb
+from kvtier.v1.worker_pb2_grpc import WorkerStub
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.fleet.watch_input import BadStream, apply_events, apply_report, check_hello, peer_address
+from kvtier_router.fleet.worker_calls import Call, WorkerCalls
+from kvtier_router.index.index import Index, Mirror
+from kvtier_router.text.tokenizing import ModelTokenizer
+
+log = logging.getLogger(__name__)
+
+SILENCE_S = 10.0
+SNAPSHOT_S = 600.0
+REPAIR_EVERY_S = 15.0  # at most
+_RETRY_S = 0.2
+_FAILING_RETRIES = 10  # left out while the channel cannot connect; the next call learns why
+_HAND_OVER_S = 2.0
+_REPLY_S = 5.0
+_MAX_QUESTIONS = 256  # being answered at once
+_HANDSHAKE_FAILURE = re.compile("handshake|ssl|tls|certificate|verification|socket closed", re.IGNORECASE)
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.max_receive_message_length", 256 * MIB),
+    # A frozen worker would otherwise hold its requests open for ever.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    """Workers are siblings only if all of this is equal."""
+
+    name: str
+    fingerprint: bytes
+    block_size: int
+    context_tokens: int
+    vocab_size: int
+    tokenizer_digest: bytes
+    adapter_digest: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerAccess:
+    """What a router shows to its workers, and what it expects of them."""
+
+    token: str = field(repr=False)
+    credentials: grpc.ChannelCredentials | None = None
+    tls_name: str | None = None
+
+    def channel(self, address: str) -> grpc.aio.Channel:
+        if not self.credentials:
+            return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        name = [("grpc.ssl_target_name_override", self.tls_name)] if self.tls_name else []
+        return grpc.aio.secure_channel(address, self.credentials, [*_CHANNEL_OPTIONS, *name])
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    """A worker that is ready for requests, from the end of a snapshot until its stream breaks."""
+
+    models: dict[str, ServedModel]  # the base model and its adapters, by name
+    tokenizer: ModelTokenizer
+    view: WorkerView
+    generate: Callable[[pb.WorkerGenerateRequest], Call]
+
+    @property
+    def base_model(self) -> ServedModel:
+        return next(model for model in self.models.values() if not model.adapter_digest)
+
+
+# (digest, fetch) -> the tokenizer, fetched only if no other worker has supplied it.
+GetTokenizer = Callable[[bytes, Callable[[], Awaitable[pb.GetTokenizerResponse]]], Awaitable[ModelTokenizer]]
+# Another router's question -> this one's reply.
+Answer = Callable[[bytes], Awaitable[bytes]]
+
+
+class Connection:
+    def __init__(
+        self, address: str, access: WorkerAccess, own_prefix: str, get_tokenizer: GetTokenizer, index: Index
+    ) -> None:
+        self._index = index
+        self._turns = turns_of(index)
+        self.address = address
+        self.name = ""  # as it last gave it
+        self._own_prefix = own_prefix
+        self._router_id = own_prefix.partition("-")[0]
+        self._get_tokenizer = get_tokenizer
+        self._metadata = [("authorization", f"Bearer {access.token}")]
+        self._channel = access.channel(address)
+        self._stub = WorkerStub(self._channel)
+        self._calls = WorkerCalls(self._stub, self._metadata)
+        self.session: Session | None = None
+        self.problem = "not reached yet"
+        self.siblings: Callable[[Session], list[Session]] = lambda _: []  # to whom a draining worker hands its blocks
+        self.answer: Answer | None = None  # without one, other routers do not learn of this one
+        self.agreements = 0  # of its digest with the index
+        self.repairs = 0
+        self.repairing = False
+        self.drifted_blocks = 0  # in the index before the last repair
+        self._next_repair_s = 0.0
+        self._incarnation = ""
+        self._mirror = index.mirror()  # the last session's, which must be closed
+        self._handing: asyncio.Task[None] | None = None
+        self._replying: set[asyncio.Task[None]] = set()
+        self._task = asyncio.create_task(self._follow())
+
+    @property
+    def label(self) -> str:
+        return self.name or self.address
+
+    async def call(self, method: str, request: Message, timeout_s: float) -> Any:
+        """A unary call of the Worker service. It fails only with AioRpcError."""
+        try:
+            return await getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout_s)
+        except (asyncio.CancelledError, grpc.aio.UsageError):  # gRPC raises these for a closed channel
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            nothing = grpc.aio.Metadata()
+            raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, nothing, nothing, "it left the fleet") from None
+
+    def allow_repair(self) -> None:
+        """The next drift is repaired at once, however recent the last repair."""
+        self._next_repair_s = 0.0
+
+    async def close(self, grace_s: float | None = None) -> None:
+        for task in (self._task, *self._replying):
+            task.cancel()
+        if self._handing:
+            self._handing.cancel()
+        self._mirror.close()
+        self._calls.close_when_idle()
+        await self._channel.close(grace_s)
+
+    async def _follow(self) -> None:
+        while True:
+            call = self._stub.Watch(
+                pb.WatchRequest(router_id=self._router_id if self.answer else ""), metadata=self._metadata
+            )
+            try:
+                await self._watch(call)
+                continue
+            except grpc.aio.AioRpcError as error:
+                details = one_line(error.details())
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    self._lose(details)
+                elif self.session or not _HANDSHAKE_FAILURE.search(details):
+                    self._lose("unreachable or stopping", quiet=True)
+                else:
+                    self._lose("it closes the connection; check that the --worker-tls flags of both sides agree")
+            except TimeoutError:
+                self._lose(f"silent for {SILENCE_S:.0f} s")
+            except Exception as error:  # whatever one worker sends, the router goes on
+                self._lose(one_line(error))
+            finally:
+                call.cancel()
+            await self._pause()
+
+    async def _pause(self) -> None:
+        """gRPC reconnects by itself, and a look at its state costs far less than a call to a dead worker."""
+        for _ in range(_FAILING_RETRIES):
+            await asyncio.sleep(_RETRY_S)
+            if self._channel.get_state(try_to_connect=True) != grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+                return
+
+    def _lose(self, problem: str, *, quiet: bool = False) -> None:
+        if self.session or (problem != self.problem and not quiet):
+            log.warning("the worker at %s is out: %s", self.address, problem)
+        self.session = None
+        self.problem = problem
+        self._mirror.close()
+
+    async def _watch(self, call: Any) -> None:
+        """Returns for a repair. The session goes on, and the next call replaces its blocks."""
+        first = await _read(call)
+        if not first.HasField("hello"):
+            raise BadStream("its Watch stream did not start with a hello")
+        if self.session and first.hello.incarnation != self._incarnation:
+            self._lose("it has restarted")
+        self._incarnation = first.hello.incarnation
+        session = self.session or await self._greet(first.hello)
+        view, sequence, drift = session.view, first.hello.sequence, ""
+        self._mirror = view.mirror
+        view.mirror.incarnation = first.hello.incarnation
+        response = await self._take_snapshot(call)
+        self.repairing = False
+        while True:
+            if response.HasField("update"):
+                update = response.update
+                if update.sequence != sequence + 1:
+                    drift = f"update {update.sequence} came in place of {sequence + 1}"
+                sequence = update.sequence
+                await self._take_update(session, update)
+                if update.HasField("digest") and not drift:
+                    if update.digest == await self._digest(view.mirror):
+                        self.agreements += 1
+                    else:
+                        drift = "its digest differs"
+                if drift and time.monotonic() >= self._next_repair_s:
+                    self.repairs += 1
+                    self.repairing, self.drifted_blocks = True, len(view.mirror)
+                    self._next_repair_s = time.monotonic() + REPAIR_EVERY_S
+                    log.warning("the index of the worker at %s is being rebuilt: %s", self.address, drift)
+                    return
+            elif response.HasField("question") and self.answer and len(self._replying) < _MAX_QUESTIONS:
+                task = asyncio.create_task(self._reply(response.question, self.answer))
+                self._replying.add(task)
+                task.add_done_callback(self._replying.discard)
+            response = await _read(call)
+
+    async def _reply(self, question: pb.Question, answer: Answer) -> None:
+        reply = await answer(question.question)
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            request = pb.ReplyRequest(question_id=question.id, router_id=self._router_id, reply=reply)
+            await self.call("Reply", request, _REPLY_S)
+
+    async def _take_snapshot(self, call: Any) -> pb.WatchResponse:
+        """The old blocks serve until the new ones are all in. Returns the response that follows the snapshot."""
+        deadline_s = time.monotonic() + SNAPSHOT_S
+        with contextlib.closing(self._index.mirror()) as fresh:
+            while (response := await _read(call)).HasField("snapshot"):
+                if time.monotonic() > deadline_s:
+                    raise BadStream(f"its snapshot did not end within {SNAPSHOT_S:.0f} s")
+                await self._turns.run(apply_events(fresh, [response.snapshot]))
+            self._mirror.take_over(fresh)
+        return response
+
+    async def _take_update(self, session: Session, update: pb.Update) -> None:
+        view, was_draining = session.view, session.view.draining
+        await self._turns.run(apply_events(view.mirror, update.events))
+        apply_report(view, update)
+        if not self.session:
+            self.session, self.name = session, view.name
+            log.info("the worker %s at %s is in, with %d blocks", view.name, self.address, len(view.mirror))
+        if view.draining and not was_draining and (not self._handing or self._handing.done()):
+            self._handing = asyncio.create_task(self._hand_over(session))
+
+    async def _digest(self, mirror: Mirror) -> int:
+        parts: list[int] = []
+        await self._turns.run(map(parts.append, mirror.digests()))
+        return sum(parts) % DIGEST_MODULUS
+
+    async def _hand_over(self, session: Session) -> None:
+        """Even without peers, so that the worker need not wait for any."""
+        peers = [other.view.peer_address for other in self.siblings(session) if other.view.peer_address]
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            await self.call("HandOver", pb.HandOverRequest(peers=peers), _HAND_OVER_S)
+
+    async def _greet(self, hello: pb.Hello) -> Session:
+        check_hello(hello)
+        info, peer = hello.model, peer_address(hello, self.address)
+        model = ServedModel(
+            info.name, info.fingerprint, info.block_size, info.context_tokens, info.vocab_size, info.tokenizer_digest
+        )
+        tokenizer = await self._get_tokenizer(
+            info.tokenizer_digest,
+            lambda: self._stub.GetTokenizer(pb.GetTokenizerRequest(), metadata=self._metadata, timeout=3 * SILENCE_S),
+        )
+        name, mirror = one_line(hello.worker), self._index.mirror()
+        view = WorkerView(name, hello.device_tokens, hello.max_running, self._own_prefix, mirror, peer)
+        models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}
+        generate = self._calls.start if hello.multiplex else self._calls.start_alone
+        return Session(models | {model.name: model}, tokenizer, view, generate)
+
+
+async def _read(call: Any) -> pb.WatchResponse:
+    async with asyncio.timeout(SILENCE_S):
+        response = await call.read()
+    if not isinstance(response, pb.WatchResponse):
+        raise BadStream("its Watch stream ended")
+    return response

@@ -1,0 +1,175 @@
+"""The workers that a router knows, from a list or from DNS, and which of them serve which model."""
+
+import asyncio
+import secrets
+import socket
+import time
+import weakref
+from collections.abc import Awaitable, Callable
+
+from grpc import StatusCode
+
+from kvtier.core.errors import quoted
+from kvtier.runtime.addresses import join_address, split_address
+from kvtier.runtime.refusal import Refusal, invalid
+from kvtier.v1 import worker_pb2 as pb
+from kvtier_router.fleet.connection import Answer, Connection, Session, WorkerAccess
+from kvtier_router.fleet.roster import Group, Roster
+from kvtier_router.index.index import Index
+from kvtier_router.text.tokenizing import ModelTokenizer
+
+RESOLVE_EVERY_S = 2.0
+_LEAVING_S = 60.0  # for the streams of a worker that has left DNS
+DEPARTED_S = 600.0  # for so long such a worker may only be restarting
+
+
+def new_router_id() -> str:
+    return secrets.token_hex(4)
+
+
+class Fleet:
+    """A worker whose engine has shown no life for `stall_s` is stalled.
+
+    `request_prefix` starts this process's request ids. It starts with the router's id and a hyphen.
+    """
+
+    def __init__(
+        self,
+        addresses: list[str],
+        dns_names: list[str],
+        access: WorkerAccess,
+        stall_s: float = 30.0,
+        request_prefix: str = "",
+    ) -> None:
+        self.request_prefix = request_prefix or f"{new_router_id()}-"
+        self.router_id = self.request_prefix.partition("-")[0]
+        self.answer: Answer | None = None  # for other routers; set it before `run`
+        self.index = Index()
+        self._addresses = addresses
+        self._resolved: dict[str, set[str]] = {name: set() for name in dns_names}
+        self._access = access
+        self._connections: dict[str, Connection] = {}
+        self._departed: dict[str, float] = {}  # the names of workers that have left DNS, and when
+        self._tokenizers: weakref.WeakValueDictionary[bytes, ModelTokenizer] = weakref.WeakValueDictionary()
+        self._fetching = asyncio.Lock()
+        self._stall_s = stall_s
+        self._roster: tuple[Roster, object] = Roster({}, stall_s, None, 0.0), None  # and the state that it shows
+
+    @property
+    def connections(self) -> list[Connection]:
+        return list(self._connections.values())
+
+    @property
+    def tokenizers(self) -> list[ModelTokenizer]:
+        return list(self._tokenizers.values())
+
+    def departed(self) -> dict[str, float]:
+        """For how long each worker has been gone that left DNS of late. It may come back with its disk tier."""
+        now, present = time.monotonic(), {connection.name for connection in self.connections}
+        self._departed = {
+            name: at for name, at in self._departed.items() if now - at < DEPARTED_S and name not in present
+        }
+        return {name: now - at for name, at in self._departed.items()}
+
+    @property
+    def sessions(self) -> list[Session]:
+        return list(self.roster().sessions.values())
+
+    @property
+    def serving(self) -> int:
+        """Workers that take requests."""
+        return sum(not session.view.draining for session in self.sessions)
+
+    def roster(self) -> Roster:
+        """The same object until a worker comes, goes, drains or stalls. Threads may call this."""
+        sessions = {address: session for address, c in self._connections.copy().items() if (session := c.session)}
+        views = [session.view for session in sessions.values()]
+        state = views, [(view, view.draining) for view in views if view.draining or view.stalled_s > self._stall_s]
+        (roster, shown), now = self._roster, time.monotonic()
+        if state != shown or now >= roster.expires_at:
+            roster = Roster(sessions, self._stall_s, roster, now)
+            self._roster = roster, state
+        return roster
+
+    def siblings(self, session: Session) -> list[Session]:
+        """The other workers of its base model that take requests."""
+        base = session.base_model
+        others = (other for other in self.sessions if other.view is not session.view and not other.view.draining)
+        return [other for other in others if other.models.get(base.name) == base]
+
+    def find(self, name: str) -> list[Group]:
+        """The groups of the model with that name, or else of the only base model. They may all be awaited."""
+        roster = self.roster()
+        if not roster.groups:
+            raise Refusal(StatusCode.UNAVAILABLE, f"no worker is serving ({self.problems()})")
+        if not name:
+            name, *others = roster.names(adapters=False)
+            if others:
+                raise invalid(f"name a model; this router serves {_names(roster)}")
+        if name not in roster.groups:
+            raise Refusal(
+                StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; this router serves {_names(roster)}"
+            )
+        return roster.groups[name]
+
+    def repairs(self) -> dict[str, int]:
+        return {address: connection.repairs for address, connection in self._connections.items()}
+
+    def problems(self) -> str:
+        """Why workers take no requests."""
+        connections = self._connections.copy().values()
+        problems = {
+            "draining" if c.session else c.problem for c in connections if not c.session or c.session.view.draining
+        }
+        return "; ".join(sorted(problems)[:3]) or "none found"
+
+    async def run(self) -> None:
+        """Follow the workers until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as leaving:
+                while True:
+                    for name in self._resolved:
+                        await self._resolve(name)
+                    wanted = [*self._addresses, *sorted(set().union(*self._resolved.values()))]
+                    for address in self._connections.keys() - wanted:
+                        connection = self._connections.pop(address)
+                        leaving.create_task(connection.close(_LEAVING_S))
+                        if connection.name:
+                            self._departed[connection.name] = time.monotonic()
+                    self.departed()  # which forgets the old ones
+                    for address in wanted:
+                        if address not in self._connections:
+                            connection = Connection(
+                                address, self._access, self.request_prefix, self._tokenizer, self.index
+                            )
+                            connection.siblings, connection.answer = self.siblings, self.answer
+                            self._connections[address] = connection
+                    await asyncio.sleep(RESOLVE_EVERY_S)
+        finally:
+            await asyncio.gather(*(connection.close() for connection in self._connections.values()))
+
+    async def _resolve(self, name: str) -> None:
+        """A failed look-up keeps the last answer: DNS being down does not mean that the workers are."""
+        host, port = split_address(name)
+        try:
+            found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            return
+        # One family only, or a worker with both kinds of address would count twice.
+        self._resolved[name] = {join_address(str(item[4][0]), port) for item in found if item[0] == min(found)[0]}
+
+    async def _tokenizer(
+        self, digest: bytes, fetch: Callable[[], Awaitable[pb.GetTokenizerResponse]]
+    ) -> ModelTokenizer:
+        if known := self._tokenizers.get(digest):  # without waiting for a worker that is slow to give another
+            return known
+        async with self._fetching:
+            if (tokenizer := self._tokenizers.get(digest)) is None:
+                files = await fetch()
+                parts = (files.tokenizer_json, files.chat_template, files.special_tokens)
+                tokenizer = self._tokenizers[digest] = await asyncio.to_thread(ModelTokenizer, *parts)
+            return tokenizer
+
+
+def _names(roster: Roster) -> str:
+    return ", ".join(map(quoted, roster.names()[:20]))

@@ -1,0 +1,96 @@
+"""The fleet at one moment, in groups of siblings, and the group that a conversation belongs to.
+
+A worker whose session has ended is remembered for a while, so that its model is awaited and not unknown.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import xxhash
+
+from kvtier_router.fleet.connection import ServedModel, Session
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.request import Request
+from kvtier_router.text.tokenizing import ModelTokenizer
+
+REMEMBER_S = 60.0
+
+
+@dataclass(slots=True)
+class Group:
+    """Workers that can continue each other's answers."""
+
+    model: ServedModel
+    tokenizer: ModelTokenizer
+    device_tokens: int = 0  # of the largest pool, remembered workers included
+    ready: list[WorkerView] = field(default_factory=list)
+    stalled: list[WorkerView] = field(default_factory=list)
+    draining: list[WorkerView] = field(default_factory=list)
+
+    @property
+    def views(self) -> list[WorkerView]:
+        return self.ready + self.stalled + self.draining
+
+
+@dataclass(frozen=True, slots=True)
+class _Offer:
+    """What is remembered of a session. Its view, with the blocks, is not."""
+
+    models: dict[str, ServedModel]
+    tokenizer: ModelTokenizer
+    device_tokens: int
+
+
+class Roster:
+    """It never changes, so threads may read it. Workers are known by their addresses, which outlast sessions."""
+
+    def __init__(self, sessions: Mapping[str, Session], stall_s: float, before: "Roster | None", now: float) -> None:
+        self.sessions = sessions
+        self.addresses = {session.view: address for address, session in sessions.items()}
+        self.stalled = {view for view in self.addresses if view.stalled_s > stall_s}
+        self._offers: dict[str, tuple[_Offer, float]] = {
+            address: (offer, min(until, now + REMEMBER_S))
+            for address, (offer, until) in (before._offers.items() if before else ())
+            if until > now
+        }
+        for address, session in sessions.items():
+            self._offers[address] = _Offer(session.models, session.tokenizer, session.view.device_tokens), math.inf
+        self.expires_at = min((until for _, until in self._offers.values()), default=math.inf)
+        self.groups: dict[str, list[Group]] = {}  # by the model's name
+        for group in self._grouped():
+            self.groups.setdefault(group.model.name, []).append(group)
+
+    def names(self, *, adapters: bool = True) -> list[str]:
+        """Of the models that take requests, or if there are none, of those that did."""
+        known = [g for groups in self.groups.values() for g in groups if adapters or not g.model.adapter_digest]
+        return sorted({group.model.name for group in [g for g in known if g.ready or g.stalled] or known})
+
+    def _grouped(self) -> list[Group]:
+        groups: dict[ServedModel, Group] = {}
+        for address, (offer, _) in self._offers.items():
+            for model in offer.models.values():
+                group = groups.setdefault(model, Group(model, offer.tokenizer))
+                group.device_tokens = max(group.device_tokens, offer.device_tokens)
+                if session := self.sessions.get(address):
+                    if session.view.draining:
+                        group.draining.append(session.view)
+                    else:
+                        (group.stalled if session.view in self.stalled else group.ready).append(session.view)
+        return list(groups.values())
+
+
+def ranked(groups: list[Group], request: Request) -> list[Group]:
+    """Each group comes first for a share of conversations that is its share of the ready workers.
+
+    This is weighted rendezvous hashing: routers agree, and a group that grows only gains conversations.
+    """
+    if len(groups) < 2:
+        return groups
+    seed = xxhash.xxh3_64_intdigest(request.conversation.encode(errors="replace"))
+
+    def distance(group: Group) -> tuple[bool, bool, float]:
+        uniform = (xxhash.xxh3_64_intdigest(repr(group.model).encode(), seed) + 1) / 2**64
+        return not group.ready, not group.stalled and not group.ready, -math.log(uniform) / (len(group.ready) or 1)
+
+    return sorted(groups, key=distance)

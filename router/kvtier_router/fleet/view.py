@@ -1,0 +1,143 @@
+"""What a router knows of one worker: its blocks, the load that it reports, and this router's own requests to it."""
+
+import bisect
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from kvtier.core.costs import Speeds
+from kvtier.core.keys import Key
+from kvtier.v1.worker_pb2 import TierStats
+from kvtier_router.index.index import Expected, Mirror
+
+_RECENT_S = 300.0
+
+
+class Prefill(Struct, frozen=True, gc=False):
+    """Tokens [start, end) of a request remain to be computed."""
+
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class _Flight:
+    prefill: Prefill
+    expected: Expected | None  # until Watch has had its say about the blocks
+    keys: list[Key]
+    shared_tokens: int  # with an earlier request, so that they take no more room on the device
+
+
+@dataclass(frozen=True, slots=True)
+class Backlog:
+    """A worker's unfinished requests, summed up."""
+
+    requests: int
+    held_tokens: int  # of the device pool, once all of them run
+    prefills: list[Prefill]  # of those that have no token yet
+
+
+class WorkerView:
+    """Requests count from the moment that they are sent, both as load and as blocks about to exist.
+
+    Reports lag. For ids that start with `own_prefix` this router knows better: each counts exactly while in flight.
+    """
+
+    def __init__(
+        self, name: str, device_tokens: int, max_running: int, own_prefix: str, mirror: Mirror, peer_address: str = ""
+    ) -> None:
+        self.name = name
+        self.device_tokens = device_tokens
+        self.max_running = max_running
+        self.mirror = mirror
+        self.peer_address = peer_address  # empty if it neither serves nor fetches blocks
+        self.draining = False
+        self.stalled_s = 0.0
+        self.speeds = Speeds()
+        self.incidents: dict[str, int] = {}
+        self.tiers: list[TierStats] = []
+        self.pinned_blocks = 0
+        self.heard_at = 0.0  # of its latest update, on the monotonic clock
+        self.chosen_at = 0.0
+        self._recent_tokens = 0.0  # as of `chosen_at`
+        self._backlog: Backlog | None = None
+        self._own_prefix = own_prefix
+        self._sequence = 0
+        self._others: list[Prefill] = []
+        self._flights: dict[str, _Flight] = {}
+        self._announced: list[tuple[int, Expected]] = []  # expected until the update with that number
+
+    @property
+    def backlog(self) -> Backlog:
+        if not self._backlog:
+            load = self.load()
+            # Other routers' requests are taken to share prefixes as much as this one's do.
+            own = sum([flight.prefill.end for flight in self._flights.values()])
+            unshared = 1 - sum([flight.shared_tokens for flight in self._flights.values()]) / (own or 1)
+            held_tokens = round(sum([prefill.end for prefill in load]) * unshared)
+            self._backlog = Backlog(len(load), held_tokens, [item for item in load if item.start < item.end])
+        return self._backlog
+
+    def recent_tokens(self, now: float) -> float:
+        """The prefill that this router has given it of late."""
+        return self._recent_tokens * math.exp((self.chosen_at - now) / _RECENT_S)
+
+    def load(self) -> list[Prefill]:
+        """One item for each unfinished request."""
+        return self._others + [flight.prefill for flight in self._flights.values()]
+
+    def update(self, sequence: int, requests: Iterable[tuple[str, Prefill]], speeds: Speeds) -> None:
+        self._sequence = sequence
+        self.speeds = speeds
+        self._others, self._backlog = [], None
+        for request_id, prefill in requests:
+            if flight := self._flights.get(request_id):
+                if flight.prefill.start < flight.prefill.end:
+                    flight.prefill = prefill
+            elif not request_id.startswith(self._own_prefix):
+                self._others.append(prefill)
+        self._expire()
+
+    def begin(self, request_id: str, prefill: Prefill, keys: list[Key], settled: int, now: float) -> None:
+        """`keys` is the chain that the request will write, if it writes."""
+        self._recent_tokens = self.recent_tokens(now) + prefill.end - prefill.start
+        self.chosen_at, self._backlog = now, None
+        shared_tokens = prefill.end * self._shared_blocks(keys) // max(len(keys), 1)
+        expected = self.mirror.expect(keys, settled) if keys else None
+        self._flights[request_id] = _Flight(prefill, expected, keys, shared_tokens)
+
+    def prefilled(self, request_id: str, watch_sequence: int) -> None:
+        """The first token is here. It can overtake the update that announces the prompt's blocks."""
+        flight = self._flights[request_id]
+        if flight.expected:
+            self._announced.append((watch_sequence, flight.expected))
+        flight.prefill, flight.expected, self._backlog = Prefill(flight.prefill.end, flight.prefill.end), None, None
+        self._expire()
+
+    def end(self, request_id: str) -> None:
+        self._backlog = None
+        if expected := self._flights.pop(request_id).expected:
+            expected.release()
+
+    def continues(self, keys: list[Key], depth: int) -> bool:
+        """Whether it holds, or is computing, some block that follows keys[:depth]."""
+        last = keys[depth - 1]
+        chains = (flight.keys for flight in self._flights.values())
+        return last in self.mirror.parents or any(len(chain) > depth and chain[depth - 1] == last for chain in chains)
+
+    def _shared_blocks(self, keys: list[Key]) -> int:
+        """The longest prefix that a request in flight has too."""
+        shared = 0
+        for flight in self._flights.values():
+            theirs, most = flight.keys, min(len(keys), len(flight.keys))
+            if shared < most and keys[shared] == theirs[shared]:
+                shared = bisect.bisect(range(most), False, shared, key=lambda depth: keys[depth] != theirs[depth])
+        return shared
+
+    def _expire(self) -> None:
+        for sequence, expected in self._announced:
+            if sequence <= self._sequence:
+                expected.release()
+        self._announced = [item for item in self._announced if item[0] > self._sequence]

@@ -1,0 +1,218 @@
+"""A router's requests to one worker. They share one `Multiplex` call, so a step's tokens arrive in one message.
+
+    start ─▶ one writer ─▶ worker ─▶ one reader ─▶ each request's own queue ─▶ its task ─▶ its client
+
+The reader never waits for a request, so a slow client holds up no other. A queue is bounded by its `max_tokens`.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+
+from kvtier.config.sizes import MIB
+from kvtier.runtime.grpc_server import DRAINING, MAX_REQUEST_BYTES
+from kvtier.v1 import worker_pb2 as pb
+from kvtier.v1.worker_pb2_grpc import WorkerStub
+
+_MESSAGE_BYTES = MIB  # requests share a message up to this size
+_MAX_START_BYTES = MAX_REQUEST_BYTES - MIB  # the rest is for the cancellations beside it
+_CODES = {code.value[0]: code for code in StatusCode}
+
+
+@dataclass(frozen=True, slots=True)
+class Broken:
+    """Why no more tokens come."""
+
+    code: StatusCode
+    details: str = ""
+    draining: bool = False
+
+
+CANCELLED = Broken(StatusCode.CANCELLED, "the router ended the call")
+ENDED_EARLY = Broken(StatusCode.UNAVAILABLE, "the worker ended the call")
+
+
+class Call:
+    """One request on one worker. A token with nothing but its id is queued as that id."""
+
+    __slots__ = ("_cancel", "_new_future", "_waiter", "broken", "tokens", "tokens_left")
+
+    def __init__(self, max_tokens: int, cancel: Callable[[], object]) -> None:
+        self.tokens: deque[int | pb.WorkerGenerateResponse] = deque()
+        self.tokens_left = max_tokens
+        self.broken: Broken | None = None  # it applies after the queued tokens
+        self._cancel = cancel
+        self._new_future = asyncio.get_running_loop().create_future
+        self._waiter: asyncio.Future[None] | None = None
+
+    def wait(self) -> asyncio.Future[None]:
+        """For the next token, or the break."""
+        self._waiter = waiter = self._new_future()
+        return waiter
+
+    def put(self, token: int | pb.WorkerGenerateResponse) -> None:
+        if not self.tokens_left:
+            self.cancel(ENDED_EARLY)
+            return
+        self.tokens_left -= 1
+        self.tokens.append(token)
+        if (waiter := self._waiter) and not waiter.done():
+            waiter.set_result(None)
+
+    def break_off(self, broken: Broken) -> None:
+        self.broken = self.broken or broken
+        if (waiter := self._waiter) and not waiter.done():
+            waiter.set_result(None)
+
+    def cancel(self, broken: Broken = CANCELLED) -> None:
+        self._cancel()
+        self.break_off(broken)
+
+
+class WorkerCalls:
+    """The shared call is opened for the first request, and again for the first one after it broke."""
+
+    def __init__(self, stub: WorkerStub, metadata: Sequence[tuple[str, str]]) -> None:
+        self._stub = stub
+        self._metadata = metadata
+        self._shared: _SharedCall | None = None
+        self._readers: set[asyncio.Task[None]] = set()
+
+    def start(self, request: pb.WorkerGenerateRequest) -> Call:
+        if not self._shared or self._shared.ended:
+            self._shared = _SharedCall(self._stub.Multiplex(metadata=self._metadata))
+            self._run(self._shared.run())
+        return self._shared.start(request)
+
+    def start_alone(self, request: pb.WorkerGenerateRequest) -> Call:
+        """On a `Generate` call of its own, for a worker that a rolling upgrade has not given `Multiplex` yet."""
+        rpc = self._stub.Generate(request, metadata=self._metadata)
+        call = Call(request.max_tokens, rpc.cancel)
+
+        async def read() -> None:
+            call.break_off(await _read_all(rpc, call.put))
+
+        self._run(read())
+        return call
+
+    def close_when_idle(self) -> None:
+        if self._shared:
+            self._shared.close_when_idle()
+
+    def _run(self, reader: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(reader, context=contextvars.Context())  # not that of the request that came first
+        self._readers.add(task)
+        task.add_done_callback(self._readers.discard)
+
+
+class _SharedCall:
+    def __init__(self, rpc: Any) -> None:
+        self.ended = False
+        self._rpc = rpc
+        self._handles = itertools.count()
+        self._calls: dict[int, Call] = {}
+        self._unsent: dict[int, tuple[pb.WorkerGenerateRequest, int]] = {}  # with its size
+        self._cancels: list[int] = []
+        self._has_work = asyncio.Event()
+        self._closing = False
+
+    def start(self, request: pb.WorkerGenerateRequest) -> Call:
+        handle = next(self._handles)
+        call = Call(request.max_tokens, partial(self._cancel, handle))
+        if (size_bytes := request.ByteSize()) > _MAX_START_BYTES:  # gRPC would end the call of all requests
+            details = f"the tokens and the schema have {size_bytes} bytes; a worker takes {_MAX_START_BYTES}"
+            call.break_off(Broken(StatusCode.RESOURCE_EXHAUSTED, details))
+        else:
+            self._calls[handle], self._unsent[handle] = call, (request, size_bytes)
+            self._has_work.set()
+        return call
+
+    def close_when_idle(self) -> None:
+        self._closing = True
+        if not self._calls:
+            self._rpc.cancel()
+
+    async def run(self) -> None:
+        writer = asyncio.create_task(self._write())
+        broken = ENDED_EARLY
+        try:
+            broken = await _read_all(self._rpc, self._deal_out)
+            if broken.code in (StatusCode.INVALID_ARGUMENT, StatusCode.INTERNAL):  # the fault of no one request
+                broken = Broken(StatusCode.UNAVAILABLE, broken.details)
+        finally:
+            self.ended = True
+            writer.cancel()
+            self._rpc.cancel()
+            for call in self._calls.values():
+                call.break_off(broken)
+            self._calls.clear()
+            self._unsent.clear()
+
+    async def _write(self) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader learns why
+            while await self._has_work.wait():
+                self._has_work.clear()
+                while self._unsent or self._cancels:
+                    await self._rpc.write(self._take_message())
+
+    def _take_message(self) -> pb.MultiplexRequest:
+        message, room_bytes = pb.MultiplexRequest(cancels=self._cancels), _MESSAGE_BYTES
+        self._cancels = []
+        for handle, (request, size_bytes) in list(self._unsent.items()):
+            room_bytes -= size_bytes
+            if room_bytes < 0 and message.starts:
+                break
+            message.starts.add(handle=handle, request=request)
+            del self._unsent[handle]
+        return message
+
+    def _deal_out(self, message: pb.MultiplexResponse) -> None:
+        calls, handles = self._calls, message.handles[:]
+        tokens: list[Any] = message.token_ids[:]
+        finished = []
+        for detail in message.details:
+            response = tokens[detail.index] = copy.copy(detail.response)  # a part would keep the whole in memory
+            if response.finish_reason:
+                finished.append(handles[detail.index])
+        for handle, token in zip(handles, tokens, strict=True):
+            if call := calls.get(handle):
+                call.put(token)
+        for handle in finished:
+            self._forget(handle)
+        for failure in message.failures:
+            if call := self._forget(failure.handle):
+                call.break_off(Broken(_CODES.get(failure.code, StatusCode.UNKNOWN), failure.details, failure.draining))
+
+    def _cancel(self, handle: int) -> None:
+        if self._forget(handle) and not self._unsent.pop(handle, None):
+            self._cancels.append(handle)
+            self._has_work.set()
+
+    def _forget(self, handle: int) -> Call | None:
+        call = self._calls.pop(handle, None)
+        if self._closing:
+            self.close_when_idle()
+        return call
+
+
+async def _read_all(rpc: Any, take: Callable[[Any], None]) -> Broken:
+    try:
+        async for message in rpc:
+            take(message)
+    except grpc.aio.AioRpcError as error:
+        return Broken(error.code(), error.details() or "", DRAINING in tuple(error.trailing_metadata() or ()))
+    except asyncio.CancelledError:  # gRPC raises it for a cancelled call too
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        return CANCELLED
+    return ENDED_EARLY

@@ -1,0 +1,111 @@
+"""The router's HTTP application: key → body → one API's reader → the pipeline → that API's answer."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import logging
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from kvtier_router.frontends.anthropic.messages import read_message
+from kvtier_router.frontends.exchange import Exchange, Reader
+from kvtier_router.frontends.http.body import read_body
+from kvtier_router.frontends.http.delivery import json_response, send_stream, send_whole
+from kvtier_router.frontends.http.errors import error_response, errors_in_api_shape
+from kvtier_router.frontends.http.model_list import describe_model, describe_models
+from kvtier_router.frontends.json_input import parse_object
+from kvtier_router.frontends.openai.chat_completions import read_chat_completion
+from kvtier_router.frontends.openai.completions import read_completion
+from kvtier_router.pipeline import Pipeline
+from kvtier_router.request import Request
+from kvtier_router.telemetry.labels import Labels
+from kvtier_router.telemetry.record import Record
+from kvtier_router.tenancy.tenants import Tenant, Tenants
+from kvtier_router.text.grammars import json_grammar
+
+_READERS: dict[str, Reader] = {
+    "/v1/completions": read_completion,
+    "/v1/chat/completions": read_chat_completion,
+    "/v1/messages": read_message,
+}
+_INLINE_BYTES = 1 << 20  # a larger body could hold up the event loop, so a thread reads it
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs broken HTTP with a traceback that quotes the client's bytes, which may be a prompt or a key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+log = logging.getLogger(__name__)
+log.addFilter(_is_our_fault)
+
+
+def http_app(tenants: Tenants, pipeline: Pipeline, max_body_bytes: int) -> web.Application:
+    """Run it with `handler_cancellation=True`, so that a client's leaving ends its request at once."""
+    api = _HttpApi(tenants, pipeline, max_body_bytes)
+    app = web.Application(middlewares=[errors_in_api_shape], handler_args={"auto_decompress": False, "logger": log})
+    app.add_routes(web.post(path, functools.partial(api.generate, reader)) for path, reader in _READERS.items())
+    app.add_routes([web.get("/v1/models", api.models), web.get("/v1/models/{name:.+}", api.model)])
+    return app
+
+
+class _HttpApi:
+    def __init__(self, tenants: Tenants, pipeline: Pipeline, max_body_bytes: int) -> None:
+        self._tenants = tenants
+        self._pipeline = pipeline
+        self._max_body_bytes = max_body_bytes
+
+    async def generate(self, reader: Reader, http: web.Request) -> web.StreamResponse:
+        with self._pipeline.recording(http.path, http.headers) as record:
+            try:
+                return await self._answer(reader, http, record)
+            except Exception as error:
+                return error_response(http, error, record)
+
+    async def _answer(self, reader: Reader, http: web.Request, record: Record) -> web.StreamResponse:
+        tenant = self._authenticate(http)
+        record.labels = Labels(tenant.id)
+        with self._pipeline.receiving(tenant):
+            exchange = await self._read(reader, http)
+            request = _labelled(exchange.request, http)
+            if exchange.schema is not None:
+                request = dataclasses.replace(request, grammar=await asyncio.to_thread(json_grammar, exchange.schema))
+        send = send_stream if exchange.streamed else send_whole
+        async with contextlib.aclosing(self._pipeline.generate(tenant, request, exchange.tokenizer, record)) as deltas:
+            return await send(http, exchange.answer, deltas, record, self._pipeline.stall_s)
+
+    async def models(self, http: web.Request) -> web.Response:
+        self._authenticate(http)
+        return json_response(describe_models(self._pipeline.models()))
+
+    async def model(self, http: web.Request) -> web.Response:
+        self._authenticate(http)
+        return json_response(describe_model(http.match_info["name"], self._pipeline.models()))
+
+    async def _read(self, reader: Reader, http: web.Request) -> Exchange:
+        body = await read_body(http, self._max_body_bytes, self._pipeline.stall_s)
+
+        def read() -> Exchange:
+            return reader(parse_object(body), self._pipeline)
+
+        return read() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(read)
+
+    def _authenticate(self, http: web.Request) -> Tenant:
+        return self._tenants.authenticate(credential(http))
+
+
+def credential(http: web.Request) -> str:
+    scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
+    key = http.headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")
+    # aiohttp hands over bytes that are not UTF-8 as lone surrogates, which cannot be hashed.
+    return key.encode(errors="backslashreplace").decode()
+
+
+def _labelled(request: Request, http: web.Request) -> Request:
+    """A label in the body wins, for a header is often set once for a whole client."""
+    route, version = http.headers.get("x-kvtier-route", ""), http.headers.get("x-kvtier-prompt-version", "")
+    if not (route or version):
+        return request
+    return dataclasses.replace(request, route=request.route or route, prompt_version=request.prompt_version or version)

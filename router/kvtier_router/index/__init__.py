@@ -1,0 +1,1 @@
+"""Which blocks each worker holds. docs/internals/router-index.md has the design."""

@@ -1,0 +1,130 @@
+"""The choice of worker: the least predicted time to first token, plus charges for what it costs other requests.
+
+    cost = wait + load + prefill       the request's own time, at that worker's speeds
+         + charge * (load + prefill)   the work that the choice adds to the fleet, at a typical worker's speed
+         + stall * prefill             the decodes there that it holds up, while they hold the device pool
+         + crowding * prefill          new blocks for a worker that already gets most of them
+
+All in seconds. Without the first charge, a short queue at the holder would have every worker compute the same prefix.
+Without the last, a quiet fleet would send all prompts with one system prompt to one worker, and use only its cache.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import xxhash
+
+from kvtier.core.costs import Speeds
+from kvtier.core.keys import Key
+from kvtier.store.messages import Peer
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.index.index import Index
+from kvtier_router.routing.estimates import Estimate, Estimator
+
+_WORK_CHARGE = 2.0
+_STALL_CHARGE = 4.0  # on a worker whose device pool and seats are all taken
+_CROWDING_CHARGE = 0.5
+_FAIR_SHARES = 1.5  # of the fleet's recent prefill, before a worker counts as crowded
+_UNPASSED = 0.1  # of a queue: a prompt that has waited long lets none pass
+
+# The cost, the blocks matched (negated), the worker's turn, its place among the estimator's, and the estimate.
+Option = tuple[float, int, float, int, Estimate]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    worker: WorkerView
+    cached_tokens: int
+    settled_blocks: int
+    cost_s: float
+    peer: Peer | None = None  # from which the worker is to fetch; its blocks are among `cached_tokens`
+    estimator: Estimator | None = None  # this and the options are for explanations
+    options: Sequence[Option] = ()
+
+
+# What stands in for `choose` takes the same arguments.
+Choose = Callable[[Index, Sequence[WorkerView], list[Key], int, int, str, Sequence[WorkerView]], Choice]
+
+
+def choose(
+    index: Index,
+    workers: Sequence[WorkerView],
+    keys: list[Key],
+    prompt_tokens: int,
+    block_size: int,
+    hint: str = "",
+    sources: Sequence[WorkerView] = (),
+) -> Choice:
+    """Of workers that cost the same, the hint's own, or else the one chosen longest ago, so that prefixes spread.
+
+    `sources` are siblings that cannot take the request, but can give their blocks.
+    """
+    estimator = Estimator(index, workers, keys, prompt_tokens, block_size, sources)
+    crowded = {} if hint else _crowding(workers, estimator.now)
+    options: list[Option] = []
+    for worker, match in zip(workers, estimator.matches, strict=True):
+        estimate = estimator.estimate(worker, match)
+        cost_s = estimate.load_s + estimate.prefill_s
+        cost_s += (estimate.load_s + estimate.prefill_s / estimate.slowness) * _WORK_CHARGE
+        cost_s += estimate.prefill_s * _CROWDING_CHARGE * crowded.get(worker, 0.0)
+        if worker.backlog.requests:
+            cost_s += _sharing_s(worker, estimate, prompt_tokens - match.device * block_size, estimator.speeds)
+        options.append((cost_s, -match.blocks, _turn(worker, hint), len(options), estimate))
+    cost_s, _, _, number, estimate = min(options)
+    settled = estimator.matches[number].settled
+    return Choice(workers[number], estimate.cached_tokens, settled, cost_s, estimate.peer, estimator, options)
+
+
+def predicted_ttft_s(estimator: Estimator, number: int, estimate: Estimate) -> float:
+    """An option's cost, without what is charged for other requests."""
+    worker, speeds, own_s = estimator.workers[number], estimator.speeds, estimate.load_s + estimate.prefill_s
+    if not (backlog := worker.backlog).requests:
+        return own_s
+    new_tokens = estimator.prompt_tokens - estimator.matches[number].device * estimator.block_size
+    queue_s = [speeds.prefill_s(item.start, item.end) * estimate.slowness for item in backlog.prefills]
+    delayed = sum([seconds > estimate.prefill_s for seconds in queue_s]) if speeds.prefill_token_s else 0
+    stall_s = _stall_s(estimate, backlog.held_tokens / worker.device_tokens, backlog.requests / worker.max_running)
+    return own_s + _sharing_s(worker, estimate, new_tokens, speeds) - stall_s - delayed * estimate.prefill_s
+
+
+def _sharing_s(worker: WorkerView, estimate: Estimate, new_tokens: int, speeds: Speeds) -> float:
+    """What the request and those already there lose by each other."""
+    backlog = worker.backlog
+    pool, seats = backlog.held_tokens / worker.device_tokens, backlog.requests / worker.max_running
+    excess = max(pool + new_tokens / worker.device_tokens - 1, seats + 1 / worker.max_running - 1, 0.0)
+    room_s = excess * speeds.request_s / 2  # so many must end first, and each is half done
+    return room_s + _stall_s(estimate, pool, seats) + _queue_s(worker, estimate, speeds)
+
+
+def _stall_s(estimate: Estimate, pool: float, seats: float) -> float:
+    return estimate.prefill_s * _STALL_CHARGE * min(pool, 1) * min(seats, 1)
+
+
+def _queue_s(worker: WorkerView, estimate: Estimate, speeds: Speeds) -> float:
+    """The step under way must end. Then, of two prompts, the cheaper goes first and delays the other."""
+    backlog, slowness = worker.backlog, estimate.slowness
+    decodes_s = backlog.requests * speeds.prefill_token_s * slowness
+    if not (backlog.prefills and speeds.prefill_token_s):
+        return decodes_s
+    queue_s = [speeds.prefill_s(prefill.start, prefill.end) * slowness for prefill in backlog.prefills]
+    start = backlog.prefills[queue_s.index(min(queue_s))].start
+    step_s = speeds.prefill_s(start, start + round(speeds.step_s / speeds.prefill_token_s)) * slowness
+    turns_s = sum([min(seconds, estimate.prefill_s) for seconds in queue_s])
+    return decodes_s + min(step_s, sum(queue_s)) + turns_s + _UNPASSED * sum(queue_s)
+
+
+def _crowding(workers: Sequence[WorkerView], now: float) -> dict[WorkerView, float]:
+    """By how much of the fleet's recent prefill each is above its share. It matters once that fills a device pool."""
+    recent = [worker.recent_tokens(now) for worker in workers]
+    total = sum(recent)
+    fair = total * _FAIR_SHARES / len(workers)
+    return {
+        worker: (tokens - fair) / total * min(tokens / worker.device_tokens, 1)
+        for worker, tokens in zip(workers, recent, strict=True)
+        if tokens > fair
+    }
+
+
+def _turn(worker: WorkerView, hint: str) -> float:
+    """With a hint, rendezvous hashing: every router picks the same worker."""
+    return xxhash.xxh3_64_intdigest(f"{hint}/{worker.name}".encode()) if hint else worker.chosen_at

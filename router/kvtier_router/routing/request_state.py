@@ -1,0 +1,138 @@
+"""One request's way through the fleet: what it asks, what it has been answered, and what has failed it."""
+
+import enum
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from kvtier.core.keys import TOKEN_BYTES, Key, pack_tokens
+from kvtier.core.modes import CacheMode
+from kvtier.v1 import inference_pb2 as inference
+from kvtier.v1 import worker_pb2 as pb
+from kvtier_router.fleet.connection import ServedModel
+from kvtier_router.fleet.roster import Group, Roster
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.request import Request
+from kvtier_router.routing.policy import Choice
+from kvtier_router.tenancy.owned_cache import Owner
+from kvtier_router.tenancy.tenants import Tenant
+from kvtier_router.text.tokenizing import ModelTokenizer
+
+MAX_LOSSES = 3
+
+
+class Cause(enum.StrEnum):
+    """Why a request left a worker."""
+
+    DIED = enum.auto()
+    SILENT = enum.auto()
+    STALLED = enum.auto()
+    DRAINING = enum.auto()
+    FULL = enum.auto()
+    REFUSED = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    cause: Cause
+    message: str
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Job:
+    """A request, ready for any worker of one group."""
+
+    tenant: Tenant
+    request: Request
+    model: ServedModel
+    tokenizer: ModelTokenizer
+    cache_mode: CacheMode
+    root: Key
+    owner: Owner  # of what the router caches about it
+    packed_tokens: bytes
+    retention: list[inference.Retention]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.packed_tokens) // TOKEN_BYTES
+
+    @property
+    def max_tokens(self) -> int:
+        return min(self.request.sampling.max_tokens, self.model.context_tokens)
+
+
+@dataclass(slots=True, repr=False)
+class Course:
+    """`job` and `choice` are those of the latest attempt. From the first token on, the weights stay."""
+
+    request_id: str
+    request: Request
+    model_name: str
+    prepare: Callable[[Group], Awaitable[Job]]
+    tokenizer: ModelTokenizer | None = None  # if the frontend has relied on one
+    only_worker: str = ""  # a name or an address, if no other worker may take it
+    job: Job = field(init=False)
+    choice: Choice = field(init=False)
+    report: inference.CacheReport = field(init=False)  # from the first token on
+    answer: list[int] = field(default_factory=list)
+    attempts: int = 0
+    failure: Failure | None = None  # the latest
+    passed: dict[WorkerView, Cause] = field(default_factory=dict)  # not to be asked again before a pause
+    waited_s: float = 0.0  # since a worker last had it
+    losses: int = 0  # workers that died or hung under it
+    hung: set[str] = field(default_factory=set)  # the addresses of the latter, so that each counts once
+
+    @property
+    def tokens(self) -> int:
+        return self.job.prompt_tokens + len(self.answer)
+
+    def packed_tokens(self) -> bytes:
+        return self.job.packed_tokens + pack_tokens(self.answer)
+
+    def groups(self, roster: Roster) -> list[Group]:
+        groups = roster.groups.get(self.model_name, [])
+        if self.answer:
+            return [group for group in groups if group.model == self.job.model]
+        return [group for group in groups if self.tokenizer in (None, group.tokenizer)]
+
+    def able(self, group: Group, roster: Roster) -> list[WorkerView]:
+        """The workers to choose from. A stalled one may only be slow, so it is better than none."""
+        # If none has room for a prompt, the largest refuses it and names its limit.
+        needed = self.tokens if self.answer else min(self.tokens, group.device_tokens)
+        views: list[WorkerView] = []
+        for kind in (group.ready, group.stalled):
+            if self.only_worker:
+                kind = [view for view in kind if self.only_worker in (view.name, roster.addresses[view])]
+            views = views or [view for view in kind if view.device_tokens >= needed and view not in self.passed]
+        if self.answer and views:  # an answer ends where the pool is full, so a move must not shorten it needlessly
+            whole = min(self.job.prompt_tokens + self.job.max_tokens - 1, self.job.model.context_tokens)
+            needed = min(whole, max(view.device_tokens for view in views))
+            return [view for view in views if view.device_tokens >= needed]
+        return views
+
+    def worker_request(self, request_id: str, packed_tokens: bytes, choice: Choice) -> pb.WorkerGenerateRequest:
+        job = self.job
+        tenant, model, sampling = job.tenant, job.model, job.request.sampling
+        return pb.WorkerGenerateRequest(
+            request_id=request_id,
+            fingerprint=model.fingerprint,
+            adapter_digest=model.adapter_digest,
+            token_ids=packed_tokens,
+            answered_tokens=len(self.answer),
+            tenant_salt=tenant.salt,
+            cache_salt=job.request.cache_salt,
+            owner=tenant.owner,
+            generation=tenant.generation,
+            policy=tenant.policy,
+            cache_mode=f"CACHE_MODE_{job.cache_mode.name}",
+            retention=job.retention,
+            max_tokens=job.max_tokens - len(self.answer),
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=min(sampling.top_k, model.vocab_size),
+            seed=sampling.seed,
+            ignore_eos=sampling.ignore_eos,
+            logprobs=sampling.logprobs,
+            grammar=job.request.grammar,
+            expected_cached_tokens=choice.cached_tokens,
+            peer=pb.PeerHint(address=choice.peer.address, blocks=choice.peer.blocks) if choice.peer else None,
+        )

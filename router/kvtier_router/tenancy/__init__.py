@@ -1,0 +1,1 @@
+"""Who is calling, and the rules and limits that apply to them."""

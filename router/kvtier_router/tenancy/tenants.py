@@ -1,0 +1,169 @@
+"""Who is calling, the salt that keeps their blocks apart from everyone else's, and the rules that apply to them."""
+
+import asyncio
+import hashlib
+import itertools
+import logging
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from grpc import StatusCode
+
+from kvtier.config.yamlfile import read_content
+from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier.core.keys import tenant_salt
+from kvtier.runtime.refusal import Refusal, invalid
+from kvtier.v1.worker_pb2 import OwnerPolicy
+from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.tenants_file import TenantEntry, TenantsFile, parse_tenants_file, version_of
+
+log = logging.getLogger(__name__)
+
+RELOAD_EVERY_S = 0.5
+_OPEN_TENANT = "(default)"  # no id has a bracket, so no tenant can be given the blocks of open access
+_MAX_NAMED = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    id: str
+    owner: str  # of its blocks: itself, or its group
+    generation: str
+    salt: bytes = field(repr=False)
+    switch: Switch
+    policy: OwnerPolicy = field(default_factory=OwnerPolicy)
+    requests_per_minute: float = math.inf
+    max_concurrent: float = math.inf
+
+
+class Tenants:
+    """With no file there is one tenant, and no call needs a key. `switch` is the router's own, for all tenants."""
+
+    def __init__(self, path: Path | None, salt_secret: bytes, switch: Switch | None = None) -> None:
+        self.path = path
+        self.file: TenantsFile | None = None  # the one in force, as are the next three
+        self.version = ""
+        self.retired: frozenset[tuple[str, str]] = frozenset()  # (owner, generation)
+        self.switch = self._own_switch = switch or Switch()  # for the whole fleet
+        self.problem = ""  # with the file that is on the disk now
+        self.on_retired: Callable[[str, str], None] = lambda owner, generation: None
+        self._secret = salt_secret
+        self._open = Tenant(_OPEN_TENANT, _OPEN_TENANT, "", self.salt_of(_OPEN_TENANT, ""), self.switch)
+        self._by_id = {_OPEN_TENANT: self._open}
+        self._by_digest: dict[str, Tenant] = {}
+        self._reloading = asyncio.Lock()
+        self._loaded: bytes | str = b""
+        if path:
+            self._loaded = read_content(path, "tenants file")
+            self._adopt(*self._read(self._loaded, path))
+
+    def authenticate(self, api_key: str | None) -> Tenant:
+        if not self.path:
+            return self._open
+        if not api_key:
+            raise Refusal(StatusCode.UNAUTHENTICATED, "an API key is needed; send `authorization: Bearer KEY`")
+        if tenant := self.holder(hashlib.sha256(api_key.encode(errors="replace")).hexdigest()):
+            return tenant
+        raise Refusal(StatusCode.UNAUTHENTICATED, "the API key is not one of any tenant")
+
+    def holder(self, key_digest: str) -> Tenant | None:
+        return self._by_digest.get(key_digest)
+
+    def salt_of(self, owner: str, generation: str) -> bytes:
+        return tenant_salt(self._secret, owner, generation)
+
+    def find(self, name: str) -> Tenant:
+        """For operators. The only tenant need not be named."""
+        if not name and len(self._by_id) > 1:
+            raise invalid(f"name a tenant; this router has {_some(self._by_id)}")
+        if tenant := self._by_id.get(name or next(iter(self._by_id))):
+            return tenant
+        raise unknown_tenant(name, self._by_id)
+
+    async def version_on_disk(self) -> str:
+        """Empty if there is none."""
+        content = await asyncio.to_thread(_content, self.path) if self.path else ""
+        return version_of(content) if isinstance(content, bytes) else ""
+
+    async def follow(self) -> None:
+        """Reload the file when it changes."""
+        while True:
+            await asyncio.sleep(RELOAD_EVERY_S)
+            await self.reload()
+
+    async def reload(self, expected_version: str = "") -> None:
+        """Any version but the expected one must read the same twice, so that half a save is not taken for it."""
+        if not self.path:
+            return
+        content = await asyncio.to_thread(_content, self.path)
+        if content == self._loaded and not self._reloading.locked():
+            return
+        if isinstance(content, str) or version_of(content) != expected_version:
+            await asyncio.sleep(RELOAD_EVERY_S)
+        async with self._reloading:
+            if content == self._loaded or content != await asyncio.to_thread(_content, self.path):
+                return
+            try:
+                if isinstance(content, str):
+                    raise SetupError(content)
+                self._adopt(*await asyncio.to_thread(self._read, content, self.path))
+                log.info("reloaded the tenants file, version %s", self.version)
+            except SetupError as error:
+                self.problem = one_line(error)
+                log.error("keeping the last good tenants: %s", self.problem)
+            self._loaded = content
+
+    def _read(self, content: bytes, path: Path) -> tuple[TenantsFile, str, dict[str, Tenant]]:
+        file = parse_tenants_file(content, path)
+        return file, version_of(content), {entry.id: self._tenant(file, entry) for entry in file.tenants}
+
+    def _adopt(self, file: TenantsFile, version: str, by_id: dict[str, Tenant]) -> None:
+        for owner, _ in sorted(self.retired & {(tenant.owner, tenant.generation) for tenant in by_id.values()}):
+            log.warning("the tenants file brings back a retired generation of %s; purge it again", owner)
+        if (retired := file.retired_generations()) != self.retired:
+            for item in file.retired:
+                if (item.owner, item.generation) not in self.retired:
+                    self.on_retired(item.owner, item.generation)
+            self.retired = retired
+        self.file, self.version, self.problem, self._by_id = file, version, "", by_id
+        self.switch = self.fleet_switch(file)
+        self._by_digest = {digest: by_id[entry.id] for entry in file.tenants for digest in entry.api_key_sha256}
+
+    def fleet_switch(self, file: TenantsFile) -> Switch:
+        return self._own_switch.within(file.cache_mode, file.cache_percent)
+
+    def _tenant(self, file: TenantsFile, entry: TenantEntry) -> Tenant:
+        rules = file.rules_of(entry)
+        return Tenant(
+            id=entry.id,
+            owner=entry.owner,
+            generation=rules.generation,
+            salt=self.salt_of(entry.owner, rules.generation),
+            switch=self.fleet_switch(file).within(entry.cache_mode, entry.cache_percent),
+            policy=OwnerPolicy(
+                max_age_s=rules.max_age_s,
+                memory_only=rules.memory_only,
+                retention_quota_tokens=rules.retention_quota_tokens,
+            ),
+            requests_per_minute=entry.requests_per_minute or math.inf,
+            max_concurrent=entry.max_concurrent or math.inf,
+        )
+
+
+def unknown_tenant(name: str, known: Collection[str]) -> Refusal:
+    return Refusal(StatusCode.NOT_FOUND, f"the tenant {quoted(name)} is unknown; this router has {_some(known)}")
+
+
+def _some(names: Collection[str]) -> str:
+    shown = ", ".join(map(quoted, itertools.islice(names, _MAX_NAMED)))
+    return f"{shown} and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else shown
+
+
+def _content(path: Path) -> bytes | str:
+    """Or why it cannot be read."""
+    try:
+        return read_content(path, "tenants file")
+    except SetupError as error:
+        return str(error)

@@ -1,0 +1,1 @@
+"""Chats and text to tokens and block keys, and tokens back to text."""

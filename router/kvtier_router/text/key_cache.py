@@ -1,0 +1,41 @@
+"""Block keys of prompts seen before, so that a conversation's earlier turns are not hashed again.
+
+A run of blocks is found by a quick digest of the whole prompt up to its end. A collision could only misroute the
+owner's own request: workers make their keys themselves.
+"""
+
+import xxhash
+
+from kvtier.config.sizes import MIB
+from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
+from kvtier_router.tenancy.owned_cache import OwnedCache, Owner
+
+_BUDGET_BYTES = 64 * MIB
+_RUN_BLOCKS = 32
+_KEY_BYTES = 88  # as a Python object in a list
+
+
+class KeyCache:
+    def __init__(self) -> None:
+        self._runs: OwnedCache[list[Key]] = OwnedCache(_BUDGET_BYTES, unit_bytes=_KEY_BYTES)
+
+    def forget(self, owner: str | None) -> None:
+        self._runs.clear(owner)
+
+    def block_keys(self, owner: Owner, root: Key, packed_tokens: bytes, block_size: int) -> list[Key]:
+        step = _RUN_BLOCKS * block_size * TOKEN_BYTES
+        starts = range(0, len(packed_tokens) - step + 1, step)
+        digest, tokens, names = xxhash.xxh3_128(root), memoryview(packed_tokens), []
+        for start in starts:
+            digest.update(tokens[start : start + step])
+            names.append(digest.hexdigest())
+        keys: list[Key] = []
+        new = []
+        for start, name, run in zip(starts, names, self._runs.get(owner, names), strict=True):
+            if run is None:
+                run = block_keys(keys[-1] if keys else root, packed_tokens[start : start + step], block_size)
+                new.append((name, run))
+            keys += run
+        if new:
+            self._runs.put(owner, new)
+        return keys + block_keys(keys[-1] if keys else root, packed_tokens[len(starts) * step :], block_size)

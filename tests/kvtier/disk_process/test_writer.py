@@ -1,0 +1,106 @@
+"""One environment and its writing thread, with faults at chosen moments."""
+
+import errno
+import os
+import queue
+import random
+
+import lmdb
+import pytest
+
+from kvtier.disk_process import messages as m
+from kvtier.disk_process.context import DiskContext, Drive
+from kvtier.disk_process.crash_tracker import Witness
+from kvtier.disk_process.environment import Environment
+from kvtier.disk_process.packing import Packing
+from kvtier.disk_process.record_io import ReadClock
+from kvtier.disk_process.writer import Lane
+from kvtier.runtime.host_memory import create_host_file
+from tests.chains import chain
+
+BLOCKS = chain("a", 3)
+
+
+def keys_in(environment):
+    return {stored.block.key for stored in environment.scan(pytest.fail)}
+
+
+def fail(*_):
+    raise OSError(errno.EIO, "Input/output error")
+
+
+@pytest.fixture
+def lane(tmp_path):
+    environment, answers, fd = Environment(tmp_path, 1 << 20), queue.SimpleQueue(), create_host_file()
+    environment.open()
+    os.ftruncate(fd, 4096)
+    drive = Drive(packing := Packing("off", 1), ReadClock(packing))
+    settings, witness = m.Open([], b"n", 1 << 20, 512, -1), Witness(fd, careful=False)
+    context = DiskContext(settings, lambda *sent: answers.put(sent), witness, memoryview(bytes(512)), [drive])
+    context.no_reads.set()
+    lane = Lane(context, 0, environment)
+
+    def apply(change):
+        lane.submit(change)
+        while not isinstance((sent := answers.get(timeout=30))[0], m.Alive):
+            pass
+        return sent[-1]
+
+    lane.apply = apply
+    lane.start()
+    yield lane
+    lane.finish()
+    environment.close()
+    os.close(fd)
+
+
+@pytest.mark.parametrize(
+    ("call", "change"), [("delete", m.Delete(0, b"n", BLOCKS[0].key)), ("retain", m.Retain(0, BLOCKS[0].key, 9.0, 0.0))]
+)
+def test_a_sync_is_confirmed_only_once_the_changes_before_it_are_committed(lane, monkeypatch, call, change):
+    lane.apply(m.Write(0, BLOCKS[0], 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(lane.environment, call, fail)
+        lane.apply(change)
+        assert lane.apply(m.Sync(0, 1)) == m.Synced(0, 1, ok=False)
+    assert lane.apply(m.Sync(0, 2)) == m.Synced(0, 2, ok=True)
+    deadlines = [stored.retain_until_s for stored in lane.environment.scan(pytest.fail)]
+    assert deadlines == ([9.0] if call == "retain" else [])
+
+
+def test_a_failed_delete_is_made_up_for_unless_the_block_was_written_again(lane, monkeypatch):
+    for block in BLOCKS[:2]:
+        lane.apply(m.Write(0, block, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(lane.environment, "delete", fail)
+        for block in BLOCKS[:2]:
+            lane.apply(m.Delete(0, b"n", block.key))
+        lane.apply(m.Write(0, BLOCKS[1], 0))
+    lane.apply(m.Write(0, BLOCKS[2], 0))
+    assert keys_in(lane.environment) == {BLOCKS[1].key, BLOCKS[2].key}
+
+
+def test_an_environment_that_could_not_be_made_again_is_made_for_a_later_write(lane, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(lane.environment, "open", fail)
+        lane.report_damage(lmdb.CorruptedError("flipped"), 0)
+        lane.apply(m.Write(0, BLOCKS[0], 0))
+    lane.apply(m.Write(0, BLOCKS[1], 0))
+    assert keys_in(lane.environment) == {BLOCKS[1].key}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_kill_right_after_deletes_are_committed_loses_no_other_block(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    blocks, kept = chain(seed, rng.randint(200, 1000)), rng.randint(5, 60)
+    environment, truncate = Environment(tmp_path, 8 << 20), os.truncate
+    environment.open()
+    environment.put(lambda: [(m.Stored(block, b"n", 1), bytes(300)) for block in blocks])
+    before = environment._env.info()["last_txnid"]
+    with monkeypatch.context() as patch:  # after the commit, nothing more reaches the file
+        patch.setattr(os, "truncate", lambda *to: environment._env.info()["last_txnid"] > before or truncate(*to))
+        environment.delete([b"n" + block.key for block in blocks[kept:]])
+    environment.close()
+    environment.open()
+    assert keys_in(environment) == {block.key for block in blocks[:kept]}
+    environment.close()

@@ -1,0 +1,136 @@
+import json
+import mmap
+import os
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from kvtier.core.blocks import Tier
+from kvtier.core.errors import SetupError
+from kvtier_tools.bench.tiers import folders as tiers_folders
+from kvtier_tools.bench.tiers.disk import plan_for, random_blocks, require_same, run_round
+from kvtier_tools.bench.tiers.driver import TierDriver, chain
+from kvtier_tools.bench.tiers.folders import disk_caveats, drop_page_cache
+from kvtier_tools.bench.tiers.targets import targets
+from kvtier_tools.cli.main import app
+
+
+@pytest.fixture(autouse=True)
+def _restored_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def bench(*flags):
+    return CliRunner().invoke(app, ["bench", "tiers", "--rounds", "1", "--blocks", "4", *map(str, flags)])
+
+
+def test_every_part_is_measured_and_nothing_is_left_but_the_result(tiny_model, tmp_path):
+    children = set(psutil.Process().children())
+    result = bench("--model", tiny_model, "--startup-blocks", 600, "--data-dir", tmp_path, "--out", tmp_path)
+    assert result.exit_code == 0, result.exception
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["tiers.json", "tiers.png"]
+    report = json.loads((tmp_path / "tiers.json").read_text())
+    assert set(report["disk"]["read"]) == set(report["disk"]["write"]) == {"kvtier", "plain file"}
+    assert report["compression"]["raw_bytes"] == 512 * 2 * 2 * 2 * 16 * 2
+    assert [store["blocks"] for store in report["startup"]["stores"]] == [60, 600]
+    assert len(report["targets"]) >= 6
+    for target in report["targets"]:
+        assert target["value"] > 0
+        assert target["name"] in result.stdout
+    assert set(psutil.Process().children()) <= children
+
+
+def test_kept_stores_are_filled_once_and_one_that_lost_blocks_is_no_result(tmp_path):
+    flags = ("--parts", "startup", "--startup-blocks", 5000, "--keep-stores", tmp_path, "--json")
+    first = bench(*flags)
+    assert first.exit_code == 0, first.exception
+    assert "filling" in first.stderr
+    shutil.rmtree(tmp_path / "kvtier-startup-5000" / "disk")
+    second = bench(*flags)
+    assert "filling" not in second.stderr
+    assert "500 blocks in" in second.stderr
+    assert "advertises 0 blocks instead of 5,000" in str(second.exception)
+
+
+def test_the_driver_refuses_blocks_from_the_wrong_tier_or_with_other_bytes(tmp_path):
+    data, blocks = random_blocks(5, 4096), chain(0, 5)
+    with TierDriver([tmp_path], plan_for(data)) as driver:
+        driver.start()
+        driver.host[driver.offer(blocks)] = data
+        driver.release()
+        with pytest.raises(SetupError, match="the disk tier gave back only 0 of 5"):
+            driver.fetch(blocks, Tier.DISK)
+        driver.restart_cold()
+        assert not driver.host.any()
+        slots = driver.fetch(blocks, Tier.DISK)
+        require_same("it", driver.host, slots, data)
+        driver.host[slots[3], -1] ^= 1
+        with pytest.raises(SetupError, match="changed the bytes of 1 of 5"):
+            require_same("it", driver.host, slots, data)
+
+
+def test_pages_that_cannot_be_dropped_are_noticed(tmp_path):
+    (tmp_path / "file").write_bytes(os.urandom(1 << 20))
+    with (tmp_path / "file").open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as memory:
+        memory.read()
+        assert drop_page_cache([tmp_path]) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "cached_share", "words"), [("tmpfs", 1, "is on tmpfs"), ("zfs", 0.5, "50% of the files"), ("ext4", 0, "")]
+)
+def test_speeds_that_are_not_a_disks_get_a_note(kind, cached_share, words, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiers_folders, "file_system_type", lambda _: kind)
+    notes = disk_caveats([tmp_path], cached_share)
+    assert [words in note for note in notes] == ([True] if words else [])
+
+
+def test_each_round_has_another_contender_first(tmp_path):
+    contenders = dict.fromkeys("abc", lambda folders: None)
+    assert ["".join(run_round(contenders, [tmp_path], number)) for number in range(4)] == ["abc", "bca", "cab", "abc"]
+
+
+def test_lmcache_counts_at_its_best_setting_for_each_comparison():
+    def speeds(**rates):
+        return {name.replace("_", " "): {"bytes_per_s": rate} for name, rate in rates.items()}
+
+    disk = {
+        "lmcache_version": "0.5.7",
+        "write": speeds(kvtier=8, plain_file=10, LMCache_a=4, LMCache_b=2),
+        "unsynced_write": speeds(LMCache_a=16, LMCache_b=32),
+        "read": speeds(kvtier=6, plain_file=10, LMCache_a=3, LMCache_b=12),
+    }
+    found = [(target["value"], target.get("met")) for target in targets({"disk": disk})]
+    assert found == [(0.8, True), (0.6, False), (2, True), (0.25, None), (0.5, False)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--parts", "disk,tape"], "--parts has 'tape'"),
+        (["--parts", "disk", "--lmcache", __file__], "cannot be run"),
+        (["--parts", "disk", "--lmcache", sys.executable], "No module named 'lmcache'"),
+        (["--parts", "startup", "--startup-blocks", 10**8], "measuring needs"),
+    ],
+)
+def test_bad_input_gets_one_line(flags, words, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    result = bench("--data-dir", tmp_path, *flags)
+    assert isinstance(result.exception, SetupError)
+    assert words in str(result.exception)
+    assert not list(tmp_path.iterdir())
+
+
+def test_neither_the_command_line_nor_the_measured_start_imports_torch():
+    code = (
+        "import sys, kvtier_tools.cli.main, kvtier_tools.bench.tiers.startup_process; sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

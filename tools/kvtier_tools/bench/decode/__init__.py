@@ -1,0 +1,1 @@
+"""`kvtier bench decode`: the speed of decoding."""

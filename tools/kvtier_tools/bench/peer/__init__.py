@@ -1,0 +1,1 @@
+"""`kvtier bench peer`: blocks from one worker to another."""

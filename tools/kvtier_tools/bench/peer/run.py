@@ -1,0 +1,88 @@
+"""Blocks from one process's host pool to another's over loopback: as workers fetch them, and through a raw socket."""
+
+import contextlib
+import secrets
+import socket
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import uvloop
+
+from kvtier.config.sizes import format_bytes
+from kvtier.core.errors import SetupError
+from kvtier.runtime.lifeline import module_command
+from kvtier.runtime.resources import usable_memory
+from kvtier.transfer.handshake import Handshake
+from kvtier_tools.bench.peer.node import LOOPBACK, PeerNode
+from kvtier_tools.bench.tiers.driver import chain
+
+PEER, RAW = "fetch from a peer", "raw socket"
+TARGET = 0.7
+
+
+def run_peer_bench(blocks: int, block_bytes: int, rounds: int, progress: Callable[[str], None]) -> dict[str, Any]:
+    total_bytes = blocks * block_bytes
+    if 2 * total_bytes > usable_memory().free_bytes:
+        raise SetupError(f"two pools of {format_bytes(total_bytes)} do not fit in memory; lower --blocks")
+    progress(f"moving {format_bytes(total_bytes)} each way, {rounds} times after one to warm up")
+    with _source_process(blocks, block_bytes) as raw:
+        try:
+            samples_s = uvloop.run(_measure(raw, blocks, block_bytes, rounds))
+        except ConnectionError:
+            raise SetupError("the sending process has ended") from None
+    ratio = round(statistics.median(r / p for p, r in zip(samples_s[PEER], samples_s[RAW], strict=True)), 3)
+    speeds = {
+        name: {"bytes_per_s": round(total_bytes / statistics.median(times_s)), "samples_s": times_s}
+        for name, times_s in samples_s.items()
+    }
+    shape = {"blocks": blocks, "block_bytes": block_bytes}
+    return shape | {"speeds": speeds, "ratio": ratio, "at_least": TARGET, "met": ratio >= TARGET}
+
+
+@contextlib.contextmanager
+def _source_process(blocks: int, block_bytes: int) -> Iterator[socket.socket]:
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        ours, theirs = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    with theirs:
+        theirs.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        command = module_command(source.__name__, theirs.fileno(), blocks, block_bytes)
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()])
+    with ours, process:
+        try:
+            yield ours
+        finally:
+            process.kill()
+
+
+async def _measure(raw: socket.socket, blocks: int, block_bytes: int, rounds: int) -> dict[str, list[float]]:
+    """Each round fetches a new chain, so after the first every block evicts one. The first has its bytes checked."""
+    token = secrets.token_hex(source.TOKEN_CHARS // 2)
+    raw.sendall(token.encode())
+    samples_s: dict[str, list[float]] = {PEER: [], RAW: []}
+    node = PeerNode(Handshake(token, source.NAMESPACE, block_bytes), blocks)
+    try:
+        for name in range(1 + rounds):
+            raw.sendall(source.NEXT_CHAIN)
+            _fill(raw, address := memoryview(bytearray(source.ADDRESS_CHARS)))
+            wanted, started_at = chain(name, blocks), time.perf_counter()
+            if (count := await node.fetch(wanted, bytes(address).decode().strip(), check=not name)) < blocks:
+                raise SetupError(f"only {count:,} of {blocks:,} blocks came from the peer intact")
+            fetched_at = time.perf_counter()
+            raw.sendall(source.SEND_RAW)
+            for slot in node.slots:
+                _fill(raw, slot)
+            samples_s[RAW].append(round(time.perf_counter() - fetched_at, 6))
+            samples_s[PEER].append(round(fetched_at - started_at, 6))
+    finally:
+        await node.close()
+    return {name: times_s[1:] for name, times_s in samples_s.items()}
+
+
+def _fill(raw: socket.socket, data: memoryview) -> None:
+    while data:
+        if not (count := raw.recv_into(data, len(data), socket.MSG_WAITALL)):
+            raise ConnectionError
+        data = data[count:]

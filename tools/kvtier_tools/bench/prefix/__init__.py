@@ -1,0 +1,1 @@
+"""`kvtier bench prefix`: time to first token from each tier."""

@@ -1,0 +1,1 @@
+"""`kvtier bench replay`: a trace against a live cluster."""

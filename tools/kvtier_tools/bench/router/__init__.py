@@ -1,0 +1,1 @@
+"""`kvtier bench router`: a router's CPU time."""

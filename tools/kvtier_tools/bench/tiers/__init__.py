@@ -1,0 +1,1 @@
+"""`kvtier bench tiers`: each tier beside its hardware."""

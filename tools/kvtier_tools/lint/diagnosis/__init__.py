@@ -1,0 +1,1 @@
+"""Why two prompts diverge, and which fix would let them go on together."""

@@ -1,0 +1,1 @@
+"""What a scale test measured, its verdict and its report."""

@@ -1,0 +1,1 @@
+"""What every engine shares: its client of the store. No torch, socket or clock."""

@@ -1,0 +1,317 @@
+"""The engine's side of moving blocks: loads from the store, and write-through and spills to it.
+
+Copies may finish late and in any order. So each holds both its ends until it is seen to be complete: device slots by
+a lease or a block table, host slots by the store's loan.
+"""
+
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kvtier.cache.directory import Directory, Lease
+from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.runway import Runway
+from kvtier.core.blocks import Block, Tier
+from kvtier.core.keys import Key
+from kvtier.store import messages as m
+
+ANSWER_S = 0.002  # the store takes less to answer from what it knows
+_READ_S = 0.02  # a disk that is worth waiting for takes less to read a block
+
+
+class Copy(Protocol):
+    def query(self) -> bool:
+        """Whether the copy is complete."""
+
+
+class Copier(Protocol):
+    def to_device(self, host_slots: list[int], device_slots: list[int]) -> Copy: ...
+
+    def to_host(self, device_slots: list[int], host_slots: list[int]) -> Copy: ...
+
+
+class Table(Protocol):
+    """The device slots of one request, of which the first hold `sealed`."""
+
+    tenant: str
+    used_at: float
+    slots: list[int]
+
+    @property
+    def sealed(self) -> list[Entry]: ...
+
+    def seal(self, block: Block) -> None: ...
+
+    def release(self) -> None: ...
+
+
+class Hold(Protocol):
+    """Keeps blocks in their device slots, which are the entries' places."""
+
+    entries: list[Entry]
+
+    def release(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class _Move:
+    """The blocks of one loan, copied in one piece or in several."""
+
+    loan_id: int
+    start_copy: Callable[[list[int], list[int]], Copy]
+    sources: list[int]
+    targets: list[int]
+    started: int = 0
+    copies: list[Copy] = field(default_factory=list)
+
+    @property
+    def left(self) -> int:
+        return len(self.sources) - self.started
+
+    @property
+    def done(self) -> bool:
+        return not self.left and all(copy.query() for copy in self.copies)
+
+    def start(self, count: int) -> Copy:
+        piece = slice(self.started, self.started + count)
+        self.started += count
+        self.copies.append(self.start_copy(self.sources[piece], self.targets[piece]))
+        return self.copies[-1]
+
+
+@dataclass(slots=True, eq=False)
+class Load:
+    """Blocks on their way into a table, which seals them in order."""
+
+    fetch_id: int
+    table: Table
+    next_depth: int
+    heard_at: float  # until the store answers, when it was asked
+    moves: deque[tuple[_Move, m.Found]] = field(default_factory=deque)
+    loaded: Counter[Tier] = field(default_factory=Counter)
+    latest: m.Found | None = None
+    short_of_slots: bool = False
+    ended: bool = False
+    abandoned: bool = False
+    private: bool = False  # what arrives is not sealed
+
+    @property
+    def done(self) -> bool:
+        return self.ended and not self.moves
+
+
+@dataclass(slots=True)
+class _Save:
+    lease: Hold
+    moves: list[_Move] = field(default_factory=list)
+    ended: bool = False
+    hurried_at: float | None = None
+
+
+class Transfers:
+    """Without a copier there is no tier below the device, and nothing moves."""
+
+    def __init__(self, copier: Copier | None, send: Callable[[m.FromEngine], None]) -> None:
+        self._copier = copier
+        self._send = send
+        self._ids = itertools.count()
+        self._loads: dict[int, Load] = {}
+        self._saves: dict[int, _Save] = {}
+        self._unstarted: deque[_Move] = deque()
+        self.spill_blocks = 0  # the store's limit
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._loads or self._saves)
+
+    @property
+    def copying(self) -> bool:
+        return any(load.moves for load in self._loads.values()) or any(save.moves for save in self._saves.values())
+
+    @property
+    def answer_due_at(self) -> float:
+        """Until when to expect a message from the store that should not have to wait for a step to end."""
+        due = [s.hurried_at + ANSWER_S for s in self._saves.values() if s.hurried_at is not None and not s.ended]
+        for load in self._loads.values():
+            if load.ended:
+                continue
+            if not load.latest:
+                due.append(load.heard_at + ANSWER_S)
+            elif load.short_of_slots:  # the store cannot read far ahead during a step
+                due.append(math.inf if load.latest.paused else load.heard_at + _READ_S)
+        return max(due, default=-math.inf)
+
+    def load(
+        self, table: Table, keys: list[Key], skip: tuple[Tier, ...], peer: m.Peer | None, now: float
+    ) -> Load | None:
+        """Start to fill the table's next slots with as many of these blocks as the store has."""
+        if not (self._copier and keys):
+            return None
+        load = Load(next(self._ids), table, len(table.sealed), now)
+        self._loads[load.fetch_id] = load
+        depth = load.next_depth
+        rest = m.Peer(peer.address, peer.blocks - depth, peer.writes) if peer and peer.blocks > depth else None
+        parent = table.sealed[-1].block.key if depth else None
+        self._send(m.Fetch(load.fetch_id, keys, table.used_at, skip, rest, table.tenant, parent, depth))
+        return load
+
+    def cut_short(self, load: Load) -> None:
+        """Take no more blocks. Reads in flight go to host slots, so the load is done when its copies are."""
+        if not load.ended:
+            self._send(m.EndFetch(load.fetch_id, too_slow=not (load.abandoned or load.private)))
+        load.ended = True
+        self._poll_load(load)
+
+    def abandon(self, load: Load) -> None:
+        """Take over the load's table, and release it once no copy writes to it."""
+        load.abandoned = True
+        self._loads[load.fetch_id] = load
+        self.cut_short(load)
+
+    def keep_private(self, load: Load) -> None:
+        load.private = True
+        if load.fetch_id in self._loads:
+            self.cut_short(load)
+
+    def keep_abandoned_private(self) -> None:
+        for load in self._loads.values():
+            load.private |= load.abandoned
+
+    def offer(
+        self, hold: Hold, retention: tuple[tuple[int, float], ...], used_at: float, *, spill: bool = False
+    ) -> None:
+        """`retention` lists (blocks from the chain's start, seconds)."""
+        offer_id = next(self._ids)
+        self._saves[offer_id] = _Save(hold)
+        blocks = [entry.block for entry in hold.entries]
+        ttls_s = [max((ttl_s for end, ttl_s in retention if block.depth < end), default=0.0) for block in blocks]
+        self._send(m.Offer(offer_id, blocks, ttls_s, used_at, spill))
+
+    def hurry(self, now: float, offer_ids: Iterable[int] | None = None) -> None:
+        """These saves, or all, stop waiting for room in the host pool."""
+        for offer_id in self._saves if offer_ids is None else offer_ids:
+            if not (save := self._saves[offer_id]).ended and save.hurried_at is None:
+                save.hurried_at = now
+                self._send(m.EndOffer(offer_id))
+
+    def lose_store(self, now: float) -> None:
+        """No answer will come any more. Copies that have been allowed still run to their end."""
+        for load in list(self._loads.values()):
+            self.handle(m.Found(load.fetch_id, None, [], [], [], last=True, cut="failed"), now)
+        for save in self._saves.values():
+            save.ended = True
+
+    def handle(self, message: m.ToEngine, now: float) -> None:
+        """Queue the copies that the message allows; `copy` starts them."""
+        assert self._copier
+        if isinstance(message, m.Grant):
+            save = self._saves[message.offer_id]
+            save.ended, self.spill_blocks = message.last, message.spill_blocks
+            if message.loan_id is not None:
+                sources = [save.lease.entries[index].place for index in message.indexes]
+                save.moves.append(move := _Move(message.loan_id, self._copier.to_host, sources, message.slots))
+                self._unstarted.append(move)
+        elif (load := self._loads.get(message.fetch_id)) and not load.ended:
+            load.latest, load.heard_at, load.ended = message, now, message.last
+            load.short_of_slots |= message.paused
+            if message.loan_id is not None:
+                targets = load.table.slots[load.next_depth : load.next_depth + len(message.slots)]
+                load.next_depth += len(targets)
+                move = _Move(message.loan_id, self._copier.to_device, message.slots, targets)
+                load.moves.append((move, message))
+                self._unstarted.append(move)
+        elif message.loan_id is not None:
+            self._send(m.Release(message.loan_id))
+
+    def copy(self, max_blocks: int | None = None) -> bool:
+        """Start the queued copies, and say whether any was complete at once.
+
+        Such a copy has taken this thread's time, and only those count against `max_blocks`.
+        """
+        copied = 0
+        while self._unstarted and copied != max_blocks:
+            move = self._unstarted[0]
+            count = move.left if max_blocks is None else min(move.left, max_blocks - copied)
+            if move.start(count).query():
+                copied += count
+            elif move.left:
+                move.start(move.left)
+            if not move.left:
+                self._unstarted.popleft()
+        return copied > 0
+
+    def poll(self) -> None:
+        """Act on the copies that are complete."""
+        for load in list(self._loads.values()):
+            self._poll_load(load)
+        for offer_id, save in list(self._saves.items()):
+            for move in [move for move in save.moves if move.done]:
+                save.moves.remove(move)
+                self._send(m.Release(move.loan_id))
+            if save.ended and not save.moves:
+                save.lease.release()
+                del self._saves[offer_id]
+
+    def _poll_load(self, load: Load) -> None:
+        while load.moves and load.moves[0][0].done:
+            move, found = load.moves.popleft()
+            self._send(m.Release(move.loan_id))
+            for block in () if load.private else found.blocks:
+                load.table.seal(block)
+            load.loaded.update(found.tiers)
+        if load.done:
+            del self._loads[load.fetch_id]
+            if load.abandoned:
+                load.table.release()
+
+
+class PoolTransfers(Transfers):
+    """For a device pool whose directory is ours."""
+
+    def __init__(self, device: Directory, copier: Copier | None, send: Callable[[m.FromEngine], None]) -> None:
+        super().__init__(copier, send)
+        self._device = device
+        self._runway = Runway(device)
+        self._put_off_for: int | None = None  # the load that spills wait for; they never wait for two in a row
+
+    def touch(self, touch: m.Touch) -> None:
+        self._device.use(touch.tenant, touch.keys, touch.used_at, again=touch.again)
+        if self._copier:
+            self._send(touch)
+
+    def save(self, entries: list[Entry], retention: tuple[tuple[int, float], ...], used_at: float) -> None:
+        if self._copier and (entries := [entry for entry in entries if entry.listed]):
+            self._device.stay([entry.block.key for entry in entries])  # as the store takes it
+            self.offer(self._hold(entries), retention, used_at)
+
+    def spill(self) -> None:
+        """Offer the device's next victims, so that the tiers below have them by the time they are evicted.
+
+        A load that is alone goes first: a spill would delay its first token, and it frees host slots for the spill.
+        """
+        if len(self._loads) == 1 and self._put_off_for in (None, *self._loads):
+            (self._put_off_for,) = self._loads
+            return
+        self._put_off_for = None
+        for stretch in self._runway.extend(self.spill_blocks):
+            self.offer(self._hold(stretch), (), stretch[0].used_at, spill=True)
+
+    def _hold(self, entries: list[Entry]) -> Lease:
+        self._device.update_ages(entries)
+        return Lease(self._device, entries)
+
+    def reclaim(self, slot_count: int, now: float) -> bool:
+        """Whether so many device slots are about to be free. Saves that hold them stop waiting for the host."""
+        holds = Counter(entry.place for save in self._saves.values() for entry in save.lease.entries)
+        pinned = {
+            offer_id: slots
+            for offer_id, save in self._saves.items()
+            if (slots := {entry.place for entry in save.lease.entries if entry.holders == holds[entry.place]})
+        }
+        if len(set().union(*pinned.values())) < slot_count:
+            return any(load.abandoned for load in self._loads.values())
+        self.hurry(now, pinned)
+        return True

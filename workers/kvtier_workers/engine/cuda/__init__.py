@@ -1,0 +1,1 @@
+"""The forward pass on CUDA: fused kernels and captured graphs."""

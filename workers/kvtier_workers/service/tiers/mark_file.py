@@ -1,0 +1,65 @@
+"""Keeps the purge marks in the data folder, so that they outlast a restart."""
+
+import asyncio
+import logging
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from kvtier.core.purge_target import Target
+from kvtier.runtime.datadir import write_whole
+from kvtier.store.purge_marks import Mark, Marks
+
+log = logging.getLogger(__name__)
+
+_SAVE_S = 5.0
+_POLL_S = 0.005
+
+
+class MarkFile:
+    """It writes on a thread that nothing waits long for, because the disk may hang."""
+
+    def __init__(self, data_dir: Path, marks: Marks) -> None:
+        self._path = data_dir / "purges.json"
+        self._marks = marks
+        self._wanted: list[Mark] = []
+        self._tried: list[Mark] | None = None
+        self._wake = threading.Event()
+        try:
+            marks.all = msgspec.json.decode(self._path.read_bytes(), type=list[Mark])
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            log.error("cannot read %s, so every block on disk counts as purged: %s", self._path, error)
+            marks.add(Target(everything=True), time.time())
+        self._saved: list[Mark] | None = None if self._path.exists() else []
+        marks.on_change = self._save_soon
+        threading.Thread(target=self._keep, daemon=True).start()
+        self._save_soon()
+
+    async def saved(self) -> bool:
+        """Whether the marks as they are now have reached the file."""
+        deadline = time.monotonic() + _SAVE_S
+        while self._tried is not self._wanted and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_S)
+        return self._saved == self._wanted
+
+    def _save_soon(self) -> None:
+        self._wanted = self._marks.all.copy()
+        self._wake.set()
+
+    def _keep(self) -> None:
+        while self._wake.wait():
+            self._wake.clear()
+            if (marks := self._wanted) != self._saved:
+                try:
+                    if marks:
+                        write_whole(self._path, msgspec.json.encode(marks))
+                    else:
+                        self._path.unlink(missing_ok=True)
+                    self._saved = marks
+                except OSError as error:
+                    log.error("cannot write %s: %s", self._path, error.strerror)
+            self._tried = marks

@@ -1,0 +1,54 @@
+"""From a worker's settings to its running tiers, with the files that they keep in the data folder."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from kvtier.disk_process.messages import Open
+from kvtier.store import messages as m
+from kvtier_workers.messages import Loaded
+from kvtier_workers.service.tiers.budgets import Budgets
+from kvtier_workers.service.tiers.mark_file import MarkFile
+from kvtier_workers.service.tiers.state_file import Ledger
+from kvtier_workers.service.tiers.tiers import Peering, Tiers
+from kvtier_workers.settings import WorkerSettings
+
+
+@dataclass(frozen=True, slots=True)
+class TierSetup:
+    name: str
+    settings: WorkerSettings
+    model: Loaded
+    budgets: Budgets
+    host_fd: int
+    lock_fd: int
+
+    @contextlib.asynccontextmanager
+    async def running(
+        self,
+        send: Callable[[m.ToEngine | m.Order], None],
+        on_change: Callable[[], None],
+        peering: Peering | None = None,
+    ) -> AsyncIterator[tuple[Tiers, MarkFile]]:
+        settings, model = self.settings, self.model
+        disk = Open(
+            folders=list(map(str, settings.disk_folders)),
+            namespace=model.namespace,
+            budget_bytes=self.budgets.disk_bytes,
+            block_bytes=model.block_bytes,
+            host_fd=self.host_fd,
+            value_bytes=model.value_bytes,
+            compression=settings.disk_compression,
+            reserve_bytes=self.budgets.disk_reserve_bytes,
+        )
+        tiers = Tiers(self.name, self.budgets, disk, self.lock_fd, send, on_change, settings.eviction, peering, send)
+        if settings.disk_writes_per_day:
+            tiers.daily_writes.limit_bytes = settings.disk_writes_per_day.amount
+        mark_file = MarkFile(settings.data_dir, tiers.marks)
+        ledger = Ledger(settings.data_dir, tiers.daily_writes, tiers.incidents)
+        async with contextlib.AsyncExitStack() as parts:
+            parts.push_async_callback(ledger.close)
+            parts.push_async_callback(tiers.close)
+            await tiers.start()
+            ledger.start()
+            yield tiers, mark_file

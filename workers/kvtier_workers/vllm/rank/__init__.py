@@ -1,0 +1,1 @@
+"""The connector in each of vLLM's ranks, which copies the bytes."""

@@ -1,0 +1,226 @@
+"""vLLM's own cache under our keys. vLLM evicts as it likes, and its KV events tell us.
+
+With `exclusive`, vLLM keeps only the blocks that are listed here. That is how a purge, a maximum age and a request
+that may not write reach its cache.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved
+from vllm.v1.core.kv_cache_utils import get_block_hash
+
+from kvtier.cache.deadlines import Deadlines
+from kvtier.cache.directory import Notify
+from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.max_ages import MaxAges
+from kvtier.core.blocks import Block, Cause, Change, Tier
+from kvtier.core.keys import Key
+from kvtier.core.purge_target import Target
+from kvtier.core.steps import at_once
+
+
+def _short(block_hash: bytes | int) -> int:
+    """Events name a block by its hash, or by the last 64 bits of it."""
+    return block_hash if isinstance(block_hash, int) else int.from_bytes(block_hash[-8:])
+
+
+class DeviceCache:
+    def __init__(self, pool: Any, notify: Notify, *, exclusive: bool) -> None:
+        pool.enable_kv_cache_events = True
+        self._pool = pool
+        self._notify = notify
+        self._exclusive = exclusive
+        self._entries: dict[Key, Entry] = {}  # without a place, for vLLM may hold a block twice
+        self._hashes: dict[Key, bytes] = {}
+        self._keys: dict[int, Key] = {}
+        self._unannounced: set[Key] = set()
+        self._recalled = 0
+        self._expiry = Deadlines()
+        self._max_ages = MaxAges()
+        self._events: list[Any] = []
+        self._events_read = 0
+        self._pins: Counter[int] = Counter()
+
+    @property
+    def slot_count(self) -> int:
+        return int(self._pool.num_gpu_blocks) - 1  # one is vLLM's null block
+
+    @property
+    def free_slots(self) -> int:
+        return int(self._pool.get_num_free_blocks())
+
+    @property
+    def pins_alone_hold_slots(self) -> bool:
+        return any(self._pool.blocks[slot].ref_cnt == count for slot, count in self._pins.items())
+
+    def get(self, key: Key) -> Entry | None:
+        return self._entries.get(key)
+
+    def agrees(self, key: Key, block_hash: bytes) -> bool:
+        """Whether vLLM's block of that hash is known to be the one of that key."""
+        return self._exclusive or self._hashes.get(key) == block_hash
+
+    def add(self, block: Block, block_hash: bytes, now: float, *, has_adapter: bool) -> Entry:
+        """A block that vLLM does not cache, as with its prefix caching off, gets an entry but is not announced.
+
+        Nor is an adapter's, unless we are `exclusive`. vLLM knows an adapter by its name, so by the time of a spill
+        the hash could be that of other weights' KV. The tiers take what is not announced when it is written through.
+        """
+        entry = Entry(block, 0, now)
+        if self._slot(block_hash) is not None and _short(block_hash) not in self._keys:
+            self._entries[block.key], self._hashes[block.key] = entry, block_hash
+            self._keys[_short(block_hash)] = block.key
+            self._set_expiry(entry)
+            if has_adapter and not self._exclusive:
+                self._unannounced.add(block.key)
+            else:
+                self._notify(Change(entry.block, Tier.DEVICE))
+        return entry
+
+    def announce_again(self) -> None:
+        """To tiers that have just started."""
+        for entry in sorted(self._entries.values(), key=lambda entry: entry.block.depth):
+            self._recall(entry)
+            if entry.block.key not in self._unannounced:
+                self._notify(Change(entry.block, Tier.DEVICE))
+
+    def use(self, keys: Iterable[Key], used_at: float) -> None:
+        """As in the store, a use takes a spill back."""
+        for entry in filter(None, map(self._entries.get, keys)):
+            entry.used_at = max(entry.used_at, used_at)
+            self._recall(entry)
+
+    def take_recalled(self) -> int:
+        """How many spilled blocks have been used again since the last call."""
+        count, self._recalled = self._recalled, 0
+        return count
+
+    def next_victims(self) -> Iterator[tuple[int, Entry | None]]:
+        """The free slots in the order that vLLM will take them, each with its block if that is yet to be spilled."""
+        for free in self._pool.free_block_queue.iter_blocks_after(None):
+            entry = self._entry_in(free)
+            yield free.block_id, None if not entry or entry.leaving or entry.block.key in self._unannounced else entry
+
+    def return_to_runway(self, pins: list["Pin"]) -> None:
+        """Release spilled blocks. vLLM would now take them last, as if they had just been used."""
+        queue = self._pool.free_block_queue
+        ahead = sum(1 for _ in itertools.takewhile(lambda victim: not victim[1], self.next_victims()))
+        runway = queue.popleft_n(ahead)
+        slots = [self._pool.blocks[entry.place] for pin in pins for entry in reversed(pin.entries)]
+        for pin in pins:
+            pin.release()
+        for slot in {slot.block_id: slot for slot in slots}.values():
+            if not slot.ref_cnt and (entry := self._entry_in(slot)) and entry.leaving:
+                queue.remove(slot)
+                runway.append(slot)
+        queue.prepend_n(runway)
+
+    def match(self, keys: Iterable[Key]) -> Iterator[tuple[Block, int]]:
+        """The blocks and slots of the longest prefix that is here."""
+        for key in keys:
+            if key not in self._entries or (slot := self._slot(self._hashes[key])) is None:
+                return
+            yield self._entries[key].block, slot
+
+    def drop_unlisted(self, block_hashes: Iterable[bytes]) -> None:
+        for block_hash in block_hashes if self._exclusive else ():
+            if _short(block_hash) not in self._keys:
+                self._evict(block_hash)
+
+    def drop(self, block_hashes: Iterable[bytes]) -> None:
+        for block_hash in block_hashes:
+            if key := self._keys.get(_short(block_hash)):
+                self._remove(key, Cause.EVICTED)
+            self._evict(block_hash)
+
+    def purge(self, target: Target) -> int:
+        blocks = at_once(target.select(list(self._entries.values())))
+        for block in blocks:
+            self._remove(block.key, Cause.PURGED)
+        return len(blocks)
+
+    def limit_age(self, tenant: str, max_age_s: float) -> None:
+        if self._max_ages.set(tenant, max_age_s):
+            for entry in self._entries.values():
+                if entry.tenant == tenant:
+                    self._set_expiry(entry)
+
+    def catch_up(self, wall_s: float) -> None:
+        """Call it after each scheduling and while idle. The events stay in vLLM's queue, for its publisher."""
+        if self._events is not self._pool.kv_event_queue:
+            self._events, self._events_read = self._pool.kv_event_queue, 0
+        events, self._events_read = self._events[self._events_read :], len(self._events)
+        for event in events:
+            if isinstance(event, BlockRemoved):
+                self._forget_gone([key for name in event.block_hashes if (key := self._keys.get(_short(name)))])
+            elif isinstance(event, AllBlocksCleared):
+                self._forget_gone(sorted(self._entries, key=lambda key: -self._entries[key].block.depth))
+        for due in list(self._expiry.take_due(wall_s)):
+            self._remove(Key(due), Cause.EXPIRED)
+
+    def pin(self, blocks: Iterable[tuple[Block, int]], used_at: float) -> "Pin":
+        return Pin(self._pool, self._pins, [Entry(block, slot, used_at) for block, slot in blocks])
+
+    def _entry_in(self, slot: Any) -> Entry | None:
+        key = self._keys.get(_short(get_block_hash(slot.block_hash))) if slot.block_hash else None
+        return self._entries[key] if key else None
+
+    def _recall(self, entry: Entry) -> None:
+        self._recalled += entry.leaving
+        entry.leaving = False
+
+    def _slot(self, block_hash: bytes) -> int | None:
+        blocks = self._pool.get_cached_block(block_hash, [0])
+        return int(blocks[0].block_id) if blocks else None
+
+    def _evict(self, block_hash: bytes) -> None:
+        """Requests that use the block keep it."""
+        while (slot := self._slot(block_hash)) is not None:
+            self._pool.evict_blocks({slot})
+
+    def _forget_gone(self, keys: list[Key]) -> None:
+        for key in keys:
+            if key in self._hashes and self._slot(self._hashes[key]) is None:
+                self._remove(key, Cause.EVICTED)
+
+    def _remove(self, key: Key, cause: Cause) -> None:
+        entry, block_hash = self._entries.pop(key), self._hashes.pop(key)
+        del self._keys[_short(block_hash)]
+        self._expiry.discard(key)
+        self._evict(block_hash)
+        entry.listed = False
+        if key in self._unannounced:
+            self._unannounced.remove(key)
+        else:
+            self._notify(Change(entry.block, Tier.DEVICE, cause))
+
+    def _set_expiry(self, entry: Entry) -> None:
+        entry.block = self._max_ages.limited(entry.block)
+        if entry.block.expires_s < math.inf:
+            self._expiry.set(entry.block.key, entry.block.expires_s)
+
+
+class Pin:
+    """Holds slots of vLLM's pool as a request would."""
+
+    def __init__(self, pool: Any, pins: Counter[int], entries: list[Entry]) -> None:
+        self._pool = pool
+        self._pins = pins
+        self.entries = entries
+        pool.touch([pool.blocks[entry.place] for entry in entries])
+        pins.update(entry.place for entry in entries)
+
+    def release(self) -> None:
+        slots, self.entries = (
+            [entry.place for entry in reversed(self.entries)],
+            [],
+        )  # so a chain's tail is evicted first
+        self._pool.free_blocks([self._pool.blocks[slot] for slot in slots])
+        for slot in slots:
+            self._pins[slot] -= 1
+            if not self._pins[slot]:
+                del self._pins[slot]

@@ -1,0 +1,296 @@
+"""The connector in vLLM's scheduler. It has no thread: it does its work whenever vLLM calls it."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from kvtier.core.blocks import Change
+from kvtier.core.costs import Meters
+from kvtier.core.modes import CacheMode
+from kvtier.core.purge_target import Bars
+from kvtier.store import messages as tiers
+from kvtier_workers import messages as m
+from kvtier_workers.bridge.load_policy import LoadPolicy
+from kvtier_workers.bridge.transfers import Transfers
+from kvtier_workers.vllm import messages as vm
+from kvtier_workers.vllm.scheduler.chain import Chain, Stay
+from kvtier_workers.vllm.scheduler.device import DeviceCache
+from kvtier_workers.vllm.scheduler.links import StoreLink
+from kvtier_workers.vllm.scheduler.loads import ANSWER_S, Loads
+from kvtier_workers.vllm.scheduler.rank_copier import RankCopier
+from kvtier_workers.vllm.scheduler.saves import Saves
+from kvtier_workers.vllm.scheduler.spills import Spills
+from kvtier_workers.vllm.scheduler.step_meter import StepMeter, pair_cost
+from kvtier_workers.vllm.scheduler.tickets import Tickets, WorkerTickets
+from kvtier_workers.vllm.steps import Step, StepResult
+
+_CLEAR_S = 60.0
+_TICKET_S = 10.0
+_PULSE_S = 0.5  # steps that give no token, as after a preemption, show the worker that vLLM lives
+
+
+class SchedulerHalf:
+    def __init__(self, config: Any, manager: Any, link: StoreLink, tickets: Tickets) -> None:
+        self._block_size = size = int(manager.block_pool.hash_block_size)
+        self._link = link
+        self._tickets = tickets
+        self._worker = tickets if isinstance(tickets, WorkerTickets) else None
+        self._inbox: deque[Any] = deque()
+        self._outbox: list[object] = []
+        self._changes: list[Change] = []
+        self._chains: dict[str, Chain] = {}
+        self._bars = Bars()
+        self._stopping = False
+        self._progress_at = 0.0
+        self._meters = Meters(pair_cost(config.model_config))
+        policy = LoadPolicy(self._meters, size)
+        policy.mode = link.load_policy
+        self._device = DeviceCache(manager.block_pool, self._changes.append, exclusive=bool(self._worker))
+        self._copier = RankCopier(config.parallel_config.tensor_parallel_size)
+        self._transfers = Transfers(self._copier, self._outbox.append)
+        self._loads = Loads(self._transfers, policy, self._outbox.append, size)
+        self._saves = Saves(self._device, self._transfers, lambda r: manager.get_block_ids(r)[0], lambda: link.up, size)
+        self._spills = Spills(self._device, self._transfers)
+        self._step_meter = StepMeter(self._meters, policy, config.scheduler_config.max_num_batched_tokens)
+
+    def add(self, request: Any) -> None:
+        now = self._catch_up()
+        if worker := self._worker:  # its ticket was sent first, but may be held up behind a full socket
+            deadline = now + _TICKET_S
+            self._wait(lambda now: 0.0 if worker.has_seen(request) else min(deadline - now, ANSWER_S), self._catch_up)
+        chain = Chain(request, self._tickets.take(request), self._block_size, self._device.drop_unlisted)
+        self._chains[request.request_id] = chain
+        self._device.limit_age(chain.tenant, chain.ticket.policy.max_age_s)
+        self._device.catch_up(time.time())
+        if self._worker and chain.ticket.cache_mode == CacheMode.OFF:
+            chain.leave_cache()
+        self._apply_bars(chain)
+        if self._link.up:
+            self._loads.look_up(chain, now)
+        self._flush()
+
+    def promise(self, request: Any, device_tokens: int) -> int | None:
+        """vLLM is in the middle of its scheduling, so only answers to lookups are acted on."""
+        now = time.monotonic()
+        chain = self._current(request.request_id)
+        chain.stay.device_blocks = device_tokens // self._block_size
+        if -(-request.num_tokens // self._block_size) - chain.stay.device_blocks > self._device.free_slots:
+            self._transfers.hurry(now)
+        blocks: int | None = 0
+        if self._link.up and not chain.stay.admitted:  # else its load has failed, and it is not to try again
+            chain.grow()
+            self._loads.look_up(chain, now)
+            self._wait(lambda now: self._loads.lookup_wait_s(chain, now), self._receive)
+            blocks = self._loads.promise(chain, time.monotonic())
+        return blocks and blocks * self._block_size
+
+    def admit(self, request: Any, slots: Callable[[], list[int]], promised_tokens: int) -> None:
+        now = time.monotonic()
+        chain = self._current(request.request_id)
+        if chain.stay.admitted:
+            return
+        chain.stay.admitted, chain.stay.slots = True, chain.stay.device_blocks
+        if self._link.up and (chain.keys or chain.writes):  # it tells the policy, for the answer's blocks too
+            again = chain.admitted_at is not None
+            self._outbox.append(tiers.Touch(chain.keys.copy(), now, chain.tenant, chain.ticket.policy, again))
+            self._device.use(chain.keys, now)
+        if chain.admitted_at is None:
+            chain.admitted_at = now
+            chain.report.queue_s = now - chain.ticket.arrived_at
+            chain.report.device = chain.stay.device_blocks * self._block_size
+        self._loads.forget(chain, now)
+        if promised_tokens:
+            self._loads.begin(chain, slots(), promised_tokens // self._block_size, now, store_is_up=self._link.up)
+        self._flush()
+
+    def plan(self, scheduled_tokens: dict[str, int], preempted: set[str]) -> Step:
+        now = self._catch_up()
+        for request_id in preempted & self._chains.keys():
+            self._current(request_id)
+        spans, progress, chains = [], {}, []
+        for request_id, count in scheduled_tokens.items():
+            chain = self._chains[request_id]
+            start = chain.request.num_computed_tokens
+            spans.append((start, start + count))
+            chain.scheduled_tokens += count
+            chains.append(chain)
+            self._count_slots(chain, start + count)
+            self._saves.settle(chain, start + count, now)
+            if chain.ticket.request_id and not chain.reported:
+                progress[chain.ticket.request_id] = start + count
+                if start + count >= chain.request.num_tokens:
+                    chain.reported = True
+                    self._outbox.append(vm.Reported(chain.ticket.request_id, chain.report))
+        self._spill()
+        self._wait(self._loads.fetch_wait_s, self._catch_up)
+        if not spans and self._transfers.busy and not self._transfers.copying:
+            self._catch_up(ANSWER_S)
+        self._transfers.copy()
+        step = self._copier.take_step()
+        self._loads.tell_ends(step, self._copier.last_load_into)
+        self._step_meter.begin(chains, spans, progress, time.monotonic())
+        return step
+
+    def complete(self, result: StepResult | None) -> None:
+        if result:
+            self._copier.hear(result.done)
+        progress = self._step_meter.end(now := time.monotonic())
+        if self._worker and (progress or now - self._progress_at > _PULSE_S):
+            self._progress_at = now
+            self._outbox.append(m.Progress(progress, self._meters.speeds()))
+        self._catch_up()
+
+    def remove(self, request: Any, slots: list[int]) -> None:
+        now = time.monotonic()
+        chain = self._current(request.request_id)
+        del self._chains[chain.request_id]
+        self._loads.forget(chain, now)
+        self._saves.end_stay(chain, slots, now)
+        if chain.admitted_at is not None:
+            self._meters.request.add(now - chain.admitted_at, 1)
+        self._flush()
+
+    def will_free_slots(self) -> bool:
+        """If so, vLLM waits for them, instead of preempting."""
+        if will := self._device.pins_alone_hold_slots:
+            self._transfers.hurry(time.monotonic())
+        return will
+
+    def needs_steps(self) -> bool:
+        """vLLM asks when it has no requests, and sleeps if not, until a call from its own client."""
+        self._catch_up()
+        self._spill()
+        return self._transfers.busy or self._link.needs_steps
+
+    def clear(self) -> bool:
+        """Returns once nothing stored can be hit. The rest of the purge may need steps."""
+
+        def left_s(now: float) -> float:
+            waits = self._link.clearing and not (self._bars.targets and self._transfers.busy)
+            return min(deadline - now, ANSWER_S) if waits else 0.0
+
+        deadline = time.monotonic() + _CLEAR_S
+        if not self._link.clear():
+            return False
+        self._wait(left_s, self._catch_up)
+        return bool(self._bars.targets) or not self._link.clearing
+
+    def _current(self, request_id: str) -> Chain:
+        """vLLM may preempt a request and admit it again before it tells us."""
+        chain = self._chains[request_id]
+        if chain.stay.preemptions != chain.request.num_preemptions:
+            self._saves.preempt(chain)
+            chain.stay = Stay(chain.request.num_preemptions)
+        return chain
+
+    def _count_slots(self, chain: Chain, tokens: int) -> None:
+        """A load's slots count only once it has ended, for then the host can give up those blocks for the spill."""
+        if (more := -(-tokens // self._block_size) - chain.stay.slots) > 0:
+            chain.stay.slots += more
+            self._spills.count_taken(more)
+
+    def _spill(self) -> None:
+        if self._link.up and not self._stopping:
+            self._spills.extend(self._loads.slot_count, self._needed_slots)
+            self._flush()
+
+    def _needed_slots(self) -> int:
+        """What the running requests may soon take, and those that wait, as far as they fit beside them."""
+        needed = sum(chain.missing_slots for chain in self._chains.values() if chain.stay.admitted)
+        for chain in self._chains.values():
+            if not chain.stay.admitted:
+                if needed + chain.missing_slots > self._device.free_slots:
+                    break
+                needed += chain.missing_slots
+        return needed
+
+    def _wait(self, left_s: Callable[[float], float], receive: Callable[[float], object]) -> None:
+        receive(0.0)
+        while (wait_s := left_s(time.monotonic())) > 0:
+            receive(wait_s)
+
+    def _receive(self, timeout_s: float) -> None:
+        self._flush()
+        for message in self._link.receive(0.0 if self._inbox else timeout_s):
+            if isinstance(message, m.Held):
+                self._loads.hear(message)
+            elif isinstance(message, m.Attach) and not self._worker:  # the tiers have been started again
+                self._changes.clear()
+                self._device.announce_again()
+            else:
+                self._inbox.append(message)
+
+    def _catch_up(self, timeout_s: float = 0.0) -> float:
+        self._device.catch_up(time.time())
+        self._receive(timeout_s)
+        now = time.monotonic()
+        while self._inbox:
+            self._handle(self._inbox.popleft(), now)
+        if self._link.lost:
+            self._transfers.lose_store(now)
+            self._bars.targets.clear()
+        self._transfers.poll()
+        self._spills.put_back()
+        self._loads.advance(now)
+        if self._link.lost and not self._transfers.busy:
+            self._flush()  # what is left was meant for the old tiers
+            self._link.revive(now)
+        if self._stopping and not (self._chains or self._transfers.busy):
+            self._stopping = False
+            self._outbox.append(vm.Stopped())
+        self._flush()
+        return now
+
+    def _flush(self) -> None:
+        if not (self._worker or self._link.up):
+            self._changes.clear()
+        if self._changes or self._outbox:
+            self._link.send(*([m.Changes(self._changes)] if self._changes else []), *self._outbox)
+            self._changes.clear()
+            self._outbox.clear()
+
+    def _handle(self, message: vm.ToScheduler, now: float) -> None:
+        match message:
+            case tiers.Found() | tiers.Grant():
+                self._transfers.handle(message, now)
+                if isinstance(message, tiers.Found):
+                    self._loads.credit(message)
+            case m.Submit() if self._worker:
+                self._worker.add(message)
+                self._bar_tickets([message])
+            case m.Cancel() if self._worker:
+                self._worker.waiting.pop(message.request_id, None)
+            case tiers.Purge():
+                self._bars.targets[message.order_id] = message.target
+                self._bar_tickets(list(self._worker.waiting.values()) if self._worker else [])
+                for chain in self._chains.values():
+                    self._apply_bars(chain)
+                self._outbox.append(tiers.Done(message.order_id, self._device.purge(message.target)))
+            case tiers.EndPurge():
+                del self._bars.targets[message.order_id]
+            case tiers.Retire():
+                self._bars.retired = message.owners
+            case tiers.Flush():
+                blocks = list(self._device.match(message.keys))
+                self._saves.offer(blocks, (), message.used_at)
+                self._outbox.append(tiers.Done(message.order_id, len(blocks)))
+            case m.Ping():
+                self._outbox.append(message)
+            case m.Stop():
+                self._stopping = True
+
+    def _bar_tickets(self, tickets: list[m.Submit]) -> None:
+        """Their tokens are not here yet, so any that a purge could mean goes without the cache."""
+        for ticket in tickets:
+            if self._worker and self._bars.may_bar(ticket.owner):
+                self._worker.waiting[ticket.request_id] = replace(ticket, cache_mode=CacheMode.OFF)
+
+    def _apply_bars(self, chain: Chain) -> None:
+        for target in self._bars.targets.values():
+            chain.purged_keys |= target.keys
+        if self._bars.bar_chain(chain.ticket.owner, chain.keys):
+            chain.leave_cache()
+            self._loads.keep_private(chain)

@@ -1,0 +1,1 @@
+"""The tiers of a vLLM that has no kvtier worker around it."""

@@ -1,0 +1,1 @@
+"""`kvtier worker --engine vllm`: a worker that starts vLLM as its engine."""

@@ -1,0 +1,176 @@
+"""A worker's requests, run by vLLM: tokens in, tokens out."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+from vllm.exceptions import VLLMClientError
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+from kvtier.core.errors import one_line
+from kvtier.core.keys import unpack_tokens
+from kvtier_workers import messages as m
+from kvtier_workers.vllm.messages import TICKET, Reported
+
+log = logging.getLogger(__name__)
+
+_NO_PREFETCH = "vLLM fills its own pool only for a request; prefetch to the host, or warm the prompt"
+_DIVERGED = "vLLM cannot resume structured output, and did not repeat the answer so far; send the request again"
+
+
+class _CannotGoOnError(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class _Running:
+    request_id: str
+    report: asyncio.Future[m.Report]
+
+
+class Generations:
+    """`answer` gets what is meant for the service, and `to_scheduler` the tickets."""
+
+    def __init__(
+        self,
+        engine: Any,
+        loras: dict[bytes, Any],
+        to_scheduler: Callable[[m.Submit | m.Cancel], None],
+        answer: Callable[[m.Token | m.Aborted | m.Progress], None],
+    ) -> None:
+        self._engine = engine
+        self._loras = loras
+        self._to_scheduler = to_scheduler
+        self._answer = answer
+        self._tickets = map(str, itertools.count())  # a request's id may be used again while vLLM still has the old one
+        self._running: dict[str, _Running] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def submit(self, submit: m.Submit) -> asyncio.Task[None]:
+        ticket = next(self._tickets)
+        self._running[ticket] = _Running(submit.request_id, asyncio.get_running_loop().create_future())
+        self._to_scheduler(replace(submit, request_id=ticket, packed_tokens=b"", grammar=""))
+        task = self._tasks[submit.request_id] = asyncio.create_task(self._run(submit, ticket))
+        task.add_done_callback(lambda _: self._forget(ticket, task))
+        return task
+
+    def cancel(self, request_id: str) -> None:
+        if task := self._tasks.pop(request_id, None):
+            task.cancel()
+
+    def cancel_all(self) -> None:
+        for request_id in list(self._tasks):
+            self.cancel(request_id)
+
+    def hear(self, message: Reported | m.Progress) -> None:
+        if isinstance(message, m.Progress):
+            known = self._running.keys() & message.computed.keys()
+            computed = {self._running[ticket].request_id: message.computed[ticket] for ticket in known}
+            self._answer(m.Progress(computed, message.speeds))
+        elif (running := self._running.get(message.ticket)) and not running.report.done():
+            running.report.set_result(message.report)
+
+    def _forget(self, ticket: str, task: asyncio.Task[None]) -> None:
+        request_id = self._running.pop(ticket).request_id
+        if self._tasks.get(request_id) is task:
+            del self._tasks[request_id]
+        self._to_scheduler(m.Cancel(ticket))
+
+    async def _run(self, submit: m.Submit, ticket: str) -> None:
+        try:
+            if submit.load_only:
+                raise _CannotGoOnError(_NO_PREFETCH)
+            await self._relay(submit, ticket)
+            return
+        except _CannotGoOnError as error:
+            cause = m.NoToken(str(error))
+        except (VLLMClientError, ValueError) as error:
+            cause = m.NoToken(f"vLLM refuses the request: {one_line(error)[:300]}", bad_request=True)
+        except Exception as error:
+            if self._engine.errored:
+                return  # the worker stops, and routers take its requests elsewhere
+            log.error("vLLM failed a request with %s", type(error.__cause__ or error).__name__)
+            cause = m.NoToken("vLLM failed the request; see the worker's log")
+        self._answer(m.Aborted(submit.request_id, cause))
+
+    async def _relay(self, submit: m.Submit, ticket: str) -> None:
+        tokens = unpack_tokens(submit.packed_tokens)
+        # vLLM's grammar starts at the first token that it samples. So an answer that was begun elsewhere is made again.
+        repeated = submit.answered_tokens if submit.grammar else 0
+        prompt, expected = tokens[: len(tokens) - repeated], tokens[len(tokens) - repeated :][::-1]
+        first = True
+        async with contextlib.aclosing(self._tokens(submit, ticket, prompt, repeated)) as stream:
+            async for drawn, finish_reason in stream:
+                if expected:
+                    if expected.pop() != drawn.token_id or finish_reason:
+                        raise _CannotGoOnError(_DIVERGED)
+                    continue
+                report = await self._running[ticket].report if first else None
+                if report:
+                    report.prefill_s = time.monotonic() - submit.arrived_at - report.queue_s - report.load_s
+                first = False
+                self._answer(m.Token(submit.request_id, drawn, finish_reason, report))
+
+    async def _tokens(
+        self, submit: m.Submit, ticket: str, prompt: list[int], repeated: int
+    ) -> AsyncGenerator[tuple[m.Drawn, str | None], None]:
+        room = self._engine.model_config.max_model_len - len(prompt)
+        outputs = self._engine.generate(
+            tokens_input(prompt, cache_salt=submit.root.hex()),
+            _sampling(submit, ticket, repeated, room),
+            ticket,
+            lora_request=self._loras.get(submit.adapter_digest),
+        )
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
+                (answer,) = output.outputs
+                if answer.finish_reason and not (answer.finish_reason in ("stop", "length") and answer.token_ids):
+                    if submit.grammar and answer.finish_reason == "error":
+                        raise ValueError("the grammar cannot be enforced")
+                    raise _CannotGoOnError(f"vLLM ended the request with {answer.finish_reason}")
+                for index, token_id in enumerate(answer.token_ids):
+                    drawn = _drawn(token_id, answer.logprobs and answer.logprobs[index], submit.sampling.logprobs)
+                    yield drawn, answer.finish_reason if index == len(answer.token_ids) - 1 else None
+
+
+def _sampling(submit: m.Submit, ticket: str, repeated: int, room: int) -> Any:
+    sampling = submit.sampling
+    seed = sampling.seed + submit.answered_tokens - repeated  # an answer that goes on must not draw the same numbers
+    return SamplingParams(
+        max_tokens=max(1, min(sampling.max_tokens + repeated, room)),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        seed=seed % 2**63 if sampling.temperature else None,
+        ignore_eos=sampling.ignore_eos,
+        logprobs=sampling.logprobs,
+        structured_outputs=StructuredOutputsParams(grammar=_as_lark(submit.grammar)) if submit.grammar else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        extra_args={"kv_transfer_params": {TICKET: ticket}},
+    )
+
+
+def _as_lark(grammar: str) -> str:
+    """vLLM takes llguidance's Lark syntax, but not its JSON form."""
+    match json.loads(grammar) if grammar.lstrip().startswith("{") else grammar:
+        case {"grammars": [{"json_schema": schema}]}:
+            return f"start: %json {json.dumps(schema, ensure_ascii=False)}"
+        case {"grammars": [{"lark_grammar": str(lark)}]} | str(lark):
+            return lark
+    raise ValueError("the grammar has several parts")
+
+
+def _drawn(token_id: int, logprobs: Any, count: int | None) -> m.Drawn:
+    if not logprobs:
+        return m.Drawn(token_id)
+    ranked = sorted(((token, item.logprob) for token, item in logprobs.items()), key=lambda pair: -pair[1])
+    return m.Drawn(token_id, logprobs[token_id].logprob, ranked[:count])

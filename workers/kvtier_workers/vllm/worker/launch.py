@@ -1,0 +1,119 @@
+"""From a worker's settings to a vLLM engine that has loaded its model and adapters. vLLM's HTTP server is not run."""
+
+import argparse
+import importlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.lora.request import LoRARequest
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier_workers.checkpoint import file_state, find_adapter
+from kvtier_workers.settings import WorkerSettings
+from kvtier_workers.vllm import identity, support
+from kvtier_workers.vllm.messages import WORKER_KEY
+from kvtier_workers.vllm.scheduler.adapters import adapter_digest, adapter_states
+
+log = logging.getLogger(__name__)
+
+_SERVER_FLAGS_IN = ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.launchers.cli_args")
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> Any:
+        raise SetupError(f"in vLLM's arguments: {one_line(message)[:400]}")
+
+
+class Launch:
+    def __init__(self, settings: WorkerSettings, folder: Path, socket_path: str, host_path: str) -> None:
+        self._folder = folder
+        self._adapter_folders = {name: find_adapter(name, source) for name, source in settings.adapters.items()}
+        self._states = self._file_states()
+        arguments = AsyncEngineArgs.from_cli_args(_parse(_command_line(settings, folder)))
+        own = settings.model_dump(mode="json", include={"data_dir", "load_policy", "block_size", "host_cache"})
+        arguments.kv_transfer_config = KVTransferConfig(
+            kv_connector="KVTierConnector",
+            kv_connector_module_path="kvtier_workers.vllm",
+            kv_role="kv_both",
+            kv_connector_extra_config={WORKER_KEY: {"settings": own, "socket": socket_path, "host_pool": host_path}},
+        )
+        _adjust(arguments, settings, len(self._adapter_folders))
+        try:
+            self.config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)  # for its batch sizes
+        except (ValueError, NotImplementedError, RuntimeError, OSError) as error:
+            raise SetupError(f"vLLM refuses its arguments: {one_line(error)[:600]}") from None
+        support.check_config(self.config)
+        self.adapters = {
+            name: adapter_digest(path, self.config.lora_config) for name, path in self._adapter_folders.items()
+        }
+        self.loras: dict[bytes, Any] = {}  # one for each content, so that vLLM shares blocks as our keys do
+        for name, digest in self.adapters.items():
+            self.loras.setdefault(digest, LoRARequest(name, len(self.loras) + 1, str(self._adapter_folders[name])))
+        self._logs_stats = not arguments.disable_log_stats
+
+    def start(self) -> Any:
+        return AsyncLLM.from_vllm_config(self.config, disable_log_stats=not self._logs_stats)
+
+    async def load_adapters(self, engine: Any) -> None:
+        for lora in self.loras.values():
+            try:
+                await engine.add_lora(lora)
+            except Exception as error:  # vLLM passes on its core's errors as plain exceptions
+                raise SetupError(f"vLLM refuses the adapter {quoted(lora.name)}: {one_line(error)[:400]}") from None
+        if self._states != self._file_states():
+            raise SetupError("the weights or an adapter changed while they were read; start again")
+
+    def _file_states(self) -> list[object]:
+        weights = map(file_state, identity.weight_files(self._folder))
+        return [*weights, *map(adapter_states, self._adapter_folders.values())]
+
+
+def _command_line(settings: WorkerSettings, folder: Path) -> list[str]:
+    return [
+        f"--model={folder}",
+        f"--served-model-name={settings.served_model_name or settings.model}",
+        f"--block-size={settings.block_size}",
+        f"--max-num-seqs={settings.max_running}",
+        *([f"--dtype={settings.dtype}"] if settings.dtype != "auto" else []),
+        *settings.vllm_args,
+    ]
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """A command line of `vllm serve` works. What it says to the HTTP server is passed over, with a warning."""
+    parser = AsyncEngineArgs.add_cli_args(_Parser(allow_abbrev=False))
+    engine_flags = set(vars(parser.parse_args([words[0]])))
+    for module in _SERVER_FLAGS_IN:
+        try:
+            importlib.import_module(module).FrontendArgs.add_cli_args(parser)
+            break
+        except (ImportError, AttributeError):
+            continue
+    defaults, given = vars(parser.parse_args([words[0]])), parser.parse_args(words)
+    if unused := [name for name, value in vars(given).items() if name not in engine_flags and value != defaults[name]]:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in unused)
+        log.warning("vLLM's HTTP server does not run in a worker, so these do nothing: %s", flags)
+    assert isinstance(given, argparse.Namespace)
+    return given
+
+
+def _adjust(arguments: Any, settings: WorkerSettings, adapter_count: int) -> None:
+    if arguments.structured_outputs_config.backend not in ("auto", "guidance"):
+        raise SetupError("a worker's structured output needs vLLM's guidance backend; do not choose another")
+    arguments.structured_outputs_config.backend = "guidance"
+    if arguments.reasoning_parser or arguments.structured_outputs_config.reasoning_parser:
+        log.warning("routers write grammars for the whole answer, so --reasoning-parser does nothing in a worker")
+        arguments.reasoning_parser = arguments.structured_outputs_config.reasoning_parser = ""
+    if adapter_count:  # all stay in memory, so vLLM never reads their files again
+        arguments.enable_lora = True
+        arguments.max_cpu_loras = max(adapter_count, arguments.max_loras, arguments.max_cpu_loras or 0)
+    if (size := settings.device_cache) and size.in_tokens:
+        arguments.num_gpu_blocks_override = -(-size.amount // settings.block_size) + 1  # and vLLM's null block
+    elif size:
+        arguments.kv_cache_memory_bytes = size.amount // arguments.tensor_parallel_size

@@ -1,0 +1,80 @@
+"""A worker whose engine is vLLM. It starts vLLM again when that dies, as a new incarnation. Imports no vLLM."""
+
+import asyncio
+import importlib.util
+import logging
+import signal
+import sys
+import time
+from collections import deque
+from pathlib import Path
+
+from kvtier.core.errors import SetupError, quoted
+from kvtier.runtime.child import Child
+from kvtier.runtime.grpc_server import run_until_signal
+from kvtier.runtime.logs import start_logging
+from kvtier_workers import messages as m
+from kvtier_workers import random_model
+from kvtier_workers.checkpoint import find_model
+from kvtier_workers.service.worker import EngineLostError, Worker, open_worker
+from kvtier_workers.settings import WorkerSettings
+from kvtier_workers.vllm.messages import ResetDevice
+from kvtier_workers.vllm.worker.arguments import resolve
+from kvtier_workers.vllm.worker.group import kill_group
+
+log = logging.getLogger(__name__)
+
+_MORE_MODEL_FILES = ("*.py", "*.tiktoken", "*.txt")
+_MAX_RESTARTS = 3
+_RESTART_WINDOW_S = 3600.0
+
+
+class _Vllm(Child):
+    """It leads a process group, so that vLLM's core and ranks go with it, and leave the GPU."""
+
+    def kill(self) -> None:
+        super().kill()
+        kill_group(self._process.pid)
+
+    async def end(self, patience_s: float = 0.0) -> str:
+        was_running = self._process.returncode is None
+        how = await super().end(patience_s)
+        if was_running:
+            self.kill()
+        return how
+
+
+def run_vllm_worker(settings: WorkerSettings) -> None:
+    settings = resolve(settings)
+    if settings.model.startswith(random_model.PREFIX):
+        raise SetupError(
+            f"--engine vllm needs weight files, and {quoted(settings.model)} has none; use --engine kvtier"
+        )
+    if sys.platform != "linux" or not importlib.util.find_spec("vllm"):
+        raise SetupError(f"--engine vllm needs Linux, and vLLM in this Python ({sys.executable}); install kvtier there")
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    with open_worker(settings, _start_vllm) as worker:
+        start_logging(worker.name, settings.log_format)
+        folder = find_model(settings.model, settings.revision, _MORE_MODEL_FILES)
+        run_until_signal(_supervise(worker, folder))
+
+
+async def _start_vllm(name: str, host_fd: int) -> _Vllm:
+    vllm = await _Vllm.start("kvtier_workers.vllm.worker.process", name, m.FromEngine | m.Ping | m.Lookup, [host_fd])
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, vllm.link.send, ResetDevice())
+    return vllm
+
+
+async def _supervise(worker: Worker, folder: Path) -> None:
+    deaths: deque[float] = deque(maxlen=_MAX_RESTARTS + 1)
+    while True:
+        try:
+            await worker.run(folder)
+        except EngineLostError as lost:
+            deaths.append(time.monotonic())
+            if len(deaths) > _MAX_RESTARTS and deaths[-1] - deaths[0] < _RESTART_WINDOW_S:
+                raise SetupError(
+                    f"vLLM {lost.how}; that is {len(deaths)} times in an hour, so the worker stops"
+                ) from None
+            log.error("vLLM %s; starting it again", lost.how)
+            worker = worker.successor()
