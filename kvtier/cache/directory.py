@@ -4,8 +4,9 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.adaptive import Adaptive
-from kvtier.cache.eviction.lru import Entry, Eviction, FairLru, rank
+from kvtier.cache.eviction.lru import Eviction, FairLru, rank
 from kvtier.cache.expiry import Expiry
 from kvtier.core.blocks import Block, Cause, Change, Tier
 from kvtier.core.keys import Key

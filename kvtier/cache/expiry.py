@@ -1,13 +1,113 @@
 """When the blocks of one tier reach their age. No call does more than a step's work, however many do so at once."""
 
+import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Generic, TypeVar
 
-from kvtier.cache.deadlines import Deadlines
-from kvtier.cache.eviction.lru import Entry
-from kvtier.cache.max_ages import AgeSweep, MaxAges
+from msgspec.structs import replace
+
+from kvtier.cache.entry import Entry
+from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS
+
+
+class Deadlines:
+    """Keys that fall due at given times. Postponing costs O(1): the heap's item is mended when it surfaces."""
+
+    def __init__(self) -> None:
+        self._due_s: dict[bytes, float] = {}
+        self._heap: list[tuple[float, bytes]] = []
+
+    def set(self, key: bytes, due_s: float) -> None:
+        before_s = self._due_s.get(key)
+        self._due_s[key] = due_s
+        if before_s is None or due_s < before_s:
+            heapq.heappush(self._heap, (due_s, key))
+        if len(self._heap) > 3 * len(self._due_s) + 64:  # bringing every key forward at once stays below that
+            self._heap = list(zip(self._due_s.values(), self._due_s, strict=True))
+            heapq.heapify(self._heap)
+
+    def get(self, key: bytes) -> float | None:
+        return self._due_s.get(key)
+
+    def discard(self, key: bytes) -> None:
+        self._due_s.pop(key, None)
+
+    def is_due(self, wall_s: float) -> bool:
+        """Whether `take_due` has work left."""
+        return bool(self._heap) and self._heap[0][0] <= wall_s
+
+    def take_due(self, wall_s: float, most: float = math.inf) -> Iterator[bytes]:
+        """It looks at `most` keys, of which some may no longer be due."""
+        while most > 0 and self.is_due(wall_s):
+            most -= 1
+            _, key = heapq.heappop(self._heap)
+            if (due_s := self._due_s.get(key)) is None:
+                continue
+            if due_s > wall_s:
+                heapq.heappush(self._heap, (due_s, key))
+            else:
+                del self._due_s[key]
+                yield key
+
+
+_T = TypeVar("_T")
+
+
+class MaxAges:
+    """Each tenant's maximum age. A limit can bring the end of a block forward, and never puts it off."""
+
+    def __init__(self) -> None:
+        self._limits_s: dict[str, float] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._limits_s)
+
+    def set(self, tenant: str, max_age_s: float) -> bool:
+        """Whether the limit has dropped, so that the tenant's blocks need `limited` again."""
+        before_s = self._limits_s.pop(tenant, math.inf)
+        if max_age_s < math.inf:
+            self._limits_s[tenant] = max_age_s
+        return max_age_s < before_s
+
+    def limited(self, block: Block) -> Block:
+        return _limited(block, self._limits_s.get(block.owner.tenant, math.inf))
+
+
+class AgeSweep(Generic[_T]):
+    """Goes through a tier in steps, for limits that have dropped. Those that drop meanwhile share the next pass."""
+
+    def __init__(self, list_items: Callable[[], list[_T]]) -> None:
+        self._list_items = list_items
+        self._items: list[_T] = []
+        self._limits_s: dict[str, float] = {}  # of this pass
+        self._next_limits_s: dict[str, float] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._limits_s or self._next_limits_s)
+
+    def begin(self, tenant: str, max_age_s: float) -> None:
+        self._next_limits_s[tenant] = min(max_age_s, self._next_limits_s.get(tenant, math.inf))
+
+    def step(self) -> Iterator[_T]:
+        """The next items to apply `limited` to, the newest first."""
+        if self._next_limits_s and not self._limits_s:
+            self._items, self._limits_s, self._next_limits_s = self._list_items(), self._next_limits_s, {}
+        for _ in range(min(len(self._items), STEP_BLOCKS)):
+            yield self._items.pop()
+        if not self._items:
+            self._limits_s.clear()
+
+    def limited(self, block: Block) -> Block:
+        tenant = block.owner.tenant
+        return _limited(block, min(self._limits_s.get(tenant, math.inf), self._next_limits_s.get(tenant, math.inf)))
+
+
+def _limited(block: Block, max_age_s: float) -> Block:
+    expires_s = block.created_s + max_age_s
+    return replace(block, expires_s=expires_s) if expires_s < block.expires_s else block
 
 
 class Expiry:

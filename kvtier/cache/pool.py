@@ -7,7 +7,8 @@ free ──take──▶ taken (being written, invisible) ──publish──▶
 from collections.abc import Iterable
 
 from kvtier.cache.directory import Directory, Notify
-from kvtier.cache.eviction.lru import Entry, Eviction
+from kvtier.cache.entry import Entry
+from kvtier.cache.eviction.lru import Eviction
 from kvtier.core.blocks import Block, Cause, Tier
 
 

@@ -9,7 +9,7 @@ import math
 from collections import deque
 
 from kvtier.cache.directory import Directory
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.core.steps import STEP_BLOCKS
 
 _LEAST = 0.125  # of the limit: a margin for bursts that are larger than any so far

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from kvtier.core.errors import SetupError, quoted
-
-MIB = 1 << 20
-GIB = 1 << 30
+from kvtier.core.units import format_bytes
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([km])?\s*(tokens)|(?:([kmgt])(i)?)?b?)", re.ASCII)
 _MAX_AMOUNT = 64 << 40  # what LMDB can map in a 47-bit address space, with room to spare
@@ -47,11 +45,3 @@ class Size:
                 f"({format_bytes(block_bytes)}); raise it"
             )
         return count
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"

@@ -60,3 +60,11 @@ class Change(Struct, frozen=True, array_like=True, gc=False):
     block: Block
     tier: Tier
     removed: Cause | None = None
+
+
+class Peer(Struct, frozen=True, array_like=True):
+    """A sibling that is thought to hold the first `blocks` blocks of a chain."""
+
+    address: str
+    blocks: int
+    writes: bool = True  # if not, they stay off the disk

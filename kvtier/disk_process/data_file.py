@@ -7,7 +7,7 @@ import sys
 import weakref
 from pathlib import Path
 
-from kvtier.disk_process.lmdb_pages import ALIGNMENT
+from kvtier.format.record import ALIGNMENT
 
 
 class DataFile:

@@ -20,8 +20,8 @@ from msgspec.structs import replace
 from kvtier.disk_process import lmdb_pages
 from kvtier.disk_process.data_file import DataFile
 from kvtier.disk_process.layout import DATA_FILE, DELETE_RESERVE_BYTES
-from kvtier.disk_process.messages import Retain, Stored
-from kvtier.format.index_row import read_row, write_row
+from kvtier.disk_process.messages import Retain
+from kvtier.format.index_row import Stored, read_row, write_row
 from kvtier.format.record import RecordError
 
 _MIN_MAP_BYTES = 1 << 17

@@ -13,8 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-ALIGNMENT = 4096  # of direct reads: offsets, lengths and addresses
-PAGE_HEADER_BYTES = 16
+from kvtier.format.record import PAGE_HEADER_BYTES
 
 _META = struct.pack("<II", 0xBEEFC0DE, 1)
 _NODE = struct.Struct("<IHH")  # size of the value, flags, size of the key; the key and the value follow

@@ -2,12 +2,11 @@
 
 from typing import Literal
 
-from msgspec import Struct
-
 from kvtier.core.blocks import Block
 from kvtier.core.incidents import Incident
 from kvtier.core.keys import Key
-from kvtier.store.messages import Message
+from kvtier.core.message import Message
+from kvtier.format.index_row import Stored
 
 Compression = Literal["auto", "on", "off"]
 
@@ -33,14 +32,6 @@ class Start(Message, frozen=True):
     careful: bool
     damaged: list[int]  # environments to empty
     left_out: list[int]  # environments not to touch
-
-
-class Stored(Struct, frozen=True, array_like=True, gc=False):
-    block: Block
-    namespace: bytes
-    size_bytes: int
-    retain_until_s: float = 0.0
-    retain_for_s: float = 0.0
 
 
 class Listing(Message, frozen=True):

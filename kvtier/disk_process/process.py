@@ -27,12 +27,12 @@ from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.readers import Readers
 from kvtier.disk_process.record_io import ReadClock
 from kvtier.disk_process.writer import Lane
-from kvtier.runtime.cores import usable_cores
+from kvtier.runtime.children import obey_parent
 from kvtier.runtime.host_memory import map_host_file
-from kvtier.runtime.lifeline import obey_parent
 from kvtier.runtime.link import Link
 from kvtier.runtime.logs import start_logging
 from kvtier.runtime.process_memory import keep_scratch_memory
+from kvtier.runtime.resources import usable_cores
 
 _LISTING_RECORDS = 8192
 

@@ -9,11 +9,13 @@ from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
 from kvtier.disk_process.data_file import DataFile, aligned_buffer
 from kvtier.disk_process.layout import footprint_bytes
-from kvtier.disk_process.lmdb_pages import ALIGNMENT, PAGE_HEADER_BYTES, Extent
-from kvtier.disk_process.messages import Open, Stored
+from kvtier.disk_process.lmdb_pages import Extent
+from kvtier.disk_process.messages import Open
 from kvtier.disk_process.packing import Packing
 from kvtier.format import codec as planes
 from kvtier.format import record
+from kvtier.format.index_row import Stored
+from kvtier.format.record import ALIGNMENT, PAGE_HEADER_BYTES
 
 Found = tuple[DataFile, Extent] | bytes
 

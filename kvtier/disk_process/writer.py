@@ -8,12 +8,13 @@ from collections.abc import Iterator
 
 import lmdb
 
-from kvtier.config.sizes import MIB
 from kvtier.core.incidents import Incident
+from kvtier.core.units import MIB
 from kvtier.disk_process import messages as m
 from kvtier.disk_process.context import DiskContext
 from kvtier.disk_process.environment import Environment, is_damage
 from kvtier.disk_process.record_io import RecordIo
+from kvtier.format.index_row import Stored
 from kvtier.format.record import RecordError
 
 _COMMIT_BYTES = 8 * MIB  # LMDB holds them in memory until the commit
@@ -137,7 +138,7 @@ class Lane(threading.Thread):
         packing = self._drive.packing
         encoding_s = 0.0
 
-        def records() -> Iterator[tuple[m.Stored, memoryview]]:
+        def records() -> Iterator[tuple[Stored, memoryview]]:
             nonlocal encoding_s
             for write in writes:
                 before = time.monotonic()

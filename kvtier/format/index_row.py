@@ -9,13 +9,21 @@ import math
 
 import msgspec
 import xxhash
+from msgspec import Struct
 
 from kvtier.core.blocks import Block, Owner
 from kvtier.core.keys import KEY_BYTES, Key
-from kvtier.disk_process.messages import Stored
 from kvtier.format.record import Count, KeyBytes, RecordError
 
 _DIGEST_BYTES = 8
+
+
+class Stored(Struct, frozen=True, array_like=True, gc=False):
+    block: Block
+    namespace: bytes
+    size_bytes: int
+    retain_until_s: float = 0.0
+    retain_for_s: float = 0.0
 
 
 class _Row(msgspec.Struct, array_like=True, gc=False):

@@ -15,12 +15,13 @@ import xxhash
 
 from kvtier.core.blocks import Block
 from kvtier.core.keys import KEY_BYTES, Key
-from kvtier.disk_process.lmdb_pages import ALIGNMENT, PAGE_HEADER_BYTES
 from kvtier.format import codec as planes
 
 FORMAT = 1
 MAX_HEAD_BYTES = 1024
 MAX_OWNER_BYTES = 320  # tenant and generation together; it keeps a head within MAX_HEAD_BYTES
+ALIGNMENT = 4096  # of direct reads: offsets, lengths and addresses
+PAGE_HEADER_BYTES = 16  # LMDB's, before a large value
 ALIGNED_HEAD_BYTES = ALIGNMENT - PAGE_HEADER_BYTES
 
 _MAGIC = b"KVTR"

@@ -12,7 +12,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier.runtime.addresses import cannot_listen, join_address
 from kvtier.runtime.tls import Identity
 

@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier.runtime.resources import usable_memory
 
 _STEP_BYTES = 64 * MIB

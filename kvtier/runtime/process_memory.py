@@ -6,7 +6,7 @@ import mmap
 import os
 import platform
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3

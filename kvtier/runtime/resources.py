@@ -1,14 +1,49 @@
-"""How much memory a process may really use: the machine's, within its container's limit. Swap does not count."""
+"""How much memory and how many cores a process may really use: the machine's, within its container's limits.
+
+Swap does not count. Limits come from cgroup v1 or v2, and a limit of any group above the process holds too.
+"""
 
 import contextlib
+import itertools
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from kvtier.config.sizes import format_bytes
 from kvtier.core.errors import SetupError
-from kvtier.runtime.cgroups import PROC, cgroup_folders
+from kvtier.core.units import format_bytes
+
+PROC = Path("/proc/self")
+# The files that hold a quota and its period, in cgroup v2 and v1. No limit is written `max`, or -1.
+_LIMIT_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+
+
+def cgroup_folders(controller: str, proc: Path = PROC) -> list[Path]:
+    """The folders that may hold the controller's files: the process's own group, then each visible one above it."""
+    try:
+        groups, mounts = ((proc / name).read_text(errors="surrogateescape") for name in ("cgroup", "mountinfo"))
+    except OSError:
+        return []
+    # ID:CONTROLLERS:PATH. Version 2 has one line, with no controllers, which counts for what version 1 does not have.
+    paths = {name: path for names, path in re.findall(r"^\d+:(.*?):(.*)$", groups, re.M) for name in names.split(",")}
+    hierarchy = controller if controller in paths else ""
+    if hierarchy not in paths:
+        return []
+    own, folders = Path(paths[hierarchy]), []
+    for root, top, kind, options in re.findall(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", mounts, re.M):
+        if (kind == "cgroup" and controller in options.split(",")) if hierarchy else kind == "cgroup2":
+            # A container is often shown only its own part of the hierarchy, which starts at `root`.
+            root, top = _unescaped(root), _unescaped(top)
+            below = own.relative_to(root) if own.is_relative_to(root) else None
+            if below is not None and ".." not in below.parts:
+                folders += [top / part for part in (below, *below.parents)]
+    return folders
+
+
+def _unescaped(path: str) -> Path:
+    return Path(re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,3 +96,16 @@ def _stat(folder: Path) -> dict[str, int]:
         return {name: int(value) for name, value in map(str.split, (folder / "memory.stat").read_text().splitlines())}
     except (OSError, ValueError):
         return {}
+
+
+def usable_cores(proc: Path = PROC) -> int:
+    """Physical cores, within this process's affinity and its container's CPU limit."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    for folder, names in itertools.product(cgroup_folders("cpu", proc), _LIMIT_FILES):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+            if quota > 0:
+                cores = min(cores, max(1, quota // period))
+    return cores

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvtier.cache.directory import Lease
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Owner, Tier
+from kvtier.core.blocks import Owner, Peer, Tier
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import Target
 from kvtier.store import messages as m
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.loans import Loans
+from kvtier.store.offers import Loans
 from kvtier.store.peers.tier import RUN_BLOCKS, PeerTier, Run
 
 FETCH_STALL_S = 5.0
@@ -225,7 +225,7 @@ class Fetches:
         fetch.window += awaited
         return True
 
-    def _on_pulled(self, peer: m.Peer, awaited: deque[_Wanted], entry: Entry | None, cut: m.Cut | None) -> None:
+    def _on_pulled(self, peer: Peer, awaited: deque[_Wanted], entry: Entry | None, cut: m.Cut | None) -> None:
         awaited[0].cut = cut
         awaited.popleft().arrive(entry)
         if entry and peer.writes:

@@ -14,18 +14,13 @@ engine                      store                        disk
 
 from typing import Literal
 
-from msgspec import Struct
-
-from kvtier.core.blocks import Block, Owner, Policy, Tier
+from kvtier.core.blocks import Block, Owner, Peer, Policy, Tier
 from kvtier.core.keys import Key
+from kvtier.core.message import Message
 from kvtier.core.purge_target import Target
 
 # Why a fetch ended at a block that the store held, or that a peer was thought to hold.
 Cut = Literal["skipped", "failed", "stalled"]
-
-
-class Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
 
 
 class Touch(Message, frozen=True):
@@ -36,14 +31,6 @@ class Touch(Message, frozen=True):
     tenant: str
     policy: Policy
     again: bool = False  # it was preempted, so this is no reuse
-
-
-class Peer(Struct, frozen=True, array_like=True):
-    """A sibling that is thought to hold the first `blocks` blocks of a chain."""
-
-    address: str
-    blocks: int
-    writes: bool = True  # if not, they stay off the disk
 
 
 class Fetch(Message, frozen=True):

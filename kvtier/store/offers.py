@@ -1,11 +1,12 @@
 """Blocks on their way down from the device. An offer that finds no slot in time is declined."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.cache.retention import Retentions
 from kvtier.core.blocks import Block
@@ -13,10 +14,28 @@ from kvtier.core.keys import Key
 from kvtier.core.steps import Steps, outlast
 from kvtier.store import messages as m
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.loans import Loans
 from kvtier.store.overlap import Overlap
 
 OFFER_WAIT_S = 2.0
+
+
+class Loans:
+    """Host slots that are with the engine, and what to do on their return."""
+
+    def __init__(self) -> None:
+        self._on_return: dict[int, Callable[[], None]] = {}
+        self._ids = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._on_return)
+
+    def lend(self, on_return: Callable[[], None]) -> int:
+        loan_id = next(self._ids)
+        self._on_return[loan_id] = on_return
+        return loan_id
+
+    def take_back(self, loan_id: int) -> None:
+        self._on_return.pop(loan_id)()
 
 
 @dataclass(slots=True)

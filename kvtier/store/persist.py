@@ -7,7 +7,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, Steps, portions

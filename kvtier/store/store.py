@@ -4,14 +4,17 @@ A state machine with no I/O and no clock. Feed it messages, and call `advance` a
 No wait is unbounded: a stalled fetch ends as a miss, and an offer that finds no slot in time is declined.
 """
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.cache.retention import Retentions
-from kvtier.core.blocks import Cause, Change, Owner, Policy, Tier
+from kvtier.core.blocks import Cause, Change, Owner, Peer, Policy, Tier
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import Bars, Target
@@ -19,14 +22,37 @@ from kvtier.core.steps import Steps
 from kvtier.store import messages as m
 from kvtier.store.disk.tier import DiskTier
 from kvtier.store.fetches import Fetches
-from kvtier.store.loans import Loans
-from kvtier.store.offers import Offers
-from kvtier.store.orders import Orders
+from kvtier.store.offers import Loans, Offers
 from kvtier.store.overlap import Overlap
 from kvtier.store.peers import messages as peer_messages
 from kvtier.store.peers.handover import Adopter
 from kvtier.store.peers.server import Lender
 from kvtier.store.peers.tier import PeerTier
+
+
+class Orders:
+    """What the store asks of the engine, and waits for."""
+
+    def __init__(self, send: Callable[[m.Order], None]) -> None:
+        self.send = send
+        self.ids = itertools.count()
+        self._answers: dict[int, int | None] = {}
+
+    def give(self, *orders: m.Purge | m.Flush) -> Steps[int]:
+        """Returns the blocks found. By then the store has had all that the engine said before its answers."""
+        for order in orders:
+            self._answers[order.order_id] = None
+            self.send(order)
+        try:
+            while any(self._answers[order.order_id] is None for order in orders):
+                yield True
+        finally:
+            answers = [self._answers.pop(order.order_id) for order in orders]
+        return sum(filter(None, answers))
+
+    def hear(self, done: m.Done) -> None:
+        if done.order_id in self._answers:
+            self._answers[done.order_id] = done.blocks
 
 
 class Store:
@@ -156,7 +182,7 @@ class Store:
         yield from self.outlast_offers()
         return blocks
 
-    def gather(self, keys: list[Key], owner: Owner, peer: m.Peer | None, used_at: float) -> Steps[list[Tier]]:
+    def gather(self, keys: list[Key], owner: Owner, peer: Peer | None, used_at: float) -> Steps[list[Tier]]:
         """Fetch a chain into the host pool and no further. Returns where each block was."""
         fetch_id = ~next(self.orders.ids)  # the engine's are not negative
         tiers: list[Tier] = []
@@ -209,3 +235,22 @@ class Store:
             self._policies[tenant] = policy
         self._host.directory.limit_age(tenant, policy.max_age_s)
         self._disk.space.limit_age(tenant, -math.inf if policy.memory_only else policy.max_age_s)
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetched:
+    found: Counter[Tier]  # each block in the fastest tier that had it
+    moved_blocks: int
+
+
+def prefetch_to_host(store: Store, host: Pool, use: m.Touch, owner: Owner, peer: Peer | None) -> Steps[Prefetched]:
+    keys, now = use.keys[: host.slot_count], use.used_at
+    lacking = [key for key in keys if key not in host.directory]
+    store.handle(use, now)
+    tiers: list[Tier] = []
+    with host.directory.needing(keys):
+        on_device = yield from store.flush(keys, now)
+        if not store.bars.bar_chain(owner, keys):
+            tiers = yield from store.gather(keys, owner, peer, now)
+    found = Counter([Tier.DEVICE] * on_device + tiers[on_device:])
+    return Prefetched(found, sum(key in host.directory for key in lacking))

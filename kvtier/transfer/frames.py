@@ -22,7 +22,7 @@ from msgspec import Meta
 
 from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
-from kvtier.store.messages import Message
+from kvtier.core.message import Message
 from kvtier.store.peers.messages import Gift
 
 VERSION = 1

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier.runtime.addresses import join_address
 from kvtier.store.peers import messages as m
 from kvtier.transfer import frames as f

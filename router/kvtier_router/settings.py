@@ -6,12 +6,14 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from kvtier.config.settings import Port, ServerSettings, UserPath
-from kvtier.config.sizes import GIB, MIB, Size
+from kvtier.config.sizes import Size
 from kvtier.core.errors import quoted
 from kvtier.core.modes import CacheMode
+from kvtier.core.units import GIB, MIB
 from kvtier.runtime.addresses import split_address
 from kvtier.runtime.tls import Identity, load_identity
 from kvtier_router.telemetry.settings import TelemetrySettings
+from kvtier_router.tenancy.tenants_file import Mode, Percent
 
 
 def _addresses(value: object) -> list[str]:
@@ -22,8 +24,6 @@ def _addresses(value: object) -> list[str]:
 
 
 Addresses = Annotated[list[str], BeforeValidator(_addresses), PlainSerializer(",".join)]
-Mode = Annotated[CacheMode, PlainValidator(CacheMode.parse), PlainSerializer(str)]
-Percent = Annotated[float, Field(ge=0, le=100), BeforeValidator(lambda value: str(value).rstrip("% "))]
 
 
 def _byte_size(value: object) -> Size:

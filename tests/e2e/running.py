@@ -12,7 +12,7 @@ from unittest import mock
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvtier.runtime.lifeline import module_command
+from kvtier.runtime.children import module_command
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.settings import UpSettings
 from tests.waiting import wait_for

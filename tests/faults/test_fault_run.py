@@ -12,7 +12,7 @@ from functools import partial
 
 import pytest
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from tests.e2e.running import all_gone
 from tests.faults import damage
 from tests.faults.traffic import DOCUMENTS, Traffic

@@ -12,8 +12,9 @@ import yaml
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from kvtier.config.sizes import GIB, Size
+from kvtier.config.sizes import Size
 from kvtier.core.modes import CacheMode
+from kvtier.core.units import GIB
 from kvtier.v1 import inference_pb2
 from kvtier_router import process
 from kvtier_router.processes import primary

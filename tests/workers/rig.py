@@ -15,6 +15,7 @@ from kvtier.core.incidents import Incidents
 from kvtier.core.keys import Scope, block_keys, pack_tokens
 from kvtier.core.sampling import Sampling
 from kvtier.disk_process import messages as tiers
+from kvtier.format.index_row import Stored
 from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
@@ -267,7 +268,7 @@ class Rig:
         if self.disk_blocks:
             for (environment, _), (block, _) in self.stored.items():
                 self.disk.handle(
-                    tiers.Listing(environment, [tiers.Stored(block, NAMESPACE, 1, *self.retained.get(block.key, ()))])
+                    tiers.Listing(environment, [Stored(block, NAMESPACE, 1, *self.retained.get(block.key, ()))])
                 )
             self.disk.handle(tiers.Opened([self.disk_blocks // 2, self.disk_blocks - self.disk_blocks // 2]))
             while self.disk.settle():

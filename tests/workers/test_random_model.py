@@ -7,8 +7,8 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from kvtier.config.sizes import GIB
 from kvtier.core.errors import SetupError
+from kvtier.core.units import GIB
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.engine.model import random_weights
 from kvtier_workers.engine.model.loading import load_model

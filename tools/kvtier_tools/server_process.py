@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 from kvtier.config.settings import ServerSettings
-from kvtier.runtime.lifeline import module_command
+from kvtier.runtime.children import module_command
 
 LIFELINE_VARIABLE = "_KVTIER_CHILD"
 ERROR_PREFIX = "error: "

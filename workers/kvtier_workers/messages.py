@@ -7,13 +7,13 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from kvtier.core.blocks import Change, Owner, Policy
+from kvtier.core.blocks import Change, Owner, Peer, Policy
 from kvtier.core.costs import Speeds
 from kvtier.core.keys import Key
+from kvtier.core.message import Message
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.store import messages as tiers
-from kvtier.store.messages import Message
 
 MissReason = Literal["recompute_faster", "load_failed"]
 
@@ -67,7 +67,7 @@ class Submit(Message, frozen=True):
     policy: Policy = Policy()
     retention: tuple[tuple[int, float], ...] = ()  # (blocks of the prompt, seconds)
     answered_tokens: int = 0  # the last so many tokens are the start of the answer, from another worker
-    peer: tiers.Peer | None = None
+    peer: Peer | None = None
     expected_cached_tokens: int = 0
     load_only: bool = False  # compute nothing: its one `Token` has only the report
 

@@ -9,8 +9,9 @@ from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer, PlainVa
 
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
 from kvtier.config.settings import Port, ServerSettings, UserPath
-from kvtier.config.sizes import GIB, Size
+from kvtier.config.sizes import Size
 from kvtier.core.errors import quoted
+from kvtier.core.units import GIB
 from kvtier.disk_process.messages import Compression
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

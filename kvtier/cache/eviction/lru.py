@@ -14,8 +14,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Literal
 
-from msgspec import Struct
-
+from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.ranking import Ranking
 from kvtier.core.blocks import Block
 
@@ -25,28 +24,6 @@ Rank = tuple[float, float, int]
 DEFAULT_EVICTION: Eviction = "adaptive"
 _PROTECTED_FOR_S = 86_400.0  # a tenant that has left does not keep its share for ever
 _PROMOTIONS_AT_ONCE = 2  # a share that drops may leave all tenants above it; they are noticed a few at a time
-
-
-class Entry(Struct, eq=False, gc=False):
-    """One block in one tier."""
-
-    block: Block
-    place: int  # a slot of a pool, or a disk environment
-    used_at: float
-    size: int = 1  # one slot, or bytes on disk
-    holders: int = 0  # changed by leases alone
-    listed: bool = True  # false once the tier has dropped the block
-    queued: int = 0  # a bit for each heap that has an item for it
-    hits: int = 0  # counted in the host pool
-    worth: float = 0.0  # comparable within a tenant
-    bonus: float = 0.0  # the learnt part of its worth
-    spare: bool = False
-    leaving: bool = False
-    off_disk: bool = False  # it came from a peer, and may not be written
-
-    @property
-    def tenant(self) -> str:
-        return self.block.owner.tenant
 
 
 def rank(block: Block, used_at: float, worth: float = 0.0) -> Rank:

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from kvtier.cache.deadlines import Deadlines
-from kvtier.cache.max_ages import AgeSweep, MaxAges
+from kvtier.cache.expiry import AgeSweep, Deadlines, MaxAges
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS
-from kvtier.disk_process.messages import Stored
+from kvtier.format.index_row import Stored
 
 
 class Foreign:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import force_setattr
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Owner
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, Steps, portions
-from kvtier.disk_process.messages import Stored
+from kvtier.format.index_row import Stored
 from kvtier.store.purge_marks import Mark
 
 

@@ -7,7 +7,7 @@ not a part of all of them. Its blocks take the folders in turn, so that every dr
 import math
 from dataclasses import dataclass
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 
 _RETRY_S = 30.0
 _QUEUE_BYTES = 32 * MIB  # beyond this, an environment with an idle writer is the better place

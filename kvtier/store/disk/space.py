@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 
 from kvtier.cache.directory import Directory, Lease, Notify, NotifyAll
-from kvtier.cache.eviction.lru import Entry, Eviction, rank
+from kvtier.cache.entry import Entry
+from kvtier.cache.eviction.lru import Eviction, rank
 from kvtier.cache.retention import Retentions
 from kvtier.core.blocks import Block, Cause, Policy, Tier
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, portions
-from kvtier.disk_process.messages import Delete, Opened, Retain, Shrink, Stored, ToDisk
+from kvtier.disk_process.messages import Delete, Opened, Retain, Shrink, ToDisk
+from kvtier.format.index_row import Stored
 from kvtier.store.disk.foreign import Foreign
 from kvtier.store.disk.inventory import Inventory
 from kvtier.store.disk.placement import Rooms

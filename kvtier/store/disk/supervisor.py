@@ -10,11 +10,10 @@ from collections.abc import Callable
 from kvtier.core.errors import SetupError
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.disk_process import messages as m
-from kvtier.runtime.child import Child
+from kvtier.runtime.children import Child
 from kvtier.runtime.host_memory import create_host_file
-from kvtier.store.disk.recovery import Recovery
+from kvtier.store.disk.recovery import Recovery, Watchdog
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.disk.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from kvtier.cache.directory import Lease
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Block, Cause
 from kvtier.core.incidents import Incident, Incidents
@@ -15,13 +15,51 @@ from kvtier.core.steps import Steps, outlast
 from kvtier.disk_process import messages as m
 from kvtier.store.disk.inventory import Inventory
 from kvtier.store.disk.space import DiskSpace
-from kvtier.store.disk.syncs import Syncs
 from kvtier.store.disk.write_budget import Backlog, DailyWrites, is_precious
 
 _BEHIND_S = 2.0  # a write that takes longer shows that the disk does not keep up
 _FEW_WRITES = 256  # a small host pool may be all in flight: it would else lose blocks to any burst
 _SWEEP_S = 1.0
 _STEPS_AT_ONCE = 4  # enough for a small store
+
+
+@dataclass(slots=True)
+class _Waiting:
+    environments: set[int]
+    problem: str | None = None
+
+
+class Syncs:
+    """Waits until the disk process has committed what it was sent."""
+
+    def __init__(self, send: Callable[[m.Sync], None]) -> None:
+        self._send = send
+        self._ids = itertools.count()
+        self._waits: dict[int, _Waiting] = {}
+
+    def wait(self, environments: set[int]) -> Steps[str | None]:
+        """Returns why some change may not be committed."""
+        sync_id = next(self._ids)
+        waiting = self._waits[sync_id] = _Waiting(environments.copy())
+        for environment in environments:
+            self._send(m.Sync(environment, sync_id))
+        try:
+            while waiting.environments:
+                yield True
+        finally:
+            del self._waits[sync_id]
+        return waiting.problem
+
+    def hear(self, synced: m.Synced) -> None:
+        if waiting := self._waits.get(synced.sync_id):
+            waiting.environments.discard(synced.environment)
+            if not synced.ok:
+                waiting.problem = f"disk environment {synced.environment} cannot be written"
+
+    def give_up(self) -> None:
+        for waiting in self._waits.values():
+            waiting.environments, waiting.problem = set(), "the disk process hung or crashed, and is restarting"
+
 
 # Gets the block's entry in the host pool, or None if it could not be read.
 OnRead = Callable[[Entry | None], None]

@@ -7,7 +7,7 @@ import heapq
 import itertools
 import math
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 
 _DAY_S = 86_400
 _KEPT_FOR_PRECIOUS = 0.25  # of a day's bytes

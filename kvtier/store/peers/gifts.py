@@ -8,10 +8,10 @@ import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
 from kvtier.cache.directory import Directory
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Policy
 from kvtier.core.keys import Key
-from kvtier.store.device_view import DeviceView
+from kvtier.store.overlap import DeviceView
 from kvtier.store.peers.messages import Gift
 
 MAX_BLOCKS = 65_536

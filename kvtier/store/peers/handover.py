@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.keys import Key
 from kvtier.store.disk.tier import DiskTier

@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
-from kvtier.store.messages import Message
+from kvtier.core.message import Message
 
 
 class Pull(Message, frozen=True):

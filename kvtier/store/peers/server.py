@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvtier.cache.directory import Lease
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import Bars
 from kvtier.core.steps import Steps
-from kvtier.store.device_view import DeviceView
 from kvtier.store.disk.tier import DiskTier
+from kvtier.store.overlap import DeviceView
 from kvtier.store.peers import messages as m
 
 _MAX_READS = 32  # the worker's own reads queue behind them

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Block
 from kvtier.core.incidents import Incident, Incidents

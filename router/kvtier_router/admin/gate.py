@@ -15,8 +15,7 @@ from grpc import StatusCode
 from kvtier.runtime.grpc_server import Context, bearer
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_router.admin.audit import AuditLog, Entry
-from kvtier_router.admin.audit_scope import outcome_of, scope_of
+from kvtier_router.admin.audit import AuditLog, Entry, outcome_of, scope_of
 from kvtier_router.admin.tokens import AdminTokens, Role
 
 log = logging.getLogger(__name__)

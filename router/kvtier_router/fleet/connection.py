@@ -16,8 +16,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from kvtier.config.sizes import MIB
 from kvtier.core.errors import one_line
+from kvtier.core.units import MIB
 from kvtier.core.watch_digest import DIGEST_MODULUS
 from kvtier.runtime.time_slicer import turns_of
 from kvtier.v1 import worker_pb2 as pb

@@ -19,7 +19,7 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier.runtime.grpc_server import DRAINING, MAX_REQUEST_BYTES
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub

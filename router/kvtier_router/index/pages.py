@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier.core.watch_digest import WORD, Words
 
 BUCKET_SLOTS = 8

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtier.config.sizes import MIB
 from kvtier.core.blocks import Cause
 from kvtier.core.keys import KEY_BYTES, Key
+from kvtier.core.units import MIB
 from kvtier.core.watch_digest import WORD, first_words
 from kvtier_router.index.table import Table
 

@@ -10,7 +10,7 @@ from typing import Self
 from grpc import StatusCode
 from msgspec import Struct
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier.runtime.link import AsyncLink
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.routing.request_state import Cause

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from kvtier.core.errors import SetupError
-from kvtier.runtime.lifeline import obey_parent
+from kvtier.runtime.children import obey_parent
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
+from kvtier.core.blocks import Peer
 from kvtier.core.costs import Speeds
 from kvtier.core.keys import Key, reusable_blocks
-from kvtier.store.messages import Peer
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.index.index import Index, Match
 

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 import xxhash
 
+from kvtier.core.blocks import Peer
 from kvtier.core.costs import Speeds
 from kvtier.core.keys import Key
-from kvtier.store.messages import Peer
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.index.index import Index
 from kvtier_router.routing.estimates import Estimate, Estimator

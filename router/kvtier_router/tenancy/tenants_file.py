@@ -7,17 +7,28 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from kvtier.config.yamlfile import first_problem, parse_mapping
 from kvtier.core.errors import SetupError, quoted
 from kvtier.core.modes import CacheMode
-from kvtier_router.settings import Mode, Percent
 
 MAX_RETIRED = 1000
 _MAX_NAME_BYTES = 128
 # No id has a slash, so no tenant can be given the blocks of a group.
 _GROUP_PREFIX = "group/"
+Mode = Annotated[CacheMode, PlainValidator(CacheMode.parse), PlainSerializer(str)]
+Percent = Annotated[float, Field(ge=0, le=100), BeforeValidator(lambda value: str(value).rstrip("% "))]
 
 
 def checked_name(text: str) -> str:

@@ -6,8 +6,8 @@ owner's own request: workers make their keys themselves.
 
 import xxhash
 
-from kvtier.config.sizes import MIB
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
+from kvtier.core.units import MIB
 from kvtier_router.tenancy.owned_cache import OwnedCache, Owner
 
 _BUDGET_BYTES = 64 * MIB

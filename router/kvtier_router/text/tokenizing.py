@@ -19,8 +19,8 @@ from typing import TypeVar
 from msgspec import Struct
 from tokenizers import Tokenizer, decoders
 
-from kvtier.config.sizes import MIB
 from kvtier.core.keys import TOKEN_BYTES, pack_tokens
+from kvtier.core.units import MIB
 from kvtier.runtime.refusal import invalid
 from kvtier_router.request import Chat, Place
 from kvtier_router.tenancy.owned_cache import OwnedCache, Owner

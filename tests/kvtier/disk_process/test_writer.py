@@ -15,6 +15,7 @@ from kvtier.disk_process.environment import Environment
 from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.record_io import ReadClock
 from kvtier.disk_process.writer import Lane
+from kvtier.format.index_row import Stored
 from kvtier.runtime.host_memory import create_host_file
 from tests.chains import chain
 
@@ -95,7 +96,7 @@ def test_a_kill_right_after_deletes_are_committed_loses_no_other_block(tmp_path,
     blocks, kept = chain(seed, rng.randint(200, 1000)), rng.randint(5, 60)
     environment, truncate = Environment(tmp_path, 8 << 20), os.truncate
     environment.open()
-    environment.put(lambda: [(m.Stored(block, b"n", 1), bytes(300)) for block in blocks])
+    environment.put(lambda: [(Stored(block, b"n", 1), bytes(300)) for block in blocks])
     before = environment._env.info()["last_txnid"]
     with monkeypatch.context() as patch:  # after the commit, nothing more reaches the file
         patch.setattr(os, "truncate", lambda *to: environment._env.info()["last_txnid"] > before or truncate(*to))

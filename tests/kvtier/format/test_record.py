@@ -10,10 +10,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kvtier.disk_process.messages import Open, Stored
+from kvtier.disk_process.messages import Open
 from kvtier.disk_process.record_io import RecordIo
 from kvtier.format import codec, record
-from kvtier.format.index_row import read_row, write_row
+from kvtier.format.index_row import Stored, read_row, write_row
 from tests.chains import chain
 
 FIRST, BLOCK = chain("a", 2)

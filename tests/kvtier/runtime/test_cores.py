@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from kvtier.runtime.cores import usable_cores
+from kvtier.runtime.resources import usable_cores
 from tests.containers import V1, V2, container
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from kvtier.config.sizes import GIB, MIB
 from kvtier.core.errors import SetupError
+from kvtier.core.units import GIB, MIB
 from kvtier.runtime import host_memory
 from kvtier.runtime.resources import Memory, usable_memory
 from tests.containers import V1, V2, container

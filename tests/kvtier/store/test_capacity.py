@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from kvtier.core.blocks import Policy, Tier
+from kvtier.core.blocks import Peer, Policy, Tier
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import Target
-from kvtier.store.messages import Peer
 from kvtier.store.peers.gifts import choose_gifts
 from kvtier.store.peers.messages import Adopt
 from kvtier.store.persist import persist

@@ -3,12 +3,12 @@
 import pytest
 
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Cause, Change, Policy, Tier
+from kvtier.core.blocks import Cause, Change, Peer, Policy, Tier
 from kvtier.core.modes import CacheMode
 from kvtier.disk_process import messages as disk_messages
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.messages import Offer, Peer, Release
+from kvtier.store.messages import Offer, Release
 from kvtier.store.peers.gifts import choose_gifts
 from kvtier.store.store import Store
 from tests.chains import chain

@@ -148,7 +148,7 @@ def test_a_new_maximum_age_applies_to_blocks_cached_before():
 
 @pytest.mark.parametrize("tiers", [{"device": 40, "host": 12}, {"device": 8, "host": 40, "disk": 40}])
 def test_raising_the_maximum_age_at_once_revives_no_block_that_moves_down(monkeypatch, tiers):
-    monkeypatch.setattr("kvtier.cache.max_ages.STEP_BLOCKS", 1)
+    monkeypatch.setattr("kvtier.cache.expiry.STEP_BLOCKS", 1)
     rig = Rig(**tiers)
     rig.disk_hangs = True
     for salt in range(9):

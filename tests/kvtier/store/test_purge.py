@@ -1,9 +1,9 @@
 import pytest
 
-from kvtier.core.blocks import Block, Owner, Tier
+from kvtier.core.blocks import Block, Owner, Peer, Tier
 from kvtier.core.purge_target import Target
 from kvtier.disk_process import messages as disk_messages
-from kvtier.store.messages import Peer
+from kvtier.format.index_row import Stored
 from kvtier.store.peers.messages import Adopt
 from kvtier.store.purge_marks import Marks
 from kvtier_workers.service.retired import Retired
@@ -125,7 +125,7 @@ def test_a_tenants_records_of_other_models_go_too(disk_is_away):
     rig.disk.lost()
     if disk_is_away:
         assert "not running" in purge(rig, TENANT).problem
-    rig.disk.handle(disk_messages.Listing(0, [disk_messages.Stored(block, b"old", 1) for block in blocks]))
+    rig.disk.handle(disk_messages.Listing(0, [Stored(block, b"old", 1) for block in blocks]))
     rig.open_disk()
     rig.stored = {(0, block.key): None for block in blocks}
     assert purge(rig, TENANT).blocks[Tier.DISK] == (not disk_is_away)

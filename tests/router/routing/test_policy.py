@@ -2,9 +2,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from kvtier.core.blocks import Tier
+from kvtier.core.blocks import Peer, Tier
 from kvtier.core.costs import Speeds
-from kvtier.store.messages import Peer
 from kvtier_router.fleet.view import Prefill, WorkerView
 from kvtier_router.index.index import Index
 from kvtier_router.routing.policy import choose

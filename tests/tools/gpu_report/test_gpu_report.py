@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from kvtier import Client
-from kvtier.config.sizes import GIB
 from kvtier.core.errors import SetupError
+from kvtier.core.units import GIB
 from kvtier_tools.gpu_report import baseline
 from kvtier_tools.gpu_report.comparisons import comparisons, targets
 from kvtier_tools.gpu_report.gpu_tests import ROOT, files_with_gpu_tests, run_gpu_tests

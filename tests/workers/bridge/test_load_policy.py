@@ -2,11 +2,11 @@
 
 import pytest
 
+from kvtier.core.blocks import Peer
 from kvtier.core.costs import Meters
 from kvtier.core.modes import CacheMode
 from kvtier.disk_process import messages as disk_messages
 from kvtier.store.fetches import FETCH_STALL_S
-from kvtier.store.messages import Peer
 from kvtier_workers.bridge.load_policy import MAX_PROBE_GAP_S, MIN_ALLOWANCE_S
 from tests.workers.rig import BLOCK
 from tests.workers.timed_rig import BATCH_TOKENS, BLOCK_S, STEP_S, TOKEN_S, TimedRig

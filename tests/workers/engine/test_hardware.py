@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from kvtier.config.sizes import GIB
 from kvtier.core.errors import SetupError
+from kvtier.core.units import GIB
 from kvtier.runtime.host_memory import create_host_file
 from kvtier.runtime.resources import Memory
 from kvtier_workers.attention.batch import KvLayout

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvtier.config.sizes import GIB
 from kvtier.core.errors import SetupError
+from kvtier.core.units import GIB
 from kvtier.runtime.host_memory import create_host_file
 from kvtier_workers.engine import hardware, pinning
 

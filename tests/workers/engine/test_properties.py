@@ -1,14 +1,14 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvtier.core.blocks import Owner, Policy
+from kvtier.core.blocks import Owner, Peer, Policy
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import Target
-from kvtier.store.messages import Peer, Touch
+from kvtier.store.messages import Touch
 from kvtier.store.peers.gifts import choose_gifts
 from kvtier.store.peers.messages import Adopt
 from kvtier.store.persist import persist
-from kvtier.store.prefetch import prefetch_to_host
+from kvtier.store.store import prefetch_to_host
 from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
 

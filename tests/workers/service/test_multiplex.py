@@ -9,11 +9,11 @@ from grpc import StatusCode
 from kvtier.core.costs import Speeds
 from kvtier.core.incidents import Incidents
 from kvtier.core.keys import pack_tokens
+from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service import multiplex
 from kvtier_workers.service.intake import Intake
-from kvtier_workers.service.refusal import RefusalError
 from kvtier_workers.service.requests import Requests
 from tests.waiting import until
 
@@ -98,7 +98,7 @@ async def test_a_drain_delivers_the_last_tokens_marks_what_it_cuts_and_ends_the_
     call.step(5, 0)
     call.drain.begun = True
     call.requests.close()
-    with pytest.raises(RefusalError, match="draining"):
+    with pytest.raises(Refusal, match="draining"):
         await call.task
     message = call.written.get_nowait()
     assert (message.token_ids, [(item.handle, item.draining) for item in message.failures]) == ([5], [(0, True)])

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from kvtier.core.incidents import Incidents
+from kvtier.runtime.refusal import Refusal
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_workers.service.refusal import RefusalError
 from kvtier_workers.service.relay import Relay
 from kvtier_workers.service.watch import Publisher
 
@@ -53,12 +53,12 @@ async def test_a_router_that_watches_and_does_not_reply_is_named_and_an_unknown_
 async def test_questions_replies_and_waits_are_bounded(fleet):
     relay, streams = fleet
     for fields in ({"timeout_s": 0}, {"timeout_s": float("nan")}, {"timeout_s": 301}, {"question": bytes(2 << 20)}):
-        with pytest.raises(RefusalError, match=r"timeout_s is|the limit is"):
+        with pytest.raises(Refusal, match=r"timeout_s is|the limit is"):
             await ask(relay, **fields)
     waiting = [ask(relay) for _ in range(64)]
-    with pytest.raises(RefusalError, match="64 questions are open"):
+    with pytest.raises(Refusal, match="64 questions are open"):
         await ask(relay)
-    with pytest.raises(RefusalError, match="bytes together"):
+    with pytest.raises(Refusal, match="bytes together"):
         await answer(relay, streams["b"], "b", bytes(4 << 20))
     for task in waiting:
         task.cancel()

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from kvtier.config.sizes import MIB
 from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier.core.units import MIB
 from kvtier_tools.bench.samples import Sample, ms_since
 
 _T = TypeVar("_T")

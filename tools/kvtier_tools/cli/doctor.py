@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from kvtier.config.sizes import format_bytes
 from kvtier.core.errors import SetupError
+from kvtier.core.units import format_bytes
 from kvtier_tools.cli.bench.output import AsJson, progress
 from kvtier_tools.cli.options import read_settings
 from kvtier_tools.doctor.profile import Compute, Link, load_s

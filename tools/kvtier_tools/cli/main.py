@@ -11,7 +11,7 @@ import typer
 
 from kvtier import RequestError
 from kvtier.core.errors import SetupError, one_line
-from kvtier.runtime.lifeline import when_parent_dies
+from kvtier.runtime.children import when_parent_dies
 from kvtier_router.settings import RouterSettings
 from kvtier_tools.cli.admin.app import admin
 from kvtier_tools.cli.bench.app import bench

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import typer
 from pydantic import BaseModel, ValidationError
 
-from kvtier.config.sizes import Size, format_bytes
+from kvtier.config.sizes import Size
 from kvtier.config.yamlfile import first_problem, read_mapping
 from kvtier.core.errors import SetupError, quoted
+from kvtier.core.units import format_bytes
 from kvtier_router.settings import RouterSettings
 from kvtier_tools.server_process import flag
 from kvtier_tools.settings import UpSettings

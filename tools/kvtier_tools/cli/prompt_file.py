@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from kvtier.config.sizes import MIB, format_bytes
 from kvtier.core.errors import SetupError
+from kvtier.core.units import MIB, format_bytes
 
 _MAX_BYTES = 32 * MIB  # what a router takes by default
 

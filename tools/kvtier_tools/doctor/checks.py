@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from kvtier.config.sizes import format_bytes
 from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError
+from kvtier.core.units import format_bytes
 from kvtier_tools.bench.tiers.copies import attached_pools, equal_pools, finish
 from kvtier_tools.bench.tiers.driver import TierDriver, TierPlan, chain
 from kvtier_workers.attention.batch import Backend, KvLayout

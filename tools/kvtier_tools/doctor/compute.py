@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier_tools.bench.tiers.copies import timed_s
 from kvtier_tools.bench.tiers.folders import require_memory
 from kvtier_tools.doctor.profile import Compute

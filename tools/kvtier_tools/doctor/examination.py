@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvtier.config.sizes import MIB
 from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError, one_line
+from kvtier.core.units import MIB
 from kvtier.runtime import process_memory
-from kvtier.runtime.cores import usable_cores
 from kvtier.runtime.file_systems import file_system_type
+from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.tiers.driver import TierPlan
 from kvtier_tools.bench.tiers.folders import (
     disk_caveats,

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 
 from kvtier.core.errors import SetupError
-from kvtier.runtime.cores import usable_cores
+from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.local import BLOCK_SIZE
 from kvtier_tools.bench.tiers.copies import Pools, equal_pools, finish, timed_s
 from kvtier_tools.bench.tiers.disk import random_blocks

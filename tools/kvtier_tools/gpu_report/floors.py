@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from kvtier.config.sizes import MIB
-from kvtier.runtime.cores import usable_cores
+from kvtier.core.units import MIB
+from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.local import BLOCK_SIZE
 from kvtier_tools.bench.tiers.copies import timed_s
 from kvtier_tools.bench.tiers.disk import plain_trip, random_blocks

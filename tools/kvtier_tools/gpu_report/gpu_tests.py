@@ -5,9 +5,9 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kvtier.config.sizes import GIB
 from kvtier.core.errors import SetupError
-from kvtier.runtime.lifeline import module_command
+from kvtier.core.units import GIB
+from kvtier.runtime.children import module_command
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import Plan
 

@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 from kvtier.core.errors import SetupError, one_line
-from kvtier.runtime.lifeline import when_parent_dies
+from kvtier.runtime.children import when_parent_dies
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import ON_CPU, ON_GPU, Plan
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.runtime.lifeline import when_parent_dies
+from kvtier.runtime.children import when_parent_dies
 from kvtier_tools.gpu_report.gpu_tests import NOT_RUN, UNFINISHED
 from kvtier_tools.gpu_report.journal import Journal
 

@@ -14,8 +14,8 @@ from typing import Any
 import aiohttp
 
 from kvtier import AsyncClient, Client
-from kvtier.config.sizes import format_bytes
 from kvtier.core.errors import SetupError
+from kvtier.core.units import format_bytes
 from kvtier_tools.bench.local import BLOCK_SIZE, blocks_for, budgets, settle
 from kvtier_tools.bench.samples import FirstToken, first_token, ms_since, summary
 from kvtier_tools.bench.tiers.folders import disk_caveats, drop_page_cache

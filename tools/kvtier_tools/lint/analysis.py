@@ -8,8 +8,8 @@ import itertools
 from dataclasses import dataclass, field
 from typing import IO
 
-from kvtier.config.sizes import format_bytes
 from kvtier.core.errors import SetupError, one_line
+from kvtier.core.units import format_bytes
 from kvtier_tools.lint.findings import Totals, rank_findings
 from kvtier_tools.lint.fixes import MARKS, fixed
 from kvtier_tools.lint.log.prompts import Prompt, read_prompts

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Hashable
 from typing import AnyStr
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 
 GENERATION_BYTES = 128 * MIB
 _STEP_BYTES = 1024

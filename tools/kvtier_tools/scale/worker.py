@@ -18,8 +18,8 @@ import uvloop
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.runtime.addresses import join_address
-from kvtier.runtime.cores import usable_cores
 from kvtier.runtime.logs import start_logging
+from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.memory import worker_memory_bytes
 from kvtier_tools.scale.node import Foothold
 from kvtier_tools.scale.simulated import simulated_engine

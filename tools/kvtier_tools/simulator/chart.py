@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from kvtier.config.sizes import format_bytes
 from kvtier.core.errors import SetupError
+from kvtier.core.units import format_bytes
 from kvtier_tools.simulator.labels import SIZES, label, refusals, varied
 
 _PANELS = {"hit_rate": "Hit rate (simulated)", "ttft_mean_s": "Mean time to first token (simulated)"}

@@ -8,9 +8,9 @@ from typing import Annotated, Self
 
 import msgspec
 
-from kvtier.config.sizes import MIB
 from kvtier.core.costs import Speeds
 from kvtier.core.errors import SetupError, one_line
+from kvtier.core.units import MIB
 
 
 @dataclass(frozen=True, slots=True)

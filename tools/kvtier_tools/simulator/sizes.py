@@ -1,6 +1,7 @@
 """The tokens that a simulated worker's tier holds, for a size written as for a real one."""
 
-from kvtier.config.sizes import Size, format_bytes
+from kvtier.config.sizes import Size
+from kvtier.core.units import format_bytes
 from kvtier.disk_process.layout import DiskLayout
 from kvtier_tools.simulator.hardware import Hardware
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS

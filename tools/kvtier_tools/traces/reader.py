@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvtier.config.sizes import MIB, format_bytes
 from kvtier.core.errors import SetupError, quoted
+from kvtier.core.units import MIB, format_bytes
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row
 
 MAX_TRACE_BYTES = 512 * MIB

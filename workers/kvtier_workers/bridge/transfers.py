@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvtier.cache.directory import Directory, Lease
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.runway import Runway
-from kvtier.core.blocks import Block, Tier
+from kvtier.core.blocks import Block, Peer, Tier
 from kvtier.core.keys import Key
 from kvtier.store import messages as m
 
@@ -144,16 +144,14 @@ class Transfers:
                 due.append(math.inf if load.latest.paused else load.heard_at + _READ_S)
         return max(due, default=-math.inf)
 
-    def load(
-        self, table: Table, keys: list[Key], skip: tuple[Tier, ...], peer: m.Peer | None, now: float
-    ) -> Load | None:
+    def load(self, table: Table, keys: list[Key], skip: tuple[Tier, ...], peer: Peer | None, now: float) -> Load | None:
         """Start to fill the table's next slots with as many of these blocks as the store has."""
         if not (self._copier and keys):
             return None
         load = Load(next(self._ids), table, len(table.sealed), now)
         self._loads[load.fetch_id] = load
         depth = load.next_depth
-        rest = m.Peer(peer.address, peer.blocks - depth, peer.writes) if peer and peer.blocks > depth else None
+        rest = Peer(peer.address, peer.blocks - depth, peer.writes) if peer and peer.blocks > depth else None
         parent = table.sealed[-1].block.key if depth else None
         self._send(m.Fetch(load.fetch_id, keys, table.used_at, skip, rest, table.tenant, parent, depth))
         return load

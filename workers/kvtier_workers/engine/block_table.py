@@ -1,7 +1,7 @@
 """The device slots of one sequence: a sealed prefix that others may share, then slots of its own."""
 
 from kvtier.cache.directory import Lease
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Block
 

@@ -6,8 +6,8 @@ import os
 
 import torch
 
-from kvtier.config.sizes import GIB, format_bytes
 from kvtier.core.errors import SetupError
+from kvtier.core.units import GIB, format_bytes
 from kvtier.runtime.host_memory import map_host_file
 from kvtier.runtime.process_memory import map_huge_pages
 from kvtier.runtime.resources import usable_memory

@@ -10,8 +10,8 @@ import mmap
 
 import torch
 
-from kvtier.config.sizes import GIB, format_bytes
 from kvtier.core.errors import SetupError
+from kvtier.core.units import GIB, format_bytes
 
 _PIECE_BYTES = 64 * GIB
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from kvtier.core.errors import SetupError
-from kvtier.runtime.lifeline import obey_parent
+from kvtier.runtime.children import obey_parent
 from kvtier.runtime.link import Link
 from kvtier.runtime.logs import start_logging
 from kvtier_workers import messages as m

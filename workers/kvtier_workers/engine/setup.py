@@ -9,7 +9,7 @@ import torch
 from kvtier.core.costs import Meters
 from kvtier.core.errors import SetupError
 from kvtier.runtime import process_memory
-from kvtier.runtime.cores import usable_cores
+from kvtier.runtime.resources import usable_cores
 from kvtier_workers import messages as m
 from kvtier_workers.attention.batch import Bucket, Span, dtype_name
 from kvtier_workers.attention.choice import choose_backend, static_backend

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from grpc import StatusCode
 
 from kvtier.core.incidents import Incident
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.transfer.channel import FAILURES, describe
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_workers.service.refusal import RefusalError, invalid
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.tiers.tiers import Tiers
 from kvtier_workers.service.watch import Publisher
@@ -54,7 +54,7 @@ class Drain:
         if not 0 <= request.wait_s <= _MAX_WAIT_S:
             raise invalid(f"wait_s is {request.wait_s}; it must be from 0 to {_MAX_WAIT_S:g}")
         if self._stopping and not request.draining:
-            raise RefusalError(StatusCode.FAILED_PRECONDITION, "the worker is stopping, so its drain cannot be ended")
+            raise Refusal(StatusCode.FAILED_PRECONDITION, "the worker is stopping, so its drain cannot be ended")
         if request.draining != self.begun:
             log.info("draining" if request.draining else "no longer draining")
             if request.draining:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from kvtier.runtime.child import Child
+from kvtier.runtime.children import Child
 from kvtier.runtime.link import AsyncLink
 from kvtier_workers import messages as m
 

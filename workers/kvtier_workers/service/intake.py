@@ -5,17 +5,16 @@ import time
 
 from grpc import StatusCode
 
-from kvtier.core.blocks import Owner, Policy
+from kvtier.core.blocks import Owner, Peer, Policy
 from kvtier.core.keys import TOKEN_BYTES, Scope, unpack_tokens
 from kvtier.core.modes import CacheMode, retention_problem
 from kvtier.core.sampling import Sampling, prompt_problem
 from kvtier.format.record import MAX_OWNER_BYTES
 from kvtier.runtime.grpc_server import DRAINING
-from kvtier.store.messages import Peer
+from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.drain import Drain
-from kvtier_workers.service.refusal import RefusalError
 from kvtier_workers.service.requests import Requests
 
 _MAX_REQUEST_ID_CHARS = 128
@@ -37,23 +36,23 @@ class Intake:
         request.request_id, request.grammar = request_id, ""
         return self._take(request, Sampling(max_tokens=1))
 
-    def stopping(self) -> RefusalError:
+    def stopping(self) -> Refusal:
         if self._drain.begun:
-            return RefusalError(StatusCode.UNAVAILABLE, "the worker is draining", (DRAINING,))
-        return RefusalError(StatusCode.UNAVAILABLE, "the worker is stopping")
+            return Refusal(StatusCode.UNAVAILABLE, "the worker is draining", metadata=(DRAINING,))
+        return Refusal(StatusCode.UNAVAILABLE, "the worker is stopping")
 
-    def cut_short(self, aborted: m.Aborted | None) -> RefusalError:
+    def cut_short(self, aborted: m.Aborted | None) -> Refusal:
         """For a request that the engine gave up, or that has lost its engine."""
         if not aborted:
             return self.stopping()
         code = StatusCode.INVALID_ARGUMENT if aborted.cause.bad_request else StatusCode.INTERNAL
-        return RefusalError(code, aborted.cause.reason)
+        return Refusal(code, aborted.cause.reason)
 
     def _take(self, request: pb.WorkerGenerateRequest, sampling: Sampling) -> m.Submit:
         if self._requests.closed or self._drain.begun:
             raise self.stopping()
         if refusal := self._refusal(request, sampling):
-            raise RefusalError(*refusal)
+            raise Refusal(*refusal)
         return _submit(request, sampling, self._hello.model)
 
     def _refusal(self, request: pb.WorkerGenerateRequest, sampling: Sampling) -> tuple[StatusCode, str] | None:

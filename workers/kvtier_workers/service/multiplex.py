@@ -8,10 +8,10 @@ from functools import partial
 from grpc import StatusCode
 
 from kvtier.runtime.grpc_server import DRAINING, Context
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.intake import Intake
-from kvtier_workers.service.refusal import RefusalError, invalid
 from kvtier_workers.service.requests import Output, Requests
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Multiplexer:
         self._intake = intake
         self._to_response = to_response
         self._running: dict[int, str] = {}  # request ids by handle
-        self._unsent: list[tuple[int, m.Token | RefusalError]] = []
+        self._unsent: list[tuple[int, m.Token | Refusal]] = []
         self._has_work = asyncio.Event()
         self._has_room = asyncio.Event()
 
@@ -69,11 +69,11 @@ class Multiplexer:
     def _start(self, handle: int, request: pb.WorkerGenerateRequest) -> None:
         try:
             submit = self._intake.to_generate(request)
-        except RefusalError as refusal:
+        except Refusal as refusal:
             self._queue(handle, refusal.with_traceback(None))  # whose frames would hold the prompt
         except Exception:  # it must not take the router's other requests with it
             log.exception("cannot take a request")
-            self._queue(handle, RefusalError(StatusCode.INTERNAL, "the worker failed; its log has the cause"))
+            self._queue(handle, Refusal(StatusCode.INTERNAL, "the worker failed; its log has the cause"))
         else:
             self._running[handle] = submit.request_id
             self._requests.start(submit, request.expected_cached_tokens, partial(self._hear, handle))
@@ -87,7 +87,7 @@ class Multiplexer:
             self._queue(handle, self._intake.cut_short(output))
         self._end(handle)
 
-    def _queue(self, handle: int, output: m.Token | RefusalError) -> None:
+    def _queue(self, handle: int, output: m.Token | Refusal) -> None:
         if not self._unsent:
             self._has_work.set()
         self._unsent.append((handle, output))
@@ -104,7 +104,7 @@ class Multiplexer:
         handles: list[int] = []
         token_ids: list[int] = []
         for handle, output in outputs:
-            if isinstance(output, RefusalError):
+            if isinstance(output, Refusal):
                 code, draining = output.code.value[0], DRAINING in output.metadata
                 message.failures.add(handle=handle, code=code, details=str(output), draining=draining)
                 continue

@@ -9,17 +9,17 @@ from collections.abc import AsyncIterator
 from grpc import StatusCode
 from msgspec.structs import replace
 
-from kvtier.cache.pins import PINNABLE
+from kvtier.cache.retention import PINNABLE
 from kvtier.core.blocks import Tier
 from kvtier.core.keys import KEY_BYTES, TOKEN_BYTES, block_keys, split_keys
 from kvtier.core.modes import CacheMode
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.store.messages import Touch
-from kvtier.store.prefetch import prefetch_to_host
+from kvtier.store.store import prefetch_to_host
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.intake import Intake
-from kvtier_workers.service.refusal import RefusalError, invalid
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.tiers.stats import block_counts
 from kvtier_workers.service.tiers.tiers import Tiers
@@ -50,21 +50,21 @@ class Placement:
             steps = pinner.pin(request.owner, keys, time.time() + request.ttl_s, time.monotonic())
         else:
             text = "a pin needs the host tier, or a working disk tier that the tenant may use; see --host-cache"
-            raise RefusalError(StatusCode.FAILED_PRECONDITION, text)
+            raise Refusal(StatusCode.FAILED_PRECONDITION, text)
         async with self._bounded():
             pinned = await self._tiers.run(steps)
         if pinned.problem:
-            raise RefusalError(StatusCode.UNAVAILABLE, f"the change may not outlast a restart: {pinned.problem}")
+            raise Refusal(StatusCode.UNAVAILABLE, f"the change may not outlast a restart: {pinned.problem}")
         if pinned.full and not pinned.blocks:
             text = f"pins already take {PINNABLE:.0%} of the {pinned.full.name.lower()} tier, the limit; unpin some"
-            raise RefusalError(StatusCode.RESOURCE_EXHAUSTED, text)
+            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, text)
         return block_counts(pinned.blocks)
 
     async def prefetch(self, request: pb.PrefetchRequest) -> pb.PrefetchResponse:
         if request.tier not in ("device", "host"):
             raise invalid('tier must be "device" or "host"')
         if request.tier == "host" and not self._tiers.budgets.host_blocks:
-            raise RefusalError(StatusCode.FAILED_PRECONDITION, "the host tier is off; see --host-cache")
+            raise Refusal(StatusCode.FAILED_PRECONDITION, "the host tier is off; see --host-cache")
         submit = self._intake.to_load(request.request, f"prefetch-{secrets.token_hex(8)}")
         if submit.cache_mode == CacheMode.OFF:
             return pb.PrefetchResponse()
@@ -85,7 +85,7 @@ class Placement:
         with self._requests.submitted(submit, len(submit.packed_tokens) // TOKEN_BYTES) as outputs:
             output = await outputs.get()
         if isinstance(output, m.Aborted):
-            raise RefusalError(StatusCode.FAILED_PRECONDITION, output.cause.reason)
+            raise Refusal(StatusCode.FAILED_PRECONDITION, output.cause.reason)
         if not (isinstance(output, m.Token) and (report := output.report)):
             raise self._intake.stopping()
         found = inference.TierTokens(device=report.device, host=report.host, disk=report.disk, peer=report.peer)
@@ -95,13 +95,13 @@ class Placement:
     async def _bounded(self) -> AsyncIterator[None]:
         if self._calls >= _MAX_CALLS:
             text = f"{_MAX_CALLS} pins and prefetches are under way, the limit; try later"
-            raise RefusalError(StatusCode.RESOURCE_EXHAUSTED, text)
+            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, text)
         self._calls += 1
         try:
             async with asyncio.timeout(_CALL_S):
                 yield
         except TimeoutError:
             text = f"gave up after {_CALL_S:g} s of waiting for the engine, the disk or a peer"
-            raise RefusalError(StatusCode.DEADLINE_EXCEEDED, text) from None
+            raise Refusal(StatusCode.DEADLINE_EXCEEDED, text) from None
         finally:
             self._calls -= 1

@@ -10,9 +10,9 @@ from kvtier.core.blocks import Owner
 from kvtier.core.keys import KEY_BYTES, Key
 from kvtier.core.purge_target import Target
 from kvtier.format.record import MAX_OWNER_BYTES
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.store.purger import Purged
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_workers.service.refusal import RefusalError, invalid
 from kvtier_workers.service.retired import MAX_GENERATIONS, Retired
 from kvtier_workers.service.tiers.mark_file import MarkFile
 from kvtier_workers.service.tiers.stats import block_counts
@@ -43,9 +43,7 @@ class Purges:
             if not target.owners:
                 return pb.BlockCounts()
         if len(self._running) >= _MAX_PURGES:
-            raise RefusalError(
-                StatusCode.RESOURCE_EXHAUSTED, f"{_MAX_PURGES} purges are under way, the limit; try later"
-            )
+            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"{_MAX_PURGES} purges are under way, the limit; try later")
         task = asyncio.create_task(self._run(target))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
@@ -56,7 +54,7 @@ class Purges:
         if problem:
             outlook = "also after a restart" if saved else "but cannot record that for a restart"
             text = f"the purge is not confirmed: {problem}. The worker does not serve these blocks, {outlook}"
-            raise RefusalError(StatusCode.UNAVAILABLE, text)
+            raise Refusal(StatusCode.UNAVAILABLE, text)
         return block_counts(task.result().blocks)
 
     async def tidy(self) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_workers.service.refusal import RefusalError, invalid
 from kvtier_workers.service.watch import Publisher
 
 _MAX_OPEN = 64
@@ -36,7 +36,7 @@ class Relay:
         if len(request.question) > _MAX_QUESTION_BYTES:
             raise invalid(f"the question has {len(request.question)} bytes; the limit is {_MAX_QUESTION_BYTES}")
         if len(self._open) >= _MAX_OPEN:
-            raise RefusalError(StatusCode.RESOURCE_EXHAUSTED, f"{_MAX_OPEN} questions are open, the limit; try later")
+            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"{_MAX_OPEN} questions are open, the limit; try later")
         routers = self._publisher.routers - {request.from_router}
         if request.to_router:
             routers &= {request.to_router}
@@ -57,7 +57,7 @@ class Relay:
         if asking and request.router_id in asking.awaited:
             if sum(map(len, asking.replies.values())) + len(request.reply) > _MAX_REPLIES_BYTES:
                 text = f"the replies to one question may have {_MAX_REPLIES_BYTES} bytes together"
-                raise RefusalError(StatusCode.RESOURCE_EXHAUSTED, text)
+                raise Refusal(StatusCode.RESOURCE_EXHAUSTED, text)
             asking.awaited.remove(request.router_id)
             asking.replies[request.router_id] = request.reply
             if not asking.awaited:

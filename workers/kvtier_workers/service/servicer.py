@@ -10,6 +10,7 @@ from typing import TypeVar
 from grpc import StatusCode
 
 from kvtier.runtime.grpc_server import Context, bearer
+from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer
@@ -19,7 +20,6 @@ from kvtier_workers.service.intake import MAX_ADDRESS_CHARS, Intake
 from kvtier_workers.service.multiplex import Multiplexer
 from kvtier_workers.service.placement import Placement
 from kvtier_workers.service.purges import Purges
-from kvtier_workers.service.refusal import RefusalError
 from kvtier_workers.service.relay import Relay
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.watch import Publisher
@@ -107,7 +107,7 @@ class Servicer(WorkerServicer):
         await self._authenticate(context)
         try:
             return await call(request)
-        except RefusalError as refusal:
+        except Refusal as refusal:
             await context.abort(refusal.code, str(refusal), refusal.metadata)
         finally:
             self._parts.publisher.publish()  # what the call has changed

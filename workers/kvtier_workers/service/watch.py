@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 
-from kvtier.config.sizes import MIB
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import KEY_BYTES
+from kvtier.core.units import MIB
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers.service.block_events import KEYS_EACH, block_events

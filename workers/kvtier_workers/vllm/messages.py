@@ -3,8 +3,8 @@
 A `Submit` to it has no tokens. It is a ticket, which the vLLM request with that `TICKET` parameter takes up.
 """
 
+from kvtier.core.message import Message
 from kvtier.store import messages as tiers
-from kvtier.store.messages import Message
 from kvtier_workers import messages as m
 
 TICKET = "kvtier_ticket"

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier.cache.directory import Directory
+from kvtier.cache.entry import Entry
 from kvtier.cache.eviction import adaptive
-from kvtier.cache.eviction.lru import Entry
 from kvtier.cache.retention import Retentions
 from kvtier.core.blocks import Tier
 from kvtier.disk_process import messages as m
+from kvtier.format.index_row import Stored
 from kvtier.store.disk.inventory import Inventory
 from kvtier.store.disk.space import DiskSpace
 from tests.kvtier.cache.eviction.reuse import Cache, extended, memoryless, returning, sessions
@@ -142,7 +143,7 @@ def test_no_block_is_evicted_before_its_children(slot_count, seed):
 def opened_disk(capacity_bytes, restored=()):
     space = DiskSpace(b"n", 1000, (sent := []).append, lambda _: None, eviction="adaptive")
     found = Inventory(b"n")
-    found.add(0, [m.Stored(block, b"n", 500) for block in restored])
+    found.add(0, [Stored(block, b"n", 500) for block in restored])
     list(space.open(m.Opened([capacity_bytes]), found))
     return space, sent
 

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier.cache.directory import Lease
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Block, Cause, Change, Owner, Policy, Tier
 from kvtier.disk_process import messages as disk_messages
+from kvtier.format.index_row import Stored
 from kvtier.store import messages as m
 from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
@@ -117,7 +118,7 @@ class Tiers:
         self.blocks = [block_of(n, parent=0 if n else None, expires_s=expires_s) for n in range(count)]
         for block in [*self.blocks, block_of(count, "other")]:
             self.host.publish(block, self.host.take(block.owner.tenant), 0.0)
-        stored = [disk_messages.Stored(block, name, 1) for name in (b"n", b"o") for block in self.blocks]
+        stored = [Stored(block, name, 1) for name in (b"n", b"o") for block in self.blocks]
         self.disk.handle(disk_messages.Listing(0, stored))
         self.disk.handle(disk_messages.Opened([2 * count]))
         while self.disk.settle():

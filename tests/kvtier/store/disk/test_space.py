@@ -4,8 +4,9 @@ import math
 
 import pytest
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.disk_process import messages as m
+from kvtier.format.index_row import Stored
 from kvtier.store.disk.inventory import Inventory
 from kvtier.store.disk.space import DiskSpace
 from tests.chains import chain
@@ -16,8 +17,8 @@ OLD, OTHER = chain("old", 4), chain("other", 4)
 def space_with(namespace, first, second):
     """Two full environments."""
     space, found = DiskSpace(b"n", 10, (sent := []).append, lambda _: None), Inventory(b"n")
-    found.add(0, [m.Stored(block, namespace, 10) for block in first])
-    found.add(1, [m.Stored(block, b"n", 10) for block in second])
+    found.add(0, [Stored(block, namespace, 10) for block in first])
+    found.add(1, [Stored(block, b"n", 10) for block in second])
     list(space.open(m.Opened([40, 40]), found))
     return space, sent
 

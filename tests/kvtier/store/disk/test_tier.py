@@ -10,7 +10,7 @@ from kvtier.cache.directory import Lease
 from kvtier.core.errors import SetupError
 from kvtier.disk_process.environment import Environment
 from kvtier.disk_process.layout import DiskLayout, budget_for
-from kvtier.disk_process.messages import Stored
+from kvtier.format.index_row import Stored
 from kvtier_tools.bench.tiers import folders as tiers_folders
 from tests.chains import chain
 from tests.kvtier.store.disk.rig import BLOCK_BYTES, content, disk, save, stored_bytes

@@ -7,9 +7,9 @@ from kvtier.core.blocks import Policy, Tier
 from kvtier.core.incidents import Incidents
 from kvtier.disk_process import messages as m
 from kvtier.disk_process.packing import Packing
+from kvtier.store.disk.recovery import Watchdog
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.disk.watchdog import Watchdog
 from kvtier.store.disk.write_budget import DailyWrites
 from kvtier.store.messages import Offer, Touch
 from kvtier.store.store import Store

@@ -1,9 +1,8 @@
 import pytest
 
-from kvtier.core.blocks import Owner, Policy
+from kvtier.core.blocks import Owner, Peer, Policy
 from kvtier.core.incidents import Incident
 from kvtier.core.modes import CacheMode
-from kvtier.store.messages import Peer
 from kvtier.store.peers import messages as peer_messages
 from kvtier.store.peers.backoff import FIRST_GAP_S, MAX_ADDRESSES, Backoff
 from tests.workers.rig import BLOCK, Rig, expected_answer

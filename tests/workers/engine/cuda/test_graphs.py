@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from kvtier.config.sizes import GIB, MIB
 from kvtier.core.errors import SetupError
 from kvtier.core.sampling import Sampling
+from kvtier.core.units import GIB, MIB
 from kvtier_workers.attention.batch import Bucket, Span
 from kvtier_workers.attention.choice import choose_backend, static_backend
 from kvtier_workers.attention.gathered import gathered_attention

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvtier.config.sizes import GIB, MIB
 from kvtier.core.errors import SetupError
+from kvtier.core.units import GIB, MIB
 from kvtier.disk_process.layout import DiskLayout, budget_keeping
 from kvtier.runtime import host_memory
 from kvtier.runtime.file_systems import FileSystem, file_system_of

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kvtier.config.sizes import MIB
 from kvtier.core.blocks import Tier
 from kvtier.core.keys import KEY_BYTES, Key, split_keys
+from kvtier.core.units import MIB
 from kvtier_router.index.index import Index, Mirror
 
 _FEW_WORKERS = 8

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 
 from kvtier.core.errors import SetupError
 from kvtier.core.keys import KEY_BYTES, split_keys
-from kvtier.runtime.lifeline import module_command
+from kvtier.runtime.children import module_command
 from kvtier.runtime.time_slicer import Turns
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import Connection, WorkerAccess

@@ -14,8 +14,8 @@ import uvloop
 from kvtier.core.blocks import Block, Owner, Tier
 from kvtier.core.incidents import Incidents
 from kvtier.core.keys import KEY_BYTES, Key
+from kvtier.runtime.children import when_parent_dies
 from kvtier.runtime.grpc_server import Context, GrpcServer
-from kvtier.runtime.lifeline import when_parent_dies
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 
-from kvtier.core.blocks import Block
+from kvtier.core.blocks import Block, Peer
 from kvtier.disk_process.messages import Open
 from kvtier.runtime.addresses import join_address
 from kvtier.runtime.host_memory import create_host_file, map_host_file
@@ -44,7 +44,7 @@ class PeerNode:
 
     async def fetch(self, blocks: list[Block], address: str, *, check: bool = True) -> int:
         """How many of a chain's blocks came; with `check`, how many came with the bytes that `offer` gave them."""
-        keys, peer = [block.key for block in blocks], m.Peer(address, len(blocks))
+        keys, peer = [block.key for block in blocks], Peer(address, len(blocks))
         count = 0
         async for found in self._ask(
             m.Fetch(next(self._ids), keys, time.monotonic(), (), peer, blocks[0].owner.tenant)

@@ -11,11 +11,12 @@ from typing import Any
 
 import uvloop
 
-from kvtier.config.sizes import format_bytes
 from kvtier.core.errors import SetupError
-from kvtier.runtime.lifeline import module_command
+from kvtier.core.units import format_bytes
+from kvtier.runtime.children import module_command
 from kvtier.runtime.resources import usable_memory
 from kvtier.transfer.handshake import Handshake
+from kvtier_tools.bench.peer import source
 from kvtier_tools.bench.peer.node import LOOPBACK, PeerNode
 from kvtier_tools.bench.tiers.driver import chain
 

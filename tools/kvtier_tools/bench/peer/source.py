@@ -7,7 +7,7 @@ import sys
 
 import uvloop
 
-from kvtier.runtime.lifeline import obey_parent
+from kvtier.runtime.children import obey_parent
 from kvtier.transfer.handshake import Handshake
 from kvtier_tools.bench.peer.node import PeerNode
 from kvtier_tools.bench.tiers.driver import chain

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from kvtier.runtime.cores import usable_cores
+from kvtier.runtime.resources import usable_cores
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.model.random_weights import random_network
 from kvtier_workers.random_model import is_random

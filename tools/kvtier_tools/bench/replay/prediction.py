@@ -4,8 +4,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from kvtier.config.sizes import MIB
 from kvtier.core.errors import SetupError
+from kvtier.core.units import MIB
 from kvtier_tools.doctor.links import measure_disk, measure_host
 from kvtier_tools.doctor.shapes import find_shape
 from kvtier_tools.settings import UpSettings

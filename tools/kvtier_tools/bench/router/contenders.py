@@ -15,7 +15,7 @@ import psutil
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.runtime.addresses import free_port, join_address
-from kvtier.runtime.lifeline import module_command
+from kvtier.runtime.children import module_command
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.settings import RouterSettings
 from kvtier_tools.bench.cpu_time import cpu_s

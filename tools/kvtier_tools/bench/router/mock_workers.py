@@ -20,8 +20,8 @@ from tokenizers import Tokenizer
 
 from kvtier.core.blocks import Tier
 from kvtier.core.keys import TOKEN_BYTES, Key, Scope, block_keys, digest_fields, reusable_blocks
+from kvtier.runtime.children import when_parent_dies
 from kvtier.runtime.grpc_server import MAX_REQUEST_BYTES, Context, GrpcServer
-from kvtier.runtime.lifeline import when_parent_dies
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kvtier.config.sizes import format_bytes
 from kvtier.core.errors import SetupError
+from kvtier.core.units import format_bytes
 from kvtier.runtime.file_systems import IN_MEMORY, file_system_type
 from kvtier.runtime.resources import usable_memory
 

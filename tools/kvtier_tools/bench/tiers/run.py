@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvtier.config.sizes import MIB
-from kvtier.runtime.cores import usable_cores
+from kvtier.core.units import MIB
 from kvtier.runtime.file_systems import file_system_type
+from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.tiers.disk import PLAIN, TIER, Contender, Trip, plain_trip, random_blocks, run_round, tier_trip
 from kvtier_tools.bench.tiers.driver import TierPlan
 from kvtier_tools.bench.tiers.folders import disk_caveats, require_memory, require_space, scratch_folders

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvtier.core.errors import SetupError
-from kvtier.runtime.lifeline import module_command
+from kvtier.runtime.children import module_command
 from kvtier_tools.bench.tiers.disk import random_blocks
 from kvtier_tools.bench.tiers.driver import TierDriver, TierPlan, chain
 from kvtier_tools.bench.tiers.folders import drop_page_cache, require_space

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvtier.core.errors import SetupError
-from kvtier.runtime.lifeline import obey_parent
+from kvtier.runtime.children import obey_parent
 from kvtier_tools.bench.memory import worker_memory_bytes
 from kvtier_tools.bench.tiers.driver import TierDriver
 from kvtier_tools.bench.tiers.startup import store_plan

@@ -9,8 +9,8 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
-from kvtier.config.sizes import MIB
 from kvtier.core.errors import SetupError
+from kvtier.core.units import MIB
 from kvtier.runtime.addresses import DEFAULT_ROUTER, split_address
 from kvtier.runtime.datadir import read_secret
 from kvtier.v1.admin_pb2_grpc import AdminStub

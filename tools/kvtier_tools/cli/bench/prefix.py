@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from kvtier.config.sizes import format_bytes
+from kvtier.core.units import format_bytes
 from kvtier_tools.bench.report import Panel
 from kvtier_tools.cli.bench import flags
 from kvtier_tools.cli.bench.output import AsJson, Out, progress, publish

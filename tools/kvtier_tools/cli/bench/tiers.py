@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from kvtier.config.sizes import MIB, format_bytes
 from kvtier.core.errors import SetupError, quoted
+from kvtier.core.units import MIB, format_bytes
 from kvtier_tools.bench.report import Panel
 from kvtier_tools.cli.bench.output import AsJson, Out, progress, publish
 from kvtier_workers.settings import DEFAULT_MODEL

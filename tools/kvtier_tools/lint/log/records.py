@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from kvtier.config.sizes import GIB, MIB, format_bytes
 from kvtier.core.errors import SetupError, quoted
+from kvtier.core.units import GIB, MIB, format_bytes
 
 MAX_RECORD_CHARS = 32 * MIB  # the router's default limit for a body
 MAX_PIPED_BYTES = 16 * GIB

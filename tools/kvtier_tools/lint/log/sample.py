@@ -3,7 +3,7 @@
 import heapq
 import random
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier_tools.lint.log.prompts import Prompt
 
 SAMPLE_REQUESTS = 1000

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier_tools.scale.results.result import RunResult
 from kvtier_tools.scale.results.tally import TIERS
 

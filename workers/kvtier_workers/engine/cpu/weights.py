@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from kvtier.config.sizes import MIB
+from kvtier.core.units import MIB
 from kvtier.runtime.process_memory import map_huge_pages
 from kvtier_workers.cpu_kernels.build import compiled_kernels
 from kvtier_workers.cpu_kernels.linear import CompiledProduct, packed_size

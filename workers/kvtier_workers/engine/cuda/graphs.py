@@ -6,8 +6,8 @@ import random
 
 import torch
 
-from kvtier.config.sizes import MIB
 from kvtier.core.errors import one_line
+from kvtier.core.units import MIB
 from kvtier_workers.attention.batch import Attend, Backend, Bucket, Span, StaticBackend
 from kvtier_workers.attention.plugin import Forward, PagedStep, by_token
 from kvtier_workers.attention.reference import TOLERANCE

@@ -12,7 +12,9 @@ from kvtier.core.errors import SetupError
 from kvtier_workers import checkpoint
 from kvtier_workers.attention.batch import KvLayout, dtype_name
 from kvtier_workers.attention.plugin import ATTENTION_NAME
+from kvtier_workers.engine import architectures
 from kvtier_workers.engine.cpu.weights import prepare_for_cpu
+from kvtier_workers.engine.model import random_weights
 from kvtier_workers.engine.model.adapters import Adapter, load_adapter
 from kvtier_workers.engine.model.tokenizer import export_tokenizer
 from kvtier_workers.random_model import is_random

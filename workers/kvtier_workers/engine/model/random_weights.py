@@ -12,9 +12,9 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from kvtier.config.sizes import format_bytes
 from kvtier.core.errors import SetupError
 from kvtier.core.keys import digest_fields
+from kvtier.core.units import format_bytes
 from kvtier_workers.engine import hardware
 from kvtier_workers.random_model import PREFIX
 

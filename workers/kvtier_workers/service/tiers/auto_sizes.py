@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from kvtier.config.sizes import GIB
+from kvtier.core.units import GIB
 from kvtier.runtime.file_systems import FileSystem
 from kvtier.runtime.resources import Memory
 

@@ -8,8 +8,9 @@ from typing import Self
 
 import psutil
 
-from kvtier.config.sizes import GIB, MIB, Size, format_bytes
+from kvtier.config.sizes import Size
 from kvtier.core.errors import SetupError
+from kvtier.core.units import GIB, MIB, format_bytes
 from kvtier.disk_process.layout import DiskLayout, budget_for, budget_keeping, environments_in
 from kvtier.runtime.file_systems import FileSystem, file_system_of
 from kvtier.runtime.host_memory import grow_host_file

@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
 from kvtier.cache.pool import Pool
-from kvtier.config.sizes import format_bytes
 from kvtier.core.blocks import Change, Tier
 from kvtier.core.incidents import Incidents
 from kvtier.core.steps import Steps
+from kvtier.core.units import format_bytes
 from kvtier.disk_process.layout import footprint_bytes
 from kvtier.disk_process.messages import Open, ToDisk
 from kvtier.runtime.host_memory import map_host_file

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block
 from kvtier.core.keys import Key, block_keys, digest_fields, pack_tokens, reusable_blocks
 from kvtier.core.modes import CacheMode

@@ -13,10 +13,9 @@ from typing import Any
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved
 from vllm.v1.core.kv_cache_utils import get_block_hash
 
-from kvtier.cache.deadlines import Deadlines
 from kvtier.cache.directory import Notify
-from kvtier.cache.eviction.lru import Entry
-from kvtier.cache.max_ages import MaxAges
+from kvtier.cache.entry import Entry
+from kvtier.cache.expiry import Deadlines, MaxAges
 from kvtier.core.blocks import Block, Cause, Change, Tier
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import Target

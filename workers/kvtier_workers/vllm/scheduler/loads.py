@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block, Tier
 from kvtier.core.keys import Key
 from kvtier.store.messages import Found

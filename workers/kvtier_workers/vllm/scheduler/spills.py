@@ -10,7 +10,7 @@ goes back to the end of the runway.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvtier.cache.eviction.lru import Entry
+from kvtier.cache.entry import Entry
 from kvtier.cache.runway import Bursts
 from kvtier_workers.bridge.transfers import Transfers
 from kvtier_workers.vllm.scheduler.device import DeviceCache, Pin

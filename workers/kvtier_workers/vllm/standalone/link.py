@@ -14,8 +14,8 @@ from pydantic import ValidationError
 
 from kvtier.config.yamlfile import first_problem
 from kvtier.core.errors import SetupError, quoted
+from kvtier.runtime.children import module_command
 from kvtier.runtime.host_memory import create_host_file
-from kvtier.runtime.lifeline import module_command
 from kvtier.runtime.link import Link
 from kvtier_workers import messages as m
 from kvtier_workers.service.tiers.stopping import FLUSH_S

@@ -15,7 +15,7 @@ import uvloop
 from msgspec.structs import replace
 
 from kvtier.core.errors import SetupError, one_line
-from kvtier.runtime.lifeline import obey_parent
+from kvtier.runtime.children import obey_parent
 from kvtier.runtime.link import AsyncLink
 from kvtier.runtime.logs import start_logging
 from kvtier_workers import messages as m

@@ -10,7 +10,7 @@ from collections import deque
 from pathlib import Path
 
 from kvtier.core.errors import SetupError, quoted
-from kvtier.runtime.child import Child
+from kvtier.runtime.children import Child
 from kvtier.runtime.grpc_server import run_until_signal
 from kvtier.runtime.logs import start_logging
 from kvtier_workers import messages as m

@@ -1,16 +1,51 @@
-"""A supervised part of the worker, and the link to it."""
+"""Child processes, and the links to them.
+
+There are no orphans: a child's stdin is a pipe that its parent never writes to, so it closes when the parent dies.
+"""
 
 import asyncio
+import os
+import signal
 import socket
 import subprocess
+import sys
+import threading
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
-from kvtier.runtime.lifeline import module_command
 from kvtier.runtime.link import AsyncLink
 
 
+def module_command(module: str, *arguments: object) -> list[str]:
+    """The command for a child. `-P` keeps files in the current folder from shadowing installed packages."""
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+def when_parent_dies(action: Callable[[], object]) -> None:
+    def wait() -> None:
+        while os.read(0, 1):
+            pass
+        action()
+
+    threading.Thread(target=wait, name="lifeline", daemon=True).start()
+
+
+def obey_parent(end: Callable[[], object] = lambda: os._exit(1)) -> None:
+    """Make this process a part of its parent, which alone decides when it stops.
+
+    Terminals and init systems signal a whole group. A part that died then would lose blocks not yet flushed,
+    so it passes SIGTERM on instead.
+    """
+    parent = os.getppid()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(parent, signal.SIGTERM) if os.getppid() == parent else None)
+    when_parent_dies(end)
+
+
 class Child:
+    """A supervised part of a worker."""
+
     def __init__(self, process: subprocess.Popen[bytes], link: AsyncLink) -> None:
         self._process = process
         self.link = link

@@ -1,0 +1,27 @@
+"""A block as one tier holds it."""
+
+from msgspec import Struct
+
+from kvtier.core.blocks import Block
+
+
+class Entry(Struct, eq=False, gc=False):
+    """One block in one tier."""
+
+    block: Block
+    place: int  # a slot of a pool, or a disk environment
+    used_at: float
+    size: int = 1  # one slot, or bytes on disk
+    holders: int = 0  # changed by leases alone
+    listed: bool = True  # false once the tier has dropped the block
+    queued: int = 0  # a bit for each heap that has an item for it
+    hits: int = 0  # counted in the host pool
+    worth: float = 0.0  # comparable within a tenant
+    bonus: float = 0.0  # the learnt part of its worth
+    spare: bool = False
+    leaving: bool = False
+    off_disk: bool = False  # it came from a peer, and may not be written
+
+    @property
+    def tenant(self) -> str:
+        return self.block.owner.tenant
