@@ -21,8 +21,8 @@ from kvtier_router.dispatch.attempt import Attempt
 from kvtier_router.dispatch.poison_requests import REMEMBER_S, Suspects
 from kvtier_router.dispatch.watchdog import Watchdog
 from kvtier_router.explain.candidates import unavailable, weighed
-from kvtier_router.explain.case import Case
 from kvtier_router.explain.explainer import Explainer
+from kvtier_router.explain.miss_trace import Case
 from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import Group, Roster, ranked

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import admin_pb2 as admin
-from kvtier_router.explain.case import Case
-from kvtier_router.explain.judge import Judge
-from kvtier_router.explain.marks import SWEEP_S
+from kvtier_router.explain.classifier import Judge
+from kvtier_router.explain.miss_trace import Case
+from kvtier_router.explain.prompt_digests import SWEEP_S
 from kvtier_router.explain.records import Record, Records
 from kvtier_router.index.index import Index
 from kvtier_router.index.removals import History

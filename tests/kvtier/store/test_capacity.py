@@ -7,7 +7,7 @@ import pytest
 from kvtier.core.blocks import Peer, Policy, Tier
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import Target
-from kvtier.store.peers.gifts import choose_gifts
+from kvtier.store.peers.handover_choice import choose_gifts
 from kvtier.store.peers.messages import Adopt
 from kvtier.store.persist import persist
 from tests.workers.rig import BLOCK, Rig, keys_of

@@ -9,7 +9,7 @@ from kvtier.disk_process import messages as disk_messages
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
 from kvtier.store.messages import Offer, Release
-from kvtier.store.peers.gifts import choose_gifts
+from kvtier.store.peers.handover_choice import choose_gifts
 from kvtier.store.store import Store
 from tests.chains import chain
 from tests.kvtier.store.test_capacity import BOTH_POLICIES, fill, prompt, rig_of, tiers_of

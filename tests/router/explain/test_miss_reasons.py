@@ -11,7 +11,8 @@ from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.explain import judge, records
+from kvtier_router.explain import classifier as judge
+from kvtier_router.explain import records
 from kvtier_router.fleet.watch_input import apply_report
 from kvtier_router.index import removals as history
 from kvtier_router.request import Chat, Request

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from kvtier.core.blocks import Cause, Change, Tier
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.explain import marks, records
-from kvtier_router.explain.mark_set import MarkSet
-from kvtier_router.explain.marks import Marks
+from kvtier_router.explain import prompt_digests as marks
+from kvtier_router.explain import records
+from kvtier_router.explain.digest_set import MarkSet
+from kvtier_router.explain.prompt_digests import Marks
 from kvtier_router.explain.records import Record, Records
 from kvtier_router.fleet.watch_input import BadStream, apply_events
 from kvtier_router.index import parents as index_parents

@@ -5,7 +5,7 @@ from kvtier.core.blocks import Owner, Peer, Policy
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import Target
 from kvtier.store.messages import Touch
-from kvtier.store.peers.gifts import choose_gifts
+from kvtier.store.peers.handover_choice import choose_gifts
 from kvtier.store.peers.messages import Adopt
 from kvtier.store.persist import persist
 from kvtier.store.store import prefetch_to_host

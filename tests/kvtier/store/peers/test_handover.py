@@ -3,7 +3,7 @@
 import pytest
 
 from kvtier.core.blocks import Policy
-from kvtier.store.peers.gifts import choose_gifts
+from kvtier.store.peers.handover_choice import choose_gifts
 from kvtier.store.peers.messages import Adopt
 from tests.workers.rig import BLOCK, Rig
 
@@ -53,7 +53,7 @@ def test_chains_with_a_shared_head_are_spread_and_each_peer_can_hit_its_own():
 
 
 def test_the_choice_is_made_in_steps_between_which_blocks_come_and_go(monkeypatch):
-    monkeypatch.setattr("kvtier.store.peers.gifts._STEP_BLOCKS", 4)
+    monkeypatch.setattr("kvtier.store.peers.handover_choice._STEP_BLOCKS", 4)
     rig = Rig(**SHAPE | {"disk": 0, "host": 24})
     for tenant in ("gone", "kept"):
         rig.ask(prompt(10), tenant=tenant)

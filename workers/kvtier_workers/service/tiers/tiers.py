@@ -23,7 +23,7 @@ from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.supervisor import DiskKeeper
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.peers.gifts import choose_gifts
+from kvtier.store.peers.handover_choice import choose_gifts
 from kvtier.store.peers.messages import FromPeers, Gift
 from kvtier.store.persist import persist
 from kvtier.store.pinner import Pinner

@@ -13,7 +13,7 @@ from kvtier.core.modes import CacheMode
 from kvtier.v1 import inference_pb2 as inference
 from kvtier_router.explain import chat_parts
 from kvtier_router.explain.candidates import shortlist, weighed
-from kvtier_router.explain.judge import Gap, Judge
+from kvtier_router.explain.classifier import Gap, Judge
 from kvtier_router.explain.reasons import Finding, Reason, Why
 from kvtier_router.explain.records import Record
 from kvtier_router.fleet.roster import Group, Roster

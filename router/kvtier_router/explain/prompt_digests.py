@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Sequence
 
-from kvtier_router.explain.mark_set import MarkSet
+from kvtier_router.explain.digest_set import MarkSet
 
 KEEP_S = 7200.0
 SWEEP_S = 30.0

@@ -8,8 +8,8 @@ from kvtier.core.blocks import Cause
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
 from kvtier.core.modes import CacheMode
 from kvtier_router.explain import chat_parts
-from kvtier_router.explain.marks import Marks, Shelf
 from kvtier_router.explain.namespaces import Namespaces
+from kvtier_router.explain.prompt_digests import Marks, Shelf
 from kvtier_router.explain.reasons import Finding, Why
 from kvtier_router.explain.sketch import STRIDE_TOKENS, Sketch
 from kvtier_router.fleet.view import WorkerView
