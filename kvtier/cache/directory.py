@@ -8,7 +8,7 @@ from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.adaptive import Adaptive
 from kvtier.cache.eviction.lru import Eviction, FairLru, rank
 from kvtier.cache.expiry import Expiry
-from kvtier.core.blocks import Block, Cause, Change, Tier
+from kvtier.core.blocks import Block, Change, RemovalCause, Tier
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS
 
@@ -17,7 +17,7 @@ NotifyAll = Callable[[list[Block], Tier], None]  # these blocks have entered the
 
 
 class Directory:
-    """`on_unused` gets each removed entry as soon as nobody holds it, which is when its place may be written again.
+    """`on_unused` gets each removed entry as soon as nobody holds it, which is when its slot may be written again.
 
     Its owner may set `drop`, which removes an expired entry, and `on_move`, which hears of each entry that is added or
     removed, or that begins or ceases to be leaving.
@@ -46,7 +46,7 @@ class Directory:
         self.most_copies = 0.25  # of this tier; if they are no larger than that, it can afford a copy of all they hold
         self.reserved_count = 0  # ever
         self.last_taker = ""
-        self.drop: Callable[[Entry, Cause], None] = self.remove
+        self.drop: Callable[[Entry, RemovalCause], None] = self.remove
         self.on_move: Callable[[Entry], None] = lambda _: None
         self.order = FairLru(capacity)
         self.idle_count = 0
@@ -78,7 +78,7 @@ class Directory:
         """An expired block that `expire` has not reached yet is dropped here, so it is never found."""
         entry = self._entries.get(key)
         if entry and self._expiry.is_behind and self._expiry.has_passed(entry):
-            self.drop(entry, Cause.EXPIRED)
+            self.drop(entry, RemovalCause.EXPIRED)
             return None
         return entry
 
@@ -128,14 +128,14 @@ class Directory:
             for entry in entries:
                 self._notify(Change(entry.block, self._tier))
 
-    def remove(self, entry: Entry, cause: Cause) -> None:
+    def remove(self, entry: Entry, cause: RemovalCause) -> None:
         """Nobody finds the block from now on. Those who hold it keep its bytes."""
         del self._entries[entry.block.key]
         self._expiry.discard(entry.block.key)
         entry.listed = False
         if entry.leaving:
             self.order.set_leaving(entry, leaving=False)
-        if entry.spare and cause == Cause.EVICTED:
+        if entry.spare and cause == RemovalCause.EVICTED:
             self.order.forget_spare(entry)
         self.order.charge(entry.tenant, -entry.size)
         if self._adaptive:
@@ -171,11 +171,11 @@ class Directory:
         for entry in entries if self._expiry.is_behind else ():
             self._expiry.bring_forward(entry)
 
-    def expire(self, wall_s: float) -> None:
+    def expire(self, wall_now: float) -> None:
         """Drop what is too old, or a step's worth of it."""
-        for entry in self._expiry.take_due(wall_s):
+        for entry in self._expiry.take_due(wall_now):
             self._untidy[entry.tenant] = None
-            self.drop(entry, Cause.EXPIRED)
+            self.drop(entry, RemovalCause.EXPIRED)
         left = 2 * STEP_BLOCKS
         while self._untidy and left > 0:
             tenant, _ = self._untidy.popitem()
@@ -231,7 +231,7 @@ class Directory:
         """Whether a full tier is better off without this newcomer.
 
         A copy gets room only from another tenant, and within its own tenant's share. Any other block is declined if it
-        would displace a better one of its tenant, as a chain's tail would its head. Little worth alone keeps out only
+        would displace a better one of its tenant, as a chain's tail would its head. A low priority alone keeps out only
         a spilled block: another may be one to retain, or that a preempted request will need.
         """
         tenant = block.owner.tenant
@@ -241,10 +241,10 @@ class Directory:
             return not victim or victim.tenant == tenant or self.order.usage(tenant) >= self.order.share(tenant)
         if victim is None or victim.tenant != tenant or victim.spare or victim.leaving:
             return False
-        worth = self._adaptive.value(block)[0] if self._adaptive else 0.0
+        priority = self._adaptive.value(block)[0] if self._adaptive else 0.0
         if staying is None:
-            return victim.worth >= worth and rank(victim.block, victim.used_at) > rank(block, used_at)
-        return rank(victim.block, victim.used_at, victim.worth) > rank(block, used_at, worth)
+            return victim.priority >= priority and rank(victim.block, victim.used_at) > rank(block, used_at)
+        return rank(victim.block, victim.used_at, victim.priority) > rank(block, used_at, priority)
 
     def _is_copy(self, key: Key) -> bool:
         return self._above.get(key, False) and key not in self._needed

@@ -9,15 +9,15 @@ class Entry(Struct, eq=False, gc=False):
     """One block in one tier."""
 
     block: Block
-    place: int  # a slot of a pool, or a disk environment
+    slot: int  # of a pool; on disk, the number of its environment
     used_at: float
     size: int = 1  # one slot, or bytes on disk
     holders: int = 0  # changed by leases alone
     listed: bool = True  # false once the tier has dropped the block
     queued: int = 0  # a bit for each heap that has an item for it
     hits: int = 0  # counted in the host pool
-    worth: float = 0.0  # comparable within a tenant
-    bonus: float = 0.0  # the learnt part of its worth
+    priority: float = 0.0  # comparable within a tenant
+    bonus: float = 0.0  # the learnt part of its priority
     spare: bool = False
     leaving: bool = False
     off_disk: bool = False  # it came from a peer, and may not be written

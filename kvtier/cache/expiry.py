@@ -17,39 +17,39 @@ class Deadlines:
     """Keys that fall due at given times. Postponing costs O(1): the heap's item is mended when it surfaces."""
 
     def __init__(self) -> None:
-        self._due_s: dict[bytes, float] = {}
+        self._due_at: dict[bytes, float] = {}
         self._heap: list[tuple[float, bytes]] = []
 
-    def set(self, key: bytes, due_s: float) -> None:
-        before_s = self._due_s.get(key)
-        self._due_s[key] = due_s
-        if before_s is None or due_s < before_s:
-            heapq.heappush(self._heap, (due_s, key))
-        if len(self._heap) > 3 * len(self._due_s) + 64:  # bringing every key forward at once stays below that
-            self._heap = list(zip(self._due_s.values(), self._due_s, strict=True))
+    def set(self, key: bytes, due_at: float) -> None:
+        before_s = self._due_at.get(key)
+        self._due_at[key] = due_at
+        if before_s is None or due_at < before_s:
+            heapq.heappush(self._heap, (due_at, key))
+        if len(self._heap) > 3 * len(self._due_at) + 64:  # bringing every key forward at once stays below that
+            self._heap = list(zip(self._due_at.values(), self._due_at, strict=True))
             heapq.heapify(self._heap)
 
     def get(self, key: bytes) -> float | None:
-        return self._due_s.get(key)
+        return self._due_at.get(key)
 
     def discard(self, key: bytes) -> None:
-        self._due_s.pop(key, None)
+        self._due_at.pop(key, None)
 
-    def is_due(self, wall_s: float) -> bool:
+    def is_due(self, wall_now: float) -> bool:
         """Whether `take_due` has work left."""
-        return bool(self._heap) and self._heap[0][0] <= wall_s
+        return bool(self._heap) and self._heap[0][0] <= wall_now
 
-    def take_due(self, wall_s: float, most: float = math.inf) -> Iterator[bytes]:
+    def take_due(self, wall_now: float, most: float = math.inf) -> Iterator[bytes]:
         """It looks at `most` keys, of which some may no longer be due."""
-        while most > 0 and self.is_due(wall_s):
+        while most > 0 and self.is_due(wall_now):
             most -= 1
             _, key = heapq.heappop(self._heap)
-            if (due_s := self._due_s.get(key)) is None:
+            if (due_at := self._due_at.get(key)) is None:
                 continue
-            if due_s > wall_s:
-                heapq.heappush(self._heap, (due_s, key))
+            if due_at > wall_now:
+                heapq.heappush(self._heap, (due_at, key))
             else:
-                del self._due_s[key]
+                del self._due_at[key]
                 yield key
 
 
@@ -106,8 +106,8 @@ class AgeSweep(Generic[_T]):
 
 
 def _limited(block: Block, max_age_s: float) -> Block:
-    expires_s = block.created_s + max_age_s
-    return replace(block, expires_s=expires_s) if expires_s < block.expires_s else block
+    expires_at = block.created_at + max_age_s
+    return replace(block, expires_at=expires_at) if expires_at < block.expires_at else block
 
 
 class Expiry:
@@ -119,15 +119,15 @@ class Expiry:
         self._deadlines = Deadlines()
         self._max_ages = MaxAges()
         self._sweep = AgeSweep(lambda: list(entries.values()))
-        self._wall_s = -math.inf
+        self._wall_now = -math.inf
 
     def add(self, entry: Entry) -> None:
         block = entry.block = self._max_ages.limited(entry.block)
-        if block.expires_s < math.inf:
-            self._deadlines.set(block.key, block.expires_s)
+        if block.expires_at < math.inf:
+            self._deadlines.set(block.key, block.expires_at)
 
     def add_all(self, entries: list[Entry]) -> None:
-        for entry in entries if self._max_ages else [entry for entry in entries if entry.block.expires_s < math.inf]:
+        for entry in entries if self._max_ages else [entry for entry in entries if entry.block.expires_at < math.inf]:
             self.add(entry)
 
     def discard(self, key: Key) -> None:
@@ -140,18 +140,20 @@ class Expiry:
 
     def has_passed(self, entry: Entry) -> bool:
         self.bring_forward(entry)
-        return entry.block.expires_s <= self._wall_s
+        return entry.block.expires_at <= self._wall_now
 
-    def take_due(self, wall_s: float) -> list[Entry]:
+    def take_due(self, wall_now: float) -> list[Entry]:
         """Entries that the caller must now remove, children first."""
-        self._wall_s = max(self._wall_s, wall_s) if self.is_behind else wall_s  # no step of the clock revives a block
+        self._wall_now = (
+            max(self._wall_now, wall_now) if self.is_behind else wall_now
+        )  # no step of the clock revives a block
         for entry in self._sweep.step() if self._sweep else ():
             self.bring_forward(entry)
-        due = [self._entries[Key(key)] for key in self._deadlines.take_due(self._wall_s, STEP_BLOCKS)]
-        self.is_behind = bool(self._sweep) or self._deadlines.is_due(self._wall_s)
+        due = [self._entries[Key(key)] for key in self._deadlines.take_due(self._wall_now, STEP_BLOCKS)]
+        self.is_behind = bool(self._sweep) or self._deadlines.is_due(self._wall_now)
         return sorted(due, key=lambda entry: -entry.block.depth)
 
     def bring_forward(self, entry: Entry) -> None:
         if entry.listed and (block := self._sweep.limited(entry.block)) is not entry.block:
             entry.block = block
-            self._deadlines.set(block.key, block.expires_s)
+            self._deadlines.set(block.key, block.expires_at)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from kvtier.cache.directory import Directory, Notify
 from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.lru import Eviction
-from kvtier.core.blocks import Block, Cause, Tier
+from kvtier.core.blocks import Block, RemovalCause, Tier
 
 
 class Pool:
@@ -17,7 +17,7 @@ class Pool:
         self.slot_count = slot_count
         self.free = list(reversed(range(slot_count)))
         self.directory = Directory(
-            tier, slot_count, notify, lambda entry: self.free.append(entry.place), eviction=eviction
+            tier, slot_count, notify, lambda entry: self.free.append(entry.slot), eviction=eviction
         )
         self._takers: dict[int, str] = {}
 
@@ -41,7 +41,7 @@ class Pool:
     def evict(self, taker: str | None = None) -> None:
         victim = self.directory.order.first(taker) or self.directory.order.first(None)
         assert victim is not None, "check `available` first"
-        self.directory.remove(victim, Cause.EVICTED)
+        self.directory.remove(victim, RemovalCause.EVICTED)
 
     def give_back(self, slots: Iterable[int]) -> None:
         for slot in slots:
@@ -59,5 +59,5 @@ class Pool:
             self.directory.order.charge(self._takers.pop(slot), -1)
         return entry
 
-    def expire(self, wall_s: float) -> None:
-        self.directory.expire(wall_s)
+    def expire(self, wall_now: float) -> None:
+        self.directory.expire(wall_now)

@@ -38,25 +38,25 @@ class Pins:
     def __iter__(self) -> Iterator[Entry]:
         return (lease.entries[0] for lease in self._leases.values())
 
-    def until_s(self, key: Key) -> float | None:
+    def ends_at(self, key: Key) -> float | None:
         return self._deadlines.get(key)
 
-    def pin(self, entry: Entry, until_s: float) -> bool:
+    def pin(self, entry: Entry, ends_at: float) -> bool:
         """Whether there was room. An earlier deadline changes nothing, since other chains may share the block."""
-        if until_s > (self.until_s(entry.block.key) or 0.0):
-            if not self.restore(entry, until_s):
+        if ends_at > (self.ends_at(entry.block.key) or 0.0):
+            if not self.restore(entry, ends_at):
                 return False
             self._on_change(entry)
         return True
 
-    def restore(self, entry: Entry, until_s: float) -> bool:
+    def restore(self, entry: Entry, ends_at: float) -> bool:
         key = entry.block.key
         if key not in self._leases:
             if self._size + entry.size > self._directory.order.capacity * PINNABLE:
                 return False
             self._leases[key] = Lease(self._directory, [entry])
             self._size += entry.size
-        self._deadlines.set(key, until_s)
+        self._deadlines.set(key, ends_at)
         return True
 
     def unpin(self, key: Key) -> bool:
@@ -64,8 +64,8 @@ class Pins:
             self._on_change(entry)
         return entry is not None
 
-    def expire(self, wall_s: float) -> None:
-        for key in self._deadlines.take_due(wall_s, STEP_BLOCKS) if self._leases else ():
+    def expire(self, wall_now: float) -> None:
+        for key in self._deadlines.take_due(wall_now, STEP_BLOCKS) if self._leases else ():
             self.unpin(Key(key))
 
     def drop(self, key: Key) -> Entry | None:
@@ -86,8 +86,8 @@ Save = Callable[[Entry, float, float], None]
 class _Hold:
     lease: Lease
     ttl_s: float
-    until_s: float = 0.0
-    saved_until_s: float = 0.0
+    ends_at: float = 0.0
+    saved_ends_at: float = 0.0
 
 
 class Retentions:
@@ -101,7 +101,7 @@ class Retentions:
         self._blocks: Counter[str] = Counter()
         self._sizes: Counter[str] = Counter()
         self._total_size = 0
-        self._wall_s = 0.0
+        self._wall_now = 0.0
 
     def keep(self, entry: Entry, ttl_s: float) -> None:
         """Retain a block if the quota allows. Asking for a shorter time than it has changes nothing."""
@@ -109,24 +109,24 @@ class Retentions:
             hold.ttl_s = max(hold.ttl_s, ttl_s)
             self._extend(hold)
 
-    def restore(self, entry: Entry, until_s: float, ttl_s: float) -> None:
-        if until_s > self._wall_s and not ttl_s:
-            self.pins.restore(entry, until_s)
-        elif until_s > self._wall_s and (hold := self._hold(entry, ttl_s)):
-            hold.until_s = hold.saved_until_s = until_s
-            self._deadlines.set(entry.block.key, until_s)
+    def restore(self, entry: Entry, ends_at: float, ttl_s: float) -> None:
+        if ends_at > self._wall_now and not ttl_s:
+            self.pins.restore(entry, ends_at)
+        elif ends_at > self._wall_now and (hold := self._hold(entry, ttl_s)):
+            hold.ends_at = hold.saved_ends_at = ends_at
+            self._deadlines.set(entry.block.key, ends_at)
 
     def renew(self, keys: Iterable[Key]) -> None:
         for key in keys if self._holds else ():
             if hold := self._holds.get(key):
                 self._extend(hold)
 
-    def expire(self, wall_s: float) -> None:
+    def expire(self, wall_now: float) -> None:
         """Also tells the time for the calls that follow."""
-        self._wall_s = wall_s
-        for key in self._deadlines.take_due(wall_s, STEP_BLOCKS):
+        self._wall_now = wall_now
+        for key in self._deadlines.take_due(wall_now, STEP_BLOCKS):
             self._end(Key(key))
-        self.pins.expire(wall_s)
+        self.pins.expire(wall_now)
 
     def drop(self, key: Key) -> None:
         """The block is leaving the tier."""
@@ -149,21 +149,21 @@ class Retentions:
     def _extend(self, hold: _Hold) -> None:
         (entry,) = hold.lease.entries
         # A quota shrinks as tenants arrive. What is above it runs out, instead of being renewed for ever.
-        if self._wall_s + hold.ttl_s <= hold.until_s or not self._within_quota(entry.tenant, 0, 0):
+        if self._wall_now + hold.ttl_s <= hold.ends_at or not self._within_quota(entry.tenant, 0, 0):
             return
-        hold.until_s = self._wall_s + hold.ttl_s
-        self._deadlines.set(entry.block.key, hold.until_s)
-        if hold.until_s > hold.saved_until_s:
-            hold.saved_until_s = hold.until_s + hold.ttl_s * _SAVED_AHEAD
-            if not self.pins.until_s(entry.block.key):
-                self._save(entry, hold.saved_until_s, hold.ttl_s)
+        hold.ends_at = self._wall_now + hold.ttl_s
+        self._deadlines.set(entry.block.key, hold.ends_at)
+        if hold.ends_at > hold.saved_ends_at:
+            hold.saved_ends_at = hold.ends_at + hold.ttl_s * _SAVED_AHEAD
+            if not self.pins.ends_at(entry.block.key):
+                self._save(entry, hold.saved_ends_at, hold.ttl_s)
 
     def _save_again(self, entry: Entry) -> None:
         """A record has room for one deadline. While there is a pin, it is the pin's."""
-        if until_s := self.pins.until_s(entry.block.key):
-            self._save(entry, until_s, 0.0)
+        if ends_at := self.pins.ends_at(entry.block.key):
+            self._save(entry, ends_at, 0.0)
         elif hold := self._holds.get(entry.block.key):
-            self._save(entry, hold.saved_until_s, hold.ttl_s)
+            self._save(entry, hold.saved_ends_at, hold.ttl_s)
         else:
             self._save(entry, 0.0, 0.0)
 

@@ -95,5 +95,5 @@ class Runway:
 
 
 def _continues(child: Entry, parent: Entry) -> bool:
-    alike = (child.used_at, child.worth, child.spare) == (parent.used_at, parent.worth, parent.spare)
+    alike = (child.used_at, child.priority, child.spare) == (parent.used_at, parent.priority, parent.spare)
     return alike and child.block.parent == parent.block.key

@@ -17,7 +17,7 @@ class Tier(IntEnum):
     PEER = 8  # only as where a block came from; no worker announces it
 
 
-class Cause(IntEnum):
+class RemovalCause(IntEnum):
     """Why a block left a tier. The values are those of `RemovalCause`."""
 
     EVICTED = 1
@@ -42,8 +42,8 @@ class Block(Struct, frozen=True, array_like=True, gc=False):
     parent: Key | None
     depth: int
     owner: Owner
-    created_s: float = 0.0
-    expires_s: float = math.inf
+    created_at: float = 0.0
+    expires_at: float = math.inf
 
 
 class Policy(Struct, frozen=True, gc=False):
@@ -59,7 +59,7 @@ class Change(Struct, frozen=True, array_like=True, gc=False):
 
     block: Block
     tier: Tier
-    removed: Cause | None = None
+    removed: RemovalCause | None = None
 
 
 class Peer(Struct, frozen=True, array_like=True):

@@ -16,7 +16,7 @@ class Held(Protocol):
     def block(self) -> Block: ...
 
 
-class Target(Struct, frozen=True, omit_defaults=True):
+class PurgeTarget(Struct, frozen=True, omit_defaults=True):
     """The blocks that any of the fields names."""
 
     everything: bool = False
@@ -35,7 +35,7 @@ class Target(Struct, frozen=True, omit_defaults=True):
     def may_have(self, owner: Owner) -> bool:
         return owner.tenant in self.key_tenants or self.has_owner(owner)
 
-    def includes(self, other: "Target") -> bool:
+    def includes(self, other: "PurgeTarget") -> bool:
         named = self.tenants >= other.tenants and self.owners >= other.owners and self.keys >= other.keys
         return self.everything or (named and not other.everything)
 
@@ -67,11 +67,11 @@ class Target(Struct, frozen=True, omit_defaults=True):
         return selected
 
 
-class Bars:
+class PurgeFence:
     """What may not enter the cache: the targets of purges under way, by their ids, and retired generations."""
 
     def __init__(self) -> None:
-        self.targets: dict[int, Target] = {}
+        self.targets: dict[int, PurgeTarget] = {}
         self.retired: frozenset[Owner] = frozenset()
 
     def bar_chain(self, owner: Owner, keys: Sequence[Key]) -> bool:

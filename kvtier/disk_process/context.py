@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvtier.disk_process.crash_tracker import Witness
+from kvtier.disk_process.crash_tracker import CrashTracker
 from kvtier.disk_process.messages import Open
 from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.record_io import ReadClock
@@ -22,7 +22,7 @@ class Drive:
 class DiskContext:
     settings: Open
     send: Callable[..., None]
-    witness: Witness
+    witness: CrashTracker
     pool: memoryview
     drives: list[Drive]
     no_reads: threading.Event = field(default_factory=threading.Event)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 _CAREFUL_S = 600.0
 
 
-class Witness:
+class CrashTracker:
     """A count for each environment, in a file that the service reads afterwards.
 
     If `careful`, for some minutes one thread at a time works in LMDB, so that a crash has a single suspect.

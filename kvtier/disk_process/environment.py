@@ -202,7 +202,7 @@ class Environment:
         name = namespace + retain.key
         with contextlib.suppress(RecordError):  # it has been deleted, or will be at the next start
             stored = read_row(name, transaction.get(name, b"", db=self._index))
-            row = write_row(replace(stored, retain_until_s=retain.until_s, retain_for_s=retain.ttl_s))
+            row = write_row(replace(stored, retention_ends_at=retain.ends_at, retain_for_s=retain.ttl_s))
             transaction.put(name, row, db=self._index)
 
     def _age_free_pages(self) -> None:

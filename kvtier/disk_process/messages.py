@@ -119,7 +119,7 @@ class Delete(Message, frozen=True):
 class Retain(Message, frozen=True):
     environment: int
     key: Key
-    until_s: float
+    ends_at: float
     ttl_s: float
 
 

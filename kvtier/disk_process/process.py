@@ -19,14 +19,14 @@ from kvtier.core.errors import SetupError
 from kvtier.core.incidents import Incident
 from kvtier.disk_process import messages as m
 from kvtier.disk_process.context import DiskContext, Drive
-from kvtier.disk_process.crash_tracker import Witness
+from kvtier.disk_process.crash_tracker import CrashTracker
 from kvtier.disk_process.environment import Environment, is_damage
 from kvtier.disk_process.folder import claim_folder
 from kvtier.disk_process.layout import DiskLayout, environment_folders, environments_in
 from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.readers import Readers
 from kvtier.disk_process.record_io import ReadClock
-from kvtier.disk_process.writer import Lane
+from kvtier.disk_process.writer import EnvironmentWriter
 from kvtier.runtime.children import obey_parent
 from kvtier.runtime.host_memory import map_host_file
 from kvtier.runtime.link import Link
@@ -59,7 +59,7 @@ def serve(link: Link) -> None:
         lane.finish()
 
 
-def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[Lane]]:
+def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[EnvironmentWriter]]:
     settings = start.settings
     folders = [Path(folder) for folder in settings.folders]
     for folder in folders:
@@ -68,7 +68,7 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[Lane]]:
     cores = usable_cores()
     drives = [Drive(packing := Packing(settings.compression, cores), ReadClock(packing)) for _ in folders]
     pool = memoryview(map_host_file(settings.host_fd, os.fstat(settings.host_fd).st_size))
-    context = DiskContext(settings, link.send, Witness(start.witness_fd, careful=start.careful), pool, drives)
+    context = DiskContext(settings, link.send, CrashTracker(start.witness_fd, careful=start.careful), pool, drives)
     environments = [Environment(path, layout.file_bytes) for path in environment_folders(folders, layout)]
     capacities_bytes, unwritable, oversized = [], [], []
     for index, environment in enumerate(environments):
@@ -82,7 +82,7 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[Lane]]:
         elif usable and environment.oversized:
             oversized.append(index)
     link.send(m.Opened(capacities_bytes, len(folders), unwritable, oversized))
-    return context, [Lane(context, index, environment) for index, environment in enumerate(environments)]
+    return context, [EnvironmentWriter(context, index, environment) for index, environment in enumerate(environments)]
 
 
 def _take_stock(link: Link, index: int, environment: Environment, damaged: list[int]) -> bool:

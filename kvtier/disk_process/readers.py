@@ -9,7 +9,7 @@ from kvtier.disk_process import messages as m
 from kvtier.disk_process.context import DiskContext
 from kvtier.disk_process.environment import is_damage
 from kvtier.disk_process.record_io import RecordIo
-from kvtier.disk_process.writer import Lane
+from kvtier.disk_process.writer import EnvironmentWriter
 from kvtier.format.record import RecordError
 
 _THREADS_EACH = 16  # for each folder: a drive needs many requests at once to reach its speed
@@ -17,7 +17,7 @@ _MAX_THREADS = 32
 
 
 class Readers:
-    def __init__(self, context: DiskContext, lanes: list[Lane]) -> None:
+    def __init__(self, context: DiskContext, lanes: list[EnvironmentWriter]) -> None:
         self._context = context
         self._lanes = lanes
         self._reads: queue.SimpleQueue[m.Read] = queue.SimpleQueue()

@@ -23,7 +23,7 @@ _NEARLY_NO_BYTES = MIB
 _GIVE_WAY_S = 0.5  # before each commit; endless reads must not stop writes altogether
 
 
-class Lane(threading.Thread):
+class EnvironmentWriter(threading.Thread):
     def __init__(self, context: DiskContext, index: int, environment: Environment) -> None:
         super().__init__(daemon=True)
         self.environment = environment

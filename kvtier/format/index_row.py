@@ -22,7 +22,7 @@ class Stored(Struct, frozen=True, array_like=True, gc=False):
     block: Block
     namespace: bytes
     size_bytes: int
-    retain_until_s: float = 0.0
+    retention_ends_at: float = 0.0
     retain_for_s: float = 0.0
 
 
@@ -30,10 +30,10 @@ class _Row(msgspec.Struct, array_like=True, gc=False):
     parent: KeyBytes | None
     depth: Count
     owner: Owner
-    created_s: float
+    created_at: float
     size_bytes: Count
-    expires_s: float | None = None
-    retain_until_s: float | None = None
+    expires_at: float | None = None
+    retention_ends_at: float | None = None
     retain_for_s: float | None = None
 
 
@@ -42,11 +42,11 @@ _decode = msgspec.msgpack.Decoder(_Row).decode
 
 def write_row(stored: Stored) -> bytes:
     block = stored.block
-    row = _Row(block.parent, block.depth, block.owner, block.created_s, stored.size_bytes)
-    if block.expires_s < math.inf:
-        row.expires_s = block.expires_s
-    if stored.retain_until_s:
-        row.retain_until_s, row.retain_for_s = stored.retain_until_s, stored.retain_for_s
+    row = _Row(block.parent, block.depth, block.owner, block.created_at, stored.size_bytes)
+    if block.expires_at < math.inf:
+        row.expires_at = block.expires_at
+    if stored.retention_ends_at:
+        row.retention_ends_at, row.retain_for_s = stored.retention_ends_at, stored.retain_for_s
     body = msgspec.msgpack.encode(row)
     return xxhash.xxh3_64_digest(stored.namespace + block.key + body) + body
 
@@ -62,5 +62,5 @@ def read_row(name: bytes, value: bytes) -> Stored:
         raise RecordError("its row in the index is malformed") from None
     key: Key = name[-KEY_BYTES:]  # type: ignore[assignment]  # a call of Key would be a tenth of a start
     parent: Key | None = row.parent  # type: ignore[assignment]
-    block = Block(key, parent, row.depth, row.owner, row.created_s, row.expires_s or math.inf)
-    return Stored(block, name[:-KEY_BYTES], row.size_bytes, row.retain_until_s or 0.0, row.retain_for_s or 0.0)
+    block = Block(key, parent, row.depth, row.owner, row.created_at, row.expires_at or math.inf)
+    return Stored(block, name[:-KEY_BYTES], row.size_bytes, row.retention_ends_at or 0.0, row.retain_for_s or 0.0)

@@ -26,6 +26,7 @@ ALIGNED_HEAD_BYTES = ALIGNMENT - PAGE_HEADER_BYTES
 
 _MAGIC = b"KVTR"
 _PREFIX = struct.Struct("<4sHI8s")
+_STORED_NAMES = {"created_at": "created_s", "expires_at": "expires_s", "retention_ends_at": "retain_until_s"}
 
 KeyBytes = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -35,20 +36,20 @@ class RecordError(Exception):
     """The bytes are not the record that was asked for."""
 
 
-class Header(msgspec.Struct, frozen=True):
+class Header(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
     key: KeyBytes
     parent: KeyBytes | None
     depth: Count
     owner: str
     generation: str
     namespace: bytes
-    created_s: float
-    retain_until_s: float | None
+    created_at: float
+    retention_ends_at: float | None
     codec: Literal["raw", "zstd"]
     block_bytes: Count
     payload_bytes: Count
     checksum: bytes
-    expires_s: float | None = None
+    expires_at: float | None = None
     value_bytes: Literal[1, 2, 4] = 1
 
 
@@ -64,8 +65,8 @@ def write_head(
             "owner": block.owner.tenant,
             "generation": block.owner.generation,
             "namespace": namespace,
-            "created_s": block.created_s,
-            "expires_s": block.expires_s if block.expires_s < math.inf else None,
+            "created_s": block.created_at,
+            "expires_s": block.expires_at if block.expires_at < math.inf else None,
             "retain_until_s": None,
             "codec": "raw" if packed_bytes is None else "zstd",
             "value_bytes": value_bytes,

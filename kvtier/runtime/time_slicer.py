@@ -11,7 +11,7 @@ _LEAST_STINT_S = 0.0005
 _LONGEST_STINT_S = 0.005
 
 
-class Turns:
+class TimeSlicer:
     """One stint runs in each pass of the loop, however many jobs wait, and the jobs take turns.
 
     A stint lasts as long as the rest of the pass did, within bounds: with a fixed length, a busy router would fall
@@ -33,16 +33,16 @@ class Turns:
 
     def _stint(self, steps: Iterator[None], idle_since_s: float) -> None:
         now_s = time.perf_counter()
-        until_s = now_s + min(max(now_s - idle_since_s, _LEAST_STINT_S), _LONGEST_STINT_S)
+        ends_at = now_s + min(max(now_s - idle_since_s, _LEAST_STINT_S), _LONGEST_STINT_S)
         for _ in steps:
-            if time.perf_counter() > until_s:
+            if time.perf_counter() > ends_at:
                 break
         self._paused_s = time.perf_counter()
 
 
-_TURNS: weakref.WeakKeyDictionary[Index, Turns] = weakref.WeakKeyDictionary()
+_TURNS: weakref.WeakKeyDictionary[Index, TimeSlicer] = weakref.WeakKeyDictionary()
 
 
-def turns_of(index: Index) -> Turns:
+def turns_of(index: Index) -> TimeSlicer:
     """All connections that feed one index share its turns."""
-    return _TURNS.setdefault(index, Turns())
+    return _TURNS.setdefault(index, TimeSlicer())

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
-from kvtier.core.blocks import Block, Cause, Change, Tier
+from kvtier.core.blocks import Block, Change, RemovalCause, Tier
 from kvtier.core.keys import Key
 from kvtier.core.watch_digest import DIGEST_MODULUS, digest_blocks, digest_change
 
@@ -21,7 +21,7 @@ class Advert:
     """
 
     tiers: int
-    cause: Cause | None = None
+    cause: RemovalCause | None = None
     keys: list[Key] = field(default_factory=list)
     parents: list[Key] = field(default_factory=list)
 
@@ -36,8 +36,8 @@ class Catalog:
         self._adverts: list[Advert] = []
         self._digest = 0
         # Blocks that came or went, the children that are to follow them, and why they went.
-        self._unsettled: deque[tuple[Key, list[Key], Cause | None]] = deque()
-        self._latest_cause: Cause | None = None  # routers give it to the orphans that follow
+        self._unsettled: deque[tuple[Key, list[Key], RemovalCause | None]] = deque()
+        self._latest_cause: RemovalCause | None = None  # routers give it to the orphans that follow
         self._moves_left = _MOVES_AT_ONCE
 
     @property
@@ -130,7 +130,7 @@ class Catalog:
         else:
             del self._children[parent]
 
-    def _unsettle(self, key: Key, cause: Cause | None) -> None:
+    def _unsettle(self, key: Key, cause: RemovalCause | None) -> None:
         """The last advert has brought the block in or taken it out."""
         if children := self._children.get(key):
             self._adverts[-1].parents.append(key)
@@ -145,7 +145,7 @@ class Catalog:
                 self._unsettled.popleft()
             self._follow(parent, key, cause)
 
-    def _follow(self, parent: Key, key: Key, cause: Cause | None) -> None:
+    def _follow(self, parent: Key, key: Key, cause: RemovalCause | None) -> None:
         if parent in self._advertised:
             if tiers := self._orphans.pop(key, 0):
                 self._advertised[key] = tiers
@@ -153,7 +153,7 @@ class Catalog:
                 self._unsettle(key, None)
         elif tiers := self._advertised.pop(key, 0):
             self._orphans[key] = tiers
-            self._announce(key, tiers, 0, cause if cause and cause != self._latest_cause else Cause.ORPHANED)
+            self._announce(key, tiers, 0, cause if cause and cause != self._latest_cause else RemovalCause.ORPHANED)
             self._unsettle(key, cause)
 
     def _announce_all(self, blocks: list[Block], tiers: int) -> None:
@@ -161,9 +161,9 @@ class Catalog:
             self._digest += digest_blocks(b"".join(keys), tiers)
             self._adverts.append(Advert(tiers, None, keys, [block.parent for block in blocks if block.parent]))
 
-    def _announce(self, key: Key, before: int, tiers: int, cause: Cause | None) -> None:
+    def _announce(self, key: Key, before: int, tiers: int, cause: RemovalCause | None) -> None:
         self._digest += digest_change(key, before, tiers)
-        if not tiers and cause != Cause.ORPHANED:
+        if not tiers and cause != RemovalCause.ORPHANED:
             self._latest_cause = cause
         if not self._adverts or (self._adverts[-1].tiers, self._adverts[-1].cause) != (tiers, cause):
             self._adverts.append(Advert(tiers, cause))

@@ -10,10 +10,10 @@ from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Owner, Peer, Tier
 from kvtier.core.keys import Key
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.store import messages as m
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.offers import Loans
+from kvtier.store.offers import SlotLeases
 from kvtier.store.peers.tier import RUN_BLOCKS, PeerTier, Run
 
 FETCH_STALL_S = 5.0
@@ -28,7 +28,7 @@ class _Wanted:
     tier: Tier
     lease: Lease
     reading: bool
-    cut: m.Cut | None = "failed"  # if it is missing
+    cut: m.FetchEndReason | None = "failed"  # if it is missing
 
     def arrive(self, entry: Entry | None) -> None:
         if self.reading and entry:
@@ -51,7 +51,7 @@ class _Fetching:
     paused: bool | None = None  # as the engine was last told
     at_peer: bool = False  # likewise
     address: str | None = None  # of its peer, once it may pull from there
-    cut: m.Cut | None = None
+    cut: m.FetchEndReason | None = None
     broken: bool = False  # at a block that did not come
 
     @property
@@ -67,7 +67,7 @@ class Fetches:
         host: Pool,
         disk: DiskTier,
         peers: PeerTier,
-        loans: Loans,
+        loans: SlotLeases,
         keep: Callable[[Entry], None],
         *,
         staging: bool,
@@ -105,7 +105,7 @@ class Fetches:
                 wanted.reading = False  # a read that ends later takes no lease
                 wanted.lease.release()
 
-    def cut_off(self, target: Target) -> None:
+    def cut_off(self, target: PurgeTarget) -> None:
         """The engine ends its own fetches."""
         for fetch in self._fetches.values():
             if fetch.owner and target.has_chain(fetch.owner, fetch.request.keys):
@@ -136,7 +136,7 @@ class Fetches:
         in_flight = self._peers.is_pulling(fetch.address) if at_peer and fetch.address else self._reads
         paused = not (last or in_flight) and bool(self._loans)
         if tiers or last or (paused, at_peer) != (fetch.paused, fetch.at_peer):
-            blocks, slots = [entry.block for entry in loan.entries], [entry.place for entry in loan.entries]
+            blocks, slots = [entry.block for entry in loan.entries], [entry.slot for entry in loan.entries]
             state = (fetch.waited_s, paused, fetch.cut if last else None, fetch.peer_s, at_peer)
             fetch.deliver(m.Found(fetch_id, loan_id, blocks, slots, tiers, last, *state))
         fetch.paused, fetch.at_peer = paused, at_peer
@@ -225,7 +225,9 @@ class Fetches:
         fetch.window += awaited
         return True
 
-    def _on_pulled(self, peer: Peer, awaited: deque[_Wanted], entry: Entry | None, cut: m.Cut | None) -> None:
+    def _on_pulled(
+        self, peer: Peer, awaited: deque[_Wanted], entry: Entry | None, cut: m.FetchEndReason | None
+    ) -> None:
         awaited[0].cut = cut
         awaited.popleft().arrive(entry)
         if entry and peer.writes:

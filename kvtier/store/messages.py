@@ -17,10 +17,10 @@ from typing import Literal
 from kvtier.core.blocks import Block, Owner, Peer, Policy, Tier
 from kvtier.core.keys import Key
 from kvtier.core.message import Message
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 
 # Why a fetch ended at a block that the store held, or that a peer was thought to hold.
-Cut = Literal["skipped", "failed", "stalled"]
+FetchEndReason = Literal["skipped", "failed", "stalled"]
 
 
 class Touch(Message, frozen=True):
@@ -65,7 +65,7 @@ class Found(Message, frozen=True):
     last: bool
     waited_s: float = 0.0  # for the disk or a peer, since the fetch began
     paused: bool = False  # until the engine returns host slots; that time is not the disk's
-    cut: Cut | None = None
+    cut: FetchEndReason | None = None
     peer_s: float = 0.0  # the part of `waited_s` that was for a peer
     at_peer: bool = False  # the next block is to come from a peer
 
@@ -109,7 +109,7 @@ class Purge(Message, frozen=True):
     """Drop the target from the device. Its requests, and those that come before `EndPurge`, go on without the cache."""
 
     order_id: int
-    target: Target
+    target: PurgeTarget
 
 
 class EndPurge(Message, frozen=True):
@@ -137,6 +137,6 @@ class Done(Message, frozen=True):
     blocks: int
 
 
-Order = Purge | EndPurge | Retire | Flush
+Command = Purge | EndPurge | Retire | Flush
 FromEngine = Touch | Fetch | EndFetch | Offer | EndOffer | Release | Done
 ToEngine = Found | Grant

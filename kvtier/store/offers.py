@@ -14,12 +14,12 @@ from kvtier.core.keys import Key
 from kvtier.core.steps import Steps, outlast
 from kvtier.store import messages as m
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.overlap import Overlap
+from kvtier.store.overlap import TierOverlap
 
 OFFER_WAIT_S = 2.0
 
 
-class Loans:
+class SlotLeases:
     """Host slots that are with the engine, and what to do on their return."""
 
     def __init__(self) -> None:
@@ -51,8 +51,8 @@ class Offers:
         host: Pool,
         disk: DiskTier,
         host_retentions: Retentions,
-        overlap: Overlap,
-        loans: Loans,
+        overlap: TierOverlap,
+        loans: SlotLeases,
         send: Callable[[m.Grant], None],
         *,
         staging: bool,

@@ -51,7 +51,7 @@ class DeviceView:
             yield (key := child)
 
 
-class Overlap:
+class TierOverlap:
     def __init__(self, host: Pool, disk: DiskTier, device_blocks: int, *, staging: bool) -> None:
         self.device = DeviceView()
         self._host = host

@@ -33,7 +33,7 @@ class Pinner:
     def can_hold(self, tenant: str) -> bool:
         return not self._store.staging or self._disk.takes(tenant)
 
-    def pin(self, tenant: str, keys: list[Key], until_s: float, now: float) -> Steps[Pinned]:
+    def pin(self, tenant: str, keys: list[Key], ends_at: float, now: float) -> Steps[Pinned]:
         """Pin the start of the chain, as far as it is held. Blocks that were just computed get time to move down."""
         with self._host.directory.needing(keys), self._disk.directory.needing(keys):
             for entry in filter(None, map(self._host.directory.get, keys)):
@@ -42,17 +42,17 @@ class Pinner:
             yield from self._store.flush(keys, now)
             yield from self._disk.outlast_writes(keys)
             self._host.directory.stay(keys)  # a pinned block would count as room that is about to be free
-            pinned = self._pin_held(tenant, keys, until_s)
+            pinned = self._pin_held(tenant, keys, ends_at)
         return (yield from self._recorded(pinned))
 
-    def _pin_held(self, tenant: str, keys: list[Key], until_s: float) -> Pinned:
+    def _pin_held(self, tenant: str, keys: list[Key], ends_at: float) -> Pinned:
         pinned = Pinned()
         for key in keys:
             found = ((tier, entry) for tier, directory in self._directories.items() if (entry := directory.get(key)))
             if not (lowest := next(found, None)) or lowest[1].tenant != tenant:
                 break
             tier, entry = lowest
-            if not self._pins[tier].pin(entry, until_s):
+            if not self._pins[tier].pin(entry, ends_at):
                 pinned.full = tier
                 break
             if tier == Tier.DISK:

@@ -2,43 +2,47 @@
 
 from collections.abc import Callable, Collection
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 
 _MAX_MARKS = 32  # each costs a pass over the disk's index when it opens
 _MAX_NAMES = 16_384  # in one mark
 _SKEW_S = 60.0  # a block from a peer has its time of creation from that peer's clock
 
 
-class Mark(Struct, frozen=True):
-    target: Target
-    created_before_s: float
+class PurgeMark(Struct, frozen=True):
+    """An item of `purges.json`, which is a released format."""
+
+    target: PurgeTarget
+    cutoff_at: float = field(name="created_before_s")  # blocks created before then are purged
 
 
-class Marks:
+class PurgeMarks:
     """At its bounds it widens a mark, and never forgets one."""
 
     def __init__(self) -> None:
-        self.all: list[Mark] = []  # oldest first
+        self.all: list[PurgeMark] = []  # oldest first
         self.on_change: Callable[[], None] = lambda: None
 
-    def add(self, target: Target, wall_s: float) -> None:
-        earlier = [mark.created_before_s for mark in self.all if mark.target == target]
+    def add(self, target: PurgeTarget, wall_now: float) -> None:
+        earlier = [mark.cutoff_at for mark in self.all if mark.target == target]
         self.all = [mark for mark in self.all if mark.target != target]
-        self.all.append(Mark(target, max([wall_s + _SKEW_S, *earlier])))
+        self.all.append(PurgeMark(target, max([wall_now + _SKEW_S, *earlier])))
         if len(self.all) > _MAX_MARKS:
             self.all[:2] = [_joined(*self.all[:2])]
         self.on_change()
 
-    def clear(self, marks: Collection[Mark]) -> None:
+    def clear(self, marks: Collection[PurgeMark]) -> None:
         self.all = [mark for mark in self.all if mark not in marks]
         self.on_change()
 
 
-def _joined(first: Mark, second: Mark) -> Mark:
+def _joined(first: PurgeMark, second: PurgeMark) -> PurgeMark:
     a, b = first.target, second.target
-    target = Target(False, a.tenants | b.tenants, a.owners | b.owners, a.keys | b.keys, a.key_tenants | b.key_tenants)
+    target = PurgeTarget(
+        False, a.tenants | b.tenants, a.owners | b.owners, a.keys | b.keys, a.key_tenants | b.key_tenants
+    )
     if a.everything or b.everything or len(target.tenants) + len(target.owners) + len(target.keys) > _MAX_NAMES:
-        target = Target(everything=True)
-    return Mark(target, max(first.created_before_s, second.created_before_s))
+        target = PurgeTarget(everything=True)
+    return PurgeMark(target, max(first.cutoff_at, second.cutoff_at))

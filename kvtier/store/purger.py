@@ -11,9 +11,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Cause, Owner, Tier
+from kvtier.core.blocks import Owner, RemovalCause, Tier
 from kvtier.core.keys import Key
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.core.steps import Steps, let_go, outlast, portions
 from kvtier.store import messages as m
 from kvtier.store.disk.tier import DiskTier
@@ -33,19 +33,19 @@ class Purger:
         self._store = store
         self._host = host
         self._disk = disk
-        self._unswept: list[Target] = []
+        self._unswept: list[PurgeTarget] = []
 
     def refuse(self, retired: frozenset[Owner]) -> None:
         """Keep no new blocks of these generations, in place of those named before."""
         self._store.bars.retired = retired
         self._store.orders.send(m.Retire(retired))
 
-    def purge(self, target: Target, wall_s: float) -> Steps[Purged]:
+    def purge(self, target: PurgeTarget, wall_now: float) -> Steps[Purged]:
         """Run it to its end. Several may run at once."""
         store, purged = self._store, Purged()
         order_id = next(store.orders.ids)
         self._unswept.append(target)
-        self._disk.space.marks.add(target, wall_s)
+        self._disk.space.marks.add(target, wall_now)
         store.bar(order_id, target)
         purged.blocks[Tier.DEVICE] = yield from store.orders.give(m.Purge(order_id, target))
         yield from store.outlast_offers()
@@ -66,7 +66,7 @@ class Purger:
             marks.clear(swept)
         return problem
 
-    def _sweep(self, target: Target, counts: Counter[Tier]) -> Steps[None]:
+    def _sweep(self, target: PurgeTarget, counts: Counter[Tier]) -> Steps[None]:
         disk = self._disk
         # A chain's head may be on the device alone, and blocks that cannot be traced to their head are purged.
         held = [*self._store.device, *self._host.directory, *disk.writing.values(), *disk.directory]
@@ -91,10 +91,10 @@ class Purger:
 
     def _remove(self, key: Key, counts: Counter[Tier]) -> None:
         if entry := self._host.directory.get(key):
-            self._host.directory.drop(entry, Cause.PURGED)
+            self._host.directory.drop(entry, RemovalCause.PURGED)
             counts[Tier.HOST] += not self._store.staging
         if entry := self._disk.directory.get(key):
-            self._disk.space.remove(entry, Cause.PURGED)
+            self._disk.space.remove(entry, RemovalCause.PURGED)
             counts[Tier.DISK] += 1
 
     def _pause(self, step: int) -> Steps[None]:

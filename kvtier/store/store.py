@@ -14,26 +14,26 @@ from functools import partial
 from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.cache.retention import Retentions
-from kvtier.core.blocks import Cause, Change, Owner, Peer, Policy, Tier
+from kvtier.core.blocks import Change, Owner, Peer, Policy, RemovalCause, Tier
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
-from kvtier.core.purge_target import Bars, Target
+from kvtier.core.purge_target import PurgeFence, PurgeTarget
 from kvtier.core.steps import Steps
 from kvtier.store import messages as m
 from kvtier.store.disk.tier import DiskTier
 from kvtier.store.fetches import Fetches
-from kvtier.store.offers import Loans, Offers
-from kvtier.store.overlap import Overlap
+from kvtier.store.offers import Offers, SlotLeases
+from kvtier.store.overlap import TierOverlap
 from kvtier.store.peers import messages as peer_messages
-from kvtier.store.peers.handover import Adopter
-from kvtier.store.peers.server import Lender
+from kvtier.store.peers.handover import HandoverReceiver
+from kvtier.store.peers.server import PeerBlockServer
 from kvtier.store.peers.tier import PeerTier
 
 
-class Orders:
+class EngineCommands:
     """What the store asks of the engine, and waits for."""
 
-    def __init__(self, send: Callable[[m.Order], None]) -> None:
+    def __init__(self, send: Callable[[m.Command], None]) -> None:
         self.send = send
         self.ids = itertools.count()
         self._answers: dict[int, int | None] = {}
@@ -72,7 +72,7 @@ class Store:
         device_blocks: int = 0,
         to_peers: Callable[[peer_messages.ToPeers], None] | None = None,
         incidents: Incidents | None = None,
-        send_order: Callable[[m.Order], None] = lambda _: None,
+        send_order: Callable[[m.Command], None] = lambda _: None,
     ) -> None:
         self._host = host
         self._disk = disk
@@ -81,17 +81,17 @@ class Store:
         self._policies = disk.space.policies
         self.host_retentions = Retentions(host.directory, self._policies)
         host.directory.drop = self._drop_from_host
-        self._overlap = overlap = Overlap(host, disk, device_blocks, staging=staging)
+        self._overlap = overlap = TierOverlap(host, disk, device_blocks, staging=staging)
         self.device = overlap.device
         has_peers = to_peers is not None
         to_peers = to_peers or (lambda _: None)
         self._incidents = incidents or Incidents()
-        self.bars = Bars()
-        self.orders = Orders(send_order)
+        self.bars = PurgeFence()
+        self.orders = EngineCommands(send_order)
         self._peers = PeerTier(host, disk, to_peers, self._incidents, self.bars)
-        self._adopter = Adopter(host, disk, self._peers, to_peers, staging=staging)
-        self._lender = Lender(host, disk, self.device, self.flush, to_peers, self.bars)
-        self._loans = loans = Loans()
+        self._adopter = HandoverReceiver(host, disk, self._peers, to_peers, staging=staging)
+        self._lender = PeerBlockServer(host, disk, self.device, self.flush, to_peers, self.bars)
+        self._loans = loans = SlotLeases()
         self._offers = Offers(host, disk, self.host_retentions, overlap, loans, send, staging=staging)
         keep = partial(self._offers.pass_on, ttl_s=0.0)
         self._fetches = Fetches(host, disk, self._peers, loans, keep, staging=staging, has_peers=has_peers)
@@ -145,9 +145,9 @@ class Store:
             case peer_messages.Pulled():
                 self._fetches.peer_answered = True
                 self._peers.handle(message, now)
-            case peer_messages.Adopt():
+            case peer_messages.ReceiveHandover():
                 self._adopter.handle(message, now)
-            case peer_messages.Refused():
+            case peer_messages.CallerRefused():
                 self._incidents.note(Incident.PEER_REFUSED, f"turned away a caller from {message.problem}")
             case _:
                 self._lender.handle(message)
@@ -158,7 +158,7 @@ class Store:
     def accept_gifts(self) -> None:
         self._adopter.accepts = True
 
-    def bar(self, order_id: int, target: Target) -> None:
+    def bar(self, order_id: int, target: PurgeTarget) -> None:
         """Until `lift`, no block of the target comes from a peer, goes to one, or is gathered."""
         self.bars.targets[order_id] = target
         self._fetches.cut_off(target)
@@ -200,12 +200,12 @@ class Store:
             self._fetches.end(fetch_id, self._now, too_slow=False)
         return tiers
 
-    def advance(self, now: float, wall_s: float) -> None:
+    def advance(self, now: float, wall_now: float) -> None:
         """Drop what is too old, then hand out slots: to fetches first, because a request is waiting for them."""
-        self._now, self._peers.wall_s = now, wall_s
-        self._disk.space.expire(wall_s)
-        self.host_retentions.expire(wall_s)
-        self._host.expire(wall_s)
+        self._now, self._peers.wall_now = now, wall_now
+        self._disk.space.expire(wall_now)
+        self.host_retentions.expire(wall_now)
+        self._host.expire(wall_now)
         self._fetches.advance(now)
         self._offers.advance(now)
         self._lender.advance()
@@ -214,7 +214,7 @@ class Store:
         while self.staging and self._host.directory.idle_count:
             self._host.evict()
 
-    def _drop_from_host(self, entry: Entry, cause: Cause) -> None:
+    def _drop_from_host(self, entry: Entry, cause: RemovalCause) -> None:
         self.host_retentions.drop(entry.block.key)
         self._disk.forgo(entry)
         self._host.directory.remove(entry, cause)

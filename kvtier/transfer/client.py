@@ -22,7 +22,7 @@ _MAX_IDLE_CONNECTIONS = 64
 _IDLE_S = 240.0  # less than a firewall takes to forget a connection
 
 
-class Client:
+class TransferClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "peer-pull")

@@ -23,7 +23,7 @@ from msgspec import Meta
 from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
 from kvtier.core.message import Message
-from kvtier.store.peers.messages import Gift
+from kvtier.store.peers.messages import Handover
 
 VERSION = 1
 NONCE_BYTES = 32
@@ -72,7 +72,7 @@ class End(Message, frozen=True):
 class Take(Message, frozen=True):
     host: str  # of the giver's listener; if empty, the one that this connection comes from
     port: int
-    gifts: list[Gift]
+    gifts: list[Handover]
     timeout_s: Annotated[float, Meta(gt=0, le=MAX_TAKE_S)]
 
 

@@ -23,17 +23,17 @@ _LEND_SHARE = 0.8  # of the timeout, so that the client hears why it gets nothin
 _ACCEPT_PAUSE_S = 0.1
 
 
-class Server:
+class TransferServer:
     def __init__(self, endpoint: Endpoint, listener: socket.socket, max_connections: int = MAX_CONNECTIONS) -> None:
         self._endpoint = endpoint
         self._listener = listener
         self._room = threading.Semaphore(max_connections)
         self._ids = itertools.count()
-        self._inboxes: dict[int, queue.SimpleQueue[m.Lent | m.Adopted]] = {}
+        self._inboxes: dict[int, queue.SimpleQueue[m.PeerBlocks | m.HandoverReceived]] = {}
         threading.Thread(target=self._accept, name="peer-accept", daemon=True).start()
 
-    def answer(self, message: m.Lent | m.Adopted) -> None:
-        if inbox := self._inboxes.get(message.borrow_id if isinstance(message, m.Lent) else message.adopt_id):
+    def answer(self, message: m.PeerBlocks | m.HandoverReceived) -> None:
+        if inbox := self._inboxes.get(message.borrow_id if isinstance(message, m.PeerBlocks) else message.adopt_id):
             inbox.put(message)
 
     def close(self) -> None:
@@ -55,14 +55,14 @@ class Server:
                     continue
                 self._room.release()
             connection.close()
-            self._endpoint.deliver(m.Refused(f"{host}: there are too many connections"))
+            self._endpoint.deliver(m.CallerRefused(f"{host}: there are too many connections"))
 
     def _serve(self, connection: socket.socket, host: str) -> None:
         channel = self._endpoint.adopt(connection)
         try:
             self._endpoint.handshake.admit(channel)
         except FAILURES as error:
-            self._endpoint.deliver(m.Refused(f"{host}: {describe(error)}"))
+            self._endpoint.deliver(m.CallerRefused(f"{host}: {describe(error)}"))
         else:
             with contextlib.suppress(*FAILURES, queue.Empty):  # the client counts a transfer that fails
                 while request := channel.receive(f.Want | f.Take, _MAX_REQUEST_BYTES, _IDLE_S):
@@ -75,10 +75,10 @@ class Server:
 
     def _lend(self, channel: Channel, want: f.Want) -> f.End:
         with self._inbox() as (borrow_id, inbox):
-            self._endpoint.deliver(m.Borrow(borrow_id, want.keys))
+            self._endpoint.deliver(m.PeerRead(borrow_id, want.keys))
             try:
                 while True:
-                    lent: m.Lent = inbox.get(timeout=self._endpoint.timeout_s * _LEND_SHARE)
+                    lent: m.PeerBlocks = inbox.get(timeout=self._endpoint.timeout_s * _LEND_SHARE)
                     for block, slot in zip(lent.blocks, lent.slots, strict=True):
                         data = self._endpoint.slot(slot)
                         channel.send(f.Head(block), data)
@@ -90,12 +90,12 @@ class Server:
             except queue.Empty:
                 return f.End("its disk is slow, or its host pool is all in use")
             finally:
-                self._endpoint.deliver(m.EndBorrow(borrow_id))
+                self._endpoint.deliver(m.EndPeerRead(borrow_id))
 
     def _take(self, take: f.Take, host: str) -> f.Taken:
         with self._inbox() as (adopt_id, inbox):
             address = join_address(take.host or host, take.port)
-            self._endpoint.deliver(m.Adopt(adopt_id, address, take.gifts, take.timeout_s))
+            self._endpoint.deliver(m.ReceiveHandover(adopt_id, address, take.gifts, take.timeout_s))
             return f.Taken(inbox.get(timeout=take.timeout_s).blocks)
 
     @contextlib.contextmanager

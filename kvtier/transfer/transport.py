@@ -3,11 +3,11 @@
 import socket
 
 from kvtier.runtime.addresses import cannot_listen
-from kvtier.store.peers.messages import Gift, Pull, ToPeers
-from kvtier.transfer.client import Client
+from kvtier.store.peers.messages import Handover, Pull, ToPeers
+from kvtier.transfer.client import TransferClient
 from kvtier.transfer.endpoint import Endpoint
 from kvtier.transfer.frames import Take
-from kvtier.transfer.server import MAX_CONNECTIONS, Server
+from kvtier.transfer.server import MAX_CONNECTIONS, TransferServer
 
 
 class Transport:
@@ -23,8 +23,8 @@ class Transport:
         self.port: int = listener.getsockname()[1]
         self._host = host or ("" if ip in ("0.0.0.0", "::") else ip)
         self._endpoint = endpoint
-        self._client = Client(endpoint)
-        self._server = Server(endpoint, listener, max_connections)
+        self._client = TransferClient(endpoint)
+        self._server = TransferServer(endpoint, listener, max_connections)
 
     def send(self, message: ToPeers) -> None:
         if self._endpoint.closed:
@@ -34,7 +34,7 @@ class Transport:
         else:
             self._server.answer(message)
 
-    def give(self, address: str, gifts: list[Gift], timeout_s: float) -> int:
+    def give(self, address: str, gifts: list[Handover], timeout_s: float) -> int:
         """Blocks its thread until the peer has taken what it wants, and returns how many blocks that was."""
         return self._client.give(address, Take(self._host, self.port, gifts, timeout_s))
 

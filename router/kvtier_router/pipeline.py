@@ -13,11 +13,11 @@ from kvtier_router.fleet.roster import ranked
 from kvtier_router.request import Chat, Delta, Request
 from kvtier_router.routing.policy import Choose, choose
 from kvtier_router.routing.preparing import prepare
-from kvtier_router.routing.request_state import Course, Job
+from kvtier_router.routing.request_state import PreparedRequest, RequestState
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import FirstToken, Record, Status
 from kvtier_router.telemetry.recorder import Telemetry
-from kvtier_router.tenancy.limits import Limits
+from kvtier_router.tenancy.limits import RequestLimits
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_router.text.stream import ByteDetokenizer, Detokenizer, StopFilter
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -32,14 +32,14 @@ class Pipeline:
         self,
         fleet: Fleet,
         stall_s: float = 30.0,
-        limits: Limits | None = None,
+        limits: RequestLimits | None = None,
         wait_s: float = 5.0,
         telemetry: Telemetry | None = None,
         policy: Choose = choose,
     ) -> None:
         self._fleet = fleet
         self.dispatcher = Dispatcher(fleet, wait_s, policy)
-        self._limits = limits or Limits(4096)
+        self._limits = limits or RequestLimits(4096)
         self.stall_s = stall_s
         self.telemetry = telemetry or Telemetry()
 
@@ -78,7 +78,7 @@ class Pipeline:
             tenant.id, model_name, request.route, request.prompt_version, str(mode), rollout_group or ""
         )
         with self._limits.admitted(tenant, time.monotonic()):
-            course = Course(
+            course = RequestState(
                 record.request_id, request, model_name, lambda group: prepare(tenant, request, group, mode), tokenizer
             )
             stops = StopFilter(request.stop)
@@ -107,7 +107,7 @@ class Pipeline:
         yield delta  # after the load is freed, so that the caller's next request does not see it
 
 
-def _detokenizer(job: Job) -> Detokenizer:
+def _detokenizer(job: PreparedRequest) -> Detokenizer:
     """A continued text needs its end to place the first space; a chat's answer starts afresh."""
     if job.tokenizer.token_texts:
         return ByteDetokenizer(job.tokenizer.decode, job.tokenizer.token_texts)
@@ -120,7 +120,9 @@ def _last_text(token: Token, detokenizer: Detokenizer, stops: StopFilter) -> str
     return stops.add(text + detokenizer.flush()) + stops.flush()
 
 
-def _finish_report(report: pb.CacheReport, job: Job, rollout_group: str | None, ttft_s: float) -> pb.CacheReport:
+def _finish_report(
+    report: pb.CacheReport, job: PreparedRequest, rollout_group: str | None, ttft_s: float
+) -> pb.CacheReport:
     report.ttft_ms = round(ttft_s * 1000, 3)
     report.cache_mode = str(job.cache_mode)
     if rollout_group:
@@ -128,7 +130,7 @@ def _finish_report(report: pb.CacheReport, job: Job, rollout_group: str | None, 
     return report
 
 
-def _first_token(course: Course, report: pb.CacheReport, now: float) -> FirstToken:
+def _first_token(course: RequestState, report: pb.CacheReport, now: float) -> FirstToken:
     prompt_tokens, block_size = course.job.prompt_tokens, course.job.model.block_size
     speeds, cached_tokens = course.choice.worker.speeds, min(report.cached_tokens, prompt_tokens)
     return FirstToken(

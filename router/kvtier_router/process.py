@@ -26,7 +26,7 @@ from kvtier_router.pipeline import Pipeline
 from kvtier_router.routing.policy import Choose
 from kvtier_router.settings import RouterSettings
 from kvtier_router.telemetry.setup import running_telemetry
-from kvtier_router.tenancy.limits import Limits
+from kvtier_router.tenancy.limits import RequestLimits
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,9 @@ class Setup:
 class Process:
     """What is put on `parts` is undone at its stop, the latest first."""
 
-    def __init__(self, setup: Setup, parts: contextlib.AsyncExitStack, limits: Limits, request_prefix: str) -> None:
+    def __init__(
+        self, setup: Setup, parts: contextlib.AsyncExitStack, limits: RequestLimits, request_prefix: str
+    ) -> None:
         self._setup = setup
         self.parts = parts
         settings = setup.settings
@@ -133,6 +135,6 @@ class Process:
 
 
 @contextlib.asynccontextmanager
-async def running_process(setup: Setup, limits: Limits, request_prefix: str = "") -> AsyncIterator[Process]:
+async def running_process(setup: Setup, limits: RequestLimits, request_prefix: str = "") -> AsyncIterator[Process]:
     async with contextlib.AsyncExitStack() as parts:
         yield Process(setup, parts, limits, request_prefix)

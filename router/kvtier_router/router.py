@@ -13,7 +13,7 @@ from kvtier_router.frontends.http.probes import probe_routes
 from kvtier_router.process import Setup, running_process
 from kvtier_router.routing.policy import Choose, choose
 from kvtier_router.settings import RouterSettings
-from kvtier_router.tenancy.limits import Limits
+from kvtier_router.tenancy.limits import RequestLimits
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def run_router(settings: RouterSettings, policy: Choose = choose) -> None:
 
 async def _serve(setup: Setup) -> None:
     settings = setup.settings
-    async with running_process(setup, Limits(settings.max_requests)) as process:
+    async with running_process(setup, RequestLimits(settings.max_requests)) as process:
         fleet, pipeline = process.fleet, process.pipeline
         admin = AdminService(setup.access, fleet, pipeline, edit_tenants=settings.edit_tenants)
         process.start(admin.run())

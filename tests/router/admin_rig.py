@@ -24,7 +24,7 @@ from kvtier_router.fleet.connection import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.settings import RouterSettings
-from kvtier_workers.service.relay import Relay
+from kvtier_workers.service.relay import QuestionRelay
 from kvtier_workers.service.watch import Publisher
 from tests.router.mock_worker import MockWorker
 from tests.waiting import until
@@ -42,7 +42,7 @@ class ControlledWorker(MockWorker):
         )
         self.catalog, self.load = Catalog(), pb.Load()
         self.publisher = Publisher(self.catalog, hello, lambda: self.load, Incidents())
-        self.relay = Relay(self.publisher)
+        self.relay = QuestionRelay(self.publisher)
         self.faults, self.calls, self.keys = {}, [], []
 
     @property

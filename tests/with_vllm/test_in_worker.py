@@ -9,11 +9,11 @@ from unittest import mock
 
 import pytest
 
-from kvtier.core.blocks import Block, Cause, Owner, Policy, Tier
+from kvtier.core.blocks import Block, Owner, Policy, RemovalCause, Tier
 from kvtier.core.errors import SetupError
 from kvtier.core.keys import Scope, block_keys, pack_tokens
 from kvtier.core.modes import CacheMode
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.link import Link
 from kvtier.store import messages as tiers
@@ -94,7 +94,7 @@ def test_the_announced_blocks_are_those_of_vllms_cache_through_evictions_and_a_r
     for seed in range(2, 8):
         worker.run(PROMPT[: seed * 9] + tiny.random_tokens(70, seed))
         assert len(worker.listed) == worker.cached_blocks
-    assert Cause.EVICTED in worker.causes.values()
+    assert RemovalCause.EVICTED in worker.causes.values()
     listed = sum(key in worker.listed for key in keys(PROMPT))
     assert worker.run(PROMPT) == listed * BLOCK < 6 * BLOCK
     worker.rig.reset_device()
@@ -124,9 +124,9 @@ def test_a_request_that_may_not_write_leaves_nothing_in_vllms_cache(worker):
 def test_a_purge_takes_its_target_from_vllms_cache_and_no_more(worker):
     worker.run(PROMPT)
     worker.run(PROMPT, ZENITH)
-    worker.order(tiers.Purge(1, Target(keys=frozenset([keys(PROMPT)[2]]), key_tenants=frozenset(["acme"]))))
+    worker.order(tiers.Purge(1, PurgeTarget(keys=frozenset([keys(PROMPT)[2]]), key_tenants=frozenset(["acme"]))))
     worker.order(tiers.EndPurge(1))
-    assert tiers.Done(1, 4) in worker.heard and worker.causes[keys(PROMPT)[5]] == Cause.PURGED
+    assert tiers.Done(1, 4) in worker.heard and worker.causes[keys(PROMPT)[5]] == RemovalCause.PURGED
     assert [worker.run(PROMPT), worker.run(PROMPT, ZENITH)] == [2 * BLOCK, 6 * BLOCK]
 
 
@@ -136,7 +136,7 @@ def test_a_request_that_a_purge_meets_anywhere_on_its_way_goes_on_and_leaves_not
     call = None if steps is None else worker.rig.add(PROMPT, new_tokens=40, **ticket)
     for _ in range(steps or 0):
         worker.rig.step()
-    worker.order(tiers.Purge(1, Target(tenants=frozenset(["acme"]))), tiers.EndPurge(1))
+    worker.order(tiers.Purge(1, PurgeTarget(tenants=frozenset(["acme"]))), tiers.EndPurge(1))
     call = call or worker.rig.add(PROMPT, new_tokens=40, **ticket)
     worker.rig.settle()
     worker.hear()
@@ -152,7 +152,7 @@ def test_a_load_that_a_purge_meets_at_its_end_gives_its_blocks_to_no_other_reque
     blocks = [Block(key, chain[depth - 1] if depth else None, depth, ACME) for depth, key in enumerate(chain)]
     worker.link.send(tiers.Found(worker.last(tiers.Fetch).fetch_id, 1, blocks, [*range(6)], [Tier.HOST] * 6, True))
     rig.until(lambda: rig.scheduler.finished_recving_kv_req_ids)
-    worker.link.send(tiers.Purge(1, Target(tenants=frozenset(["acme"]))), tiers.EndPurge(1))
+    worker.link.send(tiers.Purge(1, PurgeTarget(tenants=frozenset(["acme"]))), tiers.EndPurge(1))
     later = rig.add(PROMPT, **worker.ticket())
     with mock.patch.object(Rank, "compute"):  # the host pool has no real KV
         worker.order(m.Held(worker.last(m.Lookup).lookup_id, bytes(6)))
@@ -185,12 +185,12 @@ def test_a_block_leaves_vllms_cache_at_its_maximum_age_without_traffic(worker):
     worker.run(PROMPT, ZENITH)
     with mock.patch("time.time", return_value=time.time() + 101):
         worker.order(m.Ping())
-    assert worker.causes[keys(PROMPT)[0]] == Cause.EXPIRED
+    assert worker.causes[keys(PROMPT)[0]] == RemovalCause.EXPIRED
     assert [worker.run(PROMPT), worker.run(PROMPT, ZENITH)] == [0, 6 * BLOCK]
 
 
 def test_a_new_maximum_age_applies_to_the_request_that_brings_it(worker):
-    worker.run(PROMPT, arrived_s=time.time() - 100)
+    worker.run(PROMPT, arrived_wall_at=time.time() - 100)
     assert worker.run(PROMPT, policy=Policy(max_age_s=50)) == 0
 
 

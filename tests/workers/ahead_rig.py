@@ -36,7 +36,7 @@ class FakeStep:
             if position >= work.start:
                 block[position % BLOCK] = value
             assert block[position % BLOCK] == value, "a step would have attended to wrong KV"
-        return work.samples and self._rig.endings.get((request_id, work.end), m.Drawn(values[-1] % 3))
+        return work.samples and self._rig.endings.get((request_id, work.end), m.SampledToken(values[-1] % 3))
 
 
 class AheadRig(Rig):
@@ -57,7 +57,7 @@ class AheadRig(Rig):
         """Its token number `count` is the end token, or cannot be drawn."""
         prompt, _, salt = self.requests[request_id]
         self.requests[request_id] = (prompt, count - fails, salt)
-        self.endings[request_id, len(prompt) + count - 1] = m.NoToken("no") if fails else m.Drawn(EOS)
+        self.endings[request_id, len(prompt) + count - 1] = m.SamplingError("no") if fails else m.SampledToken(EOS)
 
     def step_engine(self):
         if self.steps and self.rng.random() < 0.4:
@@ -86,7 +86,7 @@ class AheadRig(Rig):
 
     def _send(self):
         pool = self.engine.pool
-        unheld = {*pool.free, *(entry.place for entry in pool.directory if not entry.holders)}
+        unheld = {*pool.free, *(entry.slot for entry in pool.directory if not entry.holders)}
         assert not any(step.slots & unheld for step in self.steps), "a launched step's slot could be given away"
         for message in self.engine.take_messages():
             if isinstance(message, m.Token) and message.drawn.token_id == EOS:
@@ -97,4 +97,4 @@ class AheadRig(Rig):
 
     def _usual_token(self, request_id):
         """In place of the end token, so that `expected_answer` holds."""
-        return m.Drawn(expected_answer(*self.requests[request_id])[-1])
+        return m.SampledToken(expected_answer(*self.requests[request_id])[-1])

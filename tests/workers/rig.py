@@ -24,7 +24,7 @@ from kvtier.store.purger import Purger
 from kvtier.store.store import Store
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
-from kvtier_workers.engine.scheduler import Limits
+from kvtier_workers.engine.scheduler import SchedulerLimits
 from tests.mirrors import holds, mirror_of
 from tests.workers.wire import Wire
 
@@ -96,7 +96,7 @@ class Rig:
         self.copies, self.to_engine, self.to_service, self.to_disk = [], deque(), deque(), []
         self.stored, self.disk_blocks, self.disk_hangs, self.disk_failure_rate = {}, disk, False, 0.0
         self.catalog, self.index, self.staging = Catalog(), mirror_of([]), staging
-        limits = Limits(BLOCK, running, batch_tokens)
+        limits = SchedulerLimits(BLOCK, running, batch_tokens)
         self.meters = Meters(0.0)
         self.engine = Engine(limits, device, context, frozenset([EOS]), self if host else None, self.meters, eviction)
         self.host = Pool(
@@ -137,7 +137,7 @@ class Rig:
         self.requests[request_id] = (list(prompt), max_tokens, salt)
         root = root_of(tenant + generation, salt)
         fixed = (request_id, pack_tokens(prompt), root, Owner(tenant, generation), Sampling(max_tokens), self.now)
-        self.to_engine.append(m.Submit(*fixed, arrived_s=self.now, **options))
+        self.to_engine.append(m.Submit(*fixed, arrived_wall_at=self.now, **options))
         return request_id
 
     def cancel(self, request_id):
@@ -200,7 +200,7 @@ class Rig:
             if position >= work.start:
                 block[position % BLOCK] = value
             assert block[position % BLOCK] == value, "a step would have attended to wrong KV"
-        return m.Drawn(values[-1] % 3) if work.samples else None
+        return m.SampledToken(values[-1] % 3) if work.samples else None
 
     def step_service(self):
         while self.to_service:
@@ -261,7 +261,7 @@ class Rig:
                 del self.stored[message.environment, message.key]
                 self.retained.pop(message.key, None)
             case tiers.Retain():
-                self.retained[message.key] = message.until_s, message.ttl_s
+                self.retained[message.key] = message.ends_at, message.ttl_s
         assert len(self.stored) <= self.disk_blocks
 
     def open_disk(self):
@@ -300,7 +300,7 @@ class Rig:
         assert not (self.engine.scheduler.running or self.engine.scheduler.waiting)
         assert not (self.engine.transfers.busy or self.store.busy or self.errands or self.store.bars.targets)
         for pool in (self.engine.pool, self.host):
-            assert sorted(pool.free + [entry.place for entry in pool.directory]) == list(range(pool.slot_count))
+            assert sorted(pool.free + [entry.slot for entry in pool.directory]) == list(range(pool.slot_count))
             assert pool.available == pool.slot_count
         directories = {
             Tier.DEVICE: self.engine.pool.directory,
@@ -323,4 +323,4 @@ class Rig:
             if parent is None or parent in reachable:
                 reachable[key] = tier_bits
         assert holds(self.index, reachable)
-        assert set(self.stored) == {(entry.place, entry.block.key) for entry in self.disk.directory}
+        assert set(self.stored) == {(entry.slot, entry.block.key) for entry in self.disk.directory}

@@ -50,12 +50,12 @@ class TimedRig(Rig):
         self.step_service()
         while self.now < end and not (until_message and self.to_engine):
             works = self.to_disk and not self.disk_hangs
-            due_s = max(self.disk_s - self._disk_spent_s, 0.0) if works else math.inf
+            due_at = max(self.disk_s - self._disk_spent_s, 0.0) if works else math.inf
             peer_due_s = max(self.peer_s - self._peer_spent_s, 0.0) if self.wire.works else math.inf
-            passed_s = min(due_s, peer_due_s, _TICK_S, end - self.now)
+            passed_s = min(due_at, peer_due_s, _TICK_S, end - self.now)
             self.now += passed_s
             self._disk_spent_s += passed_s if works else 0.0
-            if passed_s == due_s:
+            if passed_s == due_at:
                 self._disk_spent_s = 0.0
                 self.step_disk()
             self._peer_spent_s += passed_s if self.wire.works else 0.0

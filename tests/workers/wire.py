@@ -42,7 +42,7 @@ class Wire:
             self.pulls.append(message)
             self.queues.setdefault(message.address, deque()).append(Transfer(message))
             self._spoil(message.slots)
-        elif isinstance(message, m.Adopted):
+        elif isinstance(message, m.HandoverReceived):
             self.adopted.append(message)
         elif transfer := self.borrows.get(message.borrow_id):
             transfer.lent += zip(message.blocks, message.slots, strict=True)
@@ -60,7 +60,7 @@ class Wire:
         if transfer.borrow_id is None:
             transfer.borrow_id = next(_BORROW_IDS)
             source.wire.borrows[transfer.borrow_id] = transfer
-            source.store.handle_peer(m.Borrow(transfer.borrow_id, transfer.pull.keys), source.now)
+            source.store.handle_peer(m.PeerRead(transfer.borrow_id, transfer.pull.keys), source.now)
         source.step_disk()
         source.step_service()
         transfer.idle_steps = 0 if transfer.lent else transfer.idle_steps + 1
@@ -94,6 +94,6 @@ class Wire:
         if transfer.borrow_id is not None:
             source = self.peers[pull.address]
             del source.wire.borrows[transfer.borrow_id]
-            source.store.handle_peer(m.EndBorrow(transfer.borrow_id), source.now)
+            source.store.handle_peer(m.EndPeerRead(transfer.borrow_id), source.now)
         self._spoil(pull.slots[transfer.delivered :])
         self._rig.store.handle_peer(m.Pulled(pull.pull_id, [], last=True, problem=problem), self._rig.now)

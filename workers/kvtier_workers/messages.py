@@ -62,7 +62,7 @@ class Submit(Message, frozen=True):
     arrived_at: float  # time.monotonic(), which processes share
     adapter_digest: bytes = b""
     grammar: str = ""
-    arrived_s: float = 0.0  # the same moment in Unix time: the age of its blocks counts from there
+    arrived_wall_at: float = 0.0  # the same moment in Unix time: the age of its blocks counts from there
     cache_mode: CacheMode = CacheMode.ON
     policy: Policy = Policy()
     retention: tuple[tuple[int, float], ...] = ()  # (blocks of the prompt, seconds)
@@ -84,7 +84,7 @@ class Stop(Message, frozen=True):
     """Drop every request, hand over the blocks that the host has not got yet, and exit."""
 
 
-class Drawn(Struct, frozen=True):
+class SampledToken(Struct, frozen=True):
     """A sampled token. `top` lists (token id, log-probability), most likely first."""
 
     token_id: int
@@ -92,7 +92,7 @@ class Drawn(Struct, frozen=True):
     top: list[tuple[int, float]] = []
 
 
-class NoToken(Struct, frozen=True):
+class SamplingError(Struct, frozen=True):
     """Why a request cannot go on. With `bad_request`, the request itself is at fault."""
 
     reason: str
@@ -115,14 +115,14 @@ class Report(Struct):
 
 class Token(Message, frozen=True):
     request_id: str
-    drawn: Drawn
+    drawn: SampledToken
     finish_reason: str | None  # "stop" or "length"
     report: Report | None  # with the first token
 
 
 class Aborted(Message, frozen=True):
     request_id: str
-    cause: NoToken
+    cause: SamplingError
 
 
 class Progress(Message, frozen=True):
@@ -150,5 +150,5 @@ class Held(Message, frozen=True):
     tiers: bytes
 
 
-ToEngine = Start | Attach | Submit | Cancel | Stop | tiers.ToEngine | tiers.Order
+ToEngine = Start | Attach | Submit | Cancel | Stop | tiers.ToEngine | tiers.Command
 FromEngine = Failed | Loaded | Ready | Token | Aborted | Progress | Changes | tiers.FromEngine

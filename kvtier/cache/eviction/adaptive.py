@@ -1,7 +1,7 @@
-"""Adaptive eviction: gives each block of a tier its worth, which is its tenant's clock at its use plus a learnt bonus.
+"""Adaptive eviction: a block's priority is its tenant's clock at its last use, plus a learnt bonus.
 
-A worth never drops, and a parent's is never below its child's. A tier that keeps no copies of the faster tiers learns
-as one cache with them: it knows the worth of their blocks too, and plans for their room and its own together.
+A priority never drops, and a parent's is never below its child's. A tier that keeps no copies of the faster tiers
+learns as one cache with them: it knows their blocks' priorities too, and plans for their room and its own together.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from kvtier.cache.entry import Entry
-from kvtier.cache.eviction.history import History
+from kvtier.cache.eviction.history import UsageHistory
 from kvtier.cache.eviction.lifetimes import Plan, plan
 from kvtier.cache.eviction.lru import FairLru
 from kvtier.cache.eviction.survival import EPOCHS_PER_TURNOVER, HORIZON_EPOCHS, Survival
@@ -34,9 +34,9 @@ class Learner:
     """
 
     def __init__(self, clock: float) -> None:
-        self.clock = clock  # in epochs: the worth of a block that is used now and has no bonus
+        self.clock = clock  # in epochs: the priority of a block that is used now and has no bonus
         self._survival = Survival()
-        self.history = History(self._survival)
+        self.history = UsageHistory(self._survival)
         self._plan = Plan()
         self._epochs = 0.0  # as `clock`, without its jumps
         self._planned_in = 0
@@ -62,12 +62,12 @@ class Learner:
             bonuses += [self._plan.bonus(run.kind, run.marks[-1] / 256)] * run.blocks
         return bonuses
 
-    def catch_up(self, least_worth: float) -> None:
+    def catch_up(self, least_priority: float) -> None:
         """Jump ahead if the next victim would go much too early, so that an outdated plan cannot keep newcomers out.
 
-        It is due an LRU lifetime after the clock read its worth. Misses come in bursts, so half of that is enough.
+        It is due an LRU lifetime after the clock read its priority. Misses come in bursts, so half of that is enough.
         """
-        self.clock = max(self.clock, least_worth + self._plan.lru_life / 2)
+        self.clock = max(self.clock, least_priority + self._plan.lru_life / 2)
 
     @property
     def lru_edge(self) -> float | None:
@@ -82,7 +82,7 @@ class _Expected(Struct, gc=False):
 
     tenant: str
     used_at: float
-    worth: float = 0.0
+    priority: float = 0.0
     bonus: float = 0.0
 
 
@@ -96,7 +96,7 @@ class Adaptive:
         self._learners: dict[str, Learner] = {}
         self._history_bytes = 0
         self._most_expected = 0
-        self._origin = float(HORIZON_EPOCHS)  # no bonus takes a worth below 0, which is that of restored blocks
+        self._origin = float(HORIZON_EPOCHS)  # no bonus takes a priority below 0, which is that of restored blocks
 
     def use(self, tenant: str, keys: list[Key], used_at: float, size_above: int, *, again: bool) -> None:
         """`size_above` is the room of the faster tiers, if it adds to this one's."""
@@ -104,16 +104,16 @@ class Adaptive:
             self.touch(keys, used_at)
             return
         if victim := self._order.first_of(tenant):
-            learner.catch_up(victim.worth)
+            learner.catch_up(victim.priority)
         missed = [key for key in keys if key not in self._entries and key not in self._above]
         blocks = (self._order.capacity + size_above) / self._entry_size
         self._history_bytes -= learner.history.size_bytes
         bonuses = learner.use(keys, len(missed), blocks * self._room(tenant) / self._order.capacity, used_at)
         self._history_bytes += learner.history.size_bytes
-        worth = 0.0
+        priority = 0.0
         for key, bonus in zip(reversed(keys), reversed(bonuses), strict=True):
             known = self._entries.get(key) or self._above.get(key) or self._expected_for(key, tenant, used_at)
-            worth = known.worth = max(worth, known.worth, learner.clock + bonus)
+            priority = known.priority = max(priority, known.priority, learner.clock + bonus)
             known.bonus, known.used_at = bonus, max(known.used_at, used_at)
         self._most_expected = min(int(2 * blocks), _MAX_EXPECTED)
         self._trim_expected()
@@ -126,29 +126,29 @@ class Adaptive:
             return
         learner = self._learners.get(chain[0].tenant)
         parent = self._find(chain[0].block.parent) if isinstance(chain[0], Entry) else None
-        worth, limit = 0.0, parent.worth if parent else math.inf
+        priority, limit = 0.0, parent.priority if parent else math.inf
         for known in reversed(chain):
             if known.used_at < used_at:
                 known.used_at = used_at
                 if learner:
-                    worth = max(worth, min(learner.clock + known.bonus, limit))
-            worth = known.worth = max(worth, known.worth)
+                    priority = max(priority, min(learner.clock + known.bonus, limit))
+            priority = known.priority = max(priority, known.priority)
 
     def expect(self, block: Block, used_at: float) -> None:
-        """Fix the worth of a block that is on its way, and that its children may overtake."""
-        worth, bonus = self.value(block)
+        """Fix the priority of a block that is on its way, and that its children may overtake."""
+        priority, bonus = self.value(block)
         expected = self._expected_for(block.key, block.owner.tenant, used_at)
-        expected.worth, expected.bonus = worth, bonus
+        expected.priority, expected.bonus = priority, bonus
         self._trim_expected()
 
     def add(self, entry: Entry) -> None:
-        entry.worth, entry.bonus = self.value(entry.block)
+        entry.priority, entry.bonus = self.value(entry.block)
         self._expected.pop(entry.block.key, None)
         self._entry_size += (entry.size - self._entry_size) / _SIZE_MEMORY
 
     def remove(self, entry: Entry) -> None:
         if above := self._above.get(entry.block.key):
-            above.used_at, above.worth, above.bonus = entry.used_at, entry.worth, entry.bonus
+            above.used_at, above.priority, above.bonus = entry.used_at, entry.priority, entry.bonus
 
     def add_above(self, block: Block, used_at: float) -> None:
         if block.key not in self._above:
@@ -159,17 +159,17 @@ class Adaptive:
         self._above.pop(key, None)
 
     def value(self, block: Block) -> tuple[float, float]:
-        """A newcomer's worth and bonus. One that no request has named, such as a generated one, has its parent's."""
+        """A newcomer's priority and bonus. One that no request has named, such as a generated one, has its parent's."""
         parent = self._find(block.parent)
         if known := self._above.get(block.key) or self._expected.get(block.key) or parent:
-            return min(known.worth, (parent or known).worth), known.bonus
+            return min(known.priority, (parent or known).priority), known.bonus
         learner = self._learners.get(block.owner.tenant)
         return learner.clock if learner else 0.0, 0.0
 
     def as_if_used_at(self, entry: Entry) -> float:
         """Tenants' victims are compared by this, so that each tenant gets the room that LRU would give it."""
         learner = self._learners.get(entry.tenant)
-        edge = learner.lru_edge if learner and entry.worth else None
+        edge = learner.lru_edge if learner and entry.priority else None
         return entry.used_at if edge is None else edge
 
     def _find(self, key: Key | None) -> Entry | _Expected | None:

@@ -30,7 +30,7 @@ class Run(Struct, frozen=True, gc=False):
         return len(self.marks) // _MARK_BYTES
 
 
-class History:
+class UsageHistory:
     def __init__(self, survival: Survival) -> None:
         self._survival = survival
         self._runs: OrderedDict[bytes, Run] = OrderedDict()  # by first mark, oldest first

@@ -1,7 +1,7 @@
-"""Which block goes first: of a tenant above its share the one of least worth, then the least recently used.
+"""Which block goes first: of a tenant above its share the one of least priority, then the least recently used.
 
 Callers give all blocks of a request the same `used_at`. A parent is then never older than its child, so depth
-is the only tie-break needed for a chain's tail to go before its head. Only `adaptive` gives blocks a worth.
+is the only tie-break needed for a chain's tail to go before its head. Only `adaptive` gives blocks a priority.
 
 Two kinds of block go sooner. A *leaving* one was chosen ahead, and spilled to the tier below: it goes before any other.
 A *spare* one is a copy of what a faster tier holds: it goes before the other blocks of its tenant.
@@ -26,9 +26,9 @@ _PROTECTED_FOR_S = 86_400.0  # a tenant that has left does not keep its share fo
 _PROMOTIONS_AT_ONCE = 2  # a share that drops may leave all tenants above it; they are noticed a few at a time
 
 
-def rank(block: Block, used_at: float, worth: float = 0.0) -> Rank:
+def rank(block: Block, used_at: float, priority: float = 0.0) -> Rank:
     """The lower, the sooner evicted."""
-    return worth, used_at, -block.depth
+    return priority, used_at, -block.depth
 
 
 class TailFirstLru:
@@ -46,21 +46,21 @@ class TailFirstLru:
     def add(self, entry: Entry) -> None:
         if not entry.queued & self._bit:
             entry.queued |= self._bit
-            heapq.heappush(self._heap, (*rank(entry.block, entry.used_at, entry.worth), next(self._serial), entry))
+            heapq.heappush(self._heap, (*rank(entry.block, entry.used_at, entry.priority), next(self._serial), entry))
 
     def add_new(self, entries: list[Entry]) -> None:
         """As `add` for each, without its calls."""
         heap, push, bit = self._heap, heapq.heappush, self._bit
         for entry, serial in zip(entries, self._serial, strict=False):
             entry.queued = bit
-            push(heap, (entry.worth, entry.used_at, -entry.block.depth, serial, entry))
+            push(heap, (entry.priority, entry.used_at, -entry.block.depth, serial, entry))
 
     def first(self) -> Entry | None:
         """The next victim, or None if every block is held."""
         while self._heap:
-            worth, queued_at, _, _, entry = self._heap[0]
+            priority, queued_at, _, _, entry = self._heap[0]
             idle = entry.listed and not (entry.holders or entry.leaving) and entry.spare == self._spare
-            if idle and queued_at == entry.used_at and worth == entry.worth:
+            if idle and queued_at == entry.used_at and priority == entry.priority:
                 return entry
             heapq.heappop(self._heap)
             entry.queued &= ~self._bit

@@ -56,15 +56,15 @@ class Foreign:
         self._expiry.discard(name)
         return environment, record
 
-    def take_expired(self, wall_s: float) -> Iterator[tuple[int, Stored]]:
+    def take_expired(self, wall_now: float) -> Iterator[tuple[int, Stored]]:
         """A step's worth at most."""
         for name in self._sweep.step():
             for records in self._records.values():
                 if (record := records.get(name)) and (block := self._sweep.limited(record.block)) is not record.block:
                     records[name] = self._set_expiry(name, replace(record, block=block))
-        for name in self._expiry.take_due(wall_s, STEP_BLOCKS):
+        for name in self._expiry.take_due(wall_now, STEP_BLOCKS):
             yield next((index, records.pop(name)) for index, records in self._records.items() if name in records)
-        self.is_expiring = bool(self._sweep) or self._expiry.is_due(wall_s)
+        self.is_expiring = bool(self._sweep) or self._expiry.is_due(wall_now)
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
         if self._max_ages.set(tenant, max_age_s) and self:
@@ -72,6 +72,6 @@ class Foreign:
 
     def _set_expiry(self, name: bytes, record: Stored) -> Stored:
         block = self._max_ages.limited(record.block)
-        if block.expires_s < math.inf:
-            self._expiry.set(name, block.expires_s)
+        if block.expires_at < math.inf:
+            self._expiry.set(name, block.expires_at)
         return record if block is record.block else replace(record, block=block)

@@ -11,7 +11,7 @@ from kvtier.core.blocks import Owner
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, Steps, portions
 from kvtier.format.index_row import Stored
-from kvtier.store.purge_marks import Mark
+from kvtier.store.purge_marks import PurgeMark
 
 
 class Inventory:
@@ -30,11 +30,11 @@ class Inventory:
     def add(self, environment: int, records: list[Stored]) -> None:
         namespace, entries, by_depth = self._namespace, self._entries, self._by_depth
         self.used_bytes[environment] += sum([record.size_bytes for record in records])
-        self.retained += [record for record in records if record.retain_until_s and record.namespace == namespace]
+        self.retained += [record for record in records if record.retention_ends_at and record.namespace == namespace]
         for record in records:
             block = record.block
             force_setattr(block, "owner", self._owners.setdefault(block.owner, block.owner))
-            entry = Entry(block, environment, block.created_s, record.size_bytes)
+            entry = Entry(block, environment, block.created_at, record.size_bytes)
             if record.namespace != namespace:
                 self.foreign.append((environment, record))
             elif entries.setdefault(block.key, entry) is entry:
@@ -44,23 +44,23 @@ class Inventory:
 
     def forget(self, environment: int) -> None:
         if self.used_bytes.pop(environment, 0):
-            self._entries = {key: entry for key, entry in self._entries.items() if entry.place != environment}
+            self._entries = {key: entry for key, entry in self._entries.items() if entry.slot != environment}
             for entries in self._by_depth.values():
-                entries[:] = [entry for entry in entries if entry.place != environment]
+                entries[:] = [entry for entry in entries if entry.slot != environment]
             for records in (self.foreign, self.doubles):
                 records[:] = [item for item in records if item[0] != environment]
 
-    def take_marked(self, mark: Mark) -> Steps[list[Entry]]:
+    def take_marked(self, mark: PurgeMark) -> Steps[list[Entry]]:
         """Leave out and return what a purge was meant to delete. Foreign records join `doubles`, to be deleted."""
         taken = []
         for some in portions((yield from mark.target.select(list(self._entries.values())))):
-            taken += [self._entries.pop(block.key) for block in some if block.created_s < mark.created_before_s]
+            taken += [self._entries.pop(block.key) for block in some if block.created_at < mark.cutoff_at]
             yield None
         for depth in {entry.block.depth for entry in taken}:
             self._by_depth[depth] = [entry for entry in self._by_depth[depth] if entry.block.key in self._entries]
             yield None
         foreign = yield from mark.target.select([record for _, record in self.foreign])
-        keys = {block.key for block in foreign if block.created_s < mark.created_before_s}
+        keys = {block.key for block in foreign if block.created_at < mark.cutoff_at}
         self.doubles += [item for item in self.foreign if item[1].block.key in keys]
         self.foreign = [item for item in self.foreign if item[1].block.key not in keys]
         return taken

@@ -14,7 +14,7 @@ _QUEUE_BYTES = 32 * MIB  # beyond this, an environment with an idle writer is th
 
 
 @dataclass(slots=True)
-class Room:
+class EnvironmentUsage:
     free_bytes: int
     queued_bytes: int = 0
     withheld_bytes: int = 0  # within the budget, but not to be had: the disk is full, or free pages are scattered
@@ -22,9 +22,9 @@ class Room:
     retry_at: float = math.inf
 
 
-class Rooms:
+class EnvironmentSpace:
     def __init__(self, capacities_bytes: list[int], folders: int) -> None:
-        self.all = [Room(capacity, writable=capacity > 0) for capacity in capacities_bytes]
+        self.all = [EnvironmentUsage(capacity, writable=capacity > 0) for capacity in capacities_bytes]
         self._capacities_bytes = capacities_bytes
         self._folders = folders
         self._now = 0.0
@@ -46,11 +46,13 @@ class Rooms:
         ]
         return sum(shares) / len(shares)
 
-    def choose(self, parents_place: int | None, size_bytes: int) -> int | None:
+    def choose(self, parents_environment: int | None, size_bytes: int) -> int | None:
         """None if no environment has room."""
         wanted = None
-        if parents_place is not None:
-            wanted = parents_place - parents_place % self._folders + (parents_place + 1) % self._folders
+        if parents_environment is not None:
+            wanted = (
+                parents_environment - parents_environment % self._folders + (parents_environment + 1) % self._folders
+            )
 
         def drawbacks(index: int) -> tuple[bool, bool, bool, int]:
             room = self.all[index]

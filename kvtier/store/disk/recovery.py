@@ -64,7 +64,7 @@ class Recovery:
         self._opened_at, self._served = math.inf, False
 
 
-class Watchdog:
+class DiskWatchdog:
     """Finds the environments that hang. A slow disk is not a hung one, so only time at the head of a queue counts."""
 
     def __init__(self, limit_s: float) -> None:

@@ -6,15 +6,15 @@ from kvtier.cache.directory import Directory, Lease, Notify, NotifyAll
 from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.lru import Eviction, rank
 from kvtier.cache.retention import Retentions
-from kvtier.core.blocks import Block, Cause, Policy, Tier
+from kvtier.core.blocks import Block, Policy, RemovalCause, Tier
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, portions
 from kvtier.disk_process.messages import Delete, Opened, Retain, Shrink, ToDisk
 from kvtier.format.index_row import Stored
 from kvtier.store.disk.foreign import Foreign
 from kvtier.store.disk.inventory import Inventory
-from kvtier.store.disk.placement import Rooms
-from kvtier.store.purge_marks import Marks
+from kvtier.store.disk.placement import EnvironmentSpace
+from kvtier.store.purge_marks import PurgeMarks
 
 
 class DiskSpace:
@@ -40,8 +40,8 @@ class DiskSpace:
         self.retentions = Retentions(self.directory, self.policies, self._save_retention)
         self.namespace = namespace
         self.record_bytes = record_bytes  # an upper bound, reserved until a record's size is known
-        self.rooms = Rooms([], 1)
-        self.marks = Marks()
+        self.rooms = EnvironmentSpace([], 1)
+        self.marks = PurgeMarks()
         self.is_open = self.is_opening = False
         self._send = send
         self._foreign = Foreign()
@@ -53,7 +53,7 @@ class DiskSpace:
 
     def open(self, opened: Opened, found: Inventory) -> Iterator[bool | None]:
         self.is_opening = True
-        self.rooms = Rooms(opened.capacities_bytes, opened.folders)
+        self.rooms = EnvironmentSpace(opened.capacities_bytes, opened.folders)
         self.directory.order.capacity = sum(opened.capacities_bytes)
         for environment, room in enumerate(self.rooms.all):
             room.free_bytes -= found.used_bytes[environment]
@@ -61,7 +61,7 @@ class DiskSpace:
         for mark in self.marks.all.copy():
             for some in portions((yield from found.take_marked(mark))):
                 for marked in some:
-                    self._delete(marked.place, self.namespace, marked.block.key, marked.size)
+                    self._delete(marked.slot, self.namespace, marked.block.key, marked.size)
                 yield None
         for environment, record in found.doubles:
             self._delete_record(environment, record)
@@ -74,7 +74,7 @@ class DiskSpace:
             yield None
         for record in found.retained:
             if entry := self.directory.get(record.block.key):
-                self.retentions.restore(entry, record.retain_until_s, record.retain_for_s)
+                self.retentions.restore(entry, record.retention_ends_at, record.retain_for_s)
         for environment, room in enumerate(self.rooms.all):
             if room.free_bytes < 0 and environment not in opened.unwritable:
                 yield from self._fit(environment)
@@ -87,15 +87,15 @@ class DiskSpace:
         room = self.rooms.all[environment]
         while room.free_bytes < 0 and (foreign := self._foreign.take_deepest([environment])):
             self._delete_record(*foreign)
-        entries = [entry for entry in self.directory if entry.place == environment]
-        entries.sort(key=lambda entry: (entry.holders > 0, rank(entry.block, entry.used_at, entry.worth)))
+        entries = [entry for entry in self.directory if entry.slot == environment]
+        entries.sort(key=lambda entry: (entry.holders > 0, rank(entry.block, entry.used_at, entry.priority)))
         for entry in _in_steps(entries):
             if room.free_bytes >= 0:
                 return
             if entry is None:
                 yield
             elif entry.listed:
-                self.remove(entry, Cause.EVICTED)
+                self.remove(entry, RemovalCause.EVICTED)
 
     def close(self) -> Iterator[None]:
         """The disk is gone."""
@@ -112,17 +112,17 @@ class DiskSpace:
             while foreign := self._foreign.take_deepest([environment]):
                 self.rooms.all[environment].free_bytes += foreign[1].size_bytes
         # Children are listed after their parents. Taking them first spares announcing each as an orphan.
-        for entry in _in_steps([entry for entry in self.directory if is_lost(entry.place)][::-1]):
+        for entry in _in_steps([entry for entry in self.directory if is_lost(entry.slot)][::-1]):
             if entry is None:
                 yield
             elif entry.listed:
-                self._unlist(entry, Cause.FAILED)
-                self.rooms.all[entry.place].free_bytes += entry.size
+                self._unlist(entry, RemovalCause.FAILED)
+                self.rooms.all[entry.slot].free_bytes += entry.size
 
-    def expire(self, wall_s: float) -> None:
-        self.retentions.expire(wall_s)
-        self.directory.expire(wall_s)
-        for foreign in self._foreign.take_expired(wall_s):
+    def expire(self, wall_now: float) -> None:
+        self.retentions.expire(wall_now)
+        self.directory.expire(wall_now)
+        for foreign in self._foreign.take_expired(wall_now):
             self._delete_record(*foreign)
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
@@ -136,11 +136,13 @@ class DiskSpace:
         is_full = all(room.free_bytes < self.record_bytes for room in self.rooms.all if room.writable)
         return is_full and self.directory.declines(block, used_at, retained=retained)
 
-    def reserve(self, block: Block, used_at: float, parents_place: int | None, *, retained: bool = False) -> int | None:
+    def reserve(
+        self, block: Block, used_at: float, parents_environment: int | None, *, retained: bool = False
+    ) -> int | None:
         """Make room for a record and name its environment, or None if everything here is worth more."""
         if not (self.is_open and self.rooms.writable):
             return None
-        while (environment := self.rooms.choose(parents_place, self.record_bytes)) is None:
+        while (environment := self.rooms.choose(parents_environment, self.record_bytes)) is None:
             if not self._evict_for(block, used_at, retained=retained):
                 return None
         self._charge(block, environment, self.record_bytes)
@@ -157,13 +159,13 @@ class DiskSpace:
         self.directory.order.charge(block.owner.tenant, size_bytes)
 
     def add(self, entry: Entry) -> None:
-        self.rooms.all[entry.place].free_bytes -= entry.size
+        self.rooms.all[entry.slot].free_bytes -= entry.size
         self.directory.add(entry)
 
-    def remove(self, entry: Entry, cause: Cause) -> None:
+    def remove(self, entry: Entry, cause: RemovalCause) -> None:
         """A read that is under way may fail for it, which is a miss."""
         self._unlist(entry, cause)
-        self._delete(entry.place, self.namespace, entry.block.key, entry.size)
+        self._delete(entry.slot, self.namespace, entry.block.key, entry.size)
 
     def foreign_records(self) -> list[Stored]:
         return self._foreign.records()
@@ -174,7 +176,7 @@ class DiskSpace:
             self._delete_record(*foreign)
         return len(taken)
 
-    def _unlist(self, entry: Entry, cause: Cause) -> None:
+    def _unlist(self, entry: Entry, cause: RemovalCause) -> None:
         self.retentions.drop(entry.block.key)
         self.directory.remove(entry, cause)
 
@@ -185,11 +187,11 @@ class DiskSpace:
             return True
         for environment in self._spared.keys() & writable:
             self._spared.pop(environment).release()
-        while (victim := self.directory.order.first(block.owner.tenant)) and victim.place not in writable:
-            self._spared.setdefault(victim.place, Lease(self.directory)).add(victim)
+        while (victim := self.directory.order.first(block.owner.tenant)) and victim.slot not in writable:
+            self._spared.setdefault(victim.slot, Lease(self.directory)).add(victim)
         if not victim or self.directory.declines(block, used_at, retained=retained):
             return False
-        self.remove(victim, Cause.EVICTED)
+        self.remove(victim, RemovalCause.EVICTED)
         return True
 
     def _delete_record(self, environment: int, record: Stored) -> None:
@@ -199,8 +201,8 @@ class DiskSpace:
         self.rooms.all[environment].free_bytes += size_bytes
         self._send(Delete(environment, namespace, key))
 
-    def _save_retention(self, entry: Entry, until_s: float, ttl_s: float) -> None:
-        self._send(Retain(entry.place, entry.block.key, until_s, ttl_s))
+    def _save_retention(self, entry: Entry, ends_at: float, ttl_s: float) -> None:
+        self._send(Retain(entry.slot, entry.block.key, ends_at, ttl_s))
 
 
 def _in_steps(entries: list[Entry]) -> Iterator[Entry | None]:

@@ -12,7 +12,7 @@ from kvtier.core.incidents import Incident, Incidents
 from kvtier.disk_process import messages as m
 from kvtier.runtime.children import Child
 from kvtier.runtime.host_memory import create_host_file
-from kvtier.store.disk.recovery import Recovery, Watchdog
+from kvtier.store.disk.recovery import DiskWatchdog, Recovery
 from kvtier.store.disk.tier import DiskTier
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _CLOSE_S = 10.0
 _WITNESS_BYTES = 4096
 
 
-class DiskKeeper:
+class DiskSupervisor:
     def __init__(
         self,
         name: str,
@@ -41,7 +41,7 @@ class DiskKeeper:
         self._incidents = incidents
         self._hung_s = hung_s
         self._recovery = Recovery()
-        self._watchdog = Watchdog(hung_s)
+        self._watchdog = DiskWatchdog(hung_s)
         self._child: Child | None = None
         self._task: asyncio.Task[None] | None = None
         self._started = asyncio.Event()
@@ -93,7 +93,7 @@ class DiskKeeper:
         recovery = self._recovery
         fds = [self._settings.host_fd, self._lock_fd, witness_fd]
         child = self._child = await Child.start("kvtier.disk_process.process", self._name, m.FromDisk, fds)
-        self._watchdog = Watchdog(self._hung_s)
+        self._watchdog = DiskWatchdog(self._hung_s)
         child.link.send(m.Start(self._settings, witness_fd, recovery.careful, recovery.damaged, recovery.left_out))
         hung = await self._relay(child, witness_fd)
         if hung is not None:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from kvtier.cache.directory import Lease
 from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Block, Cause
+from kvtier.core.blocks import Block, RemovalCause
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.steps import Steps, outlast
 from kvtier.disk_process import messages as m
 from kvtier.store.disk.inventory import Inventory
 from kvtier.store.disk.space import DiskSpace
-from kvtier.store.disk.write_budget import Backlog, DailyWrites, is_precious
+from kvtier.store.disk.write_budget import DailyWrites, WriteBacklog, is_precious
 
 _BEHIND_S = 2.0  # a write that takes longer shows that the disk does not keep up
 _FEW_WRITES = 256  # a small host pool may be all in flight: it would else lose blocks to any burst
@@ -100,7 +100,7 @@ class DiskTier:
         self._steps: Iterator[bool | None] = iter(())
         self._reading: dict[int, _Reading] = {}
         self._writing: OrderedDict[Key, _Writing] = OrderedDict()  # oldest first
-        self._backlog = Backlog()
+        self._backlog = WriteBacklog()
         self._now = self._swept_at = 0.0
 
     @property
@@ -135,7 +135,7 @@ class DiskTier:
             return
         slot = self._host.take(entry.tenant)
         self._reading[slot] = _Reading(Lease(self.directory, [entry]), used_at, on_read)
-        self._send(m.Read(entry.place, entry.block.key, slot))
+        self._send(m.Read(entry.slot, entry.block.key, slot))
 
     def write(self, entry: Entry, ttl_s: float = 0.0) -> None:
         """Have a block of the host pool on disk, retained for `ttl_s`, unless it is not worth the room or the wait."""
@@ -170,10 +170,10 @@ class DiskTier:
         problem = yield from self._syncs.wait(set(range(len(self.space.rooms.all))).difference(left_out))
         return problem or (f"disk environment {left_out[0]} is out of use" if left_out and left_out_too else None)
 
-    def advance(self, now: float, wall_s: float) -> None:
+    def advance(self, now: float, wall_now: float) -> None:
         self._now = now
         self.space.rooms.advance(now)
-        self.daily_writes.advance(wall_s)
+        self.daily_writes.advance(wall_now)
         if self._backlog and now - self._swept_at >= _SWEEP_S:
             self._swept_at = now
             self._note_skipped(self._backlog.drop_evicted())
@@ -211,7 +211,7 @@ class DiskTier:
 
     def withdraw(self) -> None:
         """The disk process is given up. Until it has exited it may touch its slots, so they stay taken."""
-        self._found, self._backlog = Inventory(self.space.namespace), Backlog()
+        self._found, self._backlog = Inventory(self.space.namespace), WriteBacklog()
         self._syncs.give_up()
         self._begin(self.space.close())
 
@@ -248,7 +248,7 @@ class DiskTier:
         self._fail_read(done.slot)
         if entry.listed:
             self._incidents.note(Incident.RECORD_DAMAGED, done.problem)
-            self.space.remove(entry, Cause.FAILED)
+            self.space.remove(entry, RemovalCause.FAILED)
 
     def _fail_read(self, slot: int) -> None:
         reading = self._reading.pop(slot)
@@ -286,16 +286,16 @@ class DiskTier:
         if not self.daily_writes.allows(record_bytes, precious=is_precious(entry, ttl_s)):
             self._incidents.note(Incident.WRITE_SKIPPED_BUDGET, "--disk-writes-per-day is running out for today")
             return
-        environment = self.space.reserve(block, entry.used_at, self._place_of(block.parent), retained=bool(ttl_s))
+        environment = self.space.reserve(block, entry.used_at, self._environment_of(block.parent), retained=bool(ttl_s))
         if environment is not None:
             self.daily_writes.written_bytes += record_bytes
             self._writing[block.key] = _Writing(Lease(self._host.directory, [entry]), environment, ttl_s, self._now)
-            self._send(m.Write(environment, block, entry.place))
+            self._send(m.Write(environment, block, entry.slot))
 
-    def _place_of(self, key: Key | None) -> int | None:
+    def _environment_of(self, key: Key | None) -> int | None:
         if key and (writing := self._writing.get(key)):
             return writing.environment
-        return stored.place if key and (stored := self.directory.get(key)) else None
+        return stored.slot if key and (stored := self.directory.get(key)) else None
 
     def _end_write(self, done: m.WriteDone) -> None:
         writing = self._writing.pop(done.key)

@@ -25,15 +25,15 @@ class DailyWrites:
         self.day = 0
         self.written_bytes = 0
 
-    def advance(self, wall_s: float) -> None:
-        if (day := int(wall_s // _DAY_S)) != self.day:
+    def advance(self, wall_now: float) -> None:
+        if (day := int(wall_now // _DAY_S)) != self.day:
             self.day, self.written_bytes = day, 0
 
     def allows(self, size_bytes: int, *, precious: bool) -> bool:
         return self.written_bytes + size_bytes <= self.limit_bytes * (1 if precious else 1 - _KEPT_FOR_PRECIOUS)
 
 
-class Backlog:
+class WriteBacklog:
     """Blocks of the host pool that wait for the disk. It does not hold them: one that is evicted first is skipped."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from kvtier.store.messages import Cut
+from kvtier.store.messages import FetchEndReason
 
 FIRST_GAP_S = 1.0
 MAX_GAP_S = 30.0
@@ -12,17 +12,17 @@ MAX_ADDRESSES = 1024
 
 @dataclass(slots=True)
 class _Pause:
-    cut: Cut
+    cut: FetchEndReason
     gap_s: float = 0.0
     until: float = 0.0
     trying: bool = True  # a fetch was let through since the last verdict
 
 
-class Backoff:
+class PeerBackoff:
     def __init__(self) -> None:
         self._pauses: OrderedDict[str, _Pause] = OrderedDict()
 
-    def refusal(self, address: str, now: float) -> Cut | None:
+    def refusal(self, address: str, now: float) -> FetchEndReason | None:
         """Why a fetch may not try this peer. When a pause is over, one may, and the others wait for its verdict."""
         if not (pause := self._pauses.get(address)):
             return None
@@ -44,7 +44,7 @@ class Backoff:
         else:
             self._remember(address, _Pause("skipped", trying=False))
 
-    def _pause(self, address: str, cut: Cut, now: float) -> None:
+    def _pause(self, address: str, cut: FetchEndReason, now: float) -> None:
         """Fetches that fail together lengthen the pause once."""
         pause = self._pauses.pop(address, None) or _Pause(cut)
         if pause.trying or not pause.gap_s:

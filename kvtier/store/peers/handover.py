@@ -15,26 +15,26 @@ from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.keys import Key
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.messages import Cut
+from kvtier.store.messages import FetchEndReason
 from kvtier.store.peers import messages as m
 from kvtier.store.peers.tier import PeerTier, Run
 
-_MAX_ADOPTIONS = 16
+_MAX_HANDOVERS = 16
 
 
 @dataclass(slots=True)
-class _Adopting:
+class _Receiving:
     address: str
-    gifts: deque[m.Gift]
+    gifts: deque[m.Handover]
     began_at: float
     deadline: float
     awaited: int = 0
     taken: int = 0
 
 
-class Adopter:
+class HandoverReceiver:
     def __init__(
-        self, host: Pool, disk: DiskTier, peers: PeerTier, send: Callable[[m.Adopted], None], *, staging: bool
+        self, host: Pool, disk: DiskTier, peers: PeerTier, send: Callable[[m.HandoverReceived], None], *, staging: bool
     ) -> None:
         self.accepts = True
         self._host = host
@@ -42,19 +42,19 @@ class Adopter:
         self._peers = peers
         self._send = send
         self._staging = staging
-        self._adoptions: dict[int, _Adopting] = {}
+        self._adoptions: dict[int, _Receiving] = {}
         self._host_left = self._disk_left = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._adoptions)
 
-    def handle(self, adopt: m.Adopt, now: float) -> None:
+    def handle(self, adopt: m.ReceiveHandover, now: float) -> None:
         if not self._adoptions:
             self._host_left = 0 if self._staging else len(self._host.free) + self._host.slot_count // 4
             self._disk_left = self._disk.capacity_blocks // 4
-        gifts = deque(adopt.gifts if len(self._adoptions) < _MAX_ADOPTIONS else ())
-        self._adoptions[adopt.adopt_id] = _Adopting(adopt.address, gifts, now, now + adopt.timeout_s)
+        gifts = deque(adopt.gifts if len(self._adoptions) < _MAX_HANDOVERS else ())
+        self._adoptions[adopt.adopt_id] = _Receiving(adopt.address, gifts, now, now + adopt.timeout_s)
 
     def decline(self, is_meant: Callable[[str], bool]) -> None:
         """Forget what has been offered of these tenants."""
@@ -69,9 +69,9 @@ class Adopter:
                 pass
             if not (adoption.gifts or adoption.awaited):
                 del self._adoptions[adopt_id]
-                self._send(m.Adopted(adopt_id, adoption.taken))
+                self._send(m.HandoverReceived(adopt_id, adoption.taken))
 
-    def _step(self, adoption: _Adopting) -> bool:
+    def _step(self, adoption: _Receiving) -> bool:
         """Deal with the start of the first gift, unless that has to wait."""
         gift = adoption.gifts[0]
         to_disk = gift.writes and self._disk.takes(gift.tenant)
@@ -99,7 +99,9 @@ class Adopter:
         self._host.directory.touch(keys, used_at)
         self._disk.directory.touch(keys, used_at)
 
-    def _on_pulled(self, adoption: _Adopting, gift: m.Gift, entry: Entry | None, cut: Cut | None) -> None:
+    def _on_pulled(
+        self, adoption: _Receiving, gift: m.Handover, entry: Entry | None, cut: FetchEndReason | None
+    ) -> None:
         adoption.awaited -= 1
         if cut:
             adoption.gifts.clear()
@@ -110,5 +112,5 @@ class Adopter:
                 self._disk.write(entry)
 
 
-def _rest(gift: m.Gift, count: int) -> m.Gift:
+def _rest(gift: m.Handover, count: int) -> m.Handover:
     return replace(gift, keys=gift.keys[count:], parent=gift.keys[count - 1], depth=gift.depth + count)

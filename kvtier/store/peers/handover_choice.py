@@ -12,7 +12,7 @@ from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Policy
 from kvtier.core.keys import Key
 from kvtier.store.overlap import DeviceView
-from kvtier.store.peers.messages import Gift
+from kvtier.store.peers.messages import Handover
 
 MAX_BLOCKS = 65_536
 _MAX_GIFTS = 2048
@@ -23,13 +23,13 @@ _Value = tuple[bool, bool, float, int]
 
 def choose_gifts(
     tiers: Sequence[Directory | DeviceView], policies: Mapping[str, Policy], peers: int, blocks: int, now: float
-) -> Iterator[list[list[Gift]]]:
+) -> Iterator[list[list[Handover]]]:
     """For each peer its gifts, the most valuable first, with so many blocks in all at most.
 
     It yields the choice so far after each short step. The tiers may change between steps.
     """
     left = min(blocks, MAX_BLOCKS)
-    gifts: list[list[Gift]] = [[] for _ in range(peers)]
+    gifts: list[list[Handover]] = [[] for _ in range(peers)]
     best: list[Entry] = []
     for _ in _rank(tiers, best, left * len(tiers)):
         yield gifts
@@ -49,7 +49,9 @@ def choose_gifts(
         peer = min(range(peers), key=lambda peer: (len(given[peer]) + len(lacking[peer]), len(lacking[peer])))
         first, keys = lacking[peer][0], [link.block.key for link in lacking[peer][:left]]
         writes = not (policies.get(first.tenant, Policy()).memory_only or any(link.off_disk for link in lacking[peer]))
-        gifts[peer].append(Gift(keys, first.block.parent, first.block.depth, first.tenant, now - first.used_at, writes))
+        gifts[peer].append(
+            Handover(keys, first.block.parent, first.block.depth, first.tenant, now - first.used_at, writes)
+        )
         given[peer].update(keys)
         left -= len(keys)
     yield gifts

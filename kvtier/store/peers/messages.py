@@ -7,7 +7,7 @@
       ◀───────────────── Pulled  Sent ─────────────▶  after each block, or after several
       ◀────────── Pulled `last`  EndBorrow ────────▶  always, and also before the last Lent
 
-In a hand-over the receiver's store gets an `Adopt`, pulls what it wants of that, and answers `Adopted`.
+In a handover the receiver gets a `ReceiveHandover`, pulls what it wants of that, and answers `HandoverReceived`.
 
 Pulls from one address are served one after the other, in order. A pull cannot be taken back: the transport ends each
 with a last `Pulled`, within a deadline of its own. A source that lacks a block ends the run there, which is no failure.
@@ -39,12 +39,12 @@ class Pulled(Message, frozen=True):
     problem: str = ""  # with the last, if the pull failed
 
 
-class Borrow(Message, frozen=True):
+class PeerRead(Message, frozen=True):
     borrow_id: int
     keys: list[Key]
 
 
-class Lent(Message, frozen=True):
+class PeerBlocks(Message, frozen=True):
     """A borrow's next blocks, in order. The transport may read each slot until it reports it sent."""
 
     borrow_id: int
@@ -60,13 +60,13 @@ class Sent(Message, frozen=True):
     count: int
 
 
-class EndBorrow(Message, frozen=True):
-    """The transport is done with all slots, those of a `Lent` that it has not seen included."""
+class EndPeerRead(Message, frozen=True):
+    """The transport is done with all slots, those of a `PeerBlocks` that it has not seen included."""
 
     borrow_id: int
 
 
-class Gift(Struct, frozen=True, array_like=True):
+class Handover(Struct, frozen=True, array_like=True):
     """Consecutive blocks that a draining worker offers. Their ancestors are in its earlier gifts to the same peer."""
 
     keys: list[Key]
@@ -77,23 +77,23 @@ class Gift(Struct, frozen=True, array_like=True):
     writes: bool  # if not, they stay off the disk
 
 
-class Adopt(Message, frozen=True):
+class ReceiveHandover(Message, frozen=True):
     adopt_id: int
     address: str
-    gifts: list[Gift]
+    gifts: list[Handover]
     timeout_s: float
 
 
-class Adopted(Message, frozen=True):
+class HandoverReceived(Message, frozen=True):
     adopt_id: int
     blocks: int
 
 
-class Refused(Message, frozen=True):
+class CallerRefused(Message, frozen=True):
     """The listener has turned a caller away."""
 
     problem: str
 
 
-ToPeers = Pull | Lent | Adopted
-FromPeers = Pulled | Borrow | Sent | EndBorrow | Adopt | Refused
+ToPeers = Pull | PeerBlocks | HandoverReceived
+FromPeers = Pulled | PeerRead | Sent | EndPeerRead | ReceiveHandover | CallerRefused

@@ -16,7 +16,7 @@ from kvtier.cache.directory import Lease
 from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.keys import Key
-from kvtier.core.purge_target import Bars
+from kvtier.core.purge_target import PurgeFence
 from kvtier.core.steps import Steps
 from kvtier.store.disk.tier import DiskTier
 from kvtier.store.overlap import DeviceView
@@ -33,7 +33,7 @@ class _Pin:
 
 
 @dataclass(slots=True)
-class _Borrowing:
+class _Reading:
     keys: deque[Key]
     coming: deque[_Pin] = field(default_factory=deque)
     lent: deque[_Pin] = field(default_factory=deque)
@@ -43,15 +43,15 @@ class _Borrowing:
     flushed_used_at: float = 0.0
 
 
-class Lender:
+class PeerBlockServer:
     def __init__(
         self,
         host: Pool,
         disk: DiskTier,
         device: DeviceView,
         flush: Callable[[list[Key], float], Steps[int]],
-        send: Callable[[m.Lent], None],
-        bars: Bars,
+        send: Callable[[m.PeerBlocks], None],
+        bars: PurgeFence,
     ) -> None:
         self._device = device
         self._flush = flush
@@ -59,7 +59,7 @@ class Lender:
         self._host = host
         self._disk = disk
         self._send = send
-        self._borrows: dict[int, _Borrowing] = {}
+        self._borrows: dict[int, _Reading] = {}
         self._spare_pins = max(host.slot_count // 4, 1)
         self._pins_each = max(self._spare_pins // 2, 1)
         self._reads = 0
@@ -72,14 +72,14 @@ class Lender:
         """Whether the engine's offer of these blocks answers a flush for a peer, and so is no use of them."""
         return any([b.flushed] == keys[:1] and b.flushed_used_at == used_at for b in self._borrows.values() if b.flush)
 
-    def handle(self, message: m.Borrow | m.Sent | m.EndBorrow) -> None:
+    def handle(self, message: m.PeerRead | m.Sent | m.EndPeerRead) -> None:
         match message:
-            case m.Borrow():
-                self._borrows[message.borrow_id] = _Borrowing(deque(message.keys))
+            case m.PeerRead():
+                self._borrows[message.borrow_id] = _Reading(deque(message.keys))
             case m.Sent():
                 for _ in range(message.count):
                     self._drop(self._borrows[message.borrow_id].lent.popleft())
-            case m.EndBorrow():
+            case m.EndPeerRead():
                 borrow = self._borrows.pop(message.borrow_id)
                 if borrow.flush:
                     borrow.flush.close()
@@ -94,7 +94,7 @@ class Lender:
                 self._look_ahead(borrow)
                 self._lend(borrow_id, borrow)
 
-    def _look_ahead(self, borrow: _Borrowing) -> None:
+    def _look_ahead(self, borrow: _Reading) -> None:
         while borrow.keys:
             in_host = self._host.directory.get(borrow.keys[0])
             entry = in_host or self._disk.directory.get(borrow.keys[0])
@@ -116,7 +116,7 @@ class Lender:
                 self._reads += 1
                 self._disk.read(entry, entry.used_at, partial(self._on_read, pin))
 
-    def _awaits_device(self, borrow: _Borrowing) -> bool:
+    def _awaits_device(self, borrow: _Reading) -> bool:
         """Whether the next block is yet to come from the device. It is asked once."""
         entry = self._device.get(key := borrow.keys[0])
         if not borrow.flush and entry and key != borrow.flushed and not self._bars.may_bar(entry.block.owner):
@@ -130,14 +130,14 @@ class Lender:
         with self._host.directory.needing(keys):
             yield from self._flush(keys, used_at)
 
-    def _lend(self, borrow_id: int, borrow: _Borrowing) -> None:
+    def _lend(self, borrow_id: int, borrow: _Reading) -> None:
         entries: list[Entry] = []
         while borrow.coming and borrow.coming[0].lease.entries:
             borrow.lent.append(pin := borrow.coming.popleft())
             entries += pin.lease.entries
         borrow.ended = not borrow.coming[0].reading if borrow.coming else not borrow.keys
         if entries or borrow.ended:
-            self._send(m.Lent(borrow_id, [e.block for e in entries], [e.place for e in entries], borrow.ended))
+            self._send(m.PeerBlocks(borrow_id, [e.block for e in entries], [e.slot for e in entries], borrow.ended))
 
     def _on_read(self, pin: _Pin, entry: Entry | None) -> None:
         self._reads -= 1

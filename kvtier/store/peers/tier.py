@@ -11,17 +11,17 @@ from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Block
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
-from kvtier.core.purge_target import Bars
+from kvtier.core.purge_target import PurgeFence
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.messages import Cut
+from kvtier.store.messages import FetchEndReason
 from kvtier.store.peers import messages as m
-from kvtier.store.peers.backoff import Backoff
+from kvtier.store.peers.backoff import PeerBackoff
 
 RUN_BLOCKS = 32
 _PULLS_EACH = 2  # for an address: one under way, and one ready to follow it
 
 # Called for each block in order, with its entry in the host pool; or with None, and a cut unless the peer lacks it.
-OnPulled = Callable[[Entry | None, Cut | None], None]
+OnPulled = Callable[[Entry | None, FetchEndReason | None], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +48,9 @@ class _Pulling:
 
 class PeerTier:
     def __init__(
-        self, host: Pool, disk: DiskTier, send: Callable[[m.Pull], None], incidents: Incidents, bars: Bars
+        self, host: Pool, disk: DiskTier, send: Callable[[m.Pull], None], incidents: Incidents, bars: PurgeFence
     ) -> None:
-        self.backoff = Backoff()
+        self.backoff = PeerBackoff()
         self._host = host
         self._disk = disk
         self._send = send
@@ -60,7 +60,7 @@ class PeerTier:
         self._pulls: dict[int, _Pulling] = {}
         self._pulls_from: Counter[str] = Counter()
         self._spare_slots = max(host.slot_count // 2, 1)  # peers that hang leave the rest to the other tiers
-        self.wall_s = 0.0
+        self.wall_now = 0.0
 
     @property
     def busy(self) -> bool:
@@ -124,7 +124,7 @@ class PeerTier:
     def _is_too_old(self, block: Block) -> bool:
         """The peer may not have heard of its owner's present limit."""
         policy = self._disk.space.policies.get(block.owner.tenant)
-        return min(block.expires_s, block.created_s + (policy.max_age_s if policy else math.inf)) <= self.wall_s
+        return min(block.expires_at, block.created_at + (policy.max_age_s if policy else math.inf)) <= self.wall_now
 
     def _end(self, pulling: _Pulling, problem: str, now: float) -> None:
         self._pulls_from -= Counter([pulling.address])

@@ -18,7 +18,7 @@ from kvtier_router.frontends.openai.completions import read_completion
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Request
 from kvtier_router.routing.preparing import prepare
-from kvtier_router.routing.request_state import Job
+from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.tenancy.tenants import Tenant, Tenants
 
 _ONE_TOKEN = Sampling(max_tokens=1)
@@ -29,7 +29,7 @@ class Chain:
     """A prompt's whole blocks, as one group of workers names them."""
 
     group: Group
-    job: Job
+    job: PreparedRequest
     keys: list[Key]
 
 

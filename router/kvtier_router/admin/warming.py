@@ -19,7 +19,7 @@ from kvtier_router.fleet.connection import Connection
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.routing.policy import Choice
 from kvtier_router.routing.preparing import prepare
-from kvtier_router.routing.request_state import Course
+from kvtier_router.routing.request_state import RequestState
 
 WARM_S = 600.0
 _PREFETCH_S = 120.0
@@ -64,8 +64,8 @@ class Warming:
         model = quoted(asked.chains[0].job.model.name)
         raise Refusal(StatusCode.FAILED_PRECONDITION, f"the worker {worker.label} does not serve the model {model}")
 
-    def _course(self, asked: Asked, address: str) -> Course:
-        return Course(
+    def _course(self, asked: Asked, address: str) -> RequestState:
+        return RequestState(
             self._dispatcher.new_request_id(),
             asked.request,
             asked.chains[0].job.model.name,

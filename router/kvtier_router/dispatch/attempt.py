@@ -11,7 +11,7 @@ from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.view import Prefill, WorkerView
 from kvtier_router.fleet.worker_calls import CANCELLED, ENDED_EARLY, Broken, Call
 from kvtier_router.routing.policy import Choice
-from kvtier_router.routing.request_state import Cause, Course, Failure
+from kvtier_router.routing.request_state import FailoverCause, Failure, RequestState
 
 _CALLERS_CONCERN = (StatusCode.INVALID_ARGUMENT, StatusCode.INTERNAL)
 _REFUSALS = (StatusCode.FAILED_PRECONDITION, StatusCode.UNAUTHENTICATED, StatusCode.ALREADY_EXISTS)
@@ -22,7 +22,7 @@ class Attempt:
     """It counts as load on exactly one view, until `end`. `keys` is the chain that it will write."""
 
     def __init__(
-        self, course: Course, address: str, request_id: str, call: Call, choice: Choice, keys: list[Key]
+        self, course: RequestState, address: str, request_id: str, call: Call, choice: Choice, keys: list[Key]
     ) -> None:
         self.course = course
         self.address = address
@@ -46,7 +46,7 @@ class Attempt:
         self.view = view
         view.begin(self._request_id, self._prefill, self._keys, 0, time.monotonic())
 
-    def leave(self, cause: Cause) -> None:
+    def leave(self, cause: FailoverCause) -> None:
         self._left_for = Failure(cause, f"the worker {self.view.name} is {cause}")
         self.call.cancel()
 
@@ -58,18 +58,18 @@ class Attempt:
         """Raises what no other worker would do better."""
         code, details, name = broken.code, broken.details, self.view.name
         if broken is CANCELLED:
-            return self._left_for or Failure(Cause.DRAINING, f"the worker {name} left the fleet")
+            return self._left_for or Failure(FailoverCause.DRAINING, f"the worker {name} left the fleet")
         if broken is ENDED_EARLY:
-            return Failure(Cause.DIED, f"the worker {name} did not end its answer properly")
+            return Failure(FailoverCause.DIED, f"the worker {name} did not end its answer properly")
         if code in _CALLERS_CONCERN:
             raise Refusal(code, details) from None
         if code == StatusCode.RESOURCE_EXHAUSTED:
-            return Failure(Cause.FULL, details)
+            return Failure(FailoverCause.FULL, details)
         if code in _REFUSALS:
-            return Failure(Cause.REFUSED, f"the worker {name} refused: {one_line(details)}")
+            return Failure(FailoverCause.REFUSED, f"the worker {name} refused: {one_line(details)}")
         # These two share a status with a death, for which a request is blamed. A refusal can overtake Watch.
         if self.view.draining or broken.draining:
-            return Failure(Cause.DRAINING, f"the worker {name} is draining")
+            return Failure(FailoverCause.DRAINING, f"the worker {name} is draining")
         if _NEVER_SENT in details:
-            return Failure(Cause.REFUSED, f"the worker {name} is unreachable")
-        return Failure(Cause.DIED, f"the worker {name} went away")
+            return Failure(FailoverCause.REFUSED, f"the worker {name} is unreachable")
+        return Failure(FailoverCause.DIED, f"the worker {name} went away")

@@ -18,17 +18,17 @@ from kvtier.v1 import admin_pb2 as admin
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.dispatch.attempt import Attempt
-from kvtier_router.dispatch.poison_requests import REMEMBER_S, Suspects
-from kvtier_router.dispatch.watchdog import Watchdog
+from kvtier_router.dispatch.poison_requests import REMEMBER_S, PoisonRequests
+from kvtier_router.dispatch.watchdog import AttemptWatchdog
 from kvtier_router.explain.candidates import unavailable, weighed
 from kvtier_router.explain.explainer import Explainer
-from kvtier_router.explain.miss_trace import Case
+from kvtier_router.explain.miss_trace import MissTrace
 from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import Group, Roster, ranked
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.routing.policy import Choice, Choose, choose
-from kvtier_router.routing.request_state import MAX_LOSSES, Cause, Course, Failure, Job
+from kvtier_router.routing.request_state import MAX_LOSSES, FailoverCause, Failure, PreparedRequest, RequestState
 from kvtier_router.text.key_cache import KeyCache
 
 log = logging.getLogger(__name__)
@@ -55,10 +55,10 @@ class Dispatcher:
         self._wait_s = wait_s
         self._keys = KeyCache()
         self._serial = itertools.count(1)
-        self._watchdog = Watchdog(fleet)
+        self._watchdog = AttemptWatchdog(fleet)
         self.explainer = Explainer(fleet.index, self._keys)
-        self.suspects = Suspects()
-        self.failovers: Counter[Cause] = Counter()
+        self.suspects = PoisonRequests()
+        self.failovers: Counter[FailoverCause] = Counter()
         self.aborted = 0
 
     def new_request_id(self) -> str:
@@ -69,7 +69,7 @@ class Dispatcher:
         self._keys.forget(owner)
         self.explainer.forget(owner)
 
-    def lookup(self, job: Job, group: Group) -> list[admin.Candidate]:
+    def lookup(self, job: PreparedRequest, group: Group) -> list[admin.Candidate]:
         """Every worker of the group, longest match first. It changes nothing."""
         size, workers = job.model.block_size, group.ready or group.stalled
         keys = block_keys(job.root, job.packed_tokens, size)[: reusable_blocks(job.prompt_tokens, size)]
@@ -83,9 +83,9 @@ class Dispatcher:
             candidates = weighed(choice, sorted(choice.options)) + candidates
         return [candidate.message() for candidate in sorted(candidates, key=lambda item: -item.held_tokens)]
 
-    async def stream(self, course: Course) -> AsyncGenerator[Token, None]:
+    async def stream(self, course: RequestState) -> AsyncGenerator[Token, None]:
         """Close the generator at the last token, or before: that cancels the work and frees its load."""
-        jobs: dict[ServedModel, Job] = {}
+        jobs: dict[ServedModel, PreparedRequest] = {}
         with self.explainer.following(course) as case:
             while True:
                 while not (attempt := await self._place(course, case, jobs)):
@@ -117,14 +117,16 @@ class Dispatcher:
                     attempt.end()
                 self._note(attempt, failure)
 
-    async def _note_first(self, attempt: Attempt, case: Case, arrived: int | pb.WorkerGenerateResponse) -> None:
+    async def _note_first(self, attempt: Attempt, case: MissTrace, arrived: int | pb.WorkerGenerateResponse) -> None:
         response = pb.WorkerGenerateResponse() if isinstance(arrived, int) else arrived
         attempt.note_first(response)
         if not attempt.course.answer:
             attempt.course.report = response.cache
             await case.answered(response.cache)
 
-    async def _place(self, course: Course, case: Case, jobs: dict[ServedModel, Job]) -> Attempt | None:
+    async def _place(
+        self, course: RequestState, case: MissTrace, jobs: dict[ServedModel, PreparedRequest]
+    ) -> Attempt | None:
         if len(course.passed) >= _MAX_PASSED:
             return None
         roster = self._watchdog.roster()
@@ -141,7 +143,9 @@ class Dispatcher:
                 return self._send(course, case, roster, group, workers)
         return None
 
-    def _send(self, course: Course, case: Case, roster: Roster, group: Group, workers: list[WorkerView]) -> Attempt:
+    def _send(
+        self, course: RequestState, case: MissTrace, roster: Roster, group: Group, workers: list[WorkerView]
+    ) -> Attempt:
         job, packed, keys, sources = course.job, course.packed_tokens(), [], []
         block_size = job.model.block_size
         if job.cache_mode != CacheMode.OFF:
@@ -149,7 +153,11 @@ class Dispatcher:
         if len(siblings := group.views) > len(workers):
             others = {
                 *workers,
-                *(view for view, cause in course.passed.items() if cause in (Cause.DIED, Cause.REFUSED)),
+                *(
+                    view
+                    for view, cause in course.passed.items()
+                    if cause in (FailoverCause.DIED, FailoverCause.REFUSED)
+                ),
             }
             sources = [view for view in siblings if view not in others]
         choice = course.choice = self._choose(job, workers, keys, course.tokens, sources)
@@ -166,14 +174,14 @@ class Dispatcher:
         return Attempt(course, address, request_id, call, choice, keys if job.cache_mode == CacheMode.ON else [])
 
     def _choose(
-        self, job: Job, workers: list[WorkerView], keys: list[Key], tokens: int, sources: list[WorkerView]
+        self, job: PreparedRequest, workers: list[WorkerView], keys: list[Key], tokens: int, sources: list[WorkerView]
     ) -> Choice:
         hint = job.request.routing_hint and f"{job.tenant.owner}/{job.request.routing_hint}"
         return self._policy(self._fleet.index, workers, keys, tokens, job.model.block_size, hint, sources)
 
     def _note(self, attempt: Attempt, failure: Failure) -> None:
-        course, hung = attempt.course, failure.cause in (Cause.SILENT, Cause.STALLED)
-        lost = failure.cause == Cause.DIED or (hung and attempt.address not in course.hung)
+        course, hung = attempt.course, failure.cause in (FailoverCause.SILENT, FailoverCause.STALLED)
+        lost = failure.cause == FailoverCause.DIED or (hung and attempt.address not in course.hung)
         course.failure = failure
         if attempt.answered or lost or hung:
             course.passed, course.waited_s = {}, 0.0
@@ -189,7 +197,7 @@ class Dispatcher:
                 log.warning("gave up a request of the tenant %s: %s", course.job.tenant.id, failure.message)
             self._check_losses(course)
 
-    def _check_losses(self, course: Course) -> None:
+    def _check_losses(self, course: RequestState) -> None:
         if course.losses >= MAX_LOSSES:
             self.aborted += 1
             raise Refusal(
@@ -198,10 +206,10 @@ class Dispatcher:
                 f"change it, or send it again after {REMEMBER_S:.0f} s",
             )
 
-    async def _pause(self, course: Course) -> None:
+    async def _pause(self, course: RequestState) -> None:
         """Overload is not waited out, except by a request that a worker had already taken."""
         failure = course.failure
-        full = failure and failure.cause == Cause.FULL
+        full = failure and failure.cause == FailoverCause.FULL
         if course.waited_s >= self._wait_s or (full and not (course.answer or course.losses)):
             if failure and full:
                 raise Refusal(StatusCode.RESOURCE_EXHAUSTED, failure.message)
@@ -211,7 +219,7 @@ class Dispatcher:
         course.passed = {}
         await asyncio.sleep(pause_s)
 
-    def _why_none(self, course: Course) -> str:
+    def _why_none(self, course: RequestState) -> str:
         cause = course.failure.message if course.failure else self._fleet.problems()
         if course.answer:
             return (

@@ -9,13 +9,13 @@ import time
 from kvtier_router.dispatch.attempt import Attempt
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import Roster
-from kvtier_router.routing.request_state import MAX_LOSSES, Cause
+from kvtier_router.routing.request_state import MAX_LOSSES, FailoverCause
 
 GRACE_S = 2.0  # without a token, on a worker that is stalled or has no session; a broken Watch is back sooner
 _TICK_S = 0.1
 
 
-class Watchdog:
+class AttemptWatchdog:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._roster: Roster | None = None
@@ -58,9 +58,9 @@ class Watchdog:
             self._quiet[attempt] = len(attempt.course.answer), since
             if now - since >= GRACE_S and _can_move(attempt, roster):
                 if session:
-                    attempt.leave(Cause.STALLED)
+                    attempt.leave(FailoverCause.STALLED)
                 else:
-                    attempt.leave(Cause.DRAINING if attempt.view.draining else Cause.SILENT)
+                    attempt.leave(FailoverCause.DRAINING if attempt.view.draining else FailoverCause.SILENT)
 
 
 def _can_move(attempt: Attempt, roster: Roster) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvtier.core.errors import one_line
 from kvtier_router.request import AfterTool, Chat, InMessage, Place
-from kvtier_router.text.chat_places import Overlap
+from kvtier_router.text.chat_places import ChatOverlap
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")  # any other is the caller's text
 _MAX_NAME_CHARS = 64
@@ -39,7 +39,7 @@ def landmarks(chat: Chat) -> list[Place]:
     return [*head(chat), InMessage(max(_latest_turn(chat) - 1, 0)), InMessage(len(chat.messages) - 1)]
 
 
-def only_new_turn(chat: Chat, overlap: Overlap, seen: Callable[[Place], bool]) -> bool:
+def only_new_turn(chat: Chat, overlap: ChatOverlap, seen: Callable[[Place], bool]) -> bool:
     """Whether a difference that has these parts must lie in the latest answer, or at the start of what follows it."""
     latest = _latest_turn(chat)
     earlier = [place for place in overlap.places if isinstance(place, AfterTool) or place.index < latest]

@@ -4,27 +4,27 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from kvtier.core.blocks import Cause
+from kvtier.core.blocks import RemovalCause
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
 from kvtier.core.modes import CacheMode
 from kvtier_router.explain import chat_parts
 from kvtier_router.explain.namespaces import Namespaces
-from kvtier_router.explain.prompt_digests import Marks, Shelf
+from kvtier_router.explain.prompt_digests import PromptDigests, Shelf
 from kvtier_router.explain.reasons import Finding, Why
 from kvtier_router.explain.sketch import STRIDE_TOKENS, Sketch
 from kvtier_router.fleet.view import WorkerView
-from kvtier_router.index.removals import Departure, History, Past
+from kvtier_router.index.removals import Departure, Past, RemovalHistory
 from kvtier_router.request import Chat
-from kvtier_router.routing.request_state import Job
+from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.text.key_cache import KeyCache
 
 MIN_WINDOW_S = 300.0  # of complete history, without which a block that is not in it may still have been cached
 
-_BY_CAUSE: dict[Cause | None, Why] = {
-    Cause.EVICTED: Why.EVICTED,
-    Cause.EXPIRED: Why.EXPIRED,
-    Cause.PURGED: Why.PURGED,
-    Cause.FAILED: Why.UNREADABLE,
+_BY_CAUSE: dict[RemovalCause | None, Why] = {
+    RemovalCause.EVICTED: Why.EVICTED,
+    RemovalCause.EXPIRED: Why.EXPIRED,
+    RemovalCause.PURGED: Why.PURGED,
+    RemovalCause.FAILED: Why.UNREADABLE,
 }
 
 
@@ -32,7 +32,7 @@ _BY_CAUSE: dict[Cause | None, Why] = {
 class Gap:
     """No worker holds keys[depth]. The holders have all blocks before it."""
 
-    job: Job
+    job: PreparedRequest
     keys: list[Key]
     depth: int
     holders: Collection[WorkerView]
@@ -42,14 +42,14 @@ class Gap:
         return Sketch(self.job, self.keys, self.depth)
 
 
-class Judge:
-    def __init__(self, history: History, keys: KeyCache) -> None:
-        self.marks = Marks()
+class MissClassifier:
+    def __init__(self, history: RemovalHistory, keys: KeyCache) -> None:
+        self.marks = PromptDigests()
         self.namespaces = Namespaces()
         self._history = history
         self._keys = keys
 
-    def shelf(self, job: Job) -> Shelf:
+    def shelf(self, job: PreparedRequest) -> Shelf:
         """A request that may leave nothing in the router sees nothing either, or it could probe without end."""
         return self.marks.of(job.tenant.owner) if job.owner.scope else Shelf(0.0)
 
@@ -93,7 +93,7 @@ class Judge:
                 tokens = job.packed_tokens[: (gap.depth + 1) * size * TOKEN_BYTES]
                 if known(key := self._keys.block_keys(job.owner, other.root, tokens, size)[-1]):
                     latest = self._history.past(key).latest
-                    if other.why == Why.OTHER_GENERATION and latest and latest.cause == Cause.PURGED:
+                    if other.why == Why.OTHER_GENERATION and latest and latest.cause == RemovalCause.PURGED:
                         return _departed(latest, now)
                     return Finding(other.why, now - other.at_s)
         return None
@@ -118,7 +118,7 @@ class Judge:
         new_head = isinstance(chat, Chat) and any(sketch.part(chat, at) not in shelf for at in chat_parts.head(chat))
         return Why.NEW if branches == len(sketch.branches()) and not new_head else Why.DIVERGED
 
-    def _rejoins(self, job: Job, sketch: Sketch, now: float) -> bool:
+    def _rejoins(self, job: PreparedRequest, sketch: Sketch, now: float) -> bool:
         """Whether an earlier prompt went on otherwise from the same block, and soon had the same text as this one.
 
         Every run is looked up, so few need to be kept. They are kept at once, for the others of a burst.
@@ -128,7 +128,7 @@ class Judge:
         self._mark(job, [*runs[::STRIDE_TOKENS], tried], now)
         return rejoins
 
-    def _mark(self, job: Job, marks: list[int], now: float) -> None:
+    def _mark(self, job: PreparedRequest, marks: list[int], now: float) -> None:
         if job.owner.scope:
             self.marks.add(job.tenant.owner, marks, job.tenant.policy.max_age_s or math.inf, now)
 

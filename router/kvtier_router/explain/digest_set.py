@@ -11,7 +11,7 @@ _PACKED_PER_LOOSE = 32  # packing copies the whole array, so the larger that is,
 _FEW = 8  # for so many, calling numpy costs more than it saves
 
 
-class MarkSet:
+class DigestSet:
     """Most lie in a sorted array, and the latest in a set. No mark is in both."""
 
     __slots__ = ("_loose", "_packed")

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import admin_pb2 as admin
-from kvtier_router.explain.classifier import Judge
-from kvtier_router.explain.miss_trace import Case
+from kvtier_router.explain.classifier import MissClassifier
+from kvtier_router.explain.miss_trace import MissTrace
 from kvtier_router.explain.prompt_digests import SWEEP_S
 from kvtier_router.explain.records import Record, Records
 from kvtier_router.index.index import Index
-from kvtier_router.index.removals import History
-from kvtier_router.routing.request_state import Course
+from kvtier_router.index.removals import RemovalHistory
+from kvtier_router.routing.request_state import RequestState
 from kvtier_router.text.key_cache import KeyCache
 
 
@@ -21,9 +21,9 @@ class Explainer:
     """The index keeps a history from now on."""
 
     def __init__(self, index: Index, keys: KeyCache) -> None:
-        index.history = index.history or History(time.monotonic)
+        index.history = index.history or RemovalHistory(time.monotonic)
         self._index = index
-        self._judge = Judge(index.history, keys)
+        self._judge = MissClassifier(index.history, keys)
         self._records = Records()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -42,12 +42,12 @@ class Explainer:
             self._judge.namespaces.purged(owner, salt, time.monotonic())
 
     @contextlib.contextmanager
-    def following(self, course: Course) -> Iterator[Case]:
+    def following(self, course: RequestState) -> Iterator[MissTrace]:
         record = Record(course.model_name, time.time())
         self._records.add(course.request_id, record)
         ending = "was cancelled"
         try:
-            yield Case(course, record, self._index, self._judge)
+            yield MissTrace(course, record, self._index, self._judge)
         except Exception as error:
             ending = f"failed with {error.code.name}" if isinstance(error, Refusal) else "failed"
             raise

@@ -13,20 +13,20 @@ from kvtier.core.modes import CacheMode
 from kvtier.v1 import inference_pb2 as inference
 from kvtier_router.explain import chat_parts
 from kvtier_router.explain.candidates import shortlist, weighed
-from kvtier_router.explain.classifier import Gap, Judge
+from kvtier_router.explain.classifier import Gap, MissClassifier
 from kvtier_router.explain.reasons import Finding, Reason, Why
 from kvtier_router.explain.records import Record
 from kvtier_router.fleet.roster import Group, Roster
 from kvtier_router.index.index import Index, Match
 from kvtier_router.request import Chat
-from kvtier_router.routing.request_state import Cause, Course
+from kvtier_router.routing.request_state import FailoverCause, RequestState
 
-_GONE = (Cause.DIED, Cause.REFUSED)
+_GONE = (FailoverCause.DIED, FailoverCause.REFUSED)
 _FROM_WORKER: dict[str, Why] = {Reason.RECOMPUTE_FASTER: Why.RECOMPUTED, Reason.LOAD_FAILED: Why.UNREADABLE}
 
 
-class Case:
-    def __init__(self, course: Course, record: Record, index: Index, judge: Judge) -> None:
+class MissTrace:
+    def __init__(self, course: RequestState, record: Record, index: Index, judge: MissClassifier) -> None:
         self._course = course
         self._record = record
         self._index = index

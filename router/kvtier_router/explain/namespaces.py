@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from kvtier.core.keys import Key, Scope
 from kvtier_router.explain.reasons import Why
 from kvtier_router.fleet.connection import ServedModel
-from kvtier_router.routing.request_state import Job
+from kvtier_router.routing.request_state import PreparedRequest
 
 _KEEP_S = 86_400.0
 _MAX_OWNERS = 1 << 16
@@ -36,7 +36,7 @@ class Namespaces:
     def __init__(self) -> None:
         self._owners: OrderedDict[str, _Used] = OrderedDict()
 
-    def use(self, job: Job, now: float) -> None:
+    def use(self, job: PreparedRequest, now: float) -> None:
         used = self._used(job.tenant.owner)
         _renew(used.models, job.model, now)
         _renew(used.salts, job.tenant.salt, now)
@@ -47,7 +47,7 @@ class Namespaces:
             _renew(used.purged_salts, known, now)
         used.salts = {}
 
-    def others(self, job: Job, now: float) -> Iterator[Other]:
+    def others(self, job: PreparedRequest, now: float) -> Iterator[Other]:
         """Those that differ from the job's in one thing. The cache_salt is always the job's own."""
         used, own = self._owners.get(job.tenant.owner) or _Used(), job.model
         for why, salts in ((Why.PURGED, used.purged_salts), (Why.OTHER_GENERATION, used.salts)):
@@ -67,7 +67,7 @@ class Namespaces:
         return used
 
 
-def _root(job: Job, model: ServedModel, salt: bytes) -> Key:
+def _root(job: PreparedRequest, model: ServedModel, salt: bytes) -> Key:
     return Scope(model.fingerprint, model.block_size, salt, job.request.cache_salt, model.adapter_digest).root()
 
 

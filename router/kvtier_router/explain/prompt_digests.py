@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Sequence
 
-from kvtier_router.explain.digest_set import MarkSet
+from kvtier_router.explain.digest_set import DigestSet
 
 KEEP_S = 7200.0
 SWEEP_S = 30.0
@@ -16,8 +16,8 @@ class Shelf:
     """One owner's marks. At each turn the old ones go and the new ones become old."""
 
     def __init__(self, now: float) -> None:
-        self.new = MarkSet()
-        self.old = MarkSet()
+        self.new = DigestSet()
+        self.old = DigestSet()
         self.turned_at = now
         self.period_s = 0.0
 
@@ -31,7 +31,7 @@ class Shelf:
         return self.new.has_any(marks) or self.old.has_any(marks)
 
 
-class Marks:
+class PromptDigests:
     """Call `sweep` every `SWEEP_S` while it is not empty."""
 
     def __init__(self) -> None:
@@ -76,6 +76,6 @@ class Marks:
     def _turn(self, owner: str, now: float) -> None:
         shelf = self._shelves[owner]
         self._count -= len(shelf.old)
-        shelf.new, shelf.old, shelf.turned_at = MarkSet(), shelf.new, now
+        shelf.new, shelf.old, shelf.turned_at = DigestSet(), shelf.new, now
         if not shelf.old:
             del self._shelves[owner]

@@ -11,7 +11,7 @@ import numpy as np
 from kvtier.core.keys import TOKEN_BYTES, Key, reusable_blocks
 from kvtier.core.watch_digest import Words
 from kvtier_router.request import AfterTool, Chat, Place
-from kvtier_router.routing.request_state import Job
+from kvtier_router.routing.request_state import PreparedRequest
 
 OPENING_TOKENS = 128
 RUN_TOKENS = 48
@@ -34,7 +34,7 @@ class _Kind(enum.IntEnum):
 class Sketch:
     """`depth` is that of the first block that no worker holds."""
 
-    def __init__(self, job: Job, keys: list[Key], depth: int) -> None:
+    def __init__(self, job: PreparedRequest, keys: list[Key], depth: int) -> None:
         self._job = job
         self._keys = keys
         self._depth = depth

@@ -12,7 +12,7 @@ from kvtier.core.keys import KEY_BYTES, Key
 from kvtier_router.index.flights import Flights
 from kvtier_router.index.pages import Pages
 from kvtier_router.index.parents import Parents
-from kvtier_router.index.removals import History
+from kvtier_router.index.removals import RemovalHistory
 from kvtier_router.index.search import search
 from kvtier_router.index.table import Table
 
@@ -116,7 +116,7 @@ class Mirror:
 
 class Index:
     def __init__(self) -> None:
-        self.history: History | None = None
+        self.history: RemovalHistory | None = None
         self._pages = Pages()
         self._flights: Flights[Mirror] = Flights()
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtier.core.blocks import Cause
+from kvtier.core.blocks import RemovalCause
 from kvtier.core.keys import KEY_BYTES, Key
 from kvtier.core.units import MIB
 from kvtier.core.watch_digest import WORD, first_words
@@ -27,16 +27,16 @@ _SLOTS = 16
 _BATCH_BYTES = 1024 * KEY_BYTES
 _TAG_BITS = 0xFFFF_FFFF << 32
 _CAUSE_BITS = 3
-_CAUSES = {cause.value: cause for cause in Cause}
+_CAUSES = {cause.value: cause for cause in RemovalCause}
 _CAUSE_BYTES = {value: bytes([value]) for value in _CAUSES}
-_ORPHANED = int(Cause.ORPHANED)
+_ORPHANED = int(RemovalCause.ORPHANED)
 _MAX_LOST = 64
 _MAX_LOST_BYTES = 128 * MIB
 _KEEP_LOST_S = 86_400.0
 
 
 class Departure(NamedTuple):
-    cause: Cause | None  # None if Watch did not tell
+    cause: RemovalCause | None  # None if Watch did not tell
     at_s: float  # rounded down to a second
     with_worker: bool = False
 
@@ -54,7 +54,7 @@ class _Lost:
     returned: bool = False  # the same process is back, so what it lacks now left unseen
 
 
-class History:
+class RemovalHistory:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._start_s = clock()
@@ -109,7 +109,9 @@ class History:
         latest = self._departure(stamps[-1]) if stamps else None
         for lost in self._lost:
             if lost.table.get(key) and not (latest and latest.at_s + 1 > lost.at_s):
-                latest = Departure(None, lost.at_s) if lost.returned else Departure(Cause.FAILED, lost.at_s, True)
+                latest = (
+                    Departure(None, lost.at_s) if lost.returned else Departure(RemovalCause.FAILED, lost.at_s, True)
+                )
         return Past(latest, sure_since_s)
 
     def _departure(self, entry: int) -> Departure:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from kvtier.core.units import MIB
 from kvtier.runtime.link import AsyncLink
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.routing.request_state import Cause
+from kvtier_router.routing.request_state import FailoverCause
 from kvtier_router.telemetry.request_metrics import Tally
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Report(Struct, tag=True):
     """To the primary: what a secondary has counted since its last report."""
 
     requests: Tally
-    failovers: dict[Cause, int]
+    failovers: dict[FailoverCause, int]
     aborted: int
     in_flight: int  # now
 

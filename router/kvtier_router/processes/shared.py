@@ -4,11 +4,11 @@ import mmap
 import time
 
 from kvtier.runtime.shared_table import SharedTable
-from kvtier_router.dispatch.poison_requests import REMEMBER_S, Suspects, suspect_name
+from kvtier_router.dispatch.poison_requests import REMEMBER_S, PoisonRequests, request_digest
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.routing.request_state import Job
+from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.settings import RouterSettings
-from kvtier_router.tenancy.limits import Limits
+from kvtier_router.tenancy.limits import RequestLimits
 
 SILENT_S = 10.0
 _TENANT_SLOTS = 1 << 19  # so that even with 100,000 tenants, none loses its row to another
@@ -17,8 +17,8 @@ _SUSPECT_SLOTS = 4096
 
 class Shared:
     def __init__(self, settings: RouterSettings) -> None:
-        self.limits = Limits(settings.max_requests, SharedTable(_TENANT_SLOTS))
-        self.suspects = SharedSuspects()
+        self.limits = RequestLimits(settings.max_requests, SharedTable(_TENANT_SLOTS))
+        self.suspects = SharedPoisonRequests()
         self.serving = _numbers(settings.processes, 0)  # workers, as each process sees them
         self.beats = _numbers(settings.processes, time.monotonic())
 
@@ -51,24 +51,24 @@ class Health:
         return [index + 1 for index, at in enumerate(self._shared.beats) if at < since and index != self._index]
 
 
-class SharedSuspects(Suspects):
+class SharedPoisonRequests(PoisonRequests):
     """A client's retry may come to another process."""
 
     def __init__(self) -> None:
         self._table = SharedTable(_SUSPECT_SLOTS)
 
-    def losses(self, job: Job, now: float) -> int:
-        name = str(suspect_name(job))
+    def losses(self, job: PreparedRequest, now: float) -> int:
+        name = str(request_digest(job))
         with self._table:
             return self._remembered(name, now)
 
-    def blame(self, job: Job, losses: int, now: float) -> None:
-        name = str(suspect_name(job))
+    def blame(self, job: PreparedRequest, losses: int, now: float) -> None:
+        name = str(request_digest(job))
         with self._table:
             self._table[name] = max(losses, self._remembered(name, now)), now + REMEMBER_S, 0
 
-    def acquit(self, job: Job) -> None:
-        name = str(suspect_name(job))
+    def acquit(self, job: PreparedRequest) -> None:
+        name = str(request_digest(job))
         with self._table:
             self._table.pop(name, None)
 

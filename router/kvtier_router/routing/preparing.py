@@ -10,12 +10,12 @@ from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.fleet.roster import Group
 from kvtier_router.request import AfterTool, InMessage, Request
-from kvtier_router.routing.request_state import Job
+from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.tenancy.owned_cache import owner_within
 from kvtier_router.tenancy.tenants import Tenant
 
 
-async def prepare(tenant: Tenant, request: Request, group: Group, mode: CacheMode) -> Job:
+async def prepare(tenant: Tenant, request: Request, group: Group, mode: CacheMode) -> PreparedRequest:
     model, tokenizer = group.model, group.tokenizer
     root = Scope(model.fingerprint, model.block_size, tenant.salt, request.cache_salt, model.adapter_digest).root()
     # The router's own caches are shared exactly as far as blocks are, and follow the same rules.
@@ -36,4 +36,4 @@ async def prepare(tenant: Tenant, request: Request, group: Group, mode: CacheMod
     ends = {None: prompt_tokens} | dict(zip(places, place_tokens, strict=True))
     lengths = [min(item.end, prompt_tokens) if isinstance(item.end, int) else ends[item.end] for item in wanted]
     retention = [pb.Retention(ttl_s=item.ttl_s, tokens=n) for item, n in zip(wanted, lengths, strict=True) if n]
-    return Job(tenant, request, model, tokenizer, mode, root, owner, packed, retention)
+    return PreparedRequest(tenant, request, model, tokenizer, mode, root, owner, packed, retention)

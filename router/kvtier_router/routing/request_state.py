@@ -13,14 +13,14 @@ from kvtier_router.fleet.roster import Group, Roster
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.request import Request
 from kvtier_router.routing.policy import Choice
-from kvtier_router.tenancy.owned_cache import Owner
+from kvtier_router.tenancy.owned_cache import CachePartition
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_router.text.tokenizing import ModelTokenizer
 
 MAX_LOSSES = 3
 
 
-class Cause(enum.StrEnum):
+class FailoverCause(enum.StrEnum):
     """Why a request left a worker."""
 
     DIED = enum.auto()
@@ -33,12 +33,12 @@ class Cause(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    cause: Cause
+    cause: FailoverCause
     message: str
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Job:
+class PreparedRequest:
     """A request, ready for any worker of one group."""
 
     tenant: Tenant
@@ -47,7 +47,7 @@ class Job:
     tokenizer: ModelTokenizer
     cache_mode: CacheMode
     root: Key
-    owner: Owner  # of what the router caches about it
+    owner: CachePartition  # of what the router caches about it
     packed_tokens: bytes
     retention: list[inference.Retention]
 
@@ -61,22 +61,22 @@ class Job:
 
 
 @dataclass(slots=True, repr=False)
-class Course:
+class RequestState:
     """`job` and `choice` are those of the latest attempt. From the first token on, the weights stay."""
 
     request_id: str
     request: Request
     model_name: str
-    prepare: Callable[[Group], Awaitable[Job]]
+    prepare: Callable[[Group], Awaitable[PreparedRequest]]
     tokenizer: ModelTokenizer | None = None  # if the frontend has relied on one
     only_worker: str = ""  # a name or an address, if no other worker may take it
-    job: Job = field(init=False)
+    job: PreparedRequest = field(init=False)
     choice: Choice = field(init=False)
     report: inference.CacheReport = field(init=False)  # from the first token on
     answer: list[int] = field(default_factory=list)
     attempts: int = 0
     failure: Failure | None = None  # the latest
-    passed: dict[WorkerView, Cause] = field(default_factory=dict)  # not to be asked again before a pause
+    passed: dict[WorkerView, FailoverCause] = field(default_factory=dict)  # not to be asked again before a pause
     waited_s: float = 0.0  # since a worker last had it
     losses: int = 0  # workers that died or hung under it
     hung: set[str] = field(default_factory=set)  # the addresses of the latter, so that each counts once

@@ -7,7 +7,7 @@ from kvtier_router.dispatch.dispatcher import Dispatcher
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import Roster
 from kvtier_router.fleet.view import WorkerView
-from kvtier_router.routing.request_state import Cause
+from kvtier_router.routing.request_state import FailoverCause
 from kvtier_router.telemetry.exposition import Family, label_text
 
 _STATES = ("serving", "draining", "stalled", "out")
@@ -37,7 +37,7 @@ def fleet_lines(fleet: Fleet, dispatcher: Dispatcher, now: float) -> Iterator[st
     yield from _tier_lines(views)
     yield from _lines(
         Family("kvtier_failovers_total", "Requests sent again after a worker failed them."),
-        (({"cause": cause}, dispatcher.failovers[cause]) for cause in Cause),
+        (({"cause": cause}, dispatcher.failovers[cause]) for cause in FailoverCause),
     )
     yield from _lines(
         Family("kvtier_aborted_requests_total", "Refused for the workers that they lost."), [({}, dispatcher.aborted)]

@@ -16,7 +16,7 @@ _ALL = ""  # no tenant's id
 _UNUSED: Row = 0, math.inf, 0  # requests that run; requests that a tenant may still send, and as of when
 
 
-class Limits:
+class RequestLimits:
     """With `shared`, the processes of a router count together."""
 
     def __init__(self, max_requests: int, shared: SharedTable | None = None) -> None:

@@ -21,7 +21,7 @@ _V = TypeVar("_V", bound=Sized)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Owner:
+class CachePartition:
     """A tenant can have any number of scopes, one for each `cache_salt`, so room is shared out by tenant."""
 
     scope: bytes  # entries are found only within it; the empty one holds nothing
@@ -54,7 +54,7 @@ class OwnedCache(Generic[_V]):
         self._sweep_due = False
         self.size_bytes = 0
 
-    def get(self, owner: Owner, texts: Sequence[str]) -> list[_V | None]:
+    def get(self, owner: CachePartition, texts: Sequence[str]) -> list[_V | None]:
         found: list[_V | None] = [None] * len(texts)
         with self._lock:
             if shelf := self._shelves.get(owner.tenant):
@@ -66,7 +66,7 @@ class OwnedCache(Generic[_V]):
                         found[index] = entry.value
         return found
 
-    def put(self, owner: Owner, items: Iterable[tuple[str, _V]]) -> None:
+    def put(self, owner: CachePartition, items: Iterable[tuple[str, _V]]) -> None:
         if not owner.scope:
             return
         with self._lock:
@@ -144,7 +144,7 @@ class OwnedCache(Generic[_V]):
             self.size_bytes -= self._shelves.pop(tenant).size_bytes
 
 
-def owner_within(max_age_s: float, scope: bytes, tenant: str, now: float) -> Owner:
+def owner_within(max_age_s: float, scope: bytes, tenant: str, now: float) -> CachePartition:
     """An owner whose entries are gone within `max_age_s`: its scope changes early enough for them to idle out."""
     period_s = max_age_s - MAX_IDLE_S
-    return Owner(scope + b"%d" % (now // period_s) if period_s > 0 else b"", tenant)
+    return CachePartition(scope + b"%d" % (now // period_s) if period_s > 0 else b"", tenant)

@@ -12,14 +12,14 @@ _MAX_OVERLAP = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Overlap:
+class ChatOverlap:
     """The messages and tools that have some tokens, in the order of the text. The template's own count to the next."""
 
     places: list[Place]
     tokens_before: int  # of the first of them
 
 
-def find_overlap(chat: Chat, tokens: range, end_of: Callable[[Place], int]) -> Generator[None, None, Overlap]:
+def find_overlap(chat: Chat, tokens: range, end_of: Callable[[Place], int]) -> Generator[None, None, ChatOverlap]:
     """`end_of` gives the tokens up to a place. Each call costs a render, so it yields in between."""
     ends: dict[Place, int] = {}
     # Templates put the tools, and some the first message, in different places among the other messages.
@@ -41,7 +41,7 @@ def find_overlap(chat: Chat, tokens: range, end_of: Callable[[Place], int]) -> G
         if end > reached and reached < tokens.stop:
             places.append(place)
             reached = end
-    return Overlap(places[:_MAX_OVERLAP], tokens.start - start)
+    return ChatOverlap(places[:_MAX_OVERLAP], tokens.start - start)
 
 
 def chars_before(place: Place, chat: Chat, text: str, render: Callable[[Chat], str]) -> int:

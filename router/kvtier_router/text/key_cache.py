@@ -8,7 +8,7 @@ import xxhash
 
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
 from kvtier.core.units import MIB
-from kvtier_router.tenancy.owned_cache import OwnedCache, Owner
+from kvtier_router.tenancy.owned_cache import CachePartition, OwnedCache
 
 _BUDGET_BYTES = 64 * MIB
 _RUN_BLOCKS = 32
@@ -22,7 +22,7 @@ class KeyCache:
     def forget(self, owner: str | None) -> None:
         self._runs.clear(owner)
 
-    def block_keys(self, owner: Owner, root: Key, packed_tokens: bytes, block_size: int) -> list[Key]:
+    def block_keys(self, owner: CachePartition, root: Key, packed_tokens: bytes, block_size: int) -> list[Key]:
         step = _RUN_BLOCKS * block_size * TOKEN_BYTES
         starts = range(0, len(packed_tokens) - step + 1, step)
         digest, tokens, names = xxhash.xxh3_128(root), memoryview(packed_tokens), []

@@ -23,8 +23,8 @@ from kvtier.core.keys import TOKEN_BYTES, pack_tokens
 from kvtier.core.units import MIB
 from kvtier.runtime.refusal import invalid
 from kvtier_router.request import Chat, Place
-from kvtier_router.tenancy.owned_cache import OwnedCache, Owner
-from kvtier_router.text.chat_places import Overlap, chars_before, find_overlap
+from kvtier_router.tenancy.owned_cache import CachePartition, OwnedCache
+from kvtier_router.text.chat_places import ChatOverlap, chars_before, find_overlap
 from kvtier_router.text.chat_rendering import ChatRenderer
 from kvtier_router.text.cuts import Cuts, find_cuts
 
@@ -91,10 +91,12 @@ class ModelTokenizer:
         Unless it is short, it takes one thread, in turns, so that others pass it and cancelling ends the work.
         """
         on_loop = bool(self._frame) and not places and _is_short(prompt)
-        turns = self._turns(Owner(owner, tenant or owner.hex()), prompt, places, context_tokens, on_loop=on_loop)
+        turns = self._turns(
+            CachePartition(owner, tenant or owner.hex()), prompt, places, context_tokens, on_loop=on_loop
+        )
         return (on_loop and _take_turn(turns)) or await _in_turns(turns)
 
-    async def overlap(self, owner: Owner, chat: Chat, tokens: range, context_tokens: int) -> Overlap:
+    async def overlap(self, owner: CachePartition, chat: Chat, tokens: range, context_tokens: int) -> ChatOverlap:
         """The parts that have these tokens, in a chat that has been encoded."""
         return await _in_turns(self._overlap(owner, chat, tokens, context_tokens))
 
@@ -103,7 +105,7 @@ class ModelTokenizer:
         self._cache.clear(tenant)
 
     def _turns(
-        self, owner: Owner, prompt: str | Chat, places: Sequence[Place], context_tokens: int, *, on_loop: bool
+        self, owner: CachePartition, prompt: str | Chat, places: Sequence[Place], context_tokens: int, *, on_loop: bool
     ) -> Generator[None, None, Encoded]:
         text = prompt if isinstance(prompt, str) else self._renderer.render(prompt)
         if len(text) > context_tokens * self._longest_token_chars:  # it would take seconds to find that out exactly
@@ -128,7 +130,9 @@ class ModelTokenizer:
             place_tokens.append(self._tokens_before(owner, spans, chars))
         return Encoded(b"".join([span.packed for span in spans]), place_tokens)
 
-    def _overlap(self, owner: Owner, chat: Chat, tokens: range, context_tokens: int) -> Generator[None, None, Overlap]:
+    def _overlap(
+        self, owner: CachePartition, chat: Chat, tokens: range, context_tokens: int
+    ) -> Generator[None, None, ChatOverlap]:
         render = self._renderer.render
         text = render(chat)
         spans = yield from self._spans(owner, text, context_tokens)
@@ -141,7 +145,7 @@ class ModelTokenizer:
         return overlap
 
     def _spans(
-        self, owner: Owner, text: str, context_tokens: int, *, on_loop: bool = False
+        self, owner: CachePartition, text: str, context_tokens: int, *, on_loop: bool = False
     ) -> Generator[None, None, list[_Part]]:
         """With `on_loop`, its first turn ends before it would tokenize more than the event loop may."""
         parts = list(self._cuts.parts(text, _SPAN_CHARS))
@@ -168,13 +172,13 @@ class ModelTokenizer:
             spans.append(_Part(start, span, packed))
         return spans
 
-    def _pieces(self, owner: Owner, span: str) -> list[_Part]:
+    def _pieces(self, owner: CachePartition, span: str) -> list[_Part]:
         parts = list(self._cuts.parts(span, _PIECE_CHARS))
         texts = [text for _, text in parts]
         tokens = self._complete(owner, texts, self._cache.get(owner, texts))
         return [_Part(start, text, packed) for (start, text), packed in zip(parts, tokens, strict=True)]
 
-    def _complete(self, owner: Owner, texts: list[str], found: list[bytes | None]) -> list[bytes]:
+    def _complete(self, owner: CachePartition, texts: list[str], found: list[bytes | None]) -> list[bytes]:
         """The tokens of each text. Those that were not found in the cache are made, and put there."""
         missing = [text for text, packed in zip(texts, found, strict=True) if packed is None]
         new = dict(zip(missing, self._tokenize(missing), strict=True))
@@ -188,7 +192,7 @@ class ModelTokenizer:
             raise invalid("the prompt is not valid Unicode: it has a lone surrogate") from None
         return [pack_tokens(encoding.ids) for encoding in encodings]
 
-    def _tokens_before(self, owner: Owner, spans: list[_Part], chars: int) -> int:
+    def _tokens_before(self, owner: CachePartition, spans: list[_Part], chars: int) -> int:
         *spans_before, span = (span for span in spans if span.start <= chars)
         chars -= span.start
         *pieces_before, piece = (piece for piece in self._pieces(owner, span.text) if piece.start <= chars)

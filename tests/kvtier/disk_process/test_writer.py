@@ -10,11 +10,11 @@ import pytest
 
 from kvtier.disk_process import messages as m
 from kvtier.disk_process.context import DiskContext, Drive
-from kvtier.disk_process.crash_tracker import Witness
+from kvtier.disk_process.crash_tracker import CrashTracker
 from kvtier.disk_process.environment import Environment
 from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.record_io import ReadClock
-from kvtier.disk_process.writer import Lane
+from kvtier.disk_process.writer import EnvironmentWriter
 from kvtier.format.index_row import Stored
 from kvtier.runtime.host_memory import create_host_file
 from tests.chains import chain
@@ -36,10 +36,10 @@ def lane(tmp_path):
     environment.open()
     os.ftruncate(fd, 4096)
     drive = Drive(packing := Packing("off", 1), ReadClock(packing))
-    settings, witness = m.Open([], b"n", 1 << 20, 512, -1), Witness(fd, careful=False)
+    settings, witness = m.Open([], b"n", 1 << 20, 512, -1), CrashTracker(fd, careful=False)
     context = DiskContext(settings, lambda *sent: answers.put(sent), witness, memoryview(bytes(512)), [drive])
     context.no_reads.set()
-    lane = Lane(context, 0, environment)
+    lane = EnvironmentWriter(context, 0, environment)
 
     def apply(change):
         lane.submit(change)
@@ -65,7 +65,7 @@ def test_a_sync_is_confirmed_only_once_the_changes_before_it_are_committed(lane,
         lane.apply(change)
         assert lane.apply(m.Sync(0, 1)) == m.Synced(0, 1, ok=False)
     assert lane.apply(m.Sync(0, 2)) == m.Synced(0, 2, ok=True)
-    deadlines = [stored.retain_until_s for stored in lane.environment.scan(pytest.fail)]
+    deadlines = [stored.retention_ends_at for stored in lane.environment.scan(pytest.fail)]
     assert deadlines == ([9.0] if call == "retain" else [])
 
 

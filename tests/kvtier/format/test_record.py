@@ -17,7 +17,7 @@ from kvtier.format.index_row import Stored, read_row, write_row
 from tests.chains import chain
 
 FIRST, BLOCK = chain("a", 2)
-BLOCK = replace(BLOCK, created_s=12.5, expires_s=99.0)
+BLOCK = replace(BLOCK, created_at=12.5, expires_at=99.0)
 NAMESPACE = b"n" * 16
 NUMBERS = np.random.default_rng(0).normal(size=512).astype("<f4")
 DATA = {

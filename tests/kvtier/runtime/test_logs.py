@@ -11,7 +11,8 @@ log = logging.getLogger("kvtier.test")
 logs.REQUEST_ID.set("r-1")
 log.info("request", extra={"facts": {"route": "a b\\n\\x1b", "tokens": 3}})
 logs.REQUEST_ID.set("")
-child = "import logging; from kvtier.runtime import logs; logs.start_logging('child'); logging.error('lost'); print('stray')"
+child = "import logging; from kvtier.runtime import logs; logs.start_logging('child'); "
+child += "logging.error('lost'); print('stray')"
 for line in subprocess.check_output([sys.executable, "-c", child], stderr=subprocess.STDOUT, text=True).splitlines():
     logs.relay(sys.argv[1], line)
 warnings.warn("old")

@@ -6,9 +6,9 @@ import pytest
 
 from kvtier.core.blocks import Peer, Policy, Tier
 from kvtier.core.modes import CacheMode
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.store.peers.handover_choice import choose_gifts
-from kvtier.store.peers.messages import Adopt
+from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.persist import persist
 from tests.workers.rig import BLOCK, Rig, keys_of
 
@@ -142,9 +142,9 @@ LOWER_TIERS = pytest.mark.parametrize("shape", [{"host": 50}, STAGING | {"disk":
 @LOWER_TIERS
 def test_a_purge_by_prefix_traces_tails_to_heads_on_the_device(shape):
     rig, by_prefix = split_chain(**shape), {"key_tenants": frozenset(["t"])}
-    rig.do(rig.purger.purge(Target(keys=frozenset(keys_of(prompt(), 22)[:1]), **by_prefix), rig.now))
+    rig.do(rig.purger.purge(PurgeTarget(keys=frozenset(keys_of(prompt(), 22)[:1]), **by_prefix), rig.now))
     assert all(tiers_of(rig, 0))
-    rig.do(rig.purger.purge(Target(keys=frozenset(keys_of(prompt(), 0)[:1]), **by_prefix), rig.now))
+    rig.do(rig.purger.purge(PurgeTarget(keys=frozenset(keys_of(prompt(), 0)[:1]), **by_prefix), rig.now))
     assert not {entry.block.key for entry in rig.entries()} & set(keys_of(prompt(), 0))
 
 
@@ -165,7 +165,7 @@ def test_a_hand_over_begins_with_what_the_device_alone_holds():
     source, rig = split_chain(host=50), rig_of(host=200)
     rig.wire.peers["source"] = source
     *_, (gifts,) = choose_gifts([source.host.directory, source.store.device], {}, 1, 8, source.now)
-    rig.store.handle_peer(Adopt(0, "source", gifts, 60), rig.now)
+    rig.store.handle_peer(ReceiveHandover(0, "source", gifts, 60), rig.now)
     while not rig.wire.adopted:
         rig.turn()
         source.turn()

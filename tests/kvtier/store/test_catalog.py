@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kvtier.core.blocks import Cause, Change, Tier
+from kvtier.core.blocks import Change, RemovalCause, Tier
 from kvtier.store.catalog import Catalog
 from tests.chains import chain
 from tests.mirrors import digest_of, holds, mirror_of
@@ -18,7 +18,7 @@ BLOCKS = chain("a", 4)
         st.tuples(
             st.sampled_from(BLOCKS),
             st.sampled_from([Tier.DEVICE, Tier.HOST, Tier.DISK]),
-            st.sampled_from([None, Cause.EVICTED]),
+            st.sampled_from([None, RemovalCause.EVICTED]),
         )
     )
 )
@@ -47,7 +47,7 @@ def test_adding_many_blocks_at_once_equals_adding_each(held, added, removed):
         catalog.add_all(added * at_once, Tier.DISK)
         for block in added * (not at_once):
             catalog.apply(Change(block, Tier.DISK))
-        catalog.apply(Change(removed, Tier.DISK, Cause.EVICTED))
+        catalog.apply(Change(removed, Tier.DISK, RemovalCause.EVICTED))
         index = mirror_of(catalog.take_adverts())
         assert catalog.digest == digest_of(index)
         results.append([index.tiers_of(block.key) for block in TREE])
@@ -59,10 +59,10 @@ def test_a_removal_names_its_cause():
     for block in BLOCKS[:2]:
         catalog.apply(Change(block, Tier.DISK))
     catalog.take_adverts()
-    catalog.apply(Change(BLOCKS[0], Tier.DISK, Cause.FAILED))
+    catalog.apply(Change(BLOCKS[0], Tier.DISK, RemovalCause.FAILED))
     assert [(advert.tiers, advert.cause) for advert in catalog.take_adverts()] == [
-        (0, Cause.FAILED),
-        (0, Cause.ORPHANED),
+        (0, RemovalCause.FAILED),
+        (0, RemovalCause.ORPHANED),
     ]
 
 
@@ -76,7 +76,7 @@ def test_the_digest_tells_which_block_is_in_which_tier():
     assert len(digests) == 6
 
 
-@given(st.lists(st.none() | st.tuples(st.sampled_from(TREE), st.sampled_from([None, None, Cause.EVICTED]))))
+@given(st.lists(st.none() | st.tuples(st.sampled_from(TREE), st.sampled_from([None, None, RemovalCause.EVICTED]))))
 def test_descendants_that_are_moved_in_steps_end_up_as_if_moved_at_once(steps):
     results = []
     for moves in (1, 1000):

@@ -3,7 +3,7 @@
 import pytest
 
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Cause, Change, Peer, Policy, Tier
+from kvtier.core.blocks import Change, Peer, Policy, RemovalCause, Tier
 from kvtier.core.modes import CacheMode
 from kvtier.disk_process import messages as disk_messages
 from kvtier.store.disk.space import DiskSpace
@@ -95,7 +95,7 @@ def test_a_spilled_block_keeps_off_the_disk_though_the_device_evicts_it_first(of
     store.device.get(block.key).off_disk = off_disk
     store.handle(Offer(0, [block], [0.0], 0.0, spill=True), 0.0)
     store.advance(0.0, 0.0)
-    store.device_changed(Change(block, Tier.DEVICE, Cause.EVICTED), 0.0)  # changes travel before the release
+    store.device_changed(Change(block, Tier.DEVICE, RemovalCause.EVICTED), 0.0)  # changes travel before the release
     store.handle(Release(sent[0].loan_id), 0.0)
     store.advance(0.0, 0.0)
     assert block.key in host.directory

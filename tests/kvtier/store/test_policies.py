@@ -161,7 +161,7 @@ def test_raising_the_maximum_age_at_once_revives_no_block_that_moves_down(monkey
     rig.disk_hangs = False
     for _ in range(200):
         rig.turn()
-    assert [entry.block.depth for entry in rig.entries() if entry.block.created_s < 50] == []
+    assert [entry.block.depth for entry in rig.entries() if entry.block.created_at < 50] == []
     assert sum(rig.ask(PROMPT, salt=12)) == 16
 
 

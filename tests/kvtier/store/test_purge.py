@@ -1,17 +1,17 @@
 import pytest
 
 from kvtier.core.blocks import Block, Owner, Peer, Tier
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.disk_process import messages as disk_messages
 from kvtier.format.index_row import Stored
-from kvtier.store.peers.messages import Adopt
-from kvtier.store.purge_marks import Marks
+from kvtier.store.peers.messages import ReceiveHandover
+from kvtier.store.purge_marks import PurgeMarks
 from kvtier_workers.service.retired import Retired
 from kvtier_workers.service.tiers.mark_file import MarkFile
 from tests.kvtier.store.peers.test_handover import SHAPE, gifts_of, prompt
 from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
-ALL, TENANT = Target(everything=True), Target(tenants=frozenset("t"))
+ALL, TENANT = PurgeTarget(everything=True), PurgeTarget(tenants=frozenset("t"))
 
 
 def purge(rig, target):
@@ -19,7 +19,7 @@ def purge(rig, target):
 
 
 def from_block(tokens, depth):
-    return Target(keys=frozenset([keys_of(tokens)[depth]]), key_tenants=frozenset("t"))
+    return PurgeTarget(keys=frozenset([keys_of(tokens)[depth]]), key_tenants=frozenset("t"))
 
 
 def test_a_prefix_goes_with_all_its_branches_and_nothing_else_does():
@@ -72,7 +72,7 @@ def test_a_peer_that_has_not_purged_brings_nothing_back_by_an_earlier_fetch_or_g
     rig.wire.peers["source"], rig.wire.hangs = source, True
     rig.submit(prompt(10), peer=Peer("source", 10))
     rig.settle()
-    rig.store.handle_peer(Adopt(0, "source", gifts_of(source)[0], 60), rig.now)
+    rig.store.handle_peer(ReceiveHandover(0, "source", gifts_of(source)[0], 60), rig.now)
     purge(rig, TENANT)
     rig.wire.hangs = False
     rig.settle()
@@ -85,9 +85,9 @@ def test_a_retired_generation_is_dropped_and_neither_computed_nor_given_back():
     for worker, generation in ((source, ""), (rig, ""), (rig, "new")):
         worker.ask(prompt(3), generation=generation)
     rig.purger.refuse(old)
-    assert purge(rig, Target(owners=old)).blocks[Tier.DISK] == 3
+    assert purge(rig, PurgeTarget(owners=old)).blocks[Tier.DISK] == 3
     rig.wire.peers["source"] = source
-    rig.store.handle_peer(Adopt(0, "source", gifts_of(source)[0], 60), rig.now)
+    rig.store.handle_peer(ReceiveHandover(0, "source", gifts_of(source)[0], 60), rig.now)
     assert sum(rig.ask(prompt(3))) == 0
     assert {entry.block.owner.generation for entry in rig.entries()} == {"new"}
 
@@ -140,9 +140,9 @@ def test_an_environment_that_is_left_out_fails_a_purge():
 
 
 async def test_marks_are_bounded_and_saved_and_a_damaged_file_purges_everything(tmp_path):
-    marks, again, damaged = Marks(), Marks(), Marks()
+    marks, again, damaged = PurgeMarks(), PurgeMarks(), PurgeMarks()
     file = MarkFile(tmp_path, marks)
-    targets = [Target(tenants=frozenset([f"t{index}"])) for index in range(40)] + [from_block(prompt(1), 0)]
+    targets = [PurgeTarget(tenants=frozenset([f"t{index}"])) for index in range(40)] + [from_block(prompt(1), 0)]
     for target in targets:
         marks.add(target, 0.0)
     assert await file.saved()

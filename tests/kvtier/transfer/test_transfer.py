@@ -147,20 +147,20 @@ async def test_a_fault_within_a_block_keeps_those_before_it(source, impatient, n
 
 
 async def test_a_true_block_under_the_wrong_key_is_refused(source, node, monkeypatch, caplog):
-    handle = server.Lender.handle
+    handle = server.PeerBlockServer.handle
 
     def lend_others(self, message):
-        if isinstance(message, peer_messages.Borrow):
-            message = peer_messages.Borrow(message.borrow_id, message.keys[::-1])
+        if isinstance(message, peer_messages.PeerRead):
+            message = peer_messages.PeerRead(message.borrow_id, message.keys[::-1])
         handle(self, message)
 
-    monkeypatch.setattr(server.Lender, "handle", lend_others)
+    monkeypatch.setattr(server.PeerBlockServer, "handle", lend_others)
     assert await node().fetch(BLOCKS[:4], source.address, check=False) == 0
     assert "another chain" in caplog.text
 
 
 async def test_a_source_whose_store_lends_nothing_gives_up(impatient, source, node, monkeypatch):
-    monkeypatch.setattr(server.Lender, "advance", lambda _: None)
+    monkeypatch.setattr(server.PeerBlockServer, "advance", lambda _: None)
     assert await (receiver := node()).fetch(BLOCKS, source.address) == 0
     assert count(receiver)
 

@@ -6,7 +6,7 @@ import string
 import pytest
 from grpc import StatusCode
 
-from kvtier.core.blocks import Cause
+from kvtier.core.blocks import RemovalCause
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import Refusal
@@ -17,7 +17,7 @@ from kvtier_router.fleet.watch_input import apply_report
 from kvtier_router.index import removals as history
 from kvtier_router.request import Chat, Request
 from kvtier_router.routing.preparing import prepare
-from kvtier_router.routing.request_state import Course
+from kvtier_router.routing.request_state import RequestState
 from tests.router.explain_rig import BLOCK, Rig, tenant
 from tests.waiting import until
 
@@ -127,7 +127,12 @@ async def test_a_place_where_many_plain_prompts_part_for_good_is_the_end_of_a_sh
 
 @pytest.mark.parametrize(
     ("cause", "reason"),
-    [(Cause.EVICTED, "evicted"), (Cause.EXPIRED, "expired"), (Cause.PURGED, "purged"), (Cause.FAILED, "load_failed")],
+    [
+        (RemovalCause.EVICTED, "evicted"),
+        (RemovalCause.EXPIRED, "expired"),
+        (RemovalCause.PURGED, "purged"),
+        (RemovalCause.FAILED, "load_failed"),
+    ],
 )
 async def test_every_router_knows_why_a_block_left(rig, router, worker, cause, reason):
     other = rig.router(worker)
@@ -148,7 +153,7 @@ async def test_a_router_that_joins_later_knows_where_cached_prompts_go_on(rig, r
 
 async def test_a_block_that_goes_while_the_request_travels_has_its_cause_or_none(router, worker):
     async def evict(_):
-        worker.drop(Cause.EVICTED)
+        worker.drop(RemovalCause.EVICTED)
         await router.catch_up()
 
     await router.ask(text(1))
@@ -167,7 +172,7 @@ async def test_blocks_of_a_restarted_worker_failed_and_those_gone_while_it_was_a
 
     await router.catch_up()
     view = router.view(worker)
-    worker.drop(Cause.EVICTED, worker.chain)
+    worker.drop(RemovalCause.EVICTED, worker.chain)
     worker.catalog.take_adverts()
     worker.publisher.sequence += 1  # a gap, and so a new snapshot
     worker.publisher.publish(even_if_unchanged=True)
@@ -210,7 +215,7 @@ async def test_a_purge_that_changes_the_generation_is_a_purge_on_every_router(ri
     await other.catch_up()
     prompts = [text(1) + text(seed) for seed in (2, 3)]
     await router.reasons(*prompts)
-    worker.drop(Cause.PURGED)
+    worker.drop(RemovalCause.PURGED)
     for asked, prompt in zip((other, router), prompts, strict=True):
         asked.explainer.purged("a", tenant().salt)
         assert await asked.reasons(prompt, prompt[::-1], who=tenant(generation="2")) == ["purged", "new_prefix"]
@@ -221,7 +226,7 @@ async def test_a_purge_forgets_what_came_from_prompts(router, worker):
     await router.reasons(prompts[0], f"1{text(3)}")
     report = await router.ask(prompts[1])
     assert "tools[0] (secret)" in router.explainer.find(report.request_id).summary
-    worker.drop(Cause.PURGED)
+    worker.drop(RemovalCause.PURGED)
     router.pipeline.dispatcher.forget("a")
     assert "secret" not in str(explanation := router.explainer.find(report.request_id))
     assert list(explanation.report.divergence.parts) == ["tools[0]"]
@@ -240,7 +245,7 @@ async def test_another_cache_salt_shows_only_for_a_whole_opening_and_only_at_the
 
 async def test_a_group_shares_its_past_and_other_tenants_have_no_part_in_it(router, worker):
     await router.reasons(text(1), text(2), who=tenant("left", "group"))
-    worker.drop(Cause.EVICTED, worker.chain)
+    worker.drop(RemovalCause.EVICTED, worker.chain)
     prompts = [changed(text(1), 0), text(2)]
     assert await router.reasons(*prompts, who=tenant("stranger")) == ["new_prefix"] * 2
     assert await router.reasons(*prompts, who=tenant("right", "group")) == ["diverged", "evicted"]
@@ -250,7 +255,7 @@ async def test_a_cache_that_is_off_or_read_only_is_the_reason_and_leaves_no_trac
     for mode in (CacheMode.OFF, CacheMode.READ_ONLY):
         assert await router.reasons(text(1), text(1), cache_mode=mode) == ["disabled"] * 2
     assert await router.reasons(changed(text(1), 0)) == ["new_prefix"]
-    worker.drop(Cause.EVICTED)
+    worker.drop(RemovalCause.EVICTED)
     assert await router.reasons(changed(text(1), 0), cache_mode=CacheMode.READ_ONLY) == ["evicted"]
 
 
@@ -315,10 +320,10 @@ async def test_a_lookup_changes_nothing_and_a_named_worker_gets_the_request(rig)
     request = Request("tiny", text(1), Sampling(1), [], "")
     job = await prepare(tenant(), request, group, CacheMode.ON)
     for name, only in (("z", "z"), ("y", f"127.0.0.1:{workers[1].port}")):
-        course = Course(name, request, "tiny", lambda _: asyncio.sleep(0, job), only_worker=only)
+        course = RequestState(name, request, "tiny", lambda _: asyncio.sleep(0, job), only_worker=only)
         async with contextlib.aclosing(dispatcher.stream(course)) as responses:
             assert (await anext(responses)).cache.worker == name
-    workers[1].drop(Cause.EVICTED, workers[1].chain[4:])
+    workers[1].drop(RemovalCause.EVICTED, workers[1].chain[4:])
     workers[2].publisher.draining = True
     await router.catch_up()
     found = dispatcher.lookup(job, *router.fleet.find(""))
@@ -342,7 +347,7 @@ async def test_every_reason_agrees_with_a_perfect_memory_however_much_is_forgott
             assert report.miss_reason in ([truth] if truth else ["new_prefix", "diverged"])
         reasons.append(report.miss_reason)
         if rng.random() < 0.4:
-            cause, start = rng.choice([Cause.EVICTED, Cause.EXPIRED]), rng.randrange(len(worker.chain))
+            cause, start = rng.choice([RemovalCause.EVICTED, RemovalCause.EXPIRED]), rng.randrange(len(worker.chain))
             gone = {worker.chain[start].key}
             for block in sorted(worker.held.values(), key=lambda block: block.depth):
                 gone |= {block.key} if block.parent in gone else set()

@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 
-from kvtier.core.blocks import Cause, Change, Tier
+from kvtier.core.blocks import Change, RemovalCause, Tier
 from kvtier.core.costs import Speeds
 from kvtier.core.incidents import Incidents
 from kvtier.runtime.addresses import free_port
-from kvtier.runtime.time_slicer import Turns
+from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import Connection, WorkerAccess
@@ -87,7 +87,10 @@ async def test_a_true_index_is_never_repaired(monkeypatch):
         view = (await until(lambda: connection.session)).view
         for _ in range(10):
             block = rng.choice(BLOCKS)
-            for change in (Change(block, Tier.DISK, Cause.FAILED), Change(block, rng.choice([Tier.DEVICE, Tier.HOST]))):
+            for change in (
+                Change(block, Tier.DISK, RemovalCause.FAILED),
+                Change(block, rng.choice([Tier.DEVICE, Tier.HOST])),
+            ):
                 worker.catalog.apply(change)
                 await worker.report(view)
                 assert holds(view.mirror, {key: a.tiers for a in worker.catalog.snapshot() for key in a.keys})
@@ -244,7 +247,7 @@ async def test_the_loop_runs_in_the_middle_of_a_large_update():
 
 @pytest.mark.usefixtures("_shortest_stints")
 async def test_however_many_jobs_wait_one_runs_in_each_pass_of_the_loop_and_they_take_turns():
-    turns, ran, passes = Turns(), [], [0]
+    turns, ran, passes = TimeSlicer(), [], [0]
 
     def job(number):
         for _ in range(6):

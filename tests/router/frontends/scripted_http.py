@@ -15,7 +15,7 @@ from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.frontends.http.app import http_app
 from kvtier_router.request import Delta
 from kvtier_router.telemetry.record import Record
-from kvtier_router.tenancy.limits import Limits
+from kvtier_router.tenancy.limits import RequestLimits
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.text.tokenizing import ModelTokenizer
 from tests import tiny
@@ -51,7 +51,7 @@ class ScriptedPipeline:
 
     def __init__(self):
         self.stall_s = 30.0
-        self.limits = Limits(1000)
+        self.limits = RequestLimits(1000)
         self.script = "Hi!"
         self.finish_reason = pb.FINISH_REASON_STOP
         self.matched_stop = None

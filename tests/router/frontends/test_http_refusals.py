@@ -12,7 +12,7 @@ import pytest
 from grpc import StatusCode
 
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.tenancy.limits import Limits
+from kvtier_router.tenancy.limits import RequestLimits
 from kvtier_router.tenancy.switch import Switch
 from kvtier_router.tenancy.tenants import Tenant
 from tests.router.frontends.scripted_http import BODIES, HELLO, MAX_BODY_BYTES, serving
@@ -216,7 +216,7 @@ async def test_a_client_that_stops_reading_is_dropped(api, path):
 
 
 async def test_a_body_that_is_still_arriving_counts_against_the_limits(api):
-    api.pipeline.limits = limits = Limits(1)
+    api.pipeline.limits = limits = RequestLimits(1)
 
     def is_full():
         try:

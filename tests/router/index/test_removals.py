@@ -6,19 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kvtier.core.blocks import Cause, Change, Tier
+from kvtier.core.blocks import Change, RemovalCause, Tier
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.explain import prompt_digests as marks
 from kvtier_router.explain import records
-from kvtier_router.explain.digest_set import MarkSet
-from kvtier_router.explain.prompt_digests import Marks
+from kvtier_router.explain.digest_set import DigestSet
+from kvtier_router.explain.prompt_digests import PromptDigests
 from kvtier_router.explain.records import Record, Records
 from kvtier_router.fleet.watch_input import BadStream, apply_events
 from kvtier_router.index import parents as index_parents
 from kvtier_router.index import removals as history
 from kvtier_router.index.index import Index
-from kvtier_router.index.removals import History
+from kvtier_router.index.removals import RemovalHistory
 from kvtier_workers.service.block_events import block_events
 from tests.chains import chain
 from tests.mirrors import digest_of
@@ -36,7 +36,7 @@ class Clock:
 
 def watching():
     index, clock = Index(), Clock()
-    index.history = History(clock)
+    index.history = RemovalHistory(clock)
     return index, clock
 
 
@@ -55,7 +55,7 @@ def test_a_mirror_knows_which_blocks_have_children_from_updates_and_from_a_snaps
         patch.setattr(index_parents, "BATCH_BYTES", batch_bytes)
         for block, tier, removed in changes:
             if removed:
-                catalog.apply(Change(block, tier, Cause.EVICTED))
+                catalog.apply(Change(block, tier, RemovalCause.EVICTED))
             else:
                 catalog.add_all([block], tier) if tier == Tier.DISK else catalog.apply(Change(block, tier))
             for fed in (feed(mirror, catalog.take_adverts()), feed(Index().mirror(), catalog.snapshot())):
@@ -70,14 +70,14 @@ def test_a_long_chain_keeps_its_parents_and_its_orphans_share_their_ancestors_ca
     mirror = feed(index.mirror(), catalog.take_adverts())
     assert [block.key in mirror.parents for block in blocks] == [True] * 19_999 + [False]
     assert index.match([mirror], [block.key for block in blocks])[0].disk == 20_000
-    catalog.apply(Change(blocks[1], Tier.DISK, Cause.PURGED))
+    catalog.apply(Change(blocks[1], Tier.DISK, RemovalCause.PURGED))
     (other,) = chain("b", 1)
     while not catalog.is_settled:  # other blocks come and go meanwhile
         catalog.apply(Change(other, Tier.DISK))
-        catalog.apply(Change(other, Tier.DISK, Cause.EVICTED))
+        catalog.apply(Change(other, Tier.DISK, RemovalCause.EVICTED))
         catalog.settle()
     feed(mirror, catalog.take_adverts())
-    assert {index.history.past(block.key).latest.cause for block in blocks[1:]} == {Cause.PURGED}
+    assert {index.history.past(block.key).latest.cause for block in blocks[1:]} == {RemovalCause.PURGED}
     assert index.history.past(blocks[0].key).latest is None
 
 
@@ -90,10 +90,13 @@ def test_a_partial_parent_is_a_bad_stream():
 def test_the_history_gives_the_latest_departure_or_admits_that_it_may_have_forgotten(monkeypatch, seed):
     monkeypatch.setattr(history, "BUCKETS", 64)
     rng, clock, truth = random.Random(seed), Clock(), {}
-    kept, keys = History(clock), [rng.randbytes(32) for _ in range(3000)]
+    kept, keys = RemovalHistory(clock), [rng.randbytes(32) for _ in range(3000)]
     for _ in range(100):
         clock.now += 1
-        some, cause = rng.sample(keys, rng.choice([1, 5, 200])), rng.choice([Cause.EVICTED, Cause.EXPIRED])
+        some, cause = (
+            rng.sample(keys, rng.choice([1, 5, 200])),
+            rng.choice([RemovalCause.EVICTED, RemovalCause.EXPIRED]),
+        )
         kept.removed([(b"".join(some), cause)], 0)
         truth |= dict.fromkeys(some, (cause, clock.now, False))
     pasts = {key: kept.past(key) for key in keys}
@@ -117,7 +120,7 @@ def test_the_tables_of_lost_workers_are_kept_within_bounds_and_then_given_back(m
 
 def test_a_flood_of_marks_takes_only_its_own_room(monkeypatch):
     monkeypatch.setattr(marks, "MAX_MARKS", 1000)
-    kept = Marks()
+    kept = PromptDigests()
     kept.add("quiet", range(100), 1e9, 0)
     for start in range(0, 50_000, 50):
         kept.add("loud", range(start, start + 50), 1e9, 0)
@@ -127,7 +130,7 @@ def test_a_flood_of_marks_takes_only_its_own_room(monkeypatch):
 
 @pytest.mark.parametrize("max_age_s", [601, 3600, 1e9])
 def test_a_mark_lasts_long_but_never_past_its_owners_maximum_age(max_age_s):
-    kept, added, ages, limit_s = Marks(), set(), [], min(max_age_s, marks.KEEP_S)
+    kept, added, ages, limit_s = PromptDigests(), set(), [], min(max_age_s, marks.KEEP_S)
     for now in range(0, 20_000, 10):
         kept.add("a", [now], max_age_s, now)
         added.add(now)
@@ -140,7 +143,7 @@ def test_a_mark_lasts_long_but_never_past_its_owners_maximum_age(max_age_s):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_mark_set_answers_as_a_set_does(seed):
-    rng, kept, truth = random.Random(seed), MarkSet(), set()
+    rng, kept, truth = random.Random(seed), DigestSet(), set()
     pool = [-(2**63), 2**63 - 1, 0, -1, *(rng.getrandbits(64) - 2**63 for _ in range(6000))]
     for _ in range(200):
         kept.update(some := rng.choices(pool, k=rng.choice([0, 1, 7, 70])))
@@ -161,7 +164,7 @@ def traced_bytes():
 
 
 def test_a_mark_takes_under_16_bytes(traced_bytes):
-    kept = Marks()
+    kept = PromptDigests()
     for start in range(0, 40_000, 5):
         kept.add(str(start % 4), [hash((number,)) for number in range(start, start + 5)], 1e9, 0)
     assert len(kept) == 40_000 and traced_bytes() < 16 * len(kept)

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 
 from kvtier.core.keys import block_keys, pack_tokens
 from kvtier_router.tenancy import owned_cache
-from kvtier_router.tenancy.owned_cache import MAX_IDLE_S, OwnedCache, Owner, owner_within
+from kvtier_router.tenancy.owned_cache import MAX_IDLE_S, CachePartition, OwnedCache, owner_within
 from kvtier_router.text.key_cache import KeyCache
 
 BUDGET_BYTES = 100_000
-ACME = Owner(b"a", "acme")
-QUIET = Owner(b"q", "quiet")
-NOBODY = Owner(b"", "acme")
+ACME = CachePartition(b"a", "acme")
+QUIET = CachePartition(b"q", "quiet")
+NOBODY = CachePartition(b"", "acme")
 
 
 class Clock:
@@ -33,7 +33,9 @@ def test_an_owner_never_finds_the_entries_of_another():
     cache = OwnedCache(BUDGET_BYTES)
     cache.put(ACME, [("text", b"1234")])
     assert cache.get(ACME, ["text"]) == [b"1234"]
-    assert [cache.get(owner, ["text"]) for owner in (QUIET, Owner(b"other salt", "acme"), NOBODY)] == [[None]] * 3
+    assert [cache.get(owner, ["text"]) for owner in (QUIET, CachePartition(b"other salt", "acme"), NOBODY)] == [
+        [None]
+    ] * 3
 
 
 def test_the_empty_owner_stores_nothing():
@@ -47,11 +49,11 @@ def test_a_flood_of_scopes_stays_within_the_budget_and_leaves_a_quiet_tenant_alo
     quiet = entries("quiet", 100)
     cache.put(QUIET, quiet)
     for wave in range(50):
-        cache.put(Owner(bytes([wave]), "flood"), entries(wave, 50))
+        cache.put(CachePartition(bytes([wave]), "flood"), entries(wave, 50))
         assert cache.size_bytes <= BUDGET_BYTES
     assert held(cache, QUIET, quiet)
-    assert held(cache, Owner(bytes([49]), "flood"), entries(49, 50))
-    assert not held(cache, Owner(bytes([0]), "flood"), entries(0, 1))
+    assert held(cache, CachePartition(bytes([49]), "flood"), entries(49, 50))
+    assert not held(cache, CachePartition(bytes([0]), "flood"), entries(0, 1))
 
 
 def test_one_huge_entry_pushes_nothing_out():
@@ -75,7 +77,7 @@ def test_threads_keep_the_count_of_bytes_and_a_sweep_frees_them_all():
     cache = OwnedCache(BUDGET_BYTES, clock)
 
     def work(number):
-        owner = Owner(b"a", str(number % 3))
+        owner = CachePartition(b"a", str(number % 3))
         cache.put(owner, entries(number % 7, 100))
         return cache.get(owner, [f"{number % 7} 5"])[0]
 
@@ -106,7 +108,7 @@ def test_cached_keys_equal_fresh_ones(prompts):
 
 def test_clearing_drops_one_tenants_entries_or_all():
     cache = OwnedCache(1 << 20)
-    owners = [Owner(b"scope", "a"), Owner(b"other scope", "a"), Owner(b"scope", "b")]
+    owners = [CachePartition(b"scope", "a"), CachePartition(b"other scope", "a"), CachePartition(b"scope", "b")]
     for owner in owners:
         cache.put(owner, [("text", b"value")])
     cache.clear("a")

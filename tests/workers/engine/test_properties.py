@@ -3,10 +3,10 @@ from hypothesis import strategies as st
 
 from kvtier.core.blocks import Owner, Peer, Policy
 from kvtier.core.modes import CacheMode
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.store.messages import Touch
 from kvtier.store.peers.handover_choice import choose_gifts
-from kvtier.store.peers.messages import Adopt
+from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.persist import persist
 from kvtier.store.store import prefetch_to_host
 from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
@@ -43,7 +43,7 @@ class Purges:
                 blocks = [entry.block for entry in rig.entries()]
                 blocks += [] if purged.problem else [block for block, _ in rig.stored.values()]
                 for block in blocks:
-                    assert block.created_s > begun_s or not target.has_chain(block.owner, self._chain(block))
+                    assert block.created_at > begun_s or not target.has_chain(block.owner, self._chain(block))
 
     def _chain(self, block):
         yield block.key
@@ -59,10 +59,14 @@ def operate(rig, purges, prompt, rng):
     keys = keys_of(prompt, salt, tenant)
     match rng.randrange(9):
         case 0:
-            targets = [Target(everything=True), Target(tenants=frozenset([tenant])), Target(owners=frozenset([owner]))]
+            targets = [
+                PurgeTarget(everything=True),
+                PurgeTarget(tenants=frozenset([tenant])),
+                PurgeTarget(owners=frozenset([owner])),
+            ]
             purges.begin(rng.choice(targets))
         case 1 | 2 if keys:
-            purges.begin(Target(keys=frozenset([rng.choice(keys[:3])]), key_tenants=frozenset([tenant])))
+            purges.begin(PurgeTarget(keys=frozenset([rng.choice(keys[:3])]), key_tenants=frozenset([tenant])))
         case 3 | 4:
             rig.begin(rig.pinner.pin(tenant, keys, rig.now + rng.uniform(0.1, 20), rig.now))
         case 5:
@@ -105,7 +109,7 @@ def random_traffic(rigs, capacity, rng):
         elif roll < 0.12 and (giver := rig.wire.peers.get("peer")):
             tiers = [giver.host.directory, giver.disk.directory, giver.store.device]
             *_, (gifts,) = choose_gifts(tiers, {}, 1, rng.randrange(30), giver.now)
-            rig.store.handle_peer(Adopt(turn, "peer", gifts, 1.0), rig.now)
+            rig.store.handle_peer(ReceiveHandover(turn, "peer", gifts, 1.0), rig.now)
         elif 0.12 < roll < 0.14:
             operate(rig, purges, rng.choice(stems)[: rng.randint(1, capacity)], rng)
         else:

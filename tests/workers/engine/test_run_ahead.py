@@ -12,7 +12,7 @@ from kvtier.core.sampling import Sampling
 from kvtier_workers import messages as m
 from kvtier_workers.engine import loops, pacing
 from kvtier_workers.engine.core import Engine
-from kvtier_workers.engine.scheduler import Limits
+from kvtier_workers.engine.scheduler import SchedulerLimits
 from tests.workers.rig import root_of
 
 STEP_S, TOKEN_S = 0.02, 0.00003
@@ -29,7 +29,7 @@ class Card:
         self.inbox, self.sent, self.passes, self.launched_ahead = [], [], [(0.0, 0.0)], 0
         meters = Meters(0.0)
         meters.add_step(2048 * TOKEN_S, [(0, 2048)])
-        self._engine = Engine(Limits(16, running, 8192), 2000, 30_000, frozenset(), None, meters)
+        self._engine = Engine(SchedulerLimits(16, running, 8192), 2000, 30_000, frozenset(), None, meters)
 
     def submit(self, at, max_tokens, prompt_tokens=1):
         name = str(len(self.inbox))
@@ -79,7 +79,7 @@ class _Step:
 
     def read(self):
         self._card.now = max(self._card.now, self._end)
-        return [m.Drawn(0) for work in self._batch if work.samples]
+        return [m.SampledToken(0) for work in self._batch if work.samples]
 
 
 def test_between_decodes_the_card_is_never_idle_and_each_token_leaves_as_its_step_ends(monkeypatch):

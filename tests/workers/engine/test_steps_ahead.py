@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.core.sampling import Sampling
 from kvtier.store.messages import EndPurge, Purge
 from kvtier_router.text.grammars import json_grammar
@@ -76,7 +76,7 @@ def test_a_block_is_visible_only_once_its_step_has_completed():
 
 def test_the_steps_under_way_at_a_purge_cache_nothing():
     rig, (request_id,) = launched(([1] * 20, 8))
-    rig.engine.handle(Purge(0, Target(everything=True)), rig.now)
+    rig.engine.handle(Purge(0, PurgeTarget(everything=True)), rig.now)
     rig.engine.take_messages()
     rig.engine.handle(EndPurge(0), rig.now)
     rig.settle()
@@ -165,7 +165,7 @@ def test_sampling_a_step_takes_no_more_operators_for_more_grammars(tiny_model, t
         with Operators() as operators:
             step.sample()
             drawn = step.read()
-        assert [type(token) for token in drawn] == [m.Drawn] * rows
+        assert [type(token) for token in drawn] == [m.SampledToken] * rows
         counts.append(len(operators.calls))
     assert counts[0] == counts[1]
 

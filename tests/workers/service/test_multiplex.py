@@ -43,7 +43,7 @@ class Call:
 
     def step(self, token_id, *handles, finish_reason=None):
         for handle in handles:
-            self.requests.handle(m.Token(f"r{handle}", m.Drawn(token_id), finish_reason, None))
+            self.requests.handle(m.Token(f"r{handle}", m.SampledToken(token_id), finish_reason, None))
 
     def cancelled(self):
         return [message.request_id for message in self.to_engine if isinstance(message, m.Cancel)]
@@ -72,7 +72,7 @@ async def test_a_step_is_one_message_and_steps_during_a_write_share_the_next(cal
 async def test_a_refusal_an_abort_and_a_cancel_end_only_their_own_request(call):
     await call.send(0, 1, 2)
     await call.send(3, max_tokens=0, cancels=[1, 77])
-    call.requests.handle(m.Aborted("r2", m.NoToken("nan")))
+    call.requests.handle(m.Aborted("r2", m.SamplingError("nan")))
     failures = [failure for _ in range(2) for failure in (await call.written.get()).failures]
     codes = [(3, StatusCode.INVALID_ARGUMENT.value[0]), (2, StatusCode.INTERNAL.value[0])]
     assert [(failure.handle, failure.code) for failure in failures] == codes

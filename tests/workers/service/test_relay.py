@@ -6,7 +6,7 @@ from kvtier.core.incidents import Incidents
 from kvtier.runtime.refusal import Refusal
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_workers.service.relay import Relay
+from kvtier_workers.service.relay import QuestionRelay
 from kvtier_workers.service.watch import Publisher
 
 
@@ -17,7 +17,7 @@ async def fleet():
     streams = {name: publisher.subscribe(name) for name in ("a", "b", "c", "")}
     for stream in streams.values():
         await anext(stream)
-    yield Relay(publisher), streams
+    yield QuestionRelay(publisher), streams
     for stream in streams.values():
         await stream.aclose()
 

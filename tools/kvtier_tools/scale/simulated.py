@@ -22,7 +22,7 @@ from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.loops import run_steps
 from kvtier_workers.engine.pacing import COPY_POLL_S
-from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, Limits
+from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, SchedulerLimits
 from kvtier_workers.engine.sequence import Work
 from kvtier_workers.service.engines import EngineHandle, StartEngine
 from kvtier_workers.settings import WorkerSettings
@@ -30,7 +30,7 @@ from kvtier_workers.settings import WorkerSettings
 _BLOCK_BYTES = 256
 _CONTEXT_TOKENS = 1 << 20
 _VOCAB_SIZE = 256
-_TOKEN = m.Drawn(ord("a"))
+_TOKEN = m.SampledToken(ord("a"))
 _CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 _BYTE_TOKENIZER = {
     "model": {
@@ -113,7 +113,7 @@ class _EngineThread:
 
         device = "cpu" if hardware.on_cpu else "cuda"
         batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device]
-        limits = Limits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
+        limits = SchedulerLimits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
         meters = Meters(hardware.attention_pair_s / hardware.prefill_token_s)
         warm_up = [(0, min(WARM_UP_TOKENS[device], batch_tokens))]
         meters.add_step(hardware.step_s(warm_up, 0, 0), warm_up)
@@ -125,7 +125,7 @@ class _EngineThread:
         link.send(m.Ready(meters.speeds()))
         return engine
 
-    def _step(self, batch: list[Work]) -> list[m.Drawn | m.NoToken]:
+    def _step(self, batch: list[Work]) -> list[m.SampledToken | m.SamplingError]:
         contexts = [work.start for work in batch if work.sequence.decoding]
         prefills = [(work.start, work.end) for work in batch if not work.sequence.decoding]
         if self._killed.wait(self._hardware.step_s(prefills, len(contexts), sum(contexts))):

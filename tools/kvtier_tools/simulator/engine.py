@@ -13,10 +13,10 @@ from kvtier_tools.simulator.spec import FleetSpec
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.pacing import COPY_POLL_S
-from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, Limits
+from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, SchedulerLimits
 from kvtier_workers.engine.sequence import Work
 
-_TOKEN = m.Drawn(0)
+_TOKEN = m.SampledToken(0)
 _PLAN_S = 1e-6  # so that time moves on while the engine polls
 
 # These requests each got a token at each of these times.
@@ -39,7 +39,9 @@ class EngineProcess:
         self._on_tokens = on_tokens
         device = "cpu" if spec.hardware.on_cpu else "cuda"
         batch_tokens = spec.max_batch_tokens or BATCH_TOKENS[device]
-        self.limits = Limits(spec.block_size, min(spec.max_running, batch_tokens), batch_tokens, spec.cheap_first)
+        self.limits = SchedulerLimits(
+            spec.block_size, min(spec.max_running, batch_tokens), batch_tokens, spec.cheap_first
+        )
         self._copier = Copier(clock, hardware, hardware.token_bytes * spec.block_size)
         copier = self._copier if spec.host_tokens or spec.disk_tokens else None
         self.meters = Meters(spec.hardware.attention_pair_s / spec.hardware.prefill_token_s)

@@ -64,7 +64,7 @@ class _Fleet:
         request_id, choice = router.route(block_keys(self._root, packed, spec.block_size), prompt_tokens, now)
         self._flights[request_id] = _Flight(choice.worker, prompt_tokens, now)
         sampling = Sampling(max(request.output_tokens, 1) if spec.queueing else 1)
-        submit = m.Submit(request_id, packed, self._root, _OWNER, sampling, now, arrived_s=now)
+        submit = m.Submit(request_id, packed, self._root, _OWNER, sampling, now, arrived_wall_at=now)
         submit = replace(submit, peer=choice.peer, expected_cached_tokens=choice.cached_tokens)
         worker = self._workers[choice.worker.name]
         worker.submit(submit)

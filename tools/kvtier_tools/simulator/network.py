@@ -48,7 +48,7 @@ class Network:
             self._queues[route].append(message)
             if len(self._queues[route]) == 1:
                 self._clock.after(0.0, partial(self._borrow, route))
-        elif isinstance(message, m.Lent):
+        elif isinstance(message, m.PeerBlocks):
             transfer = self._transfers[message.borrow_id]
             source, receiver = (self._ports[address] for address in transfer.route)
             for block in message.blocks:
@@ -60,7 +60,7 @@ class Network:
     def _borrow(self, route: tuple[str, str]) -> None:
         borrow_id, pull = next(self._ids), self._queues[route][0]
         self._transfers[borrow_id] = _Transfer(route, pull)
-        self._ports[route[0]].deliver(m.Borrow(borrow_id, pull.keys))
+        self._ports[route[0]].deliver(m.PeerRead(borrow_id, pull.keys))
 
     def _arrive(self, borrow_id: int, block: Block) -> None:
         transfer = self._transfers[borrow_id]
@@ -68,7 +68,7 @@ class Network:
 
     def _end(self, borrow_id: int) -> None:
         transfer = self._transfers.pop(borrow_id)
-        self._tell(transfer, m.EndBorrow(borrow_id), m.Pulled(transfer.pull.pull_id, [], True))
+        self._tell(transfer, m.EndPeerRead(borrow_id), m.Pulled(transfer.pull.pull_id, [], True))
         self._queues[transfer.route].popleft()
         if self._queues[transfer.route]:
             self._borrow(transfer.route)

@@ -1,4 +1,4 @@
-"""Our attention as transformers calls it. The model passes no cache and no mask: a `Step` stands for both."""
+"""Our attention as transformers calls it. The model passes no cache and no mask: a `AttentionStep` stands for both."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ ATTENTION_NAME = "kvtier_paged"
 _UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "head_mask", "position_bias")
 
 
-class Step(Protocol):
+class AttentionStep(Protocol):
     pool: torch.Tensor
     positions: torch.Tensor  # int64 [token]
     slots: torch.Tensor  # int64 [token]: the block that gets its KV; negative for padding
@@ -24,7 +24,7 @@ class Step(Protocol):
 
 
 # forward(token ids, step) -> the input of the output layer, [token, width].
-Forward = Callable[[torch.Tensor, Step], torch.Tensor]
+Forward = Callable[[torch.Tensor, AttentionStep], torch.Tensor]
 
 
 def by_token(pool: torch.Tensor) -> torch.Tensor:
@@ -44,7 +44,7 @@ class PagedStep:
         self._by_token[layer].index_put_((self.slots, self._offsets), torch.cat((key, value)).permute(2, 0, 1, 3))
 
 
-def hidden_states(network: Any, token_ids: torch.Tensor, step: Step) -> torch.Tensor:
+def hidden_states(network: Any, token_ids: torch.Tensor, step: AttentionStep) -> torch.Tensor:
     """The input of the output layer, [token, width]."""
     hidden: torch.Tensor = network.base_model(
         input_ids=token_ids[None],
@@ -65,7 +65,7 @@ def _paged_attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    kvtier_step: Step,
+    kvtier_step: AttentionStep,
     scaling: float,
     sliding_window: int | None = None,
     **others: Any,

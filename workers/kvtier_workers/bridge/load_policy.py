@@ -19,7 +19,7 @@ from typing import Literal
 
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Meter, Meters
-from kvtier.store.messages import Cut, Found
+from kvtier.store.messages import FetchEndReason, Found
 from kvtier_workers.bridge.transfers import Load
 from kvtier_workers.messages import MissReason
 
@@ -28,7 +28,7 @@ MIN_ALLOWANCE_S = 0.04  # less would lose hits to jitter
 _FIRST_PROBE_GAP_S = 1.0
 MAX_PROBE_GAP_S = 30.0
 _DECAY_AFTER_TIMEOUT = 0.25  # such a load brings few tokens, and would hardly move a meter that is weighted by tokens
-_MISS_REASONS: dict[Cut | None, MissReason] = {
+_MISS_REASONS: dict[FetchEndReason | None, MissReason] = {
     "skipped": "recompute_faster",
     "failed": "load_failed",
     "stalled": "load_failed",

@@ -209,7 +209,7 @@ class Transfers:
             save = self._saves[message.offer_id]
             save.ended, self.spill_blocks = message.last, message.spill_blocks
             if message.loan_id is not None:
-                sources = [save.lease.entries[index].place for index in message.indexes]
+                sources = [save.lease.entries[index].slot for index in message.indexes]
                 save.moves.append(move := _Move(message.loan_id, self._copier.to_host, sources, message.slots))
                 self._unstarted.append(move)
         elif (load := self._loads.get(message.fetch_id)) and not load.ended:
@@ -303,11 +303,11 @@ class PoolTransfers(Transfers):
 
     def reclaim(self, slot_count: int, now: float) -> bool:
         """Whether so many device slots are about to be free. Saves that hold them stop waiting for the host."""
-        holds = Counter(entry.place for save in self._saves.values() for entry in save.lease.entries)
+        holds = Counter(entry.slot for save in self._saves.values() for entry in save.lease.entries)
         pinned = {
             offer_id: slots
             for offer_id, save in self._saves.items()
-            if (slots := {entry.place for entry in save.lease.entries if entry.holders == holds[entry.place]})
+            if (slots := {entry.slot for entry in save.lease.entries if entry.holders == holds[entry.slot]})
         }
         if len(set().union(*pinned.values())) < slot_count:
             return any(load.abandoned for load in self._loads.values())

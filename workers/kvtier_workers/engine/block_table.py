@@ -11,7 +11,7 @@ class BlockTable:
         self._pool = pool
         self.tenant = tenant
         self._lease = Lease(pool.directory, prefix)
-        self.slots = [entry.place for entry in prefix]
+        self.slots = [entry.slot for entry in prefix]
         self.used_at = used_at
 
     @property
@@ -31,14 +31,14 @@ class BlockTable:
         assert block.depth == len(self.sealed)
         entry = self._pool.publish(block, self.slots[block.depth], self.used_at)
         self._lease.add(entry)
-        self.slots[block.depth] = entry.place
+        self.slots[block.depth] = entry.slot
 
     def share(self, entry: Entry) -> int:
         """As `seal` for a block that the pool has already, but the own slot stays taken. The caller gives it back."""
         depth = len(self.sealed)
         self._pool.directory.touch([entry.block.key], self.used_at)
         self._lease.add(entry)
-        slot, self.slots[depth] = self.slots[depth], entry.place
+        slot, self.slots[depth] = self.slots[depth], entry.slot
         return slot
 
     def release(self) -> None:

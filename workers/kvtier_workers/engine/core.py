@@ -10,23 +10,23 @@ Planning ahead takes for granted that every sequence goes on. If one ends instea
 
 from kvtier.cache.eviction.lru import Eviction
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Cause, Change, Tier
+from kvtier.core.blocks import Change, RemovalCause, Tier
 from kvtier.core.costs import MIN_MEASURED_TOKENS, Meters
-from kvtier.core.purge_target import Bars
+from kvtier.core.purge_target import PurgeFence
 from kvtier.core.steps import at_once
 from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
 from kvtier_workers.bridge.load_policy import LoadPolicy
 from kvtier_workers.bridge.transfers import Copier, PoolTransfers
 from kvtier_workers.engine.pacing import Pacer
-from kvtier_workers.engine.scheduler import Limits, Scheduler
+from kvtier_workers.engine.scheduler import Scheduler, SchedulerLimits
 from kvtier_workers.engine.sequence import Sequence, Work
 
 
 class Engine:
     def __init__(
         self,
-        limits: Limits,
+        limits: SchedulerLimits,
         device_blocks: int,
         context_tokens: int,
         eos_token_ids: frozenset[int],
@@ -46,7 +46,7 @@ class Engine:
         self._stopping = False
         self._began_at = 0.0  # when the device got to the oldest launched step
         self._counted_at = 0.0  # until when the load policy knows of that step
-        self._bars = Bars()
+        self._bars = PurgeFence()
         self._load_only: list[Sequence] = []
         self.pool = Pool(Tier.DEVICE, device_blocks, self._changes.append, eviction)
         self.transfers = PoolTransfers(self.pool.directory, copier, self._outbox.append)
@@ -90,15 +90,15 @@ class Engine:
                 self.transfers.save(entries, (), message.used_at)
                 self._outbox.append(tiers.Done(message.order_id, len(entries)))
 
-    def plan(self, now: float, wall_s: float) -> list[Work]:
+    def plan(self, now: float, wall_now: float) -> list[Work]:
         """The next step's batch. Planning again without running it is harmless."""
         if self.scheduler.launched:
             self._count_launched(now, watched=True)
         self.transfers.poll()
-        self.pool.expire(wall_s)
+        self.pool.expire(wall_now)
         self.scheduler.arrange(now)
         while self._load_only and (loaded := next((s for s in self._load_only if s.reported_hits), None)):
-            self._outbox.append(m.Token(loaded.request_id, m.Drawn(0), "length", loaded.report))
+            self._outbox.append(m.Token(loaded.request_id, m.SampledToken(0), "length", loaded.report))
             self._remove(loaded, now)
             self.scheduler.arrange(now)
         self.transfers.spill()
@@ -118,7 +118,9 @@ class Engine:
             return 0.0
         return None if wait_s is None else min(wait_s, self.load_policy.next_deadline_s(now))
 
-    def complete(self, batch: list[Work], drawn: list[m.Drawn | m.NoToken], started_at: float, now: float) -> None:
+    def complete(
+        self, batch: list[Work], drawn: list[m.SampledToken | m.SamplingError], started_at: float, now: float
+    ) -> None:
         """The batch just planned has run. `drawn` has a token for each work that samples."""
         self.load_policy.count_step(now - started_at, self._fullness(batch))
         self._complete(batch, drawn, started_at, now)
@@ -131,7 +133,7 @@ class Engine:
         self._count_launched(now, watched=False)
         self._pacer.count_launch(batch, now - started_at)
 
-    def complete_launched(self, drawn: list[m.Drawn | m.NoToken], now: float) -> None:
+    def complete_launched(self, drawn: list[m.SampledToken | m.SamplingError], now: float) -> None:
         """As `complete`, for the oldest launched step."""
         self._count_launched(now, watched=False)
         began_at, self._began_at = self._began_at, now
@@ -148,7 +150,9 @@ class Engine:
         self._progress = {}
         return messages
 
-    def _complete(self, batch: list[Work], drawn: list[m.Drawn | m.NoToken], started_at: float, now: float) -> None:
+    def _complete(
+        self, batch: list[Work], drawn: list[m.SampledToken | m.SamplingError], started_at: float, now: float
+    ) -> None:
         self._pacer.count_step(batch, now - started_at)
         if sum(work.end - work.start for work in batch) >= MIN_MEASURED_TOKENS:
             self._meters.add_step(now - started_at, [(work.start, work.end) for work in batch])
@@ -158,7 +162,7 @@ class Engine:
             token = next(tokens) if work.samples else None
             if sequence.ended:
                 continue
-            if isinstance(token, m.NoToken):
+            if isinstance(token, m.SamplingError):
                 self._outbox.append(m.Aborted(sequence.request_id, token))
                 self._remove(sequence, now)
                 continue
@@ -185,7 +189,7 @@ class Engine:
         blocks = at_once(purge.target.select(list(directory)))
         for block in blocks:
             if entry := directory.get(block.key):
-                directory.remove(entry, Cause.PURGED)
+                directory.remove(entry, RemovalCause.PURGED)
         self._outbox.append(tiers.Done(purge.order_id, len(blocks)))
 
     def _apply_bars(self, sequence: Sequence) -> None:
@@ -196,7 +200,7 @@ class Engine:
             if sequence.load:
                 self.transfers.keep_private(sequence.load)
 
-    def _emit(self, sequence: Sequence, token: m.Drawn, now: float) -> None:
+    def _emit(self, sequence: Sequence, token: m.SampledToken, now: float) -> None:
         report = None
         if not sequence.generated:
             report = sequence.report

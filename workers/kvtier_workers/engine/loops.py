@@ -28,13 +28,13 @@ class DeviceStep(Protocol):
 
     def ready(self) -> bool: ...
 
-    def read(self) -> list[m.Drawn | m.NoToken]: ...
+    def read(self) -> list[m.SampledToken | m.SamplingError]: ...
 
 
 _Step = TypeVar("_Step", bound=DeviceStep)
 
 
-def run_steps(engine: Engine, step: Callable[[list[Work]], list[m.Drawn | m.NoToken]], link: Link) -> None:
+def run_steps(engine: Engine, step: Callable[[list[Work]], list[m.SampledToken | m.SamplingError]], link: Link) -> None:
     """Until the engine has stopped. `step` computes a batch."""
     wait_s: float | None = None
     while not engine.stopped:

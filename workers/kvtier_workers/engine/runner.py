@@ -8,14 +8,14 @@ from kvtier_workers.attention.plugin import Forward, PagedStep
 from kvtier_workers.attention.upload import upload
 from kvtier_workers.engine.cpu.forward import CpuPass
 from kvtier_workers.engine.cuda.pass_choice import plain_pass
-from kvtier_workers.engine.cuda.static_steps import StaticDecode
+from kvtier_workers.engine.cuda.static_steps import StaticSteps
 from kvtier_workers.engine.model.adapters import Adapter
 from kvtier_workers.engine.model.loading import Model
 from kvtier_workers.engine.model.lora import AdapterHooks
 from kvtier_workers.engine.sampling.grammar_masks import GrammarMasks
 from kvtier_workers.engine.sampling.sampler import Draws
 from kvtier_workers.engine.sequence import Sequence, Work
-from kvtier_workers.messages import Drawn, NoToken
+from kvtier_workers.messages import SampledToken, SamplingError
 
 
 class LaunchedStep:
@@ -27,7 +27,7 @@ class LaunchedStep:
         self._sampling = [work for work in batch if work.samples]
         self._logits: torch.Tensor | None = logits
         self._masks = masks
-        self._refused: dict[int, NoToken] = {}
+        self._refused: dict[int, SamplingError] = {}
 
     @torch.inference_mode()
     def sample(self) -> None:
@@ -37,7 +37,7 @@ class LaunchedStep:
         allowed = {}
         for row, work in enumerate(self._sampling):
             if work.sequence.grammar and not work.sequence.ended:
-                if isinstance(mask := self._masks.allowed(work.sequence), NoToken):
+                if isinstance(mask := self._masks.allowed(work.sequence), SamplingError):
                     self._refused[row] = mask
                 else:
                     allowed[row] = mask
@@ -46,7 +46,7 @@ class LaunchedStep:
     def ready(self) -> bool:
         return self._draws.ready()
 
-    def read(self) -> list[Drawn | NoToken]:
+    def read(self) -> list[SampledToken | SamplingError]:
         """A token for each work that samples. It waits for the step, so the KV is complete on return."""
         return [self._refused.get(row, token) for row, token in enumerate(self._draws.read())]
 
@@ -64,7 +64,7 @@ class ModelRunner:
         model: Model,
         pool: torch.Tensor,
         backend: Backend,
-        static: StaticDecode | None = None,
+        static: StaticSteps | None = None,
         forward: Forward | None = None,
     ) -> None:
         self.asynchronous = pool.is_cuda  # whether a step goes on after `launch` has returned
@@ -79,7 +79,7 @@ class ModelRunner:
         self._hooks = AdapterHooks(model.network, pool.device)
         self._masks = GrammarMasks(model.tokenizer_json, model.vocab_size, model.eos_token_ids)
 
-    def run(self, batch: list[Work]) -> list[Drawn | NoToken]:
+    def run(self, batch: list[Work]) -> list[SampledToken | SamplingError]:
         """Compute the batch's KV, and a token for each work that samples. The KV is complete on return."""
         step = self.launch(batch)
         step.sample()

@@ -35,7 +35,7 @@ _MAX_LOADING = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class SchedulerLimits:
     block_size: int
     max_running: int
     max_batch_tokens: int
@@ -44,7 +44,7 @@ class Limits:
 
 class Scheduler:
     def __init__(
-        self, pool: Pool, transfers: PoolTransfers, policy: LoadPolicy, meters: Meters, limits: Limits
+        self, pool: Pool, transfers: PoolTransfers, policy: LoadPolicy, meters: Meters, limits: SchedulerLimits
     ) -> None:
         self._meters = meters
         self._speeds = meters.speeds()

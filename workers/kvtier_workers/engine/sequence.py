@@ -51,7 +51,7 @@ class Sequence:
         self.report = Report()
         self.reported_hits = False
         self._root = request.root
-        self._times_s = (request.arrived_s, request.arrived_s + request.policy.max_age_s)
+        self._times_s = (request.arrived_wall_at, request.arrived_wall_at + request.policy.max_age_s)
         self._block_size = block_size
 
     @property

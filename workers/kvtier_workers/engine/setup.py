@@ -21,11 +21,11 @@ from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.cuda.capture import CudaCapturer
 from kvtier_workers.engine.cuda.graphs import buckets_for, checked_graphs, graph_bytes
 from kvtier_workers.engine.cuda.pass_choice import choose_pass, plain_pass
-from kvtier_workers.engine.cuda.static_steps import StaticDecode, bucket_sizes
+from kvtier_workers.engine.cuda.static_steps import StaticSteps, bucket_sizes
 from kvtier_workers.engine.model.loading import load_model
 from kvtier_workers.engine.runner import ModelRunner
 from kvtier_workers.engine.sampling.sampler import rehearse
-from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, Limits
+from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, SchedulerLimits
 from kvtier_workers.settings import WorkerSettings
 
 _FIRST_CALL_TOKENS = 64
@@ -49,7 +49,7 @@ class EngineSetup:
         self._static_backend = static_backend(self._backend) if settings.cuda_graphs else None
         self._fused = choose_pass(self._model, device)
         batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device.type]
-        self._limits = Limits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
+        self._limits = SchedulerLimits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
         self._pool = hardware.allocate_device_pool(self._model.layout, self._device_blocks(), device)
         self._graphs = self._capture()
         self.runner = ModelRunner(self._model, self._pool, self._backend, self._graphs, self._fused)
@@ -128,7 +128,7 @@ class EngineSetup:
                 rehearse(logits)
         return torch.cuda.max_memory_reserved(self._device) - before
 
-    def _capture(self) -> StaticDecode | None:
+    def _capture(self) -> StaticSteps | None:
         if not self._static_backend:
             return None
         self._capturer = CudaCapturer()

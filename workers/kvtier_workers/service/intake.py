@@ -108,7 +108,7 @@ def _submit(request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.Mod
         arrived_at=time.monotonic(),
         adapter_digest=request.adapter_digest,
         grammar=request.grammar,
-        arrived_s=time.time(),
+        arrived_wall_at=time.time(),
         cache_mode=mode,
         policy=policy,
         retention=tuple(

@@ -11,7 +11,7 @@ from kvtier_workers import messages as m
 PING_AFTER_S = 1.0
 
 
-class Pulse:
+class EngineLiveness:
     def __init__(self, send: Callable[[m.Ping], None], now: float) -> None:
         self._send = send
         self._heard_at = now

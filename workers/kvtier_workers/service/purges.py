@@ -8,7 +8,7 @@ from grpc import StatusCode
 
 from kvtier.core.blocks import Owner
 from kvtier.core.keys import KEY_BYTES, Key
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.format.record import MAX_OWNER_BYTES
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.store.purger import Purged
@@ -38,7 +38,7 @@ class Purges:
     async def purge(self, request: pb.WorkerPurgeRequest) -> pb.BlockCounts:
         target = _target(request)
         if request.HasField("retired"):
-            target = Target(owners=self._retired.name(target.owners, time.monotonic()))
+            target = PurgeTarget(owners=self._retired.name(target.owners, time.monotonic()))
             self._refuse_retired()
             if not target.owners:
                 return pb.BlockCounts()
@@ -66,7 +66,7 @@ class Purges:
                 await self._tiers.run(self._tiers.purger.confirm())
             await asyncio.sleep(_TIDY_EVERY_S)
 
-    async def _run(self, target: Target) -> Purged:
+    async def _run(self, target: PurgeTarget) -> Purged:
         purged = await self._tiers.run(self._tiers.purger.purge(target, time.time()))
         if not self._tiers.budgets.disk_bytes:
             purged.problem = None  # the mark stays, for the files of an earlier run
@@ -83,22 +83,24 @@ class Purges:
             self._tiers.purger.refuse(retired)
 
 
-def _target(request: pb.WorkerPurgeRequest) -> Target:
+def _target(request: pb.WorkerPurgeRequest) -> PurgeTarget:
     match request.WhichOneof("scope"):
         case "all" if request.all:
-            return Target(everything=True)
+            return PurgeTarget(everything=True)
         case "owner":
-            return Target(tenants=frozenset([_owner(request.owner.owner, "").tenant]))
+            return PurgeTarget(tenants=frozenset([_owner(request.owner.owner, "").tenant]))
         case "key":
             if len(request.key) != KEY_BYTES:
                 raise invalid(f"the key has {len(request.key)} bytes, and not {KEY_BYTES}")
             if not (tenant := _owner(request.key_owner, "").tenant):
                 raise invalid("the key has no key_owner")
-            return Target(keys=frozenset([Key(request.key)]), key_tenants=frozenset([tenant]))
+            return PurgeTarget(keys=frozenset([Key(request.key)]), key_tenants=frozenset([tenant]))
         case "retired":
             if (count := len(request.retired.generations)) > MAX_GENERATIONS:
                 raise invalid(f"there are {count} retired generations; the limit is {MAX_GENERATIONS}")
-            return Target(owners=frozenset(_owner(item.owner, item.generation) for item in request.retired.generations))
+            return PurgeTarget(
+                owners=frozenset(_owner(item.owner, item.generation) for item in request.retired.generations)
+            )
     raise invalid("the purge has no scope; give all, owner, key or retired")
 
 

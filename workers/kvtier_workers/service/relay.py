@@ -25,7 +25,7 @@ class _Asking:
     answered: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Relay:
+class QuestionRelay:
     def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
         self._open: dict[str, _Asking] = {}

@@ -20,7 +20,7 @@ from kvtier_workers.service.intake import MAX_ADDRESS_CHARS, Intake
 from kvtier_workers.service.multiplex import Multiplexer
 from kvtier_workers.service.placement import Placement
 from kvtier_workers.service.purges import Purges
-from kvtier_workers.service.relay import Relay
+from kvtier_workers.service.relay import QuestionRelay
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.watch import Publisher
 
@@ -48,7 +48,7 @@ class Servicer(WorkerServicer):
         self._hello = hello
         self._tokenizer = tokenizer
         self._parts = parts
-        self._relay = Relay(parts.publisher)
+        self._relay = QuestionRelay(parts.publisher)
 
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> pb.GetTokenizerResponse:
         await self._authenticate(context)

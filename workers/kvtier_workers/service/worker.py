@@ -25,7 +25,7 @@ from kvtier_workers.checkpoint import find_model
 from kvtier_workers.service.drain import Drain
 from kvtier_workers.service.engines import EngineHandle, StartEngine, start_own_engine
 from kvtier_workers.service.intake import Intake
-from kvtier_workers.service.liveness import Pulse
+from kvtier_workers.service.liveness import EngineLiveness
 from kvtier_workers.service.placement import Placement
 from kvtier_workers.service.purges import Purges
 from kvtier_workers.service.requests import Requests
@@ -86,7 +86,7 @@ class Worker:
         self._engine: EngineHandle
         self._tiers: Tiers
         self._requests: Requests
-        self._pulse: Pulse
+        self._pulse: EngineLiveness
         self._drain: Drain
         self._mark_file: MarkFile
         self._purges: Purges
@@ -131,7 +131,7 @@ class Worker:
         budgets = budgets.fitted_to(host_fd)
         await self._start_tiers(model, budgets, host_fd, ip, parts)
         self._requests = Requests(send, ready.speeds, self._tiers.incidents)
-        self._pulse = Pulse(send, time.monotonic())
+        self._pulse = EngineLiveness(send, time.monotonic())
         self._offer_service(model, budgets)
         log.info("%s in %s", settings.served_model_name or settings.model, model.description)
         log.info("%s", budgets)

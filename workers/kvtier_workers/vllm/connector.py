@@ -13,9 +13,9 @@ from kvtier_workers.vllm.messages import WORKER_KEY
 from kvtier_workers.vllm.rank.half import RankHalf
 from kvtier_workers.vllm.scheduler.half import SchedulerHalf
 from kvtier_workers.vllm.scheduler.links import StoreLink, WorkerLink
-from kvtier_workers.vllm.scheduler.tickets import LoneTickets, WorkerTickets
-from kvtier_workers.vllm.standalone.link import LoneLink
-from kvtier_workers.vllm.steps import ShardFacts, Step, StepResult
+from kvtier_workers.vllm.scheduler.tickets import StandaloneTickets, WorkerTickets
+from kvtier_workers.vllm.standalone.link import StandaloneLink
+from kvtier_workers.vllm.steps import ConnectorStep, ShardFacts, StepResult
 from kvtier_workers.vllm.versions import installed_version
 
 
@@ -32,7 +32,7 @@ class KVTierConnector(KVConnectorBase_V1):
         transfer = vllm_config.kv_transfer_config
         transfer.kv_load_failure_policy = "recompute"  # vLLM reads it next; its default fails the request
         options = transfer.kv_connector_extra_config
-        self._link = WorkerLink(options[WORKER_KEY]) if WORKER_KEY in options else LoneLink(options)
+        self._link = WorkerLink(options[WORKER_KEY]) if WORKER_KEY in options else StandaloneLink(options)
         with self._starting():
             support.check_config(vllm_config)
             if transfer.kv_role != "kv_both":
@@ -80,7 +80,7 @@ class KVTierConnector(KVConnectorBase_V1):
             model = _describe(config, fingerprint, shards, pool)
             link.start(model, shards, pool.hash_block_size)
         lone = (fingerprint, pool.hash_block_size, config.lora_config)
-        tickets = WorkerTickets() if isinstance(link, WorkerLink) else LoneTickets(*lone)
+        tickets = WorkerTickets() if isinstance(link, WorkerLink) else StandaloneTickets(*lone)
         self._scheduler = SchedulerHalf(config, self._kv_cache_manager, link, tickets)
 
     def on_new_request(self, request: Any) -> None:
@@ -93,7 +93,7 @@ class KVTierConnector(KVConnectorBase_V1):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.admit(request, lambda: blocks.get_block_ids()[0], num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
+    def build_connector_meta(self, scheduler_output: Any) -> ConnectorStep:
         return self._scheduler.plan(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or set())
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -120,7 +120,7 @@ class KVTierConnector(KVConnectorBase_V1):
     def get_handshake_metadata(self) -> ShardFacts:
         return self._rank.facts
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+    def bind_connector_metadata(self, connector_metadata: ConnectorStep) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._rank.before_forward(connector_metadata)
 

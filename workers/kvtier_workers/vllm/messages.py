@@ -31,6 +31,6 @@ class ResetDevice(Message, frozen=True):
 
 
 ToStore = tiers.FromEngine | m.Changes | m.Lookup | m.Ping
-FromStore = tiers.ToEngine | tiers.Order | m.Held | m.Ping
+FromStore = tiers.ToEngine | tiers.Command | m.Held | m.Ping
 ToScheduler = FromStore | m.Attach | m.Failed | m.Submit | m.Cancel | m.Stop | Clear
 FromScheduler = ToStore | m.Loaded | m.Failed | m.Progress | Reported | Stopped

@@ -24,17 +24,17 @@ class ShardFacts(KVConnectorHandshakeMetadata):
 
 
 @dataclass(frozen=True)
-class Job:
+class CopyJob:
     job_id: int
     host_slots: list[int]
     device_slots: list[int]
 
 
 @dataclass
-class Step(KVConnectorMetadata):
+class ConnectorStep(KVConnectorMetadata):
     number: int
-    loads: list[Job] = field(default_factory=list)
-    saves: list[Job] = field(default_factory=list)
+    loads: list[CopyJob] = field(default_factory=list)
+    saves: list[CopyJob] = field(default_factory=list)
     loaded: dict[str, int | None] = field(default_factory=dict)  # requests that get no more loads, and their last job
     unfilled_slots: list[int] = field(default_factory=list)  # promised to them, in vain
 

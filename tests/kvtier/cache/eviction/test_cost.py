@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kvtier.cache.directory import Lease
 from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Block, Cause, Change, Owner, Policy, Tier
+from kvtier.core.blocks import Block, Change, Owner, Policy, RemovalCause, Tier
 from kvtier.disk_process import messages as disk_messages
 from kvtier.format.index_row import Stored
 from kvtier.store import messages as m
@@ -42,9 +42,9 @@ def key_of(number):
     return number.to_bytes(16, "little")
 
 
-def block_of(number, tenant="t", parent=None, expires_s=math.inf):
+def block_of(number, tenant="t", parent=None, expires_at=math.inf):
     depth = int(parent is not None)
-    return Block(key_of(number), key_of(parent) if depth else None, depth, Owner(tenant, ""), 0.0, expires_s)
+    return Block(key_of(number), key_of(parent) if depth else None, depth, Owner(tenant, ""), 0.0, expires_at)
 
 
 def pool_putter(eviction):
@@ -109,13 +109,13 @@ def test_a_tenant_within_its_share_gives_way_only_when_no_other_can(steps):
 class Tiers:
     """A host and a disk that both hold one head with so many children, and an old model's records as well."""
 
-    def __init__(self, count, expires_s):
+    def __init__(self, count, expires_at):
         self.catalog, self.found, self.to_disk = Catalog(), [], []
         self.host = Pool(Tier.HOST, count + 1, self.catalog.apply)
         space = DiskSpace(b"n", 1, self.to_disk.append, self.catalog.apply, self.catalog.add_all)
         self.disk = DiskTier(self.host, space, self.to_disk.append)
         self.store = Store(self.host, self.disk, self.found.append, staging=False)
-        self.blocks = [block_of(n, parent=0 if n else None, expires_s=expires_s) for n in range(count)]
+        self.blocks = [block_of(n, parent=0 if n else None, expires_at=expires_at) for n in range(count)]
         for block in [*self.blocks, block_of(count, "other")]:
             self.host.publish(block, self.host.take(block.owner.tenant), 0.0)
         stored = [Stored(block, name, 1) for name in (b"n", b"o") for block in self.blocks]
@@ -156,12 +156,12 @@ def test_an_expired_block_can_be_computed_anew_before_expiry_reaches_it():
     changes = []
     pool = Pool(Tier.DEVICE, 2001, changes.append)
     for number in range(2000):
-        pool.publish(block_of(number, expires_s=1.0 + number), pool.take("t"), 0.0)
+        pool.publish(block_of(number, expires_at=1.0 + number), pool.take("t"), 0.0)
     pool.expire(5000.0)
     pool.expire(0.0)  # the clock steps back
-    old, new = block_of(1999, expires_s=2000.0), block_of(1999)
+    old, new = block_of(1999, expires_at=2000.0), block_of(1999)
     assert pool.publish(new, pool.take("t"), 1.0).block == new
-    assert changes[-2:] == [Change(old, Tier.DEVICE, Cause.EXPIRED), Change(new, Tier.DEVICE)]
+    assert changes[-2:] == [Change(old, Tier.DEVICE, RemovalCause.EXPIRED), Change(new, Tier.DEVICE)]
     while pool.directory.is_expiring:
         pool.expire(0.0)
     assert [entry.block for entry in pool.directory] == [new]

@@ -15,7 +15,7 @@ from kvtier.disk_process.messages import Open
 from kvtier.runtime.host_memory import create_host_file
 from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
-from kvtier.store.disk.supervisor import DiskKeeper
+from kvtier.store.disk.supervisor import DiskSupervisor
 from kvtier.store.disk.tier import DiskTier
 from tests.waiting import until
 
@@ -31,7 +31,7 @@ def content(block, block_bytes=BLOCK_BYTES):
 class Disk:
     def __init__(self, settings, hung_s):
         self.settings, self.clock, self.catalog, self._incidents = settings, 0, Catalog(), Incidents()
-        self.keeper = DiskKeeper("test", settings, settings.host_fd, lambda: None, self._incidents, hung_s)
+        self.keeper = DiskSupervisor("test", settings, settings.host_fd, lambda: None, self._incidents, hung_s)
         self.host = Pool(Tier.HOST, 32, lambda _: None)
         notify = (self.catalog.apply, self.catalog.add_all)
         space = DiskSpace(settings.namespace, footprint_bytes(settings.block_bytes), self.keeper.send, *notify)
@@ -53,7 +53,7 @@ class Disk:
             self.host.evict()
         done, size = asyncio.Future(), self.settings.block_bytes
         self.tier.read(stored, self.clock, done.set_result)
-        return (entry := await done) and os.pread(self.settings.host_fd, size, entry.place * size)
+        return (entry := await done) and os.pread(self.settings.host_fd, size, entry.slot * size)
 
     async def hits(self, blocks):
         """How many can be read. None may be wrong."""

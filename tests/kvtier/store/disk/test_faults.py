@@ -27,7 +27,7 @@ async def filled(tmp_path):
     async with disk(tmp_path, BUDGET) as store:
         for blocks in CHAINS:
             await store.write(blocks)
-        assert [store.tier.directory.get(blocks[-1].key).place for blocks in CHAINS] == [0, 1, 2, 3]
+        assert [store.tier.directory.get(blocks[-1].key).slot for blocks in CHAINS] == [0, 1, 2, 3]
     return tmp_path
 
 

@@ -47,7 +47,7 @@ def test_a_tenants_limit_reaches_its_blocks_of_other_models_even_if_it_is_raised
     space.limit_age("another", -math.inf)
     for max_age_s in (10, 1000, 500):
         space.limit_age("acme", max_age_s)
-    space.expire(OLD[0].created_s + 9)
+    space.expire(OLD[0].created_at + 9)
     assert not sent
-    space.expire(OLD[0].created_s + 11)
+    space.expire(OLD[0].created_at + 11)
     assert {(delete.namespace, delete.key) for delete in sent} == {(b"foreign", block.key) for block in OLD}

@@ -64,7 +64,7 @@ async def test_a_chain_is_striped_over_the_folders_and_survives_their_reordering
     folders, blocks = [tmp_path / name for name in "abc"], chain("a", 30)
     async with disk(folders, 64 << 20) as store:
         await store.write(blocks)
-        places = [store.tier.directory.get(block.key).place for block in blocks]
+        places = [store.tier.directory.get(block.key).slot for block in blocks]
     assert [place % 3 for place in places] == [0, 1, 2] * 10 and len(set(places)) == 3
     async with disk([*folders[::-1], tmp_path / "d"], 64 << 20) as store:
         assert await store.hits(blocks) == 30

@@ -7,13 +7,13 @@ from kvtier.core.blocks import Policy, Tier
 from kvtier.core.incidents import Incidents
 from kvtier.disk_process import messages as m
 from kvtier.disk_process.packing import Packing
-from kvtier.store.disk.recovery import Watchdog
+from kvtier.store.disk.recovery import DiskWatchdog
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
 from kvtier.store.disk.write_budget import DailyWrites
 from kvtier.store.messages import Offer, Touch
 from kvtier.store.store import Store
-from kvtier_workers.service.tiers.state_file import Ledger
+from kvtier_workers.service.tiers.state_file import WorkerStateFile
 from tests.chains import chain
 
 
@@ -84,11 +84,11 @@ def test_a_skipped_block_is_written_once_a_request_has_hit_it():
 
 
 async def test_the_days_writes_outlast_a_restart(tmp_path):
-    ledger = Ledger(tmp_path, writes := DailyWrites(), Incidents())
+    ledger = WorkerStateFile(tmp_path, writes := DailyWrites(), Incidents())
     ledger.start()
     writes.day, writes.written_bytes = 7, 123
     await ledger.close()
-    Ledger(tmp_path, writes := DailyWrites(), incidents := Incidents())
+    WorkerStateFile(tmp_path, writes := DailyWrites(), incidents := Incidents())
     assert (writes.day, writes.written_bytes, incidents.counts["unclean_stop"]) == (7, 123, 0)
 
 
@@ -119,7 +119,7 @@ def test_auto_compresses_where_the_codec_keeps_up_with_the_drive(mode, drive_gb_
 
 
 def test_the_watchdog_tells_a_long_queue_from_one_read_that_is_stuck():
-    watchdog = Watchdog(limit_s=30)
+    watchdog = DiskWatchdog(limit_s=30)
     for slot in range(20):
         watchdog.sent(m.Read(slot % 4, b"key", slot), now=0)
     for slot in range(10):

@@ -4,7 +4,7 @@ from kvtier.core.blocks import Owner, Peer, Policy
 from kvtier.core.incidents import Incident
 from kvtier.core.modes import CacheMode
 from kvtier.store.peers import messages as peer_messages
-from kvtier.store.peers.backoff import FIRST_GAP_S, MAX_ADDRESSES, Backoff
+from kvtier.store.peers.backoff import FIRST_GAP_S, MAX_ADDRESSES, PeerBackoff
 from tests.workers.rig import BLOCK, Rig, expected_answer
 
 BLOCKS = 80
@@ -104,7 +104,7 @@ def test_a_peer_that_failed_is_left_alone_and_then_tried_by_one_request():
 
 
 def test_pauses_double_until_a_peer_serves_and_their_table_is_bounded():
-    backoff = Backoff()
+    backoff = PeerBackoff()
     for _ in range(3):
         backoff.failed("a", 0.0)
     assert [backoff.refusal("a", now) for now in (0.9, 1.0, 1.1)] == ["failed", None, "failed"]
@@ -136,10 +136,10 @@ def test_peers_that_do_not_read_pin_a_quarter_of_the_host_pool_at_most():
     source, _ = pair({"host": 40})
     keys = [entry.block.key for entry in sorted(source.disk.directory, key=lambda entry: entry.block.depth)]
     for index in range(8):
-        source.store.handle_peer(peer_messages.Borrow(-index, keys[index * 10 :]), source.now)
+        source.store.handle_peer(peer_messages.PeerRead(-index, keys[index * 10 :]), source.now)
     source.settle()
     assert source.host.available == 30
     source.ask(PROMPT, salt=1)
     for index in range(8):
-        source.store.handle_peer(peer_messages.EndBorrow(-index), source.now)
+        source.store.handle_peer(peer_messages.EndPeerRead(-index), source.now)
     source.assert_nothing_lost()

@@ -4,7 +4,7 @@ import pytest
 
 from kvtier.core.blocks import Policy
 from kvtier.store.peers.handover_choice import choose_gifts
-from kvtier.store.peers.messages import Adopt
+from kvtier.store.peers.messages import ReceiveHandover
 from tests.workers.rig import BLOCK, Rig
 
 SHAPE = {"device": 100, "host": 200, "disk": 400, "batch_tokens": 256}
@@ -24,7 +24,7 @@ def gifts_of(rig, **options):
 
 def hand_over(source, receiver, gifts=None):
     receiver.wire.peers["source"] = source
-    receiver.store.handle_peer(Adopt(0, "source", gifts or gifts_of(source)[0], 60), receiver.now)
+    receiver.store.handle_peer(ReceiveHandover(0, "source", gifts or gifts_of(source)[0], 60), receiver.now)
     receiver.step_service()
     receiver.settle()
     return receiver.wire.adopted.pop().blocks

@@ -12,7 +12,7 @@ from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.plugin import PagedStep
 from kvtier_workers.attention.upload import upload, upload_into
 from kvtier_workers.engine.cuda.pass_choice import checked_fused_pass, plain_pass, worst_kernel_error
-from kvtier_workers.engine.cuda.static_steps import StaticDecode, choose_buckets
+from kvtier_workers.engine.cuda.static_steps import StaticSteps, choose_buckets
 from tests import tiny
 from tests.workers.engine.model.test_models import MODELS
 from tests.workers.fake_gpu import compiling_for, in_interpreter, load_unpacked, needs_triton, uncaptured
@@ -139,7 +139,7 @@ def test_no_step_compiles_a_kernel_that_the_checks_at_start_have_not(capability,
         at_start = set(kernels)
         assert len(at_start) == 6
         for forward in (FusedPass(model.network), plain_pass(model)):
-            static = StaticDecode(model, forward, pool, StaticTritonAttention, choose_buckets(3, 33), uncaptured)
+            static = StaticSteps(model, forward, pool, StaticTritonAttention, choose_buckets(3, 33), uncaptured)
             for ranges in ([(0, 1)], [(500, 501)] * 3, [(300, 301), (400, 416)], [(0, 16)], [(1, 2), (479, 511)]):
                 spans = [Span(start, end, list(range(-(-end // 8)))) for start, end in ranges]
                 token_ids = torch.zeros(sum(end - start for start, end in ranges), dtype=torch.int64)

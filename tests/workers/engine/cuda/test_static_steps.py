@@ -11,7 +11,7 @@ from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.plugin import PagedStep, by_token
 from kvtier_workers.engine.cuda.pass_choice import plain_pass
 from kvtier_workers.engine.cuda.static_inputs import DeviceTables
-from kvtier_workers.engine.cuda.static_steps import StaticDecode, bucket_sizes, choose_buckets
+from kvtier_workers.engine.cuda.static_steps import StaticSteps, bucket_sizes, choose_buckets
 from kvtier_workers.engine.runner import ModelRunner
 from tests import tiny
 from tests.workers.engine.model.test_models import MODELS, load
@@ -30,7 +30,7 @@ def step_like_transformers(folder, backend, capture, batches, make_pass=plain_pa
     """The batch grows, shrinks and is reordered. Unused parts of the pool hold NaN."""
     model = load_unpacked(folder)
     pool = torch.empty(30, *model.layout.block_shape)
-    static = StaticDecode(model, make_pass(model), pool, backend, choose_buckets(6, 24), capture)
+    static = StaticSteps(model, make_pass(model), pool, backend, choose_buckets(6, 24), capture)
     pool.fill_(torch.nan)
     texts = [tiny.random_tokens(40, seed) for seed in range(6)]
     expected = [tiny.plain_logits(folder, text) for text in texts]
@@ -93,7 +93,7 @@ def test_only_the_rows_that_sample_get_logits_and_other_steps_go_the_eager_way(t
     pool = torch.zeros(4, *model.layout.block_shape)
     replays = []
     buckets, capture = choose_buckets(2, 4), lambda step: lambda: replays.append(step())
-    static = StaticDecode(model, plain_pass(model), pool, MaskedAttention, buckets, capture)
+    static = StaticSteps(model, plain_pass(model), pool, MaskedAttention, buckets, capture)
     runner, eager = ModelRunner(model, pool, gathered_attention, static), ModelRunner(model, pool, gathered_attention)
     first, second, third = (Span(0, 1, [slot]) for slot in range(3))
     for spans, rows, replayed in [
@@ -162,7 +162,7 @@ def test_building_a_step_takes_no_python_for_each_token_or_cached_block(tiny_mod
     def lines(cached, tail):
         spans = [Span(cached, cached + new, list(range((cached + new) // 8 + 1))) for new in (1, tail)]
         buckets = [Bucket(512, 2, prefill=True)]
-        static = StaticDecode(model, None, pool, StaticTritonAttention, buckets, lambda _: lambda: None)
+        static = StaticSteps(model, None, pool, StaticTritonAttention, buckets, lambda _: lambda: None)
         replayed = lines_run(static.hidden, torch.zeros(1 + tail, dtype=torch.int64), spans)
         return replayed, lines_run(PagedStep, pool, spans, model.heads, triton_attention)
 

@@ -12,7 +12,7 @@ import uvloop
 from kvtier.core.blocks import Tier
 from kvtier.core.keys import KEY_BYTES
 from kvtier_router.index.index import Index, Mirror
-from kvtier_router.index.removals import History
+from kvtier_router.index.removals import RemovalHistory
 from kvtier_tools.bench.index.lookups import measure_lookups
 from kvtier_tools.bench.index.watch import measure_events, measure_snapshot
 
@@ -46,7 +46,7 @@ def run_index_bench(options: IndexOptions, progress: Callable[[str], None]) -> d
     result["entries"] = sum(map(len, mirrors))
     result["lookups"] = measure_lookups(index, mirrors, options.prompt_blocks, options.lookups, progress)
     progress("events")
-    index.history = History(time.monotonic)
+    index.history = RemovalHistory(time.monotonic)
     result["events"] = uvloop.run(measure_events(mirrors, options.events))
     progress("snapshot")
     result["snapshot"] = uvloop.run(measure_snapshot(index, mirrors, options.prompt_blocks, options.snapshot_blocks))

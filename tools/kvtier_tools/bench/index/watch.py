@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 from kvtier.core.errors import SetupError
 from kvtier.core.keys import KEY_BYTES, split_keys
 from kvtier.runtime.children import module_command
-from kvtier.runtime.time_slicer import Turns
+from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import Connection, WorkerAccess
 from kvtier_router.fleet.view import WorkerView
@@ -32,7 +32,7 @@ _SNAPSHOT_S = 300.0
 
 async def measure_events(mirrors: list[Mirror], blocks: int) -> list[dict[str, Any]]:
     """From the bytes of each message on, as a connection handles it."""
-    rng, turns, cases = random.Random("events"), Turns(), []
+    rng, turns, cases = random.Random("events"), TimeSlicer(), []
     views = [WorkerView("", 1, 1, "own-", mirror) for mirror in mirrors]
     for keys_each, events_each in _EVENT_SHAPES:
         batches = [
@@ -65,12 +65,12 @@ async def measure_snapshot(index: Index, mirrors: list[Mirror], prompt_blocks: i
         connection = Connection(address, WorkerAccess(""), "own-", lambda *_: asyncio.sleep(0, tokenizer), index)
         visit = asyncio.create_task(_visit(connection))
         while not visit.done():
-            due_s = time.perf_counter() + _LOOKUP_EVERY_S
+            due_at = time.perf_counter() + _LOOKUP_EVERY_S
             await asyncio.sleep(_LOOKUP_EVERY_S)
-            due_s = min(due_s, woken_s := time.perf_counter())  # the loop's timers round to a millisecond
+            due_at = min(due_at, woken_s := time.perf_counter())  # the loop's timers round to a millisecond
             index.match(mirrors, keys)
-            stalls_ms.append((woken_s - due_s) * 1000)
-            delays_ms.append((time.perf_counter() - due_s) * 1000)
+            stalls_ms.append((woken_s - due_at) * 1000)
+            delays_ms.append((time.perf_counter() - due_at) * 1000)
     return visit.result() | {"longest_stall_ms": round(max(stalls_ms), 2), "lookup_delay": percentiles(delays_ms)}
 
 

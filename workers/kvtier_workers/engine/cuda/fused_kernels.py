@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kvtier_workers.attention.plugin import Step
+from kvtier_workers.attention.plugin import AttentionStep
 
 _GATE_COLUMNS = tl.constexpr(1024)
 
@@ -137,7 +137,7 @@ def rotate_and_store(
     qkv: torch.Tensor,
     angles: tuple[torch.Tensor, torch.Tensor],
     norms: tuple[torch.Tensor, torch.Tensor, float] | None,
-    step: Step,
+    step: AttentionStep,
     layer: int,
 ) -> torch.Tensor:
     """Write the step's keys and values to the pool, and return its queries, [token, head, dim].

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from kvtier_workers.attention.plugin import Step
+from kvtier_workers.attention.plugin import AttentionStep
 from kvtier_workers.engine.architectures import window_of
 from kvtier_workers.engine.cuda.fused_kernels import add_and_norm, gated, rotate_and_store
 
@@ -43,7 +43,7 @@ def head_norms(attention: Any) -> tuple[torch.Tensor, torch.Tensor, float] | Non
     return (attention.q_norm.weight.data, *_norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
 
 
-def rotary_angles(base: Any, x: torch.Tensor, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
+def rotary_angles(base: Any, x: torch.Tensor, step: AttentionStep) -> tuple[torch.Tensor, torch.Tensor]:
     cos, sin = base.rotary_emb(x, step.positions[None])
     return cos[0].contiguous(), sin[0].contiguous()
 
@@ -62,7 +62,11 @@ class _Layer:
         self._gate_and_up, self._down = _Linears(mlp.gate_proj, mlp.up_proj), _Linears(mlp.down_proj)
 
     def __call__(
-        self, residual: torch.Tensor, update: torch.Tensor, angles: tuple[torch.Tensor, torch.Tensor], step: Step
+        self,
+        residual: torch.Tensor,
+        update: torch.Tensor,
+        angles: tuple[torch.Tensor, torch.Tensor],
+        step: AttentionStep,
     ) -> torch.Tensor:
         """The layer's input is `residual + update`. So is its output, with the update that it returns."""
         qkv = self._qkv(add_and_norm(residual, update, *self._before_attention))
@@ -77,7 +81,7 @@ class FusedPass:
         self._layers = [_Layer(layer, network.config) for layer in base.layers]
         self._norm = _norm(base.norm)
 
-    def __call__(self, token_ids: torch.Tensor, step: Step) -> torch.Tensor:
+    def __call__(self, token_ids: torch.Tensor, step: AttentionStep) -> torch.Tensor:
         update = self._base.embed_tokens(token_ids)
         residual, angles = torch.zeros_like(update), rotary_angles(self._base, update, step)
         for layer in self._layers:

@@ -11,7 +11,7 @@ from kvtier.core.units import MIB
 from kvtier_workers.attention.batch import Attend, Backend, Bucket, Span, StaticBackend
 from kvtier_workers.attention.plugin import Forward, PagedStep, by_token
 from kvtier_workers.attention.reference import TOLERANCE
-from kvtier_workers.engine.cuda.static_steps import Capture, StaticDecode, choose_buckets, table_blocks
+from kvtier_workers.engine.cuda.static_steps import Capture, StaticSteps, choose_buckets, table_blocks
 from kvtier_workers.engine.model.loading import Model
 
 log = logging.getLogger(__name__)
@@ -49,10 +49,10 @@ def checked_graphs(
     backends: tuple[Backend, StaticBackend],
     buckets: list[Bucket],
     capture: Capture,
-) -> StaticDecode | None:
+) -> StaticSteps | None:
     """None, after one log line, if anything fails. It overwrites the pool."""
     try:
-        graphs = StaticDecode(model, forward, pool, backends[1], buckets, capture)
+        graphs = StaticSteps(model, forward, pool, backends[1], buckets, capture)
         check = _Check(graphs, model, forward, pool, backends[0])
         for bucket in buckets:
             smaller = [each.tokens for each in buckets if each.prefill == bucket.prefill and each < bucket]
@@ -68,9 +68,7 @@ def checked_graphs(
 
 
 class _Check:
-    def __init__(
-        self, graphs: StaticDecode, model: Model, forward: Forward, pool: torch.Tensor, eager: Backend
-    ) -> None:
+    def __init__(self, graphs: StaticSteps, model: Model, forward: Forward, pool: torch.Tensor, eager: Backend) -> None:
         self._graphs = graphs
         self._model = model
         self._forward = forward

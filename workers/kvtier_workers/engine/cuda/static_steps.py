@@ -40,7 +40,7 @@ def table_blocks(model: Model) -> int:
     return -(-model.context_tokens // model.layout.block_size)
 
 
-class StaticDecode:
+class StaticSteps:
     """Building it writes to slot 0, so the pool must hold nothing yet."""
 
     @torch.inference_mode()

@@ -14,13 +14,13 @@ from torch.nn.functional import pad
 from kvtier.core.sampling import Sampling
 from kvtier_workers.attention.upload import upload
 from kvtier_workers.engine.sampling import token_weights
-from kvtier_workers.messages import Drawn, NoToken
+from kvtier_workers.messages import SampledToken, SamplingError
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow, and changes nothing
 _FLAT_ABOVE = 1e30  # the inverse of more would be 0 in float32, and changes nothing
 _TOP_P_CANDIDATES = 256
 _TIED_CANDIDATES = 16  # beyond top_k
-_NOT_FINITE = NoToken("the model's logits are not finite; its dtype may be too narrow")
+_NOT_FINITE = SamplingError("the model's logits are not finite; its dtype may be too narrow")
 
 Requests = list[tuple[Sampling, int]]  # for each row of logits: how to sample, and the token's position
 Allowed = dict[int, torch.Tensor]  # for some rows: a flag on the CPU for each token that may be drawn
@@ -45,13 +45,13 @@ class Draws:
         """Whether these draws, and all that was launched before them, are complete."""
         return not self._copied or self._copied.query()
 
-    def read(self) -> list[Drawn | NoToken]:
+    def read(self) -> list[SampledToken | SamplingError]:
         if self._copied:
             self._copied.synchronize()
         peaks, token_ids, *logprobs = (result.tolist() for result in self._results)
-        drawn = [Drawn(token_id) for token_id in token_ids]
+        drawn = [SampledToken(token_id) for token_id in token_ids]
         for (row, count), (own,), top, ids in zip(self._wanted.items(), *logprobs, strict=True):
-            drawn[row] = Drawn(token_ids[row], own, list(zip(ids[:count], top[:count], strict=True)))
+            drawn[row] = SampledToken(token_ids[row], own, list(zip(ids[:count], top[:count], strict=True)))
         return [token if math.isfinite(peak) else _NOT_FINITE for token, peak in zip(drawn, peaks, strict=True)]
 
     def _logprobs(self, logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -61,7 +61,9 @@ class Draws:
         return logprobs.gather(1, rows.of(self.token_ids)[:, None]), top, ids
 
 
-def sample(logits: torch.Tensor, requests: Requests, allowed: Allowed | None = None) -> list[Drawn | NoToken]:
+def sample(
+    logits: torch.Tensor, requests: Requests, allowed: Allowed | None = None
+) -> list[SampledToken | SamplingError]:
     return Draws(logits, requests, allowed).read()
 
 

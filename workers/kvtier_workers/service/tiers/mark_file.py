@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.runtime.datadir import write_whole
-from kvtier.store.purge_marks import Mark, Marks
+from kvtier.store.purge_marks import PurgeMark, PurgeMarks
 
 log = logging.getLogger(__name__)
 
@@ -21,20 +21,20 @@ _POLL_S = 0.005
 class MarkFile:
     """It writes on a thread that nothing waits long for, because the disk may hang."""
 
-    def __init__(self, data_dir: Path, marks: Marks) -> None:
+    def __init__(self, data_dir: Path, marks: PurgeMarks) -> None:
         self._path = data_dir / "purges.json"
         self._marks = marks
-        self._wanted: list[Mark] = []
-        self._tried: list[Mark] | None = None
+        self._wanted: list[PurgeMark] = []
+        self._tried: list[PurgeMark] | None = None
         self._wake = threading.Event()
         try:
-            marks.all = msgspec.json.decode(self._path.read_bytes(), type=list[Mark])
+            marks.all = msgspec.json.decode(self._path.read_bytes(), type=list[PurgeMark])
         except FileNotFoundError:
             pass
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             log.error("cannot read %s, so every block on disk counts as purged: %s", self._path, error)
-            marks.add(Target(everything=True), time.time())
-        self._saved: list[Mark] | None = None if self._path.exists() else []
+            marks.add(PurgeTarget(everything=True), time.time())
+        self._saved: list[PurgeMark] | None = None if self._path.exists() else []
         marks.on_change = self._save_soon
         threading.Thread(target=self._keep, daemon=True).start()
         self._save_soon()

@@ -9,7 +9,7 @@ from kvtier.store import messages as m
 from kvtier_workers.messages import Loaded
 from kvtier_workers.service.tiers.budgets import Budgets
 from kvtier_workers.service.tiers.mark_file import MarkFile
-from kvtier_workers.service.tiers.state_file import Ledger
+from kvtier_workers.service.tiers.state_file import WorkerStateFile
 from kvtier_workers.service.tiers.tiers import Peering, Tiers
 from kvtier_workers.settings import WorkerSettings
 
@@ -26,7 +26,7 @@ class TierSetup:
     @contextlib.asynccontextmanager
     async def running(
         self,
-        send: Callable[[m.ToEngine | m.Order], None],
+        send: Callable[[m.ToEngine | m.Command], None],
         on_change: Callable[[], None],
         peering: Peering | None = None,
     ) -> AsyncIterator[tuple[Tiers, MarkFile]]:
@@ -45,7 +45,7 @@ class TierSetup:
         if settings.disk_writes_per_day:
             tiers.daily_writes.limit_bytes = settings.disk_writes_per_day.amount
         mark_file = MarkFile(settings.data_dir, tiers.marks)
-        ledger = Ledger(settings.data_dir, tiers.daily_writes, tiers.incidents)
+        ledger = WorkerStateFile(settings.data_dir, tiers.daily_writes, tiers.incidents)
         async with contextlib.AsyncExitStack() as parts:
             parts.push_async_callback(ledger.close)
             parts.push_async_callback(tiers.close)

@@ -21,7 +21,7 @@ class _State(msgspec.Struct):
     written_bytes: int = 0
 
 
-class Ledger:
+class WorkerStateFile:
     """The file is a convenience. If it cannot be read or written, the worker goes on."""
 
     def __init__(self, data_dir: Path, writes: DailyWrites, incidents: Incidents) -> None:

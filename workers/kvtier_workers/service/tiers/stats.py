@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvtier.core.blocks import Cause, Change, Tier
+from kvtier.core.blocks import Change, RemovalCause, Tier
 from kvtier.disk_process import messages as disk_messages
 from kvtier.store import messages as m
 from kvtier.store.disk.space import DiskSpace
@@ -18,7 +18,7 @@ def block_counts(blocks: Counter[Tier]) -> pb.BlockCounts:
 class TierStats:
     def __init__(self, budgets: Budgets) -> None:
         self._budgets = budgets
-        self._changes: Counter[tuple[Tier, Cause | None]] = Counter()
+        self._changes: Counter[tuple[Tier, RemovalCause | None]] = Counter()
         self._reads: Counter[Tier] = Counter()
         self._served = 0
 
@@ -52,7 +52,7 @@ class TierStats:
     def _of_pool(self, tier: Tier, capacity_blocks: int) -> pb.TierStats:
         stats = self._traffic(tier, entered := self._changes[tier, None])
         stats.capacity_blocks = capacity_blocks
-        stats.used_blocks = entered - sum(self._changes[tier, cause] for cause in Cause)
+        stats.used_blocks = entered - sum(self._changes[tier, cause] for cause in RemovalCause)
         return stats
 
     def _of_disk(self, disk: DiskSpace) -> pb.TierStats:
@@ -68,7 +68,7 @@ class TierStats:
     def _traffic(self, tier: Tier, written_blocks: int) -> pb.TierStats:
         return pb.TierStats(
             tier=tier.name.lower(),
-            evicted_blocks=self._changes[tier, Cause.EVICTED],
+            evicted_blocks=self._changes[tier, RemovalCause.EVICTED],
             read_bytes=self._reads[tier] * self._budgets.block_bytes,
             written_bytes=written_blocks * self._budgets.block_bytes,
         )

@@ -21,10 +21,10 @@ from kvtier.runtime.host_memory import map_host_file
 from kvtier.store import messages as m
 from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
-from kvtier.store.disk.supervisor import DiskKeeper
+from kvtier.store.disk.supervisor import DiskSupervisor
 from kvtier.store.disk.tier import DiskTier
 from kvtier.store.peers.handover_choice import choose_gifts
-from kvtier.store.peers.messages import FromPeers, Gift
+from kvtier.store.peers.messages import FromPeers, Handover
 from kvtier.store.persist import persist
 from kvtier.store.pinner import Pinner
 from kvtier.store.purger import Purger
@@ -68,7 +68,7 @@ class Tiers:
         on_change: Callable[[], None],
         eviction: Eviction = DEFAULT_EVICTION,
         peering: Peering | None = None,
-        send_order: Callable[[m.Order], None] = lambda _: None,
+        send_order: Callable[[m.Command], None] = lambda _: None,
     ) -> None:
         self.budgets = budgets
         self.catalog = Catalog()
@@ -80,7 +80,7 @@ class Tiers:
         self._next_step: asyncio.Handle | None = None
         self._persisted = False
         self._stats = TierStats(budgets)
-        self._keeper = DiskKeeper(name, disk, lock_fd, self.advance, self.incidents)
+        self._keeper = DiskSupervisor(name, disk, lock_fd, self.advance, self.incidents)
         staging = not budgets.host_blocks
         self.host = host = Pool(
             Tier.HOST,
@@ -163,7 +163,7 @@ class Tiers:
             self.store.handle_peer(message, time.monotonic())
         self.advance()
 
-    async def choose_gifts(self, peers: int, blocks: int) -> list[list[Gift]]:
+    async def choose_gifts(self, peers: int, blocks: int) -> list[list[Handover]]:
         """The loop runs in between: a large disk tier takes seconds, and routers drop a worker that is silent."""
         tiers = (self.host.directory, self._disk.directory, self.store.device)
         for gifts in choose_gifts(tiers, self._disk.space.policies, peers, blocks, time.monotonic()):  # noqa: B007
@@ -184,11 +184,11 @@ class Tiers:
                 log.warning("--disk-cache allows %s more in %s, but the disk has only %s free", needed, folder, free)
 
     def advance(self) -> None:
-        now, wall_s = time.monotonic(), time.time()
+        now, wall_now = time.monotonic(), time.time()
         self.incidents.now = now
         self._keeper.check()
-        self._disk.advance(now, wall_s)
-        self.store.advance(now, wall_s)
+        self._disk.advance(now, wall_now)
+        self.store.advance(now, wall_now)
         self.catalog.settle()
         self._on_change()
         if (self.store.is_expiring or not self.catalog.is_settled) and not self._next_step:

@@ -20,7 +20,7 @@ from kvtier_workers.engine.pinning import PinError, pin, unpin
 from kvtier_workers.vllm.rank.pool_mapping import HostPool, PoolListener, out_of_reach
 from kvtier_workers.vllm.rank.shard import Shard
 from kvtier_workers.vllm.rank.shard_copier import ShardCopier
-from kvtier_workers.vllm.steps import Job, ShardFacts, Step, StepResult
+from kvtier_workers.vllm.steps import ConnectorStep, CopyJob, ShardFacts, StepResult
 from kvtier_workers.vllm.support import layer_specs, refusal
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class RankHalf:
         self._copier: ShardCopier | None = None
         self._pinned: torch.Tensor | None = None
         self._step_number = -1
-        self._unstarted_saves: list[Job] = []
+        self._unstarted_saves: list[CopyJob] = []
         self._loading: deque[tuple[Copy, list[int]]] = deque()  # each with the jobs that it does
         self._saving: deque[tuple[Copy, list[int]]] = deque()
         self._last_jobs: dict[str, int | None] = {}  # of the requests whose loads are about to end
@@ -58,7 +58,7 @@ class RankHalf:
             self._rank, shard.size_bytes, shard.value_bytes, layout, backends, self._listener.address
         )
 
-    def before_forward(self, step: Step) -> None:
+    def before_forward(self, step: ConnectorStep) -> None:
         """Loads start here, so that they run beside this step."""
         if step.number <= self._step_number:
             return

@@ -20,7 +20,7 @@ _CONTENT_DIGEST = re.compile(r"[0-9a-f]{64,128}")
 
 
 @dataclass(slots=True)
-class Stay:
+class Admission:
     """From an admission to the end or a preemption."""
 
     preemptions: int
@@ -47,7 +47,7 @@ class Chain:
         self.writes = ticket.cache_mode == CacheMode.ON
         self.keys: list[Key] = []
         self.purged_keys: frozenset[Key] = frozenset()  # in its lifetime; its answer may yet reach one
-        self.stay = Stay(request.num_preemptions)
+        self.stay = Admission(request.num_preemptions)
         self.report = Report()
         self.admitted_at: float | None = None  # the first time
         self.reported = False
@@ -70,7 +70,7 @@ class Chain:
 
     def block(self, depth: int) -> Block:
         ticket, parent = self.ticket, self.keys[depth - 1] if depth else None
-        times_s = (ticket.arrived_s, ticket.arrived_s + ticket.policy.max_age_s)
+        times_s = (ticket.arrived_wall_at, ticket.arrived_wall_at + ticket.policy.max_age_s)
         return Block(self.keys[depth], parent, depth, ticket.owner, *times_s)
 
     def grow(self) -> None:

@@ -16,9 +16,9 @@ from vllm.v1.core.kv_cache_utils import get_block_hash
 from kvtier.cache.directory import Notify
 from kvtier.cache.entry import Entry
 from kvtier.cache.expiry import Deadlines, MaxAges
-from kvtier.core.blocks import Block, Cause, Change, Tier
+from kvtier.core.blocks import Block, Change, RemovalCause, Tier
 from kvtier.core.keys import Key
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.core.steps import at_once
 
 
@@ -109,7 +109,7 @@ class DeviceCache:
         queue = self._pool.free_block_queue
         ahead = sum(1 for _ in itertools.takewhile(lambda victim: not victim[1], self.next_victims()))
         runway = queue.popleft_n(ahead)
-        slots = [self._pool.blocks[entry.place] for pin in pins for entry in reversed(pin.entries)]
+        slots = [self._pool.blocks[entry.slot] for pin in pins for entry in reversed(pin.entries)]
         for pin in pins:
             pin.release()
         for slot in {slot.block_id: slot for slot in slots}.values():
@@ -133,13 +133,13 @@ class DeviceCache:
     def drop(self, block_hashes: Iterable[bytes]) -> None:
         for block_hash in block_hashes:
             if key := self._keys.get(_short(block_hash)):
-                self._remove(key, Cause.EVICTED)
+                self._remove(key, RemovalCause.EVICTED)
             self._evict(block_hash)
 
-    def purge(self, target: Target) -> int:
+    def purge(self, target: PurgeTarget) -> int:
         blocks = at_once(target.select(list(self._entries.values())))
         for block in blocks:
-            self._remove(block.key, Cause.PURGED)
+            self._remove(block.key, RemovalCause.PURGED)
         return len(blocks)
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
@@ -148,7 +148,7 @@ class DeviceCache:
                 if entry.tenant == tenant:
                     self._set_expiry(entry)
 
-    def catch_up(self, wall_s: float) -> None:
+    def catch_up(self, wall_now: float) -> None:
         """Call it after each scheduling and while idle. The events stay in vLLM's queue, for its publisher."""
         if self._events is not self._pool.kv_event_queue:
             self._events, self._events_read = self._pool.kv_event_queue, 0
@@ -158,8 +158,8 @@ class DeviceCache:
                 self._forget_gone([key for name in event.block_hashes if (key := self._keys.get(_short(name)))])
             elif isinstance(event, AllBlocksCleared):
                 self._forget_gone(sorted(self._entries, key=lambda key: -self._entries[key].block.depth))
-        for due in list(self._expiry.take_due(wall_s)):
-            self._remove(Key(due), Cause.EXPIRED)
+        for due in list(self._expiry.take_due(wall_now)):
+            self._remove(Key(due), RemovalCause.EXPIRED)
 
     def pin(self, blocks: Iterable[tuple[Block, int]], used_at: float) -> "Pin":
         return Pin(self._pool, self._pins, [Entry(block, slot, used_at) for block, slot in blocks])
@@ -184,9 +184,9 @@ class DeviceCache:
     def _forget_gone(self, keys: list[Key]) -> None:
         for key in keys:
             if key in self._hashes and self._slot(self._hashes[key]) is None:
-                self._remove(key, Cause.EVICTED)
+                self._remove(key, RemovalCause.EVICTED)
 
-    def _remove(self, key: Key, cause: Cause) -> None:
+    def _remove(self, key: Key, cause: RemovalCause) -> None:
         entry, block_hash = self._entries.pop(key), self._hashes.pop(key)
         del self._keys[_short(block_hash)]
         self._expiry.discard(key)
@@ -199,8 +199,8 @@ class DeviceCache:
 
     def _set_expiry(self, entry: Entry) -> None:
         entry.block = self._max_ages.limited(entry.block)
-        if entry.block.expires_s < math.inf:
-            self._expiry.set(entry.block.key, entry.block.expires_s)
+        if entry.block.expires_at < math.inf:
+            self._expiry.set(entry.block.key, entry.block.expires_at)
 
 
 class Pin:
@@ -210,12 +210,12 @@ class Pin:
         self._pool = pool
         self._pins = pins
         self.entries = entries
-        pool.touch([pool.blocks[entry.place] for entry in entries])
-        pins.update(entry.place for entry in entries)
+        pool.touch([pool.blocks[entry.slot] for entry in entries])
+        pins.update(entry.slot for entry in entries)
 
     def release(self) -> None:
         slots, self.entries = (
-            [entry.place for entry in reversed(self.entries)],
+            [entry.slot for entry in reversed(self.entries)],
             [],
         )  # so a chain's tail is evicted first
         self._pool.free_blocks([self._pool.blocks[slot] for slot in slots])

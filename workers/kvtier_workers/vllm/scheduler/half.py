@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from kvtier.core.blocks import Change
 from kvtier.core.costs import Meters
 from kvtier.core.modes import CacheMode
-from kvtier.core.purge_target import Bars
+from kvtier.core.purge_target import PurgeFence
 from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
 from kvtier_workers.bridge.load_policy import LoadPolicy
 from kvtier_workers.bridge.transfers import Transfers
 from kvtier_workers.vllm import messages as vm
-from kvtier_workers.vllm.scheduler.chain import Chain, Stay
+from kvtier_workers.vllm.scheduler.chain import Admission, Chain
 from kvtier_workers.vllm.scheduler.device import DeviceCache
 from kvtier_workers.vllm.scheduler.links import StoreLink
 from kvtier_workers.vllm.scheduler.loads import ANSWER_S, Loads
@@ -25,7 +25,7 @@ from kvtier_workers.vllm.scheduler.saves import Saves
 from kvtier_workers.vllm.scheduler.spills import Spills
 from kvtier_workers.vllm.scheduler.step_meter import StepMeter, pair_cost
 from kvtier_workers.vllm.scheduler.tickets import Tickets, WorkerTickets
-from kvtier_workers.vllm.steps import Step, StepResult
+from kvtier_workers.vllm.steps import ConnectorStep, StepResult
 
 _CLEAR_S = 60.0
 _TICKET_S = 10.0
@@ -42,7 +42,7 @@ class SchedulerHalf:
         self._outbox: list[object] = []
         self._changes: list[Change] = []
         self._chains: dict[str, Chain] = {}
-        self._bars = Bars()
+        self._bars = PurgeFence()
         self._stopping = False
         self._progress_at = 0.0
         self._meters = Meters(pair_cost(config.model_config))
@@ -106,7 +106,7 @@ class SchedulerHalf:
             self._loads.begin(chain, slots(), promised_tokens // self._block_size, now, store_is_up=self._link.up)
         self._flush()
 
-    def plan(self, scheduled_tokens: dict[str, int], preempted: set[str]) -> Step:
+    def plan(self, scheduled_tokens: dict[str, int], preempted: set[str]) -> ConnectorStep:
         now = self._catch_up()
         for request_id in preempted & self._chains.keys():
             self._current(request_id)
@@ -183,7 +183,7 @@ class SchedulerHalf:
         chain = self._chains[request_id]
         if chain.stay.preemptions != chain.request.num_preemptions:
             self._saves.preempt(chain)
-            chain.stay = Stay(chain.request.num_preemptions)
+            chain.stay = Admission(chain.request.num_preemptions)
         return chain
 
     def _count_slots(self, chain: Chain, tokens: int) -> None:

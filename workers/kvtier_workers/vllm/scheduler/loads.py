@@ -17,7 +17,7 @@ from kvtier_workers import messages as m
 from kvtier_workers.bridge.load_policy import LoadPolicy
 from kvtier_workers.bridge.transfers import Load, Transfers
 from kvtier_workers.vllm.scheduler.chain import Chain
-from kvtier_workers.vllm.steps import Step
+from kvtier_workers.vllm.steps import ConnectorStep
 
 ANSWER_S = 0.004  # the store answers sooner, from what it knows; waiting so long saves a whole step
 _LOOKUP_LIMIT_S = 1.0
@@ -158,7 +158,7 @@ class Loads:
                 del self._loading[chain.request_id]
                 self._close(loading, now)
 
-    def tell_ends(self, step: Step, last_load_into: Callable[[list[int]], int | None]) -> None:
+    def tell_ends(self, step: ConnectorStep, last_load_into: Callable[[list[int]], int | None]) -> None:
         """The step must have all the copies that are queued."""
         step.loaded = {request_id: last_load_into(slots) for request_id, slots in self._ended.items()}
         step.unfilled_slots, self._ended, self._unfilled = self._unfilled, {}, []

@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kvtier_workers.bridge.transfers import Copy
-from kvtier_workers.vllm.steps import Job, Step
+from kvtier_workers.vllm.steps import ConnectorStep, CopyJob
 
 
 @dataclass(slots=True)
 class _SharedCopy:
-    job: Job
+    job: CopyJob
     ranks_left: int
 
     def query(self) -> bool:
@@ -23,7 +23,7 @@ class RankCopier:
         self._ids = itertools.count()
         self._open: dict[int, _SharedCopy] = {}
         self._open_loads: dict[int, int] = {}  # from a job's first device slot
-        self.next_step = Step(0)
+        self.next_step = ConnectorStep(0)
 
     def to_device(self, host_slots: list[int], device_slots: list[int]) -> Copy:
         copy = self._add(self.next_step.loads, host_slots, device_slots)
@@ -37,8 +37,8 @@ class RankCopier:
         """The job that is last to write to a request's slots, if any is not complete."""
         return max((self._open_loads[slot] for slot in device_slots if slot in self._open_loads), default=None)
 
-    def take_step(self) -> Step:
-        step, self.next_step = self.next_step, Step(self.next_step.number + 1)
+    def take_step(self) -> ConnectorStep:
+        step, self.next_step = self.next_step, ConnectorStep(self.next_step.number + 1)
         return step
 
     def hear(self, done: Counter[int]) -> None:
@@ -49,7 +49,7 @@ class RankCopier:
                 if self._open_loads.get(slot) == job_id:
                     del self._open_loads[slot]
 
-    def _add(self, jobs: list[Job], host_slots: list[int], device_slots: list[int]) -> _SharedCopy:
-        jobs.append(job := Job(next(self._ids), host_slots, device_slots))
+    def _add(self, jobs: list[CopyJob], host_slots: list[int], device_slots: list[int]) -> _SharedCopy:
+        jobs.append(job := CopyJob(next(self._ids), host_slots, device_slots))
         copy = self._open[job.job_id] = _SharedCopy(job, self._ranks)
         return copy

@@ -13,7 +13,7 @@ from kvtier_workers.messages import Submit
 from kvtier_workers.vllm.messages import TICKET
 from kvtier_workers.vllm.scheduler.adapters import AdapterDigests
 
-_LONE_OWNER = Owner("vllm", "")
+_STANDALONE_OWNER = Owner("vllm", "")
 
 
 class Tickets(Protocol):
@@ -24,10 +24,10 @@ def _ticket(root: Key | None) -> Submit:
     """Without a root, for a request that is not cached."""
     mode = CacheMode.ON if root else CacheMode.OFF
     times: dict[str, Any] = {"arrived_at": time.monotonic(), "arrived_s": time.time()}
-    return Submit("", b"", root or Key(b""), _LONE_OWNER, Sampling(1), cache_mode=mode, **times)
+    return Submit("", b"", root or Key(b""), _STANDALONE_OWNER, Sampling(1), cache_mode=mode, **times)
 
 
-class LoneTickets:
+class StandaloneTickets:
     """With no router there is one owner, whose salt is empty, and `cache_salt` is all that parts its requests."""
 
     def __init__(self, fingerprint: bytes, block_size: int, lora_config: Any) -> None:

@@ -49,7 +49,7 @@ def _settings(options: dict[str, Any]) -> WorkerSettings:
         raise SetupError(f"{key} in kv_connector_extra_config: {reason}") from None
 
 
-class LoneLink(StoreLink):
+class StandaloneLink(StoreLink):
     """If the tiers die or hang, vLLM goes on without them, and they are started again."""
 
     def __init__(self, extra_config: dict[str, Any]) -> None:

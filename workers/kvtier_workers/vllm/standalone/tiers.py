@@ -14,7 +14,7 @@ import time
 import uvloop
 
 from kvtier.core.errors import SetupError
-from kvtier.core.purge_target import Target
+from kvtier.core.purge_target import PurgeTarget
 from kvtier.runtime.datadir import locked
 from kvtier.runtime.link import AsyncLink
 from kvtier.runtime.logs import start_logging
@@ -75,7 +75,7 @@ async def _tick(tiers: Tiers) -> None:
 
 
 async def _clear(tiers: Tiers, mark_file: MarkFile, link: AsyncLink) -> None:
-    purged = await tiers.run(tiers.purger.purge(Target(everything=True), time.time()))
+    purged = await tiers.run(tiers.purger.purge(PurgeTarget(everything=True), time.time()))
     if purged.problem and tiers.budgets.disk_bytes:
         log.warning("a purge is not confirmed: %s", purged.problem)
     await mark_file.saved()

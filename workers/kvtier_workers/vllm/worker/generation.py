@@ -91,14 +91,14 @@ class Generations:
             await self._relay(submit, ticket)
             return
         except _CannotGoOnError as error:
-            cause = m.NoToken(str(error))
+            cause = m.SamplingError(str(error))
         except (VLLMClientError, ValueError) as error:
-            cause = m.NoToken(f"vLLM refuses the request: {one_line(error)[:300]}", bad_request=True)
+            cause = m.SamplingError(f"vLLM refuses the request: {one_line(error)[:300]}", bad_request=True)
         except Exception as error:
             if self._engine.errored:
                 return  # the worker stops, and routers take its requests elsewhere
             log.error("vLLM failed a request with %s", type(error.__cause__ or error).__name__)
-            cause = m.NoToken("vLLM failed the request; see the worker's log")
+            cause = m.SamplingError("vLLM failed the request; see the worker's log")
         self._answer(m.Aborted(submit.request_id, cause))
 
     async def _relay(self, submit: m.Submit, ticket: str) -> None:
@@ -121,7 +121,7 @@ class Generations:
 
     async def _tokens(
         self, submit: m.Submit, ticket: str, prompt: list[int], repeated: int
-    ) -> AsyncGenerator[tuple[m.Drawn, str | None], None]:
+    ) -> AsyncGenerator[tuple[m.SampledToken, str | None], None]:
         room = self._engine.model_config.max_model_len - len(prompt)
         outputs = self._engine.generate(
             tokens_input(prompt, cache_salt=submit.root.hex()),
@@ -169,8 +169,8 @@ def _as_lark(grammar: str) -> str:
     raise ValueError("the grammar has several parts")
 
 
-def _drawn(token_id: int, logprobs: Any, count: int | None) -> m.Drawn:
+def _drawn(token_id: int, logprobs: Any, count: int | None) -> m.SampledToken:
     if not logprobs:
-        return m.Drawn(token_id)
+        return m.SampledToken(token_id)
     ranked = sorted(((token, item.logprob) for token, item in logprobs.items()), key=lambda pair: -pair[1])
-    return m.Drawn(token_id, logprobs[token_id].logprob, ranked[:count])
+    return m.SampledToken(token_id, logprobs[token_id].logprob, ranked[:count])

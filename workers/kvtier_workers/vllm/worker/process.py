@@ -43,7 +43,7 @@ async def serve(service: AsyncLink, folder: Path) -> bool:
         check_vllm()
         from kvtier_workers.engine.model.tokenizer import export_tokenizer
         from kvtier_workers.vllm.worker.launch import Launch
-        from kvtier_workers.vllm.worker.relay import Relay
+        from kvtier_workers.vllm.worker.relay import EngineRelay
     except ImportError as error:
         raise SetupError(f"this vLLM is incompatible, or not wholly installed: {one_line(error)[:300]}") from None
     launch = Launch(settings, Path(start.model_folder), str(folder / "link"), f"/proc/{os.getpid()}/fd/{start.host_fd}")
@@ -54,7 +54,7 @@ async def serve(service: AsyncLink, folder: Path) -> bool:
     texts = {"chat_template": tokenizer.chat_template, "special_tokens": tokenizer.special_tokens}
     service.send(replace(model, adapters=launch.adapters, tokenizer_json=tokenizer.json, **texts))
     attach = await _expect(service, m.Attach)
-    if stopped := await Relay(engine, launch.loras, service, scheduler).run(attach, model.context_tokens):
+    if stopped := await EngineRelay(engine, launch.loras, service, scheduler).run(attach, model.context_tokens):
         service.flush()
         engine.shutdown(_SHUTDOWN_S)
     return stopped

@@ -26,7 +26,7 @@ _WATCH_S = 0.1
 _RESET_TRIES = 100
 
 
-class Relay:
+class EngineRelay:
     def __init__(self, engine: Any, loras: dict[bytes, Any], service: AsyncLink, scheduler: AsyncLink) -> None:
         self._engine = engine
         self._service = service
