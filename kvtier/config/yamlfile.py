@@ -7,6 +7,7 @@ import yaml
 from pydantic import ValidationError
 
 from kvtier.core.errors import SetupError, quoted
+from kvtier.core.text import decode, not_text, read_bytes
 
 
 class _Loader(yaml.BaseLoader):
@@ -23,27 +24,21 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_mapping(path: Path, what: str) -> dict[str, Any]:
-    return parse_mapping(read_content(path, what), path, what)
-
-
-def read_content(path: Path, what: str) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise SetupError(f"cannot read the {what} {path}: {error.strerror}") from None
+    return parse_mapping(read_bytes(path, what), path, what)
 
 
 def parse_mapping(content: bytes, path: Path, what: str) -> dict[str, Any]:
+    text = decode(content, f"the {what} {path}")
     try:
-        document = yaml.load(content, _Loader)
+        document = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        if "\u00a0".encode() in content:
+        if "\u00a0" in text:
             hint += "; the file has no-break spaces, which YAML does not take for spaces"
         raise SetupError(f"the {what} {path}{line}: {error.problem}{hint}") from None
-    except yaml.YAMLError:
-        raise SetupError(f"the {what} {path} is not UTF-8 text; save it as UTF-8") from None
+    except yaml.YAMLError:  # a control character
+        raise not_text(f"the {what} {path}") from None
     except RecursionError:
         raise SetupError(f"the {what} {path} is nested too deeply") from None
     if not document:

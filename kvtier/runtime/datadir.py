@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvtier.core.errors import SetupError
+from kvtier.core.text import read_text
 
 _LOCK_WAIT_S = 1.0  # the processes of a killed owner need a moment to go
 _MIN_SECRET_CHARS = 16
@@ -78,10 +79,7 @@ def secret_file(data_dir: Path, name: str) -> Path:
 
 
 def read_secret(path: Path) -> str:
-    try:
-        secret = path.read_text(encoding="utf-8-sig", errors="replace").strip()
-    except OSError as error:
-        raise SetupError(f"cannot read the secret {path}: {error.strerror}") from None
+    secret = read_text(path, "secret").strip()
     if len(secret) < _MIN_SECRET_CHARS or not (secret.isascii() and secret.isprintable()):
         raise SetupError(
             f"the secret {path} must be one line of at least {_MIN_SECRET_CHARS} ASCII characters; "

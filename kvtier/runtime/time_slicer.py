@@ -1,48 +1,61 @@
-"""Long work on the event loop, in stints, so that requests are routed in between."""
+"""Runs long work (see `kvtier.core.steps`) on the event loop in slices, so that requests are served in between."""
 
 import asyncio
 import time
-import weakref
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar, overload
 
-from kvtier_router.index.index import Index
+from kvtier.core.steps import Steps
 
-_LEAST_STINT_S = 0.0005
-_LONGEST_STINT_S = 0.005
+_SHORTEST_SLICE_S = 0.0005
+_LONGEST_SLICE_S = 0.005
+
+_T = TypeVar("_T")
+_Wait = Callable[[], Awaitable[None]]
 
 
 class TimeSlicer:
-    """One stint runs in each pass of the loop, however many jobs wait, and the jobs take turns.
+    """One slice runs in each pass of the loop, however many jobs wait, and the jobs take turns.
 
-    A stint lasts as long as the rest of the pass did, within bounds: with a fixed length, a busy router would fall
+    A slice lasts as long as the rest of the pass did, within bounds: with a fixed length, a busy router would fall
     behind its workers.
     """
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
-        self._paused_s = 0.0
+        self._paused_at = 0.0
 
-    async def run(self, steps: Iterator[None]) -> None:
-        """Each step must be short. The first runs at once, so a job that never yields never waits."""
-        for _ in steps:
-            queued_s = time.perf_counter()
-            async with self._lock:
-                if self._paused_s <= queued_s:  # otherwise the wait for the lock has let the loop run
-                    await asyncio.sleep(0)
-                self._stint(steps, max(queued_s, self._paused_s))
+    @overload
+    async def run(self, steps: Steps[_T], wait: _Wait | None = None) -> _T: ...
 
-    def _stint(self, steps: Iterator[None], idle_since_s: float) -> None:
-        now_s = time.perf_counter()
-        ends_at = now_s + min(max(now_s - idle_since_s, _LEAST_STINT_S), _LONGEST_STINT_S)
-        for _ in steps:
-            if time.perf_counter() > ends_at:
-                break
-        self._paused_s = time.perf_counter()
+    @overload
+    async def run(self, steps: Iterator[None]) -> None: ...
 
+    async def run(self, steps: Iterator[bool | None], wait: _Wait | None = None) -> Any:
+        """Each step must be short. The first runs at once, so a job that never yields never waits.
 
-_TURNS: weakref.WeakKeyDictionary[Index, TimeSlicer] = weakref.WeakKeyDictionary()
+        After a step that is blocked on some other part, `wait` says when to go on.
+        """
+        try:
+            while True:
+                if not (blocked := next(steps)):
+                    queued_at = time.perf_counter()
+                    async with self._lock:
+                        if self._paused_at <= queued_at:  # otherwise the wait for the lock has let the loop run
+                            await asyncio.sleep(0)
+                        blocked = self._slice(steps, max(queued_at, self._paused_at))
+                if blocked:
+                    assert wait, "these steps wait for something"
+                    await wait()
+        except StopIteration as end:
+            return end.value
 
-
-def turns_of(index: Index) -> TimeSlicer:
-    """All connections that feed one index share its turns."""
-    return _TURNS.setdefault(index, TimeSlicer())
+    def _slice(self, steps: Iterator[bool | None], idle_since: float) -> bool | None:
+        now = time.perf_counter()
+        ends_at = now + min(max(now - idle_since, _SHORTEST_SLICE_S), _LONGEST_SLICE_S)
+        try:
+            while not (blocked := next(steps)) and time.perf_counter() <= ends_at:
+                pass
+        finally:
+            self._paused_at = time.perf_counter()
+        return blocked

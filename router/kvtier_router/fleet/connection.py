@@ -9,6 +9,7 @@ import contextlib
 import logging
 import re
 import time
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,7 +20,7 @@ from google.protobuf.message import Message
 from kvtier.core.errors import one_line
 from kvtier.core.units import MIB
 from kvtier.core.watch_digest import DIGEST_MODULUS
-from kvtier.runtime.time_slicer import turns_of
+from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from kvtier_router.fleet.view import WorkerView
@@ -29,6 +30,8 @@ from kvtier_router.index.index import Index, Mirror
 from kvtier_router.text.tokenizing import ModelTokenizer
 
 log = logging.getLogger(__name__)
+
+_SLICERS: weakref.WeakKeyDictionary[Index, TimeSlicer] = weakref.WeakKeyDictionary()  # one for all that feed an index
 
 SILENCE_S = 10.0
 SNAPSHOT_S = 600.0
@@ -105,7 +108,7 @@ class Connection:
         self, address: str, access: WorkerAccess, own_prefix: str, get_tokenizer: GetTokenizer, index: Index
     ) -> None:
         self._index = index
-        self._turns = turns_of(index)
+        self._slicer = _SLICERS.setdefault(index, TimeSlicer())
         self.address = address
         self.name = ""  # as it last gave it
         self._own_prefix = own_prefix
@@ -246,13 +249,13 @@ class Connection:
             while (response := await _read(call)).HasField("snapshot"):
                 if time.monotonic() > deadline_s:
                     raise BadStream(f"its snapshot did not end within {SNAPSHOT_S:.0f} s")
-                await self._turns.run(apply_events(fresh, [response.snapshot]))
+                await self._slicer.run(apply_events(fresh, [response.snapshot]))
             self._mirror.take_over(fresh)
         return response
 
     async def _take_update(self, session: Session, update: pb.Update) -> None:
         view, was_draining = session.view, session.view.draining
-        await self._turns.run(apply_events(view.mirror, update.events))
+        await self._slicer.run(apply_events(view.mirror, update.events))
         apply_report(view, update)
         if not self.session:
             self.session, self.name = session, view.name
@@ -262,7 +265,7 @@ class Connection:
 
     async def _digest(self, mirror: Mirror) -> int:
         parts: list[int] = []
-        await self._turns.run(map(parts.append, mirror.digests()))
+        await self._slicer.run(map(parts.append, mirror.digests()))
         return sum(parts) % DIGEST_MODULUS
 
     async def _hand_over(self, session: Session) -> None:

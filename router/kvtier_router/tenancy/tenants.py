@@ -11,9 +11,9 @@ from pathlib import Path
 
 from grpc import StatusCode
 
-from kvtier.config.yamlfile import read_content
 from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier.core.keys import tenant_salt
+from kvtier.core.text import read_bytes
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1.worker_pb2 import OwnerPolicy
 from kvtier_router.tenancy.switch import Switch
@@ -56,7 +56,7 @@ class Tenants:
         self._reloading = asyncio.Lock()
         self._loaded: bytes | str = b""
         if path:
-            self._loaded = read_content(path, "tenants file")
+            self._loaded = read_bytes(path, "tenants file")
             self._adopt(*self._read(self._loaded, path))
 
     def authenticate(self, api_key: str | None) -> Tenant:
@@ -164,6 +164,6 @@ def _some(names: Collection[str]) -> str:
 def _content(path: Path) -> bytes | str:
     """Or why it cannot be read."""
     try:
-        return read_content(path, "tenants file")
+        return read_bytes(path, "tenants file")
     except SetupError as error:
         return str(error)

@@ -229,7 +229,7 @@ async def test_impossible_measurements_count_as_none():
 
 @pytest.fixture
 def _shortest_stints(monkeypatch):
-    monkeypatch.setattr("kvtier.runtime.time_slicer._LONGEST_STINT_S", -1)
+    monkeypatch.setattr("kvtier.runtime.time_slicer._LONGEST_SLICE_S", -1)
 
 
 @pytest.mark.usefixtures("_shortest_stints")

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from grpc import StatusCode
 
-from kvtier.config.yamlfile import read_content
 from kvtier.core.errors import SetupError, one_line
+from kvtier.core.text import read_bytes
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_router.admin.tenants.yaml_text import CannotEdit, YamlText
@@ -44,7 +44,7 @@ def edit_tenants_file(path: Path, edit: Edit, *, may_write: bool) -> Edited:
         with contextlib.ExitStack() as stack:
             writable = may_write and _meant_for_writing(target) and _tried(lambda: stack.enter_context(_locked(target)))
             try:
-                old = read_content(path, "tenants file")
+                old = read_bytes(path, "tenants file")
                 before = parse_tenants_file(old, path)
             except SetupError as error:
                 raise Refusal(StatusCode.FAILED_PRECONDITION, f"mend the file first: {one_line(error)}") from None
