@@ -19,7 +19,7 @@ class Divergence:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheReport:
-    """Where a prompt's tokens came from, and where the time went. docs/api.md describes the fields."""
+    """Where a prompt's tokens came from, and where the time went. docs/using/api.md describes the fields."""
 
     request_id: str
     worker: str

@@ -1,4 +1,4 @@
-# Prometheus rules for kvtier; see docs/monitoring.md. The routers of one fleet must share a `job`.
+# Prometheus rules for kvtier; see docs/operating/monitoring.md. The routers of one fleet must share a `job`.
 # Each router counts its own requests, so those are summed. All report the same workers, so those are taken once.
 groups:
   - name: kvtier-hit-rate

@@ -2,8 +2,8 @@
 
     ray job submit --working-dir . -- python deploy/ray/scale_test.py --workers 8 --simulated --out /tmp/scale
 
-`--help` lists the flags, and docs/scale-test.md explains them. The code that runs is always this folder's. If kvtier is
-not installed, runtime-env.yaml installs it, and so what it needs, on each node.
+`--help` lists the flags, and docs/operating/scale-test.md explains them. The code that runs is always this folder's.
+If kvtier is not installed, runtime-env.yaml installs it, and so what it needs, on each node.
 """
 
 import importlib.metadata

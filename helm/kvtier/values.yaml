@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these. An unknown key is refused.
+# docs/operating/kubernetes.md explains these. An unknown key is refused.
 
 # A hub name, or the absolute path of a folder from `worker.volumeMounts`. Its workers are the group `main`.
 model: ""

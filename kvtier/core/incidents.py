@@ -10,7 +10,7 @@ _QUIET_S = 60.0
 
 
 class Incident(StrEnum):
-    """The values are labels of a metric, so they never change. docs/disk.md explains each."""
+    """The values are labels of a metric, so they never change. docs/operating/disk.md explains each."""
 
     UNCLEAN_STOP = "unclean_stop"
     DISK_CRASHED = "disk_crashed"

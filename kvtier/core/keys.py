@@ -1,6 +1,6 @@
 """Block keys: the one function that names cached KV, for every tier and the router.
 
-The bytes hashed here are a stored format (docs/formats.md). Changing them loses users' disk tiers.
+The bytes hashed here are a stored format (docs/internals/formats.md). Changing them loses users' disk tiers.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Lossless compression of floating-point numbers by byte planes. This is a stored format: see docs/formats.md.
+"""Lossless compression of floating-point numbers by byte planes. A stored format: see docs/internals/formats.md.
 
 Only a number's highest byte, with its sign and exponent, is predictable. It goes through zstd; the rest is noise,
 and is stored as it is:

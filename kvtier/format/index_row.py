@@ -1,4 +1,4 @@
-"""What a start must know of a record, stored apart from it. This is a released format: see docs/formats.md.
+"""What a start must know of a record, stored apart from it. This is a released format: see docs/internals/formats.md.
 
     xxh3-64 of the record's name and the row | row (a msgpack array)
 

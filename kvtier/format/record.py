@@ -1,4 +1,4 @@
-"""A block as it is stored. This is a released format: see docs/formats.md.
+"""A block as it is stored. This is a released format: see docs/internals/formats.md.
 
     "KVTR" | format u16 | header length u32 | xxh3-64 of the header | header (a msgpack map) | zeros | payload
 

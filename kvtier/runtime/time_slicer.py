@@ -3,15 +3,10 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, TypeVar, overload
-
-from kvtier.core.steps import Steps
+from typing import Any
 
 _SHORTEST_SLICE_S = 0.0005
 _LONGEST_SLICE_S = 0.005
-
-_T = TypeVar("_T")
-_Wait = Callable[[], Awaitable[None]]
 
 
 class TimeSlicer:
@@ -25,16 +20,10 @@ class TimeSlicer:
         self._lock = asyncio.Lock()
         self._paused_at = 0.0
 
-    @overload
-    async def run(self, steps: Steps[_T], wait: _Wait | None = None) -> _T: ...
-
-    @overload
-    async def run(self, steps: Iterator[None]) -> None: ...
-
-    async def run(self, steps: Iterator[bool | None], wait: _Wait | None = None) -> Any:
+    async def run(self, steps: Iterator[bool | None], wait: Callable[[], Awaitable[None]] | None = None) -> Any:
         """Each step must be short. The first runs at once, so a job that never yields never waits.
 
-        After a step that is blocked on some other part, `wait` says when to go on.
+        After a step that is blocked on some other part, `wait` says when to go on. Returns what the steps return.
         """
         try:
             while True:

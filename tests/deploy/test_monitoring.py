@@ -73,7 +73,7 @@ def test_every_series_that_a_panel_or_a_rule_asks_for_exists(served):
 
 
 def test_the_manual_has_every_metric_and_alert(served):
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs/operating/monitoring.md").read_text()
     names = re.findall(r"# TYPE (kvtier_\w+)", served[0].text) + [rule["alert"] for rule in RULES if "alert" in rule]
     assert [name for name in names if f"`{name}`" not in manual] == []
 

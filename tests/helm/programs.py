@@ -8,7 +8,9 @@ import pytest
 
 
 def unavailable(reason):
-    (pytest.fail if os.environ.get("HELM_TESTS") == "required" else pytest.skip)(f"{reason}; see docs/kubernetes.md")
+    (pytest.fail if os.environ.get("HELM_TESTS") == "required" else pytest.skip)(
+        f"{reason}; see docs/operating/kubernetes.md"
+    )
 
 
 def need(*programs):

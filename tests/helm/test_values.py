@@ -345,6 +345,6 @@ def test_the_manual_names_every_value():
             if isinstance(value, dict) and "properties" in schema["properties"][key]:
                 yield from keys(value, schema["properties"][key])
 
-    manual = (ROOT / "docs" / "kubernetes.md").read_text()
+    manual = (ROOT / "docs/operating/kubernetes.md").read_text()
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     assert set(keys(yaml.safe_load((CHART / "values.yaml").read_text()), SCHEMA)) - words == set()

@@ -1,1 +1,1 @@
-"""The `Admin` gRPC service. docs/admin.md describes its verbs."""
+"""The `Admin` gRPC service. docs/operating/admin.md describes its verbs."""

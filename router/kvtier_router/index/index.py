@@ -1,4 +1,4 @@
-"""Which blocks each worker holds, and in which tiers: a mirror of their Watch streams. docs/index.md has the design.
+"""Which blocks each worker holds, and in which tiers: a mirror of their Watch streams.
 
 A mirror must be given a block only with its ancestors, as workers advertise them. A gap gives a wrong match.
 """

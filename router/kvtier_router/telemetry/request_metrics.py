@@ -1,4 +1,4 @@
-"""The counters and histograms of requests. A request is counted when it ends. docs/monitoring.md defines each."""
+"""The counters and histograms of requests. Each is counted when it ends, as docs/operating/monitoring.md says."""
 
 import copy
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The tenants file: its shape and its checks. This is a released format (docs/tenants.md)."""
+"""The tenants file: its shape and its checks. This is a released format (docs/operating/tenants.md)."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""The hook in docs/prompts.md, with the real SDKs."""
+"""The hook in docs/using/prompts.md, with the real SDKs."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvtier_tools.lint.log.prompts import read_prompts
 
-PAGE = Path(__file__).parents[3] / "docs" / "prompts.md"
+PAGE = Path(__file__).parents[3] / "docs/using/prompts.md"
 
 
 class RefusingOnce(BaseHTTPRequestHandler):

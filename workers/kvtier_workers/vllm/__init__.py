@@ -1,4 +1,4 @@
-"""vLLM as an engine (docs/vllm.md). `KVTierConnector` is the only public name.
+"""vLLM as an engine (docs/using/vllm.md). `KVTierConnector` is the only public name.
 
     service ⇄ process (generation) ⇄ scheduler half ⇄ a rank half for each shard        as `kvtier worker`
                      tiers process ⇄ scheduler half ⇄ a rank half for each shard        under `vllm serve`

@@ -1,4 +1,4 @@
-"""What names a vLLM's blocks: the model's fingerprint and the storage namespace (docs/formats.md)."""
+"""What names a vLLM's blocks: the model's fingerprint and the storage namespace (docs/internals/formats.md)."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""The exit statuses of `kvtier admin`. Scripts depend on them (docs/admin.md)."""
+"""The exit statuses of `kvtier admin`. Scripts depend on them (docs/operating/admin.md)."""
 
 import enum
 import sys

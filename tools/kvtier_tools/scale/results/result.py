@@ -1,4 +1,4 @@
-"""What `result.json` holds. Scripts depend on these names; docs/scale-test.md describes them."""
+"""What `result.json` holds. Scripts depend on these names; docs/operating/scale-test.md describes them."""
 
 import statistics
 from dataclasses import dataclass

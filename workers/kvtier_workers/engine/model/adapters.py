@@ -88,7 +88,7 @@ def _check_leftovers(tensors: dict[str, torch.Tensor], network: Any) -> None:
 
 
 def _layer_digest(name: str, scale: float, down: torch.Tensor, up: torch.Tensor) -> bytes:
-    """A stored format (docs/adapters.md). Options act only through the layers' names, ranks and scales."""
+    """A stored format (docs/using/adapters.md). Options act only through the layers' names, ranks and scales."""
     return digest_fields(
         layer=name.encode(),
         rank=struct.pack("<I", len(down)),

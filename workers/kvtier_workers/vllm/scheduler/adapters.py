@@ -26,7 +26,7 @@ def adapter_states(folder: Path) -> list[str]:
 
 
 def adapter_digest(folder: Path, lora_config: Any) -> bytes:
-    """A stored format (docs/formats.md). vLLM's settings decide which of the weights apply, and how."""
+    """A stored format (docs/internals/formats.md). vLLM's settings decide which of the weights apply, and how."""
     parts = []
     for path in files_in(folder, _FILES):
         with path.open("rb") as file:
