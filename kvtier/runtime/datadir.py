@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvtier.core.errors import SetupError
-from kvtier.core.text import read_text
+from kvtier.core.text import decode, read_bytes
 
 _LOCK_WAIT_S = 1.0  # the processes of a killed owner need a moment to go
 _MIN_SECRET_CHARS = 16
@@ -79,7 +79,9 @@ def secret_file(data_dir: Path, name: str) -> Path:
 
 
 def read_secret(path: Path) -> str:
-    secret = read_text(path, "secret").strip()
+    data, secret = read_bytes(path, "secret"), ""
+    with contextlib.suppress(SetupError):  # the advice for random bytes is that below
+        secret = decode(data, "the secret").strip()
     if len(secret) < _MIN_SECRET_CHARS or not (secret.isascii() and secret.isprintable()):
         raise SetupError(
             f"the secret {path} must be one line of at least {_MIN_SECRET_CHARS} ASCII characters; "
