@@ -3,13 +3,11 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block
-from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS
 
 
@@ -53,107 +51,84 @@ class Deadlines:
                 yield key
 
 
-_T = TypeVar("_T")
+class Aging(Protocol):
+    block: Block
 
 
-class MaxAges:
-    """Each tenant's maximum age. A limit can bring the end of a block forward, and never puts it off."""
+_T = TypeVar("_T", bound=Aging)
 
-    def __init__(self) -> None:
-        self._limits_s: dict[str, float] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._limits_s)
+class Expiry(Generic[_T]):
+    """Applies each tenant's maximum age to `items`. A limit can bring a block's end forward, and never puts it off.
 
-    def set(self, tenant: str, max_age_s: float) -> bool:
-        """Whether the limit has dropped, so that the tenant's blocks need `limited` again."""
-        before_s = self._limits_s.pop(tenant, math.inf)
+    A limit that drops reaches the items in a sweep. While it `is_behind`, expired blocks may still be listed: ask
+    `has_passed` before using one.
+    """
+
+    def __init__(self, items: Mapping[Any, _T], name_of: Callable[[_T], bytes] = lambda item: item.block.key) -> None:
+        self.is_behind = False
+        self._items = items
+        self._name_of = name_of
+        self._deadlines = Deadlines()
+        self._max_ages_s: dict[str, float] = {}
+        self._unswept: list[_T] = []
+        self._sweep_ages_s: dict[str, float] = {}  # the limits that this sweep applies
+        self._next_sweep_ages_s: dict[str, float] = {}  # those that have dropped since it began
+        self._wall_now = -math.inf
+
+    def add(self, item: _T) -> None:
+        block = item.block = _limited(item.block, self._max_ages_s.get(item.block.owner.tenant, math.inf))
+        if block.expires_at < math.inf:
+            self._deadlines.set(self._name_of(item), block.expires_at)
+
+    def add_all(self, items: list[_T]) -> None:
+        for item in items if self._max_ages_s else [item for item in items if item.block.expires_at < math.inf]:
+            self.add(item)
+
+    def discard(self, name: bytes) -> None:
+        self._deadlines.discard(name)
+
+    def limit_age(self, tenant: str, max_age_s: float, *, has_blocks: bool) -> None:
+        before_s = self._max_ages_s.pop(tenant, math.inf)
         if max_age_s < math.inf:
-            self._limits_s[tenant] = max_age_s
-        return max_age_s < before_s
+            self._max_ages_s[tenant] = max_age_s
+        if max_age_s < before_s and has_blocks:
+            self._next_sweep_ages_s[tenant] = min(max_age_s, self._next_sweep_ages_s.get(tenant, math.inf))
+            self.is_behind = True
 
-    def limited(self, block: Block) -> Block:
-        return _limited(block, self._limits_s.get(block.owner.tenant, math.inf))
+    def has_passed(self, item: _T) -> bool:
+        self.bring_forward(item)
+        return item.block.expires_at <= self._wall_now
 
+    def take_due(self, wall_now: float) -> list[_T]:
+        """Items that the caller must now remove, children first."""
+        self._wall_now = max(self._wall_now, wall_now) if self.is_behind else wall_now  # no clock step revives a block
+        if self._sweep_ages_s or self._next_sweep_ages_s:
+            self._sweep()
+        due = [self._items[name] for name in self._deadlines.take_due(self._wall_now, STEP_BLOCKS)]
+        self.is_behind = bool(self._sweep_ages_s or self._next_sweep_ages_s) or self._deadlines.is_due(self._wall_now)
+        return sorted(due, key=lambda item: -item.block.depth)
 
-class AgeSweep(Generic[_T]):
-    """Goes through a tier in steps, for limits that have dropped. Those that drop meanwhile share the next pass."""
+    def bring_forward(self, item: _T) -> None:
+        """Apply the limits that have dropped, ahead of the sweep."""
+        tenant = item.block.owner.tenant
+        max_age_s = min(self._sweep_ages_s.get(tenant, math.inf), self._next_sweep_ages_s.get(tenant, math.inf))
+        block = _limited(item.block, max_age_s)
+        if block is not item.block and self._items.get(name := self._name_of(item)) is item:
+            item.block = block
+            self._deadlines.set(name, block.expires_at)
 
-    def __init__(self, list_items: Callable[[], list[_T]]) -> None:
-        self._list_items = list_items
-        self._items: list[_T] = []
-        self._limits_s: dict[str, float] = {}  # of this pass
-        self._next_limits_s: dict[str, float] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._limits_s or self._next_limits_s)
-
-    def begin(self, tenant: str, max_age_s: float) -> None:
-        self._next_limits_s[tenant] = min(max_age_s, self._next_limits_s.get(tenant, math.inf))
-
-    def step(self) -> Iterator[_T]:
-        """The next items to apply `limited` to, the newest first."""
-        if self._next_limits_s and not self._limits_s:
-            self._items, self._limits_s, self._next_limits_s = self._list_items(), self._next_limits_s, {}
-        for _ in range(min(len(self._items), STEP_BLOCKS)):
-            yield self._items.pop()
-        if not self._items:
-            self._limits_s.clear()
-
-    def limited(self, block: Block) -> Block:
-        tenant = block.owner.tenant
-        return _limited(block, min(self._limits_s.get(tenant, math.inf), self._next_limits_s.get(tenant, math.inf)))
+    def _sweep(self) -> None:
+        """One step, the newest items first."""
+        if not self._sweep_ages_s:
+            self._unswept = list(self._items.values())
+            self._sweep_ages_s, self._next_sweep_ages_s = self._next_sweep_ages_s, {}
+        for _ in range(min(len(self._unswept), STEP_BLOCKS)):
+            self.bring_forward(self._unswept.pop())
+        if not self._unswept:
+            self._sweep_ages_s.clear()
 
 
 def _limited(block: Block, max_age_s: float) -> Block:
     expires_at = block.created_at + max_age_s
     return replace(block, expires_at=expires_at) if expires_at < block.expires_at else block
-
-
-class Expiry:
-    """While it `is_behind`, expired blocks may still be listed: ask `has_passed` before using one."""
-
-    def __init__(self, entries: Mapping[Key, Entry]) -> None:
-        self.is_behind = False
-        self._entries = entries
-        self._deadlines = Deadlines()
-        self._max_ages = MaxAges()
-        self._sweep = AgeSweep(lambda: list(entries.values()))
-        self._wall_now = -math.inf
-
-    def add(self, entry: Entry) -> None:
-        block = entry.block = self._max_ages.limited(entry.block)
-        if block.expires_at < math.inf:
-            self._deadlines.set(block.key, block.expires_at)
-
-    def add_all(self, entries: list[Entry]) -> None:
-        for entry in entries if self._max_ages else [entry for entry in entries if entry.block.expires_at < math.inf]:
-            self.add(entry)
-
-    def discard(self, key: Key) -> None:
-        self._deadlines.discard(key)
-
-    def limit_age(self, tenant: str, max_age_s: float, *, has_blocks: bool) -> None:
-        if self._max_ages.set(tenant, max_age_s) and has_blocks:
-            self._sweep.begin(tenant, max_age_s)
-            self.is_behind = True
-
-    def has_passed(self, entry: Entry) -> bool:
-        self.bring_forward(entry)
-        return entry.block.expires_at <= self._wall_now
-
-    def take_due(self, wall_now: float) -> list[Entry]:
-        """Entries that the caller must now remove, children first."""
-        self._wall_now = (
-            max(self._wall_now, wall_now) if self.is_behind else wall_now
-        )  # no step of the clock revives a block
-        for entry in self._sweep.step() if self._sweep else ():
-            self.bring_forward(entry)
-        due = [self._entries[Key(key)] for key in self._deadlines.take_due(self._wall_now, STEP_BLOCKS)]
-        self.is_behind = bool(self._sweep) or self._deadlines.is_due(self._wall_now)
-        return sorted(due, key=lambda entry: -entry.block.depth)
-
-    def bring_forward(self, entry: Entry) -> None:
-        if entry.listed and (block := self._sweep.limited(entry.block)) is not entry.block:
-            entry.block = block
-            self._deadlines.set(block.key, block.expires_at)

@@ -18,7 +18,9 @@ from kvtier.format.record import Count, KeyBytes, RecordError
 _DIGEST_BYTES = 8
 
 
-class Stored(Struct, frozen=True, array_like=True, gc=False):
+class Stored(Struct, array_like=True, gc=False):
+    """A record, as its row describes it."""
+
     block: Block
     namespace: bytes
     size_bytes: int

@@ -1,40 +1,34 @@
-"""Typed messages between a worker's processes: length-prefixed msgpack over a socket pair. Nothing is pickled."""
+"""Typed messages between a worker's processes, over a socket pair."""
 
 import asyncio
 import contextlib
 import selectors
 import socket
-import struct
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-_LENGTH = struct.Struct("<I")
+from kvtier.runtime.framing import PREFIX_BYTES, body_bytes, frame
+
 _READ_BYTES = 1 << 18
 
 
-class _Codec:
+class _Decoder:
     def __init__(self, incoming: Any) -> None:
         self._decoder = msgspec.msgpack.Decoder(list[incoming])
         self._buffer = bytearray()
-
-    @staticmethod
-    def frame(messages: Sequence[object]) -> bytes:
-        body = msgspec.msgpack.encode(messages)
-        return _LENGTH.pack(len(body)) + body
 
     def feed(self, data: bytes) -> list[Any]:
         if not data:
             raise EOFError
         self._buffer += data
         messages = []
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+        while len(self._buffer) >= PREFIX_BYTES:
+            end = PREFIX_BYTES + body_bytes(self._buffer)
             if len(self._buffer) < end:
                 break
-            messages += self._decoder.decode(self._buffer[_LENGTH.size : end])
+            messages += self._decoder.decode(self._buffer[PREFIX_BYTES:end])
             del self._buffer[:end]
         return messages
 
@@ -44,7 +38,7 @@ class Link:
 
     def __init__(self, fd: int, incoming: Any) -> None:
         self._socket = socket.socket(fileno=fd)
-        self._codec = _Codec(incoming)
+        self._incoming = _Decoder(incoming)
         self._sending = threading.Lock()
         self._selector = selectors.SelectSelector()  # unlike epoll, it can wait for less than a millisecond
         self._selector.register(self._socket, selectors.EVENT_READ)
@@ -53,7 +47,7 @@ class Link:
         if messages:
             try:
                 with self._sending:
-                    self._socket.sendall(_Codec.frame(messages))
+                    self._socket.sendall(frame(messages))
             except ConnectionError:
                 raise EOFError from None
 
@@ -62,7 +56,7 @@ class Link:
         messages: list[Any] = []
         while self._selector.select(0 if messages else timeout_s):
             try:
-                messages += self._codec.feed(self._socket.recv(_READ_BYTES))
+                messages += self._incoming.feed(self._socket.recv(_READ_BYTES))
             except ConnectionError:
                 raise EOFError from None
         return messages
@@ -78,7 +72,7 @@ class AsyncLink:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
         self._reader = reader
         self._writer = writer
-        self._codec = _Codec(incoming)
+        self._incoming = _Decoder(incoming)
         self._outbox: list[object] = []
 
     def send(self, message: object) -> None:
@@ -89,13 +83,13 @@ class AsyncLink:
     def flush(self) -> None:
         messages, self._outbox = self._outbox, []
         if messages and not self._writer.is_closing():
-            self._writer.write(_Codec.frame(messages))
+            self._writer.write(frame(messages))
 
     async def receive(self) -> list[Any]:
         """The next messages; none once the child is gone."""
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                if messages := self._codec.feed(await self._reader.read(_READ_BYTES)):
+                if messages := self._incoming.feed(await self._reader.read(_READ_BYTES)):
                     return messages
         return []
 

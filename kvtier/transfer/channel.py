@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 
+from kvtier.runtime import framing
+
 SMALL_FRAME_BYTES = 1024
 
-_LENGTH = struct.Struct("<I")
 _TIMEVAL = struct.Struct("ll")
 _LEAST_WAIT_S = 0.001  # a timeout of 0 would mean none
 
@@ -51,8 +52,7 @@ class Channel:
         return secure.getpeercert(binary_form=True) or b""
 
     def send(self, frame: object, data: memoryview | None = None) -> None:
-        body = msgspec.msgpack.encode(frame)
-        parts = [memoryview(_LENGTH.pack(len(body)) + body), *([data] if data else [])]
+        parts = [memoryview(framing.frame(frame)), *([data] if data else [])]
         deadline = time.monotonic() + self.timeout_s
         while parts:
             secure = self._wait_until(deadline, socket.SO_SNDTIMEO)
@@ -66,8 +66,8 @@ class Channel:
     def receive(self, kind: Any, max_bytes: int = SMALL_FRAME_BYTES, timeout_s: float | None = None) -> Any:
         """The next frame, which must be of this kind, or of one in this union."""
         deadline = time.monotonic() + (timeout_s or self.timeout_s)
-        self._fill(prefix := memoryview(bytearray(_LENGTH.size)), deadline)
-        if (size := _LENGTH.unpack(prefix)[0]) > max_bytes:
+        self._fill(prefix := memoryview(bytearray(framing.PREFIX_BYTES)), deadline)
+        if (size := framing.body_bytes(prefix)) > max_bytes:
             raise PeerError("it speaks another protocol; check the port, and the --worker-tls flags of both workers")
         self._fill(body := memoryview(bytearray(size)), deadline)
         try:

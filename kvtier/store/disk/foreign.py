@@ -1,77 +1,64 @@
 """Records of other models and layouts. They are never served, and are kept only until their room is needed."""
 
 import itertools
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Iterable
 
-from msgspec.structs import replace
-
-from kvtier.cache.expiry import AgeSweep, Deadlines, MaxAges
+from kvtier.cache.expiry import Expiry
 from kvtier.core.keys import Key
-from kvtier.core.steps import STEP_BLOCKS
 from kvtier.format.index_row import Stored
 
 
-class Foreign:
+def _name(record: Stored) -> bytes:
+    return record.namespace + record.block.key
+
+
+class ForeignRecords:
     def __init__(self) -> None:
-        # By environment, then by namespace and key. The last is the deepest.
-        self._records: defaultdict[int, dict[bytes, Stored]] = defaultdict(dict)
+        self._by_environment: dict[int, dict[bytes, Stored]] = {}  # in each, the last is the deepest
+        self._all: ChainMap[bytes, Stored] = ChainMap()
         self._namespaces: set[bytes] = set()
-        self._expiry = Deadlines()
-        self._max_ages = MaxAges()
-        self._sweep: AgeSweep[bytes] = AgeSweep(lambda: list(itertools.chain.from_iterable(self._records.values())))
-        self.is_expiring = False
+        self._expiry = Expiry(self._all, _name)
 
     def __bool__(self) -> bool:
-        return any(self._records.values())
+        return any(self._by_environment.values())
+
+    @property
+    def is_expiring(self) -> bool:
+        return self._expiry.is_behind
 
     def add(self, environment: int, record: Stored) -> bool:
         """Add them in the order of their depths. False if another environment has this one already."""
-        name = record.namespace + record.block.key
-        if any(name in records for records in self._records.values()):
+        if (name := _name(record)) in self._all:
             return False
+        if environment not in self._by_environment:
+            self._all.maps.append(self._by_environment.setdefault(environment, {}))
         self._namespaces.add(record.namespace)
-        self._records[environment][name] = self._set_expiry(name, record)
+        self._by_environment[environment][name] = record
+        self._expiry.add(record)
         return True
 
     def records(self) -> list[Stored]:
-        return list(itertools.chain.from_iterable(records.values() for records in self._records.values()))
+        return list(itertools.chain.from_iterable(records.values() for records in self._by_environment.values()))
 
-    def take(self, key: Key) -> Iterator[tuple[int, Stored]]:
-        """The block's records in every layout."""
-        for namespace, (environment, records) in itertools.product(self._namespaces, self._records.items()):
-            if record := records.pop(namespace + key, None):
-                self._expiry.discard(namespace + key)
-                yield environment, record
+    def take(self, key: Key) -> list[tuple[int, Stored]]:
+        """The block's records in every layout, each with its environment."""
+        return [self._take(name) for namespace in self._namespaces if (name := namespace + key) in self._all]
 
     def take_deepest(self, environments: Iterable[int]) -> tuple[int, Stored] | None:
-        lasts = [
-            (index, next(reversed(self._records[index].values()))) for index in environments if self._records[index]
-        ]
-        if not lasts:
-            return None
-        environment, _ = max(lasts, key=lambda last: last[1].block.depth)
-        name, record = self._records[environment].popitem()
-        self._expiry.discard(name)
-        return environment, record
+        lasts = [next(reversed(held.values())) for index in environments if (held := self._by_environment.get(index))]
+        return self._take(_name(max(lasts, key=lambda record: record.block.depth))) if lasts else None
 
-    def take_expired(self, wall_now: float) -> Iterator[tuple[int, Stored]]:
+    def take_expired(self, wall_now: float) -> list[tuple[int, Stored]]:
         """A step's worth at most."""
-        for name in self._sweep.step():
-            for records in self._records.values():
-                if (record := records.get(name)) and (block := self._sweep.limited(record.block)) is not record.block:
-                    records[name] = self._set_expiry(name, replace(record, block=block))
-        for name in self._expiry.take_due(wall_now, STEP_BLOCKS):
-            yield next((index, records.pop(name)) for index, records in self._records.items() if name in records)
-        self.is_expiring = bool(self._sweep) or self._expiry.is_due(wall_now)
+        return [self._take(_name(record)) for record in self._expiry.take_due(wall_now)]
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
-        if self._max_ages.set(tenant, max_age_s) and self:
-            self._sweep.begin(tenant, max_age_s)
+        self._expiry.limit_age(tenant, max_age_s, has_blocks=bool(self))
 
-    def _set_expiry(self, name: bytes, record: Stored) -> Stored:
-        block = self._max_ages.limited(record.block)
-        if block.expires_at < math.inf:
-            self._expiry.set(name, block.expires_at)
-        return record if block is record.block else replace(record, block=block)
+    def _take(self, name: bytes) -> tuple[int, Stored]:
+        self._expiry.discard(name)
+        environment, records = next(item for item in self._by_environment.items() if name in item[1])
+        if name == next(reversed(records)):
+            return environment, records.popitem()[1]  # unlike `pop`, this leaves no gap for `reversed` to cross
+        return environment, records.pop(name)

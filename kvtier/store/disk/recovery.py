@@ -5,6 +5,7 @@ import signal
 from collections import Counter, OrderedDict
 from collections.abc import Collection
 
+from kvtier.core.backoff import Backoff
 from kvtier.core.keys import Key
 from kvtier.disk_process import messages as m
 
@@ -21,13 +22,13 @@ class Recovery:
         self.careful = False
         self._hung_at: dict[int, float] = {}
         self._unclear_at = -math.inf
-        self._failures = 0
+        self._backoff = Backoff(2 * _FIRST_DELAY_S, _MAX_DELAY_S)
         self._opened_at = math.inf
         self._served = False
 
     @property
     def delay_s(self) -> float:
-        return min(_FIRST_DELAY_S * 2.0 ** min(self._failures, 20), _MAX_DELAY_S)
+        return self._backoff.delay_s or _FIRST_DELAY_S
 
     def opened(self, now: float) -> None:
         self.damaged = []
@@ -41,7 +42,7 @@ class Recovery:
         self._forgive(now, killed=status == -signal.SIGKILL)
         self.careful = False
         if -status not in _FAULT_SIGNALS or not suspects:
-            self._failures += 1
+            self._backoff.fail()
         elif len(suspects) > 1:
             self.careful, self._unclear_at = now - self._unclear_at < _MEMORY_S, now
         else:
@@ -51,7 +52,7 @@ class Recovery:
     def hung(self, environments: Collection[int], now: float) -> None:
         """A hang may be the drive's and pass, so no file is deleted for it."""
         self._forgive(now, killed=False)
-        self._failures += 1
+        self._backoff.fail()
         for environment in environments:
             if now - self._hung_at.get(environment, -math.inf) < _MEMORY_S:
                 self.left_out.append(environment)
@@ -60,7 +61,7 @@ class Recovery:
     def _forgive(self, now: float, *, killed: bool) -> None:
         """A process that ran for long, or that worked until someone killed it, was not in a loop."""
         if now - self._opened_at > _MEMORY_S or (killed and self._served):
-            self._failures = 0
+            self._backoff.reset()
         self._opened_at, self._served = math.inf, False
 
 

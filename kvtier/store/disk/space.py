@@ -11,7 +11,7 @@ from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, portions
 from kvtier.disk_process.messages import Delete, Opened, Retain, Shrink, ToDisk
 from kvtier.format.index_row import Stored
-from kvtier.store.disk.foreign import Foreign
+from kvtier.store.disk.foreign import ForeignRecords
 from kvtier.store.disk.inventory import Inventory
 from kvtier.store.disk.placement import EnvironmentSpace
 from kvtier.store.purge_marks import PurgeMarks
@@ -44,7 +44,7 @@ class DiskSpace:
         self.marks = PurgeMarks()
         self.is_open = self.is_opening = False
         self._send = send
-        self._foreign = Foreign()
+        self._foreign = ForeignRecords()
         self._spared: dict[int, Lease] = {}  # by environment: evicting from one that takes no writes gains no room
 
     @property
@@ -171,7 +171,7 @@ class DiskSpace:
         return self._foreign.records()
 
     def remove_foreign(self, key: Key) -> int:
-        taken = list(self._foreign.take(key))
+        taken = self._foreign.take(key)
         for foreign in taken:
             self._delete_record(*foreign)
         return len(taken)

@@ -1,8 +1,9 @@
 """Which peers to leave alone for now: those that failed, and those that were too slow twice in a row."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kvtier.core.backoff import Backoff
 from kvtier.store.messages import FetchEndReason
 
 FIRST_GAP_S = 1.0
@@ -12,9 +13,9 @@ MAX_ADDRESSES = 1024
 
 @dataclass(slots=True)
 class _Pause:
-    cut: FetchEndReason
-    gap_s: float = 0.0
-    until: float = 0.0
+    reason: FetchEndReason
+    backoff: Backoff = field(default_factory=lambda: Backoff(FIRST_GAP_S, MAX_GAP_S))
+    ends_at: float = 0.0
     trying: bool = True  # a fetch was let through since the last verdict
 
 
@@ -26,9 +27,9 @@ class PeerBackoff:
         """Why a fetch may not try this peer. When a pause is over, one may, and the others wait for its verdict."""
         if not (pause := self._pauses.get(address)):
             return None
-        if now < pause.until:
-            return pause.cut
-        pause.until, pause.trying = now + pause.gap_s, True
+        if now < pause.ends_at:
+            return pause.reason
+        pause.ends_at, pause.trying = now + pause.backoff.delay_s, True
         return None
 
     def served(self, address: str) -> None:
@@ -44,12 +45,12 @@ class PeerBackoff:
         else:
             self._remember(address, _Pause("skipped", trying=False))
 
-    def _pause(self, address: str, cut: FetchEndReason, now: float) -> None:
+    def _pause(self, address: str, reason: FetchEndReason, now: float) -> None:
         """Fetches that fail together lengthen the pause once."""
-        pause = self._pauses.pop(address, None) or _Pause(cut)
-        if pause.trying or not pause.gap_s:
-            pause.gap_s = min(max(2 * pause.gap_s, FIRST_GAP_S), MAX_GAP_S)
-        pause.cut, pause.until, pause.trying = cut, now + pause.gap_s, False
+        pause = self._pauses.pop(address, None) or _Pause(reason)
+        if pause.trying or not pause.backoff.delay_s:
+            pause.backoff.fail()
+        pause.reason, pause.ends_at, pause.trying = reason, now + pause.backoff.delay_s, False
         self._remember(address, pause)
 
     def _remember(self, address: str, pause: _Pause) -> None:

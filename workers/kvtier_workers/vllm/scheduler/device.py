@@ -5,7 +5,6 @@ that may not write reach its cache.
 """
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from vllm.v1.core.kv_cache_utils import get_block_hash
 
 from kvtier.cache.directory import Notify
 from kvtier.cache.entry import Entry
-from kvtier.cache.expiry import Deadlines, MaxAges
+from kvtier.cache.expiry import Expiry
 from kvtier.core.blocks import Block, Change, RemovalCause, Tier
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeTarget
@@ -38,8 +37,7 @@ class DeviceCache:
         self._keys: dict[int, Key] = {}
         self._unannounced: set[Key] = set()
         self._recalled = 0
-        self._expiry = Deadlines()
-        self._max_ages = MaxAges()
+        self._expiry = Expiry(self._entries)
         self._events: list[Any] = []
         self._events_read = 0
         self._pins: Counter[int] = Counter()
@@ -73,7 +71,7 @@ class DeviceCache:
         if self._slot(block_hash) is not None and _short(block_hash) not in self._keys:
             self._entries[block.key], self._hashes[block.key] = entry, block_hash
             self._keys[_short(block_hash)] = block.key
-            self._set_expiry(entry)
+            self._expiry.add(entry)
             if has_adapter and not self._exclusive:
                 self._unannounced.add(block.key)
             else:
@@ -143,10 +141,7 @@ class DeviceCache:
         return len(blocks)
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
-        if self._max_ages.set(tenant, max_age_s):
-            for entry in self._entries.values():
-                if entry.tenant == tenant:
-                    self._set_expiry(entry)
+        self._expiry.limit_age(tenant, max_age_s, has_blocks=bool(self._entries))
 
     def catch_up(self, wall_now: float) -> None:
         """Call it after each scheduling and while idle. The events stay in vLLM's queue, for its publisher."""
@@ -158,8 +153,9 @@ class DeviceCache:
                 self._forget_gone([key for name in event.block_hashes if (key := self._keys.get(_short(name)))])
             elif isinstance(event, AllBlocksCleared):
                 self._forget_gone(sorted(self._entries, key=lambda key: -self._entries[key].block.depth))
-        for due in list(self._expiry.take_due(wall_now)):
-            self._remove(Key(due), RemovalCause.EXPIRED)
+        self._expire(wall_now)
+        while self._expiry.is_behind:  # vLLM's lookups do not ask us, so no expired block may stay
+            self._expire(wall_now)
 
     def pin(self, blocks: Iterable[tuple[Block, int]], used_at: float) -> "Pin":
         return Pin(self._pool, self._pins, [Entry(block, slot, used_at) for block, slot in blocks])
@@ -197,10 +193,9 @@ class DeviceCache:
         else:
             self._notify(Change(entry.block, Tier.DEVICE, cause))
 
-    def _set_expiry(self, entry: Entry) -> None:
-        entry.block = self._max_ages.limited(entry.block)
-        if entry.block.expires_at < math.inf:
-            self._expiry.set(entry.block.key, entry.block.expires_at)
+    def _expire(self, wall_now: float) -> None:
+        for entry in self._expiry.take_due(wall_now):
+            self._remove(entry.block.key, RemovalCause.EXPIRED)
 
 
 class Pin:
