@@ -4,13 +4,12 @@ Retention never fills a tier. A tenant may retain three quarters of its share, a
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from kvtier.cache.directory import Directory, Lease
 from kvtier.cache.entry import Entry
 from kvtier.cache.expiry import Deadlines
-from kvtier.core.blocks import Policy
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS
 
@@ -83,7 +82,7 @@ Save = Callable[[Entry, float, float], None]
 
 
 @dataclass(slots=True)
-class _Hold:
+class _Retention:
     lease: Lease
     ttl_s: float
     ends_at: float = 0.0
@@ -91,35 +90,40 @@ class _Hold:
 
 
 class Retentions:
-    def __init__(self, directory: Directory, policies: Mapping[str, Policy], save: Save = lambda *_: None) -> None:
+    def __init__(self, directory: Directory, save: Save = lambda *_: None) -> None:
         self._directory = directory
-        self._policies = policies
+        self._quotas_blocks: dict[str, int] = {}
         self._save = save
         self.pins = Pins(directory, self._save_again)
-        self._holds: dict[Key, _Hold] = {}
+        self._retained: dict[Key, _Retention] = {}
         self._deadlines = Deadlines()
         self._blocks: Counter[str] = Counter()
         self._sizes: Counter[str] = Counter()
         self._total_size = 0
         self._wall_now = 0.0
 
+    def set_quota(self, tenant: str, blocks: int | None) -> None:
+        self._quotas_blocks.pop(tenant, None)
+        if blocks is not None:
+            self._quotas_blocks[tenant] = blocks
+
     def keep(self, entry: Entry, ttl_s: float) -> None:
         """Retain a block if the quota allows. Asking for a shorter time than it has changes nothing."""
-        if ttl_s and (hold := self._hold(entry, ttl_s)):
-            hold.ttl_s = max(hold.ttl_s, ttl_s)
-            self._extend(hold)
+        if ttl_s and (retention := self._retain(entry, ttl_s)):
+            retention.ttl_s = max(retention.ttl_s, ttl_s)
+            self._extend(retention)
 
     def restore(self, entry: Entry, ends_at: float, ttl_s: float) -> None:
         if ends_at > self._wall_now and not ttl_s:
             self.pins.restore(entry, ends_at)
-        elif ends_at > self._wall_now and (hold := self._hold(entry, ttl_s)):
-            hold.ends_at = hold.saved_ends_at = ends_at
+        elif ends_at > self._wall_now and (retention := self._retain(entry, ttl_s)):
+            retention.ends_at = retention.saved_ends_at = ends_at
             self._deadlines.set(entry.block.key, ends_at)
 
     def renew(self, keys: Iterable[Key]) -> None:
-        for key in keys if self._holds else ():
-            if hold := self._holds.get(key):
-                self._extend(hold)
+        for key in keys if self._retained else ():
+            if retention := self._retained.get(key):
+                self._extend(retention)
 
     def expire(self, wall_now: float) -> None:
         """Also tells the time for the calls that follow."""
@@ -134,42 +138,42 @@ class Retentions:
         self.pins.drop(key)
 
     def _end(self, key: Key) -> None:
-        if hold := self._holds.pop(key, None):
-            self._count(hold.lease.entries[0], -1)
+        if retention := self._retained.pop(key, None):
+            self._count(retention.lease.entries[0], -1)
             self._deadlines.discard(key)
-            hold.lease.release()
+            retention.lease.release()
 
-    def _hold(self, entry: Entry, ttl_s: float) -> _Hold | None:
+    def _retain(self, entry: Entry, ttl_s: float) -> _Retention | None:
         key = entry.block.key
-        if key not in self._holds and self._within_quota(entry.tenant, 1, entry.size):
-            self._holds[key] = _Hold(Lease(self._directory, [entry]), ttl_s)
+        if key not in self._retained and self._within_quota(entry.tenant, 1, entry.size):
+            self._retained[key] = _Retention(Lease(self._directory, [entry]), ttl_s)
             self._count(entry, 1)
-        return self._holds.get(key)
+        return self._retained.get(key)
 
-    def _extend(self, hold: _Hold) -> None:
-        (entry,) = hold.lease.entries
+    def _extend(self, retention: _Retention) -> None:
+        (entry,) = retention.lease.entries
         # A quota shrinks as tenants arrive. What is above it runs out, instead of being renewed for ever.
-        if self._wall_now + hold.ttl_s <= hold.ends_at or not self._within_quota(entry.tenant, 0, 0):
+        if self._wall_now + retention.ttl_s <= retention.ends_at or not self._within_quota(entry.tenant, 0, 0):
             return
-        hold.ends_at = self._wall_now + hold.ttl_s
-        self._deadlines.set(entry.block.key, hold.ends_at)
-        if hold.ends_at > hold.saved_ends_at:
-            hold.saved_ends_at = hold.ends_at + hold.ttl_s * _SAVED_AHEAD
+        retention.ends_at = self._wall_now + retention.ttl_s
+        self._deadlines.set(entry.block.key, retention.ends_at)
+        if retention.ends_at > retention.saved_ends_at:
+            retention.saved_ends_at = retention.ends_at + retention.ttl_s * _SAVED_AHEAD
             if not self.pins.ends_at(entry.block.key):
-                self._save(entry, hold.saved_ends_at, hold.ttl_s)
+                self._save(entry, retention.saved_ends_at, retention.ttl_s)
 
     def _save_again(self, entry: Entry) -> None:
         """A record has room for one deadline. While there is a pin, it is the pin's."""
         if ends_at := self.pins.ends_at(entry.block.key):
             self._save(entry, ends_at, 0.0)
-        elif hold := self._holds.get(entry.block.key):
-            self._save(entry, hold.saved_ends_at, hold.ttl_s)
+        elif retention := self._retained.get(entry.block.key):
+            self._save(entry, retention.saved_ends_at, retention.ttl_s)
         else:
             self._save(entry, 0.0, 0.0)
 
     def _within_quota(self, tenant: str, more_blocks: int, more_size: int) -> bool:
         order = self._directory.order
-        quota_blocks = policy.retention_quota_blocks if (policy := self._policies.get(tenant)) else None
+        quota_blocks = self._quotas_blocks.get(tenant)
         return (
             (quota_blocks is None or self._blocks[tenant] + more_blocks <= quota_blocks)
             and self._sizes[tenant] + more_size <= order.share(tenant) * _RETAINABLE

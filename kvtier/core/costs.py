@@ -2,10 +2,13 @@
 
 from msgspec import Struct
 
+from kvtier.core.blocks import Tier
+
 MIN_MEASURED_TOKENS = 16  # a smaller step measures overhead, not prefill
 _DECAY = 0.9
 _BULK_TOKENS = 256
 _SMALL_STEP_FACTOR = 2.0  # how much more a token may cost in a small step, such as the warm-up, than in a long prefill
+_LOAD_FIELDS: dict[Tier, str] = {tier: f"{tier.name.lower()}_token_s" for tier in Tier if tier != Tier.DEVICE}
 
 
 class Speeds(Struct, frozen=True):
@@ -18,6 +21,10 @@ class Speeds(Struct, frozen=True):
     request_s: float = 0.0
     peer_token_s: float = 0.0
     step_s: float = 0.0
+
+    def load_token_s(self, tier: Tier) -> float:
+        """Seconds to bring one token's KV from the tier to the device."""
+        return 0.0 if tier == Tier.DEVICE else getattr(self, _LOAD_FIELDS[tier])
 
     def prefill_s(self, start: int, end: int) -> float:
         """Seconds to compute tokens [start, end), each of which attends to all before it."""
@@ -49,9 +56,7 @@ class Meters:
         self._prefill = Meter()
         self._bulk = Meter()
         self._largest_step = _BULK_TOKENS
-        self.host = Meter()
-        self.disk = Meter()
-        self.peer = Meter()
+        self.load = {tier: Meter() for tier in _LOAD_FIELDS}  # seconds a token
         self.request = Meter()
 
     def add_step(self, seconds: float, spans: list[tuple[int, int]]) -> None:
@@ -69,5 +74,5 @@ class Meters:
         """Small steps are mostly overhead, and would make a worker that serves hits look slow."""
         token_s = self._bulk.unit_s or self._prefill.unit_s
         pair_s = token_s * self._shape.attention_pair_s
-        host_s, disk_s, request_s, peer_s = (meter.unit_s for meter in (self.host, self.disk, self.request, self.peer))
-        return Speeds(token_s, pair_s, host_s, disk_s, request_s, peer_s, token_s * self._largest_step)
+        loads = {_LOAD_FIELDS[tier]: meter.unit_s for tier, meter in self.load.items()}
+        return Speeds(token_s, pair_s, request_s=self.request.unit_s, step_s=token_s * self._largest_step, **loads)

@@ -74,8 +74,8 @@ class PurgeFence:
         self.targets: dict[int, PurgeTarget] = {}
         self.retired: frozenset[Owner] = frozenset()
 
-    def bar_chain(self, owner: Owner, keys: Sequence[Key]) -> bool:
+    def blocks_chain(self, owner: Owner, keys: Sequence[Key]) -> bool:
         return owner in self.retired or any(target.has_chain(owner, keys) for target in self.targets.values())
 
-    def may_bar(self, owner: Owner) -> bool:
+    def may_block(self, owner: Owner) -> bool:
         return owner in self.retired or any(target.may_have(owner) for target in self.targets.values())

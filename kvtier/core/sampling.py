@@ -1,4 +1,4 @@
-"""How an answer is drawn, and the values that are allowed. Router and worker apply the same check."""
+"""How an answer is sampled, and the values that are allowed. Router and worker apply the same check."""
 
 import math
 

@@ -22,7 +22,7 @@ class Drive:
 class DiskContext:
     settings: Open
     send: Callable[..., None]
-    witness: CrashTracker
+    crash_tracker: CrashTracker
     pool: memoryview
     drives: list[Drive]
     no_reads: threading.Event = field(default_factory=threading.Event)

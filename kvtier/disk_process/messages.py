@@ -28,7 +28,7 @@ class Start(Message, frozen=True):
     """The first message to the disk process. The rest is what the service has learnt from those before it."""
 
     settings: Open
-    witness_fd: int
+    tracker_fd: int
     careful: bool
     damaged: list[int]  # environments to empty
     left_out: list[int]  # environments not to touch

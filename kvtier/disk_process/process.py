@@ -68,11 +68,11 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[EnvironmentWrit
     cores = usable_cores()
     drives = [Drive(packing := Packing(settings.compression, cores), ReadClock(packing)) for _ in folders]
     pool = memoryview(map_host_file(settings.host_fd, os.fstat(settings.host_fd).st_size))
-    context = DiskContext(settings, link.send, CrashTracker(start.witness_fd, careful=start.careful), pool, drives)
+    context = DiskContext(settings, link.send, CrashTracker(start.tracker_fd, careful=start.careful), pool, drives)
     environments = [Environment(path, layout.file_bytes) for path in environment_folders(folders, layout)]
     capacities_bytes, unwritable, oversized = [], [], []
     for index, environment in enumerate(environments):
-        with context.witness.inside(index):
+        with context.crash_tracker.inside(index):
             usable = index not in start.left_out and _take_stock(link, index, environment, start.damaged)
         capacities_bytes.append(layout.capacity_bytes if usable else 0)
         if usable and environment.unwritable:

@@ -46,7 +46,7 @@ class Readers:
         context, lane = self._context, self._lanes[read.environment]
         incarnation = lane.incarnation
         try:
-            with context.witness.inside(read.environment):
+            with context.crash_tracker.inside(read.environment):
                 found = lane.environment.find(context.settings.namespace + read.key)
             io.decode(found, read.key, context.slot(read.slot), context.drive(read.environment).clock)
         except (RecordError, lmdb.Error, OSError) as error:

@@ -64,7 +64,7 @@ class EnvironmentWriter(threading.Thread):
             if not (self._damage or self._changes):
                 return
             self._context.no_reads.wait(_GIVE_WAY_S)
-            with self._context.witness.inside(self._index):
+            with self._context.crash_tracker.inside(self._index):
                 if self._damage:
                     self._set_aside()
                 elif isinstance(self._changes[0], m.Shrink):

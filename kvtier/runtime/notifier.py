@@ -21,6 +21,9 @@ class Notifier:
             async with asyncio.timeout(timeout_s):
                 await self._event.wait()
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._event.wait()
+    async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> None:
+        """Until the condition holds, or the timeout."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    await self._event.wait()

@@ -1,88 +1,76 @@
-"""Chains on their way into the host pool, from the disk or a peer. A fetch that stalls ends as a miss."""
+"""Chains on their way into the host pool. Each block comes from the first source that has it (see `sources`).
+
+A fetch delivers its blocks in order, and ends at the first that does not come. One that stalls ends as a miss.
+"""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
-from kvtier.cache.directory import Lease
+from kvtier.cache.directory import Directory, Lease
 from kvtier.cache.entry import Entry
-from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Owner, Peer, Tier
-from kvtier.core.keys import Key
+from kvtier.core.blocks import Owner, Tier
 from kvtier.core.purge_target import PurgeTarget
 from kvtier.store import messages as m
-from kvtier.store.disk.tier import DiskTier
 from kvtier.store.offers import SlotLeases
-from kvtier.store.peers.tier import RUN_BLOCKS, PeerTier, Run
+from kvtier.store.sources import BlockSource, OpenSource
 
 FETCH_STALL_S = 5.0
 _READ_AHEAD_BLOCKS = 64
-_FIRST_READS = 16
 
 
 @dataclass(slots=True)
-class _Wanted:
-    """One block of a fetch: being read or pulled, then held in the host pool or missing."""
+class _Read:
+    """Consecutive blocks from one source. Those that have arrived are leased until they are delivered."""
 
-    tier: Tier
-    lease: Lease
-    reading: bool
-    cut: m.FetchEndReason | None = "failed"  # if it is missing
+    source: BlockSource
+    host: Directory
+    left: int = 0  # blocks that are not delivered yet
+    arrived: deque[Lease | m.FetchEndReason | None] = field(default_factory=deque)  # or why one is missing
+    wanted: bool = True
 
-    def arrive(self, entry: Entry | None) -> None:
-        if self.reading and entry:
-            self.lease.add(entry)
-        self.reading = False
+    def arrive(self, entry: Entry | None, reason: m.FetchEndReason | None) -> None:
+        if self.wanted:
+            self.arrived.append(Lease(self.host, [entry]) if entry else reason)
+
+    def drop(self) -> None:
+        self.wanted = False
+        while self.arrived:
+            if isinstance(lease := self.arrived.popleft(), Lease):
+                lease.release()
 
 
 @dataclass(slots=True)
 class _Fetching:
     request: m.Fetch
-    keys: deque[Key]  # those that are not in the window yet
+    sources: list[BlockSource]
+    deliver: Callable[[m.Found], None]
+    owner: Owner | None  # set unless it is the engine's
     deadline: float
     advanced_at: float
-    deliver: Callable[[m.Found], None]
-    owner: Owner | None = None  # set unless it is the engine's
-    window: deque[_Wanted] = field(default_factory=deque)
-    max_reads: int = _FIRST_READS
-    waited_s: float = 0.0
-    peer_s: float = 0.0
-    paused: bool | None = None  # as the engine was last told
-    at_peer: bool = False  # likewise
-    address: str | None = None  # of its peer, once it may pull from there
-    cut: m.FetchEndReason | None = None
+    end: int  # no block from this index on is read
+    started: int = 0  # blocks
+    delivered: int = 0
+    reads: deque[_Read] = field(default_factory=deque)
+    waited_s: dict[Tier, float] = field(default_factory=dict)
+    waits_for: BlockSource | None = None  # this and `paused` are as the engine was last told
+    paused: bool | None = None
+    end_reason: m.FetchEndReason | None = None
     broken: bool = False  # at a block that did not come
 
-    @property
-    def position(self) -> int:
-        return len(self.request.keys) - len(self.keys)
+    def source_of_next(self) -> BlockSource | None:
+        for source in self.sources if self.started < self.end else ():
+            if source.has(self.started):
+                return source
+        return None
 
 
 class Fetches:
-    """`keep` gets each block from a peer that may be written further down."""
-
-    def __init__(
-        self,
-        host: Pool,
-        disk: DiskTier,
-        peers: PeerTier,
-        loans: SlotLeases,
-        keep: Callable[[Entry], None],
-        *,
-        staging: bool,
-        has_peers: bool,
-    ) -> None:
+    def __init__(self, host: Directory, sources: Sequence[OpenSource], leases: SlotLeases) -> None:
         self._host = host
-        self._disk = disk
-        self._peers = peers
-        self._loans = loans
-        self._keep = keep
-        self._staging = staging
-        self._has_peers = has_peers
+        self._sources = sources
+        self._leases = leases
         self._fetches: dict[int, _Fetching] = {}
-        self._reads = 0  # in flight, also for fetches that have ended
-        self._disk_answered = self.peer_answered = False  # since the last `advance`
 
     def __len__(self) -> int:
         return len(self._fetches)
@@ -93,144 +81,81 @@ class Fetches:
     def begin(
         self, request: m.Fetch, deliver: Callable[[m.Found], None], now: float, owner: Owner | None = None
     ) -> None:
-        self._fetches[request.fetch_id] = _Fetching(
-            request, deque(request.keys), now + FETCH_STALL_S, now, deliver, owner
-        )
+        sources = [open_source(request) for open_source in self._sources]
+        fetch = _Fetching(request, sources, deliver, owner, now + FETCH_STALL_S, now, len(request.keys))
+        self._fetches[request.fetch_id] = fetch
 
-    def end(self, fetch_id: int, now: float, *, too_slow: bool) -> None:
+    def end(self, fetch_id: int, now: float, *, too_slow: bool, delivered: bool = False) -> None:
         if fetch := self._fetches.pop(fetch_id, None):
-            if too_slow and fetch.at_peer and fetch.address and self._peers.is_pulling(fetch.address):
-                self._peers.backoff.was_slow(fetch.address, now)
-            for wanted in fetch.window:
-                wanted.reading = False  # a read that ends later takes no lease
-                wanted.lease.release()
+            for source in fetch.sources:
+                source.close(now, was_slow=too_slow and source is fetch.waits_for, delivered=delivered)
+            for read in fetch.reads:
+                read.drop()
 
     def cut_off(self, target: PurgeTarget) -> None:
         """The engine ends its own fetches."""
         for fetch in self._fetches.values():
             if fetch.owner and target.has_chain(fetch.owner, fetch.request.keys):
-                fetch.keys.clear()
+                fetch.end = fetch.started
 
     def advance(self, now: float) -> None:
         for fetch_id, fetch in list(self._fetches.items()):
             self._advance(fetch_id, fetch, now)
-        self._disk_answered = self.peer_answered = False
 
     def _advance(self, fetch_id: int, fetch: _Fetching, now: float) -> None:
         passed_s, fetch.advanced_at = now - fetch.advanced_at, now
         if fetch.paused:
             fetch.deadline += passed_s
-        else:
-            fetch.waited_s += passed_s
-            fetch.peer_s += passed_s if fetch.at_peer else 0.0
-        served = self.peer_answered if fetch.at_peer else self._reads >= fetch.max_reads and self._disk_answered
-        queued = not fetch.window and served  # behind others, at a source that works
-        loan, tiers = self._collect(fetch, now)
-        last = fetch.broken or not (fetch.keys or fetch.window)
+        elif source := fetch.waits_for:
+            fetch.waited_s[source.tier] = fetch.waited_s.get(source.tier, 0.0) + passed_s
+        queued = fetch.waits_for is not None and fetch.waits_for.is_queueing() and not fetch.reads
+        lease, tiers = self._collect(fetch, now)
+        last = fetch.broken or fetch.delivered == fetch.end
         if tiers or queued:
             fetch.deadline = now + FETCH_STALL_S
         elif now > fetch.deadline and not last:
-            fetch.cut, last = "stalled", True
-        loan_id = self._loans.lend(loan.release) if tiers else None
-        at_peer = self._is_at_peer(fetch)
-        in_flight = self._peers.is_pulling(fetch.address) if at_peer and fetch.address else self._reads
-        paused = not (last or in_flight) and bool(self._loans)
-        if tiers or last or (paused, at_peer) != (fetch.paused, fetch.at_peer):
-            blocks, slots = [entry.block for entry in loan.entries], [entry.slot for entry in loan.entries]
-            state = (fetch.waited_s, paused, fetch.cut if last else None, fetch.peer_s, at_peer)
-            fetch.deliver(m.Found(fetch_id, loan_id, blocks, slots, tiers, last, *state))
-        fetch.paused, fetch.at_peer = paused, at_peer
+            fetch.end_reason, last = "stalled", True
+        lease_id = self._leases.grant(lease.release) if tiers else None
+        source = fetch.reads[0].source if fetch.reads else fetch.source_of_next()
+        paused = not (last or (source and source.is_reading())) and bool(self._leases)
+        if tiers or last or paused != fetch.paused or source is not fetch.waits_for:
+            blocks, slots = [entry.block for entry in lease.entries], [entry.slot for entry in lease.entries]
+            state = (fetch.waited_s.copy(), source.tier if source else None, paused, fetch.end_reason if last else None)
+            fetch.deliver(m.Found(fetch_id, lease_id, blocks, slots, tiers, last, *state))
+        fetch.paused, fetch.waits_for = paused, source
         if last:
-            if fetch.address and fetch.cut not in ("failed", "stalled"):
-                self._peers.backoff.served(fetch.address)
-            self.end(fetch_id, now, too_slow=fetch.cut == "stalled")
-
-    def _is_at_peer(self, fetch: _Fetching) -> bool:
-        if fetch.window:
-            return fetch.window[0].tier == Tier.PEER
-        return bool(fetch.keys) and fetch.keys[0] not in self._disk.directory
+            lost = fetch.end_reason in ("failed", "stalled")
+            self.end(fetch_id, now, too_slow=fetch.end_reason == "stalled", delivered=not lost)
 
     def _collect(self, fetch: _Fetching, now: float) -> tuple[Lease, list[Tier]]:
         """The fetch's next blocks that are in the host pool, and where each came from."""
-        loan = Lease(self._host.directory)
+        lease = Lease(self._host)
         tiers = []
-        self._look_ahead(fetch, now)
-        while fetch.window and not fetch.window[0].reading:
-            wanted = fetch.window.popleft()
-            if not wanted.lease.entries:
-                fetch.cut, fetch.broken = wanted.cut, True
+        self._read_ahead(fetch, now)
+        while fetch.reads and (read := fetch.reads[0]).arrived:
+            read.left -= 1
+            if not read.left:
+                fetch.reads.popleft()
+            if not isinstance(arrived := read.arrived.popleft(), Lease):
+                read.drop()
+                fetch.end_reason, fetch.broken = arrived, True
                 break
-            loan.add(wanted.lease.entries[0])
-            wanted.lease.release()
-            tiers.append(wanted.tier)
-            self._look_ahead(fetch, now)
-        return loan, tiers
+            lease.add(arrived.entries[0])
+            arrived.release()
+            tiers.append(read.source.tier)
+            fetch.delivered += 1
+            self._read_ahead(fetch, now)
+        return lease, tiers
 
-    def _look_ahead(self, fetch: _Fetching, now: float) -> None:
-        """A read cannot be taken back, so a fetch earns its read-ahead with reads that end.
-
-        Everyone's reads count against it. So the oldest fetch goes first, and nothing piles up behind a slow disk.
-        """
-        while fetch.keys and len(fetch.window) < _READ_AHEAD_BLOCKS:
-            in_host = self._host.directory.get(fetch.keys[0])
-            if not (entry := in_host or self._disk.directory.get(fetch.keys[0])):
-                if self._pull(fetch, now):
-                    continue
+    def _read_ahead(self, fetch: _Fetching, now: float) -> None:
+        while fetch.started < fetch.end and (room := _READ_AHEAD_BLOCKS - fetch.started + fetch.delivered):
+            source = fetch.source_of_next()
+            if not source or (reason := source.refusal(now)):
+                fetch.end, fetch.end_reason = fetch.started, reason if source else None
                 return
-            if (Tier.HOST if in_host else Tier.DISK) in fetch.request.skip:
-                fetch.cut = "skipped"
-                fetch.keys.clear()
+            read = _Read(source, self._host)
+            read.left = source.read(fetch.started, room, read.arrive)
+            if not read.left:
                 return
-            if in_host:
-                tier = Tier.DISK if self._staging else Tier.HOST
-                wanted = _Wanted(tier, Lease(self._host.directory, [entry]), reading=False)
-            elif self._reads < fetch.max_reads and self._host.has_room_for(entry.tenant):
-                wanted = _Wanted(Tier.DISK, Lease(self._host.directory), reading=True)
-                self._reads += 1
-                self._disk.read(entry, fetch.request.used_at, partial(self._on_read, fetch, wanted))
-            else:
-                return
-            fetch.keys.popleft()
-            fetch.window.append(wanted)
-
-    def _on_read(self, fetch: _Fetching, wanted: _Wanted, entry: Entry | None) -> None:
-        self._reads -= 1
-        self._disk_answered = True
-        fetch.max_reads = min(fetch.max_reads + 1, _READ_AHEAD_BLOCKS)
-        wanted.arrive(entry)
-
-    def _pull(self, fetch: _Fetching, now: float) -> bool:
-        """Whether a pull of the next blocks, which the worker lacks, has begun. If none can, the fetch ends there."""
-        request, start = fetch.request, fetch.position
-        if not (self._has_peers and (peer := request.peer) and start < peer.blocks):
-            fetch.keys.clear()
-            return False
-        if not fetch.address:
-            fetch.cut = "skipped" if Tier.HOST in request.skip else self._peers.backoff.refusal(peer.address, now)
-            if fetch.cut:
-                fetch.keys.clear()
-                return False
-            fetch.address = peer.address
-        if len(fetch.window) + RUN_BLOCKS > _READ_AHEAD_BLOCKS or not self._peers.can_pull(
-            peer.address, request.tenant
-        ):
-            return False
-        keys = request.keys[start : min(start + RUN_BLOCKS, peer.blocks)]
-        parent = request.keys[start - 1] if start else request.parent
-        run = Run(keys, parent, request.depth + start, request.tenant, request.used_at)
-        awaited: deque[_Wanted] = deque()
-        for _ in range(self._peers.pull(peer.address, run, partial(self._on_pulled, peer, awaited))):
-            fetch.keys.popleft()
-            awaited.append(_Wanted(Tier.PEER, Lease(self._host.directory), reading=True))
-        fetch.window += awaited
-        return True
-
-    def _on_pulled(
-        self, peer: Peer, awaited: deque[_Wanted], entry: Entry | None, cut: m.FetchEndReason | None
-    ) -> None:
-        awaited[0].cut = cut
-        awaited.popleft().arrive(entry)
-        if entry and peer.writes:
-            self._keep(entry)
-        elif entry:
-            entry.off_disk = True
+            fetch.started += read.left
+            fetch.reads.append(read)

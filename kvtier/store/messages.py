@@ -14,6 +14,8 @@ engine                      store                        disk
 
 from typing import Literal
 
+from msgspec import field
+
 from kvtier.core.blocks import Block, Owner, Peer, Policy, Tier
 from kvtier.core.keys import Key
 from kvtier.core.message import Message
@@ -52,22 +54,21 @@ class EndFetch(Message, frozen=True):
 
 
 class Found(Message, frozen=True):
-    """A fetch's next blocks, in order. The engine may read the slots until it releases the loan.
+    """A fetch's next blocks, in order. The engine may read the slots until it releases the lease.
 
-    The first comes at once, and another whenever `paused` or `at_peer` changes, with or without blocks.
+    The first comes at once, and another whenever `paused` or `waits_for` changes, with or without blocks.
     """
 
     fetch_id: int
-    loan_id: int | None
+    lease_id: int | None
     blocks: list[Block]
     slots: list[int]
     tiers: list[Tier]
     last: bool
-    waited_s: float = 0.0  # for the disk or a peer, since the fetch began
-    paused: bool = False  # until the engine returns host slots; that time is not the disk's
-    cut: FetchEndReason | None = None
-    peer_s: float = 0.0  # the part of `waited_s` that was for a peer
-    at_peer: bool = False  # the next block is to come from a peer
+    waited_s: dict[Tier, float] = field(default_factory=dict)  # for each source, since the fetch began
+    waits_for: Tier | None = None  # the source of the next block
+    paused: bool = False  # until the engine returns host slots; that time is no source's
+    end_reason: FetchEndReason | None = None
 
 
 class Offer(Message, frozen=True):
@@ -91,10 +92,10 @@ class EndOffer(Message, frozen=True):
 
 
 class Grant(Message, frozen=True):
-    """Copy the offer's blocks at `indexes` to `slots`. Releasing the loan says that they are complete."""
+    """Copy the offer's blocks at `indexes` to `slots`. Releasing the lease says that they are complete."""
 
     offer_id: int
-    loan_id: int | None
+    lease_id: int | None
     indexes: list[int]
     slots: list[int]
     last: bool
@@ -102,18 +103,18 @@ class Grant(Message, frozen=True):
 
 
 class Release(Message, frozen=True):
-    loan_id: int
+    lease_id: int
 
 
 class Purge(Message, frozen=True):
     """Drop the target from the device. Its requests, and those that come before `EndPurge`, go on without the cache."""
 
-    order_id: int
+    command_id: int
     target: PurgeTarget
 
 
 class EndPurge(Message, frozen=True):
-    order_id: int
+    command_id: int
 
 
 class Retire(Message, frozen=True):
@@ -125,7 +126,7 @@ class Retire(Message, frozen=True):
 class Flush(Message, frozen=True):
     """Offer as long a prefix of this stretch of a chain as the device has."""
 
-    order_id: int
+    command_id: int
     keys: list[Key]
     used_at: float
 
@@ -133,7 +134,7 @@ class Flush(Message, frozen=True):
 class Done(Message, frozen=True):
     """The answer to a `Purge` or a `Flush`, and the blocks that it found."""
 
-    order_id: int
+    command_id: int
     blocks: int
 
 

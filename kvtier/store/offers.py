@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvtier.cache.entry import Entry
-from kvtier.cache.pool import Pool
-from kvtier.cache.retention import Retentions
 from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
 from kvtier.core.steps import Steps, outlast
 from kvtier.store import messages as m
-from kvtier.store.disk.tier import DiskTier
+from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.overlap import TierOverlap
 
 OFFER_WAIT_S = 2.0
@@ -29,13 +27,13 @@ class SlotLeases:
     def __len__(self) -> int:
         return len(self._on_return)
 
-    def lend(self, on_return: Callable[[], None]) -> int:
-        loan_id = next(self._ids)
-        self._on_return[loan_id] = on_return
-        return loan_id
+    def grant(self, on_return: Callable[[], None]) -> int:
+        lease_id = next(self._ids)
+        self._on_return[lease_id] = on_return
+        return lease_id
 
-    def take_back(self, loan_id: int) -> None:
-        self._on_return.pop(loan_id)()
+    def release(self, lease_id: int) -> None:
+        self._on_return.pop(lease_id)()
 
 
 @dataclass(slots=True)
@@ -47,23 +45,14 @@ class _Offered:
 
 class Offers:
     def __init__(
-        self,
-        host: Pool,
-        disk: DiskTier,
-        host_retentions: Retentions,
-        overlap: TierOverlap,
-        loans: SlotLeases,
-        send: Callable[[m.Grant], None],
-        *,
-        staging: bool,
+        self, tiers: LocalTiers, overlap: TierOverlap, leases: SlotLeases, send: Callable[[m.Grant], None]
     ) -> None:
-        self._host = host
-        self._disk = disk
-        self._host_retentions = host_retentions
+        self._tiers = tiers
+        self._host = tiers.host
+        self._disk = tiers.disk
         self._overlap = overlap
-        self._loans = loans
+        self._leases = leases
         self._send = send
-        self._staging = staging
         self._offers: dict[int, _Offered] = {}
         self._filling: dict[Key, float] = {}  # blocks that the engine is copying in, and for how long to retain each
 
@@ -100,9 +89,9 @@ class Offers:
         for index in range(offered.next_index, len(offer.blocks)):
             block, ttl_s = offer.blocks[index], offer.ttls_s[index]
             if entry := self._host.directory.get(block.key):
-                self.pass_on(entry, ttl_s)
+                self._tiers.write_through(entry, ttl_s)
             elif not offer.spill and (entry := self._disk.directory.get(block.key)):
-                self._disk.space.retentions.keep(entry, ttl_s)
+                self._disk.retentions.keep(entry, ttl_s)
             elif block.key in self._filling:
                 self._filling[block.key] = max(self._filling[block.key], ttl_s)
             elif self._wants(block, offer.used_at, retained=bool(ttl_s)):
@@ -118,8 +107,8 @@ class Offers:
         if indexes or last:
             blocks = [offer.blocks[index] for index in indexes]
             sources = [self._overlap.device.get(block.key) for block in blocks]  # they may be gone by the release
-            loan_id = self._loans.lend(partial(self._filled, blocks, sources, slots, offer)) if indexes else None
-            self._send(m.Grant(offer.offer_id, loan_id, indexes, slots, last, self._overlap.device_spill_blocks))
+            lease_id = self._leases.grant(partial(self._filled, blocks, sources, slots, offer)) if indexes else None
+            self._send(m.Grant(offer.offer_id, lease_id, indexes, slots, last, self._overlap.device_spill_blocks))
         return last
 
     def _wants(self, block: Block, used_at: float, *, retained: bool) -> bool:
@@ -127,7 +116,7 @@ class Offers:
         for_disk = disk.takes(block.owner.tenant) and block.key not in disk.directory
         if for_disk and not disk.space.declines(block, used_at, retained=retained):
             return True  # the way there leads through the host pool
-        if self._staging:
+        if self._tiers.staging:
             return host.directory.is_needed(block.key)
         return bool(host.free) or not host.directory.declines(block, used_at, retained=retained)
 
@@ -136,11 +125,4 @@ class Offers:
             entry = self._host.publish(block, slot, offer.used_at)
             if source:
                 entry.hits, entry.off_disk = max(entry.hits, source.hits), source.off_disk
-            self.pass_on(entry, self._filling.pop(block.key))
-
-    def pass_on(self, entry: Entry, ttl_s: float) -> None:
-        """A block is retained in the lowest tier that may have it, so that retention costs no faster memory."""
-        if self._disk.takes(entry.tenant) and not entry.off_disk:
-            self._disk.write(entry, ttl_s)
-        elif not self._staging:
-            self._host_retentions.keep(entry, ttl_s)
+            self._tiers.write_through(entry, self._filling.pop(block.key))

@@ -7,11 +7,10 @@ room, and drops them first. In return the faster tier spills its next victims to
 from collections.abc import Iterator
 
 from kvtier.cache.entry import Entry
-from kvtier.cache.pool import Pool
 from kvtier.cache.runway import Runway
 from kvtier.core.blocks import Block, Change
 from kvtier.core.keys import Key
-from kvtier.store.disk.tier import DiskTier
+from kvtier.store.local_tiers import LocalTiers
 
 _MOST_AHEAD = 1 / 3  # of a tier, for blocks that were spilled to it and are not evicted yet
 _MOST_DISK_COPIES = 0.4  # more than a host affords, for they are what a kill leaves; `auto`'s sizes stay within it
@@ -52,7 +51,9 @@ class DeviceView:
 
 
 class TierOverlap:
-    def __init__(self, host: Pool, disk: DiskTier, device_blocks: int, *, staging: bool) -> None:
+    def __init__(self, tiers: LocalTiers, device_blocks: int) -> None:
+        host, disk, staging = tiers.host, tiers.disk, tiers.staging
+        self._tiers = tiers
         self.device = DeviceView()
         self._host = host
         self._disk = disk
@@ -110,7 +111,7 @@ class TierOverlap:
         """Write the host pool's next victims."""
         for stretch in self._runway.extend(self._host_spill_blocks if self._host_blocks else 0):
             for entry in stretch:
-                if self._disk.takes(entry.tenant) and not entry.off_disk and self._host.directory.get(entry.block.key):
+                if self._tiers.may_write(entry) and self._host.directory.get(entry.block.key):
                     self._disk.write(entry)
 
     def is_host_spilling(self, tenant: str) -> bool:

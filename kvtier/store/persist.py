@@ -8,15 +8,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from kvtier.cache.entry import Entry
-from kvtier.cache.pool import Pool
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, Steps, portions
-from kvtier.store.disk.tier import DiskTier
+from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.store import Store
 
 
-def persist(store: Store, host: Pool, disk: DiskTier, *, with_device: bool) -> Steps[None]:
+def persist(store: Store, *, with_device: bool) -> Steps[None]:
     """Without the device, it asks nothing of the engine."""
+    host, disk = store.tiers.host, store.tiers.disk
     if not (disk.is_open and disk.directory.is_exclusive):
         return
     held = {entry.block.key: entry for entry in host.directory}
@@ -29,7 +29,7 @@ def persist(store: Store, host: Pool, disk: DiskTier, *, with_device: bool) -> S
             yield None
         batch_blocks = min(max(host.slot_count // 4, 1), STEP_BLOCKS)  # each block from the device takes a host slot
         for start in range(0, len(hottest), batch_blocks):
-            batch = [entry for entry in hottest[start : start + batch_blocks] if _is_wanted(entry, disk)]
+            batch = [entry for entry in hottest[start : start + batch_blocks] if _is_wanted(entry, store.tiers)]
             on_device = []
             for entry in batch:
                 if in_host := host.directory.get(entry.block.key):
@@ -41,10 +41,10 @@ def persist(store: Store, host: Pool, disk: DiskTier, *, with_device: bool) -> S
             yield None
 
 
-def _is_wanted(entry: Entry, disk: DiskTier) -> bool:
-    if entry.off_disk or entry.block.key in disk.directory or not disk.takes(entry.tenant):
+def _is_wanted(entry: Entry, tiers: LocalTiers) -> bool:
+    if entry.block.key in tiers.disk.directory or not tiers.may_write(entry):
         return False
-    return not disk.space.declines(entry.block, entry.used_at, retained=False)
+    return not tiers.disk.space.declines(entry.block, entry.used_at, retained=False)
 
 
 def _stretches(entries: Sequence[Entry]) -> Iterator[tuple[list[Key], float]]:

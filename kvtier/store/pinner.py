@@ -3,11 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Tier
 from kvtier.core.keys import Key
 from kvtier.core.steps import Steps, portions
-from kvtier.store.disk.tier import DiskTier
 from kvtier.store.store import Store
 
 
@@ -19,25 +17,28 @@ class Pinned:
 
 
 class Pinner:
-    def __init__(self, store: Store, host: Pool, disk: DiskTier) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._host = host
-        self._disk = disk
-        self._directories = {Tier.DISK: disk.directory} | ({} if store.staging else {Tier.HOST: host.directory})
-        self._pins = {Tier.DISK: disk.space.retentions.pins, Tier.HOST: store.host_retentions.pins}
+        self._tiers = tiers = store.tiers
+        self._host = tiers.host
+        self._disk = tiers.disk
+        self._directories = (
+            {Tier.DISK: tiers.disk.directory} if tiers.staging else dict(reversed(tiers.directories.items()))
+        )
+        self._pins = {tier: retentions.pins for tier, retentions in reversed(tiers.retentions.items())}
 
     @property
     def blocks(self) -> int:
         return sum(map(len, self._pins.values()))
 
     def can_hold(self, tenant: str) -> bool:
-        return not self._store.staging or self._disk.takes(tenant)
+        return not self._tiers.staging or self._disk.takes(tenant)
 
     def pin(self, tenant: str, keys: list[Key], ends_at: float, now: float) -> Steps[Pinned]:
         """Pin the start of the chain, as far as it is held. Blocks that were just computed get time to move down."""
         with self._host.directory.needing(keys), self._disk.directory.needing(keys):
             for entry in filter(None, map(self._host.directory.get, keys)):
-                if self._disk.takes(entry.tenant) and not entry.off_disk:
+                if self._tiers.may_write(entry):
                     self._disk.write(entry)
             yield from self._store.flush(keys, now)
             yield from self._disk.outlast_writes(keys)

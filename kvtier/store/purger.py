@@ -1,22 +1,20 @@
 """A purge, in steps.
 
-1. Bar the target: the engine drops it from the device and shuts its requests out of the cache, and peers neither
-   give nor get it. So no block of it begins to move.
+1. Fence the target off: the engine drops it from the device and shuts its requests out of the cache, and peers
+   neither give nor get it. So no block of it begins to move.
 2. Wait for the moves that had begun.
 3. Remove it from the host and the disk, children first, so that none is announced as an orphan.
-4. Wait for the disk's commits, and lift the bar. Unless the disk confirms, a mark stays (see `purge_marks`).
+4. Wait for the disk's commits, and lift the fence. Unless the disk confirms, a mark stays (see `purge_marks`).
 """
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Owner, RemovalCause, Tier
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeTarget
 from kvtier.core.steps import Steps, let_go, outlast, portions
 from kvtier.store import messages as m
-from kvtier.store.disk.tier import DiskTier
 from kvtier.store.store import Store
 
 _STEPS_PER_SYNC = 64  # bounds the deletes that wait for the disk
@@ -29,32 +27,32 @@ class Purged:
 
 
 class Purger:
-    def __init__(self, store: Store, host: Pool, disk: DiskTier) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._host = host
-        self._disk = disk
+        self._host = store.tiers.host
+        self._disk = store.tiers.disk
         self._unswept: list[PurgeTarget] = []
 
     def refuse(self, retired: frozenset[Owner]) -> None:
         """Keep no new blocks of these generations, in place of those named before."""
-        self._store.bars.retired = retired
-        self._store.orders.send(m.Retire(retired))
+        self._store.fence.retired = retired
+        self._store.commands.send(m.Retire(retired))
 
     def purge(self, target: PurgeTarget, wall_now: float) -> Steps[Purged]:
         """Run it to its end. Several may run at once."""
         store, purged = self._store, Purged()
-        order_id = next(store.orders.ids)
+        command_id = next(store.commands.ids)
         self._unswept.append(target)
         self._disk.space.marks.add(target, wall_now)
-        store.bar(order_id, target)
-        purged.blocks[Tier.DEVICE] = yield from store.orders.give(m.Purge(order_id, target))
+        store.raise_fence(command_id, target)
+        purged.blocks[Tier.DEVICE] = yield from store.commands.ask(m.Purge(command_id, target))
         yield from store.outlast_offers()
         yield from self._disk.outlast_reads()
         yield from self._sweep(target, purged.blocks)
         self._unswept.remove(target)
         purged.problem = yield from self.confirm()
-        store.lift(order_id)
-        store.orders.send(m.EndPurge(order_id))
+        store.lift_fence(command_id)
+        store.commands.send(m.EndPurge(command_id))
         return purged
 
     def confirm(self) -> Steps[str | None]:
@@ -92,7 +90,7 @@ class Purger:
     def _remove(self, key: Key, counts: Counter[Tier]) -> None:
         if entry := self._host.directory.get(key):
             self._host.directory.drop(entry, RemovalCause.PURGED)
-            counts[Tier.HOST] += not self._store.staging
+            counts[Tier.HOST] += not self._store.tiers.staging
         if entry := self._disk.directory.get(key):
             self._disk.space.remove(entry, RemovalCause.PURGED)
             counts[Tier.DISK] += 1

@@ -1,4 +1,4 @@
-"""The calling half: pulls into host slots, and the offer of a hand-over.
+"""The calling half: pulls into host slots, and the offer of a handover.
 
 An address has one connection and, while it has pulls, one thread. So blocks arrive in the order of their use.
 Only that thread writes to a pull's slots, and it reports the pull's end after its last write.
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from kvtier.core.blocks import Block
 from kvtier.runtime.addresses import split_address
-from kvtier.store.peers.messages import Pull, Pulled
+from kvtier.store.peers.messages import PeerFetch, PeerFetched
 from kvtier.transfer import frames as f
 from kvtier.transfer.channel import FAILURES, Channel, PeerError, describe
 from kvtier.transfer.endpoint import Endpoint
@@ -27,22 +27,22 @@ class TransferClient:
         self._endpoint = endpoint
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "peer-pull")
         self._lock = threading.Lock()
-        self._queues: dict[str, deque[Pull]] = {}  # bounded by the store, which gives each pull a slot
+        self._queues: dict[str, deque[PeerFetch]] = {}  # bounded by the store, which gives each pull a slot
         self._idle: OrderedDict[str, tuple[Channel, float]] = OrderedDict()
 
-    def pull(self, pull: Pull) -> None:
+    def pull(self, pull: PeerFetch) -> None:
         with self._lock:
             if pull.address not in self._queues:
                 self._queues[pull.address] = deque()
                 self._threads.submit(self._work, pull.address)
             self._queues[pull.address].append(pull)
 
-    def give(self, address: str, take: f.Take) -> int:
-        """Wait while the peer pulls what it wants of the gifts, and return how many blocks that was."""
+    def give(self, address: str, take: f.OfferHandover) -> int:
+        """Wait while the peer pulls what it wants of the handovers, and return how many blocks that was."""
         channel = self._connect(address)
         try:
             channel.send(take)
-            return int(channel.receive(f.Taken, timeout_s=take.timeout_s).blocks)
+            return int(channel.receive(f.HandoverTaken, timeout_s=take.timeout_s).blocks)
         finally:
             self._endpoint.drop(channel)
 
@@ -54,7 +54,7 @@ class TransferClient:
                 self._endpoint.drop(self._idle.popitem()[1][0])
 
     def _work(self, address: str) -> None:
-        asked: deque[Pull] = deque()
+        asked: deque[PeerFetch] = deque()
         try:
             while pull := self._next(address):
                 asked.append(pull)
@@ -63,16 +63,16 @@ class TransferClient:
             with self._lock:
                 asked += self._queues.pop(address)
             for pull in asked:
-                self._endpoint.deliver(Pulled(pull.pull_id, [], True, describe(error) or repr(error)))
+                self._endpoint.deliver(PeerFetched(pull.fetch_id, [], True, describe(error) or repr(error)))
 
-    def _next(self, address: str) -> Pull | None:
+    def _next(self, address: str) -> PeerFetch | None:
         with self._lock:
             if self._queues[address]:
                 return self._queues[address].popleft()
             del self._queues[address]
             return None
 
-    def _run(self, address: str, asked: deque[Pull]) -> None:
+    def _run(self, address: str, asked: deque[PeerFetch]) -> None:
         """Ask for each queued pull while the one before it arrives, so that the peer never waits for a request."""
         channel, frame = self._ask(asked[0])
         queue, slots = self._queues[address], deque(asked[0].slots)
@@ -80,14 +80,14 @@ class TransferClient:
             while True:
                 while queue:
                     asked.append(queue.popleft())
-                    channel.send(f.Want(asked[-1].keys))
+                    channel.send(f.GetBlocks(asked[-1].keys))
                 if isinstance(frame, f.Head):
                     self._receive(channel, frame.block, slots)
-                    self._endpoint.deliver(Pulled(asked[0].pull_id, [frame.block], False))
+                    self._endpoint.deliver(PeerFetched(asked[0].fetch_id, [frame.block], False))
                 elif frame.problem:
                     raise PeerError(frame.problem)
                 else:
-                    self._endpoint.deliver(Pulled(asked.popleft().pull_id, [], True))
+                    self._endpoint.deliver(PeerFetched(asked.popleft().fetch_id, [], True))
                     if not asked:
                         break
                     slots = deque(asked[0].slots)
@@ -104,12 +104,12 @@ class TransferClient:
         if f.checksum(block, data) != channel.receive(f.Tail).checksum:
             raise PeerError("a block has the wrong checksum")
 
-    def _ask(self, pull: Pull) -> tuple[Channel, f.Head | f.End]:
+    def _ask(self, pull: PeerFetch) -> tuple[Channel, f.Head | f.End]:
         """The peer may have closed a kept connection, or restarted, which is no failure."""
         kept = self._take_kept(pull.address)
         channel = kept or self._connect(pull.address)
         try:
-            channel.send(f.Want(pull.keys))
+            channel.send(f.GetBlocks(pull.keys))
             return channel, channel.receive(f.Head | f.End)
         except FAILURES as error:
             self._endpoint.drop(channel)

@@ -1,17 +1,19 @@
 """What travels between two workers. A frame is a u32 length and a msgpack array; a block's bytes follow its `Head`.
 
-client                          server
-  Hello ──────────────────────▶
-  ◀──────────────────── Challenge
-  Proof ──────────────────────▶
-  ◀─────────────── Welcome or End
-then, any number of times:
-  Want ───────────────────────▶
-  ◀──── Head, bytes and Tail, for each block
-  ◀────────────────────────── End
-or
-  Take ───────────────────────▶   (it pulls the gifts over a connection of its own)
-  ◀──────────────────────── Taken
+An array begins with its class's name, or its `tag`. Workers of different releases meet, so those never change.
+
+    client                                server
+      Hello ────────────────────────────▶
+      ◀──────────────────────── Challenge
+      Proof ────────────────────────────▶
+      ◀─────────────────── Welcome or End
+    then, any number of times:
+      GetBlocks ────────────────────────▶
+      ◀── Head, bytes and Tail, per block
+      ◀────────────────────────────── End
+    or
+      OfferHandover ────────────────────▶   (it fetches the blocks over a connection of its own)
+      ◀──────────────────── HandoverTaken
 """
 
 from typing import Annotated
@@ -51,7 +53,7 @@ class Welcome(Message, frozen=True):
     mac: bytes
 
 
-class Want(Message, frozen=True):
+class GetBlocks(Message, frozen=True, tag="Want"):
     keys: Annotated[list[Key], Meta(max_length=1024)]
 
 
@@ -69,14 +71,14 @@ class End(Message, frozen=True):
     problem: Annotated[str, Meta(pattern=r"\A[ -~]{0,300}\Z")] = ""  # it is logged
 
 
-class Take(Message, frozen=True):
+class OfferHandover(Message, frozen=True, tag="Take"):
     host: str  # of the giver's listener; if empty, the one that this connection comes from
     port: int
-    gifts: list[Handover]
+    handovers: list[Handover]
     timeout_s: Annotated[float, Meta(gt=0, le=MAX_TAKE_S)]
 
 
-class Taken(Message, frozen=True):
+class HandoverTaken(Message, frozen=True, tag="Taken"):
     blocks: int
 
 

@@ -17,7 +17,7 @@ from kvtier.transfer.channel import FAILURES, Channel, describe
 from kvtier.transfer.endpoint import Endpoint
 
 MAX_CONNECTIONS = 512
-_MAX_REQUEST_BYTES = 4 * MIB  # above the largest hand-over
+_MAX_REQUEST_BYTES = 4 * MIB  # above the largest handover
 _IDLE_S = 300.0
 _LEND_SHARE = 0.8  # of the timeout, so that the client hears why it gets nothing
 _ACCEPT_PAUSE_S = 0.1
@@ -33,7 +33,7 @@ class TransferServer:
         threading.Thread(target=self._accept, name="peer-accept", daemon=True).start()
 
     def answer(self, message: m.PeerBlocks | m.HandoverReceived) -> None:
-        if inbox := self._inboxes.get(message.borrow_id if isinstance(message, m.PeerBlocks) else message.adopt_id):
+        if inbox := self._inboxes.get(message.read_id if isinstance(message, m.PeerBlocks) else message.handover_id):
             inbox.put(message)
 
     def close(self) -> None:
@@ -65,17 +65,17 @@ class TransferServer:
             self._endpoint.deliver(m.CallerRefused(f"{host}: {describe(error)}"))
         else:
             with contextlib.suppress(*FAILURES, queue.Empty):  # the client counts a transfer that fails
-                while request := channel.receive(f.Want | f.Take, _MAX_REQUEST_BYTES, _IDLE_S):
+                while request := channel.receive(f.GetBlocks | f.OfferHandover, _MAX_REQUEST_BYTES, _IDLE_S):
                     channel.send(
-                        self._lend(channel, request) if isinstance(request, f.Want) else self._take(request, host)
+                        self._lend(channel, request) if isinstance(request, f.GetBlocks) else self._take(request, host)
                     )
         finally:
             self._endpoint.drop(channel)
             self._room.release()
 
-    def _lend(self, channel: Channel, want: f.Want) -> f.End:
-        with self._inbox() as (borrow_id, inbox):
-            self._endpoint.deliver(m.PeerRead(borrow_id, want.keys))
+    def _lend(self, channel: Channel, want: f.GetBlocks) -> f.End:
+        with self._inbox() as (read_id, inbox):
+            self._endpoint.deliver(m.PeerRead(read_id, want.keys))
             try:
                 while True:
                     lent: m.PeerBlocks = inbox.get(timeout=self._endpoint.timeout_s * _LEND_SHARE)
@@ -84,19 +84,19 @@ class TransferServer:
                         channel.send(f.Head(block), data)
                         channel.send(f.Tail(f.checksum(block, data)))
                         if not lent.last:
-                            self._endpoint.deliver(m.Sent(borrow_id, 1))
+                            self._endpoint.deliver(m.Sent(read_id, 1))
                     if lent.last:
                         return f.End()
             except queue.Empty:
                 return f.End("its disk is slow, or its host pool is all in use")
             finally:
-                self._endpoint.deliver(m.EndPeerRead(borrow_id))
+                self._endpoint.deliver(m.EndPeerRead(read_id))
 
-    def _take(self, take: f.Take, host: str) -> f.Taken:
-        with self._inbox() as (adopt_id, inbox):
+    def _take(self, take: f.OfferHandover, host: str) -> f.HandoverTaken:
+        with self._inbox() as (handover_id, inbox):
             address = join_address(take.host or host, take.port)
-            self._endpoint.deliver(m.ReceiveHandover(adopt_id, address, take.gifts, take.timeout_s))
-            return f.Taken(inbox.get(timeout=take.timeout_s).blocks)
+            self._endpoint.deliver(m.ReceiveHandover(handover_id, address, take.handovers, take.timeout_s))
+            return f.HandoverTaken(inbox.get(timeout=take.timeout_s).blocks)
 
     @contextlib.contextmanager
     def _inbox(self) -> Iterator[tuple[int, queue.SimpleQueue[Any]]]:

@@ -3,10 +3,10 @@
 import socket
 
 from kvtier.runtime.addresses import cannot_listen
-from kvtier.store.peers.messages import Handover, Pull, ToPeers
+from kvtier.store.peers.messages import Handover, PeerFetch, ToPeers
 from kvtier.transfer.client import TransferClient
 from kvtier.transfer.endpoint import Endpoint
-from kvtier.transfer.frames import Take
+from kvtier.transfer.frames import OfferHandover
 from kvtier.transfer.server import MAX_CONNECTIONS, TransferServer
 
 
@@ -29,14 +29,14 @@ class Transport:
     def send(self, message: ToPeers) -> None:
         if self._endpoint.closed:
             return
-        if isinstance(message, Pull):
+        if isinstance(message, PeerFetch):
             self._client.pull(message)
         else:
             self._server.answer(message)
 
-    def give(self, address: str, gifts: list[Handover], timeout_s: float) -> int:
+    def give(self, address: str, handovers: list[Handover], timeout_s: float) -> int:
         """Blocks its thread until the peer has taken what it wants, and returns how many blocks that was."""
-        return self._client.give(address, Take(self._host, self.port, gifts, timeout_s))
+        return self._client.give(address, OfferHandover(self._host, self.port, handovers, timeout_s))
 
     def close(self) -> None:
         self._endpoint.close()

@@ -8,13 +8,13 @@ import time
 from unittest import mock
 
 import pytest
+from msgspec.structs import replace
 
 from kvtier.core.blocks import Block, Owner, Policy, RemovalCause, Tier
 from kvtier.core.errors import SetupError
 from kvtier.core.keys import Scope, block_keys, pack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import PurgeTarget
-from kvtier.core.sampling import Sampling
 from kvtier.runtime.link import Link
 from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
@@ -45,8 +45,8 @@ class Worker:
 
     def ticket(self, owner=ACME, **fields):
         ticket = next(_TICKETS)
-        times = {"arrived_at": time.monotonic(), "arrived_s": time.time()}
-        self.link.send(m.Submit(ticket, b"", root(owner), owner, Sampling(1), **times | fields))
+        params = m.CacheParams(root(owner), owner, time.monotonic(), time.time())
+        self.link.send(vm.Ticket(ticket, replace(params, **fields)))
         return {"salt": root(owner).hex(), "extra_args": {"kv_transfer_params": {vm.TICKET: ticket}}}
 
     def run(self, prompt, owner=ACME, **fields):
@@ -107,15 +107,15 @@ def test_a_report_and_progress_name_the_ticket(worker):
     worker.run(PROMPT)
     last = [message for message in worker.heard if isinstance(message, vm.Reported)][-1]
     progress = [message for message in worker.heard if isinstance(message, m.Progress) and message.computed]
-    assert (last.report.device, last.report.written) == (2 * BLOCK, 4 * BLOCK)
+    assert (last.report.cached[Tier.DEVICE], last.report.written) == (2 * BLOCK, 4 * BLOCK)
     assert [one.computed[last.ticket] for one in progress[1:]] == [6 * BLOCK, len(PROMPT)]
     assert progress[-1].speeds.prefill_token_s > 0
 
 
 def test_a_request_that_may_not_write_leaves_nothing_in_vllms_cache(worker):
     worker.run(PROMPT[:40])
-    assert worker.rig.run(PROMPT, new_tokens=40, **worker.ticket(cache_mode=CacheMode.READ_ONLY)) == 2 * BLOCK
-    assert worker.run(PROMPT, cache_mode=CacheMode.OFF) == 0
+    assert worker.rig.run(PROMPT, new_tokens=40, **worker.ticket(mode=CacheMode.READ_ONLY)) == 2 * BLOCK
+    assert worker.run(PROMPT, mode=CacheMode.OFF) == 0
     assert worker.rig.run(PROMPT, salt=root(ACME).hex()) == 0  # it has no ticket
     assert len(worker.listed) == worker.cached_blocks == 2
     assert worker.run(PROMPT) == 2 * BLOCK
@@ -145,7 +145,7 @@ def test_a_request_that_a_purge_meets_anywhere_on_its_way_goes_on_and_leaves_not
 
 def test_a_load_that_a_purge_meets_at_its_end_gives_its_blocks_to_no_other_request(worker, tmp_path):
     rig, chain = worker.rig, keys(PROMPT)
-    (tmp_path / "host").write_bytes(bytes(8 * worker.last(m.Loaded).block_bytes))
+    (tmp_path / "host").write_bytes(bytes(8 * worker.last(m.CacheSpec).block_bytes))
     worker.order(m.Attach(8))
     rig.add(PROMPT, **worker.ticket())
     worker.order(m.Held(worker.last(m.Lookup).lookup_id, bytes([Tier.HOST] * 6)))
@@ -208,7 +208,7 @@ def test_an_untested_vllm_gets_a_warning_and_an_incompatible_one_an_error(caplog
 
 def test_the_store_learns_the_policy_of_a_prompt_that_is_shorter_than_a_block(worker, tmp_path):
     """The blocks of its answer hold the prompt too."""
-    (tmp_path / "host").write_bytes(bytes(8 * worker.last(m.Loaded).block_bytes))
+    (tmp_path / "host").write_bytes(bytes(8 * worker.last(m.CacheSpec).block_bytes))
     worker.order(m.Attach(8))
     call = worker.rig.add(PROMPT[: BLOCK - 1], new_tokens=4, **worker.ticket(policy=Policy(memory_only=True)))
     worker.rig.until(lambda: call.done)

@@ -16,6 +16,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.v1.request import RequestStatus
 
+from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError
 from kvtier_workers.vllm.rank.shard_copies import DirectCopies
 from tests import tiny
@@ -301,7 +302,7 @@ def test_a_load_that_is_slower_than_computing_is_given_up(lone):
         call = rig.add(PROMPT)
         rig.until(lambda: call.done)
         assert call.first_start == 0
-        assert rig.scheduler.connector._scheduler._meters.disk.unit_s
+        assert rig.scheduler.connector._scheduler._meters.load[Tier.DISK].unit_s
     rig.settle()
 
 

@@ -7,7 +7,7 @@ import pytest
 from vllm.lora.request import LoRARequest
 
 from kvtier.store import messages as tiers
-from kvtier_workers.vllm.scheduler.device import DeviceCache
+from kvtier_workers.vllm.scheduler.device_cache import VllmCache
 from tests import tiny
 from tests.adapters import save_adapter
 from tests.with_vllm.rig import BLOCK
@@ -72,7 +72,7 @@ def test_a_small_disk_adds_to_a_small_host_and_a_restart_finds_it_full(lone):
     assert hit_rate(rig, prompts) > 0.9
     rig = lone(**options | {"slots": 3 * SLOTS})
     with mock.patch(
-        "kvtier_workers.vllm.scheduler.saves.Saves.offer"
+        "kvtier_workers.bridge.store_client.StoreClient.save"
     ):  # else the misses would displace what is being counted
         assert hit_rate(rig, prompts) > 0.8 * 0.5 / 1.65
 
@@ -120,7 +120,7 @@ def test_spills_leave_the_slots_that_a_running_request_will_need(lone):
 def test_a_decode_step_that_takes_no_slot_does_not_read_the_free_queue(lone):
     rig = lone(slots=SLOTS, tiers=HOST)
     hit_rate(rig, working_set(1.1))
-    with mock.patch.object(DeviceCache, "next_victims", autospec=True, side_effect=DeviceCache.next_victims) as reads:
+    with mock.patch.object(VllmCache, "next_victims", autospec=True, side_effect=VllmCache.next_victims) as reads:
         rig.run([1, 2, 3], new_tokens=10 * BLOCK)
     assert 0 < reads.call_count <= 2 * 12
 

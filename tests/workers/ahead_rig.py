@@ -16,19 +16,19 @@ class FakeStep:
         self._previous = previous
         self._inputs = [(work.sequence.tokens[: work.end], work.sequence.table.slots.copy()) for work in batch]
         self.slots = {slot for _, slots in self._inputs for slot in slots}
-        self.drawn = None
+        self.sampled = None
         rig.batches.append([(work.sequence.request_id, work.start, work.end) for work in batch])
 
     def run(self):
-        if self.drawn is None:
+        if self.sampled is None:
             computed = [self._compute(work, *inputs) for work, inputs in zip(self._batch, self._inputs, strict=True)]
-            self.drawn = {work.sequence: token for work, token in zip(self._batch, computed, strict=True) if token}
+            self.sampled = {work.sequence: token for work, token in zip(self._batch, computed, strict=True) if token}
             self._previous = None
 
     def _compute(self, work, tokens, slots):
         request_id = work.sequence.request_id
         if len(tokens) < work.end:
-            tokens = [*tokens, getattr(self._previous.drawn[work.sequence], "token_id", 7)]
+            tokens = [*tokens, getattr(self._previous.sampled[work.sequence], "token_id", 7)]
         assert len(tokens) == work.end
         values = kv_of(self._rig.requests[request_id][2], tokens)
         for position, value in enumerate(values):
@@ -54,7 +54,7 @@ class AheadRig(Rig):
         return request_id
 
     def end_early(self, request_id, count, *, fails=False):
-        """Its token number `count` is the end token, or cannot be drawn."""
+        """Its token number `count` is the end token, or cannot be sampled."""
         prompt, _, salt = self.requests[request_id]
         self.requests[request_id] = (prompt, count - fails, salt)
         self.endings[request_id, len(prompt) + count - 1] = m.SamplingError("no") if fails else m.SampledToken(EOS)
@@ -81,7 +81,7 @@ class AheadRig(Rig):
         step = self.steps.popleft()
         step.run()
         self.spend_step([])
-        self.engine.complete_launched(list(step.drawn.values()), self.now)
+        self.engine.complete_launched(list(step.sampled.values()), self.now)
         self._send()
 
     def _send(self):
@@ -89,7 +89,7 @@ class AheadRig(Rig):
         unheld = {*pool.free, *(entry.slot for entry in pool.directory if not entry.holders)}
         assert not any(step.slots & unheld for step in self.steps), "a launched step's slot could be given away"
         for message in self.engine.take_messages():
-            if isinstance(message, m.Token) and message.drawn.token_id == EOS:
+            if isinstance(message, m.Token) and message.sampled.token_id == EOS:
                 assert message.finish_reason == "stop"
                 message = msgspec.structs.replace(message, drawn=self._usual_token(message.request_id))
             if not isinstance(message, m.Aborted):

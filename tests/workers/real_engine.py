@@ -31,10 +31,13 @@ class RealEngine:
     def submit(self, prompt, sampling, adapter=None, grammar=""):
         self.count += 1
         request_id, digest = str(self.count), self.loaded.adapters[adapter] if adapter else b""
-        root = Scope(self.loaded.fingerprint, BLOCK, b"tenant", "", digest).root()
+        root = Scope(self.loaded.cache.fingerprint, BLOCK, b"tenant", "", digest).root()
         packed, owner = pack_tokens(prompt), Owner("t", "")
         self.engine.handle(
-            m.Submit(request_id, packed, root, owner, sampling, 0.0, adapter_digest=digest, grammar=grammar), 0.0
+            m.Submit(
+                request_id, packed, sampling, m.CacheParams(root, owner, 0.0), adapter_digest=digest, grammar=grammar
+            ),
+            0.0,
         )
         return request_id
 
@@ -61,7 +64,7 @@ class RealEngine:
     def _collect(self):
         for message in self.engine.take_messages():
             if isinstance(message, m.Token):
-                self.answers[message.request_id].append(message.drawn.token_id)
+                self.answers[message.request_id].append(message.sampled.token_id)
                 self.ends[message.request_id] = message.finish_reason
             elif isinstance(message, m.Aborted):
                 self.ends[message.request_id] = message.cause

@@ -19,6 +19,7 @@ from kvtier.format.index_row import Stored
 from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
+from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.pinner import Pinner
 from kvtier.store.purger import Purger
 from kvtier.store.store import Store
@@ -109,16 +110,14 @@ class Rig:
         )
         self.incidents, self.wire = Incidents(), Wire(self)
         self.store = Store(
-            self.host,
-            self.disk,
+            LocalTiers(self.host, self.disk, staging=staging),
             self.to_engine.append,
-            staging=staging,
             device_blocks=device,
             to_peers=self.wire.send,
             incidents=self.incidents,
-            send_order=self.to_engine.append,
+            send_command=self.to_engine.append,
         )
-        self.purger, self.pinner = (kind(self.store, self.host, self.disk) for kind in (Purger, Pinner))
+        self.purger, self.pinner = Purger(self.store), Pinner(self.store)
         self.errands, self.results, self.parents, self.read_only = [], {}, {}, set()
         self.requests, self.answers, self.reports, self.finished = {}, defaultdict(list), {}, {}
         self.batches, self.retained = [], {}
@@ -136,8 +135,9 @@ class Rig:
         request_id = str(len(self.requests))
         self.requests[request_id] = (list(prompt), max_tokens, salt)
         root = root_of(tenant + generation, salt)
-        fixed = (request_id, pack_tokens(prompt), root, Owner(tenant, generation), Sampling(max_tokens), self.now)
-        self.to_engine.append(m.Submit(*fixed, arrived_wall_at=self.now, **options))
+        own = {name: options.pop(name) for name in m.Submit.__struct_fields__ if name in options}
+        cache = m.CacheParams(root, Owner(tenant, generation), self.now, self.now, **options)
+        self.to_engine.append(m.Submit(request_id, pack_tokens(prompt), Sampling(max_tokens), cache, **own))
         return request_id
 
     def cancel(self, request_id):
@@ -149,7 +149,7 @@ class Rig:
         self.settle()
         assert self.answers[request_id] == expected_answer(prompt, max_tokens, salt)
         report = self.reports[request_id]
-        return report.device, report.host, report.disk
+        return report.cached[Tier.DEVICE], report.cached[Tier.HOST], report.cached[Tier.DISK]
 
     def begin(self, steps):
         """Its steps are taken between those of the other parts. Its result goes into `results`."""
@@ -184,10 +184,10 @@ class Rig:
 
     def run_batch(self, batch):
         self.batches.append([(work.sequence.request_id, work.start, work.end) for work in batch])
-        drawn = [self._compute(work) for work in batch]
+        sampled = [self._compute(work) for work in batch]
         started_at = self.now
         self.spend_step(batch)
-        self.engine.complete(batch, [token for token in drawn if token], started_at, self.now)
+        self.engine.complete(batch, [token for token in sampled if token], started_at, self.now)
 
     def spend_step(self, batch):
         """Steps take no time here, so prefill is never measured and every load goes to its end."""
@@ -206,7 +206,7 @@ class Rig:
         while self.to_service:
             match message := self.to_service.popleft():
                 case m.Token():
-                    self.answers[message.request_id].append(message.drawn.token_id)
+                    self.answers[message.request_id].append(message.sampled.token_id)
                     self.reports.setdefault(message.request_id, message.report)
                     if message.finish_reason:
                         self.finished[message.request_id] = message.finish_reason
@@ -298,7 +298,7 @@ class Rig:
 
     def assert_nothing_lost(self):
         assert not (self.engine.scheduler.running or self.engine.scheduler.waiting)
-        assert not (self.engine.transfers.busy or self.store.busy or self.errands or self.store.bars.targets)
+        assert not (self.engine.transfers.busy or self.store.busy or self.errands or self.store.fence.targets)
         for pool in (self.engine.pool, self.host):
             assert sorted(pool.free + [entry.slot for entry in pool.directory]) == list(range(pool.slot_count))
             assert pool.available == pool.slot_count

@@ -17,8 +17,8 @@ _PATIENCE_STEPS = 200
 
 @dataclass
 class Transfer:
-    pull: m.Pull
-    borrow_id: int | None = None
+    pull: m.PeerFetch
+    read_id: int | None = None
     lent: deque = field(default_factory=deque)
     all_lent: bool = False
     delivered: int = 0
@@ -38,13 +38,13 @@ class Wire:
         return bool(self.queues) and not self.hangs
 
     def send(self, message):
-        if isinstance(message, m.Pull):
+        if isinstance(message, m.PeerFetch):
             self.pulls.append(message)
             self.queues.setdefault(message.address, deque()).append(Transfer(message))
             self._spoil(message.slots)
         elif isinstance(message, m.HandoverReceived):
             self.adopted.append(message)
-        elif transfer := self.borrows.get(message.borrow_id):
+        elif transfer := self.borrows.get(message.read_id):
             transfer.lent += zip(message.blocks, message.slots, strict=True)
             transfer.all_lent = message.last
 
@@ -57,10 +57,10 @@ class Wire:
         if not source or rig.rng.random() < self.failure_rate:
             self._end(transfer, "the connection broke")
             return
-        if transfer.borrow_id is None:
-            transfer.borrow_id = next(_BORROW_IDS)
-            source.wire.borrows[transfer.borrow_id] = transfer
-            source.store.handle_peer(m.PeerRead(transfer.borrow_id, transfer.pull.keys), source.now)
+        if transfer.read_id is None:
+            transfer.read_id = next(_BORROW_IDS)
+            source.wire.borrows[transfer.read_id] = transfer
+            source.store.handle_peer(m.PeerRead(transfer.read_id, transfer.pull.keys), source.now)
         source.step_disk()
         source.step_service()
         transfer.idle_steps = 0 if transfer.lent else transfer.idle_steps + 1
@@ -71,8 +71,8 @@ class Wire:
                 block = replace(block, **changes)
                 self._spoil([transfer.pull.slots[transfer.delivered]])
             transfer.delivered += 1
-            source.store.handle_peer(m.Sent(transfer.borrow_id, 1), source.now)
-            rig.store.handle_peer(m.Pulled(transfer.pull.pull_id, [block], last=False), rig.now)
+            source.store.handle_peer(m.Sent(transfer.read_id, 1), source.now)
+            rig.store.handle_peer(m.PeerFetched(transfer.pull.fetch_id, [block], last=False), rig.now)
         if transfer.all_lent and not transfer.lent:
             self._end(transfer, "")
         elif transfer.idle_steps > _PATIENCE_STEPS:
@@ -91,9 +91,9 @@ class Wire:
         self.queues[pull.address].popleft()
         if not self.queues[pull.address]:
             del self.queues[pull.address]
-        if transfer.borrow_id is not None:
+        if transfer.read_id is not None:
             source = self.peers[pull.address]
-            del source.wire.borrows[transfer.borrow_id]
-            source.store.handle_peer(m.EndPeerRead(transfer.borrow_id), source.now)
+            del source.wire.borrows[transfer.read_id]
+            source.store.handle_peer(m.EndPeerRead(transfer.read_id), source.now)
         self._spoil(pull.slots[transfer.delivered :])
-        self._rig.store.handle_peer(m.Pulled(pull.pull_id, [], last=True, problem=problem), self._rig.now)
+        self._rig.store.handle_peer(m.PeerFetched(pull.fetch_id, [], last=True, problem=problem), self._rig.now)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from kvtier.core.blocks import Change, Owner, Peer, Policy
+from kvtier.core.blocks import Change, Owner, Peer, Policy, Tier
 from kvtier.core.costs import Speeds
 from kvtier.core.keys import Key
 from kvtier.core.message import Message
@@ -28,7 +28,9 @@ class Failed(Message, frozen=True):
     reason: str
 
 
-class Loaded(Message, frozen=True):
+class CacheSpec(Message, frozen=True):
+    """What the tiers must know of a model's KV."""
+
     fingerprint: bytes
     namespace: bytes
     description: str
@@ -36,6 +38,10 @@ class Loaded(Message, frozen=True):
     value_bytes: int
     device_blocks: int
     context_tokens: int
+
+
+class Loaded(Message, frozen=True):
+    cache: CacheSpec
     vocab_size: int
     tokenizer_json: str
     chat_template: str
@@ -53,21 +59,27 @@ class Ready(Message, frozen=True):
     speeds: Speeds
 
 
+class CacheParams(Struct, frozen=True, array_like=True):
+    """Whose a request is, and how it may use the cache. It is all that a store client needs beside the tokens."""
+
+    root: Key
+    owner: Owner
+    arrived_at: float  # time.monotonic(), which processes share
+    arrived_wall_at: float = 0.0  # the same moment in Unix time: the age of its blocks counts from there
+    mode: CacheMode = CacheMode.ON
+    policy: Policy = Policy()
+    retention: tuple[tuple[int, float], ...] = ()  # (blocks of the prompt, seconds)
+    peer: Peer | None = None
+
+
 class Submit(Message, frozen=True):
     request_id: str
     packed_tokens: bytes
-    root: Key
-    owner: Owner
     sampling: Sampling
-    arrived_at: float  # time.monotonic(), which processes share
+    cache: CacheParams
     adapter_digest: bytes = b""
     grammar: str = ""
-    arrived_wall_at: float = 0.0  # the same moment in Unix time: the age of its blocks counts from there
-    cache_mode: CacheMode = CacheMode.ON
-    policy: Policy = Policy()
-    retention: tuple[tuple[int, float], ...] = ()  # (blocks of the prompt, seconds)
     answered_tokens: int = 0  # the last so many tokens are the start of the answer, from another worker
-    peer: Peer | None = None
     expected_cached_tokens: int = 0
     load_only: bool = False  # compute nothing: its one `Token` has only the report
 
@@ -102,10 +114,7 @@ class SamplingError(Struct, frozen=True):
 class Report(Struct):
     """A prompt's way through the engine, in tokens and seconds."""
 
-    device: int = 0
-    host: int = 0
-    disk: int = 0
-    peer: int = 0
+    cached: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # by where they came from
     written: int = 0
     queue_s: float = 0.0
     load_s: float = 0.0
@@ -115,7 +124,7 @@ class Report(Struct):
 
 class Token(Message, frozen=True):
     request_id: str
-    drawn: SampledToken
+    sampled: SampledToken
     finish_reason: str | None  # "stop" or "length"
     report: Report | None  # with the first token
 

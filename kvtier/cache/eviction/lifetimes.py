@@ -41,7 +41,7 @@ def plan(forecasts: list[Forecast], room: float, oldest: int) -> Plan:
     steps = {forecast.kind: _steps(forecast) for forecast in forecasts}
     lru_life, lru_hits = _lru(list(steps.values()), room)
     seen = bisect_right(AGES, oldest) - 1
-    offers = [(kind, step) for kind, own in steps.items() for step in _concave(_prioritywhile(own)[:seen])]
+    offers = [(kind, step) for kind, own in steps.items() for step in _concave(_worthwhile(own)[:seen])]
     offers.sort(key=lambda offer: offer[1].room / offer[1].hits if offer[1].hits else float("inf"))
     last_steps, hits = {kind: (own[0], 0.0) for kind, own in steps.items()}, 0.0
     for kind, step in offers:
@@ -79,7 +79,7 @@ def _steps(forecast: Forecast) -> list[_Step]:
     return steps
 
 
-def _prioritywhile(steps: list[_Step]) -> list[_Step]:
+def _worthwhile(steps: list[_Step]) -> list[_Step]:
     """Without the ages at which next to nothing is left to come back.
 
     They would seem free for a kind that always returns. But a block keeps the life that it was once given, even after

@@ -6,9 +6,9 @@ from kvtier.cache.directory import Directory, Lease, Notify, NotifyAll
 from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.lru import Eviction, rank
 from kvtier.cache.retention import Retentions
-from kvtier.core.blocks import Block, Policy, RemovalCause, Tier
+from kvtier.core.blocks import Block, RemovalCause, Tier
 from kvtier.core.keys import Key
-from kvtier.core.steps import STEP_BLOCKS, portions
+from kvtier.core.steps import portions
 from kvtier.disk_process.messages import Delete, Opened, Retain, Shrink, ToDisk
 from kvtier.format.index_row import Stored
 from kvtier.store.disk.foreign import ForeignRecords
@@ -36,11 +36,10 @@ class DiskSpace:
             Tier.DISK, 0, notify, notify_all=notify_all, eviction=eviction, entry_size=record_bytes
         )
         self.directory.drop = self.remove
-        self.policies: dict[str, Policy] = {}
-        self.retentions = Retentions(self.directory, self.policies, self._save_retention)
+        self.retentions = Retentions(self.directory, self._save_retention)
         self.namespace = namespace
         self.record_bytes = record_bytes  # an upper bound, reserved until a record's size is known
-        self.rooms = EnvironmentSpace([], 1)
+        self.environments = EnvironmentSpace([], 1)
         self.marks = PurgeMarks()
         self.is_open = self.is_opening = False
         self._send = send
@@ -53,9 +52,9 @@ class DiskSpace:
 
     def open(self, opened: Opened, found: Inventory) -> Iterator[bool | None]:
         self.is_opening = True
-        self.rooms = EnvironmentSpace(opened.capacities_bytes, opened.folders)
+        self.environments = EnvironmentSpace(opened.capacities_bytes, opened.folders)
         self.directory.order.capacity = sum(opened.capacities_bytes)
-        for environment, room in enumerate(self.rooms.all):
+        for environment, room in enumerate(self.environments.all):
             room.free_bytes -= found.used_bytes[environment]
             room.writable &= environment not in (*opened.unwritable, *opened.oversized)
         for mark in self.marks.all.copy():
@@ -75,7 +74,7 @@ class DiskSpace:
         for record in found.retained:
             if entry := self.directory.get(record.block.key):
                 self.retentions.restore(entry, record.retention_ends_at, record.retain_for_s)
-        for environment, room in enumerate(self.rooms.all):
+        for environment, room in enumerate(self.environments.all):
             if room.free_bytes < 0 and environment not in opened.unwritable:
                 yield from self._fit(environment)
         for environment in opened.oversized:
@@ -84,18 +83,18 @@ class DiskSpace:
 
     def _fit(self, environment: int) -> Iterator[None]:
         """The budget was lowered. It outranks even retention."""
-        room = self.rooms.all[environment]
+        room = self.environments.all[environment]
         while room.free_bytes < 0 and (foreign := self._foreign.take_deepest([environment])):
             self._delete_record(*foreign)
         entries = [entry for entry in self.directory if entry.slot == environment]
         entries.sort(key=lambda entry: (entry.holders > 0, rank(entry.block, entry.used_at, entry.priority)))
-        for entry in _in_steps(entries):
-            if room.free_bytes >= 0:
-                return
-            if entry is None:
-                yield
-            elif entry.listed:
-                self.remove(entry, RemovalCause.EVICTED)
+        for some in portions(entries):
+            for entry in some:
+                if room.free_bytes >= 0:
+                    return
+                if entry.listed:
+                    self.remove(entry, RemovalCause.EVICTED)
+            yield
 
     def close(self) -> Iterator[None]:
         """The disk is gone."""
@@ -108,16 +107,16 @@ class DiskSpace:
         return self._lose(environment.__eq__)
 
     def _lose(self, is_lost: Callable[[int], bool]) -> Iterator[None]:
-        for environment in filter(is_lost, range(len(self.rooms.all))):
+        for environment in filter(is_lost, range(len(self.environments.all))):
             while foreign := self._foreign.take_deepest([environment]):
-                self.rooms.all[environment].free_bytes += foreign[1].size_bytes
+                self.environments.all[environment].free_bytes += foreign[1].size_bytes
         # Children are listed after their parents. Taking them first spares announcing each as an orphan.
-        for entry in _in_steps([entry for entry in self.directory if is_lost(entry.slot)][::-1]):
-            if entry is None:
-                yield
-            elif entry.listed:
-                self._unlist(entry, RemovalCause.FAILED)
-                self.rooms.all[entry.slot].free_bytes += entry.size
+        for some in portions([entry for entry in self.directory if is_lost(entry.slot)][::-1]):
+            for entry in some:
+                if entry.listed:
+                    self._unlist(entry, RemovalCause.FAILED)
+                    self.environments.all[entry.slot].free_bytes += entry.size
+            yield
 
     def expire(self, wall_now: float) -> None:
         self.retentions.expire(wall_now)
@@ -133,16 +132,16 @@ class DiskSpace:
         """Whether it is known beforehand that `reserve` would find the block not worth its room."""
         if not self.directory.is_exclusive or self._foreign:
             return False
-        is_full = all(room.free_bytes < self.record_bytes for room in self.rooms.all if room.writable)
+        is_full = all(room.free_bytes < self.record_bytes for room in self.environments.all if room.writable)
         return is_full and self.directory.declines(block, used_at, retained=retained)
 
     def reserve(
         self, block: Block, used_at: float, parents_environment: int | None, *, retained: bool = False
     ) -> int | None:
         """Make room for a record and name its environment, or None if everything here is worth more."""
-        if not (self.is_open and self.rooms.writable):
+        if not (self.is_open and self.environments.writable):
             return None
-        while (environment := self.rooms.choose(parents_environment, self.record_bytes)) is None:
+        while (environment := self.environments.choose(parents_environment, self.record_bytes)) is None:
             if not self._evict_for(block, used_at, retained=retained):
                 return None
         self._charge(block, environment, self.record_bytes)
@@ -153,13 +152,13 @@ class DiskSpace:
         self._charge(block, environment, -self.record_bytes)
 
     def _charge(self, block: Block, environment: int, size_bytes: int) -> None:
-        room = self.rooms.all[environment]
+        room = self.environments.all[environment]
         room.free_bytes -= size_bytes
         room.queued_bytes += size_bytes
         self.directory.order.charge(block.owner.tenant, size_bytes)
 
     def add(self, entry: Entry) -> None:
-        self.rooms.all[entry.slot].free_bytes -= entry.size
+        self.environments.all[entry.slot].free_bytes -= entry.size
         self.directory.add(entry)
 
     def remove(self, entry: Entry, cause: RemovalCause) -> None:
@@ -181,7 +180,7 @@ class DiskSpace:
         self.directory.remove(entry, cause)
 
     def _evict_for(self, block: Block, used_at: float, *, retained: bool) -> bool:
-        writable = [index for index, room in enumerate(self.rooms.all) if room.writable]
+        writable = [index for index, room in enumerate(self.environments.all) if room.writable]
         if foreign := self._foreign.take_deepest(writable):
             self._delete_record(*foreign)
             return True
@@ -198,15 +197,8 @@ class DiskSpace:
         self._delete(environment, record.namespace, record.block.key, record.size_bytes)
 
     def _delete(self, environment: int, namespace: bytes, key: Key, size_bytes: int) -> None:
-        self.rooms.all[environment].free_bytes += size_bytes
+        self.environments.all[environment].free_bytes += size_bytes
         self._send(Delete(environment, namespace, key))
 
     def _save_retention(self, entry: Entry, ends_at: float, ttl_s: float) -> None:
         self._send(Retain(entry.slot, entry.block.key, ends_at, ttl_s))
-
-
-def _in_steps(entries: list[Entry]) -> Iterator[Entry | None]:
-    """None marks the end of a step."""
-    for start in range(0, len(entries), STEP_BLOCKS):
-        yield from entries[start : start + STEP_BLOCKS]
-        yield None

@@ -5,13 +5,14 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kvtier.core.errors import SetupError
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.disk_process import messages as m
 from kvtier.runtime.children import Child
 from kvtier.runtime.host_memory import create_host_file
+from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.store.disk.recovery import DiskWatchdog, Recovery
 from kvtier.store.disk.tier import DiskTier
 
@@ -21,7 +22,7 @@ _HUNG_S = 30.0
 _OPENING_FACTOR = 4  # a start reads a whole index before it says anything
 _PATIENT_DELAY_S = 1.0  # a worker's start waits for the disk tier while restarts come this quickly
 _CLOSE_S = 10.0
-_WITNESS_BYTES = 4096
+_TRACKER_BYTES = 4096
 
 
 class DiskSupervisor:
@@ -45,6 +46,7 @@ class DiskSupervisor:
         self._child: Child | None = None
         self._task: asyncio.Task[None] | None = None
         self._started = asyncio.Event()
+        self._slicer = TimeSlicer()
         self._tier: DiskTier
 
     def send(self, message: m.ToDisk) -> None:
@@ -55,13 +57,13 @@ class DiskSupervisor:
     async def start(self, tier: DiskTier) -> None:
         """Returns once the tier knows what is on disk, or the worker had better serve without it."""
         self._tier = tier
-        self._task = asyncio.create_task(self._keep())
+        self._task = asyncio.create_task(self._supervise())
         self._task.add_done_callback(lambda _: self._started.set())
         await self._started.wait()
         self.check()
 
     def check(self) -> None:
-        """Raise whatever has ended the keeping."""
+        """Raise whatever has ended the supervision."""
         if self._task and self._task.done() and not self._task.cancelled():
             self._task.result()
 
@@ -74,28 +76,28 @@ class DiskSupervisor:
                 async with asyncio.timeout(2 * _CLOSE_S):
                     await self._child.end(_CLOSE_S if self._tier.is_open else 0)
 
-    async def _keep(self) -> None:
+    async def _supervise(self) -> None:
         while True:
-            witness_fd = create_host_file()
+            tracker_fd = create_host_file()
             try:
-                os.ftruncate(witness_fd, _WITNESS_BYTES)
-                await self._run_once(witness_fd)
+                os.ftruncate(tracker_fd, _TRACKER_BYTES)
+                await self._run_once(tracker_fd)
             except OSError as error:
                 self._incidents.note(Incident.DISK_CRASHED, f"cannot start the disk process: {error}")
                 self._recovery.died(1, [], time.monotonic())
             finally:
-                os.close(witness_fd)
+                os.close(tracker_fd)
             if self._recovery.delay_s > _PATIENT_DELAY_S:
                 self._started.set()
             await asyncio.sleep(self._recovery.delay_s)
 
-    async def _run_once(self, witness_fd: int) -> None:
+    async def _run_once(self, tracker_fd: int) -> None:
         recovery = self._recovery
-        fds = [self._settings.host_fd, self._lock_fd, witness_fd]
+        fds = [self._settings.host_fd, self._lock_fd, tracker_fd]
         child = self._child = await Child.start("kvtier.disk_process.process", self._name, m.FromDisk, fds)
         self._watchdog = DiskWatchdog(self._hung_s)
-        child.link.send(m.Start(self._settings, witness_fd, recovery.careful, recovery.damaged, recovery.left_out))
-        hung = await self._relay(child, witness_fd)
+        child.link.send(m.Start(self._settings, tracker_fd, recovery.careful, recovery.damaged, recovery.left_out))
+        hung = await self._relay(child, tracker_fd)
         if hung is not None:
             self._incidents.note(Incident.DISK_HUNG, "the disk process hangs, and is restarted")
             recovery.hung(hung, time.monotonic())
@@ -109,9 +111,9 @@ class DiskSupervisor:
         self._on_change()
         if hung is None:
             self._incidents.note(Incident.DISK_CRASHED, f"the disk process {ending}, and is restarted")
-            recovery.died(child.status, _suspects(witness_fd), time.monotonic())
+            recovery.died(child.status, _suspects(tracker_fd), time.monotonic())
 
-    async def _relay(self, child: Child, witness_fd: int) -> set[int] | None:
+    async def _relay(self, child: Child, tracker_fd: int) -> set[int] | None:
         """Until the process is gone, or hangs: then the environments on which it does."""
         heard_at = time.monotonic()
         while True:
@@ -120,7 +122,7 @@ class DiskSupervisor:
                     messages = await child.link.receive()
             except TimeoutError:
                 if not self._tier.is_open and time.monotonic() - heard_at > self._hung_s * _OPENING_FACTOR:
-                    return _suspects(witness_fd)
+                    return _suspects(tracker_fd)
             else:
                 if not messages:
                     return None
@@ -154,11 +156,14 @@ class DiskSupervisor:
         self._started.set()
 
     async def _settle(self) -> None:
-        self._on_change()
-        while self._tier.settle():
+        def steps() -> Iterator[None]:
             self._on_change()
-            await asyncio.sleep(0)
+            while self._tier.settle():
+                self._on_change()
+                yield
+
+        await self._slicer.run(steps())
 
 
-def _suspects(witness_fd: int) -> set[int]:
-    return {index for index, count in enumerate(os.pread(witness_fd, _WITNESS_BYTES, 0)) if count}
+def _suspects(tracker_fd: int) -> set[int]:
+    return {index for index, count in enumerate(os.pread(tracker_fd, _TRACKER_BYTES, 0)) if count}

@@ -1,14 +1,16 @@
 """Reads and writes in flight between the host pool and the disk process. Each holds what it needs until it ends."""
 
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from kvtier.cache.directory import Lease
 from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Block, RemovalCause
+from kvtier.core.blocks import Block, Policy, RemovalCause, Tier
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.steps import Steps, outlast
@@ -16,6 +18,8 @@ from kvtier.disk_process import messages as m
 from kvtier.store.disk.inventory import Inventory
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.write_budget import DailyWrites, WriteBacklog, is_precious
+from kvtier.store.messages import Fetch, FetchEndReason
+from kvtier.store.sources import OnBlock
 
 _BEHIND_S = 2.0  # a write that takes longer shows that the disk does not keep up
 _FEW_WRITES = 256  # a small host pool may be all in flight: it would else lose blocks to any burst
@@ -61,6 +65,9 @@ class Syncs:
             waiting.environments, waiting.problem = set(), "the disk process hung or crashed, and is restarting"
 
 
+_FIRST_READS = 16
+_MOST_READS = 64
+
 # Gets the block's entry in the host pool, or None if it could not be read.
 OnRead = Callable[[Entry | None], None]
 
@@ -90,6 +97,7 @@ class DiskTier:
     ) -> None:
         self.directory = space.directory
         self.space = space
+        self.retentions = space.retentions
         self.daily_writes = DailyWrites()
         self._max_writes = max(host.slot_count // 2, _FEW_WRITES)
         self._host = host
@@ -101,6 +109,8 @@ class DiskTier:
         self._reading: dict[int, _Reading] = {}
         self._writing: OrderedDict[Key, _Writing] = OrderedDict()  # oldest first
         self._backlog = WriteBacklog()
+        self._memory_only: set[str] = set()  # tenants
+        self._fetch_reads = self._fetch_reads_ended = 0  # for all fetches: in flight, and ever
         self._now = self._swept_at = 0.0
 
     @property
@@ -125,8 +135,14 @@ class DiskTier:
         return self.directory.order.capacity // self.space.record_bytes if self.is_open else 0
 
     def takes(self, tenant: str) -> bool:
-        policy = self.space.policies.get(tenant)
-        return self.is_open and not (policy and policy.memory_only)
+        return self.is_open and tenant not in self._memory_only
+
+    def set_policy(self, tenant: str, policy: Policy) -> None:
+        (self._memory_only.add if policy.memory_only else self._memory_only.discard)(tenant)
+        self.space.limit_age(tenant, -math.inf if policy.memory_only else policy.max_age_s)
+
+    def source(self, fetch: Fetch) -> "_DiskSource":
+        return _DiskSource(self, fetch)
 
     def read(self, entry: Entry, used_at: float, on_read: OnRead) -> None:
         """Start a read. The host pool must have a slot available."""
@@ -166,13 +182,13 @@ class DiskTier:
         """Wait until the deletes and retentions so far are committed. Returns why some may not be."""
         if not self.is_open:
             return "the disk process is not running"
-        left_out = self.space.rooms.left_out
-        problem = yield from self._syncs.wait(set(range(len(self.space.rooms.all))).difference(left_out))
+        left_out = self.space.environments.left_out
+        problem = yield from self._syncs.wait(set(range(len(self.space.environments.all))).difference(left_out))
         return problem or (f"disk environment {left_out[0]} is out of use" if left_out and left_out_too else None)
 
     def advance(self, now: float, wall_now: float) -> None:
         self._now = now
-        self.space.rooms.advance(now)
+        self.space.environments.advance(now)
         self.daily_writes.advance(wall_now)
         if self._backlog and now - self._swept_at >= _SWEEP_S:
             self._swept_at = now
@@ -195,11 +211,11 @@ class DiskTier:
             case m.Emptied():
                 self._found.forget(message.environment)
             case m.OutOfSpace():
-                self.space.rooms.stop_growing(message.environment)
+                self.space.environments.stop_growing(message.environment)
             case m.Unwritable():
-                self.space.rooms.pause(message.environment)
+                self.space.environments.pause(message.environment)
             case m.Shrunk():
-                self.space.rooms.all[message.environment].writable = True
+                self.space.environments.all[message.environment].writable = True
             case m.Synced():
                 self._syncs.hear(message)
             case m.Trouble():
@@ -270,10 +286,9 @@ class DiskTier:
     def _catch_up(self) -> None:
         while self._backlog and not self._is_behind():
             entry, ttl_s = self._backlog.take()
-            policy = self.space.policies.get(entry.tenant)
             if not entry.listed:
                 self._note_skipped(1)
-            elif not (policy and policy.memory_only) and self._needs_writing(entry, ttl_s):
+            elif entry.tenant not in self._memory_only and self._needs_writing(entry, ttl_s):
                 self._start_write(entry, ttl_s)
 
     def _note_skipped(self, count: int) -> None:
@@ -309,4 +324,49 @@ class DiskTier:
             self.space.add(stored := Entry(entry.block, writing.environment, entry.used_at, done.size_bytes))
             self.space.retentions.keep(stored, writing.ttl_s)
         elif done.full:
-            self.space.rooms.withhold(writing.environment, self.space.record_bytes)
+            self.space.environments.withhold(writing.environment, self.space.record_bytes)
+
+
+class _DiskSource:
+    """The disk as a block source. A fetch earns its read-ahead with reads that end.
+
+    Every fetch's reads count against it. So the oldest fetch goes first, and nothing piles up behind a slow disk.
+    """
+
+    tier = Tier.DISK
+
+    def __init__(self, disk: DiskTier, fetch: Fetch) -> None:
+        self._disk = disk
+        self._fetch = fetch
+        self._max_reads = _FIRST_READS
+        self._reads_seen = disk._fetch_reads_ended
+
+    def has(self, index: int) -> bool:
+        return self._fetch.keys[index] in self._disk.directory
+
+    def refusal(self, now: float) -> FetchEndReason | None:
+        return "skipped" if Tier.DISK in self._fetch.skip else None
+
+    def read(self, index: int, most: int, on_block: OnBlock) -> int:
+        disk, entry = self._disk, self._disk.directory.get(self._fetch.keys[index])
+        if not entry or disk._fetch_reads >= self._max_reads or not disk._host.has_room_for(entry.tenant):
+            return 0
+        disk._fetch_reads += 1
+        disk.read(entry, self._fetch.used_at, partial(self._on_read, on_block))
+        return 1
+
+    def is_reading(self) -> bool:
+        return self._disk._fetch_reads > 0
+
+    def is_queueing(self) -> bool:
+        seen, self._reads_seen = self._reads_seen, self._disk._fetch_reads_ended
+        return self._disk._fetch_reads >= self._max_reads and seen != self._reads_seen
+
+    def close(self, now: float, *, was_slow: bool, delivered: bool) -> None:
+        """The engine judges the disk's speed, for all fetches alike."""
+
+    def _on_read(self, on_block: OnBlock, entry: Entry | None) -> None:
+        self._disk._fetch_reads -= 1
+        self._disk._fetch_reads_ended += 1
+        self._max_reads = min(self._max_reads + 1, _MOST_READS)
+        on_block(entry, None if entry else "failed")

@@ -11,36 +11,35 @@ from kvtier.cache.directory import Directory
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Policy
 from kvtier.core.keys import Key
+from kvtier.core.steps import STEP_BLOCKS, Steps
 from kvtier.store.overlap import DeviceView
 from kvtier.store.peers.messages import Handover
 
 MAX_BLOCKS = 65_536
-_MAX_GIFTS = 2048
-_STEP_BLOCKS = 4096
+_MAX_HANDOVERS = 2048
 
 _Value = tuple[bool, bool, float, int]
 
 
-def choose_gifts(
+def choose_handovers(
     tiers: Sequence[Directory | DeviceView], policies: Mapping[str, Policy], peers: int, blocks: int, now: float
-) -> Iterator[list[list[Handover]]]:
-    """For each peer its gifts, the most valuable first, with so many blocks in all at most.
+) -> Steps[list[list[Handover]]]:
+    """For each peer its handovers, the most valuable first, with so many blocks in all at most.
 
-    It yields the choice so far after each short step. The tiers may change between steps.
+    The tiers may change between steps.
     """
     left = min(blocks, MAX_BLOCKS)
-    gifts: list[list[Handover]] = [[] for _ in range(peers)]
+    handovers: list[list[Handover]] = [[] for _ in range(peers)]
     best: list[Entry] = []
-    for _ in _rank(tiers, best, left * len(tiers)):
-        yield gifts
+    yield from _rank(tiers, best, left * len(tiers))
     given: list[set[Key]] = [set() for _ in range(peers)]
     seen: set[Key] = set()
     for entry in reversed(best):
-        if not left or sum(map(len, gifts)) == _MAX_GIFTS:
+        if not left or sum(map(len, handovers)) == _MAX_HANDOVERS:
             break
         if entry.block.key in seen or not entry.listed:
             continue
-        yield gifts
+        yield None
         chain = _chain(tiers, entry)
         seen.update(link.block.key for link in chain)
         if chain[0].block.parent:
@@ -49,12 +48,12 @@ def choose_gifts(
         peer = min(range(peers), key=lambda peer: (len(given[peer]) + len(lacking[peer]), len(lacking[peer])))
         first, keys = lacking[peer][0], [link.block.key for link in lacking[peer][:left]]
         writes = not (policies.get(first.tenant, Policy()).memory_only or any(link.off_disk for link in lacking[peer]))
-        gifts[peer].append(
+        handovers[peer].append(
             Handover(keys, first.block.parent, first.block.depth, first.tenant, now - first.used_at, writes)
         )
         given[peer].update(keys)
         left -= len(keys)
-    yield gifts
+    return handovers
 
 
 def _rank(tiers: Sequence[Directory | DeviceView], best: list[Entry], count: int) -> Iterator[None]:
@@ -67,11 +66,11 @@ def _rank(tiers: Sequence[Directory | DeviceView], best: list[Entry], count: int
             serial -= 1
             item = _value(entry := entries.pop()), serial, entry
             (heapq.heappush if len(heap) < count else heapq.heappushpop)(heap, item)
-            if not serial % _STEP_BLOCKS:
+            if not serial % STEP_BLOCKS:
                 yield
     while heap:
         best.append(heapq.heappop(heap)[-1])
-        if not len(best) % _STEP_BLOCKS:
+        if not len(best) % STEP_BLOCKS:
             yield
 
 

@@ -1,16 +1,16 @@
 """What a store and its transport say to each other, to move blocks from one worker's host pool to another's.
 
-    receiver's store        transport        source's store
-      Pull ───────────────────▶  Borrow ───────────▶  (reads from disk what the host pool lacks)
-                                 ◀──────────── Lent   any number, until `last`
-                     (copies slot to slot)
-      ◀───────────────── Pulled  Sent ─────────────▶  after each block, or after several
-      ◀────────── Pulled `last`  EndBorrow ────────▶  always, and also before the last Lent
+    receiver's store             transport            source's store
+      PeerFetch ───────────────────▶  PeerRead ─────────▶  (reads from disk what the host pool lacks)
+                                      ◀─────── PeerBlocks  any number, until `last`
+                         (copies slot to slot)
+      ◀────────────────── PeerFetched  Sent ─────────────▶  after each block, or after several
+      ◀─────────── PeerFetched `last`  EndPeerRead ──────▶  always, and also before the last PeerBlocks
 
-In a handover the receiver gets a `ReceiveHandover`, pulls what it wants of that, and answers `HandoverReceived`.
+In a handover the receiver gets a `ReceiveHandover`, fetches what it lacks, and answers `HandoverReceived`.
 
-Pulls from one address are served one after the other, in order. A pull cannot be taken back: the transport ends each
-with a last `Pulled`, within a deadline of its own. A source that lacks a block ends the run there, which is no failure.
+Fetches from one address are served in order. None can be taken back: the transport ends each with a last
+`PeerFetched`, within a deadline of its own. A source that lacks a block ends the run there, which is no failure.
 The store's side is `Store(to_peers=...)` and `Store.handle_peer`, then `advance`. Neither answers within a call.
 """
 
@@ -21,33 +21,33 @@ from kvtier.core.keys import Key
 from kvtier.core.message import Message
 
 
-class Pull(Message, frozen=True):
+class PeerFetch(Message, frozen=True):
     """Fill `slots` with as long a prefix of these blocks as the peer has."""
 
-    pull_id: int
+    fetch_id: int
     address: str
     keys: list[Key]
     slots: list[int]
 
 
-class Pulled(Message, frozen=True):
-    """A pull's next slots are complete. After the last, the transport touches none of the others."""
+class PeerFetched(Message, frozen=True):
+    """A fetch's next slots are complete. After the last, the transport touches none of the others."""
 
-    pull_id: int
+    fetch_id: int
     blocks: list[Block]  # as the peer describes them
     last: bool
-    problem: str = ""  # with the last, if the pull failed
+    problem: str = ""  # with the last, if the fetch failed
 
 
 class PeerRead(Message, frozen=True):
-    borrow_id: int
+    read_id: int
     keys: list[Key]
 
 
 class PeerBlocks(Message, frozen=True):
-    """A borrow's next blocks, in order. The transport may read each slot until it reports it sent."""
+    """A peer read's next blocks, in order. The transport may read each slot until it reports it sent."""
 
-    borrow_id: int
+    read_id: int
     blocks: list[Block]
     slots: list[int]
     last: bool
@@ -56,18 +56,18 @@ class PeerBlocks(Message, frozen=True):
 class Sent(Message, frozen=True):
     """The transport is done with the next so many slots."""
 
-    borrow_id: int
+    read_id: int
     count: int
 
 
 class EndPeerRead(Message, frozen=True):
     """The transport is done with all slots, those of a `PeerBlocks` that it has not seen included."""
 
-    borrow_id: int
+    read_id: int
 
 
 class Handover(Struct, frozen=True, array_like=True):
-    """Consecutive blocks that a draining worker offers. Their ancestors are in its earlier gifts to the same peer."""
+    """Consecutive blocks that a draining worker offers. Their ancestors are among those offered before them."""
 
     keys: list[Key]
     parent: Key | None  # this and `depth` are those of the first
@@ -78,14 +78,14 @@ class Handover(Struct, frozen=True, array_like=True):
 
 
 class ReceiveHandover(Message, frozen=True):
-    adopt_id: int
+    handover_id: int
     address: str
-    gifts: list[Handover]
+    handovers: list[Handover]
     timeout_s: float
 
 
 class HandoverReceived(Message, frozen=True):
-    adopt_id: int
+    handover_id: int
     blocks: int
 
 
@@ -95,5 +95,5 @@ class CallerRefused(Message, frozen=True):
     problem: str
 
 
-ToPeers = Pull | PeerBlocks | HandoverReceived
-FromPeers = Pulled | PeerRead | Sent | EndPeerRead | ReceiveHandover | CallerRefused
+ToPeers = PeerFetch | PeerBlocks | HandoverReceived
+FromPeers = PeerFetched | PeerRead | Sent | EndPeerRead | ReceiveHandover | CallerRefused

@@ -1,6 +1,6 @@
-"""The source's side of a pull: blocks of the host pool and the disk, held for the transport (see `peer_messages`).
+"""Serves peers' fetches: blocks of the host pool and the disk, leased to the transport (see `messages`).
 
-Peers together pin a quarter of the host pool at most, and one of them half of that. Lending is no use of a block:
+Peers together lease a quarter of the host pool at most, and one of them half of that. Serving is no use of a block:
 it grows no younger, and one that is read from disk for a peer is the first to leave the host pool again.
 What only the device holds is first flushed to the host pool. That takes an engine's step or two, so a flush also brings
 the blocks that the peer is likely to ask for next.
@@ -14,11 +14,10 @@ from functools import partial
 
 from kvtier.cache.directory import Lease
 from kvtier.cache.entry import Entry
-from kvtier.cache.pool import Pool
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence
 from kvtier.core.steps import Steps
-from kvtier.store.disk.tier import DiskTier
+from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.overlap import DeviceView
 from kvtier.store.peers import messages as m
 
@@ -26,7 +25,7 @@ _MAX_READS = 32  # the worker's own reads queue behind them
 
 
 @dataclass(slots=True)
-class _Pin:
+class _Slot:
     lease: Lease
     reading: bool = False
     dropped: bool = False
@@ -35,8 +34,8 @@ class _Pin:
 @dataclass(slots=True)
 class _Reading:
     keys: deque[Key]
-    coming: deque[_Pin] = field(default_factory=deque)
-    lent: deque[_Pin] = field(default_factory=deque)
+    coming: deque[_Slot] = field(default_factory=deque)
+    sending: deque[_Slot] = field(default_factory=deque)
     ended: bool = False
     flush: Steps[None] | None = None
     flushed: Key | None = None  # where the last flush began
@@ -46,109 +45,110 @@ class _Reading:
 class PeerBlockServer:
     def __init__(
         self,
-        host: Pool,
-        disk: DiskTier,
+        tiers: LocalTiers,
         device: DeviceView,
         flush: Callable[[list[Key], float], Steps[int]],
         send: Callable[[m.PeerBlocks], None],
-        bars: PurgeFence,
+        fence: PurgeFence,
     ) -> None:
         self._device = device
         self._flush = flush
-        self._bars = bars
-        self._host = host
-        self._disk = disk
+        self._fence = fence
+        self._host = tiers.host
+        self._disk = tiers.disk
         self._send = send
-        self._borrows: dict[int, _Reading] = {}
-        self._spare_pins = max(host.slot_count // 4, 1)
-        self._pins_each = max(self._spare_pins // 2, 1)
+        self._peer_reads: dict[int, _Reading] = {}
+        self._spare_slots = max(tiers.host.slot_count // 4, 1)
+        self._slots_each = max(self._spare_slots // 2, 1)
         self._reads = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._borrows)
+        return bool(self._peer_reads)
 
     def has_asked_for(self, keys: list[Key], used_at: float) -> bool:
         """Whether the engine's offer of these blocks answers a flush for a peer, and so is no use of them."""
-        return any([b.flushed] == keys[:1] and b.flushed_used_at == used_at for b in self._borrows.values() if b.flush)
+        return any(
+            [b.flushed] == keys[:1] and b.flushed_used_at == used_at for b in self._peer_reads.values() if b.flush
+        )
 
     def handle(self, message: m.PeerRead | m.Sent | m.EndPeerRead) -> None:
         match message:
             case m.PeerRead():
-                self._borrows[message.borrow_id] = _Reading(deque(message.keys))
+                self._peer_reads[message.read_id] = _Reading(deque(message.keys))
             case m.Sent():
                 for _ in range(message.count):
-                    self._drop(self._borrows[message.borrow_id].lent.popleft())
+                    self._drop(self._peer_reads[message.read_id].sending.popleft())
             case m.EndPeerRead():
-                borrow = self._borrows.pop(message.borrow_id)
-                if borrow.flush:
-                    borrow.flush.close()
-                for pin in (*borrow.lent, *borrow.coming):
-                    self._drop(pin)
+                read = self._peer_reads.pop(message.read_id)
+                if read.flush:
+                    read.flush.close()
+                for slot in (*read.sending, *read.coming):
+                    self._drop(slot)
 
     def advance(self) -> None:
-        for borrow_id, borrow in self._borrows.items():
-            if not borrow.ended:
-                if borrow.flush and not next(borrow.flush, False):
-                    borrow.flush = None
-                self._look_ahead(borrow)
-                self._lend(borrow_id, borrow)
+        for read_id, read in self._peer_reads.items():
+            if not read.ended:
+                if read.flush and not next(read.flush, False):
+                    read.flush = None
+                self._look_ahead(read)
+                self._send_ready(read_id, read)
 
-    def _look_ahead(self, borrow: _Reading) -> None:
-        while borrow.keys:
-            in_host = self._host.directory.get(borrow.keys[0])
-            entry = in_host or self._disk.directory.get(borrow.keys[0])
-            if not entry and self._awaits_device(borrow):
+    def _look_ahead(self, read: _Reading) -> None:
+        while read.keys:
+            in_host = self._host.directory.get(read.keys[0])
+            entry = in_host or self._disk.directory.get(read.keys[0])
+            if not entry and self._awaits_device(read):
                 return
-            if not entry or self._bars.may_bar(entry.block.owner):
-                borrow.keys.clear()
+            if not entry or self._fence.may_block(entry.block.owner):
+                read.keys.clear()
                 return
-            if not self._spare_pins or len(borrow.coming) + len(borrow.lent) >= self._pins_each:
+            if not self._spare_slots or len(read.coming) + len(read.sending) >= self._slots_each:
                 return
             if not in_host and (self._reads >= _MAX_READS or not self._host.has_room_for(entry.tenant)):
                 return
-            borrow.keys.popleft()
-            borrow.coming.append(pin := _Pin(Lease(self._host.directory), reading=not in_host))
-            self._spare_pins -= 1
+            read.keys.popleft()
+            read.coming.append(slot := _Slot(Lease(self._host.directory), reading=not in_host))
+            self._spare_slots -= 1
             if in_host:
-                pin.lease.add(entry)
+                slot.lease.add(entry)
             else:
                 self._reads += 1
-                self._disk.read(entry, entry.used_at, partial(self._on_read, pin))
+                self._disk.read(entry, entry.used_at, partial(self._on_read, slot))
 
-    def _awaits_device(self, borrow: _Reading) -> bool:
+    def _awaits_device(self, read: _Reading) -> bool:
         """Whether the next block is yet to come from the device. It is asked once."""
-        entry = self._device.get(key := borrow.keys[0])
-        if not borrow.flush and entry and key != borrow.flushed and not self._bars.may_bar(entry.block.owner):
-            chain = itertools.chain(borrow.keys, self._device.descendants(borrow.keys[-1]))
-            borrow.flush = self._flush_to_host(list(itertools.islice(chain, self._pins_each)), entry.used_at)
-            borrow.flushed, borrow.flushed_used_at = key, entry.used_at
-            next(borrow.flush)
-        return borrow.flush is not None
+        entry = self._device.get(key := read.keys[0])
+        if not read.flush and entry and key != read.flushed and not self._fence.may_block(entry.block.owner):
+            chain = itertools.chain(read.keys, self._device.descendants(read.keys[-1]))
+            read.flush = self._flush_to_host(list(itertools.islice(chain, self._slots_each)), entry.used_at)
+            read.flushed, read.flushed_used_at = key, entry.used_at
+            next(read.flush)
+        return read.flush is not None
 
     def _flush_to_host(self, keys: list[Key], used_at: float) -> Steps[None]:
         with self._host.directory.needing(keys):
             yield from self._flush(keys, used_at)
 
-    def _lend(self, borrow_id: int, borrow: _Reading) -> None:
+    def _send_ready(self, read_id: int, read: _Reading) -> None:
         entries: list[Entry] = []
-        while borrow.coming and borrow.coming[0].lease.entries:
-            borrow.lent.append(pin := borrow.coming.popleft())
-            entries += pin.lease.entries
-        borrow.ended = not borrow.coming[0].reading if borrow.coming else not borrow.keys
-        if entries or borrow.ended:
-            self._send(m.PeerBlocks(borrow_id, [e.block for e in entries], [e.slot for e in entries], borrow.ended))
+        while read.coming and read.coming[0].lease.entries:
+            read.sending.append(slot := read.coming.popleft())
+            entries += slot.lease.entries
+        read.ended = not read.coming[0].reading if read.coming else not read.keys
+        if entries or read.ended:
+            self._send(m.PeerBlocks(read_id, [e.block for e in entries], [e.slot for e in entries], read.ended))
 
-    def _on_read(self, pin: _Pin, entry: Entry | None) -> None:
+    def _on_read(self, slot: _Slot, entry: Entry | None) -> None:
         self._reads -= 1
-        pin.reading = False
-        if pin.dropped:
-            self._spare_pins += 1
+        slot.reading = False
+        if slot.dropped:
+            self._spare_slots += 1
         elif entry:
-            pin.lease.add(entry)
+            slot.lease.add(entry)
 
-    def _drop(self, pin: _Pin) -> None:
+    def _drop(self, slot: _Slot) -> None:
         """A read in flight keeps its slot, so it counts until it ends."""
-        pin.dropped = True
-        pin.lease.release()
-        self._spare_pins += not pin.reading
+        slot.dropped = True
+        slot.lease.release()
+        self._spare_slots += not slot.reading

@@ -1,31 +1,29 @@
-"""Pulls in flight from peers into the host pool (see `peer_messages`). Each holds its slots until it ends."""
+"""Fetches from peers into the host pool (see `messages`). Each holds its slots until it ends."""
 
 import itertools
-import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from kvtier.cache.entry import Entry
-from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Block
+from kvtier.core.blocks import Block, Peer, Policy, Tier
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence
-from kvtier.store.disk.tier import DiskTier
-from kvtier.store.messages import FetchEndReason
+from kvtier.store.local_tiers import LocalTiers
+from kvtier.store.messages import Fetch, FetchEndReason
 from kvtier.store.peers import messages as m
 from kvtier.store.peers.backoff import PeerBackoff
+from kvtier.store.sources import OnBlock
 
-RUN_BLOCKS = 32
-_PULLS_EACH = 2  # for an address: one under way, and one ready to follow it
-
-# Called for each block in order, with its entry in the host pool; or with None, and a cut unless the peer lacks it.
-OnPulled = Callable[[Entry | None, FetchEndReason | None], None]
+_RUN_BLOCKS = 32
+_FETCHES_EACH = 2  # for an address: one under way, and one ready to follow it
+_NO_PEER = Peer("", 0)
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class BlockRun:
     """Consecutive blocks of a chain. `parent` and `depth` are those of the first."""
 
     keys: list[Key]
@@ -36,11 +34,11 @@ class Run:
 
 
 @dataclass(slots=True)
-class _Pulling:
+class _Fetching:
     address: str
-    run: Run
+    run: BlockRun
     slots: deque[int]
-    on_pulled: OnPulled
+    on_block: OnBlock
     arrived: int = 0
     stopped: bool = False  # a block was refused, so those after it are of no use
     problem: str = ""
@@ -48,90 +46,141 @@ class _Pulling:
 
 class PeerTier:
     def __init__(
-        self, host: Pool, disk: DiskTier, send: Callable[[m.Pull], None], incidents: Incidents, bars: PurgeFence
+        self, tiers: LocalTiers, send: Callable[[m.PeerFetch], None], incidents: Incidents, fence: PurgeFence
     ) -> None:
-        self.backoff = PeerBackoff()
-        self._host = host
-        self._disk = disk
+        self.wall_now = 0.0
+        self._backoff = PeerBackoff()
+        self._tiers = tiers
+        self._host = tiers.host
         self._send = send
         self._incidents = incidents
-        self._bars = bars
+        self._fence = fence
         self._ids = itertools.count()
-        self._pulls: dict[int, _Pulling] = {}
-        self._pulls_from: Counter[str] = Counter()
-        self._spare_slots = max(host.slot_count // 2, 1)  # peers that hang leave the rest to the other tiers
-        self.wall_now = 0.0
+        self._fetches: dict[int, _Fetching] = {}
+        self._fetches_from: Counter[str] = Counter()
+        self._answers = 0  # ever
+        self._spare_slots = max(tiers.host.slot_count // 2, 1)  # peers that hang leave the rest to the other tiers
 
     @property
     def busy(self) -> bool:
-        return bool(self._pulls)
+        return bool(self._fetches)
 
-    def is_pulling(self, address: str) -> bool:
-        return address in self._pulls_from
+    def source(self, fetch: Fetch) -> "_PeerSource":
+        return _PeerSource(self, fetch)
 
-    def is_lacking(self, key: Key) -> bool:
-        return key not in self._host.directory and key not in self._disk.directory
+    def can_fetch(self, address: str, tenant: str) -> bool:
+        return self._fetches_from[address] < _FETCHES_EACH and self._has_slot(tenant)
 
-    def can_pull(self, address: str, tenant: str) -> bool:
-        return self._pulls_from[address] < _PULLS_EACH and self._has_slot(tenant)
-
-    def pull(self, address: str, run: Run, on_pulled: OnPulled) -> int:
+    def fetch(self, address: str, run: BlockRun, on_block: OnBlock) -> int:
         """Ask for the run's first blocks, as far as they are lacking and have slots, and return how many.
 
-        Check `can_pull` first, and that the first is lacking.
+        Check `can_fetch` first, and that the first is lacking.
         """
-        keys = list(itertools.takewhile(self.is_lacking, run.keys[:RUN_BLOCKS]))
+        keys = list(itertools.takewhile(lambda key: not self._tiers.tier_of(key), run.keys[:_RUN_BLOCKS]))
         slots: list[int] = []
         while len(slots) < len(keys) and self._has_slot(run.tenant):
             slots.append(self._host.take(run.tenant))
             self._spare_slots -= 1
-        pull_id = next(self._ids)
-        self._pulls[pull_id] = _Pulling(address, run, deque(slots), on_pulled)
-        self._pulls_from[address] += 1
-        self._send(m.Pull(pull_id, address, keys[: len(slots)], slots))
+        fetch_id = next(self._ids)
+        self._fetches[fetch_id] = _Fetching(address, run, deque(slots), on_block)
+        self._fetches_from[address] += 1
+        self._send(m.PeerFetch(fetch_id, address, keys[: len(slots)], slots))
         return len(slots)
 
-    def handle(self, pulled: m.Pulled, now: float) -> None:
-        pulling = self._pulls[pulled.pull_id]
-        for block in pulled.blocks:
-            if not (pulling.stopped or self._is_next(block, pulling)):
-                pulling.problem = "it sent a block of another chain or tenant"
-            pulling.stopped |= bool(pulling.problem) or self._is_too_old(block) or self._bars.may_bar(block.owner)
-            if pulling.stopped:
+    def handle(self, fetched: m.PeerFetched, now: float) -> None:
+        self._answers += 1
+        fetch = self._fetches[fetched.fetch_id]
+        for block in fetched.blocks:
+            if not (fetch.stopped or self._is_next(block, fetch)):
+                fetch.problem = "it sent a block of another chain or tenant"
+            fetch.stopped |= bool(fetch.problem) or self._is_too_old(block) or self._fence.may_block(block.owner)
+            if fetch.stopped:
                 break
-            pulling.arrived += 1
+            fetch.arrived += 1
             self._spare_slots += 1
-            pulling.on_pulled(self._host.publish(block, pulling.slots.popleft(), pulling.run.used_at), None)
-        if pulled.last:
-            self._end(self._pulls.pop(pulled.pull_id), pulling.problem or pulled.problem, now)
+            fetch.on_block(self._host.publish(block, fetch.slots.popleft(), fetch.run.used_at), None)
+        if fetched.last:
+            self._end(self._fetches.pop(fetched.fetch_id), fetch.problem or fetched.problem, now)
 
     def distrust(self, is_meant: Callable[[str], bool]) -> None:
-        """Take no more from the pulls in flight for these tenants."""
-        for pulling in self._pulls.values():
-            pulling.stopped |= is_meant(pulling.run.tenant)
+        """Take no more from the fetches in flight for these tenants."""
+        for fetch in self._fetches.values():
+            fetch.stopped |= is_meant(fetch.run.tenant)
 
     def _has_slot(self, tenant: str) -> bool:
         return self._spare_slots > 0 and self._host.has_room_for(tenant)
 
     @staticmethod
-    def _is_next(block: Block, pulling: _Pulling) -> bool:
-        run, index = pulling.run, pulling.arrived
-        if not pulling.slots:
+    def _is_next(block: Block, fetch: _Fetching) -> bool:
+        run, index = fetch.run, fetch.arrived
+        if not fetch.slots:
             return False
         expected = (run.keys[index], run.keys[index - 1] if index else run.parent, run.depth + index, run.tenant)
         return (block.key, block.parent, block.depth, block.owner.tenant) == expected
 
     def _is_too_old(self, block: Block) -> bool:
         """The peer may not have heard of its owner's present limit."""
-        policy = self._disk.space.policies.get(block.owner.tenant)
-        return min(block.expires_at, block.created_at + (policy.max_age_s if policy else math.inf)) <= self.wall_now
+        max_age_s = self._tiers.policies.get(block.owner.tenant, Policy()).max_age_s
+        return min(block.expires_at, block.created_at + max_age_s) <= self.wall_now
 
-    def _end(self, pulling: _Pulling, problem: str, now: float) -> None:
-        self._pulls_from -= Counter([pulling.address])
-        self._spare_slots += len(pulling.slots)
-        self._host.give_back(pulling.slots)
+    def _end(self, fetch: _Fetching, problem: str, now: float) -> None:
+        self._fetches_from -= Counter([fetch.address])
+        self._spare_slots += len(fetch.slots)
+        self._host.give_back(fetch.slots)
         if problem:
-            self._incidents.note(Incident.PEER_FAILED, f"cannot fetch from {pulling.address}: {problem}")
-            self.backoff.failed(pulling.address, now)
-        for _ in pulling.slots:
-            pulling.on_pulled(None, "failed" if problem else None)
+            self._incidents.note(Incident.PEER_FAILED, f"cannot fetch from {fetch.address}: {problem}")
+            self._backoff.failed(fetch.address, now)
+        for _ in fetch.slots:
+            fetch.on_block(None, "failed" if problem else None)
+
+
+class _PeerSource:
+    """The peer that the router has named for a request, as a block source."""
+
+    tier = Tier.PEER
+
+    def __init__(self, peers: PeerTier, fetch: Fetch) -> None:
+        self._peers = peers
+        self._fetch = fetch
+        self._peer = fetch.peer or _NO_PEER
+        self._allowed = False  # by the back-off, which is asked once
+        self._answers_seen = peers._answers
+
+    def has(self, index: int) -> bool:
+        return index < self._peer.blocks
+
+    def refusal(self, now: float) -> FetchEndReason | None:
+        if self._allowed:
+            return None
+        reason = "skipped" if Tier.HOST in self._fetch.skip else self._peers._backoff.refusal(self._peer.address, now)
+        self._allowed = not reason
+        return reason
+
+    def read(self, index: int, most: int, on_block: OnBlock) -> int:
+        fetch, peer = self._fetch, self._peer
+        if most < _RUN_BLOCKS or not self._peers.can_fetch(peer.address, fetch.tenant):
+            return 0
+        keys = fetch.keys[index : min(index + _RUN_BLOCKS, peer.blocks)]
+        parent = fetch.keys[index - 1] if index else fetch.parent
+        run = BlockRun(keys, parent, fetch.depth + index, fetch.tenant, fetch.used_at)
+        return self._peers.fetch(peer.address, run, partial(self._on_block, on_block))
+
+    def is_reading(self) -> bool:
+        return self._peer.address in self._peers._fetches_from
+
+    def is_queueing(self) -> bool:
+        seen, self._answers_seen = self._answers_seen, self._peers._answers
+        return seen != self._answers_seen
+
+    def close(self, now: float, *, was_slow: bool, delivered: bool) -> None:
+        if self._allowed and delivered:
+            self._peers._backoff.served(self._peer.address)
+        elif self._allowed and was_slow and self.is_reading():
+            self._peers._backoff.was_slow(self._peer.address, now)
+
+    def _on_block(self, on_block: OnBlock, entry: Entry | None, reason: FetchEndReason | None) -> None:
+        on_block(entry, reason)
+        if entry and self._peer.writes:
+            self._peers._tiers.write_through(entry)
+        elif entry:
+            entry.off_disk = True

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from kvtier.core.blocks import Peer
+from kvtier.cache.hit_plan import HitPlan, plan_hit
+from kvtier.core.blocks import Peer, Tier
 from kvtier.core.costs import Speeds
 from kvtier.core.keys import Key, reusable_blocks
 from kvtier_router.fleet.view import WorkerView
@@ -47,21 +48,32 @@ class Estimator:
         self.prompt_tokens = prompt_tokens
         self.block_size = block_size
         self._source = _best_source(everyone, matches)
+        self._hits: dict[Match, tuple[HitPlan, int]] = {}  # most workers share their match with others
 
     def estimate(self, worker: WorkerView, match: Match) -> Estimate:
         speeds, own, size, slowness = self.speeds, worker.speeds, self.block_size, self._slowness(worker)
-        cached_tokens, peer, load_s = match.blocks * size, None, 0.0
-        if match.host or match.disk:
-            load_s += match.host * size * (own.host_token_s or speeds.host_token_s)
-            load_s += match.disk * size * (own.disk_token_s or speeds.disk_token_s)
-            load_s = min(load_s, speeds.prefill_s(match.device * size, cached_tokens) * slowness)  # it waits no longer
-        if (source := self._source) and worker.peer_address and (end := source.blocks * size) > cached_tokens:
+        hit, end = self._hits.get(match) or self._plan(match)
+        cached_tokens, peer, load_s = hit.tokens, None, 0.0
+        if (on_device := match.device * size) < cached_tokens:
+            for tier, blocks in hit.blocks.items():
+                load_s += blocks * size * (own.load_token_s(tier) or speeds.load_token_s(tier))
+            load_s = min(load_s, speeds.prefill_s(on_device, cached_tokens) * slowness)  # it waits no longer
+        if end > cached_tokens and worker.peer_address:
             saved_s = speeds.prefill_s(cached_tokens, end) * slowness
             fetch_s = (end - cached_tokens) * (own.peer_token_s or speeds.peer_token_s) or saved_s * _UNTRIED_FETCH
             if fetch_s <= saved_s:
-                cached_tokens, peer, load_s = end, source, load_s + fetch_s
+                cached_tokens, peer, load_s = end, self._source, load_s + fetch_s
         prefill_s = speeds.prefill_s(cached_tokens, self.prompt_tokens) * slowness
         return Estimate(cached_tokens, peer, load_s, prefill_s, slowness)
+
+    def _plan(self, match: Match) -> tuple[HitPlan, int]:
+        """A worker's own hit, and the tokens that it would have with the best peer's blocks too."""
+        present = [(Tier.DEVICE, match.device), (Tier.HOST, match.host), (Tier.DISK, match.disk)]
+        own = with_peer = plan_hit(self.prompt_tokens, self.block_size, present)
+        if self._source and (more := self._source.blocks - match.blocks) > 0:
+            with_peer = plan_hit(self.prompt_tokens, self.block_size, [*present, (Tier.PEER, more)])
+        self._hits[match] = own, with_peer.tokens
+        return own, with_peer.tokens
 
     def _slowness(self, worker: WorkerView) -> float:
         """Noise between equal workers must not outweigh a match."""

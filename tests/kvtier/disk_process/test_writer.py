@@ -36,8 +36,8 @@ def lane(tmp_path):
     environment.open()
     os.ftruncate(fd, 4096)
     drive = Drive(packing := Packing("off", 1), ReadClock(packing))
-    settings, witness = m.Open([], b"n", 1 << 20, 512, -1), CrashTracker(fd, careful=False)
-    context = DiskContext(settings, lambda *sent: answers.put(sent), witness, memoryview(bytes(512)), [drive])
+    settings, crash_tracker = m.Open([], b"n", 1 << 20, 512, -1), CrashTracker(fd, careful=False)
+    context = DiskContext(settings, lambda *sent: answers.put(sent), crash_tracker, memoryview(bytes(512)), [drive])
     context.no_reads.set()
     lane = EnvironmentWriter(context, 0, environment)
 

@@ -7,7 +7,8 @@ import pytest
 from kvtier.core.blocks import Peer, Policy, Tier
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import PurgeTarget
-from kvtier.store.peers.handover_choice import choose_gifts
+from kvtier.core.steps import at_once
+from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.persist import persist
 from tests.workers.rig import BLOCK, Rig, keys_of
@@ -108,7 +109,7 @@ def test_a_hit_gets_its_first_token_before_the_spills_that_it_causes():
     to_host = rig.to_host
     rig.to_host = lambda *slots: (spills.append(not rig.engine.scheduler.running), to_host(*slots))[1]
     rig.settle()
-    assert rig.reports[request_id].host == 5 * BLOCK
+    assert rig.reports[request_id].cached[Tier.HOST] == 5 * BLOCK
     assert spills and all(spills)
 
 
@@ -156,7 +157,7 @@ def test_a_peer_gets_a_chain_whose_head_is_on_the_device_alone(shape):
     while request_id not in rig.finished:
         rig.turn()
         source.turn()
-    assert rig.reports[request_id].peer == 5 * BLOCK
+    assert rig.reports[request_id].cached[Tier.PEER] == 5 * BLOCK
     source.settle()
     source.assert_nothing_lost()
 
@@ -164,8 +165,8 @@ def test_a_peer_gets_a_chain_whose_head_is_on_the_device_alone(shape):
 def test_a_hand_over_begins_with_what_the_device_alone_holds():
     source, rig = split_chain(host=50), rig_of(host=200)
     rig.wire.peers["source"] = source
-    *_, (gifts,) = choose_gifts([source.host.directory, source.store.device], {}, 1, 8, source.now)
-    rig.store.handle_peer(ReceiveHandover(0, "source", gifts, 60), rig.now)
+    (handovers,) = at_once(choose_handovers([source.host.directory, source.store.device], {}, 1, 8, source.now))
+    rig.store.handle_peer(ReceiveHandover(0, "source", handovers, 60), rig.now)
     while not rig.wire.adopted:
         rig.turn()
         source.turn()
@@ -188,7 +189,7 @@ def test_no_spill_takes_to_disk_what_must_stay_in_memory():
     source, rig = rig_of(host=400), rig_of(host=24, disk=50)
     source.ask(prompt())
     rig.wire.peers["source"] = source
-    rig.ask(prompt(), peer=Peer("source", 5, writes=False), cache_mode=CacheMode.READ_ONLY)
+    rig.ask(prompt(), peer=Peer("source", 5, writes=False), mode=CacheMode.READ_ONLY)
     assert all(tiers_of(rig, 0))
     fill(rig, range(1, 30), tenant="private", policy=Policy(memory_only=True))
     fill(rig, range(1, 30))
@@ -204,7 +205,7 @@ def test_a_stop_leaves_the_hottest_chains_on_a_small_disk(shape, eviction):
     fill(rig)
     fill(rig, range(20))
     assert not any(tiers & Tier.DISK for tiers in tiers_of(rig, 19))
-    rig.do(persist(rig.store, rig.host, rig.disk, with_device=True))
+    rig.do(persist(rig.store, with_device=True))
     rig.assert_nothing_lost()
     restarted = rig_of(disk=0, eviction=eviction, **shape)
     restarted.stored, restarted.disk_blocks = rig.stored, 50

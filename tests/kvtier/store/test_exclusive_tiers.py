@@ -5,11 +5,13 @@ import pytest
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Change, Peer, Policy, RemovalCause, Tier
 from kvtier.core.modes import CacheMode
+from kvtier.core.steps import at_once
 from kvtier.disk_process import messages as disk_messages
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
+from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.messages import Offer, Release
-from kvtier.store.peers.handover_choice import choose_gifts
+from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.store import Store
 from tests.chains import chain
 from tests.kvtier.store.test_capacity import BOTH_POLICIES, fill, prompt, rig_of, tiers_of
@@ -62,16 +64,16 @@ def test_a_hand_over_passes_on_that_blocks_must_stay_off_the_disk():
     source, rig = rig_of(host=400), rig_of(host=24, disk=50)
     source.ask(prompt())
     rig.wire.peers["source"] = source
-    rig.ask(prompt(), peer=Peer("source", 5, writes=False), cache_mode=CacheMode.READ_ONLY)
-    *_, (gifts,) = choose_gifts([rig.host.directory, rig.store.device], {}, 1, 8, rig.now)
-    assert [gift.writes for gift in gifts] == [False]
+    rig.ask(prompt(), peer=Peer("source", 5, writes=False), mode=CacheMode.READ_ONLY)
+    (handovers,) = at_once(choose_handovers([rig.host.directory, rig.store.device], {}, 1, 8, rig.now))
+    assert [handover.writes for handover in handovers] == [False]
 
 
 def test_lending_from_the_device_writes_nothing_that_must_stay_off_the_disk():
     source, lender, borrower = rig_of(host=400), rig_of(host=24, disk=400), rig_of()
     source.ask(prompt())
     lender.wire.peers["source"], borrower.wire.peers["lender"] = source, lender
-    lender.ask(prompt(), peer=Peer("source", 5, writes=False), cache_mode=CacheMode.READ_ONLY)
+    lender.ask(prompt(), peer=Peer("source", 5, writes=False), mode=CacheMode.READ_ONLY)
     fill(lender, range(1, 8))
     assert tiers_of(lender, 0) == [Tier.DEVICE] * 5
     request_id = borrower.submit(prompt(), peer=Peer("lender", 5))
@@ -79,7 +81,7 @@ def test_lending_from_the_device_writes_nothing_that_must_stay_off_the_disk():
         borrower.turn()
         lender.turn()
     lender.settle()
-    assert borrower.reports[request_id].peer == 5 * BLOCK
+    assert borrower.reports[request_id].cached[Tier.PEER] == 5 * BLOCK
     assert not any(tiers & Tier.DISK for tiers in tiers_of(lender, 0))
 
 
@@ -89,14 +91,14 @@ def test_a_spilled_block_keeps_off_the_disk_though_the_device_evicts_it_first(of
     host, space = Pool(Tier.HOST, 4, lambda _: None), DiskSpace(b"n", 1, to_disk.append, lambda _: None)
     disk = DiskTier(host, space, to_disk.append)
     disk.handle(disk_messages.Opened([100]))
-    store = Store(host, disk, sent.append, staging=False, device_blocks=4)
+    store = Store(LocalTiers(host, disk, staging=False), sent.append, device_blocks=4)
     (block,) = chain("a", 1)
     store.device_changed(Change(block, Tier.DEVICE), 0.0)
     store.device.get(block.key).off_disk = off_disk
     store.handle(Offer(0, [block], [0.0], 0.0, spill=True), 0.0)
     store.advance(0.0, 0.0)
     store.device_changed(Change(block, Tier.DEVICE, RemovalCause.EVICTED), 0.0)  # changes travel before the release
-    store.handle(Release(sent[0].loan_id), 0.0)
+    store.handle(Release(sent[0].lease_id), 0.0)
     store.advance(0.0, 0.0)
     assert block.key in host.directory
     assert any(isinstance(message, disk_messages.Write) for message in to_disk) != off_disk

@@ -92,10 +92,10 @@ def test_a_prefetch_takes_from_the_disk_and_a_peer_and_computes_nothing(tier):
     rig.wire.peers["source"], peer, steps = source, Peer("source", 5), len(rig.batches)
     if tier == "host":
         use = Touch(keys_of(prompt(7)), rig.now, "t", Policy())
-        done = rig.do(prefetch_to_host(rig.store, rig.host, use, Owner("t", ""), peer))
+        done = rig.do(prefetch_to_host(rig.store, use, Owner("t", ""), peer))
         assert (done.found, done.moved_blocks) == ({Tier.DISK: 2, Tier.PEER: 3}, 5)
     else:
-        rig.submit(prompt(7), load_only=True, cache_mode=CacheMode.READ_ONLY, peer=peer)
+        rig.submit(prompt(7), load_only=True, mode=CacheMode.READ_ONLY, peer=peer)
         rig.settle()
     assert len(rig.batches) == steps
     assert rig.ask(prompt(7)) == ((0, 5 * BLOCK, 0) if tier == "host" else (5 * BLOCK, 0, 0))

@@ -29,11 +29,11 @@ def blocks_of(rig, tenant="t"):
 def test_read_only_hits_and_adds_nothing_and_off_does_neither():
     rig = Rig(device=12, disk=40)
     for mode in (CacheMode.READ_ONLY, CacheMode.OFF):
-        assert rig.ask(PROMPT, max_tokens=9, cache_mode=mode) == MISS
+        assert rig.ask(PROMPT, max_tokens=9, mode=mode) == MISS
     assert blocks_of(rig) == [0, 0, 0]
     rig.ask(PROMPT)
-    assert rig.ask(PROMPT, max_tokens=9, cache_mode=CacheMode.READ_ONLY) == (16, 0, 0)
-    assert rig.ask(PROMPT, cache_mode=CacheMode.OFF) == MISS
+    assert rig.ask(PROMPT, max_tokens=9, mode=CacheMode.READ_ONLY) == (16, 0, 0)
+    assert rig.ask(PROMPT, mode=CacheMode.OFF) == MISS
     assert blocks_of(rig) == [4, 4, 4]
 
 

@@ -8,7 +8,7 @@ from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.purge_marks import PurgeMarks
 from kvtier_workers.service.retired import Retired
 from kvtier_workers.service.tiers.mark_file import MarkFile
-from tests.kvtier.store.peers.test_handover import SHAPE, gifts_of, prompt
+from tests.kvtier.store.peers.test_handover import SHAPE, handovers_of, prompt
 from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
 ALL, TENANT = PurgeTarget(everything=True), PurgeTarget(tenants=frozenset("t"))
@@ -72,7 +72,7 @@ def test_a_peer_that_has_not_purged_brings_nothing_back_by_an_earlier_fetch_or_g
     rig.wire.peers["source"], rig.wire.hangs = source, True
     rig.submit(prompt(10), peer=Peer("source", 10))
     rig.settle()
-    rig.store.handle_peer(ReceiveHandover(0, "source", gifts_of(source)[0], 60), rig.now)
+    rig.store.handle_peer(ReceiveHandover(0, "source", handovers_of(source)[0], 60), rig.now)
     purge(rig, TENANT)
     rig.wire.hangs = False
     rig.settle()
@@ -87,7 +87,7 @@ def test_a_retired_generation_is_dropped_and_neither_computed_nor_given_back():
     rig.purger.refuse(old)
     assert purge(rig, PurgeTarget(owners=old)).blocks[Tier.DISK] == 3
     rig.wire.peers["source"] = source
-    rig.store.handle_peer(ReceiveHandover(0, "source", gifts_of(source)[0], 60), rig.now)
+    rig.store.handle_peer(ReceiveHandover(0, "source", handovers_of(source)[0], 60), rig.now)
     assert sum(rig.ask(prompt(3))) == 0
     assert {entry.block.owner.generation for entry in rig.entries()} == {"new"}
 

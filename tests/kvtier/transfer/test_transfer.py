@@ -151,7 +151,7 @@ async def test_a_true_block_under_the_wrong_key_is_refused(source, node, monkeyp
 
     def lend_others(self, message):
         if isinstance(message, peer_messages.PeerRead):
-            message = peer_messages.PeerRead(message.borrow_id, message.keys[::-1])
+            message = peer_messages.PeerRead(message.read_id, message.keys[::-1])
         handle(self, message)
 
     monkeypatch.setattr(server.PeerBlockServer, "handle", lend_others)
@@ -213,7 +213,7 @@ async def test_oversized_malformed_silent_and_surplus_callers_are_turned_away():
 
 async def test_a_hand_over_is_pulled_from_the_giver(source, node):
     receiver = node()
-    (gifts,) = await source.tiers.choose_gifts(1, 50)
-    assert await asyncio.to_thread(source.tiers.transport.give, receiver.address, gifts, 30) == 50
+    (handovers,) = await source.tiers.choose_handovers(1, 50)
+    assert await asyncio.to_thread(source.tiers.transport.give, receiver.address, handovers, 30) == 50
     source.tiers.leave_peers()
     assert await receiver.fetch(BLOCKS[:50], source.address) == 50

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtier.core.blocks import Peer
+from kvtier.core.blocks import Peer, Tier
 from kvtier.core.costs import Meters
 from kvtier.core.modes import CacheMode
 from kvtier.disk_process import messages as disk_messages
@@ -43,7 +43,7 @@ def test_the_first_hit_after_the_disk_turns_slow_is_within_a_tenth_of_a_miss(slo
     ttft_s, report = ask(rig)
     assert ttft_s <= 1.1 * COLD_S
     if slowness < 1:
-        assert (report.disk, report.miss_reason) == (CACHED, None)
+        assert (report.cached[Tier.DISK], report.miss_reason) == (CACHED, None)
     elif slowness > 1.1:
         assert report.miss_reason == "recompute_faster"
     rig.disk_s = 0.0
@@ -58,7 +58,7 @@ def test_the_bound_holds_beside_a_decode_that_never_lets_the_engine_idle(slownes
         rig = cached()
         rig.start_decode()
         rig.disk_s = slowness * BLOCK_S
-        times_s[mode], _ = ask(rig, cache_mode=mode)
+        times_s[mode], _ = ask(rig, mode=mode)
     assert times_s[CacheMode.ON] <= (0.1 if slowness < 1 else 1.1) * times_s[CacheMode.OFF]
 
 
@@ -69,8 +69,8 @@ def test_a_load_that_hangs_midway_keeps_what_has_arrived():
     rig.disk_hangs = True
     assert rig.ttft_s(request_id) <= 1.1 * COLD_S
     report = rig.reports[request_id]
-    assert 200 <= report.disk < CACHED and report.miss_reason == "recompute_faster"
-    assert rig.batches[-2][0][1] == report.disk and queued_reads(rig)
+    assert 200 <= report.cached[Tier.DISK] < CACHED and report.miss_reason == "recompute_faster"
+    assert rig.batches[-2][0][1] == report.cached[Tier.DISK] and queued_reads(rig)
 
 
 def test_a_short_prompt_does_not_lose_its_hit_to_jitter():
@@ -78,7 +78,7 @@ def test_a_short_prompt_does_not_lose_its_hit_to_jitter():
     rig.disk_s = 0.9 * MIN_ALLOWANCE_S
     request_id = rig.submit([*PROMPT[:4], 0])
     rig.ttft_s(request_id)
-    assert rig.reports[request_id].disk == 4
+    assert rig.reports[request_id].cached[Tier.DISK] == 4
 
 
 def test_a_warm_up_counts_for_less_than_a_long_prefill():
@@ -98,8 +98,8 @@ def test_the_steps_of_others_cost_a_load_neither_its_hit_nor_its_measured_speed(
     request_id = rig.submit(PROMPT)
     rig.submit([2] * other_tokens, salt=9)
     rig.ttft_s(request_id)
-    assert rig.reports[request_id].disk == CACHED
-    assert rig.meters.disk.unit_s < TOKEN_S / 10
+    assert rig.reports[request_id].cached[Tier.DISK] == CACHED
+    assert rig.meters.load[Tier.DISK].unit_s < TOKEN_S / 10
 
 
 def test_a_disk_that_pauses_during_full_steps_of_others_is_waited_for():
@@ -109,7 +109,7 @@ def test_a_disk_that_pauses_during_full_steps_of_others_is_waited_for():
     rig.ttft_s(other)
     rig.disk_hangs = False
     rig.ttft_s(request_id)
-    assert rig.reports[request_id].disk == CACHED
+    assert rig.reports[request_id].cached[Tier.DISK] == CACHED
 
 
 def test_loads_that_queue_on_a_disk_faster_than_prefill_all_hit():
@@ -117,8 +117,8 @@ def test_loads_that_queue_on_a_disk_faster_than_prefill_all_hit():
     rig.disk_s = BLOCK_S / 2
     ids = [rig.submit(PROMPT, salt=salt) for salt in range(4)]
     assert all(rig.ttft_s(request_id) <= (place + 1) * COLD_S for place, request_id in enumerate(ids))
-    assert [rig.reports[request_id].disk for request_id in ids] == [CACHED] * 4
-    assert rig.meters.disk.unit_s < TOKEN_S
+    assert [rig.reports[request_id].cached[Tier.DISK] for request_id in ids] == [CACHED] * 4
+    assert rig.meters.load[Tier.DISK].unit_s < TOKEN_S
 
 
 @pytest.mark.parametrize("first_mode", [CacheMode.ON, CacheMode.READ_ONLY])
@@ -127,7 +127,7 @@ def test_a_request_behind_anothers_hung_load_is_within_a_tenth_of_two_misses(fir
     for salt in (7, 0):
         rig = cached()
         rig.disk_hangs = True
-        rig.submit(PROMPT, salt=salt, cache_mode=first_mode)
+        rig.submit(PROMPT, salt=salt, mode=first_mode)
         times_s.append(rig.ttft_s(rig.submit([*PROMPT[:300], 0], salt=salt)))
     assert times_s[1] <= 1.1 * times_s[0]
 
@@ -135,14 +135,14 @@ def test_a_request_behind_anothers_hung_load_is_within_a_tenth_of_two_misses(fir
 def test_a_slow_disk_is_skipped_then_probed_and_used_again_once_it_recovers():
     rig = cached(8)
     fast_s, rig.disk_s = rig.disk_s, 20 * BLOCK_S
-    reports = [ask(rig, cache_mode=CacheMode.READ_ONLY)[1] for _ in range(12)]
+    reports = [ask(rig, mode=CacheMode.READ_ONLY)[1] for _ in range(12)]
     assert {report.miss_reason for report in reports} == {"recompute_faster"}
     asked = [report.load_s > 0.01 for report in reports]
     assert asked[:2] == [True, True] and 1 <= sum(asked[6:]) <= 2
-    assert rig.meters.disk.unit_s > TOKEN_S
+    assert rig.meters.load[Tier.DISK].unit_s > TOKEN_S
     rig.disk_s = fast_s
     rig.pass_time(MAX_PROBE_GAP_S)
-    assert [ask(rig, salt)[1].disk for salt in range(1, 8)] == [CACHED] * 7
+    assert [ask(rig, salt)[1].cached[Tier.DISK] for salt in range(1, 8)] == [CACHED] * 7
 
 
 def test_one_hiccup_costs_only_its_own_hit():
@@ -150,15 +150,15 @@ def test_one_hiccup_costs_only_its_own_hit():
     rig.disk_hangs = True
     assert ask(rig)[1].miss_reason == "recompute_faster"
     rig.disk_hangs = False
-    assert ask(rig, salt=1)[1].disk == CACHED
+    assert ask(rig, salt=1)[1].cached[Tier.DISK] == CACHED
 
 
 def test_a_host_pool_slower_than_prefill_is_skipped_and_a_true_miss_gives_no_reason():
     rig = cached(3, keep_host=True)
     rig.copy_s = 2 * BLOCK_S
-    assert [ask(rig, salt)[1].host for salt in range(2)] == [CACHED] * 2
-    ttft_s, report = ask(rig, salt=2, cache_mode=CacheMode.READ_ONLY)
-    assert ttft_s <= 1.01 * COLD_S and (report.host, report.miss_reason) == (0, "recompute_faster")
+    assert [ask(rig, salt)[1].cached[Tier.HOST] for salt in range(2)] == [CACHED] * 2
+    ttft_s, report = ask(rig, salt=2, mode=CacheMode.READ_ONLY)
+    assert ttft_s <= 1.01 * COLD_S and (report.cached[Tier.HOST], report.miss_reason) == (0, "recompute_faster")
     assert ask(rig, salt=9)[1].miss_reason is None
 
 
@@ -179,7 +179,7 @@ def test_a_cancelled_load_is_measured():
     rig.pass_time(0.1)
     rig.cancel(request_id)
     rig.step_engine()
-    assert rig.meters.disk.unit_s > TOKEN_S
+    assert rig.meters.load[Tier.DISK].unit_s > TOKEN_S
 
 
 def test_a_failed_read_is_reported():
@@ -194,7 +194,7 @@ def test_always_waits_for_a_slow_disk_but_not_for_a_hung_one():
     rig.disk_s = 5 * BLOCK_S
     ids = [rig.submit(PROMPT, salt=salt) for salt in range(2)]
     assert rig.ttft_s(ids[1]) > 2 * FETCH_STALL_S
-    assert [rig.reports[request_id].disk for request_id in ids] == [CACHED] * 2
+    assert [rig.reports[request_id].cached[Tier.DISK] for request_id in ids] == [CACHED] * 2
     rig.disk_hangs = True
     ttft_s, report = ask(rig, salt=2)
     assert report.miss_reason == "load_failed" and ttft_s == pytest.approx(FETCH_STALL_S + COLD_S, abs=0.2)
@@ -219,7 +219,7 @@ def test_a_fetch_from_a_peer_is_within_a_tenth_of_a_miss_and_leaves_the_other_me
     after = rig.meters.speeds()
     assert (after.disk_token_s, after.host_token_s) == (before.disk_token_s, before.host_token_s)
     if slowness < 1:
-        assert (report.peer, report.miss_reason) == (CACHED, None)
+        assert (report.cached[Tier.PEER], report.miss_reason) == (CACHED, None)
         assert after.peer_token_s == pytest.approx(slowness * TOKEN_S, rel=0.2)
     else:
         assert report.miss_reason == "recompute_faster"
@@ -232,8 +232,8 @@ def test_a_load_from_disk_and_then_from_a_hung_peer_is_no_verdict_on_the_disk():
     rig = hinted(3)
     rig.cache([*PROMPT[:300], 0], salts=range(3))
     rig.peer_s = HUNG_S
-    assert [ask(rig, salt, peer=HINT)[1].disk for salt in range(3)] == [300] * 3
-    assert rig.meters.disk.unit_s < TOKEN_S / 10 and not rig.meters.peer.unit_s
+    assert [ask(rig, salt, peer=HINT)[1].cached[Tier.DISK] for salt in range(3)] == [300] * 3
+    assert rig.meters.load[Tier.DISK].unit_s < TOKEN_S / 10 and not rig.meters.load[Tier.PEER].unit_s
 
 
 def test_a_slow_peer_is_forgiven_once_then_left_alone_and_its_meter_is_forgotten():
@@ -249,12 +249,12 @@ def test_a_slow_peer_is_forgiven_once_then_left_alone_and_its_meter_is_forgotten
     rig.peer_s = 1.5 * BLOCK_S
     rig.pass_time(MAX_PROBE_GAP_S)
     ask(rig, salt=3, peer=HINT)
-    assert rig.meters.peer.unit_s > TOKEN_S
+    assert rig.meters.load[Tier.PEER].unit_s > TOKEN_S
     rig.peer_s = BLOCK_S / 50
     rig.pass_time(MAX_PROBE_GAP_S)
     ask(rig, salt=9)
-    assert not rig.meters.peer.unit_s
-    assert [ask(rig, salt, peer=HINT)[1].peer for salt in (4, 5)] == [CACHED] * 2
+    assert not rig.meters.load[Tier.PEER].unit_s
+    assert [ask(rig, salt, peer=HINT)[1].cached[Tier.PEER] for salt in (4, 5)] == [CACHED] * 2
 
 
 def test_loads_that_queue_on_a_peer_faster_than_prefill_all_hit():
@@ -262,4 +262,4 @@ def test_loads_that_queue_on_a_peer_faster_than_prefill_all_hit():
     rig.peer_s = BLOCK_S / 2
     ids = [rig.submit(PROMPT, salt=salt, peer=HINT) for salt in range(4)]
     assert all(rig.ttft_s(request_id) <= (place + 1) * COLD_S for place, request_id in enumerate(ids))
-    assert [rig.reports[request_id].peer for request_id in ids] == [CACHED] * 4
+    assert [rig.reports[request_id].cached[Tier.PEER] for request_id in ids] == [CACHED] * 4

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from kvtier.core.blocks import Tier
 from kvtier.store.fetches import FETCH_STALL_S
 from kvtier_workers.engine.pacing import PAUSE_SHARE, PIECE_TOKENS
 from tests.workers.rig import BLOCK, Rig
@@ -31,7 +32,7 @@ def test_a_load_stretches_the_gap_between_tokens_by_a_bounded_share(shape):
     rig = cached(**shape)
     decode, request_id = rig.start_decode(), rig.submit(PROMPT)
     assert rig.ttft_s(request_id) < CACHED * TOKEN_S / 4
-    assert rig.reports[request_id].host + rig.reports[request_id].disk == CACHED
+    assert rig.reports[request_id].cached[Tier.HOST] + rig.reports[request_id].cached[Tier.DISK] == CACHED
     piece_s = COPY_S * PIECE_TOKENS / BLOCK
     assert longest_gap_s(rig, decode) <= DECODE_S * (1 + PAUSE_SHARE) + 2 * piece_s + TOKEN_S
 
@@ -49,7 +50,7 @@ def test_a_load_does_not_crawl_behind_long_prefill_steps(shape):
     request_id = rig.submit(PROMPT)
     rig.submit([2] * 8 * BATCH_TOKENS, salt=9)
     rig.ttft_s(request_id)
-    assert rig.reports[request_id].host + rig.reports[request_id].disk == CACHED
+    assert rig.reports[request_id].cached[Tier.HOST] + rig.reports[request_id].cached[Tier.DISK] == CACHED
     assert sum(end - start for batch in rig.batches[steps:] for _, start, end in batch) <= BATCH_TOKENS
 
 
@@ -67,7 +68,7 @@ def test_a_load_that_is_short_of_slots_outlasts_a_step_longer_than_the_stall_lim
     rig.step_engine()
     rig.pass_time(2 * FETCH_STALL_S)
     rig.ttft_s(request_id)
-    assert rig.reports[request_id].disk == CACHED
+    assert rig.reports[request_id].cached[Tier.DISK] == CACHED
 
 
 def test_a_hung_load_does_not_slow_decodes():

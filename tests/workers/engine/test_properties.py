@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 from kvtier.core.blocks import Owner, Peer, Policy
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import PurgeTarget
+from kvtier.core.steps import at_once
 from kvtier.store.messages import Touch
-from kvtier.store.peers.handover_choice import choose_gifts
+from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.persist import persist
 from kvtier.store.store import prefetch_to_host
@@ -73,11 +74,11 @@ def operate(rig, purges, prompt, rng):
             rig.begin(rig.pinner.unpin(tenant, rng.choice([keys, []])))
         case 6 if not rig.staging:
             use = Touch(keys, rig.now, tenant, Policy())
-            rig.begin(prefetch_to_host(rig.store, rig.host, use, owner, Peer("peer", len(keys))))
+            rig.begin(prefetch_to_host(rig.store, use, owner, Peer("peer", len(keys))))
         case 7:
-            rig.submit(prompt, 0, salt, tenant, load_only=True, cache_mode=CacheMode.READ_ONLY)
+            rig.submit(prompt, 0, salt, tenant, load_only=True, mode=CacheMode.READ_ONLY)
         case 8:
-            rig.begin(persist(rig.store, rig.host, rig.disk, with_device=rng.random() < 0.8))
+            rig.begin(persist(rig.store, with_device=rng.random() < 0.8))
 
 
 def random_traffic(rigs, capacity, rng):
@@ -91,7 +92,7 @@ def random_traffic(rigs, capacity, rng):
         if roll < 0.08:
             prompt = [*rng.choice(stems)[: rng.randint(0, capacity - 1)], rng.randrange(3)]
             options = {
-                "cache_mode": rng.choice([CacheMode.ON] * 4 + list(CacheMode)),
+                "mode": rng.choice([CacheMode.ON] * 4 + list(CacheMode)),
                 "policy": rng.choice([Policy()] * 6 + [Policy(max_age_s=0.5), Policy(memory_only=True)]),
                 "retention": rng.choice([(), ((rng.randrange(9), rng.uniform(0.1, 20)),)]),
             }
@@ -108,8 +109,8 @@ def random_traffic(rigs, capacity, rng):
             rig.now += 10  # every deadline passes
         elif roll < 0.12 and (giver := rig.wire.peers.get("peer")):
             tiers = [giver.host.directory, giver.disk.directory, giver.store.device]
-            *_, (gifts,) = choose_gifts(tiers, {}, 1, rng.randrange(30), giver.now)
-            rig.store.handle_peer(ReceiveHandover(turn, "peer", gifts, 1.0), rig.now)
+            (handovers,) = at_once(choose_handovers(tiers, {}, 1, rng.randrange(30), giver.now))
+            rig.store.handle_peer(ReceiveHandover(turn, "peer", handovers, 1.0), rig.now)
         elif 0.12 < roll < 0.14:
             operate(rig, purges, rng.choice(stems)[: rng.randint(1, capacity)], rng)
         else:

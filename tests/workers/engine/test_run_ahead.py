@@ -33,8 +33,8 @@ class Card:
 
     def submit(self, at, max_tokens, prompt_tokens=1):
         name = str(len(self.inbox))
-        fields = (name, pack_tokens([1] * prompt_tokens), root_of("t", name), Owner("t", ""), Sampling(max_tokens), at)
-        self.inbox.append((at, m.Submit(*fields)))
+        cache = m.CacheParams(root_of("t", name), Owner("t", ""), at)
+        self.inbox.append((at, m.Submit(name, pack_tokens([1] * prompt_tokens), Sampling(max_tokens), cache)))
         return name
 
     def run(self):

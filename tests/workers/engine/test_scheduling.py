@@ -1,5 +1,6 @@
 import pytest
 
+from kvtier.core.blocks import Tier
 from kvtier.store.fetches import FETCH_STALL_S
 from kvtier.store.offers import OFFER_WAIT_S
 from kvtier_workers import messages as m
@@ -57,7 +58,7 @@ def test_requests_that_arrive_together_prefill_their_prefix_once():
         rig.submit([*DOCUMENT, question])
     rig.settle()
     assert computed_tokens(rig) == 24 + 3
-    assert [report.device for report in rig.reports.values()] == [0, 24, 24]
+    assert [report.cached[Tier.DEVICE] for report in rig.reports.values()] == [0, 24, 24]
 
 
 def test_when_the_first_of_them_is_cancelled_the_next_goes_on_from_its_blocks():
@@ -67,7 +68,7 @@ def test_when_the_first_of_them_is_cancelled_the_next_goes_on_from_its_blocks():
         rig.turn()
     rig.cancel(first)
     rig.settle()
-    assert (rig.answers[first], rig.reports[second].device, computed_tokens(rig)) == ([], 8, 25)
+    assert (rig.answers[first], rig.reports[second].cached[Tier.DEVICE], computed_tokens(rig)) == ([], 8, 25)
 
 
 def test_a_decode_gets_a_token_in_every_step_of_a_long_prefill():

@@ -164,8 +164,8 @@ def test_sampling_a_step_takes_no_more_operators_for_more_grammars(tiny_model, t
         step = rig.setup.runner.launch(rig.engine.plan(0.0, 0.0))
         with Operators() as operators:
             step.sample()
-            drawn = step.read()
-        assert [type(token) for token in drawn] == [m.SampledToken] * rows
+            sampled = step.read()
+        assert [type(token) for token in sampled] == [m.SampledToken] * rows
         counts.append(len(operators.calls))
     assert counts[0] == counts[1]
 

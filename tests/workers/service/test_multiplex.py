@@ -28,7 +28,7 @@ class Call:
         self.read = self.incoming.get
         self.taking.set()
         intake = Intake(HELLO, self.requests, self.drain, 50)
-        multiplexer = multiplex.Multiplexer(self.requests, intake, lambda token: {"token_id": token.drawn.token_id})
+        multiplexer = multiplex.Multiplexer(self.requests, intake, lambda token: {"token_id": token.sampled.token_id})
         self.task = asyncio.create_task(multiplexer.serve(self))
 
     async def write(self, message):

@@ -135,7 +135,7 @@ class _EngineThread:
 
 def _description(device_blocks: int) -> m.Loaded:
     fingerprint = digest_fields(model=b"simulated")
-    return m.Loaded(
+    cache = m.CacheSpec(
         fingerprint=fingerprint,
         namespace=fingerprint,
         description="simulated time",
@@ -143,6 +143,9 @@ def _description(device_blocks: int) -> m.Loaded:
         value_bytes=2,
         device_blocks=device_blocks,
         context_tokens=_CONTEXT_TOKENS,
+    )
+    return m.Loaded(
+        cache,
         vocab_size=_VOCAB_SIZE,
         tokenizer_json=json.dumps(_BYTE_TOKENIZER),
         chat_template=_CHAT_TEMPLATE,

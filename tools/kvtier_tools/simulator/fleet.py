@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from kvtier.core.blocks import Owner
 from kvtier.core.keys import TOKEN_BYTES, Scope, block_keys
 from kvtier.core.sampling import Sampling
@@ -64,8 +62,8 @@ class _Fleet:
         request_id, choice = router.route(block_keys(self._root, packed, spec.block_size), prompt_tokens, now)
         self._flights[request_id] = _Flight(choice.worker, prompt_tokens, now)
         sampling = Sampling(max(request.output_tokens, 1) if spec.queueing else 1)
-        submit = m.Submit(request_id, packed, self._root, _OWNER, sampling, now, arrived_wall_at=now)
-        submit = replace(submit, peer=choice.peer, expected_cached_tokens=choice.cached_tokens)
+        cache = m.CacheParams(self._root, _OWNER, now, now, peer=choice.peer)
+        submit = m.Submit(request_id, packed, sampling, cache, expected_cached_tokens=choice.cached_tokens)
         worker = self._workers[choice.worker.name]
         worker.submit(submit)
         while not spec.queueing and (self._flights or worker.busy):
@@ -96,5 +94,5 @@ class _Fleet:
 
 def _alone_s(worker: Worker, report: m.Report, prompt_tokens: int) -> float:
     speeds = worker.hardware.speeds()
-    load_s = report.host * speeds.host_token_s + report.disk * speeds.disk_token_s + report.peer * speeds.peer_token_s
-    return load_s + speeds.prefill_s(report.device + report.host + report.disk + report.peer, prompt_tokens)
+    load_s = sum(tokens * speeds.load_token_s(tier) for tier, tokens in report.cached.items())
+    return load_s + speeds.prefill_s(sum(report.cached.values()), prompt_tokens)

@@ -23,7 +23,7 @@ class _Port:
 @dataclass(slots=True)
 class _Transfer:
     route: tuple[str, str]  # source, receiver
-    pull: m.Pull
+    pull: m.PeerFetch
     arrives_at: float = 0.0
 
 
@@ -34,7 +34,7 @@ class Network:
         self._clock = clock
         self._new_pipe = partial(Pipe, clock, link, block_bytes)
         self._ports: dict[str, _Port] = {}
-        self._queues: defaultdict[tuple[str, str], deque[m.Pull]] = defaultdict(deque)
+        self._queues: defaultdict[tuple[str, str], deque[m.PeerFetch]] = defaultdict(deque)
         self._transfers: dict[int, _Transfer] = {}
         self._ids = itertools.count()
 
@@ -43,32 +43,32 @@ class Network:
         return partial(self._send, address)
 
     def _send(self, sender: str, message: m.ToPeers) -> None:
-        if isinstance(message, m.Pull):
+        if isinstance(message, m.PeerFetch):
             route = (message.address, sender)
             self._queues[route].append(message)
             if len(self._queues[route]) == 1:
                 self._clock.after(0.0, partial(self._borrow, route))
         elif isinstance(message, m.PeerBlocks):
-            transfer = self._transfers[message.borrow_id]
+            transfer = self._transfers[message.read_id]
             source, receiver = (self._ports[address] for address in transfer.route)
             for block in message.blocks:
                 transfer.arrives_at = max(source.outgoing.move(1), receiver.incoming.move(1))
-                self._clock.at(transfer.arrives_at, partial(self._arrive, message.borrow_id, block))
+                self._clock.at(transfer.arrives_at, partial(self._arrive, message.read_id, block))
             if message.last:
-                self._clock.at(max(transfer.arrives_at, self._clock.now), partial(self._end, message.borrow_id))
+                self._clock.at(max(transfer.arrives_at, self._clock.now), partial(self._end, message.read_id))
 
     def _borrow(self, route: tuple[str, str]) -> None:
-        borrow_id, pull = next(self._ids), self._queues[route][0]
-        self._transfers[borrow_id] = _Transfer(route, pull)
-        self._ports[route[0]].deliver(m.PeerRead(borrow_id, pull.keys))
+        read_id, pull = next(self._ids), self._queues[route][0]
+        self._transfers[read_id] = _Transfer(route, pull)
+        self._ports[route[0]].deliver(m.PeerRead(read_id, pull.keys))
 
-    def _arrive(self, borrow_id: int, block: Block) -> None:
-        transfer = self._transfers[borrow_id]
-        self._tell(transfer, m.Sent(borrow_id, 1), m.Pulled(transfer.pull.pull_id, [block], False))
+    def _arrive(self, read_id: int, block: Block) -> None:
+        transfer = self._transfers[read_id]
+        self._tell(transfer, m.Sent(read_id, 1), m.PeerFetched(transfer.pull.fetch_id, [block], False))
 
-    def _end(self, borrow_id: int) -> None:
-        transfer = self._transfers.pop(borrow_id)
-        self._tell(transfer, m.EndPeerRead(borrow_id), m.Pulled(transfer.pull.pull_id, [], True))
+    def _end(self, read_id: int) -> None:
+        transfer = self._transfers.pop(read_id)
+        self._tell(transfer, m.EndPeerRead(read_id), m.PeerFetched(transfer.pull.fetch_id, [], True))
         self._queues[transfer.route].popleft()
         if self._queues[transfer.route]:
             self._borrow(transfer.route)

@@ -10,6 +10,7 @@ from kvtier.disk_process import messages as disk_messages
 from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
+from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.peers import messages as peer_messages
 from kvtier.store.store import Store
 from kvtier_router.fleet.view import Prefill
@@ -67,7 +68,11 @@ class Worker:
         to_peers = network.attach(name, self._from_peers)
         send = self.process.receive
         self.store = Store(
-            host, self._disk, send, staging=staging, device_blocks=device, to_peers=to_peers, send_order=send
+            LocalTiers(host, self._disk, staging=staging),
+            send,
+            device_blocks=device,
+            to_peers=to_peers,
+            send_command=send,
         )
         self._soon = Alarm(clock, self._advance)
         self._ticks = Alarm(clock, self._tick)

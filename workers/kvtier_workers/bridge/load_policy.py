@@ -14,9 +14,11 @@ Peers differ, so they are not skipped here: the store backs off from each by its
 """
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Literal
 
+from kvtier.core.backoff import Backoff
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Meter, Meters
 from kvtier.store.messages import FetchEndReason, Found
@@ -28,6 +30,7 @@ MIN_ALLOWANCE_S = 0.04  # less would lose hits to jitter
 _FIRST_PROBE_GAP_S = 1.0
 MAX_PROBE_GAP_S = 30.0
 _DECAY_AFTER_TIMEOUT = 0.25  # such a load brings few tokens, and would hardly move a meter that is weighted by tokens
+_LOCAL_TIERS: tuple[Tier, ...] = tuple(tier for tier in Tier if tier not in (Tier.DEVICE, Tier.PEER))  # host first
 _MISS_REASONS: dict[FetchEndReason | None, MissReason] = {
     "skipped": "recompute_faster",
     "failed": "load_failed",
@@ -44,21 +47,22 @@ class _Account:
     opened_at: float
     steps_before_s: float
     taken_before_s: float
-    waited_s: float = 0.0
-    peer_s: float = 0.0  # the part of it that was for a peer
-    disk_tokens: int = 0  # read while it waited, for older loads too
-    peer_tokens: int = 0
+    waited_s: dict[Tier, float] = field(default_factory=dict)  # for each source
+    read_tokens: Counter[Tier] = field(default_factory=Counter)  # while it waited, for older loads too
     gave_up: bool = False
 
 
 @dataclass(slots=True)
 class _Probe:
     due_at: float = -math.inf
-    gap_s: float = 0.0
+    backoff: Backoff = field(default_factory=lambda: Backoff(_FIRST_PROBE_GAP_S, MAX_PROBE_GAP_S))
 
     def note(self, lost: bool, now: float) -> None:
-        self.due_at = now + self.gap_s if lost else -math.inf
-        self.gap_s = min(max(2 * self.gap_s, _FIRST_PROBE_GAP_S), MAX_PROBE_GAP_S) if lost else 0.0
+        self.due_at = now + self.backoff.delay_s if lost else -math.inf
+        if lost:
+            self.backoff.fail()
+        else:
+            self.backoff.reset()
 
 
 class LoadPolicy:
@@ -69,7 +73,7 @@ class LoadPolicy:
         self._meters = meters
         self._block_size = block_size
         self._accounts: dict[int, _Account] = {}
-        self._probes = {Tier.HOST: _Probe(), Tier.DISK: _Probe()}
+        self._probes = {tier: _Probe() for tier in _LOCAL_TIERS}
         self._peer_doubted_at = math.inf  # when its meter took in a load that lost
         self._steps_s = 0.0
         self._taken_s = 0.0  # the part of the steps that no other request could have had
@@ -81,15 +85,16 @@ class LoadPolicy:
 
     def tiers_to_skip(self, start: int, end: int, now: float) -> tuple[Tier, ...]:
         """The tiers from which tokens [start, end) would come later than from the model."""
-        for meter, tiers in ((self._meters.host, (Tier.HOST, Tier.DISK)), (self._meters.disk, (Tier.DISK,))):
-            if now < self._probes[tiers[0]].due_at and self._loses(meter.unit_s * (end - start), start, end):
-                return tiers
+        for index, tier in enumerate(_LOCAL_TIERS):
+            load_s = self._meters.load[tier].unit_s * (end - start)
+            if now < self._probes[tier].due_at and self._loses(load_s, start, end):
+                return _LOCAL_TIERS[index:]
         return ()
 
     def open(self, load: Load, tokens: int, now: float, *, patient: bool = False) -> None:
         """A load begins, for a sequence of so many tokens. A patient one is never given up."""
         if now - self._peer_doubted_at > MAX_PROBE_GAP_S:  # routers give no hints by such a meter, so it cannot recover
-            self._meters.peer, self._peer_doubted_at = Meter(), math.inf
+            self._meters.load[Tier.PEER], self._peer_doubted_at = Meter(), math.inf
         start = load.next_depth * self._block_size
         allowance_s = max(_ALLOWANCE_SHARE * self._meters.speeds().prefill_s(start, tokens), MIN_ALLOWANCE_S)
         limit_s = allowance_s if self._chooses and not patient else math.inf
@@ -101,13 +106,13 @@ class LoadPolicy:
             return
         start, account.end = account.end, account.end + len(found.blocks) * self._block_size
         saved_s = self._meters.least_prefill_s(start, account.end)
-        queued_s, account.waited_s = min(saved_s, found.waited_s - account.waited_s), found.waited_s
-        account.peer_s = found.peer_s
+        queued_s = min(saved_s, sum(found.waited_s.values()) - sum(account.waited_s.values()))
+        account.waited_s = found.waited_s.copy()
         for fetch_id, other in self._accounts.items():
             if fetch_id >= found.fetch_id:
                 other.limit_s += saved_s if other is account else queued_s
-                other.disk_tokens += found.tiers.count(Tier.DISK) * self._block_size
-                other.peer_tokens += found.tiers.count(Tier.PEER) * self._block_size
+                for tier in set(found.tiers):
+                    other.read_tokens[tier] += found.tiers.count(tier) * self._block_size
 
     def next_deadline_s(self, now: float) -> float:
         """Seconds until `gives_up` may say yes to some load."""
@@ -125,32 +130,43 @@ class LoadPolicy:
     def close(self, load: Load, now: float) -> MissReason | None:
         """Measure a load that is done or no longer wanted, and say why it left blocks that the worker held."""
         account = self._accounts.pop(load.fetch_id)
-        cut = load.latest.cut if load.latest else None
-        tokens = account.end - account.start
-        lost = account.gave_up or cut == "stalled"
+        reason, waits_for = (load.latest.end_reason, load.latest.waits_for) if load.latest else (None, None)
+        lost = account.gave_up or reason == "stalled"
         if unwanted := bool(load.latest and not load.latest.last and not lost):
             self._stop_waiting(account, now)
-        at_peer = bool(load.latest and load.latest.at_peer)
-        disk_s = account.waited_s - account.peer_s
-        if account.peer_tokens and account.peer_s:  # a peer that sends nothing has no speed
-            self._meters.peer.add(account.peer_s, account.peer_tokens)
-            self._peer_doubted_at = (
-                now if at_peer or self._loses(account.peer_s, account.start, account.end) else math.inf
-            )
-        if lost and not at_peer:
-            self._meters.disk.add(disk_s, max(account.disk_tokens, self._block_size), _DECAY_AFTER_TIMEOUT)
-            self._probes[Tier.DISK].note(lost=True, now=now)
-        elif unwanted and not at_peer:  # which is no verdict on the disk
-            self._meters.disk.add(disk_s, max(account.disk_tokens, self._block_size))
-        elif load.loaded[Tier.DISK]:
-            self._meters.disk.add(disk_s, account.disk_tokens)
-            own_s = disk_s * load.loaded[Tier.DISK] * self._block_size / account.disk_tokens
-            self._probes[Tier.DISK].note(self._loses(own_s, account.start, account.end), now)
-        elif load.done and tokens and not (at_peer or account.peer_s):
+        self._measure_peer(account, now, unfinished=waits_for == Tier.PEER)
+        stuck_at = waits_for if lost or unwanted else None
+        used = {tier for tier, _ in load.loaded}
+        read = [tier for tier in _LOCAL_TIERS[1:] if tier in used or tier == stuck_at]
+        for tier in read:
+            self._measure_read(account, tier, now, stuck=tier == stuck_at, lost=lost)
+        waited_for_peer = waits_for == Tier.PEER or account.waited_s.get(Tier.PEER)
+        if load.done and account.end > account.start and not (read or waited_for_peer):
             seconds = now - account.opened_at - (self._steps_s - account.steps_before_s)
-            self._meters.host.add(seconds, tokens)
+            self._meters.load[Tier.HOST].add(seconds, account.end - account.start)
             self._probes[Tier.HOST].note(self._loses(seconds, account.start, account.end), now)
-        return "recompute_faster" if account.gave_up else _MISS_REASONS.get(cut)
+        return "recompute_faster" if account.gave_up else _MISS_REASONS.get(reason)
+
+    def _measure_peer(self, account: _Account, now: float, *, unfinished: bool) -> None:
+        """A peer that sends nothing has no speed."""
+        if (tokens := account.read_tokens[Tier.PEER]) and (seconds := account.waited_s.get(Tier.PEER)):
+            self._meters.load[Tier.PEER].add(seconds, tokens)
+            lost = unfinished or self._loses(seconds, account.start, account.end)
+            self._peer_doubted_at = now if lost else math.inf
+
+    def _measure_read(self, account: _Account, tier: Tier, now: float, *, stuck: bool, lost: bool) -> None:
+        """A load that ends while it is `stuck` at the tier is a verdict on that only if it has `lost`."""
+        meter, seconds, tokens = self._meters.load[tier], account.waited_s.get(tier, 0.0), account.read_tokens[tier]
+        if stuck and lost:
+            meter.add(seconds, max(tokens, self._block_size), _DECAY_AFTER_TIMEOUT)
+            self._probes[tier].note(lost=True, now=now)
+        elif stuck:
+            meter.add(seconds, max(tokens, self._block_size))
+        else:
+            meter.add(seconds, tokens)
+            own_blocks = sum(blocks for source, blocks in account.load.loaded if source == tier)
+            own_s = seconds * own_blocks * self._block_size / tokens
+            self._probes[tier].note(self._loses(own_s, account.start, account.end), now)
 
     @property
     def _chooses(self) -> bool:
@@ -164,15 +180,14 @@ class LoadPolicy:
         if account.load.ended or not account.load.latest:
             return math.inf
         missed_s = now - account.opened_at - (self._taken_s - account.taken_before_s)
-        return account.limit_s - min(missed_s, self._waited_s(account, now))
-
-    def _stop_waiting(self, account: _Account, now: float) -> None:
-        waited_s = self._waited_s(account, now)
-        if account.load.latest and account.load.latest.at_peer:
-            account.peer_s += waited_s - account.waited_s
-        account.waited_s = waited_s
+        return account.limit_s - min(missed_s, sum(account.waited_s.values()) + _unheard_s(account.load, now))
 
     @staticmethod
-    def _waited_s(account: _Account, now: float) -> float:
-        load = account.load
-        return account.waited_s + (0.0 if load.latest and load.latest.paused else now - load.heard_at)
+    def _stop_waiting(account: _Account, now: float) -> None:
+        if (latest := account.load.latest) and (tier := latest.waits_for):
+            account.waited_s[tier] = account.waited_s.get(tier, 0.0) + _unheard_s(account.load, now)
+
+
+def _unheard_s(load: Load, now: float) -> float:
+    """How long the load has waited for its source since the store last said so."""
+    return 0.0 if load.latest and load.latest.paused else now - load.heard_at

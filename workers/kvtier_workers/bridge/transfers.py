@@ -1,7 +1,7 @@
-"""The engine's side of moving blocks: loads from the store, and write-through and spills to it.
+"""The copies of a `StoreClient`: loads from the store, and write-through and spills to it.
 
 Copies may finish late and in any order. So each holds both its ends until it is seen to be complete: device slots by
-a lease or a block table, host slots by the store's loan.
+a lease or a block table, host slots by the store's lease.
 """
 
 import itertools
@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvtier.cache.directory import Directory, Lease
 from kvtier.cache.entry import Entry
-from kvtier.cache.runway import Runway
+from kvtier.cache.hit_plan import Span
 from kvtier.core.blocks import Block, Peer, Tier
 from kvtier.core.keys import Key
 from kvtier.store import messages as m
+from kvtier_workers.bridge.device_cache import DeviceLease
 
 ANSWER_S = 0.002  # the store takes less to answer from what it knows
 _READ_S = 0.02  # a disk that is worth waiting for takes less to read a block
@@ -48,19 +48,11 @@ class Table(Protocol):
     def release(self) -> None: ...
 
 
-class Hold(Protocol):
-    """Keeps blocks in their device slots, which are the entries' places."""
-
-    entries: list[Entry]
-
-    def release(self) -> None: ...
-
-
 @dataclass(slots=True, eq=False)
 class _Move:
-    """The blocks of one loan, copied in one piece or in several."""
+    """The blocks of one lease, copied in one piece or in several."""
 
-    loan_id: int
+    lease_id: int
     start_copy: Callable[[list[int], list[int]], Copy]
     sources: list[int]
     targets: list[int]
@@ -88,10 +80,11 @@ class Load:
 
     fetch_id: int
     table: Table
+    first_depth: int
     next_depth: int
     heard_at: float  # until the store answers, when it was asked
     moves: deque[tuple[_Move, m.Found]] = field(default_factory=deque)
-    loaded: Counter[Tier] = field(default_factory=Counter)
+    loaded: list[Span] = field(default_factory=list)  # in order
     latest: m.Found | None = None
     short_of_slots: bool = False
     ended: bool = False
@@ -105,7 +98,7 @@ class Load:
 
 @dataclass(slots=True)
 class _Save:
-    lease: Hold
+    lease: DeviceLease
     moves: list[_Move] = field(default_factory=list)
     ended: bool = False
     hurried_at: float | None = None
@@ -144,13 +137,11 @@ class Transfers:
                 due.append(math.inf if load.latest.paused else load.heard_at + _READ_S)
         return max(due, default=-math.inf)
 
-    def load(self, table: Table, keys: list[Key], skip: tuple[Tier, ...], peer: Peer | None, now: float) -> Load | None:
+    def load(self, table: Table, keys: list[Key], skip: tuple[Tier, ...], peer: Peer | None, now: float) -> Load:
         """Start to fill the table's next slots with as many of these blocks as the store has."""
-        if not (self._copier and keys):
-            return None
-        load = Load(next(self._ids), table, len(table.sealed), now)
+        depth = len(table.sealed)
+        load = Load(next(self._ids), table, depth, depth, now)
         self._loads[load.fetch_id] = load
-        depth = load.next_depth
         rest = Peer(peer.address, peer.blocks - depth, peer.writes) if peer and peer.blocks > depth else None
         parent = table.sealed[-1].block.key if depth else None
         self._send(m.Fetch(load.fetch_id, keys, table.used_at, skip, rest, table.tenant, parent, depth))
@@ -179,12 +170,12 @@ class Transfers:
             load.private |= load.abandoned
 
     def offer(
-        self, hold: Hold, retention: tuple[tuple[int, float], ...], used_at: float, *, spill: bool = False
+        self, lease: DeviceLease, retention: tuple[tuple[int, float], ...], used_at: float, *, spill: bool = False
     ) -> None:
         """`retention` lists (blocks from the chain's start, seconds)."""
         offer_id = next(self._ids)
-        self._saves[offer_id] = _Save(hold)
-        blocks = [entry.block for entry in hold.entries]
+        self._saves[offer_id] = _Save(lease)
+        blocks = [entry.block for entry in lease.entries]
         ttls_s = [max((ttl_s for end, ttl_s in retention if block.depth < end), default=0.0) for block in blocks]
         self._send(m.Offer(offer_id, blocks, ttls_s, used_at, spill))
 
@@ -198,7 +189,7 @@ class Transfers:
     def lose_store(self, now: float) -> None:
         """No answer will come any more. Copies that have been allowed still run to their end."""
         for load in list(self._loads.values()):
-            self.handle(m.Found(load.fetch_id, None, [], [], [], last=True, cut="failed"), now)
+            self.handle(m.Found(load.fetch_id, None, [], [], [], last=True, end_reason="failed"), now)
         for save in self._saves.values():
             save.ended = True
 
@@ -208,21 +199,21 @@ class Transfers:
         if isinstance(message, m.Grant):
             save = self._saves[message.offer_id]
             save.ended, self.spill_blocks = message.last, message.spill_blocks
-            if message.loan_id is not None:
+            if message.lease_id is not None:
                 sources = [save.lease.entries[index].slot for index in message.indexes]
-                save.moves.append(move := _Move(message.loan_id, self._copier.to_host, sources, message.slots))
+                save.moves.append(move := _Move(message.lease_id, self._copier.to_host, sources, message.slots))
                 self._unstarted.append(move)
         elif (load := self._loads.get(message.fetch_id)) and not load.ended:
             load.latest, load.heard_at, load.ended = message, now, message.last
             load.short_of_slots |= message.paused
-            if message.loan_id is not None:
+            if message.lease_id is not None:
                 targets = load.table.slots[load.next_depth : load.next_depth + len(message.slots)]
                 load.next_depth += len(targets)
-                move = _Move(message.loan_id, self._copier.to_device, message.slots, targets)
+                move = _Move(message.lease_id, self._copier.to_device, message.slots, targets)
                 load.moves.append((move, message))
                 self._unstarted.append(move)
-        elif message.loan_id is not None:
-            self._send(m.Release(message.loan_id))
+        elif message.lease_id is not None:
+            self._send(m.Release(message.lease_id))
 
     def copy(self, max_blocks: int | None = None) -> bool:
         """Start the queued copies, and say whether any was complete at once.
@@ -248,7 +239,7 @@ class Transfers:
         for offer_id, save in list(self._saves.items()):
             for move in [move for move in save.moves if move.done]:
                 save.moves.remove(move)
-                self._send(m.Release(move.loan_id))
+                self._send(m.Release(move.lease_id))
             if save.ended and not save.moves:
                 save.lease.release()
                 del self._saves[offer_id]
@@ -256,53 +247,25 @@ class Transfers:
     def _poll_load(self, load: Load) -> None:
         while load.moves and load.moves[0][0].done:
             move, found = load.moves.popleft()
-            self._send(m.Release(move.loan_id))
+            self._send(m.Release(move.lease_id))
             for block in () if load.private else found.blocks:
                 load.table.seal(block)
-            load.loaded.update(found.tiers)
+            load.loaded += [(tier, len(list(run))) for tier, run in itertools.groupby(found.tiers)]
         if load.done:
             del self._loads[load.fetch_id]
             if load.abandoned:
                 load.table.release()
 
-
-class PoolTransfers(Transfers):
-    """For a device pool whose directory is ours."""
-
-    def __init__(self, device: Directory, copier: Copier | None, send: Callable[[m.FromEngine], None]) -> None:
-        super().__init__(copier, send)
-        self._device = device
-        self._runway = Runway(device)
-        self._put_off_for: int | None = None  # the load that spills wait for; they never wait for two in a row
-
-    def touch(self, touch: m.Touch) -> None:
-        self._device.use(touch.tenant, touch.keys, touch.used_at, again=touch.again)
-        if self._copier:
-            self._send(touch)
-
-    def save(self, entries: list[Entry], retention: tuple[tuple[int, float], ...], used_at: float) -> None:
-        if self._copier and (entries := [entry for entry in entries if entry.listed]):
-            self._device.stay([entry.block.key for entry in entries])  # as the store takes it
-            self.offer(self._hold(entries), retention, used_at)
-
-    def spill(self) -> None:
-        """Offer the device's next victims, so that the tiers below have them by the time they are evicted.
-
-        A load that is alone goes first: a spill would delay its first token, and it frees host slots for the spill.
-        """
-        if len(self._loads) == 1 and self._put_off_for in (None, *self._loads):
-            (self._put_off_for,) = self._loads
-            return
-        self._put_off_for = None
-        for stretch in self._runway.extend(self.spill_blocks):
-            self.offer(self._hold(stretch), (), stretch[0].used_at, spill=True)
-
-    def _hold(self, entries: list[Entry]) -> Lease:
-        self._device.update_ages(entries)
-        return Lease(self._device, entries)
+    @property
+    def only_load_id(self) -> int | None:
+        """None unless there is just one load."""
+        return next(iter(self._loads)) if len(self._loads) == 1 else None
 
     def reclaim(self, slot_count: int, now: float) -> bool:
-        """Whether so many device slots are about to be free. Saves that hold them stop waiting for the host."""
+        """Whether so many device slots are about to be free. Saves that hold them stop waiting for the host.
+
+        It counts on the entries' `holders`, so it is for a device cache whose leases are ours.
+        """
         holds = Counter(entry.slot for save in self._saves.values() for entry in save.lease.entries)
         pinned = {
             offer_id: slots

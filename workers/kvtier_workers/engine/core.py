@@ -10,14 +10,13 @@ Planning ahead takes for granted that every sequence goes on. If one ends instea
 
 from kvtier.cache.eviction.lru import Eviction
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Change, RemovalCause, Tier
+from kvtier.core.blocks import Change, Tier
 from kvtier.core.costs import MIN_MEASURED_TOKENS, Meters
-from kvtier.core.purge_target import PurgeFence
-from kvtier.core.steps import at_once
 from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
-from kvtier_workers.bridge.load_policy import LoadPolicy
-from kvtier_workers.bridge.transfers import Copier, PoolTransfers
+from kvtier_workers.bridge.store_client import StoreClient
+from kvtier_workers.bridge.transfers import Copier
+from kvtier_workers.engine.device_cache import PoolCache
 from kvtier_workers.engine.pacing import Pacer
 from kvtier_workers.engine.scheduler import Scheduler, SchedulerLimits
 from kvtier_workers.engine.sequence import Sequence, Work
@@ -46,12 +45,12 @@ class Engine:
         self._stopping = False
         self._began_at = 0.0  # when the device got to the oldest launched step
         self._counted_at = 0.0  # until when the load policy knows of that step
-        self._bars = PurgeFence()
         self._load_only: list[Sequence] = []
         self.pool = Pool(Tier.DEVICE, device_blocks, self._changes.append, eviction)
-        self.transfers = PoolTransfers(self.pool.directory, copier, self._outbox.append)
-        self.load_policy = LoadPolicy(meters, limits.block_size)
-        self.scheduler = Scheduler(self.pool, self.transfers, self.load_policy, meters, limits)
+        self._device = PoolCache(self.pool.directory)
+        self.store = StoreClient(self._device, copier, self._outbox.append, meters, limits.block_size)
+        self.transfers, self.load_policy = self.store.transfers, self.store.load_policy
+        self.scheduler = Scheduler(self.pool, self.store, meters, limits)
         self._pacer = Pacer(self.transfers, self.scheduler, meters, limits.block_size)
 
     @property
@@ -62,8 +61,7 @@ class Engine:
         match message:
             case m.Submit():
                 sequence = self._sequences[message.request_id] = Sequence(message, self._block_size, self._max_length)
-                self.pool.directory.limit_age(sequence.tenant, sequence.policy.max_age_s)
-                self._apply_bars(sequence)
+                self.store.add(sequence)
                 self.scheduler.add(sequence)
                 if sequence.load_only:
                     self._load_only.append(sequence)
@@ -74,21 +72,11 @@ class Engine:
                 for sequence in list(self._sequences.values()):
                     self._remove(sequence, now)
             case tiers.Found() | tiers.Grant():
-                self.transfers.handle(message, now)
-                if isinstance(message, tiers.Found):
-                    self.load_policy.credit(message)
+                self.store.handle(message, now)
                 if not self.scheduler.decoding:
                     self.transfers.copy()
-            case tiers.Purge():
-                self._purge(message)
-            case tiers.EndPurge():
-                del self._bars.targets[message.order_id]
-            case tiers.Retire():
-                self._bars.retired = message.owners
-            case tiers.Flush():
-                entries = self.pool.directory.match(message.keys)
-                self.transfers.save(entries, (), message.used_at)
-                self._outbox.append(tiers.Done(message.order_id, len(entries)))
+            case tiers.Purge() | tiers.EndPurge() | tiers.Retire() | tiers.Flush():
+                self.store.handle(message, now)
 
     def plan(self, now: float, wall_now: float) -> list[Work]:
         """The next step's batch. Planning again without running it is harmless."""
@@ -101,7 +89,7 @@ class Engine:
             self._outbox.append(m.Token(loaded.request_id, m.SampledToken(0), "length", loaded.report))
             self._remove(loaded, now)
             self.scheduler.arrange(now)
-        self.transfers.spill()
+        self._device.spill(self.transfers)
         self._pacer.copy()
         return self.scheduler.batch()
 
@@ -119,11 +107,11 @@ class Engine:
         return None if wait_s is None else min(wait_s, self.load_policy.next_deadline_s(now))
 
     def complete(
-        self, batch: list[Work], drawn: list[m.SampledToken | m.SamplingError], started_at: float, now: float
+        self, batch: list[Work], sampled: list[m.SampledToken | m.SamplingError], started_at: float, now: float
     ) -> None:
-        """The batch just planned has run. `drawn` has a token for each work that samples."""
+        """The batch just planned has run. `sampled` has a token for each work that samples."""
         self.load_policy.count_step(now - started_at, self._fullness(batch))
-        self._complete(batch, drawn, started_at, now)
+        self._complete(batch, sampled, started_at, now)
 
     def launch(self, batch: list[Work], started_at: float, now: float) -> None:
         """The batch just planned has been queued on the device, and the next may be planned."""
@@ -133,11 +121,11 @@ class Engine:
         self._count_launched(now, watched=False)
         self._pacer.count_launch(batch, now - started_at)
 
-    def complete_launched(self, drawn: list[m.SampledToken | m.SamplingError], now: float) -> None:
+    def complete_launched(self, sampled: list[m.SampledToken | m.SamplingError], now: float) -> None:
         """As `complete`, for the oldest launched step."""
         self._count_launched(now, watched=False)
         began_at, self._began_at = self._began_at, now
-        self._complete(self.scheduler.retire(), drawn, began_at, now)
+        self._complete(self.scheduler.retire(), sampled, began_at, now)
 
     def take_messages(self) -> list[m.FromEngine]:
         """Block changes come first, so that a request's blocks are announced by the time its token is out."""
@@ -151,12 +139,12 @@ class Engine:
         return messages
 
     def _complete(
-        self, batch: list[Work], drawn: list[m.SampledToken | m.SamplingError], started_at: float, now: float
+        self, batch: list[Work], sampled: list[m.SampledToken | m.SamplingError], started_at: float, now: float
     ) -> None:
         self._pacer.count_step(batch, now - started_at)
         if sum(work.end - work.start for work in batch) >= MIN_MEASURED_TOKENS:
             self._meters.add_step(now - started_at, [(work.start, work.end) for work in batch])
-        tokens = iter(drawn)
+        tokens = iter(sampled)
         for work in batch:
             sequence = work.sequence
             token = next(tokens) if work.samples else None
@@ -179,26 +167,6 @@ class Engine:
 
     def _fullness(self, batch: list[Work]) -> float:
         return sum(work.end - work.start for work in batch) / self._max_batch_tokens
-
-    def _purge(self, purge: tiers.Purge) -> None:
-        self._bars.targets[purge.order_id] = purge.target
-        self.transfers.keep_abandoned_private()
-        for sequence in self._sequences.values():
-            self._apply_bars(sequence)
-        directory = self.pool.directory
-        blocks = at_once(purge.target.select(list(directory)))
-        for block in blocks:
-            if entry := directory.get(block.key):
-                directory.remove(entry, RemovalCause.PURGED)
-        self._outbox.append(tiers.Done(purge.order_id, len(blocks)))
-
-    def _apply_bars(self, sequence: Sequence) -> None:
-        for target in self._bars.targets.values():
-            sequence.purged_keys |= target.keys
-        if self._bars.bar_chain(sequence.owner, sequence.keys):
-            sequence.leave_cache()
-            if sequence.load:
-                self.transfers.keep_private(sequence.load)
 
     def _emit(self, sequence: Sequence, token: m.SampledToken, now: float) -> None:
         report = None
@@ -224,4 +192,5 @@ class Engine:
         elif sequence.admitted_at is not None:
             self._meters.request.add(now - sequence.admitted_at, 1)
         del self._sequences[sequence.request_id]
+        self.store.remove(sequence)
         self.scheduler.remove(sequence, now)

@@ -20,9 +20,7 @@ from dataclasses import dataclass
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Meters
-from kvtier.store.messages import Touch
-from kvtier_workers.bridge.load_policy import LoadPolicy
-from kvtier_workers.bridge.transfers import PoolTransfers
+from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.engine.block_table import BlockTable
 from kvtier_workers.engine.sequence import Sequence, Work
 
@@ -43,14 +41,11 @@ class SchedulerLimits:
 
 
 class Scheduler:
-    def __init__(
-        self, pool: Pool, transfers: PoolTransfers, policy: LoadPolicy, meters: Meters, limits: SchedulerLimits
-    ) -> None:
+    def __init__(self, pool: Pool, store: StoreClient, meters: Meters, limits: SchedulerLimits) -> None:
         self._meters = meters
         self._speeds = meters.speeds()
         self._pool = pool
-        self._transfers = transfers
-        self._policy = policy
+        self._store = store
         self._limits = limits
         self.waiting: list[Sequence] = []  # the preempted, then the others by arrival
         self.running: list[Sequence] = []  # oldest first
@@ -77,8 +72,8 @@ class Scheduler:
         """Give out slots: to running sequences, then to waiting ones."""
         self._speeds = self._meters.speeds()
         for sequence in self.running:
-            if sequence.load and self._policy.gives_up(sequence.load, now):
-                self._transfers.cut_short(sequence.load)
+            if sequence.load:
+                self._store.check_load(sequence, now)
             if sequence.load and sequence.load.done:
                 self._end_load(sequence, now)
         self._short_of_slots = not self._grow_running(now)
@@ -141,7 +136,7 @@ class Scheduler:
                 sequence.spare_slots.append(sequence.table.share(older))
             else:
                 sequence.table.seal(sequence.block(depth))
-        self._transfers.save(sequence.table.sealed[first:], sequence.retention, sequence.table.used_at)
+        self._store.save(sequence.table.sealed[first:], sequence.params.retention, sequence.table.used_at)
 
     def _turn(self, sequence: Sequence) -> float:
         if sequence.generated or not self._limits.cheap_first:
@@ -165,7 +160,7 @@ class Scheduler:
                 if sequence.table.grow_to(sequence.slots_needed):
                     break
                 enough = False
-                if self._transfers.reclaim(1, now) or self.launched:
+                if self._store.transfers.reclaim(1, now) or self.launched:
                     break
                 self._preempt(self.running[-1], now)
         return enough
@@ -177,15 +172,13 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence, now: float) -> None:
         self.running.remove(sequence)
-        load, sequence.load = sequence.load, None
-        if load:
-            self._policy.close(load, now)
-            self._transfers.abandon(load)
+        if sequence.load:
+            self._store.abandon_load(sequence, now)
             return
         sealed = sequence.table.sealed
         self._pool.directory.touch(sequence.keys[: len(sealed)], now)
         if sequence.writes:  # offering the whole chain also mends it below, where a tier has lost or declined a part
-            self._transfers.save(sealed, sequence.retention, now)
+            self._store.save(sealed, sequence.params.retention, now)
         if not sequence.launched:
             sequence.table.release()
 
@@ -200,7 +193,7 @@ class Scheduler:
                 continue  # it will find that block on the device, so the prefix is computed or loaded once
             table = BlockTable(self._pool, sequence.tenant, prefix, now)
             if not table.grow_to(sequence.slots_needed):
-                self._transfers.reclaim(sequence.slots_needed - depth - self._pool.available, now)
+                self._store.transfers.reclaim(sequence.slots_needed - depth - self._pool.available, now)
                 table.release()
                 return
             self.waiting.remove(sequence)
@@ -219,36 +212,30 @@ class Scheduler:
     def _start(self, sequence: Sequence, table: BlockTable, now: float) -> None:
         self.running.append(sequence)
         sequence.table = table
-        sequence.computed = len(table.sealed) * self._limits.block_size
-        again = sequence.admitted_at is not None
-        self._transfers.touch(Touch(sequence.keys.copy(), now, sequence.tenant, sequence.policy, again))
-        keys = sequence.reusable_keys
-        skip = self._policy.tiers_to_skip(sequence.computed, len(keys) * self._limits.block_size, now)
-        skip = () if sequence.load_only else skip
-        sequence.load = self._transfers.load(table, keys[len(table.sealed) :], skip, sequence.peer, now)
-        if sequence.load:
-            self._policy.open(sequence.load, len(sequence.tokens), now, patient=sequence.load_only)
-        else:
+        hit = sequence.plan_hit([(Tier.DEVICE, len(table.sealed))])
+        sequence.computed = hit.tokens
+        self._pool.directory.use(sequence.tenant, sequence.keys, now, again=sequence.admitted_at is not None)
+        self._store.touch(sequence, now)
+        keys, patient = sequence.reusable_keys, sequence.load_only
+        skip = self._store.load_policy.tiers_to_skip(hit.tokens, len(keys) * self._limits.block_size, now)
+        self._store.load(sequence, table, keys[len(table.sealed) :], now, skip=() if patient else skip, patient=patient)
+        if not sequence.load:
             sequence.expected_cached = 0
         if not sequence.reported_hits:
             sequence.admitted_at = now
             sequence.report.queue_s = now - sequence.arrived_at
-            sequence.report.device = sequence.computed
+            sequence.report.cached = hit.tokens_by_tier(self._limits.block_size)
             sequence.reported_hits = not sequence.load
 
     def _end_load(self, sequence: Sequence, now: float) -> None:
-        assert sequence.load
-        loaded, block_size = sequence.load.loaded, self._limits.block_size
-        host, disk, peer = (loaded[tier] * block_size for tier in (Tier.HOST, Tier.DISK, Tier.PEER))
-        seconds = now - sequence.table.used_at
-        miss_reason = self._policy.close(sequence.load, now)
-        sequence.load, sequence.expected_cached = None, 0
-        sequence.computed += host + disk + peer
+        hit, miss_reason = self._store.end_load(sequence, now)
+        loaded, seconds = hit.tokens > sequence.computed, now - sequence.table.used_at
+        sequence.computed, sequence.expected_cached = hit.tokens, 0
         if not sequence.reported_hits:
             sequence.reported_hits = True
-            sequence.report.host, sequence.report.disk, sequence.report.peer = host, disk, peer
+            sequence.report.cached = hit.tokens_by_tier(self._limits.block_size)
             sequence.report.miss_reason = miss_reason
-            if host or disk or peer or miss_reason:
+            if loaded or miss_reason:
                 sequence.report.load_s = seconds
             else:
                 sequence.report.queue_s += seconds

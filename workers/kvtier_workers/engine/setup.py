@@ -62,7 +62,7 @@ class EngineSetup:
     def describe(self) -> m.Loaded:
         model = self._model
         attention = self._backend.__name__.removesuffix("_attention")
-        return m.Loaded(
+        cache = m.CacheSpec(
             fingerprint=model.fingerprint,
             namespace=model.layout.namespace(model.fingerprint),
             description=(
@@ -74,6 +74,9 @@ class EngineSetup:
             value_bytes=model.layout.dtype.itemsize,
             device_blocks=len(self._pool),
             context_tokens=model.context_tokens,
+        )
+        return m.Loaded(
+            cache,
             vocab_size=model.vocab_size,
             tokenizer_json=model.tokenizer_json,
             chat_template=model.chat_template,

@@ -4,7 +4,6 @@ An operator's drain cuts no request and can be ended. The one before a stop does
 """
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,6 @@ _FINISH_S = 5.0  # for running requests
 _PEERS_WAIT_S = 1.5  # for a router to name them
 _MAX_PEERS = 16
 _MAX_WAIT_S = 3600.0
-_POLL_S = 0.01
 
 
 class Drain:
@@ -49,6 +47,7 @@ class Drain:
     def name_peers(self, addresses: Sequence[str]) -> None:
         if self._peers is None:
             self._peers = list(dict.fromkeys(addresses))[:_MAX_PEERS]
+            self._publisher.changed.notify()
 
     async def set(self, request: pb.SetDrainingRequest) -> pb.SetDrainingResponse:
         if not 0 <= request.wait_s <= _MAX_WAIT_S:
@@ -61,10 +60,8 @@ class Drain:
                 self._begin()
             else:
                 self._end()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(request.wait_s):
-                while request.draining and self.begun and (self._requests or self._is_handing):
-                    await asyncio.sleep(_POLL_S)
+        if request.draining:
+            await self._requests.changed.until(lambda: not (self.begun and self._has_work), request.wait_s)
         return pb.SetDrainingResponse(
             requests=len(self._requests), handing_over=self._is_handing, handed_blocks=self._handed_blocks
         )
@@ -75,7 +72,7 @@ class Drain:
         if not self.begun:
             self._begin()
         elif not self._is_handing:  # requests may have ended since, and peers skip what they have
-            self._handing = asyncio.create_task(self._hand_over())
+            self._start_handover()
         assert self._handing
         await asyncio.gather(self._end_requests(), self._handing)
 
@@ -83,49 +80,55 @@ class Drain:
     def _is_handing(self) -> bool:
         return self._handing is not None and not self._handing.done()
 
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._requests) or self._is_handing
+
+    def _start_handover(self) -> None:
+        self._handing = asyncio.create_task(self._hand_over())
+        self._handing.add_done_callback(lambda _: self._requests.changed.notify())
+
     def _begin(self) -> None:
         self._peers, self._handed_blocks = None, 0
         self._announce(draining=True)
-        self._tiers.store.refuse_gifts()
-        self._handing = asyncio.create_task(self._hand_over())
+        self._tiers.store.refuse_handovers()
+        self._start_handover()
 
     def _end(self) -> None:
         assert self._handing
         self._handing.cancel()
         self._handing = None
-        self._tiers.store.accept_gifts()
+        self._tiers.store.accept_handovers()
         self._announce(draining=False)
+        self._requests.changed.notify()
 
     def _announce(self, *, draining: bool) -> None:
         self._publisher.draining = draining
         self._publisher.publish(even_if_unchanged=True)
 
     async def _end_requests(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FINISH_S):
-                while self._requests and not self._requests.closed:
-                    await asyncio.sleep(_POLL_S)
+        await self._requests.changed.until(lambda: not self._requests or self._requests.closed, _FINISH_S)
         self._requests.close()
 
     async def _hand_over(self) -> None:
         if not (self._blocks and (transport := self._tiers.transport)):
             return
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PEERS_WAIT_S):
-                while self._publisher.subscribers and self._peers is None:
-                    await asyncio.sleep(_POLL_S)
+        publisher = self._publisher
+        await publisher.changed.until(lambda: self._peers is not None or not publisher.subscribers, _PEERS_WAIT_S)
         if not self._peers:
             return
         try:
-            shares = await asyncio.wait_for(self._tiers.choose_gifts(len(self._peers), self._blocks), self._timeout_s)
+            shares = await asyncio.wait_for(
+                self._tiers.choose_handovers(len(self._peers), self._blocks), self._timeout_s
+            )
         except TimeoutError:
             log.warning("handed no blocks over: choosing them took over %g s (--handover-timeout-s)", self._timeout_s)
             return
         threads, loop = ThreadPoolExecutor(len(self._peers), "peer-give"), asyncio.get_running_loop()
         calls = [
-            self._count(address, loop.run_in_executor(threads, transport.give, address, gifts, self._timeout_s))
-            for address, gifts in zip(self._peers, shares, strict=True)
-            if gifts
+            self._count(address, loop.run_in_executor(threads, transport.give, address, handovers, self._timeout_s))
+            for address, handovers in zip(self._peers, shares, strict=True)
+            if handovers
         ]
         threads.shutdown(wait=False)
         self._handed_blocks = sum(await asyncio.gather(*calls))

@@ -99,25 +99,21 @@ def _submit(request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.Mod
     )
     mode = CacheMode.from_wire(request.cache_mode)
     peer = Peer(request.peer.address[:MAX_ADDRESS_CHARS], request.peer.blocks, writes=mode == CacheMode.ON)
-    return m.Submit(
-        request_id=request.request_id,
-        packed_tokens=request.token_ids,
+    cache = m.CacheParams(
         root=scope.root(),
         owner=Owner(request.owner, request.generation),
-        sampling=sampling,
         arrived_at=time.monotonic(),
-        adapter_digest=request.adapter_digest,
-        grammar=request.grammar,
         arrived_wall_at=time.time(),
-        cache_mode=mode,
+        mode=mode,
         policy=policy,
         retention=tuple(
             (min(item.tokens or prompt_tokens, prompt_tokens) // model.block_size, item.ttl_s)
             for item in request.retention
         ),
-        answered_tokens=request.answered_tokens,
         peer=peer if request.HasField("peer") else None,
     )
+    extras = (request.adapter_digest, request.grammar, request.answered_tokens)
+    return m.Submit(request.request_id, request.token_ids, sampling, cache, *extras)
 
 
 def _sampling(request: pb.WorkerGenerateRequest) -> Sampling:

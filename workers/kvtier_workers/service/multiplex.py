@@ -108,10 +108,10 @@ class Multiplexer:
                 code, draining = output.code.value[0], DRAINING in output.metadata
                 message.failures.add(handle=handle, code=code, details=str(output), draining=draining)
                 continue
-            if output.report or output.finish_reason or output.drawn.logprob is not None:
+            if output.report or output.finish_reason or output.sampled.logprob is not None:
                 message.details.add(index=len(handles), response=self._to_response(output))
             handles.append(handle)
-            token_ids.append(output.drawn.token_id)
+            token_ids.append(output.sampled.token_id)
         message.handles.extend(handles)
         message.token_ids.extend(token_ids)
         return message

@@ -16,12 +16,11 @@ from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.store.messages import Touch
 from kvtier.store.store import prefetch_to_host
-from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.intake import Intake
 from kvtier_workers.service.requests import Requests
-from kvtier_workers.service.tiers.stats import block_counts
+from kvtier_workers.service.tiers.stats import block_counts, tier_tokens
 from kvtier_workers.service.tiers.tiers import Tiers
 
 _MAX_PIN_S = 30 * 86_400.0
@@ -66,30 +65,30 @@ class Placement:
         if request.tier == "host" and not self._tiers.budgets.host_blocks:
             raise Refusal(StatusCode.FAILED_PRECONDITION, "the host tier is off; see --host-cache")
         submit = self._intake.to_load(request.request, f"prefetch-{secrets.token_hex(8)}")
-        if submit.cache_mode == CacheMode.OFF:
+        if submit.cache.mode == CacheMode.OFF:
             return pb.PrefetchResponse()
         async with self._bounded():
             return await (self._to_host(submit) if request.tier == "host" else self._to_device(submit))
 
     async def _to_host(self, submit: m.Submit) -> pb.PrefetchResponse:
-        tiers, size = self._tiers, self._block_size
+        cache, size = submit.cache, self._block_size
         use = Touch(
-            block_keys(submit.root, submit.packed_tokens, size), submit.arrived_at, submit.owner.tenant, submit.policy
+            block_keys(cache.root, submit.packed_tokens, size), cache.arrived_at, cache.owner.tenant, cache.policy
         )
-        done = await tiers.run(prefetch_to_host(tiers.store, tiers.host, use, submit.owner, submit.peer))
-        found = inference.TierTokens(**{tier.name.lower(): done.found[tier] * size for tier in Tier})
+        done = await self._tiers.run(prefetch_to_host(self._tiers.store, use, cache.owner, cache.peer))
+        found = tier_tokens({tier: blocks * size for tier, blocks in done.found.items()})
         return pb.PrefetchResponse(found=found, moved_tokens=done.moved_blocks * size)
 
     async def _to_device(self, submit: m.Submit) -> pb.PrefetchResponse:
-        submit = replace(submit, cache_mode=CacheMode.READ_ONLY, load_only=True)
+        submit = replace(submit, cache=replace(submit.cache, mode=CacheMode.READ_ONLY), load_only=True)
         with self._requests.submitted(submit, len(submit.packed_tokens) // TOKEN_BYTES) as outputs:
             output = await outputs.get()
         if isinstance(output, m.Aborted):
             raise Refusal(StatusCode.FAILED_PRECONDITION, output.cause.reason)
         if not (isinstance(output, m.Token) and (report := output.report)):
             raise self._intake.stopping()
-        found = inference.TierTokens(device=report.device, host=report.host, disk=report.disk, peer=report.peer)
-        return pb.PrefetchResponse(found=found, moved_tokens=report.host + report.disk + report.peer)
+        moved_tokens = sum(report.cached.values()) - report.cached[Tier.DEVICE]
+        return pb.PrefetchResponse(found=tier_tokens(report.cached), moved_tokens=moved_tokens)
 
     @contextlib.asynccontextmanager
     async def _bounded(self) -> AsyncIterator[None]:

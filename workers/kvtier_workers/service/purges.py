@@ -79,7 +79,7 @@ class Purges:
         return purged
 
     def _refuse_retired(self) -> None:
-        if (retired := self._retired.all) != self._tiers.store.bars.retired:
+        if (retired := self._retired.all) != self._tiers.store.fence.retired:
             self._tiers.purger.refuse(retired)
 
 

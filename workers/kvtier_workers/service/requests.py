@@ -10,6 +10,7 @@ import msgspec
 from kvtier.core.costs import Speeds
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import TOKEN_BYTES
+from kvtier.runtime.notifier import Notifier
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.load_book import LoadBook
@@ -31,6 +32,7 @@ class Requests:
         self._requests: dict[str, _Request] = {}
         self.stalled_s = 0.0
         self.closed = False
+        self.changed = Notifier()  # a request has ended, or all have
         self.on_close: set[Callable[[], None]] = set()
 
     def __len__(self) -> int:
@@ -55,6 +57,7 @@ class Requests:
         self._book.remove(request_id)
         if not self._requests.pop(request_id).finished:
             self._send(m.Cancel(request_id))
+        self.changed.notify()
 
     @contextlib.contextmanager
     def submitted(self, submit: m.Submit, expected_cached_tokens: int) -> Iterator[asyncio.Queue[Output]]:
@@ -83,6 +86,7 @@ class Requests:
             request.deliver(None)
         for listener in self.on_close:
             listener()
+        self.changed.notify()
 
     def load(self) -> pb.Load:
         load = pb.Load(speeds=pb.Speeds(**msgspec.structs.asdict(self._book.speeds)), stalled_s=self.stalled_s)

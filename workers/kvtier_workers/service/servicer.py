@@ -22,6 +22,7 @@ from kvtier_workers.service.placement import Placement
 from kvtier_workers.service.purges import Purges
 from kvtier_workers.service.relay import QuestionRelay
 from kvtier_workers.service.requests import Requests
+from kvtier_workers.service.tiers.stats import tier_tokens
 from kvtier_workers.service.watch import Publisher
 
 _FINISH_REASONS = {None: None, "stop": inference.FINISH_REASON_STOP, "length": inference.FINISH_REASON_LENGTH}
@@ -119,13 +120,13 @@ class Servicer(WorkerServicer):
             )
 
     def _response(self, token: m.Token) -> pb.WorkerGenerateResponse:
-        drawn = token.drawn
+        sampled = token.sampled
         response = pb.WorkerGenerateResponse(
-            token_id=drawn.token_id, finish_reason=_FINISH_REASONS[token.finish_reason]
+            token_id=sampled.token_id, finish_reason=_FINISH_REASONS[token.finish_reason]
         )
-        if drawn.logprob is not None:
-            top = [inference.Alternative(token_id=token_id, logprob=logprob) for token_id, logprob in drawn.top]
-            response.logprobs.CopyFrom(inference.TokenLogprobs(logprob=drawn.logprob, top=top))
+        if sampled.logprob is not None:
+            top = [inference.Alternative(token_id=token_id, logprob=logprob) for token_id, logprob in sampled.top]
+            response.logprobs.CopyFrom(inference.TokenLogprobs(logprob=sampled.logprob, top=top))
         if report := token.report:
             self._parts.publisher.publish()
             response.watch_sequence = self._parts.publisher.sequence
@@ -133,10 +134,8 @@ class Servicer(WorkerServicer):
                 inference.CacheReport(
                     request_id=token.request_id,
                     worker=self._hello.worker,
-                    cached_tokens=report.device + report.host + report.disk + report.peer,
-                    by_tier=inference.TierTokens(
-                        device=report.device, host=report.host, disk=report.disk, peer=report.peer
-                    ),
+                    cached_tokens=sum(report.cached.values()),
+                    by_tier=tier_tokens(report.cached),
                     written_tokens=report.written,
                     queue_ms=round(report.queue_s * 1000, 3),
                     load_ms=round(report.load_s * 1000, 3),

@@ -7,13 +7,13 @@ from collections.abc import AsyncGenerator, Callable
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import KEY_BYTES
 from kvtier.core.units import MIB
+from kvtier.runtime.notifier import Notifier
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers.service.block_events import KEYS_EACH, block_events
 
 DIGEST_EVERY_S = 5.0
 _STATS_EVERY_S = 0.9
-_POLL_S = 0.005
 _MAX_BEHIND_BYTES = 64 * MIB
 _UPDATE_OVERHEAD_BYTES = 1024
 
@@ -44,10 +44,11 @@ class Publisher:
         self._stats = stats
         self._subscribers: list[_Subscriber] = []  # oldest first
         self._sent_incidents: dict[Incident, int] = {}
-        self._digest_due_s = self._stats_due_s = 0.0
+        self._digest_due_at = self._stats_due_at = 0.0
         self._closed = False
         self.sequence = 0
         self.draining = False
+        self.changed = Notifier()  # a subscriber has taken an update, or left
 
     @property
     def subscribers(self) -> int:
@@ -87,7 +88,7 @@ class Publisher:
             first = pb.WatchResponse(hello=self._hello)
             first.hello.sequence = self.sequence
             snapshot = self._catalog.snapshot()
-            self._sent_incidents, self._stats_due_s = {}, 0.0
+            self._sent_incidents, self._stats_due_at = {}, 0.0
             self._send([])  # it ends the snapshot
             yield first
             for event in block_events(snapshot):
@@ -98,16 +99,17 @@ class Publisher:
                 subscriber.behind_bytes -= size_bytes
                 yield update
                 subscriber.sequence = max(subscriber.sequence, update.update.sequence)
+                self.changed.notify()
         finally:
             if subscriber in self._subscribers:
                 self._subscribers.remove(subscriber)
+                self.changed.notify()
 
     async def sent(self, timeout_s: float) -> None:
         """Wait until the changes so far are on their way to every subscriber, or for so long."""
         self.publish()
-        sequence, deadline = self.sequence, time.monotonic() + timeout_s
-        while any(other.sequence < sequence for other in self._subscribers) and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_S)
+        sequence = self.sequence
+        await self.changed.until(lambda: all(other.sequence >= sequence for other in self._subscribers), timeout_s)
 
     def close(self) -> None:
         self._closed = True
@@ -119,11 +121,12 @@ class Publisher:
         while not subscriber.updates.empty():
             subscriber.updates.get_nowait()
         subscriber.updates.put_nowait(None)
+        self.changed.notify()
 
     def _digest_if_due(self) -> int | None:
-        if (now_s := time.monotonic()) < self._digest_due_s:
+        if (now := time.monotonic()) < self._digest_due_at:
             return None
-        self._digest_due_s = now_s + DIGEST_EVERY_S
+        self._digest_due_at = now + DIGEST_EVERY_S
         return self._catalog.digest
 
     def _send(self, events: list[pb.BlockEvent], digest: int | None = None) -> None:
@@ -135,8 +138,8 @@ class Publisher:
         if self._incidents.counts != self._sent_incidents:
             self._sent_incidents = self._incidents.counts.copy()
             response.update.incidents.update({kind.value: count for kind, count in self._sent_incidents.items()})
-        if (now_s := time.monotonic()) >= self._stats_due_s:
-            self._stats_due_s = now_s + _STATS_EVERY_S
+        if (now := time.monotonic()) >= self._stats_due_at:
+            self._stats_due_at = now + _STATS_EVERY_S
             response.update.MergeFrom(self._stats())
         self._queue(response, list(self._subscribers))
 

@@ -86,7 +86,7 @@ class Worker:
         self._engine: EngineHandle
         self._tiers: Tiers
         self._requests: Requests
-        self._pulse: EngineLiveness
+        self._liveness: EngineLiveness
         self._drain: Drain
         self._mark_file: MarkFile
         self._purges: Purges
@@ -125,19 +125,19 @@ class Worker:
         send = self._engine.link.send
         send(m.Start(settings.model_dump_json(), str(model_folder), host_fd))
         model = await self._expect(m.Loaded)
-        budgets = Budgets.allocate(settings, model, host_fd)
+        budgets = Budgets.allocate(settings, model.cache, host_fd)
         send(m.Attach(budgets.host_slots))
         ready = await self._expect(m.Ready)
         budgets = budgets.fitted_to(host_fd)
-        await self._start_tiers(model, budgets, host_fd, ip, parts)
+        await self._start_tiers(model.cache, budgets, host_fd, ip, parts)
         self._requests = Requests(send, ready.speeds, self._tiers.incidents)
-        self._pulse = EngineLiveness(send, time.monotonic())
+        self._liveness = EngineLiveness(send, time.monotonic())
         self._offer_service(model, budgets)
-        log.info("%s in %s", settings.served_model_name or settings.model, model.description)
+        log.info("%s in %s", settings.served_model_name or settings.model, model.cache.description)
         log.info("%s", budgets)
 
     async def _start_tiers(
-        self, model: m.Loaded, budgets: Budgets, host_fd: int, ip: str, parts: contextlib.AsyncExitStack
+        self, model: m.CacheSpec, budgets: Budgets, host_fd: int, ip: str, parts: contextlib.AsyncExitStack
     ) -> None:
         settings = self._settings
         handshake = Handshake(self._token, model.namespace, model.block_bytes, self._identity)
@@ -161,9 +161,9 @@ class Worker:
         )
         info = pb.ModelInfo(
             name=settings.served_model_name or settings.model,
-            fingerprint=model.fingerprint,
+            fingerprint=model.cache.fingerprint,
             block_size=settings.block_size,
-            context_tokens=model.context_tokens,
+            context_tokens=model.cache.context_tokens,
             vocab_size=model.vocab_size,
             adapters=model.adapters,
             tokenizer_digest=digest_fields(tokenizer=tokenizer.SerializeToString(deterministic=True)),
@@ -194,7 +194,7 @@ class Worker:
 
     async def _relay_engine(self) -> None:
         while messages := await self._engine.link.receive():
-            self._pulse.hear(time.monotonic())
+            self._liveness.hear(time.monotonic())
             for message in messages:
                 if isinstance(message, _ABOUT_REQUESTS):
                     self._requests.handle(message)
@@ -219,10 +219,10 @@ class Worker:
 
     def _check_engine(self) -> None:
         now, limit_s = time.monotonic(), self._settings.engine_timeout_s
-        self._requests.stalled_s = self._pulse.check(now, len(self._requests))
+        self._requests.stalled_s = self._liveness.check(now, len(self._requests))
         if self._requests.stalled_s > limit_s:
             log.error("the engine has finished no step for %g s; killing it", limit_s)
-            self._pulse.hear(now)
+            self._liveness.hear(now)
             self._engine.kill()
 
     async def _stop(self, relay: asyncio.Task[None]) -> None:

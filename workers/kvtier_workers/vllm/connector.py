@@ -79,8 +79,8 @@ class KVTierConnector(KVConnectorBase_V1):
             fingerprint = identity.model_fingerprint(config, link.data_dir / "weight-digests.json")
             model = _describe(config, fingerprint, shards, pool)
             link.start(model, shards, pool.hash_block_size)
-        lone = (fingerprint, pool.hash_block_size, config.lora_config)
-        tickets = WorkerTickets() if isinstance(link, WorkerLink) else StandaloneTickets(*lone)
+        standalone = (fingerprint, pool.hash_block_size, config.lora_config)
+        tickets = WorkerTickets() if isinstance(link, WorkerLink) else StandaloneTickets(*standalone)
         self._scheduler = SchedulerHalf(config, self._kv_cache_manager, link, tickets)
 
     def on_new_request(self, request: Any) -> None:
@@ -155,10 +155,10 @@ def _all_shards(by_rank: dict[int, ShardFacts], count: int) -> list[ShardFacts]:
     return shards
 
 
-def _describe(config: Any, fingerprint: bytes, shards: list[ShardFacts], pool: Any) -> m.Loaded:
+def _describe(config: Any, fingerprint: bytes, shards: list[ShardFacts], pool: Any) -> m.CacheSpec:
     model, version = config.model_config, installed_version()
     dtype = str(model.dtype).removeprefix("torch.")
-    return m.Loaded(
+    return m.CacheSpec(
         fingerprint=fingerprint,
         namespace=identity.namespace(fingerprint, version, [shard.layout for shard in shards]),
         description=f"{dtype} on vLLM {version}, {shards[0].backend} attention, shards: {len(shards)}",
@@ -166,8 +166,4 @@ def _describe(config: Any, fingerprint: bytes, shards: list[ShardFacts], pool: A
         value_bytes=shards[0].value_bytes,
         device_blocks=pool.num_gpu_blocks - 1,  # one is vLLM's null block
         context_tokens=model.max_model_len,
-        vocab_size=model.get_vocab_size(),
-        tokenizer_json="",
-        chat_template="",
-        special_tokens={},
     )

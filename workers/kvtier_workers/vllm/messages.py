@@ -1,7 +1,4 @@
-"""What the scheduler half says to its tiers, or to the worker's process, beyond what any engine says.
-
-A `Submit` to it has no tokens. It is a ticket, which the vLLM request with that `TICKET` parameter takes up.
-"""
+"""What the scheduler half says to its tiers, or to the worker's process, beyond what any engine says."""
 
 from kvtier.core.message import Message
 from kvtier.store import messages as tiers
@@ -9,6 +6,13 @@ from kvtier_workers import messages as m
 
 TICKET = "kvtier_ticket"
 WORKER_KEY = "_kvtier_worker"  # in the connector's extra config: how to reach the worker that started vLLM
+
+
+class Ticket(Message, frozen=True):
+    """It goes ahead of a request. The vLLM request whose `TICKET` parameter is `ticket_id` takes it up."""
+
+    ticket_id: str
+    params: m.CacheParams
 
 
 class Reported(Message, frozen=True):
@@ -32,5 +36,5 @@ class ResetDevice(Message, frozen=True):
 
 ToStore = tiers.FromEngine | m.Changes | m.Lookup | m.Ping
 FromStore = tiers.ToEngine | tiers.Command | m.Held | m.Ping
-ToScheduler = FromStore | m.Attach | m.Failed | m.Submit | m.Cancel | m.Stop | Clear
-FromScheduler = ToStore | m.Loaded | m.Failed | m.Progress | Reported | Stopped
+ToScheduler = FromStore | m.Attach | m.Failed | Ticket | m.Cancel | m.Stop | Clear
+FromScheduler = ToStore | m.CacheSpec | m.Failed | m.Progress | Reported | Stopped

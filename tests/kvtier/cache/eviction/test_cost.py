@@ -18,6 +18,7 @@ from kvtier.store import messages as m
 from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
+from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.store import Store
 
 SLOTS = 20_000
@@ -114,7 +115,7 @@ class Tiers:
         self.host = Pool(Tier.HOST, count + 1, self.catalog.apply)
         space = DiskSpace(b"n", 1, self.to_disk.append, self.catalog.apply, self.catalog.add_all)
         self.disk = DiskTier(self.host, space, self.to_disk.append)
-        self.store = Store(self.host, self.disk, self.found.append, staging=False)
+        self.store = Store(LocalTiers(self.host, self.disk, staging=False), self.found.append)
         self.blocks = [block_of(n, parent=0 if n else None, expires_at=expires_at) for n in range(count)]
         for block in [*self.blocks, block_of(count, "other")]:
             self.host.publish(block, self.host.take(block.owner.tenant), 0.0)

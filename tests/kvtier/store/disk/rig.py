@@ -31,11 +31,11 @@ def content(block, block_bytes=BLOCK_BYTES):
 class Disk:
     def __init__(self, settings, hung_s):
         self.settings, self.clock, self.catalog, self._incidents = settings, 0, Catalog(), Incidents()
-        self.keeper = DiskSupervisor("test", settings, settings.host_fd, lambda: None, self._incidents, hung_s)
+        self.supervisor = DiskSupervisor("test", settings, settings.host_fd, lambda: None, self._incidents, hung_s)
         self.host = Pool(Tier.HOST, 32, lambda _: None)
         notify = (self.catalog.apply, self.catalog.add_all)
-        space = DiskSpace(settings.namespace, footprint_bytes(settings.block_bytes), self.keeper.send, *notify)
-        self.tier = DiskTier(self.host, space, self.keeper.send, self._incidents)
+        space = DiskSpace(settings.namespace, footprint_bytes(settings.block_bytes), self.supervisor.send, *notify)
+        self.tier = DiskTier(self.host, space, self.supervisor.send, self._incidents)
 
     async def write(self, blocks):
         self.clock += 1
@@ -71,7 +71,7 @@ class Disk:
         return {kind: count for kind, count in self._incidents.counts.items() if count}
 
     def process(self):
-        return psutil.Process(self.keeper._child._process.pid)
+        return psutil.Process(self.supervisor._child._process.pid)
 
 
 @contextlib.asynccontextmanager
@@ -90,11 +90,11 @@ async def disk(
     names = list(map(str, folders if isinstance(folders, list) else [folders]))
     store = Disk(Open(names, namespace, budget_bytes, block_bytes, fd, width, compression, reserve_bytes), hung_s)
     try:
-        await store.keeper.start(store.tier)
+        await store.supervisor.start(store.tier)
         yield store
-        store.keeper.check()
+        store.supervisor.check()
     finally:
-        await store.keeper.close()
+        await store.supervisor.close()
         os.close(fd)
 
 

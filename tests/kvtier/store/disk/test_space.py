@@ -33,11 +33,11 @@ def write(space, blocks, used_at):
 @pytest.mark.parametrize("namespace", [b"n", b"foreign"])
 def test_an_environment_loses_no_block_to_eviction_while_it_takes_no_writes(namespace):
     space, sent = space_with(namespace, OLD, OTHER)
-    space.rooms.pause(0)
+    space.environments.pause(0)
     for number in range(3):
         write(space, chain(number, 4), number)
     assert [delete.environment for delete in sent] == [1] * 12
-    space.rooms.advance(60)
+    space.environments.advance(60)
     write(space, chain("later", 4), 60)
     assert [delete.key for delete in sent[12:]] == [block.key for block in reversed(OLD)]
 

@@ -133,7 +133,7 @@ async def test_after_a_restart_with_a_lower_budget_tails_have_gone_first_and_the
         assert 8 <= sum(held) < 20
         await until(lambda: (tmp_path / "env-0/data.mdb").stat().st_size <= budget_for(8, BLOCK_BYTES))
         assert await store.read(blocks[0]) == content(blocks[0])
-        await until(lambda: store.tier.space.rooms.writable)
+        await until(lambda: store.tier.space.environments.writable)
         await store.write(later := chain("b", 4))
         assert await store.hits(later) == 4
         assert store.incidents() == {"budget_lowered": 1}

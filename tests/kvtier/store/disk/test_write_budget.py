@@ -11,6 +11,7 @@ from kvtier.store.disk.recovery import DiskWatchdog
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.tier import DiskTier
 from kvtier.store.disk.write_budget import DailyWrites
+from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.messages import Offer, Touch
 from kvtier.store.store import Store
 from kvtier_workers.service.tiers.state_file import WorkerStateFile
@@ -76,7 +77,7 @@ def test_a_skipped_block_is_written_once_a_request_has_hit_it():
     disk.tier.daily_writes.limit_bytes = 80
     disk.offer(blocks := chain("a", 8))
     assert disk.drain() == blocks[:6]
-    store = Store(disk.host, disk.tier, lambda _: None, staging=False)
+    store = Store(LocalTiers(disk.host, disk.tier, staging=False), lambda _: None)
     store.handle(Touch([block.key for block in blocks], 1, "acme", Policy()), 1)
     store.handle(Offer(offer_id=0, blocks=blocks, ttls_s=[0] * 8, used_at=1), 1)
     store.advance(1, 0)
@@ -84,10 +85,10 @@ def test_a_skipped_block_is_written_once_a_request_has_hit_it():
 
 
 async def test_the_days_writes_outlast_a_restart(tmp_path):
-    ledger = WorkerStateFile(tmp_path, writes := DailyWrites(), Incidents())
-    ledger.start()
+    state_file = WorkerStateFile(tmp_path, writes := DailyWrites(), Incidents())
+    state_file.start()
     writes.day, writes.written_bytes = 7, 123
-    await ledger.close()
+    await state_file.close()
     WorkerStateFile(tmp_path, writes := DailyWrites(), incidents := Incidents())
     assert (writes.day, writes.written_bytes, incidents.counts["unclean_stop"]) == (7, 123, 0)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kvtier.core.blocks import Owner, Peer, Policy
+from kvtier.core.blocks import Owner, Peer, Policy, Tier
 from kvtier.core.incidents import Incident
 from kvtier.core.modes import CacheMode
 from kvtier.store.peers import messages as peer_messages
@@ -36,7 +36,7 @@ def test_a_prefix_comes_from_a_peers_host_or_disk_through_any_pool_and_keeps_its
     source, receiver = pair(small, small, policy=Policy(max_age_s=500))
     receiver.now += 100
     report = fetch(receiver)
-    assert (report.peer, report.miss_reason) == (BLOCKS * BLOCK, None)
+    assert (report.cached[Tier.PEER], report.miss_reason) == (BLOCKS * BLOCK, None)
     assert blocks_of(receiver.disk.directory) == blocks_of(source.disk.directory)
     for rig in (source, receiver):
         rig.settle()
@@ -47,14 +47,14 @@ def test_only_the_hinted_blocks_that_the_worker_lacks_are_pulled_and_in_long_run
     _, receiver = pair()
     receiver.ask(PROMPT[: 5 * BLOCK + 1])
     report = fetch(receiver, peer=Peer("source", 75))
-    assert (report.device, report.peer) == (5 * BLOCK, 70 * BLOCK)
+    assert (report.cached[Tier.DEVICE], report.cached[Tier.PEER]) == (5 * BLOCK, 70 * BLOCK)
     assert [len(pull.keys) for pull in receiver.wire.pulls] == [32, 32, 6]
 
 
 def test_a_peer_that_holds_less_than_the_hint_says_has_not_failed():
     _, receiver = pair(held=PROMPT[: 9 * BLOCK + 1])
     report = fetch(receiver)
-    assert (report.peer, report.miss_reason) == (9 * BLOCK, None)
+    assert (report.cached[Tier.PEER], report.miss_reason) == (9 * BLOCK, None)
     assert not any(receiver.incidents.counts.values())
     receiver.assert_nothing_lost()
 
@@ -64,7 +64,7 @@ def test_a_block_that_is_not_the_one_asked_for_ends_the_fetch(forged):
     _, receiver = pair()
     receiver.wire.forge = lambda block: block.depth == 3 and forged
     report = fetch(receiver)
-    assert (report.peer, report.miss_reason) == (3 * BLOCK, "load_failed")
+    assert (report.cached[Tier.PEER], report.miss_reason) == (3 * BLOCK, "load_failed")
     assert receiver.incidents.counts[Incident.PEER_FAILED] == 1
     receiver.assert_nothing_lost()
 
@@ -72,22 +72,22 @@ def test_a_block_that_is_not_the_one_asked_for_ends_the_fetch(forged):
 def test_blocks_older_than_the_owners_present_limit_are_not_taken():
     _, receiver = pair()
     receiver.now += 100
-    assert fetch(receiver, policy=Policy(max_age_s=50)).peer == 0
+    assert fetch(receiver, policy=Policy(max_age_s=50)).cached[Tier.PEER] == 0
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"policy": Policy(memory_only=True)}, {"cache_mode": CacheMode.READ_ONLY, "peer": Peer("source", BLOCKS, False)}],
+    [{"policy": Policy(memory_only=True)}, {"mode": CacheMode.READ_ONLY, "peer": Peer("source", BLOCKS, False)}],
 )
 def test_blocks_of_a_memory_only_or_read_only_request_stay_off_the_disk(options):
     _, receiver = pair()
-    assert fetch(receiver, **options).peer == BLOCKS * BLOCK
+    assert fetch(receiver, **options).cached[Tier.PEER] == BLOCKS * BLOCK
     assert not receiver.stored
 
 
 def test_with_the_cache_off_no_peer_is_asked():
     _, receiver = pair()
-    assert fetch(receiver, cache_mode=CacheMode.OFF).peer == 0
+    assert fetch(receiver, mode=CacheMode.OFF).cached[Tier.PEER] == 0
     assert not receiver.wire.pulls
 
 

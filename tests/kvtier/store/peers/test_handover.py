@@ -3,7 +3,8 @@
 import pytest
 
 from kvtier.core.blocks import Policy
-from kvtier.store.peers.handover_choice import choose_gifts
+from kvtier.core.steps import at_once
+from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.peers.messages import ReceiveHandover
 from tests.workers.rig import BLOCK, Rig
 
@@ -15,16 +16,16 @@ def prompt(blocks, tail=()):
 
 
 def steps_of(rig, peers=1, blocks=1000):
-    return choose_gifts([rig.host.directory, rig.disk.directory], rig.disk.space.policies, peers, blocks, rig.now)
+    return choose_handovers([rig.host.directory, rig.disk.directory], rig.store.tiers.policies, peers, blocks, rig.now)
 
 
-def gifts_of(rig, **options):
-    return list(steps_of(rig, **options))[-1]
+def handovers_of(rig, **options):
+    return at_once(steps_of(rig, **options))
 
 
-def hand_over(source, receiver, gifts=None):
+def hand_over(source, receiver, handovers=None):
     receiver.wire.peers["source"] = source
-    receiver.store.handle_peer(ReceiveHandover(0, "source", gifts or gifts_of(source)[0], 60), receiver.now)
+    receiver.store.handle_peer(ReceiveHandover(0, "source", handovers or handovers_of(source)[0], 60), receiver.now)
     receiver.step_service()
     receiver.settle()
     return receiver.wire.adopted.pop().blocks
@@ -35,8 +36,12 @@ def test_retained_chains_go_first_then_those_that_were_hit_then_the_recent_and_t
     rig.ask(prompt(4), tenant="retained", retention=((4, 600.0),))
     for tenant in ("hit", "hit", "old", "recent"):
         rig.ask(prompt(4), tenant=tenant)
-    (gifts,) = gifts_of(rig, blocks=10)
-    assert [(g.tenant, g.depth, len(g.keys)) for g in gifts] == [("retained", 0, 4), ("hit", 0, 4), ("recent", 0, 2)]
+    (handovers,) = handovers_of(rig, blocks=10)
+    assert [(g.tenant, g.depth, len(g.keys)) for g in handovers] == [
+        ("retained", 0, 4),
+        ("hit", 0, 4),
+        ("recent", 0, 2),
+    ]
 
 
 def test_chains_with_a_shared_head_are_spread_and_each_peer_can_hit_its_own():
@@ -44,25 +49,25 @@ def test_chains_with_a_shared_head_are_spread_and_each_peer_can_hit_its_own():
     for tail in tails:
         source.ask(prompt(2, tail))
     hit = []
-    for gifts in gifts_of(source, peers=2):
+    for handovers in handovers_of(source, peers=2):
         receiver = Rig(**SHAPE)
-        assert hand_over(source, receiver, gifts) == 22
+        assert hand_over(source, receiver, handovers) == 22
         hit += [tail for tail in tails if sum(receiver.ask(prompt(2, tail))) == 12 * BLOCK]
         receiver.assert_nothing_lost()
     assert sorted(hit) == tails
 
 
 def test_the_choice_is_made_in_steps_between_which_blocks_come_and_go(monkeypatch):
-    monkeypatch.setattr("kvtier.store.peers.handover_choice._STEP_BLOCKS", 4)
+    monkeypatch.setattr("kvtier.store.peers.handover_choice.STEP_BLOCKS", 4)
     rig = Rig(**SHAPE | {"disk": 0, "host": 24})
     for tenant in ("gone", "kept"):
         rig.ask(prompt(10), tenant=tenant)
     steps = steps_of(rig)
-    assert next(steps) == next(steps) == [[]]
+    assert next(steps) is next(steps) is None
     for entry in [entry for entry in rig.host.directory if entry.tenant == "gone"]:
         rig.host.directory.remove(entry, 1)
     rig.ask(prompt(3), tenant="new")
-    assert [(gift.tenant, len(gift.keys)) for gift in list(steps)[-1][0]] == [("kept", 10)]
+    assert [(handover.tenant, len(handover.keys)) for handover in at_once(steps)[0]] == [("kept", 10)]
 
 
 def test_blocks_whose_ancestor_is_gone_are_not_given():
@@ -70,7 +75,7 @@ def test_blocks_whose_ancestor_is_gone_are_not_given():
     rig.ask(prompt(6))
     (head,) = [entry for entry in rig.host.directory if entry.block.depth == 2]
     rig.host.directory.remove(head, 1)
-    assert [len(gift.keys) for gift in gifts_of(rig)[0]] == [2]
+    assert [len(handover.keys) for handover in handovers_of(rig)[0]] == [2]
 
 
 @pytest.mark.parametrize("shape", [{}, {"host": 2, "staging": True}])
@@ -106,6 +111,6 @@ def test_a_receiver_stops_at_a_failure_and_takes_nothing_while_it_drains():
     receiver.wire.failure_rate = 1.0
     assert hand_over(source, receiver) == 0 and len(receiver.wire.pulls) == 2
     receiver.wire.failure_rate = 0.0
-    receiver.store.refuse_gifts()
+    receiver.store.refuse_handovers()
     assert hand_over(source, receiver) == 0
     receiver.assert_nothing_lost()

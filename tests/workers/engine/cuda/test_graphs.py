@@ -75,7 +75,7 @@ def test_an_engine_decodes_from_graphs_that_pass_their_check(start, tiny_model, 
     replays.clear()
     assert_right_answers(engine, tiny_model)
     assert len(replays) >= 11
-    assert "CUDA graphs: on" in engine.loaded.description
+    assert "CUDA graphs: on" in engine.loaded.cache.description
     assert not caplog.records
 
 
@@ -93,7 +93,7 @@ def serve_with_every_kernel(folder, data_dir):
         mock.patch("kvtier_workers.engine.model.loading.prepare_for_cpu"),
     ):
         engine = RealEngine(folder, Path(data_dir), 64, max_running=2)
-    assert "fused layers, triton attention, CUDA graphs: on" in engine.loaded.description
+    assert "fused layers, triton attention, CUDA graphs: on" in engine.loaded.cache.description
     replays.clear()
     prompts = [tiny.random_tokens(16, 9) + tiny.random_tokens(tail, tail) for tail in (11, 5)]
     ids = [engine.submit(prompt, Sampling(max_tokens=3, temperature=0, ignore_eos=True)) for prompt in prompts]
@@ -111,12 +111,12 @@ def test_an_engine_serves_from_graphs_of_the_real_kernels_in_the_interpreter(tmp
 
 @pytest.mark.parametrize("device_tokens", [8, 24, 32])
 def test_a_pool_with_no_block_to_spare_still_gets_graphs(start, device_tokens):
-    assert "CUDA graphs: on" in start(uncaptured, device_tokens).loaded.description
+    assert "CUDA graphs: on" in start(uncaptured, device_tokens).loaded.cache.description
 
 
 def test_the_setting_turns_graphs_off(start, caplog):
     capture = mock.Mock()
-    assert "CUDA graphs: off" in start(capture, cuda_graphs=False).loaded.description
+    assert "CUDA graphs: off" in start(capture, cuda_graphs=False).loaded.cache.description
     assert not capture.called and not caplog.records
 
 
@@ -178,7 +178,7 @@ def forgets_to_write(step):
 def test_graphs_that_fail_are_dropped_with_one_loud_line(start, tiny_model, capture, cause, caplog):
     engine = start(capture)
     assert_right_answers(engine, tiny_model)
-    assert "CUDA graphs: off" in engine.loaded.description
+    assert "CUDA graphs: off" in engine.loaded.cache.description
     assert [record.levelname for record in caplog.records] == ["ERROR"]
     assert cause in caplog.text
 
@@ -190,7 +190,7 @@ def test_the_check_finds_padding_that_writes_to_an_ended_request(start, monkeypa
         inputs.places[:, len(token_ids) :] = stale
 
     monkeypatch.setattr(TokenInputs, "load", load_real_rows_alone)
-    assert "CUDA graphs: off" in start(uncaptured).loaded.description
+    assert "CUDA graphs: off" in start(uncaptured).loaded.cache.description
     assert "the graph for 4 rows wrote to a block outside its batch" in caplog.text
 
 

@@ -11,7 +11,7 @@ from kvtier.core.sampling import Sampling
 from kvtier_router.text.grammars import json_grammar
 from kvtier_workers.engine.sampling.grammar_masks import GrammarMasks
 from kvtier_workers.engine.sequence import Sequence
-from kvtier_workers.messages import Submit
+from kvtier_workers.messages import CacheParams, Submit
 from tests import tiny
 from tests.workers.real_engine import RealEngine
 
@@ -36,7 +36,9 @@ def text_of(answer):
 
 
 def allowed_after(text, schema, eos=(tiny.EOS,), vocab_size=tiny.VOCAB_SIZE, tokenizer_json=None):
-    submit = Submit("r", pack_tokens([1]), Key(bytes(32)), Owner("t", ""), Sampling(1), 0, grammar=json_grammar(schema))
+    submit = Submit(
+        "r", pack_tokens([1]), Sampling(1), CacheParams(Key(bytes(32)), Owner("t", ""), 0), grammar=json_grammar(schema)
+    )
     sequence = Sequence(submit, 8)
     for token in TOKENIZER.encode(text).ids:
         sequence.append(token)

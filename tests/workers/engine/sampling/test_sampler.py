@@ -61,7 +61,7 @@ def by_sorting(logits, sampling, position, flags):
 
 def draws(count, logits=LOGITS, **options):
     requests = [(Sampling(1, **options), position) for position in range(count)]
-    return [drawn.token_id for drawn in sample(logits.repeat(count, 1), requests)]
+    return [sampled.token_id for sampled in sample(logits.repeat(count, 1), requests)]
 
 
 @pytest.mark.parametrize(
@@ -96,14 +96,14 @@ def test_a_draw_depends_on_seed_and_position_and_not_on_the_batch():
 
 
 def test_logprobs_are_the_models_own():
-    (drawn,) = sample(LOGITS[None] + 3, [(Sampling(1, temperature=0.1, top_k=1, logprobs=2), 0)])
-    assert drawn.logprob == pytest.approx(float(LOGITS[1]), abs=1e-6)
-    assert [token for token, _ in drawn.top] == [1, 3]
+    (sampled,) = sample(LOGITS[None] + 3, [(Sampling(1, temperature=0.1, top_k=1, logprobs=2), 0)])
+    assert sampled.logprob == pytest.approx(float(LOGITS[1]), abs=1e-6)
+    assert [token for token, _ in sampled.top] == [1, 3]
 
 
 def test_a_row_that_is_not_finite_gets_no_token_and_spoils_no_other():
     logits = torch.stack([LOGITS, LOGITS * torch.tensor([1, 1, torch.nan, 1])])
-    assert [getattr(drawn, "token_id", None) for drawn in sample(logits, [(Sampling(1), 0)] * 2)] == [1, None]
+    assert [getattr(sampled, "token_id", None) for sampled in sample(logits, [(Sampling(1), 0)] * 2)] == [1, None]
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 1}, {"temperature": 1, "top_p": 0.1}])
@@ -126,11 +126,15 @@ def test_a_row_gets_the_token_that_sorting_gives_alone_and_in_any_batch(vocab_si
     ]
     with without_cpu_shortcut():
         together = sample(logits, requests, allowed)
-    assert [drawn.token_id for drawn in alone] == [drawn.token_id for drawn in together] == expected
-    for row, (drawn, (sampling, _)) in enumerate(zip(together, requests, strict=True)):
+    assert [sampled.token_id for sampled in alone] == [sampled.token_id for sampled in together] == expected
+    for row, (sampled, (sampling, _)) in enumerate(zip(together, requests, strict=True)):
         logprobs = logits[row].float().log_softmax(0)
-        assert drawn.logprob == (None if sampling.logprobs is None else pytest.approx(float(logprobs[drawn.token_id])))
-        assert [value for _, value in drawn.top] == pytest.approx(logprobs.topk(sampling.logprobs or 0).values.tolist())
+        assert sampled.logprob == (
+            None if sampling.logprobs is None else pytest.approx(float(logprobs[sampled.token_id]))
+        )
+        assert [value for _, value in sampled.top] == pytest.approx(
+            logprobs.topk(sampling.logprobs or 0).values.tolist()
+        )
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -141,7 +145,7 @@ def test_rows_that_are_not_finite_leave_valid_ids_for_the_next_step_and_spoil_no
     logits[::2, 3] = bad
     launched = Draws(logits, requests, allowed)
     assert launched.read()[1::2] == good[1::2]
-    assert all("not finite" in drawn.reason for drawn in launched.read()[::2])
+    assert all("not finite" in sampled.reason for sampled in launched.read()[::2])
     assert 0 <= launched.token_ids.min() <= launched.token_ids.max() < vocab_size
 
 
@@ -194,11 +198,11 @@ def test_a_card_draws_without_waiting_and_as_for_each_row_alone(dtype):
         launched = Draws(on_card, requests, allowed)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    together = [drawn.token_id for drawn in launched.read()]
+    together = [sampled.token_id for sampled in launched.read()]
     for row, request in enumerate(requests):
         (alone,) = sample(on_card[row : row + 1], [request], {0: allowed[row]} if row in allowed else None)
         assert alone.token_id == together[row]
-    on_cpu = [drawn.token_id for drawn in sample(logits, requests, allowed)]
+    on_cpu = [sampled.token_id for sampled in sample(logits, requests, allowed)]
     assert sum(a != b for a, b in zip(together, on_cpu, strict=True)) <= 2  # the devices' exp may round differently
 
 

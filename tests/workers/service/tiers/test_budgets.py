@@ -12,7 +12,7 @@ from kvtier.disk_process.layout import DiskLayout, budget_keeping
 from kvtier.runtime import host_memory
 from kvtier.runtime.file_systems import FileSystem, file_system_of
 from kvtier.runtime.resources import Memory
-from kvtier_workers.messages import Loaded
+from kvtier_workers.messages import CacheSpec
 from kvtier_workers.service.tiers import budgets as planning
 from kvtier_workers.service.tiers.auto_sizes import DiskFolder, Machine
 from kvtier_workers.service.tiers.budgets import Budgets
@@ -22,7 +22,7 @@ from tests.kvtier.store.disk.rig import BLOCK_BYTES, disk, save
 
 
 def model(device_bytes, block_bytes=4 * MIB):
-    return Loaded(b"", b"", "", block_bytes, 2, device_bytes // block_bytes, 8192, 0, "", "", {})
+    return CacheSpec(b"", b"", "", block_bytes, 2, device_bytes // block_bytes, 8192)
 
 
 def drive(free_gib, device=1, stored_gib=0, in_memory=False):

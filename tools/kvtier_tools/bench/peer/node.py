@@ -63,8 +63,8 @@ class PeerNode:
         last = False
         while not last:
             yield (answer := await self._inbox.get())
-            if answer.loan_id is not None:
-                self._tell(m.Release(answer.loan_id))
+            if answer.lease_id is not None:
+                self._tell(m.Release(answer.lease_id))
             last = answer.last
 
     def _tell(self, message: m.FromEngine) -> None:

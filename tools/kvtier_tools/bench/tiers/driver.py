@@ -72,7 +72,7 @@ class TierDriver:
         self.plan = plan
         self._tiers: Tiers | None = None
         self._inbox: list[m.ToEngine] = []
-        self._loans: list[int] = []
+        self._leases: list[int] = []
         self._ids = itertools.count()
 
     def __enter__(self) -> Self:
@@ -98,7 +98,7 @@ class TierDriver:
 
     def stop(self) -> None:
         tiers, self._tiers = self._tiers, None
-        self._loans.clear()
+        self._leases.clear()
         if tiers:
             self._run(tiers.close())
 
@@ -181,14 +181,14 @@ class TierDriver:
         self._inbox.clear()
         self._running.store.handle(question, time.monotonic())
         await self._until(lambda: bool(self._inbox) and self._inbox[-1].last)
-        self._loans += [answer.loan_id for answer in self._inbox if answer.loan_id is not None]
+        self._leases += [answer.lease_id for answer in self._inbox if answer.lease_id is not None]
         return list(self._inbox)
 
     async def _release(self) -> None:
         tiers = self._running
-        while self._loans:
-            tiers.store.handle(m.Release(self._loans.pop(0)), time.monotonic())
-        await self._until(lambda: not tiers.store.busy)  # `flush` alone polls, which would add to the time
+        while self._leases:
+            tiers.store.handle(m.Release(self._leases.pop(0)), time.monotonic())
+        await self._until(lambda: not tiers.store.busy)
         await tiers.flush()
 
     async def _until(self, done: Callable[[], bool]) -> None:

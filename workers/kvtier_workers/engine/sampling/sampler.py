@@ -23,7 +23,7 @@ _TIED_CANDIDATES = 16  # beyond top_k
 _NOT_FINITE = SamplingError("the model's logits are not finite; its dtype may be too narrow")
 
 Requests = list[tuple[Sampling, int]]  # for each row of logits: how to sample, and the token's position
-Allowed = dict[int, torch.Tensor]  # for some rows: a flag on the CPU for each token that may be drawn
+Allowed = dict[int, torch.Tensor]  # for some rows: a flag on the CPU for each token that may be sampled
 
 
 class Draws:
@@ -49,10 +49,10 @@ class Draws:
         if self._copied:
             self._copied.synchronize()
         peaks, token_ids, *logprobs = (result.tolist() for result in self._results)
-        drawn = [SampledToken(token_id) for token_id in token_ids]
+        sampled = [SampledToken(token_id) for token_id in token_ids]
         for (row, count), (own,), top, ids in zip(self._wanted.items(), *logprobs, strict=True):
-            drawn[row] = SampledToken(token_ids[row], own, list(zip(ids[:count], top[:count], strict=True)))
-        return [token if math.isfinite(peak) else _NOT_FINITE for token, peak in zip(drawn, peaks, strict=True)]
+            sampled[row] = SampledToken(token_ids[row], own, list(zip(ids[:count], top[:count], strict=True)))
+        return [token if math.isfinite(peak) else _NOT_FINITE for token, peak in zip(sampled, peaks, strict=True)]
 
     def _logprobs(self, logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
         rows = _Rows(list(self._wanted), logits)

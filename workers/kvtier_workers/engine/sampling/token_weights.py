@@ -1,4 +1,4 @@
-"""The weights by which tokens are drawn, and the top-k and top-p cuts on them. Every tensor is [row, ...].
+"""The weights by which tokens are sampled, and the top-k and top-p cuts on them. Every tensor is [row, ...].
 
 Weights are whole numbers, held as float64, that add up to less than 2**53. So a sum is exact in any order, and no row's
 result depends on how a kernel divides a batch among its threads. Nothing here sorts a vocabulary.

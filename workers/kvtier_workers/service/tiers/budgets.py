@@ -15,7 +15,7 @@ from kvtier.disk_process.layout import DiskLayout, budget_for, budget_keeping, e
 from kvtier.runtime.file_systems import FileSystem, file_system_of
 from kvtier.runtime.host_memory import grow_host_file
 from kvtier.runtime.resources import usable_memory
-from kvtier_workers.messages import Loaded
+from kvtier_workers.messages import CacheSpec
 from kvtier_workers.service.tiers import auto_sizes, stored_layout
 from kvtier_workers.service.tiers.auto_sizes import DiskFolder, Machine
 from kvtier_workers.settings import WorkerSettings
@@ -38,7 +38,7 @@ class Budgets:
     disk_reserve_bytes: int = 0  # with less free space, its files do not grow
 
     @classmethod
-    def plan(cls, settings: WorkerSettings, model: Loaded, machine: Machine | None = None) -> Self:
+    def plan(cls, settings: WorkerSettings, model: CacheSpec, machine: Machine | None = None) -> Self:
         """What a worker would take now. It takes nothing."""
         machine = machine or _survey(settings)
         block, host, folders = (settings.block_size, model.block_bytes), settings.host_cache, settings.disk_folders
@@ -59,7 +59,7 @@ class Budgets:
 
     @classmethod
     def allocate(
-        cls, settings: WorkerSettings, model: Loaded, host_fd: int, named: Callable[[str], str] = "--{}-cache".format
+        cls, settings: WorkerSettings, model: CacheSpec, host_fd: int, named: Callable[[str], str] = "--{}-cache".format
     ) -> Self:
         """Plan, and give the host pool's file its memory. A file that has a size keeps it: ranks may have mapped it.
 
@@ -125,7 +125,7 @@ def _staging_slots(block_bytes: int) -> int:
     return min(max(_STAGING_BYTES // block_bytes, fewest), most)
 
 
-def _auto_host_blocks(model: Loaded, most_bytes: int) -> tuple[int, str]:
+def _auto_host_blocks(model: CacheSpec, most_bytes: int) -> tuple[int, str]:
     """Never fewer than the slots that the disk tier would need anyway."""
     wanted, most = auto_sizes.HOST_POOLS * model.device_blocks, most_bytes // model.block_bytes
     if min(wanted, most) < (fewest := _staging_slots(model.block_bytes)):
@@ -146,7 +146,7 @@ def _given_disk_bytes(size: Size, block_size: int, shape: tuple[int, int, int]) 
 
 
 def _auto_disk_bytes(
-    settings: WorkerSettings, model: Loaded, most_bytes: int, shape: tuple[int, int, int]
+    settings: WorkerSettings, model: CacheSpec, most_bytes: int, shape: tuple[int, int, int]
 ) -> tuple[int, str]:
     size_bytes = auto_sizes.wanted_disk_bytes(model.device_blocks * model.block_bytes)
     reason = (

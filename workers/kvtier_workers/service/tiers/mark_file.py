@@ -1,6 +1,7 @@
 """Keeps the purge marks in the data folder, so that they outlast a restart."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 import time
@@ -10,12 +11,12 @@ import msgspec
 
 from kvtier.core.purge_target import PurgeTarget
 from kvtier.runtime.datadir import write_whole
+from kvtier.runtime.notifier import Notifier
 from kvtier.store.purge_marks import PurgeMark, PurgeMarks
 
 log = logging.getLogger(__name__)
 
 _SAVE_S = 5.0
-_POLL_S = 0.005
 
 
 class MarkFile:
@@ -27,6 +28,7 @@ class MarkFile:
         self._wanted: list[PurgeMark] = []
         self._tried: list[PurgeMark] | None = None
         self._wake = threading.Event()
+        self._loop, self._written = asyncio.get_running_loop(), Notifier()
         try:
             marks.all = msgspec.json.decode(self._path.read_bytes(), type=list[PurgeMark])
         except FileNotFoundError:
@@ -41,9 +43,7 @@ class MarkFile:
 
     async def saved(self) -> bool:
         """Whether the marks as they are now have reached the file."""
-        deadline = time.monotonic() + _SAVE_S
-        while self._tried is not self._wanted and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_S)
+        await self._written.until(lambda: self._tried is self._wanted, _SAVE_S)
         return self._saved == self._wanted
 
     def _save_soon(self) -> None:
@@ -63,3 +63,5 @@ class MarkFile:
                 except OSError as error:
                     log.error("cannot write %s: %s", self._path, error.strerror)
             self._tried = marks
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._written.notify)

@@ -9,7 +9,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 
-from kvtier.store.peers.messages import FromPeers, Pulled
+from kvtier.store.peers.messages import FromPeers, PeerFetched
 
 _GATHER_S = 0.004
 
@@ -24,13 +24,13 @@ class PeerInbox:
     def put(self, message: FromPeers) -> None:
         """Any thread may call this."""
         self._messages.append(message)
-        if not (self._gathering and isinstance(message, Pulled) and not message.last):
+        if not (self._gathering and isinstance(message, PeerFetched) and not message.last):
             with contextlib.suppress(RuntimeError):  # the loop has ended
                 self._loop.call_soon_threadsafe(self._empty)
 
     def _empty(self) -> None:
         if messages := [self._messages.popleft() for _ in range(len(self._messages))]:
-            if not self._gathering and isinstance(messages[-1], Pulled):
+            if not self._gathering and isinstance(messages[-1], PeerFetched):
                 self._gathering = True
                 self._loop.call_later(_GATHER_S, self._end_gathering)
             self._handle(messages)

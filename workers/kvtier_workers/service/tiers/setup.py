@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvtier.disk_process.messages import Open
 from kvtier.store import messages as m
-from kvtier_workers.messages import Loaded
+from kvtier_workers.messages import CacheSpec
 from kvtier_workers.service.tiers.budgets import Budgets
 from kvtier_workers.service.tiers.mark_file import MarkFile
 from kvtier_workers.service.tiers.state_file import WorkerStateFile
@@ -18,7 +18,7 @@ from kvtier_workers.settings import WorkerSettings
 class TierSetup:
     name: str
     settings: WorkerSettings
-    model: Loaded
+    model: CacheSpec
     budgets: Budgets
     host_fd: int
     lock_fd: int
@@ -45,10 +45,10 @@ class TierSetup:
         if settings.disk_writes_per_day:
             tiers.daily_writes.limit_bytes = settings.disk_writes_per_day.amount
         mark_file = MarkFile(settings.data_dir, tiers.marks)
-        ledger = WorkerStateFile(settings.data_dir, tiers.daily_writes, tiers.incidents)
+        state_file = WorkerStateFile(settings.data_dir, tiers.daily_writes, tiers.incidents)
         async with contextlib.AsyncExitStack() as parts:
-            parts.push_async_callback(ledger.close)
+            parts.push_async_callback(state_file.close)
             parts.push_async_callback(tiers.close)
             await tiers.start()
-            ledger.start()
+            state_file.start()
             yield tiers, mark_file

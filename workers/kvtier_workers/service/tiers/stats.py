@@ -1,18 +1,24 @@
 """The fill and the traffic of each tier, counted from the changes and the messages that pass through the service."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from kvtier.core.blocks import Change, RemovalCause, Tier
 from kvtier.disk_process import messages as disk_messages
 from kvtier.store import messages as m
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.peers import messages as peer_messages
+from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers.service.tiers.budgets import Budgets
 
 
 def block_counts(blocks: Counter[Tier]) -> pb.BlockCounts:
     return pb.BlockCounts(blocks={tier.name.lower(): count for tier, count in blocks.items() if count})
+
+
+def tier_tokens(tokens: Mapping[Tier, int]) -> inference.TierTokens:
+    return inference.TierTokens(**{tier.name.lower(): count for tier, count in tokens.items()})
 
 
 class TierStats:
@@ -33,7 +39,7 @@ class TierStats:
                 self._reads[Tier.HOST] += len(message.slots)
             case disk_messages.Read():
                 self._reads[Tier.DISK] += 1
-            case peer_messages.Pulled():
+            case peer_messages.PeerFetched():
                 self._reads[Tier.PEER] += len(message.blocks)
             case peer_messages.Sent():
                 self._served += message.count
@@ -58,11 +64,11 @@ class TierStats:
     def _of_disk(self, disk: DiskSpace) -> pb.TierStats:
         stats = self._traffic(Tier.DISK, self._changes[Tier.DISK, None])
         order, used = disk.directory.order, len(disk.directory)
-        listed_bytes = order.total_usage - sum(room.queued_bytes for room in disk.rooms.all)
+        listed_bytes = order.total_usage - sum(room.queued_bytes for room in disk.environments.all)
         known = disk.is_open and used and listed_bytes > 0
         stats.capacity_blocks = order.capacity * used // listed_bytes if known else self._budgets.disk_blocks
         stats.used_blocks = used
-        stats.failed_share = disk.rooms.failed_share if disk.is_open else 1.0
+        stats.failed_share = disk.environments.failed_share if disk.is_open else 1.0
         return stats
 
     def _traffic(self, tier: Tier, written_blocks: int) -> pb.TierStats:

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
@@ -18,12 +19,15 @@ from kvtier.core.units import format_bytes
 from kvtier.disk_process.layout import footprint_bytes
 from kvtier.disk_process.messages import Open, ToDisk
 from kvtier.runtime.host_memory import map_host_file
+from kvtier.runtime.notifier import Notifier
+from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.store import messages as m
 from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
 from kvtier.store.disk.supervisor import DiskSupervisor
 from kvtier.store.disk.tier import DiskTier
-from kvtier.store.peers.handover_choice import choose_gifts
+from kvtier.store.local_tiers import LocalTiers
+from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.peers.messages import FromPeers, Handover
 from kvtier.store.persist import persist
 from kvtier.store.pinner import Pinner
@@ -40,7 +44,7 @@ from kvtier_workers.service.tiers.stats import TierStats
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.005
+_RECHECK_S = 0.1  # steps that wait are woken by every message; this is for deadlines
 
 _T = TypeVar("_T")
 
@@ -68,7 +72,7 @@ class Tiers:
         on_change: Callable[[], None],
         eviction: Eviction = DEFAULT_EVICTION,
         peering: Peering | None = None,
-        send_order: Callable[[m.Command], None] = lambda _: None,
+        send_command: Callable[[m.Command], None] = lambda _: None,
     ) -> None:
         self.budgets = budgets
         self.catalog = Catalog()
@@ -79,8 +83,10 @@ class Tiers:
         self._to_engine = to_engine
         self._next_step: asyncio.Handle | None = None
         self._persisted = False
+        self._slicer = TimeSlicer()
+        self._changed = Notifier()
         self._stats = TierStats(budgets)
-        self._keeper = DiskSupervisor(name, disk, lock_fd, self.advance, self.incidents)
+        self._supervisor = DiskSupervisor(name, disk, lock_fd, self.advance, self.incidents)
         staging = not budgets.host_blocks
         self.host = host = Pool(
             Tier.HOST,
@@ -89,24 +95,24 @@ class Tiers:
             "lru" if staging else eviction,
         )
         record_bytes = footprint_bytes(disk.block_bytes)
-        space = DiskSpace(disk.namespace, record_bytes, self._keeper.send, self.apply, self.catalog.add_all, eviction)
+        space = DiskSpace(
+            disk.namespace, record_bytes, self._supervisor.send, self.apply, self.catalog.add_all, eviction
+        )
         self._disk = DiskTier(host, space, self._tell_disk, self.incidents)
         self.daily_writes = self._disk.daily_writes
         self.transport = self._listen(peering) if peering and budgets.host_slots else None
         to_peers = self.transport.send if self.transport else None
         self.store = Store(
-            host,
-            self._disk,
+            LocalTiers(host, self._disk, staging=staging),
             self._tell_engine,
-            staging=staging,
             device_blocks=budgets.device_blocks,
             to_peers=to_peers,
             incidents=self.incidents,
-            send_order=send_order,
+            send_command=send_command,
         )
         self.marks = space.marks
-        self.purger = Purger(self.store, host, self._disk)
-        self.pinner = Pinner(self.store, host, self._disk)
+        self.purger = Purger(self.store)
+        self.pinner = Pinner(self.store)
 
     def apply(self, change: Change) -> None:
         self._stats.note_change(change)
@@ -120,9 +126,7 @@ class Tiers:
                 self.apply(change)
                 self.store.device_changed(change, now)
         elif isinstance(message, Lookup):
-            host, disk = self.host.directory, self._disk.directory
-            tiers = bytes(Tier.HOST if key in host else Tier.DISK if key in disk else 0 for key in message.keys)
-            reply(Held(message.lookup_id, tiers))
+            reply(Held(message.lookup_id, bytes(self.store.tiers.tier_of(key) or 0 for key in message.keys)))
         else:
             self.store.handle(message, time.monotonic())
 
@@ -133,15 +137,20 @@ class Tiers:
     async def run(self, steps: Steps[_T]) -> _T:
         """The loop runs between the steps. Their changes are announced by the time this returns."""
         with contextlib.closing(steps):
-            while True:
-                try:
-                    waits = next(steps)
-                except StopIteration as end:
-                    result: _T = end.value
-                    return result
-                finally:
-                    self.advance()
-                await asyncio.sleep(_POLL_S if waits else 0)
+            result: _T = await self._slicer.run(self._advancing(steps), partial(self._changed.wait, _RECHECK_S))
+        return result
+
+    def _advancing(self, steps: Steps[_T]) -> Steps[_T]:
+        while True:
+            blocked = None
+            try:
+                blocked = next(steps)
+            except StopIteration as end:
+                result: _T = end.value
+                return result
+            finally:
+                self.advance(wake=not blocked)  # or two blocked jobs would wake each other for ever
+            yield blocked
 
     def _tell_engine(self, message: m.ToEngine) -> None:
         self._stats.note_message(message)
@@ -149,7 +158,7 @@ class Tiers:
 
     def _tell_disk(self, message: ToDisk) -> None:
         self._stats.note_message(message)
-        self._keeper.send(message)
+        self._supervisor.send(message)
 
     def _listen(self, peering: Peering) -> Transport:
         disk = self._disk_settings
@@ -163,34 +172,36 @@ class Tiers:
             self.store.handle_peer(message, time.monotonic())
         self.advance()
 
-    async def choose_gifts(self, peers: int, blocks: int) -> list[list[Handover]]:
+    async def choose_handovers(self, peers: int, blocks: int) -> list[list[Handover]]:
         """The loop runs in between: a large disk tier takes seconds, and routers drop a worker that is silent."""
         tiers = (self.host.directory, self._disk.directory, self.store.device)
-        for gifts in choose_gifts(tiers, self._disk.space.policies, peers, blocks, time.monotonic()):  # noqa: B007
-            await asyncio.sleep(0)
-        return gifts
+        steps = choose_handovers(tiers, self.store.tiers.policies, peers, blocks, time.monotonic())
+        handovers: list[list[Handover]] = await self._slicer.run(steps)
+        return handovers
 
     async def start(self) -> None:
         if self._disk_settings.budget_bytes:
-            await self._keeper.start(self._disk)
+            await self._supervisor.start(self._disk)
             self._check_free_space()
 
     def _check_free_space(self) -> None:
-        folders, rooms = self._disk_settings.folders, self._disk.space.rooms.all
+        folders, rooms = self._disk_settings.folders, self._disk.space.environments.all
         for index, folder in enumerate(folders if self._disk.is_open else ()):
             needed_bytes = sum(room.free_bytes for room in rooms[index :: len(folders)])
             if (free_bytes := shutil.disk_usage(folder).free) < needed_bytes:
                 needed, free = format_bytes(needed_bytes), format_bytes(free_bytes)
                 log.warning("--disk-cache allows %s more in %s, but the disk has only %s free", needed, folder, free)
 
-    def advance(self) -> None:
+    def advance(self, *, wake: bool = True) -> None:
         now, wall_now = time.monotonic(), time.time()
         self.incidents.now = now
-        self._keeper.check()
+        self._supervisor.check()
         self._disk.advance(now, wall_now)
         self.store.advance(now, wall_now)
         self.catalog.settle()
         self._on_change()
+        if wake:
+            self._changed.notify()
         if (self.store.is_expiring or not self.catalog.is_settled) and not self._next_step:
             self._next_step = asyncio.get_running_loop().call_soon(self._go_on)
 
@@ -204,16 +215,15 @@ class Tiers:
 
     async def persist(self) -> None:
         """Before the engine stops: write the hottest chains of the device and the host."""
-        await self.run(persist(self.store, self.host, self._disk, with_device=True))
+        await self.run(persist(self.store, with_device=True))
         self._persisted = True
 
     async def flush(self) -> None:
         """After the engine has stopped: wait until the disk has all that it takes of the host pool."""
         if not self._persisted:
-            await self.run(persist(self.store, self.host, self._disk, with_device=False))
-        while self._disk.busy and self._disk.is_open:
-            await asyncio.sleep(0.01)
+            await self.run(persist(self.store, with_device=False))
+        await self._changed.until(lambda: not (self._disk.busy and self._disk.is_open))
 
     async def close(self) -> None:
         self.leave_peers()
-        await self._keeper.close()
+        await self._supervisor.close()

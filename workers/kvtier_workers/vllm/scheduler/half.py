@@ -5,22 +5,18 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from msgspec.structs import replace
-
-from kvtier.core.blocks import Change
+from kvtier.core.blocks import Change, Tier
 from kvtier.core.costs import Meters
 from kvtier.core.modes import CacheMode
-from kvtier.core.purge_target import PurgeFence
 from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
-from kvtier_workers.bridge.load_policy import LoadPolicy
-from kvtier_workers.bridge.transfers import Transfers
+from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.vllm import messages as vm
-from kvtier_workers.vllm.scheduler.chain import Admission, Chain
-from kvtier_workers.vllm.scheduler.device import DeviceCache
+from kvtier_workers.vllm.scheduler.device_cache import VllmCache
 from kvtier_workers.vllm.scheduler.links import StoreLink
 from kvtier_workers.vllm.scheduler.loads import ANSWER_S, Loads
 from kvtier_workers.vllm.scheduler.rank_copier import RankCopier
+from kvtier_workers.vllm.scheduler.request import Admission, VllmRequest
 from kvtier_workers.vllm.scheduler.saves import Saves
 from kvtier_workers.vllm.scheduler.spills import Spills
 from kvtier_workers.vllm.scheduler.step_meter import StepMeter, pair_cost
@@ -29,7 +25,7 @@ from kvtier_workers.vllm.steps import ConnectorStep, StepResult
 
 _CLEAR_S = 60.0
 _TICKET_S = 10.0
-_PULSE_S = 0.5  # steps that give no token, as after a preemption, show the worker that vLLM lives
+_PROGRESS_EVERY_S = 0.5  # steps that give no token, as after a preemption, show the worker that vLLM lives
 
 
 class SchedulerHalf:
@@ -41,33 +37,33 @@ class SchedulerHalf:
         self._inbox: deque[Any] = deque()
         self._outbox: list[object] = []
         self._changes: list[Change] = []
-        self._chains: dict[str, Chain] = {}
-        self._bars = PurgeFence()
+        self._chains: dict[str, VllmRequest] = {}
         self._stopping = False
         self._progress_at = 0.0
         self._meters = Meters(pair_cost(config.model_config))
-        policy = LoadPolicy(self._meters, size)
-        policy.mode = link.load_policy
-        self._device = DeviceCache(manager.block_pool, self._changes.append, exclusive=bool(self._worker))
+        self._device = VllmCache(manager.block_pool, self._changes.append, exclusive=bool(self._worker))
         self._copier = RankCopier(config.parallel_config.tensor_parallel_size)
-        self._transfers = Transfers(self._copier, self._outbox.append)
-        self._loads = Loads(self._transfers, policy, self._outbox.append, size)
-        self._saves = Saves(self._device, self._transfers, lambda r: manager.get_block_ids(r)[0], lambda: link.up, size)
+        self._store = store = StoreClient(
+            self._device, self._copier, self._outbox.append, self._meters, size, lambda: link.up
+        )
+        store.load_policy.mode = link.load_policy
+        self._transfers = store.transfers
+        self._loads = Loads(store, self._outbox.append)
+        self._saves = Saves(self._device, store, lambda request_id: manager.get_block_ids(request_id)[0])
         self._spills = Spills(self._device, self._transfers)
-        self._step_meter = StepMeter(self._meters, policy, config.scheduler_config.max_num_batched_tokens)
+        self._step_meter = StepMeter(self._meters, store.load_policy, config.scheduler_config.max_num_batched_tokens)
 
     def add(self, request: Any) -> None:
         now = self._catch_up()
         if worker := self._worker:  # its ticket was sent first, but may be held up behind a full socket
             deadline = now + _TICKET_S
             self._wait(lambda now: 0.0 if worker.has_seen(request) else min(deadline - now, ANSWER_S), self._catch_up)
-        chain = Chain(request, self._tickets.take(request), self._block_size, self._device.drop_unlisted)
+        chain = VllmRequest(request, self._tickets.take(request), self._block_size, self._device.drop_unlisted)
         self._chains[request.request_id] = chain
-        self._device.limit_age(chain.tenant, chain.ticket.policy.max_age_s)
+        self._store.add(chain)
         self._device.catch_up(time.time())
-        if self._worker and chain.ticket.cache_mode == CacheMode.OFF:
+        if self._worker and chain.params.mode == CacheMode.OFF:
             chain.leave_cache()
-        self._apply_bars(chain)
         if self._link.up:
             self._loads.look_up(chain, now)
         self._flush()
@@ -76,11 +72,11 @@ class SchedulerHalf:
         """vLLM is in the middle of its scheduling, so only answers to lookups are acted on."""
         now = time.monotonic()
         chain = self._current(request.request_id)
-        chain.stay.device_blocks = device_tokens // self._block_size
-        if -(-request.num_tokens // self._block_size) - chain.stay.device_blocks > self._device.free_slots:
+        chain.admission.device_blocks = device_tokens // self._block_size
+        if -(-request.num_tokens // self._block_size) - chain.admission.device_blocks > self._device.free_slots:
             self._transfers.hurry(now)
         blocks: int | None = 0
-        if self._link.up and not chain.stay.admitted:  # else its load has failed, and it is not to try again
+        if self._link.up and not chain.admission.admitted:  # else its load has failed, and it is not to try again
             chain.grow()
             self._loads.look_up(chain, now)
             self._wait(lambda now: self._loads.lookup_wait_s(chain, now), self._receive)
@@ -90,17 +86,17 @@ class SchedulerHalf:
     def admit(self, request: Any, slots: Callable[[], list[int]], promised_tokens: int) -> None:
         now = time.monotonic()
         chain = self._current(request.request_id)
-        if chain.stay.admitted:
+        if chain.admission.admitted:
             return
-        chain.stay.admitted, chain.stay.slots = True, chain.stay.device_blocks
+        chain.admission.admitted, chain.admission.slots = True, chain.admission.device_blocks
         if self._link.up and (chain.keys or chain.writes):  # it tells the policy, for the answer's blocks too
-            again = chain.admitted_at is not None
-            self._outbox.append(tiers.Touch(chain.keys.copy(), now, chain.tenant, chain.ticket.policy, again))
+            self._store.touch(chain, now)
             self._device.use(chain.keys, now)
         if chain.admitted_at is None:
             chain.admitted_at = now
-            chain.report.queue_s = now - chain.ticket.arrived_at
-            chain.report.device = chain.stay.device_blocks * self._block_size
+            chain.report.queue_s = now - chain.params.arrived_at
+            hit = chain.plan_hit([(Tier.DEVICE, chain.admission.device_blocks)])
+            chain.report.cached = hit.tokens_by_tier(self._block_size)
         self._loads.forget(chain, now)
         if promised_tokens:
             self._loads.begin(chain, slots(), promised_tokens // self._block_size, now, store_is_up=self._link.up)
@@ -119,11 +115,11 @@ class SchedulerHalf:
             chains.append(chain)
             self._count_slots(chain, start + count)
             self._saves.settle(chain, start + count, now)
-            if chain.ticket.request_id and not chain.reported:
-                progress[chain.ticket.request_id] = start + count
+            if chain.ticket_id and not chain.reported:
+                progress[chain.ticket_id] = start + count
                 if start + count >= chain.request.num_tokens:
                     chain.reported = True
-                    self._outbox.append(vm.Reported(chain.ticket.request_id, chain.report))
+                    self._outbox.append(vm.Reported(chain.ticket_id, chain.report))
         self._spill()
         self._wait(self._loads.fetch_wait_s, self._catch_up)
         if not spans and self._transfers.busy and not self._transfers.copying:
@@ -138,7 +134,7 @@ class SchedulerHalf:
         if result:
             self._copier.hear(result.done)
         progress = self._step_meter.end(now := time.monotonic())
-        if self._worker and (progress or now - self._progress_at > _PULSE_S):
+        if self._worker and (progress or now - self._progress_at > _PROGRESS_EVERY_S):
             self._progress_at = now
             self._outbox.append(m.Progress(progress, self._meters.speeds()))
         self._catch_up()
@@ -147,15 +143,16 @@ class SchedulerHalf:
         now = time.monotonic()
         chain = self._current(request.request_id)
         del self._chains[chain.request_id]
+        self._store.remove(chain)
         self._loads.forget(chain, now)
-        self._saves.end_stay(chain, slots, now)
+        self._saves.end_admission(chain, slots, now)
         if chain.admitted_at is not None:
             self._meters.request.add(now - chain.admitted_at, 1)
         self._flush()
 
     def will_free_slots(self) -> bool:
         """If so, vLLM waits for them, instead of preempting."""
-        if will := self._device.pins_alone_hold_slots:
+        if will := self._device.leases_alone_hold_slots:
             self._transfers.hurry(time.monotonic())
         return will
 
@@ -169,27 +166,27 @@ class SchedulerHalf:
         """Returns once nothing stored can be hit. The rest of the purge may need steps."""
 
         def left_s(now: float) -> float:
-            waits = self._link.clearing and not (self._bars.targets and self._transfers.busy)
+            waits = self._link.clearing and not (self._store.fence.targets and self._transfers.busy)
             return min(deadline - now, ANSWER_S) if waits else 0.0
 
         deadline = time.monotonic() + _CLEAR_S
         if not self._link.clear():
             return False
         self._wait(left_s, self._catch_up)
-        return bool(self._bars.targets) or not self._link.clearing
+        return bool(self._store.fence.targets) or not self._link.clearing
 
-    def _current(self, request_id: str) -> Chain:
+    def _current(self, request_id: str) -> VllmRequest:
         """vLLM may preempt a request and admit it again before it tells us."""
         chain = self._chains[request_id]
-        if chain.stay.preemptions != chain.request.num_preemptions:
+        if chain.admission.preemptions != chain.request.num_preemptions:
             self._saves.preempt(chain)
-            chain.stay = Admission(chain.request.num_preemptions)
+            chain.admission = Admission(chain.request.num_preemptions)
         return chain
 
-    def _count_slots(self, chain: Chain, tokens: int) -> None:
+    def _count_slots(self, chain: VllmRequest, tokens: int) -> None:
         """A load's slots count only once it has ended, for then the host can give up those blocks for the spill."""
-        if (more := -(-tokens // self._block_size) - chain.stay.slots) > 0:
-            chain.stay.slots += more
+        if (more := -(-tokens // self._block_size) - chain.admission.slots) > 0:
+            chain.admission.slots += more
             self._spills.count_taken(more)
 
     def _spill(self) -> None:
@@ -199,9 +196,9 @@ class SchedulerHalf:
 
     def _needed_slots(self) -> int:
         """What the running requests may soon take, and those that wait, as far as they fit beside them."""
-        needed = sum(chain.missing_slots for chain in self._chains.values() if chain.stay.admitted)
+        needed = sum(chain.missing_slots for chain in self._chains.values() if chain.admission.admitted)
         for chain in self._chains.values():
-            if not chain.stay.admitted:
+            if not chain.admission.admitted:
                 if needed + chain.missing_slots > self._device.free_slots:
                     break
                 needed += chain.missing_slots
@@ -230,8 +227,7 @@ class SchedulerHalf:
         while self._inbox:
             self._handle(self._inbox.popleft(), now)
         if self._link.lost:
-            self._transfers.lose_store(now)
-            self._bars.targets.clear()
+            self._store.lose_store(now)
         self._transfers.poll()
         self._spills.put_back()
         self._loads.advance(now)
@@ -254,43 +250,16 @@ class SchedulerHalf:
 
     def _handle(self, message: vm.ToScheduler, now: float) -> None:
         match message:
-            case tiers.Found() | tiers.Grant():
-                self._transfers.handle(message, now)
-                if isinstance(message, tiers.Found):
-                    self._loads.credit(message)
-            case m.Submit() if self._worker:
+            case tiers.Found() | tiers.Grant() | tiers.Purge() | tiers.EndPurge() | tiers.Retire() | tiers.Flush():
+                self._store.handle(message, now)
+                if self._worker and isinstance(message, tiers.Purge):
+                    self._worker.apply_fence(self._store.fence, list(self._worker.waiting.values()))
+            case vm.Ticket() if self._worker:
                 self._worker.add(message)
-                self._bar_tickets([message])
+                self._worker.apply_fence(self._store.fence, [message])
             case m.Cancel() if self._worker:
                 self._worker.waiting.pop(message.request_id, None)
-            case tiers.Purge():
-                self._bars.targets[message.order_id] = message.target
-                self._bar_tickets(list(self._worker.waiting.values()) if self._worker else [])
-                for chain in self._chains.values():
-                    self._apply_bars(chain)
-                self._outbox.append(tiers.Done(message.order_id, self._device.purge(message.target)))
-            case tiers.EndPurge():
-                del self._bars.targets[message.order_id]
-            case tiers.Retire():
-                self._bars.retired = message.owners
-            case tiers.Flush():
-                blocks = list(self._device.match(message.keys))
-                self._saves.offer(blocks, (), message.used_at)
-                self._outbox.append(tiers.Done(message.order_id, len(blocks)))
             case m.Ping():
                 self._outbox.append(message)
             case m.Stop():
                 self._stopping = True
-
-    def _bar_tickets(self, tickets: list[m.Submit]) -> None:
-        """Their tokens are not here yet, so any that a purge could mean goes without the cache."""
-        for ticket in tickets:
-            if self._worker and self._bars.may_bar(ticket.owner):
-                self._worker.waiting[ticket.request_id] = replace(ticket, cache_mode=CacheMode.OFF)
-
-    def _apply_bars(self, chain: Chain) -> None:
-        for target in self._bars.targets.values():
-            chain.purged_keys |= target.keys
-        if self._bars.bar_chain(chain.ticket.owner, chain.keys):
-            chain.leave_cache()
-            self._loads.keep_private(chain)

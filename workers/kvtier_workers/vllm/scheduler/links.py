@@ -30,7 +30,7 @@ class StoreLink(ABC):
         return False
 
     @abstractmethod
-    def start(self, model: m.Loaded, shards: list[ShardFacts], block_size: int) -> None: ...
+    def start(self, model: m.CacheSpec, shards: list[ShardFacts], block_size: int) -> None: ...
 
     @abstractmethod
     def send(self, *messages: object) -> None: ...
@@ -67,7 +67,7 @@ class WorkerLink(StoreLink):
             connection.connect(worker["socket"])
             self._link = Link(connection.detach(), vm.ToScheduler)
 
-    def start(self, model: m.Loaded, shards: list[ShardFacts], block_size: int) -> None:
+    def start(self, model: m.CacheSpec, shards: list[ShardFacts], block_size: int) -> None:
         if block_size != self._block_size:
             raise SetupError(f"vLLM chose blocks of {block_size} tokens for this model; give --block-size {block_size}")
         self._shards = shards

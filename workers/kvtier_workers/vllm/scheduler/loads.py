@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block, Tier
 from kvtier.core.keys import Key
-from kvtier.store.messages import Found
 from kvtier_workers import messages as m
-from kvtier_workers.bridge.load_policy import LoadPolicy
-from kvtier_workers.bridge.transfers import Load, Transfers
-from kvtier_workers.vllm.scheduler.chain import Chain
+from kvtier_workers.bridge.store_client import StoreClient
+from kvtier_workers.bridge.transfers import Load
+from kvtier_workers.vllm.scheduler.request import VllmRequest
 from kvtier_workers.vllm.steps import ConnectorStep
 
 ANSWER_S = 0.004  # the store answers sooner, from what it knows; waiting so long saves a whole step
@@ -50,20 +49,16 @@ class _Table:
 
 @dataclass(slots=True)
 class _Loading:
-    chain: Chain
+    chain: VllmRequest
     load: Load
     table: _Table
     end_told: bool = False
 
 
 class Loads:
-    def __init__(
-        self, transfers: Transfers, policy: LoadPolicy, send: Callable[[m.Lookup], None], block_size: int
-    ) -> None:
-        self._transfers = transfers
-        self._policy = policy
+    def __init__(self, store: StoreClient, send: Callable[[m.Lookup], None]) -> None:
+        self._store = store
         self._send = send
-        self._block_size = block_size
         self._ids = itertools.count()
         self._lookups: dict[str, _Lookup] = {}
         self._asked: dict[int, _Lookup] = {}
@@ -76,7 +71,7 @@ class Loads:
         """That are being loaded into."""
         return sum(len(one.table.slots) - len(one.table.sealed) for one in self._loading.values())
 
-    def look_up(self, chain: Chain, now: float) -> None:
+    def look_up(self, chain: VllmRequest, now: float) -> None:
         """Unless there is a fresh answer, or one is on its way."""
         old = self._lookups.get(chain.request_id)
         if (keys := chain.reusable_keys) and (not old or (old.answered and now - old.asked_at > _FRESH_S)):
@@ -88,7 +83,7 @@ class Loads:
         if lookup := self._asked.pop(held.lookup_id, None):
             lookup.answered, lookup.tiers = True, held.tiers
 
-    def lookup_wait_s(self, chain: Chain, now: float) -> float:
+    def lookup_wait_s(self, chain: VllmRequest, now: float) -> float:
         lookup = self._lookups.get(chain.request_id)
         return lookup.asked_at + ANSWER_S - now if lookup and not lookup.answered else 0.0
 
@@ -96,60 +91,52 @@ class Loads:
         loads = (one.load for one in self._loading.values())
         return max((load.heard_at + ANSWER_S - now for load in loads if not (load.latest or load.ended)), default=0.0)
 
-    def promise(self, chain: Chain, now: float) -> int | None:
+    def promise(self, chain: VllmRequest, now: float) -> int | None:
         """How many blocks to load after those on the device. None is "ask again"."""
-        keys, start = chain.reusable_keys, chain.stay.device_blocks
+        keys, start = chain.reusable_keys, chain.admission.device_blocks
         if start >= len(keys) or not (lookup := self._lookups.get(chain.request_id)):
             return 0
         if any(self._is_loading(one, keys[start], start) for one in self._loading.values()):
             return None  # it will find that block on the device, so the prefix is loaded once
         if lookup.tiers is None:
             return None if now - lookup.asked_at < _LOOKUP_LIMIT_S else 0
-        skip = self._policy.tiers_to_skip(start * self._block_size, len(keys) * self._block_size, now)
-        at_peer, chain.report.miss_reason = chain.ticket.peer.blocks if chain.ticket.peer else 0, None
-        for depth, tier in enumerate(lookup.tiers[start : len(keys)], start):
-            if not tier and depth >= at_peer:
-                return depth - start
-            if (tier or Tier.HOST) in skip:
-                chain.report.miss_reason = "recompute_faster"
-                return depth - start
-        return max(0, min(len(keys), len(lookup.tiers)) - start)
+        size = chain.block_size
+        skip = self._store.load_policy.tiers_to_skip(start * size, len(keys) * size, now)
+        at_peer = chain.params.peer.blocks if chain.params.peer else 0
+        below = (
+            (Tier(tier) if tier else Tier.PEER if depth < at_peer else None, 1)
+            for depth, tier in enumerate(lookup.tiers[start : len(keys)], start)
+        )
+        skip += (Tier.PEER,) if Tier.HOST in skip else ()  # a peer's blocks come through the host pool
+        hit = chain.plan_hit(itertools.chain([(Tier.DEVICE, start)], below), skip)
+        chain.report.miss_reason = "recompute_faster" if hit.skipped else None
+        return hit.tokens // size - start
 
-    def begin(self, chain: Chain, slots: list[int], blocks: int, now: float, *, store_is_up: bool) -> None:
-        start = chain.stay.device_blocks
+    def begin(self, chain: VllmRequest, slots: list[int], blocks: int, now: float, *, store_is_up: bool) -> None:
+        start = chain.admission.device_blocks
         if not (store_is_up and (keys := chain.keys[start : start + blocks])):  # as they were at the promise
             self._ended[chain.request_id] = []
             self._unfilled += slots[start : start + blocks]
             return
         prefix = [Entry(chain.block(depth), slots[depth], now) for depth in range(start)]
         table = _Table(chain.tenant, now, slots[: start + blocks], prefix)
-        load = self._transfers.load(table, keys, (), chain.ticket.peer, now)
-        assert load
-        self._policy.open(load, chain.request.num_tokens, now)
-        self._loading[chain.request_id] = _Loading(chain, load, table)
+        self._store.load(chain, table, keys, now)
+        assert chain.load
+        self._loading[chain.request_id] = _Loading(chain, chain.load, table)
 
-    def credit(self, found: Found) -> None:
-        self._policy.credit(found)
-
-    def keep_private(self, chain: Chain) -> None:
-        if loading := self._loading.get(chain.request_id):
-            self._transfers.keep_private(loading.load)
-
-    def forget(self, chain: Chain, now: float) -> None:
+    def forget(self, chain: VllmRequest, now: float) -> None:
         """The chain has been admitted, or has gone."""
         if lookup := self._lookups.pop(chain.request_id, None):
             self._asked.pop(lookup.lookup_id, None)
         if loading := self._loading.pop(chain.request_id, None):
-            self._policy.close(loading.load, now)
-            self._transfers.abandon(loading.load)
+            self._store.abandon_load(chain, now)
             if not loading.end_told:
                 self._ended[chain.request_id] = loading.table.slots
 
     def advance(self, now: float) -> None:
         for loading in list(self._loading.values()):
             load, chain = loading.load, loading.chain
-            if self._policy.gives_up(load, now):
-                self._transfers.cut_short(load)
+            self._store.check_load(chain, now)
             if load.ended and not loading.end_told:
                 loading.end_told = True
                 self._ended[chain.request_id] = loading.table.slots
@@ -164,14 +151,12 @@ class Loads:
         step.unfilled_slots, self._ended, self._unfilled = self._unfilled, {}, []
 
     def _close(self, loading: _Loading, now: float) -> None:
-        chain, loaded = loading.chain, loading.load.loaded
-        miss_reason = self._policy.close(loading.load, now)
-        chain.stay.loaded = loading.table.arrived
-        if not chain.stay.preemptions:
+        chain = loading.chain
+        hit, miss_reason = self._store.end_load(chain, now)
+        chain.admission.loaded = loading.table.arrived
+        if not chain.admission.preemptions:
             report = chain.report
-            report.host, report.disk, report.peer = (
-                loaded[tier] * self._block_size for tier in (Tier.HOST, Tier.DISK, Tier.PEER)
-            )
+            report.cached = hit.tokens_by_tier(chain.block_size)
             report.miss_reason = miss_reason or report.miss_reason
             report.load_s = now - loading.table.used_at
 

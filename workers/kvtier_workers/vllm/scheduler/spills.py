@@ -3,7 +3,7 @@
     vLLM's free queue:   evicted ◀── empty, or spilled │ not spilled yet ◀── freed
                                      └── the runway ──┘
 
-A block that is being spilled is pinned, so it is out of the queue, and vLLM evicts another instead of waiting. Then it
+A block that is being spilled is leased, so it is out of the queue, and vLLM evicts another instead of waiting. Then it
 goes back to the end of the runway.
 """
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from kvtier.cache.entry import Entry
 from kvtier.cache.runway import Bursts
 from kvtier_workers.bridge.transfers import Transfers
-from kvtier_workers.vllm.scheduler.device import DeviceCache, Pin
+from kvtier_workers.vllm.scheduler.device_cache import VllmCache, VllmLease
 
 _SLACK = 1 / 16  # of the runway, may be used up before the queue is read again: so a step's cost is not its length
 
@@ -22,7 +22,7 @@ _Stretch = list[tuple[Entry, int]]  # blocks of one chain and their slots, tail 
 
 @dataclass(slots=True, eq=False)
 class _Spill:
-    pin: Pin
+    lease: VllmLease
     entries: list[Entry]
     taken_before: int
     released: bool = False
@@ -33,7 +33,7 @@ class _Spill:
 
 
 class Spills:
-    def __init__(self, device: DeviceCache, transfers: Transfers) -> None:
+    def __init__(self, device: VllmCache, transfers: Transfers) -> None:
         self._device = device
         self._transfers = transfers
         self._bursts = Bursts(device.slot_count)
@@ -66,13 +66,13 @@ class Spills:
         for stretch in stretches:
             _mark_leaving(stretch)
             used_at = stretch[-1][0].used_at
-            pin = device.pin([(entry.block, slot) for entry, slot in reversed(stretch)], used_at)
-            self._spills.append(spill := _Spill(pin, pin.entries, self._taken))
+            lease = device.lease([Entry(entry.block, slot, used_at) for entry, slot in reversed(stretch)])
+            self._spills.append(spill := _Spill(lease, lease.entries, self._taken))
             self._transfers.offer(spill, (), used_at, spill=True)
 
     def put_back(self) -> None:
         """Call it after the transfers have been polled."""
-        if ended := [spill.pin for spill in self._spills if spill.released]:
+        if ended := [spill.lease for spill in self._spills if spill.released]:
             self._spills = [spill for spill in self._spills if not spill.released]
             self._device.return_to_runway(ended)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvtier.core.costs import MIN_MEASURED_TOKENS, Meters
 from kvtier_workers.bridge.load_policy import LoadPolicy
-from kvtier_workers.vllm.scheduler.chain import Chain
+from kvtier_workers.vllm.scheduler.request import VllmRequest
 
 
 def pair_cost(model: Any) -> float:
@@ -16,7 +16,7 @@ def pair_cost(model: Any) -> float:
 
 @dataclass(frozen=True, slots=True)
 class _Running:
-    scheduled: list[tuple[Chain, int]]  # each request's tokens, up to and with this step
+    scheduled: list[tuple[VllmRequest, int]]  # each request's tokens, up to and with this step
     began_at: float
     spans: list[tuple[int, int]]
     progress: dict[str, int]
@@ -39,7 +39,9 @@ class StepMeter:
         self._running: deque[_Running] = deque(maxlen=64)
         self._last_end_at = 0.0
 
-    def begin(self, chains: list[Chain], spans: list[tuple[int, int]], progress: dict[str, int], now: float) -> None:
+    def begin(
+        self, chains: list[VllmRequest], spans: list[tuple[int, int]], progress: dict[str, int], now: float
+    ) -> None:
         if spans:
             self._running.append(_Running([(chain, chain.scheduled_tokens) for chain in chains], now, spans, progress))
 

@@ -35,7 +35,7 @@ _TICK_S = 0.1
 
 async def serve(link_fd: int) -> None:
     streams = await asyncio.open_connection(sock=socket.socket(fileno=link_fd))
-    link = AsyncLink(*streams, m.Start | m.Loaded | vm.ToStore | vm.Clear)
+    link = AsyncLink(*streams, m.Start | m.CacheSpec | vm.ToStore | vm.Clear)
     start, model = await link.receive()
     settings = WorkerSettings.model_validate_json(start.settings_json)
     async with contextlib.AsyncExitStack() as parts:

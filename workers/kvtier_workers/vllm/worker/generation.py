@@ -10,7 +10,6 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -18,7 +17,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from kvtier.core.errors import one_line
 from kvtier.core.keys import unpack_tokens
 from kvtier_workers import messages as m
-from kvtier_workers.vllm.messages import TICKET, Reported
+from kvtier_workers.vllm.messages import TICKET, Reported, Ticket
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class Generations:
         self,
         engine: Any,
         loras: dict[bytes, Any],
-        to_scheduler: Callable[[m.Submit | m.Cancel], None],
+        to_scheduler: Callable[[Ticket | m.Cancel], None],
         answer: Callable[[m.Token | m.Aborted | m.Progress], None],
     ) -> None:
         self._engine = engine
@@ -57,7 +56,7 @@ class Generations:
     def submit(self, submit: m.Submit) -> asyncio.Task[None]:
         ticket = next(self._tickets)
         self._running[ticket] = _Running(submit.request_id, asyncio.get_running_loop().create_future())
-        self._to_scheduler(replace(submit, request_id=ticket, packed_tokens=b"", grammar=""))
+        self._to_scheduler(Ticket(ticket, submit.cache))
         task = self._tasks[submit.request_id] = asyncio.create_task(self._run(submit, ticket))
         task.add_done_callback(lambda _: self._forget(ticket, task))
         return task
@@ -108,23 +107,23 @@ class Generations:
         prompt, expected = tokens[: len(tokens) - repeated], tokens[len(tokens) - repeated :][::-1]
         first = True
         async with contextlib.aclosing(self._tokens(submit, ticket, prompt, repeated)) as stream:
-            async for drawn, finish_reason in stream:
+            async for sampled, finish_reason in stream:
                 if expected:
-                    if expected.pop() != drawn.token_id or finish_reason:
+                    if expected.pop() != sampled.token_id or finish_reason:
                         raise _CannotGoOnError(_DIVERGED)
                     continue
                 report = await self._running[ticket].report if first else None
                 if report:
-                    report.prefill_s = time.monotonic() - submit.arrived_at - report.queue_s - report.load_s
+                    report.prefill_s = time.monotonic() - submit.cache.arrived_at - report.queue_s - report.load_s
                 first = False
-                self._answer(m.Token(submit.request_id, drawn, finish_reason, report))
+                self._answer(m.Token(submit.request_id, sampled, finish_reason, report))
 
     async def _tokens(
         self, submit: m.Submit, ticket: str, prompt: list[int], repeated: int
     ) -> AsyncGenerator[tuple[m.SampledToken, str | None], None]:
         room = self._engine.model_config.max_model_len - len(prompt)
         outputs = self._engine.generate(
-            tokens_input(prompt, cache_salt=submit.root.hex()),
+            tokens_input(prompt, cache_salt=submit.cache.root.hex()),
             _sampling(submit, ticket, repeated, room),
             ticket,
             lora_request=self._loras.get(submit.adapter_digest),
@@ -137,8 +136,8 @@ class Generations:
                         raise ValueError("the grammar cannot be enforced")
                     raise _CannotGoOnError(f"vLLM ended the request with {answer.finish_reason}")
                 for index, token_id in enumerate(answer.token_ids):
-                    drawn = _drawn(token_id, answer.logprobs and answer.logprobs[index], submit.sampling.logprobs)
-                    yield drawn, answer.finish_reason if index == len(answer.token_ids) - 1 else None
+                    sampled = _sampled(token_id, answer.logprobs and answer.logprobs[index], submit.sampling.logprobs)
+                    yield sampled, answer.finish_reason if index == len(answer.token_ids) - 1 else None
 
 
 def _sampling(submit: m.Submit, ticket: str, repeated: int, room: int) -> Any:
@@ -169,7 +168,7 @@ def _as_lark(grammar: str) -> str:
     raise ValueError("the grammar has several parts")
 
 
-def _drawn(token_id: int, logprobs: Any, count: int | None) -> m.SampledToken:
+def _sampled(token_id: int, logprobs: Any, count: int | None) -> m.SampledToken:
     if not logprobs:
         return m.SampledToken(token_id)
     ranked = sorted(((token, item.logprob) for token, item in logprobs.items()), key=lambda pair: -pair[1])

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import uvloop
-from msgspec.structs import replace
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.runtime.children import obey_parent
@@ -51,8 +50,8 @@ async def serve(service: AsyncLink, folder: Path) -> bool:
     engine, scheduler, model = await _start_vllm(launch, folder)
     shutil.rmtree(folder)
     await launch.load_adapters(engine)
-    texts = {"chat_template": tokenizer.chat_template, "special_tokens": tokenizer.special_tokens}
-    service.send(replace(model, adapters=launch.adapters, tokenizer_json=tokenizer.json, **texts))
+    texts = (tokenizer.json, tokenizer.chat_template, tokenizer.special_tokens)
+    service.send(m.Loaded(model, engine.model_config.get_vocab_size(), *texts, launch.adapters))
     attach = await _expect(service, m.Attach)
     if stopped := await EngineRelay(engine, launch.loras, service, scheduler).run(attach, model.context_tokens):
         service.flush()
@@ -60,7 +59,7 @@ async def serve(service: AsyncLink, folder: Path) -> bool:
     return stopped
 
 
-async def _start_vllm(launch: Any, folder: Path) -> tuple[Any, AsyncLink, m.Loaded]:
+async def _start_vllm(launch: Any, folder: Path) -> tuple[Any, AsyncLink, m.CacheSpec]:
     """The scheduler half calls while vLLM starts, and says what it has loaded, or why it refuses."""
     with socket.create_server(str(folder / "link"), family=socket.AF_UNIX) as listener:
         engine, problem = None, "it never started the connector"
@@ -74,7 +73,7 @@ async def _start_vllm(launch: Any, folder: Path) -> tuple[Any, AsyncLink, m.Load
             match await scheduler.receive():
                 case [m.Failed(reason), *_]:
                     raise SetupError(reason)
-                case [m.Loaded() as model] if engine:
+                case [m.CacheSpec() as model] if engine:
                     return engine, scheduler, model
     raise SetupError(f"vLLM did not start, and its log above says why: {problem}")
 

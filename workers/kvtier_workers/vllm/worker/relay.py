@@ -63,8 +63,8 @@ class EngineRelay:
         many = WARM_UP_TOKENS["cpu" if self._engine.vllm_config.device_config.device_type == "cpu" else "cuda"]
         for count in (_FIRST_CALL_TOKENS, many):
             tokens = pack_tokens([0] * min(count, longest_tokens - 1))
-            request = ("warm-up", tokens, Key(b""), Owner("", ""), Sampling(max_tokens=1), time.monotonic())
-            await self._generations.submit(m.Submit(*request, cache_mode=CacheMode.OFF))
+            cache = m.CacheParams(Key(b""), Owner("", ""), time.monotonic(), mode=CacheMode.OFF)
+            await self._generations.submit(m.Submit("warm-up", tokens, Sampling(max_tokens=1), cache))
         if self._problem:
             raise SetupError(f"vLLM cannot run a first request: {self._problem}")
         self._to_scheduler(m.Ping())  # its answer follows the speeds

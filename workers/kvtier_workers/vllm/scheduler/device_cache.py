@@ -26,13 +26,13 @@ def _short(block_hash: bytes | int) -> int:
     return block_hash if isinstance(block_hash, int) else int.from_bytes(block_hash[-8:])
 
 
-class DeviceCache:
+class VllmCache:
     def __init__(self, pool: Any, notify: Notify, *, exclusive: bool) -> None:
         pool.enable_kv_cache_events = True
         self._pool = pool
         self._notify = notify
         self._exclusive = exclusive
-        self._entries: dict[Key, Entry] = {}  # without a place, for vLLM may hold a block twice
+        self._entries: dict[Key, Entry] = {}  # without a slot, for vLLM may hold a block twice
         self._hashes: dict[Key, bytes] = {}
         self._keys: dict[int, Key] = {}
         self._unannounced: set[Key] = set()
@@ -40,7 +40,7 @@ class DeviceCache:
         self._expiry = Expiry(self._entries)
         self._events: list[Any] = []
         self._events_read = 0
-        self._pins: Counter[int] = Counter()
+        self._leased: Counter[int] = Counter()
 
     @property
     def slot_count(self) -> int:
@@ -51,8 +51,8 @@ class DeviceCache:
         return int(self._pool.get_num_free_blocks())
 
     @property
-    def pins_alone_hold_slots(self) -> bool:
-        return any(self._pool.blocks[slot].ref_cnt == count for slot, count in self._pins.items())
+    def leases_alone_hold_slots(self) -> bool:
+        return any(self._pool.blocks[slot].ref_cnt == count for slot, count in self._leased.items())
 
     def get(self, key: Key) -> Entry | None:
         return self._entries.get(key)
@@ -102,26 +102,31 @@ class DeviceCache:
             entry = self._entry_in(free)
             yield free.block_id, None if not entry or entry.leaving or entry.block.key in self._unannounced else entry
 
-    def return_to_runway(self, pins: list["Pin"]) -> None:
+    def return_to_runway(self, leases: list["VllmLease"]) -> None:
         """Release spilled blocks. vLLM would now take them last, as if they had just been used."""
         queue = self._pool.free_block_queue
         ahead = sum(1 for _ in itertools.takewhile(lambda victim: not victim[1], self.next_victims()))
         runway = queue.popleft_n(ahead)
-        slots = [self._pool.blocks[entry.slot] for pin in pins for entry in reversed(pin.entries)]
-        for pin in pins:
-            pin.release()
+        slots = [self._pool.blocks[entry.slot] for lease in leases for entry in reversed(lease.entries)]
+        for lease in leases:
+            lease.release()
         for slot in {slot.block_id: slot for slot in slots}.values():
             if not slot.ref_cnt and (entry := self._entry_in(slot)) and entry.leaving:
                 queue.remove(slot)
                 runway.append(slot)
         queue.prepend_n(runway)
 
-    def match(self, keys: Iterable[Key]) -> Iterator[tuple[Block, int]]:
-        """The blocks and slots of the longest prefix that is here."""
+    def match(self, keys: list[Key]) -> list[Entry]:
+        entries = []
         for key in keys:
             if key not in self._entries or (slot := self._slot(self._hashes[key])) is None:
-                return
-            yield self._entries[key].block, slot
+                break
+            entries.append(Entry(self._entries[key].block, slot, self._entries[key].used_at))
+        return entries
+
+    def hold(self, entries: list[Entry], used_at: float) -> "VllmLease":
+        self.use((entry.block.key for entry in entries), used_at)
+        return self.lease(entries)
 
     def drop_unlisted(self, block_hashes: Iterable[bytes]) -> None:
         for block_hash in block_hashes if self._exclusive else ():
@@ -157,8 +162,8 @@ class DeviceCache:
         while self._expiry.is_behind:  # vLLM's lookups do not ask us, so no expired block may stay
             self._expire(wall_now)
 
-    def pin(self, blocks: Iterable[tuple[Block, int]], used_at: float) -> "Pin":
-        return Pin(self._pool, self._pins, [Entry(block, slot, used_at) for block, slot in blocks])
+    def lease(self, entries: list[Entry]) -> "VllmLease":
+        return VllmLease(self._pool, self._leased, entries)
 
     def _entry_in(self, slot: Any) -> Entry | None:
         key = self._keys.get(_short(get_block_hash(slot.block_hash))) if slot.block_hash else None
@@ -198,23 +203,21 @@ class DeviceCache:
             self._remove(entry.block.key, RemovalCause.EXPIRED)
 
 
-class Pin:
+class VllmLease:
     """Holds slots of vLLM's pool as a request would."""
 
-    def __init__(self, pool: Any, pins: Counter[int], entries: list[Entry]) -> None:
+    def __init__(self, pool: Any, leased: Counter[int], entries: list[Entry]) -> None:
         self._pool = pool
-        self._pins = pins
+        self._leased = leased
         self.entries = entries
         pool.touch([pool.blocks[entry.slot] for entry in entries])
-        pins.update(entry.slot for entry in entries)
+        leased.update(entry.slot for entry in entries)
 
     def release(self) -> None:
-        slots, self.entries = (
-            [entry.slot for entry in reversed(self.entries)],
-            [],
-        )  # so a chain's tail is evicted first
+        slots = [entry.slot for entry in reversed(self.entries)]  # so that a chain's tail is evicted first
+        self.entries = []
         self._pool.free_blocks([self._pool.blocks[slot] for slot in slots])
         for slot in slots:
-            self._pins[slot] -= 1
-            if not self._pins[slot]:
-                del self._pins[slot]
+            self._leased[slot] -= 1
+            if not self._leased[slot]:
+                del self._leased[slot]

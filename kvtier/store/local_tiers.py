@@ -1,0 +1,99 @@
+"""The tiers that keep blocks on this worker, below the device: the host pool and the disk, with the tenants' rules."""
+
+from kvtier.cache.entry import Entry
+from kvtier.cache.pool import Pool
+from kvtier.cache.retention import Retentions
+from kvtier.core.blocks import Policy, RemovalCause, Tier
+from kvtier.core.keys import Key
+from kvtier.store.disk.tier import DiskTier
+from kvtier.store.messages import Fetch, FetchEndReason
+from kvtier.store.sources import OnBlock, OpenSource
+
+
+class LocalTiers:
+    """With `staging`, the host pool is no tier: it keeps a block only on its way to or from the disk."""
+
+    def __init__(self, host: Pool, disk: DiskTier, *, staging: bool) -> None:
+        self.host = host
+        self.disk = disk
+        self.staging = staging
+        self.directories = {Tier.HOST: host.directory, Tier.DISK: disk.directory}  # fastest first
+        self.retentions = {Tier.HOST: Retentions(host.directory), Tier.DISK: disk.retentions}
+        self.sources: list[OpenSource] = [lambda fetch: _HostSource(self, fetch), disk.source]
+        self.policies: dict[str, Policy] = {}  # of the tenants that have any but the default
+        host.directory.drop = self._drop_from_host
+
+    @property
+    def is_expiring(self) -> bool:
+        """Whether `expire` has more to do at once."""
+        return self.host.directory.is_expiring or self.disk.space.is_expiring
+
+    def tier_of(self, key: Key) -> Tier | None:
+        """The fastest that has the block."""
+        return next((tier for tier, directory in self.directories.items() if key in directory), None)
+
+    def touch(self, keys: list[Key], used_at: float) -> None:
+        for directory in self.directories.values():
+            directory.touch(keys, used_at)
+
+    def renew(self, keys: list[Key]) -> None:
+        for retentions in self.retentions.values():
+            retentions.renew(keys)
+
+    def may_write(self, entry: Entry) -> bool:
+        """Whether the disk may have this block."""
+        return not entry.off_disk and self.disk.takes(entry.tenant)
+
+    def write_through(self, entry: Entry, ttl_s: float = 0.0) -> None:
+        """Pass a block of the host pool down. The lowest tier that may have it retains it, at no faster one's cost."""
+        if self.may_write(entry):
+            self.disk.write(entry, ttl_s)
+        elif not self.staging:
+            self.retentions[Tier.HOST].keep(entry, ttl_s)
+
+    def set_policy(self, tenant: str, policy: Policy) -> None:
+        self.policies.pop(tenant, None)
+        if policy != Policy():
+            self.policies[tenant] = policy
+        self.host.directory.limit_age(tenant, policy.max_age_s)
+        self.disk.set_policy(tenant, policy)
+        for retentions in self.retentions.values():
+            retentions.set_quota(tenant, policy.retention_quota_blocks)
+
+    def expire(self, wall_now: float) -> None:
+        self.disk.space.expire(wall_now)
+        self.retentions[Tier.HOST].expire(wall_now)
+        self.host.expire(wall_now)
+
+    def _drop_from_host(self, entry: Entry, cause: RemovalCause) -> None:
+        self.retentions[Tier.HOST].drop(entry.block.key)
+        self.disk.forgo(entry)
+        self.host.directory.remove(entry, cause)
+
+
+class _HostSource:
+    """The block source for what is in the host pool already."""
+
+    def __init__(self, tiers: LocalTiers, fetch: Fetch) -> None:
+        self.tier = Tier.DISK if tiers.staging else Tier.HOST
+        self._directory = tiers.host.directory
+        self._fetch = fetch
+
+    def has(self, index: int) -> bool:
+        return self._directory.get(self._fetch.keys[index]) is not None
+
+    def refusal(self, now: float) -> FetchEndReason | None:
+        return "skipped" if Tier.HOST in self._fetch.skip else None
+
+    def read(self, index: int, most: int, on_block: OnBlock) -> int:
+        on_block(self._directory.get(self._fetch.keys[index]), None)
+        return 1
+
+    def is_reading(self) -> bool:
+        return False
+
+    def is_queueing(self) -> bool:
+        return False
+
+    def close(self, now: float, *, was_slow: bool, delivered: bool) -> None:
+        """It holds nothing."""

@@ -1,0 +1,128 @@
+"""An engine's side of the store: loads, saves, the purge fence and the store's commands. Every engine has one."""
+
+from collections.abc import Callable
+
+from kvtier.cache.entry import Entry
+from kvtier.cache.hit_plan import HitPlan
+from kvtier.core.blocks import Tier
+from kvtier.core.costs import Meters
+from kvtier.core.keys import Key
+from kvtier.core.purge_target import PurgeFence
+from kvtier.store import messages as m
+from kvtier_workers.bridge.device_cache import DeviceCache
+from kvtier_workers.bridge.load_policy import LoadPolicy
+from kvtier_workers.bridge.request import CacheRequest
+from kvtier_workers.bridge.transfers import Copier, Table, Transfers
+from kvtier_workers.messages import MissReason
+
+
+class StoreClient:
+    """A state machine with no I/O and no clock. Without a copier, or unless `is_up`, no block moves.
+
+    For each request an engine calls `add`, then `touch` and `load` when it admits it, `save` as its blocks fill, and
+    `remove`. Between steps it passes the store's messages to `handle`, and calls `transfers.poll` and `transfers.copy`.
+    """
+
+    def __init__(
+        self,
+        device: DeviceCache,
+        copier: Copier | None,
+        send: Callable[[m.FromEngine], None],
+        meters: Meters,
+        block_size: int,
+        is_up: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.transfers = Transfers(copier, send)
+        self.load_policy = LoadPolicy(meters, block_size)
+        self.fence = PurgeFence()
+        self._device = device
+        self._send = send
+        self._is_up = is_up if copier else lambda: False
+        self._requests: dict[str, CacheRequest] = {}
+
+    def add(self, request: CacheRequest) -> None:
+        self._requests[request.request_id] = request
+        self._device.limit_age(request.tenant, request.params.policy.max_age_s)
+        self._apply_fence(request)
+
+    def remove(self, request: CacheRequest) -> None:
+        del self._requests[request.request_id]
+
+    def handle(self, message: m.ToEngine | m.Command, now: float) -> None:
+        match message:
+            case m.Found():
+                self.transfers.handle(message, now)
+                self.load_policy.credit(message)
+            case m.Grant():
+                self.transfers.handle(message, now)
+            case m.Purge():
+                self.fence.targets[message.command_id] = message.target
+                self.transfers.keep_abandoned_private()
+                for request in self._requests.values():
+                    self._apply_fence(request)
+                self._send(m.Done(message.command_id, self._device.purge(message.target)))
+            case m.EndPurge():
+                del self.fence.targets[message.command_id]
+            case m.Retire():
+                self.fence.retired = message.owners
+            case m.Flush():
+                entries = self._device.match(message.keys)
+                self.save(entries, (), message.used_at)
+                self._send(m.Done(message.command_id, len(entries)))
+
+    def lose_store(self, now: float) -> None:
+        """The store has ended, with the purges that it had begun."""
+        self.transfers.lose_store(now)
+        self.fence.targets.clear()
+
+    def touch(self, request: CacheRequest, now: float) -> None:
+        """Tell the store that the request uses its chain, and its rules. Call it before `admitted_at` is set."""
+        if self._is_up():
+            again = request.admitted_at is not None
+            self._send(m.Touch(request.keys.copy(), now, request.tenant, request.params.policy, again))
+
+    def load(
+        self,
+        request: CacheRequest,
+        table: Table,
+        keys: list[Key],
+        now: float,
+        *,
+        skip: tuple[Tier, ...] = (),
+        patient: bool = False,
+    ) -> None:
+        """Start to fill the table's next slots, and set `request.load`, if any block can come."""
+        if keys and self._is_up():
+            request.load = self.transfers.load(table, keys, skip, request.params.peer, now)
+            self.load_policy.open(request.load, request.token_count, now, patient=patient)
+
+    def check_load(self, request: CacheRequest, now: float) -> None:
+        """Cut its load short, if computing the rest has become the sooner way."""
+        if request.load and self.load_policy.gives_up(request.load, now):
+            self.transfers.cut_short(request.load)
+
+    def end_load(self, request: CacheRequest, now: float) -> tuple[HitPlan, MissReason | None]:
+        """For a load that is done: the hit that the request now has, and why blocks that were cached did not come."""
+        load, request.load = request.load, None
+        assert load
+        return request.plan_hit([(Tier.DEVICE, load.first_depth), *load.loaded]), self.load_policy.close(load, now)
+
+    def abandon_load(self, request: CacheRequest, now: float) -> None:
+        """Its table is released once no copy writes to it."""
+        load, request.load = request.load, None
+        assert load
+        self.load_policy.close(load, now)
+        self.transfers.abandon(load)
+
+    def save(self, entries: list[Entry], retention: tuple[tuple[int, float], ...], used_at: float) -> None:
+        """Offer a stretch of a chain to the tiers below, which take what they lack."""
+        if self._is_up() and (entries := [entry for entry in entries if entry.listed]):
+            self.transfers.offer(self._device.hold(entries, used_at), retention, used_at)
+
+    def _apply_fence(self, request: CacheRequest) -> None:
+        for target in self.fence.targets.values():
+            request.purged_keys |= target.keys
+        if self.fence.blocks_chain(request.params.owner, request.keys):
+            request.leave_cache()
+            if request.load:
+                self.transfers.keep_private(request.load)
