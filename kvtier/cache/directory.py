@@ -150,12 +150,12 @@ class Directory:
         """A request begins to use this chain, whether or not the tier has it."""
         if self._adaptive:
             self._adaptive.use(tenant, keys, used_at, self.size_above if self.is_exclusive else 0, again=again)
-            self.stay(keys)
+            self.keep(keys)
         else:
             self.touch(keys, used_at)
 
     def touch(self, keys: list[Key], used_at: float) -> None:
-        self.stay(keys)
+        self.keep(keys)
         if self._adaptive:
             self._adaptive.touch(keys, used_at)
             return
@@ -188,7 +188,7 @@ class Directory:
         self.order.set_leaving(entry, leaving=True)
         self.on_move(entry)
 
-    def stay(self, keys: list[Key]) -> None:
+    def keep(self, keys: list[Key]) -> None:
         """Those of these blocks that were leaving no longer are."""
         for key in keys if self.order.leaving_size else ():
             if (entry := self._entries.get(key)) and entry.leaving:
@@ -253,7 +253,7 @@ class Directory:
         if (entry := self._entries.get(key)) and entry.spare != self._is_copy(key):
             entry.spare = not entry.spare
             if entry.leaving:
-                self.stay([key])
+                self.keep([key])
             elif not entry.holders:
                 self.order.add(entry)
 

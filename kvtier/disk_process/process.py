@@ -40,23 +40,23 @@ _LISTING_RECORDS = 8192
 def serve(link: Link) -> None:
     (start, *early) = link.receive()
     try:
-        context, lanes = _open(link, start)
+        context, writers = _open(link, start)
     except (SetupError, OSError) as error:
         link.send(m.Refused(str(error)))
         return
     keep_scratch_memory()
-    readers = Readers(context, lanes)
-    for lane in lanes:
-        lane.start()
+    readers = Readers(context, writers)
+    for writer in writers:
+        writer.start()
     for message in itertools.chain(early, itertools.chain.from_iterable(iter(link.receive, None))):
         if isinstance(message, m.Close):
             break
         if isinstance(message, m.Read):
             readers.submit(message)
         else:
-            lanes[message.environment].submit(message)
-    for lane in lanes:
-        lane.finish()
+            writers[message.environment].submit(message)
+    for writer in writers:
+        writer.finish()
 
 
 def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[EnvironmentWriter]]:

@@ -17,9 +17,9 @@ _MAX_THREADS = 32
 
 
 class Readers:
-    def __init__(self, context: DiskContext, lanes: list[EnvironmentWriter]) -> None:
+    def __init__(self, context: DiskContext, writers: list[EnvironmentWriter]) -> None:
         self._context = context
-        self._lanes = lanes
+        self._writers = writers
         self._reads: queue.SimpleQueue[m.Read] = queue.SimpleQueue()
         self._counting = threading.Lock()
         self._pending = 0
@@ -43,14 +43,14 @@ class Readers:
                     self._context.no_reads.set()
 
     def _read(self, read: m.Read, io: RecordIo) -> m.ReadDone:
-        context, lane = self._context, self._lanes[read.environment]
-        incarnation = lane.incarnation
+        context, writer = self._context, self._writers[read.environment]
+        incarnation = writer.incarnation
         try:
             with context.crash_tracker.inside(read.environment):
-                found = lane.environment.find(context.settings.namespace + read.key)
+                found = writer.environment.find(context.settings.namespace + read.key)
             io.decode(found, read.key, context.slot(read.slot), context.drive(read.environment).clock)
         except (RecordError, lmdb.Error, OSError) as error:
             if is_damage(error):
-                lane.report_damage(error, incarnation)
-            return m.ReadDone(read.slot, False, f"a record in {lane.environment.folder} is dropped: {error}")
+                writer.report_damage(error, incarnation)
+            return m.ReadDone(read.slot, False, f"a record in {writer.environment.folder} is dropped: {error}")
         return m.ReadDone(read.slot, True)

@@ -42,7 +42,7 @@ class Pinner:
                     self._disk.write(entry)
             yield from self._store.flush(keys, now)
             yield from self._disk.outlast_writes(keys)
-            self._host.directory.stay(keys)  # a pinned block would count as room that is about to be free
+            self._host.directory.keep(keys)  # a pinned block would count as room that is about to be free
             pinned = self._pin_held(tenant, keys, ends_at)
         return (yield from self._recorded(pinned))
 

@@ -1,7 +1,7 @@
-"""The calling half: pulls into host slots, and the offer of a handover.
+"""The calling half: fetches into host slots, and the offer of a handover.
 
-An address has one connection and, while it has pulls, one thread. So blocks arrive in the order of their use.
-Only that thread writes to a pull's slots, and it reports the pull's end after its last write.
+An address has one connection and, while it has fetches, one thread. So blocks arrive in the order of their use.
+Only that thread writes to a fetch's slots, and it reports the fetch's end after its last write.
 """
 
 import socket
@@ -25,24 +25,24 @@ _IDLE_S = 240.0  # less than a firewall takes to forget a connection
 class TransferClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, "peer-pull")
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, "peer-fetch")
         self._lock = threading.Lock()
-        self._queues: dict[str, deque[PeerFetch]] = {}  # bounded by the store, which gives each pull a slot
+        self._queues: dict[str, deque[PeerFetch]] = {}  # bounded by the store, which gives each fetch a slot
         self._idle: OrderedDict[str, tuple[Channel, float]] = OrderedDict()
 
-    def pull(self, pull: PeerFetch) -> None:
+    def fetch(self, fetch: PeerFetch) -> None:
         with self._lock:
-            if pull.address not in self._queues:
-                self._queues[pull.address] = deque()
-                self._threads.submit(self._work, pull.address)
-            self._queues[pull.address].append(pull)
+            if fetch.address not in self._queues:
+                self._queues[fetch.address] = deque()
+                self._threads.submit(self._work, fetch.address)
+            self._queues[fetch.address].append(fetch)
 
-    def give(self, address: str, take: f.OfferHandover) -> int:
-        """Wait while the peer pulls what it wants of the handovers, and return how many blocks that was."""
+    def hand_over(self, address: str, offer: f.OfferHandover) -> int:
+        """Wait while the peer fetches what it wants of the handovers, and return how many blocks that was."""
         channel = self._connect(address)
         try:
-            channel.send(take)
-            return int(channel.receive(f.HandoverTaken, timeout_s=take.timeout_s).blocks)
+            channel.send(offer)
+            return int(channel.receive(f.HandoverTaken, timeout_s=offer.timeout_s).blocks)
         finally:
             self._endpoint.drop(channel)
 
@@ -56,14 +56,14 @@ class TransferClient:
     def _work(self, address: str) -> None:
         asked: deque[PeerFetch] = deque()
         try:
-            while pull := self._next(address):
-                asked.append(pull)
+            while fetch := self._next(address):
+                asked.append(fetch)
                 self._run(address, asked)
         except Exception as error:  # whatever it is, the store must get its slots back
             with self._lock:
                 asked += self._queues.pop(address)
-            for pull in asked:
-                self._endpoint.deliver(PeerFetched(pull.fetch_id, [], True, describe(error) or repr(error)))
+            for fetch in asked:
+                self._endpoint.deliver(PeerFetched(fetch.fetch_id, [], True, describe(error) or repr(error)))
 
     def _next(self, address: str) -> PeerFetch | None:
         with self._lock:
@@ -73,7 +73,7 @@ class TransferClient:
             return None
 
     def _run(self, address: str, asked: deque[PeerFetch]) -> None:
-        """Ask for each queued pull while the one before it arrives, so that the peer never waits for a request."""
+        """Ask for each queued fetch while the one before it arrives, so that the peer never waits for a request."""
         channel, frame = self._ask(asked[0])
         queue, slots = self._queues[address], deque(asked[0].slots)
         try:
@@ -104,24 +104,24 @@ class TransferClient:
         if f.checksum(block, data) != channel.receive(f.Tail).checksum:
             raise PeerError("a block has the wrong checksum")
 
-    def _ask(self, pull: PeerFetch) -> tuple[Channel, f.Head | f.End]:
+    def _ask(self, fetch: PeerFetch) -> tuple[Channel, f.Head | f.End]:
         """The peer may have closed a kept connection, or restarted, which is no failure."""
-        kept = self._take_kept(pull.address)
-        channel = kept or self._connect(pull.address)
+        kept = self._take_kept(fetch.address)
+        channel = kept or self._connect(fetch.address)
         try:
-            channel.send(f.GetBlocks(pull.keys))
+            channel.send(f.GetBlocks(fetch.keys))
             return channel, channel.receive(f.Head | f.End)
         except FAILURES as error:
             self._endpoint.drop(channel)
             if not kept or isinstance(error, TimeoutError | PeerError):
                 raise
-        return self._ask(pull)
+        return self._ask(fetch)
 
     def _connect(self, address: str) -> Channel:
         if self._endpoint.closed:
             raise PeerError("this worker is stopping")
         try:
-            channel = self._endpoint.adopt(socket.create_connection(split_address(address), self._endpoint.timeout_s))
+            channel = self._endpoint.track(socket.create_connection(split_address(address), self._endpoint.timeout_s))
         except ValueError as error:
             raise PeerError(str(error)) from None
         try:

@@ -29,7 +29,7 @@ class Endpoint:
         size = self.handshake.block_bytes
         return self._pool[slot * size : (slot + 1) * size]
 
-    def adopt(self, connection: socket.socket) -> Channel:
+    def track(self, connection: socket.socket) -> Channel:
         channel = Channel(connection, self.timeout_s)
         with self._lock:
             self._channels.add(channel)

@@ -72,7 +72,7 @@ class End(Message, frozen=True):
 
 
 class OfferHandover(Message, frozen=True, tag="Take"):
-    host: str  # of the giver's listener; if empty, the one that this connection comes from
+    host: str  # of the sender's listener; if empty, the one that this connection comes from
     port: int
     handovers: list[Handover]
     timeout_s: Annotated[float, Meta(gt=0, le=MAX_TAKE_S)]

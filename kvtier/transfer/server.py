@@ -1,4 +1,4 @@
-"""The listening half: a thread for each connection sends the blocks that the store lends it, from their slots."""
+"""The listening half: a thread for each connection sends the blocks that the store leases to it, from their slots."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ from kvtier.transfer.endpoint import Endpoint
 MAX_CONNECTIONS = 512
 _MAX_REQUEST_BYTES = 4 * MIB  # above the largest handover
 _IDLE_S = 300.0
-_LEND_SHARE = 0.8  # of the timeout, so that the client hears why it gets nothing
+_STORE_SHARE = 0.8  # of the timeout, so that the client hears why it gets nothing
 _ACCEPT_PAUSE_S = 0.1
 
 
@@ -51,14 +51,16 @@ class TransferServer:
                 continue
             if self._room.acquire(blocking=False):
                 with contextlib.suppress(RuntimeError):  # out of threads
-                    threading.Thread(target=self._serve, args=[connection, host], name="peer-lend", daemon=True).start()
+                    threading.Thread(
+                        target=self._serve, args=[connection, host], name="peer-serve", daemon=True
+                    ).start()
                     continue
                 self._room.release()
             connection.close()
             self._endpoint.deliver(m.CallerRefused(f"{host}: there are too many connections"))
 
     def _serve(self, connection: socket.socket, host: str) -> None:
-        channel = self._endpoint.adopt(connection)
+        channel = self._endpoint.track(connection)
         try:
             self._endpoint.handshake.admit(channel)
         except FAILURES as error:
@@ -67,36 +69,38 @@ class TransferServer:
             with contextlib.suppress(*FAILURES, queue.Empty):  # the client counts a transfer that fails
                 while request := channel.receive(f.GetBlocks | f.OfferHandover, _MAX_REQUEST_BYTES, _IDLE_S):
                     channel.send(
-                        self._lend(channel, request) if isinstance(request, f.GetBlocks) else self._take(request, host)
+                        self._send_blocks(channel, request)
+                        if isinstance(request, f.GetBlocks)
+                        else self._receive_handover(request, host)
                     )
         finally:
             self._endpoint.drop(channel)
             self._room.release()
 
-    def _lend(self, channel: Channel, want: f.GetBlocks) -> f.End:
+    def _send_blocks(self, channel: Channel, request: f.GetBlocks) -> f.End:
         with self._inbox() as (read_id, inbox):
-            self._endpoint.deliver(m.PeerRead(read_id, want.keys))
+            self._endpoint.deliver(m.PeerRead(read_id, request.keys))
             try:
                 while True:
-                    lent: m.PeerBlocks = inbox.get(timeout=self._endpoint.timeout_s * _LEND_SHARE)
-                    for block, slot in zip(lent.blocks, lent.slots, strict=True):
+                    ready: m.PeerBlocks = inbox.get(timeout=self._endpoint.timeout_s * _STORE_SHARE)
+                    for block, slot in zip(ready.blocks, ready.slots, strict=True):
                         data = self._endpoint.slot(slot)
                         channel.send(f.Head(block), data)
                         channel.send(f.Tail(f.checksum(block, data)))
-                        if not lent.last:
+                        if not ready.last:
                             self._endpoint.deliver(m.Sent(read_id, 1))
-                    if lent.last:
+                    if ready.last:
                         return f.End()
             except queue.Empty:
                 return f.End("its disk is slow, or its host pool is all in use")
             finally:
                 self._endpoint.deliver(m.EndPeerRead(read_id))
 
-    def _take(self, take: f.OfferHandover, host: str) -> f.HandoverTaken:
+    def _receive_handover(self, offer: f.OfferHandover, host: str) -> f.HandoverTaken:
         with self._inbox() as (handover_id, inbox):
-            address = join_address(take.host or host, take.port)
-            self._endpoint.deliver(m.ReceiveHandover(handover_id, address, take.handovers, take.timeout_s))
-            return f.HandoverTaken(inbox.get(timeout=take.timeout_s).blocks)
+            address = join_address(offer.host or host, offer.port)
+            self._endpoint.deliver(m.ReceiveHandover(handover_id, address, offer.handovers, offer.timeout_s))
+            return f.HandoverTaken(inbox.get(timeout=offer.timeout_s).blocks)
 
     @contextlib.contextmanager
     def _inbox(self) -> Iterator[tuple[int, queue.SimpleQueue[Any]]]:

@@ -30,13 +30,13 @@ class Transport:
         if self._endpoint.closed:
             return
         if isinstance(message, PeerFetch):
-            self._client.pull(message)
+            self._client.fetch(message)
         else:
             self._server.answer(message)
 
-    def give(self, address: str, handovers: list[Handover], timeout_s: float) -> int:
+    def hand_over(self, address: str, handovers: list[Handover], timeout_s: float) -> int:
         """Blocks its thread until the peer has taken what it wants, and returns how many blocks that was."""
-        return self._client.give(address, OfferHandover(self._host, self.port, handovers, timeout_s))
+        return self._client.hand_over(address, OfferHandover(self._host, self.port, handovers, timeout_s))
 
     def close(self) -> None:
         self._endpoint.close()

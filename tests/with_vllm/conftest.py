@@ -29,7 +29,7 @@ def served_model(tmp_path_factory):
 
 
 @pytest.fixture
-def lone(tiny_model, tmp_path):
+def standalone(tiny_model, tmp_path):
     """Starts a vLLM core whose connector runs its own tiers. The next call restarts it, on the same data folder."""
     from tests.with_vllm import rig
 

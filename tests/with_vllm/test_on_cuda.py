@@ -30,8 +30,8 @@ def driver(monkeypatch):
 
 
 @pytest.fixture
-def start(driver, lone):
-    return lambda **options: lone(ranks={"kind": GpuRanks} if CAN_POLL else {"apart": True}, **options)
+def start(driver, standalone):
+    return lambda **options: standalone(ranks={"kind": GpuRanks} if CAN_POLL else {"apart": True}, **options)
 
 
 def is_loading(call):
@@ -50,9 +50,11 @@ def test_a_hit_is_one_batch_for_all_its_blocks_and_layers_and_the_models_thread_
     assert sizes == [PAGE_BYTES] * 6 * len(LAYERS) and thread != threading.current_thread()
 
 
-def test_blocks_that_were_staged_from_one_allocation_hit_in_batches_with_a_storage_for_each_layer(start, driver, lone):
+def test_blocks_that_were_staged_from_one_allocation_hit_in_batches_with_a_storage_for_each_layer(
+    start, driver, standalone
+):
     driver.has_batches = False
-    lone().run(PROMPT)
+    standalone().run(PROMPT)
     driver.has_batches = True
     assert start().run(PROMPT) == 6 * BLOCK
 
@@ -119,7 +121,7 @@ def test_a_step_is_timed_by_its_own_output_whenever_the_ranks_report(start, over
     assert [before - after for before, after in open_steps if before] == [1] * 4
 
 
-def test_every_rank_has_pinned_the_host_pool_in_pieces_before_the_first_step(start, driver, lone, monkeypatch):
+def test_every_rank_has_pinned_the_host_pool_in_pieces_before_the_first_step(start, driver, standalone, monkeypatch):
     block_bytes = 2 * len(LAYERS) * PAGE_BYTES
     monkeypatch.setattr(pinning, "_PIECE_BYTES", 50 * block_bytes)
     rig = start(tensor_parallel_size=2)
@@ -128,7 +130,7 @@ def test_every_rank_has_pinned_the_host_pool_in_pieces_before_the_first_step(sta
     rig.run(PROMPT)
     rig.reset_device()
     assert (rig.run(PROMPT), sorted(driver.pinned.values())) == (6 * BLOCK, pieces)
-    lone.stop()
+    standalone.stop()
     assert not driver.pinned
 
 
@@ -145,14 +147,14 @@ def test_a_pool_that_cannot_be_pinned_stops_the_start_unless_its_size_is_auto(st
 @polling
 @both_schedulers
 @pytest.mark.parametrize("shards", [1, 2])
-def test_random_traffic_with_late_copies_never_sees_wrong_kv_and_holds_no_slot(driver, lone, overlap, shards):
+def test_random_traffic_with_late_copies_never_sees_wrong_kv_and_holds_no_slot(driver, standalone, overlap, shards):
     def sometimes_pause():
         driver.launched()
         driver.paused = chance.random() < 0.6
 
     chance, calls = random.Random(shards), []
     ranks = {"kind": GpuRanks, "while_running": staticmethod(sometimes_pause)}
-    rig = lone(
+    rig = standalone(
         slots=20, async_scheduling=overlap, tensor_parallel_size=shards, tiers={"host_cache": "256tokens"}, ranks=ranks
     )
     documents = [tiny.random_tokens(150, number) for number in range(6)]

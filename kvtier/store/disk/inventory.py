@@ -20,7 +20,7 @@ class Inventory:
         self._entries: dict[Key, Entry] = {}
         self._by_depth: defaultdict[int, list[Entry]] = defaultdict(list)
         self._owners: dict[Owner, Owner] = {}  # blocks share one object for each
-        self._newest_s = 0.0
+        self._newest_at = 0.0
         self.used_bytes: defaultdict[int, int] = defaultdict(int)
         self.retained: list[Stored] = []
         self.foreign: list[tuple[int, Stored]] = []  # of other models and layouts
@@ -73,18 +73,18 @@ class Inventory:
             here, above = above, {}
             for entry in self._by_depth[depth]:
                 block, used_at = entry.block, entry.used_at
-                if (newest_s := here.get(block.key, 0.0)) > used_at:
-                    entry.used_at = used_at = newest_s
+                if (newest_at := here.get(block.key, 0.0)) > used_at:
+                    entry.used_at = used_at = newest_at
                 if above.setdefault(block.parent, used_at) < used_at:
                     above[block.parent] = used_at
                 if (done := done + 1) % STEP_BLOCKS == 0:
                     yield
-            self._newest_s = max(self._newest_s, max(above.values(), default=0.0))
+            self._newest_at = max(self._newest_at, max(above.values(), default=0.0))
 
     def hand_over(self) -> Iterator[list[Entry]]:
         """The stamped entries, parents first. All are older than any later use, whose times start at 0."""
         entries = itertools.chain.from_iterable(self._by_depth[depth] for depth in sorted(self._by_depth))
         while some := list(itertools.islice(entries, STEP_BLOCKS)):
             for entry in some:
-                entry.used_at -= self._newest_s + 1
+                entry.used_at -= self._newest_at + 1
             yield some

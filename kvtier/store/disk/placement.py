@@ -31,7 +31,7 @@ class EnvironmentSpace:
 
     @property
     def writable(self) -> bool:
-        return any(room.writable for room in self.all)
+        return any(usage.writable for usage in self.all)
 
     @property
     def left_out(self) -> list[int]:
@@ -41,8 +41,8 @@ class EnvironmentSpace:
     def failed_share(self) -> float:
         """Of the room that the budget allows, the part that takes no writes. Every environment has an equal part."""
         shares = [
-            min(room.withheld_bytes / capacity, 1.0) if room.writable else 1.0
-            for room, capacity in zip(self.all, self._capacities_bytes, strict=True)
+            min(usage.withheld_bytes / capacity, 1.0) if usage.writable else 1.0
+            for usage, capacity in zip(self.all, self._capacities_bytes, strict=True)
         ]
         return sum(shares) / len(shares)
 
@@ -55,32 +55,32 @@ class EnvironmentSpace:
             )
 
         def drawbacks(index: int) -> tuple[bool, bool, bool, int]:
-            room = self.all[index]
+            usage = self.all[index]
             other_folder = wanted is not None and (index - wanted) % self._folders != 0
-            return room.queued_bytes >= _QUEUE_BYTES, index != wanted, other_folder, -room.free_bytes
+            return usage.queued_bytes >= _QUEUE_BYTES, index != wanted, other_folder, -usage.free_bytes
 
-        fitting = (index for index, room in enumerate(self.all) if room.writable and room.free_bytes >= size_bytes)
+        fitting = (index for index, usage in enumerate(self.all) if usage.writable and usage.free_bytes >= size_bytes)
         return min(fitting, key=drawbacks, default=None)
 
     def stop_growing(self, environment: int) -> None:
         """For a while it takes a block only in place of another."""
-        room = self.all[environment]
-        self.withhold(environment, max(room.free_bytes + room.queued_bytes, 0))
+        usage = self.all[environment]
+        self.withhold(environment, max(usage.free_bytes + usage.queued_bytes, 0))
 
     def withhold(self, environment: int, size_bytes: int) -> None:
-        room = self.all[environment]
-        room.free_bytes -= size_bytes
-        room.withheld_bytes += size_bytes
-        if room.writable:
-            room.retry_at = self._now + _RETRY_S
+        usage = self.all[environment]
+        usage.free_bytes -= size_bytes
+        usage.withheld_bytes += size_bytes
+        if usage.writable:
+            usage.retry_at = self._now + _RETRY_S
 
     def pause(self, environment: int) -> None:
-        if (room := self.all[environment]).writable:
-            room.writable, room.retry_at = False, self._now + _RETRY_S
+        if (usage := self.all[environment]).writable:
+            usage.writable, usage.retry_at = False, self._now + _RETRY_S
 
     def advance(self, now: float) -> None:
         self._now = now
-        for room in self.all:
-            if now >= room.retry_at:
-                room.free_bytes += room.withheld_bytes
-                room.withheld_bytes, room.writable, room.retry_at = 0, True, math.inf
+        for usage in self.all:
+            if now >= usage.retry_at:
+                usage.free_bytes += usage.withheld_bytes
+                usage.withheld_bytes, usage.writable, usage.retry_at = 0, True, math.inf

@@ -54,9 +54,9 @@ class DiskSpace:
         self.is_opening = True
         self.environments = EnvironmentSpace(opened.capacities_bytes, opened.folders)
         self.directory.order.capacity = sum(opened.capacities_bytes)
-        for environment, room in enumerate(self.environments.all):
-            room.free_bytes -= found.used_bytes[environment]
-            room.writable &= environment not in (*opened.unwritable, *opened.oversized)
+        for environment, usage in enumerate(self.environments.all):
+            usage.free_bytes -= found.used_bytes[environment]
+            usage.writable &= environment not in (*opened.unwritable, *opened.oversized)
         for mark in self.marks.all.copy():
             for some in portions((yield from found.take_marked(mark))):
                 for marked in some:
@@ -74,8 +74,8 @@ class DiskSpace:
         for record in found.retained:
             if entry := self.directory.get(record.block.key):
                 self.retentions.restore(entry, record.retention_ends_at, record.retain_for_s)
-        for environment, room in enumerate(self.environments.all):
-            if room.free_bytes < 0 and environment not in opened.unwritable:
+        for environment, usage in enumerate(self.environments.all):
+            if usage.free_bytes < 0 and environment not in opened.unwritable:
                 yield from self._fit(environment)
         for environment in opened.oversized:
             self._send(Shrink(environment))
@@ -83,14 +83,14 @@ class DiskSpace:
 
     def _fit(self, environment: int) -> Iterator[None]:
         """The budget was lowered. It outranks even retention."""
-        room = self.environments.all[environment]
-        while room.free_bytes < 0 and (foreign := self._foreign.take_deepest([environment])):
+        usage = self.environments.all[environment]
+        while usage.free_bytes < 0 and (foreign := self._foreign.take_deepest([environment])):
             self._delete_record(*foreign)
         entries = [entry for entry in self.directory if entry.slot == environment]
         entries.sort(key=lambda entry: (entry.holders > 0, rank(entry.block, entry.used_at, entry.priority)))
         for some in portions(entries):
             for entry in some:
-                if room.free_bytes >= 0:
+                if usage.free_bytes >= 0:
                     return
                 if entry.listed:
                     self.remove(entry, RemovalCause.EVICTED)
@@ -132,7 +132,7 @@ class DiskSpace:
         """Whether it is known beforehand that `reserve` would find the block not worth its room."""
         if not self.directory.is_exclusive or self._foreign:
             return False
-        is_full = all(room.free_bytes < self.record_bytes for room in self.environments.all if room.writable)
+        is_full = all(usage.free_bytes < self.record_bytes for usage in self.environments.all if usage.writable)
         return is_full and self.directory.declines(block, used_at, retained=retained)
 
     def reserve(
@@ -152,9 +152,9 @@ class DiskSpace:
         self._charge(block, environment, -self.record_bytes)
 
     def _charge(self, block: Block, environment: int, size_bytes: int) -> None:
-        room = self.environments.all[environment]
-        room.free_bytes -= size_bytes
-        room.queued_bytes += size_bytes
+        usage = self.environments.all[environment]
+        usage.free_bytes -= size_bytes
+        usage.queued_bytes += size_bytes
         self.directory.order.charge(block.owner.tenant, size_bytes)
 
     def add(self, entry: Entry) -> None:
@@ -180,7 +180,7 @@ class DiskSpace:
         self.directory.remove(entry, cause)
 
     def _evict_for(self, block: Block, used_at: float, *, retained: bool) -> bool:
-        writable = [index for index, room in enumerate(self.environments.all) if room.writable]
+        writable = [index for index, usage in enumerate(self.environments.all) if usage.writable]
         if foreign := self._foreign.take_deepest(writable):
             self._delete_record(*foreign)
             return True

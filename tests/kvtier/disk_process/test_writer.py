@@ -31,7 +31,7 @@ def fail(*_):
 
 
 @pytest.fixture
-def lane(tmp_path):
+def writer(tmp_path):
     environment, answers, fd = Environment(tmp_path, 1 << 20), queue.SimpleQueue(), create_host_file()
     environment.open()
     os.ftruncate(fd, 4096)
@@ -39,18 +39,18 @@ def lane(tmp_path):
     settings, crash_tracker = m.Open([], b"n", 1 << 20, 512, -1), CrashTracker(fd, careful=False)
     context = DiskContext(settings, lambda *sent: answers.put(sent), crash_tracker, memoryview(bytes(512)), [drive])
     context.no_reads.set()
-    lane = EnvironmentWriter(context, 0, environment)
+    writer = EnvironmentWriter(context, 0, environment)
 
     def apply(change):
-        lane.submit(change)
+        writer.submit(change)
         while not isinstance((sent := answers.get(timeout=30))[0], m.Alive):
             pass
         return sent[-1]
 
-    lane.apply = apply
-    lane.start()
-    yield lane
-    lane.finish()
+    writer.apply = apply
+    writer.start()
+    yield writer
+    writer.finish()
     environment.close()
     os.close(fd)
 
@@ -58,36 +58,36 @@ def lane(tmp_path):
 @pytest.mark.parametrize(
     ("call", "change"), [("delete", m.Delete(0, b"n", BLOCKS[0].key)), ("retain", m.Retain(0, BLOCKS[0].key, 9.0, 0.0))]
 )
-def test_a_sync_is_confirmed_only_once_the_changes_before_it_are_committed(lane, monkeypatch, call, change):
-    lane.apply(m.Write(0, BLOCKS[0], 0))
+def test_a_sync_is_confirmed_only_once_the_changes_before_it_are_committed(writer, monkeypatch, call, change):
+    writer.apply(m.Write(0, BLOCKS[0], 0))
     with monkeypatch.context() as patch:
-        patch.setattr(lane.environment, call, fail)
-        lane.apply(change)
-        assert lane.apply(m.Sync(0, 1)) == m.Synced(0, 1, ok=False)
-    assert lane.apply(m.Sync(0, 2)) == m.Synced(0, 2, ok=True)
-    deadlines = [stored.retention_ends_at for stored in lane.environment.scan(pytest.fail)]
+        patch.setattr(writer.environment, call, fail)
+        writer.apply(change)
+        assert writer.apply(m.Sync(0, 1)) == m.Synced(0, 1, ok=False)
+    assert writer.apply(m.Sync(0, 2)) == m.Synced(0, 2, ok=True)
+    deadlines = [stored.retention_ends_at for stored in writer.environment.scan(pytest.fail)]
     assert deadlines == ([9.0] if call == "retain" else [])
 
 
-def test_a_failed_delete_is_made_up_for_unless_the_block_was_written_again(lane, monkeypatch):
+def test_a_failed_delete_is_made_up_for_unless_the_block_was_written_again(writer, monkeypatch):
     for block in BLOCKS[:2]:
-        lane.apply(m.Write(0, block, 0))
+        writer.apply(m.Write(0, block, 0))
     with monkeypatch.context() as patch:
-        patch.setattr(lane.environment, "delete", fail)
+        patch.setattr(writer.environment, "delete", fail)
         for block in BLOCKS[:2]:
-            lane.apply(m.Delete(0, b"n", block.key))
-        lane.apply(m.Write(0, BLOCKS[1], 0))
-    lane.apply(m.Write(0, BLOCKS[2], 0))
-    assert keys_in(lane.environment) == {BLOCKS[1].key, BLOCKS[2].key}
+            writer.apply(m.Delete(0, b"n", block.key))
+        writer.apply(m.Write(0, BLOCKS[1], 0))
+    writer.apply(m.Write(0, BLOCKS[2], 0))
+    assert keys_in(writer.environment) == {BLOCKS[1].key, BLOCKS[2].key}
 
 
-def test_an_environment_that_could_not_be_made_again_is_made_for_a_later_write(lane, monkeypatch):
+def test_an_environment_that_could_not_be_made_again_is_made_for_a_later_write(writer, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(lane.environment, "open", fail)
-        lane.report_damage(lmdb.CorruptedError("flipped"), 0)
-        lane.apply(m.Write(0, BLOCKS[0], 0))
-    lane.apply(m.Write(0, BLOCKS[1], 0))
-    assert keys_in(lane.environment) == {BLOCKS[1].key}
+        patch.setattr(writer.environment, "open", fail)
+        writer.report_damage(lmdb.CorruptedError("flipped"), 0)
+        writer.apply(m.Write(0, BLOCKS[0], 0))
+    writer.apply(m.Write(0, BLOCKS[1], 0))
+    assert keys_in(writer.environment) == {BLOCKS[1].key}
 
 
 @pytest.mark.parametrize("seed", range(12))

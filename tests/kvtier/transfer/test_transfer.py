@@ -214,6 +214,6 @@ async def test_oversized_malformed_silent_and_surplus_callers_are_turned_away():
 async def test_a_hand_over_is_pulled_from_the_giver(source, node):
     receiver = node()
     (handovers,) = await source.tiers.choose_handovers(1, 50)
-    assert await asyncio.to_thread(source.tiers.transport.give, receiver.address, handovers, 30) == 50
+    assert await asyncio.to_thread(source.tiers.transport.hand_over, receiver.address, handovers, 30) == 50
     source.tiers.leave_peers()
     assert await receiver.fetch(BLOCKS[:50], source.address) == 50

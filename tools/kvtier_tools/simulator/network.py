@@ -23,7 +23,7 @@ class _Port:
 @dataclass(slots=True)
 class _Transfer:
     route: tuple[str, str]  # source, receiver
-    pull: m.PeerFetch
+    fetch: m.PeerFetch
     arrives_at: float = 0.0
 
 
@@ -47,7 +47,7 @@ class Network:
             route = (message.address, sender)
             self._queues[route].append(message)
             if len(self._queues[route]) == 1:
-                self._clock.after(0.0, partial(self._borrow, route))
+                self._clock.after(0.0, partial(self._read, route))
         elif isinstance(message, m.PeerBlocks):
             transfer = self._transfers[message.read_id]
             source, receiver = (self._ports[address] for address in transfer.route)
@@ -57,21 +57,21 @@ class Network:
             if message.last:
                 self._clock.at(max(transfer.arrives_at, self._clock.now), partial(self._end, message.read_id))
 
-    def _borrow(self, route: tuple[str, str]) -> None:
-        read_id, pull = next(self._ids), self._queues[route][0]
-        self._transfers[read_id] = _Transfer(route, pull)
-        self._ports[route[0]].deliver(m.PeerRead(read_id, pull.keys))
+    def _read(self, route: tuple[str, str]) -> None:
+        read_id, fetch = next(self._ids), self._queues[route][0]
+        self._transfers[read_id] = _Transfer(route, fetch)
+        self._ports[route[0]].deliver(m.PeerRead(read_id, fetch.keys))
 
     def _arrive(self, read_id: int, block: Block) -> None:
         transfer = self._transfers[read_id]
-        self._tell(transfer, m.Sent(read_id, 1), m.PeerFetched(transfer.pull.fetch_id, [block], False))
+        self._tell(transfer, m.Sent(read_id, 1), m.PeerFetched(transfer.fetch.fetch_id, [block], False))
 
     def _end(self, read_id: int) -> None:
         transfer = self._transfers.pop(read_id)
-        self._tell(transfer, m.EndPeerRead(read_id), m.PeerFetched(transfer.pull.fetch_id, [], True))
+        self._tell(transfer, m.EndPeerRead(read_id), m.PeerFetched(transfer.fetch.fetch_id, [], True))
         self._queues[transfer.route].popleft()
         if self._queues[transfer.route]:
-            self._borrow(transfer.route)
+            self._read(transfer.route)
 
     def _tell(self, transfer: _Transfer, to_source: m.FromPeers, to_receiver: m.FromPeers) -> None:
         for address, message in zip(transfer.route, (to_source, to_receiver), strict=True):

@@ -114,7 +114,7 @@ class LoadPolicy:
                 for tier in set(found.tiers):
                     other.read_tokens[tier] += found.tiers.count(tier) * self._block_size
 
-    def next_deadline_s(self, now: float) -> float:
+    def time_to_deadline_s(self, now: float) -> float:
         """Seconds until `gives_up` may say yes to some load."""
         return max(0.0, min((self._left_s(account, now) for account in self._accounts.values()), default=math.inf))
 

@@ -104,7 +104,7 @@ class Engine:
             wait_s = self._pacer.wait_s(batch, now)
         if wait_s is not None and self.pool.directory.is_expiring:
             return 0.0
-        return None if wait_s is None else min(wait_s, self.load_policy.next_deadline_s(now))
+        return None if wait_s is None else min(wait_s, self.load_policy.time_to_deadline_s(now))
 
     def complete(
         self, batch: list[Work], sampled: list[m.SampledToken | m.SamplingError], started_at: float, now: float

@@ -20,7 +20,7 @@ class PoolCache:
         return self._directory.match(keys)
 
     def hold(self, entries: list[Entry], used_at: float) -> Lease:
-        self._directory.stay([entry.block.key for entry in entries])
+        self._directory.keep([entry.block.key for entry in entries])
         return self._lease(entries)
 
     def purge(self, target: PurgeTarget) -> int:

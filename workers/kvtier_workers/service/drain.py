@@ -124,9 +124,11 @@ class Drain:
         except TimeoutError:
             log.warning("handed no blocks over: choosing them took over %g s (--handover-timeout-s)", self._timeout_s)
             return
-        threads, loop = ThreadPoolExecutor(len(self._peers), "peer-give"), asyncio.get_running_loop()
+        threads, loop = ThreadPoolExecutor(len(self._peers), "peer-handover"), asyncio.get_running_loop()
         calls = [
-            self._count(address, loop.run_in_executor(threads, transport.give, address, handovers, self._timeout_s))
+            self._count(
+                address, loop.run_in_executor(threads, transport.hand_over, address, handovers, self._timeout_s)
+            )
             for address, handovers in zip(self._peers, shares, strict=True)
             if handovers
         ]

@@ -64,7 +64,7 @@ class TierStats:
     def _of_disk(self, disk: DiskSpace) -> pb.TierStats:
         stats = self._traffic(Tier.DISK, self._changes[Tier.DISK, None])
         order, used = disk.directory.order, len(disk.directory)
-        listed_bytes = order.total_usage - sum(room.queued_bytes for room in disk.environments.all)
+        listed_bytes = order.total_usage - sum(usage.queued_bytes for usage in disk.environments.all)
         known = disk.is_open and used and listed_bytes > 0
         stats.capacity_blocks = order.capacity * used // listed_bytes if known else self._budgets.disk_blocks
         stats.used_blocks = used

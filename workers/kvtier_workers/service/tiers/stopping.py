@@ -1,4 +1,4 @@
-"""The bound on a stop's last writes, for a worker and for the tiers of a lone vLLM alike."""
+"""The bound on a stop's last writes, for a worker and for the tiers of a standalone vLLM alike."""
 
 import asyncio
 import contextlib

@@ -185,9 +185,9 @@ class Tiers:
             self._check_free_space()
 
     def _check_free_space(self) -> None:
-        folders, rooms = self._disk_settings.folders, self._disk.space.environments.all
+        folders, usages = self._disk_settings.folders, self._disk.space.environments.all
         for index, folder in enumerate(folders if self._disk.is_open else ()):
-            needed_bytes = sum(room.free_bytes for room in rooms[index :: len(folders)])
+            needed_bytes = sum(usage.free_bytes for usage in usages[index :: len(folders)])
             if (free_bytes := shutil.disk_usage(folder).free) < needed_bytes:
                 needed, free = format_bytes(needed_bytes), format_bytes(free_bytes)
                 log.warning("--disk-cache allows %s more in %s, but the disk has only %s free", needed, folder, free)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _SMALL_EXTENT_BYTES = 28 << 10  # below this, vLLM found a kernel faster than a batch on an H100
 
 
-class _CpuLane:
+class _CpuStream:
     """Copies at once. A thread of its own would only take the model's cores."""
 
     def __init__(self, shard: Shard, host: torch.Tensor) -> None:
@@ -43,7 +43,7 @@ class _QueuedCopy:
         return self.launched.done() and self.launched.result().query()
 
 
-class _CudaLane:
+class _CudaStream:
     """A stream, and a thread that launches on it: a launch takes time, and blocks while the stream's queue is full."""
 
     def __init__(self, shard: Shard, host: torch.Tensor) -> None:
@@ -82,9 +82,9 @@ class ShardCopier:
     """
 
     def __init__(self, shard: Shard, host: torch.Tensor) -> None:
-        lane = _CudaLane if shard.device.type == "cuda" else _CpuLane
-        self._up: _CudaLane | _CpuLane = lane(shard, host)
-        self._down: _CudaLane | _CpuLane = lane(shard, host)
+        stream_type = _CudaStream if shard.device.type == "cuda" else _CpuStream
+        self._up: _CudaStream | _CpuStream = stream_type(shard, host)
+        self._down: _CudaStream | _CpuStream = stream_type(shard, host)
         self.method = self._up.copies.method
 
     def to_device(self, host_slots: list[int], device_slots: list[int]) -> Copy:

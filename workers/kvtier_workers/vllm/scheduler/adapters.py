@@ -58,7 +58,7 @@ class _Known:
 
 
 class AdapterDigests:
-    """For the adapters that requests to a lone vLLM name."""
+    """For the adapters that requests to a standalone vLLM name."""
 
     def __init__(self, lora_config: Any) -> None:
         self._lora_config = lora_config

@@ -16,7 +16,7 @@ from kvtier_workers.vllm.scheduler.device_cache import VllmCache
 from kvtier_workers.vllm.scheduler.links import StoreLink
 from kvtier_workers.vllm.scheduler.loads import ANSWER_S, Loads
 from kvtier_workers.vllm.scheduler.rank_copier import RankCopier
-from kvtier_workers.vllm.scheduler.request import Admission, VllmRequest
+from kvtier_workers.vllm.scheduler.request import Admission, RequestChain
 from kvtier_workers.vllm.scheduler.saves import Saves
 from kvtier_workers.vllm.scheduler.spills import Spills
 from kvtier_workers.vllm.scheduler.step_meter import StepMeter, pair_cost
@@ -37,7 +37,7 @@ class SchedulerHalf:
         self._inbox: deque[Any] = deque()
         self._outbox: list[object] = []
         self._changes: list[Change] = []
-        self._chains: dict[str, VllmRequest] = {}
+        self._chains: dict[str, RequestChain] = {}
         self._stopping = False
         self._progress_at = 0.0
         self._meters = Meters(pair_cost(config.model_config))
@@ -58,7 +58,7 @@ class SchedulerHalf:
         if worker := self._worker:  # its ticket was sent first, but may be held up behind a full socket
             deadline = now + _TICKET_S
             self._wait(lambda now: 0.0 if worker.has_seen(request) else min(deadline - now, ANSWER_S), self._catch_up)
-        chain = VllmRequest(request, self._tickets.take(request), self._block_size, self._device.drop_unlisted)
+        chain = RequestChain(request, self._tickets.take(request), self._block_size, self._device.drop_unlisted)
         self._chains[request.request_id] = chain
         self._store.add(chain)
         self._device.catch_up(time.time())
@@ -175,7 +175,7 @@ class SchedulerHalf:
         self._wait(left_s, self._catch_up)
         return bool(self._store.fence.targets) or not self._link.clearing
 
-    def _current(self, request_id: str) -> VllmRequest:
+    def _current(self, request_id: str) -> RequestChain:
         """vLLM may preempt a request and admit it again before it tells us."""
         chain = self._chains[request_id]
         if chain.admission.preemptions != chain.request.num_preemptions:
@@ -183,7 +183,7 @@ class SchedulerHalf:
             chain.admission = Admission(chain.request.num_preemptions)
         return chain
 
-    def _count_slots(self, chain: VllmRequest, tokens: int) -> None:
+    def _count_slots(self, chain: RequestChain, tokens: int) -> None:
         """A load's slots count only once it has ended, for then the host can give up those blocks for the spill."""
         if (more := -(-tokens // self._block_size) - chain.admission.slots) > 0:
             chain.admission.slots += more

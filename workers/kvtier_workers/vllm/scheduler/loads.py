@@ -15,7 +15,7 @@ from kvtier.core.keys import Key
 from kvtier_workers import messages as m
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.bridge.transfers import Load
-from kvtier_workers.vllm.scheduler.request import VllmRequest
+from kvtier_workers.vllm.scheduler.request import RequestChain
 from kvtier_workers.vllm.steps import ConnectorStep
 
 ANSWER_S = 0.004  # the store answers sooner, from what it knows; waiting so long saves a whole step
@@ -49,7 +49,7 @@ class _Table:
 
 @dataclass(slots=True)
 class _Loading:
-    chain: VllmRequest
+    chain: RequestChain
     load: Load
     table: _Table
     end_told: bool = False
@@ -71,7 +71,7 @@ class Loads:
         """That are being loaded into."""
         return sum(len(one.table.slots) - len(one.table.sealed) for one in self._loading.values())
 
-    def look_up(self, chain: VllmRequest, now: float) -> None:
+    def look_up(self, chain: RequestChain, now: float) -> None:
         """Unless there is a fresh answer, or one is on its way."""
         old = self._lookups.get(chain.request_id)
         if (keys := chain.reusable_keys) and (not old or (old.answered and now - old.asked_at > _FRESH_S)):
@@ -83,7 +83,7 @@ class Loads:
         if lookup := self._asked.pop(held.lookup_id, None):
             lookup.answered, lookup.tiers = True, held.tiers
 
-    def lookup_wait_s(self, chain: VllmRequest, now: float) -> float:
+    def lookup_wait_s(self, chain: RequestChain, now: float) -> float:
         lookup = self._lookups.get(chain.request_id)
         return lookup.asked_at + ANSWER_S - now if lookup and not lookup.answered else 0.0
 
@@ -91,7 +91,7 @@ class Loads:
         loads = (one.load for one in self._loading.values())
         return max((load.heard_at + ANSWER_S - now for load in loads if not (load.latest or load.ended)), default=0.0)
 
-    def promise(self, chain: VllmRequest, now: float) -> int | None:
+    def promise(self, chain: RequestChain, now: float) -> int | None:
         """How many blocks to load after those on the device. None is "ask again"."""
         keys, start = chain.reusable_keys, chain.admission.device_blocks
         if start >= len(keys) or not (lookup := self._lookups.get(chain.request_id)):
@@ -112,7 +112,7 @@ class Loads:
         chain.report.miss_reason = "recompute_faster" if hit.skipped else None
         return hit.tokens // size - start
 
-    def begin(self, chain: VllmRequest, slots: list[int], blocks: int, now: float, *, store_is_up: bool) -> None:
+    def begin(self, chain: RequestChain, slots: list[int], blocks: int, now: float, *, store_is_up: bool) -> None:
         start = chain.admission.device_blocks
         if not (store_is_up and (keys := chain.keys[start : start + blocks])):  # as they were at the promise
             self._ended[chain.request_id] = []
@@ -124,7 +124,7 @@ class Loads:
         assert chain.load
         self._loading[chain.request_id] = _Loading(chain, chain.load, table)
 
-    def forget(self, chain: VllmRequest, now: float) -> None:
+    def forget(self, chain: RequestChain, now: float) -> None:
         """The chain has been admitted, or has gone."""
         if lookup := self._lookups.pop(chain.request_id, None):
             self._asked.pop(lookup.lookup_id, None)

@@ -33,7 +33,7 @@ class Admission:
     settled: int = 0  # blocks that are sealed, or will never be
 
 
-class VllmRequest(CacheRequest):
+class RequestChain(CacheRequest):
     """`request` is vLLM's own. `drop_unlisted` takes blocks from vLLM's cache by their hashes."""
 
     def __init__(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from kvtier.cache.entry import Entry
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.vllm.scheduler.device_cache import VllmCache
-from kvtier_workers.vllm.scheduler.request import VllmRequest
+from kvtier_workers.vllm.scheduler.request import RequestChain
 
 
 class Saves:
@@ -17,7 +17,7 @@ class Saves:
         self._store = store
         self._slots_of = slots_of
 
-    def settle(self, chain: VllmRequest, tokens: int, now: float) -> None:
+    def settle(self, chain: RequestChain, tokens: int, now: float) -> None:
         """After the step being scheduled, the request's slots hold the KV of so many tokens."""
         request, admission = chain.request, chain.admission
         first, full = admission.settled, min(tokens, request.num_tokens) // chain.block_size
@@ -43,16 +43,16 @@ class Saves:
             start = max(first, admission.device_blocks + len(admission.loaded))
             self._offer_sealed(chain, start, self._slots_of(chain.request_id), now)
 
-    def end_admission(self, chain: VllmRequest, slots: list[int], now: float) -> None:
+    def end_admission(self, chain: RequestChain, slots: list[int], now: float) -> None:
         """Offering the whole chain mends it below, where a tier has lost or declined a part."""
         if chain.writes:
             self._offer_sealed(chain, 0, slots, now)
         self._device.drop_unlisted(chain.request.block_hashes[chain.admission.settled :])
 
-    def preempt(self, chain: VllmRequest) -> None:
+    def preempt(self, chain: RequestChain) -> None:
         """By priority, vLLM can preempt a request that it has just scheduled, and keep blocks that nothing filled."""
         self._device.drop(chain.request.block_hashes[chain.admission.settled :])
 
-    def _offer_sealed(self, chain: VllmRequest, start: int, slots: list[int], now: float) -> None:
+    def _offer_sealed(self, chain: RequestChain, start: int, slots: list[int], now: float) -> None:
         sealed = [entry.block for entry in chain.admission.sealed[start:] if entry.listed]
         self._store.save([Entry(block, slots[block.depth], now) for block in sealed], chain.params.retention, now)

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvtier.core.costs import MIN_MEASURED_TOKENS, Meters
 from kvtier_workers.bridge.load_policy import LoadPolicy
-from kvtier_workers.vllm.scheduler.request import VllmRequest
+from kvtier_workers.vllm.scheduler.request import RequestChain
 
 
 def pair_cost(model: Any) -> float:
@@ -16,7 +16,7 @@ def pair_cost(model: Any) -> float:
 
 @dataclass(frozen=True, slots=True)
 class _Running:
-    scheduled: list[tuple[VllmRequest, int]]  # each request's tokens, up to and with this step
+    scheduled: list[tuple[RequestChain, int]]  # each request's tokens, up to and with this step
     began_at: float
     spans: list[tuple[int, int]]
     progress: dict[str, int]
@@ -40,7 +40,7 @@ class StepMeter:
         self._last_end_at = 0.0
 
     def begin(
-        self, chains: list[VllmRequest], spans: list[tuple[int, int]], progress: dict[str, int], now: float
+        self, chains: list[RequestChain], spans: list[tuple[int, int]], progress: dict[str, int], now: float
     ) -> None:
         if spans:
             self._running.append(_Running([(chain, chain.scheduled_tokens) for chain in chains], now, spans, progress))
