@@ -92,6 +92,13 @@ def test_a_broken_line_is_reported_by_number_and_skipped(name):
     assert result(report) == result(lint(LOG))
 
 
+@pytest.mark.parametrize(("encoding", "damage"), [("utf-16-le", b"\x00\xd8"), ("utf-32-le", b"\xff" * 4)])
+def test_bytes_that_are_not_text_cost_a_log_in_any_encoding_one_line(encoding, damage):
+    report = lint(('{"prompt": "a\0b"}\n' + LOG).encode(encoding).replace("a\0".encode(encoding), damage, 1))
+    assert [(each.line, "not valid Unicode" in each.reason) for each in report.skipped] == [(1, True)]
+    assert result(report) == result(lint(LOG))
+
+
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_broken_element_costs_an_array_no_other(indent):
     text = json.dumps([*BODIES[:2], BODIES[0] | {"max_tokens": "?"}, *BODIES[2:]], indent=indent).replace('"?"', "?")

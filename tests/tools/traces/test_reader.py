@@ -34,7 +34,7 @@ FORMS = {
     "UTF-16": PLAIN.encode("utf-16"),
     "gzip": gzip.compress(PLAIN.encode("utf-16"), mtime=0),
     "an array": json.dumps([FIRST, SECOND], indent=2) + "\n",
-    "extra fields": PLAIN.replace("{", '{"user": "Zoë", ').encode("cp1252"),
+    "extra fields": PLAIN.replace("{", '{"user": "Zoë", '),
     "decimal points": lines(FIRST, SECOND | {"input_length": 1024.0, "output_length": 9.0, "hash_ids": [0.0, 2.0]}),
     "out of order": lines(SECOND, FIRST),
     "Unix times": lines(*(row | {"timestamp": row["timestamp"] + 1_800_000_000_000} for row in (FIRST, SECOND))),
@@ -90,8 +90,9 @@ def test_a_bad_row_is_named_by_file_line_and_cause(load, row, cause):
         (f"[\n{json.dumps(FIRST)},\n{{}}\n]", "line 3: the row has no timestamp"),
         (gzip.compress(PLAIN.encode(), mtime=0)[:-12], "damaged gzip"),
         (lines(FIRST | {"hash_ids": list(range(38))}), "line 1: .* seems to use blocks of 16 tokens"),
+        (PLAIN.replace("{", '{"user": "Zoë", ').encode("cp1252"), r"trace\.jsonl is not UTF-8 text \(at byte 12\)"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_refused_with_its_cause(load, content, cause):
     with pytest.raises(SetupError, match=cause):

@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier.core.text import read_text
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.request import Chat
 from kvtier_router.text.chat_rendering import ChatRenderer
@@ -72,7 +73,7 @@ def _read(name: str, folder: Path) -> Model:
         config = _config(folder / "special_tokens_map.json") | _config(folder / "tokenizer_config.json")
         template = config.get("chat_template") or ""
         if (file := folder / "chat_template.jinja").is_file():
-            template = file.read_text("utf-8")
+            template = read_text(file, "chat template")
         elif isinstance(template, list):
             template = next((each["template"] for each in template if each["name"] == "default"), "")
         tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
@@ -83,7 +84,7 @@ def _read(name: str, folder: Path) -> Model:
 
 
 def _config(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    return dict(json.loads(read_text(path, "file"))) if path.is_file() else {}
 
 
 def _plain_text(chat: Chat) -> str:

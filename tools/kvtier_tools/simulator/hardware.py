@@ -1,6 +1,5 @@
 """What a simulated worker's steps and copies cost."""
 
-import json
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ import msgspec
 
 from kvtier.core.costs import Speeds
 from kvtier.core.errors import SetupError, one_line
+from kvtier.core.text import decode
 from kvtier.core.units import MIB
 
 
@@ -107,10 +107,10 @@ def read_profile(path: Path) -> Hardware:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_PROFILE_BYTES)
-        profile = msgspec.json.decode(data.decode(json.detect_encoding(data)), type=_Profile)
+        profile = msgspec.json.decode(decode(data, f"the profile {path}"), type=_Profile)
     except OSError as error:
         raise SetupError(f"cannot read the profile {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except msgspec.DecodeError as error:
         raise SetupError(f"the profile {path} is not what `kvtier doctor --json` prints: {one_line(error)}") from None
     compute, host, disk = profile.compute, profile.host, profile.disk
     if not (compute and host and disk):

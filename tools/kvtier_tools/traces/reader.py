@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvtier.core.errors import SetupError, quoted
+from kvtier.core.text import decode
 from kvtier.core.units import MIB, format_bytes
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row
 
@@ -51,7 +52,7 @@ def _read_text(path: Path) -> str:
             raise SetupError(f"the trace {path} is a damaged gzip file: {error}") from None
     if len(data) > MAX_TRACE_BYTES:
         raise SetupError(f"the trace {path} is above the limit of {format_bytes(MAX_TRACE_BYTES)}; take a part of it")
-    return data.decode(json.detect_encoding(data), "replace")
+    return decode(data, f"the trace {path}")
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:

@@ -11,9 +11,10 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from kvtier.core.errors import SetupError, quoted
+from kvtier.core.text import encoding_of
 from kvtier.core.units import GIB, MIB, format_bytes
 
 MAX_RECORD_CHARS = 32 * MIB  # the router's default limit for a body
@@ -25,6 +26,10 @@ _OPENING = re.compile(r'(?:\{\s*"requests"\s*:\s*)?\[(?=\s*[{\]])')  # with `req
 _CLOSING = re.compile(r"\](?:\s*\})?")
 _SPREAD_OBJECT = re.compile(r"\{[ \t]*\r?\n[ \t]")
 _FIRST_KEY = re.compile(r'\{"\w{1,64}"')
+
+# Bytes that are not text become a lone surrogate, which no request may hold. So they cost only their own record.
+MARK_DAMAGE = "kvtier.mark_damage"
+codecs.register_error(MARK_DAMAGE, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +87,7 @@ def _texts(file: IO[bytes]) -> Iterator[str]:
     file.seek(0)
     read = gzip.GzipFile(fileobj=file, mode="rb").read1 if zipped else file.read
     data = read(_READ_BYTES)
-    encoding = json.detect_encoding(data)
-    # A byte that is not UTF-8 becomes a lone surrogate, which spoils only its own record.
-    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if "8" in encoding else "replace")
+    decoder = codecs.getincrementaldecoder(encoding_of(data))(MARK_DAMAGE)
     while data:
         yield decoder.decode(data)
         data = read(_READ_BYTES)
