@@ -12,8 +12,7 @@ from kvtier.core.errors import SetupError
 from kvtier_tools.cli.main import app as kvtier
 from kvtier_tools.scale import fleet, job
 from kvtier_tools.scale.command import app
-from kvtier_tools.scale.events import workers_needed
-from kvtier_tools.scale.plan import Run
+from kvtier_tools.scale.plan import Run, workers_needed
 
 RAYJOB = Path(__file__).parents[3] / "deploy/ray/rayjob.yaml"
 

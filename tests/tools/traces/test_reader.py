@@ -4,7 +4,7 @@ import json
 import pytest
 
 from kvtier.core.errors import SetupError
-from kvtier_tools.traces import reader
+from kvtier_tools.traces import source
 from kvtier_tools.traces.rows import Row
 from kvtier_tools.traces.source import load_trace
 
@@ -100,7 +100,7 @@ def test_a_bad_file_is_refused_with_its_cause(load, content, cause):
 
 
 def test_the_limit_on_size_holds_after_decompression(load, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_TRACE_BYTES", 1024)
+    monkeypatch.setattr(source, "MAX_TRACE_BYTES", 1024)
     with pytest.raises(SetupError, match="above the limit of 1 KiB"):
         load(gzip.compress(PLAIN.encode() * 20))
 

@@ -39,8 +39,8 @@ def lint(
 
     with open_log(log) as file:
         from kvtier_tools.lint.analysis import analyse
-        from kvtier_tools.lint.display import report_lines
         from kvtier_tools.lint.model import load_model
+        from kvtier_tools.lint.report import report_lines
 
         report = analyse(file, load_model(model), block_size)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,8 +1,23 @@
-"""The result of a run. These are the fields of `--json`."""
+"""The result of a run: the fields of `--json`, and the same as text, with all that comes from the log escaped."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kvtier.core.errors import one_line
 from kvtier_tools.lint.log.records import Skipped
+
+_TITLES = {
+    "timestamp": "A timestamp",
+    "id": "An id or a nonce",
+    "tool_order": "A changing order",
+    "key_order": "JSON keys in a changing order",
+    "chunk_order": "Chunks in a changing order",
+    "whitespace": "Changing whitespace",
+    "punctuation": "Full-width and half-width punctuation",
+    "dynamic_text": "Dynamic text before static text",
+}
+_EASILY_MISSED = re.compile(r"^ +| +$|  +")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,3 +60,66 @@ class Report:
     skipped_count: int
     skipped: list[Skipped]
     notes: list[str]
+
+
+def report_lines(report: Report) -> Iterator[str]:
+    counted = "estimated without a tokenizer" if report.estimated else one_line(report.tokenizer)
+    about = "about " if report.estimated else ""
+    yield (
+        f"{_count(report.requests, 'request')}, {report.prompt_tokens:,} prompt tokens ({counted}), "
+        f"blocks of {report.block_size}"
+    )
+    yield f"Hit rate now: {about}{report.hit_rate:.1%}"
+    if report.findings:
+        yield f"Hit rate with {_count(len(report.findings), 'finding')} fixed: {about}{report.hit_rate_fixed:.1%}"
+    else:
+        yield "No findings."
+    for rank, finding in enumerate(report.findings, 1):
+        yield ""
+        yield from _finding_lines(rank, finding)
+    if report.skipped or report.notes:
+        yield ""
+    for skipped in report.skipped:
+        yield f"Skipped line {skipped.line}: {skipped.reason}"
+    if unlisted := report.skipped_count - len(report.skipped):
+        yield f"Skipped {unlisted:,} more."
+    for note in report.notes:
+        yield f"Note: {one_line(note)}"
+
+
+def _finding_lines(rank: int, finding: Finding) -> Iterator[str]:
+    yield f"{rank}. {_TITLES[finding.kind]} in {_place(finding.place)} [{finding.kind}]"
+    yield f"   {finding.tokens_lost:,} tokens lost in {_count(finding.requests, 'request')}"
+    one_line_log = len({example.log_line for example in finding.examples}) == 1
+    sources = [_source(example, finding.place, by_number=one_line_log) for example in finding.examples]
+    for sign, source, example in zip("-+", sources, finding.examples, strict=True):
+        yield f"   {sign} {source:<{max(map(len, sources))}} | {_shown(example.text, finding.kind)}"
+    yield f"   Fix: {finding.fix}"
+    yield f"   Hit rate with this {'fixed' if rank == 1 else 'and the above fixed'}: {finding.hit_rate_fixed:.1%}"
+
+
+def _place(place: Place) -> str:
+    tool = _shown((place.tool or "")[:64], "")
+    return {
+        "tools": "the list of tools",
+        "tool": f"the description of the tool {tool}",
+        "tool_schema": f"the schema of the tool {tool}",
+        "tool_call": f"the arguments of tool call {place.number} ({tool})",
+        "tool_result": f"tool result {place.number}",
+        "prompt": "the prompt",
+    }.get(place.part, f"{place.part} message {place.number}")
+
+
+def _source(example: Example, place: Place, *, by_number: bool) -> str:
+    request = f"request {example.request}" if by_number else f"log line {example.log_line}"
+    return request if place.part == "tools" else f"{request}, text line {example.line}"
+
+
+def _shown(text: str, kind: str) -> str:
+    spaces = re.compile(" ") if kind == "whitespace" else _EASILY_MISSED
+    text = spaces.sub(lambda run: "·" * len(run[0]), text)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

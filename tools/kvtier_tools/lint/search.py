@@ -8,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from kvtier_tools.lint.diagnosis.census import Census
-from kvtier_tools.lint.diagnosis.diagnose import diagnose
 from kvtier_tools.lint.diagnosis.divergence import Divergence, Proposal, first_divergence
+from kvtier_tools.lint.diagnosis.moves import changed_value, dynamic_text, goes_on_alike, is_field
+from kvtier_tools.lint.diagnosis.order import chunk_order, key_order, message_order, tool_order
+from kvtier_tools.lint.diagnosis.phrase_index import Census
+from kvtier_tools.lint.diagnosis.respelling import punctuation, whitespace
 from kvtier_tools.lint.fixes import (
     MARKS,
     Fix,
@@ -103,3 +105,21 @@ def _precedence(group: dict[int, Proposal]) -> tuple[int, int]:
     if isinstance(fix, SortTools | SortMessages) or fix.kind == "key_order":
         return 0, -len(group)
     return 1 if isinstance(fix, Respell) else 3 if isinstance(fix, Move) else 2, -len(group)
+
+
+def diagnose(where: Divergence, census: Census, prompt: int) -> Proposal | None:
+    new, old = where.new.section, where.old.section
+    if (new.part, new.tool) != (old.part, old.tool):
+        return tool_order(where)
+    if fix := message_order(where):
+        return Proposal(fix, where)
+    if not where.shares_more:
+        return None
+    if fix := key_order(where) or whitespace(where) or punctuation(where):
+        return Proposal(fix, where)
+    value = changed_value(where)
+    if value and is_field(value):
+        return value
+    if chunks := chunk_order(where):
+        return chunks
+    return value if value and goes_on_alike(value) else dynamic_text(where, census, prompt)

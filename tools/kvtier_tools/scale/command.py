@@ -16,8 +16,7 @@ from kvtier.runtime.datadir import read_secret
 from kvtier_tools.__main__ import unwinding_on_signals
 from kvtier_tools.cli.bench.output import progress, writable
 from kvtier_tools.cli.lists import MAX_WORKERS, listed, number, one_of, worker_count
-from kvtier_tools.scale.events import Event, check_events, workers_needed
-from kvtier_tools.scale.plan import OwnFleet, Plan, Policy, Run, Service, Traffic
+from kvtier_tools.scale.plan import Event, OwnFleet, Plan, Policy, Run, Service, Traffic, check_events, workers_needed
 from kvtier_tools.scale.results.objectives import Objective
 from kvtier_tools.scale.results.result import MIN_GROWTH_S
 from kvtier_tools.scale.worker_settings import worker_settings

@@ -13,9 +13,8 @@ from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.bench.output import progress
 from kvtier_tools.scale.actors import NOTICE_S, Actors, answers_of_living, first_answers
-from kvtier_tools.scale.events import Event, workers_needed
 from kvtier_tools.scale.generator import Aim, Caller
-from kvtier_tools.scale.plan import OwnFleet, Run
+from kvtier_tools.scale.plan import Event, OwnFleet, Run, workers_needed
 from kvtier_tools.scale.router import RouterActor, Secrets
 from kvtier_tools.scale.worker import Share, WorkerActor
 

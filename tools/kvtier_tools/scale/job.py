@@ -10,13 +10,11 @@ from kvtier_tools.cli.admin.exits import AdminError
 from kvtier_tools.cli.bench.output import progress
 from kvtier_tools.cli.bench.table import show_table
 from kvtier_tools.ray_cluster import ray_cluster
-from kvtier_tools.scale.events import workers_needed
 from kvtier_tools.scale.fleet import gpus_each
-from kvtier_tools.scale.plan import OwnFleet, Plan
+from kvtier_tools.scale.plan import OwnFleet, Plan, workers_needed
 from kvtier_tools.scale.results.objectives import Objective, judged, misses, with_cpu_ratios
-from kvtier_tools.scale.results.report import html_report
+from kvtier_tools.scale.results.report import BRIEF, html_report, table
 from kvtier_tools.scale.results.result import Result, RunResult
-from kvtier_tools.scale.results.table import BRIEF, table
 from kvtier_tools.scale.run import Runner
 from kvtier_tools.traces.rows import Row
 

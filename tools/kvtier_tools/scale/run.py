@@ -16,11 +16,10 @@ from kvtier_tools.bench.replay.player import Target
 from kvtier_tools.cli.bench.output import progress
 from kvtier_tools.scale.actors import Actors, first_answers
 from kvtier_tools.scale.deployed import Deployed
-from kvtier_tools.scale.events import Event
 from kvtier_tools.scale.fleet import Fleet
 from kvtier_tools.scale.generator import TIMEOUT_S, Aim, GeneratorActor
 from kvtier_tools.scale.load import Load
-from kvtier_tools.scale.plan import OwnFleet, Plan, Run, Service
+from kvtier_tools.scale.plan import Event, OwnFleet, Plan, Run, Service
 from kvtier_tools.scale.results.result import Happening, Point, RunResult, growth, mean_growth, run_label
 from kvtier_tools.scale.results.tally import TIERS, Tally
 from kvtier_tools.traces.rows import Row

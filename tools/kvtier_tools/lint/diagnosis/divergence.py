@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
-from kvtier_tools.lint.diagnosis.census import MIN_SHARED_BYTES
+from kvtier_tools.lint.diagnosis.phrase_index import MIN_SHARED_BYTES
 from kvtier_tools.lint.fixes import Fix
 from kvtier_tools.lint.phrases import Phrase, phrases, weight
 from kvtier_tools.lint.prefixes import common_length

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from kvtier_tools.lint import values
-from kvtier_tools.lint.diagnosis.census import MIN_SHARED_BYTES, Census
 from kvtier_tools.lint.diagnosis.divergence import Divergence, Proposal, Side
+from kvtier_tools.lint.diagnosis.phrase_index import MIN_SHARED_BYTES, Census
 from kvtier_tools.lint.fixes import MARKS, MoveText, MoveValue
 from kvtier_tools.lint.phrases import Phrase, phrases, weight
 from kvtier_tools.lint.prefixes import common_length

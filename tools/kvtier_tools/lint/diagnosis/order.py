@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from kvtier_tools.lint.diagnosis.census import MIN_SHARED_BYTES
 from kvtier_tools.lint.diagnosis.divergence import Divergence, Proposal
+from kvtier_tools.lint.diagnosis.phrase_index import MIN_SHARED_BYTES
 from kvtier_tools.lint.fixes import Fix, Respell, SortChunks, SortMessages, SortTools
 from kvtier_tools.lint.phrases import phrases, weight
 from kvtier_tools.lint.spelling import sorted_keys
