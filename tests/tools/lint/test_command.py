@@ -71,7 +71,7 @@ def test_a_piped_log_is_linted_offline_as_an_estimate_and_without_torch(log, tmp
 
 
 def fetch(port, cache, wait_s):
-    script = f"from kvtier_tools.lint.tokenizer_files import find_tokenizer; print(find_tokenizer('a/b', {wait_s}))"
+    script = f"from kvtier_tools.lint.model import find_tokenizer; print(find_tokenizer('a/b', {wait_s}))"
     hub = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
     env = os.environ | hub | {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
     return subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120)

@@ -9,7 +9,7 @@ from kvtier.core.errors import SetupError
 from kvtier.runtime.datadir import read_secret
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.scale.deployed import Deployed
+from kvtier_tools.scale.deployed import DeployedService
 from kvtier_tools.scale.plan import Service
 from tests.e2e.running import server, write_tenants
 
@@ -21,7 +21,7 @@ def router(folder, *flags):
     with server(folder / "log", "router", *wiring, *flags) as running:
         address = running.wait_for_line(r"gRPC on (\S+),")[1]
         token = read_secret(folder / "secrets" / "admin-token")
-        yield lambda key=None, token=token: Deployed(Service(address, None, False, None, token, key))
+        yield lambda key=None, token=token: DeployedService(Service(address, None, False, None, token, key))
 
 
 def purges(folder):
@@ -44,9 +44,9 @@ def test_with_a_tenants_file_that_is_read_only_it_takes_a_tenant_made_for_it_and
         assert purges(tmp_path) == []
 
         service = deployed("key-scale-test")
-        with pytest.raises(KeyboardInterrupt), service.tenant(2) as aim:
+        with pytest.raises(KeyboardInterrupt), service.tenant(2) as target:
             raise KeyboardInterrupt
-        assert len({caller.cache_salt for caller in aim.callers}) == 2
+        assert len({caller.cache_salt for caller in target.callers}) == 2
         assert purges(tmp_path) == [{"tenant": "scale-test"}]
         (problem,) = service.unpurged  # for the worker is away
         assert problem.endswith("run `kvtier admin purge --tenant scale-test`")

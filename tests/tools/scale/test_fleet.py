@@ -10,7 +10,7 @@ from kvtier.core.errors import SetupError
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.scale import actors, fleet
 from kvtier_tools.scale.plan import OwnFleet, Run
-from kvtier_tools.scale.worker import Seat, Share, WorkerActor
+from kvtier_tools.scale.worker import NodeShare, Placement, WorkerActor
 from kvtier_workers.settings import EngineSettings, WorkerSettings
 
 HANGS = object()
@@ -21,7 +21,7 @@ class Cluster:
 
     def __init__(self, monkeypatch):
         self.now_s, self.serving = 0.0, lambda: ["one", "other"]
-        self.answers = {"take_seat": Seat("127.0.0.1:1", "node"), "start": "127.0.0.1:2", "problem": None}
+        self.answers = {"reserve": Placement("127.0.0.1:1", "node"), "start": "127.0.0.1:2", "problem": None}
         for module in (actors, fleet):
             monkeypatch.setattr(module, "time", self)
         monkeypatch.setattr(ray, "get", self.get)
@@ -79,7 +79,7 @@ def test_a_worker_tells_whether_it_listens(monkeypatch):
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
     monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "node"))
     worker = WorkerActor("worker-0", EngineSettings(), None, "token")
-    port = int(worker.take_seat().address.rpartition(":")[2])
+    port = int(worker.reserve().address.rpartition(":")[2])
     assert not worker.listens()
     with socket.create_server(("127.0.0.1", port)):
         assert worker.listens()
@@ -91,7 +91,7 @@ def test_a_worker_takes_its_share_of_a_gpu_wherever_it_is_placed_and_divides_the
     monkeypatch, gpus, parts, on_node, threads
 ):
     monkeypatch.setattr("kvtier_tools.scale.worker.usable_cores", lambda: 16)
-    share = Share(gpus, on_node, on_node - 1)
+    share = NodeShare(gpus, on_node, on_node - 1)
     settings = WorkerSettings(**share.settings(None))
     assert (settings.device, settings.local_workers, settings.threads) == ("cuda:0", parts, threads)
     assert settings.machine_workers == on_node

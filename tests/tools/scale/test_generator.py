@@ -4,17 +4,17 @@ import time
 import pytest
 
 from kvtier_tools.bench.replay.player import Played
-from kvtier_tools.scale.generator import Aim, Caller, GeneratorActor
-from kvtier_tools.scale.load import Load
+from kvtier_tools.scale.generator import Caller, GeneratorActor, LoadTarget
+from kvtier_tools.scale.load import TraceLoad
 from kvtier_tools.scale.plan import Traffic
 from kvtier_tools.scale.run import BEHIND_S
 from kvtier_tools.traces.rows import Row
 
-LOAD = Load.plan([Row(n, 512, 1, [n]) for n in range(20)], Traffic("", 0.1, 2, 2, None, 8), 200, 4, 100)
-AIM = Aim(["127.0.0.1:1", "127.0.0.1:2"], [Caller("key-0"), Caller("key-1")])
+LOAD = TraceLoad.plan([Row(n, 512, 1, [n]) for n in range(20)], Traffic("", 0.1, 2, 2, None, 8), 200, 4, 100)
+TARGET = LoadTarget(["127.0.0.1:1", "127.0.0.1:2"], [Caller("key-0"), Caller("key-1")])
 
 
-async def played(monkeypatch, answer, generators=1, aim=AIM):
+async def played(monkeypatch, answer, generators=1, target=TARGET):
     async def ask(client, prompt, _, **options):
         if options.get("cache_mode") != "off":
             await answer(client, prompt)
@@ -25,7 +25,7 @@ async def played(monkeypatch, answer, generators=1, aim=AIM):
         "kvtier_tools.scale.generator.AsyncClient", lambda router, api_key, **_: (router, api_key, object())
     )
     monkeypatch.setattr("gc.freeze", lambda: None)
-    actors = [GeneratorActor(aim, LOAD, number, generators) for number in range(generators)]
+    actors = [GeneratorActor(target, LOAD, number, generators) for number in range(generators)]
     for step in ("connect", "play"):
         await asyncio.wait_for(asyncio.gather(*(getattr(actor, step)() for actor in actors)), 60)
     return [request for actor in actors for request in await actor.take()]
@@ -49,7 +49,9 @@ async def test_callers_of_one_key_have_a_connection_each_so_that_a_balancer_can_
     async def answer(client, _):
         clients.add(client)
 
-    await played(monkeypatch, answer, aim=Aim(["127.0.0.1:1"], [Caller("key", "salt-0"), Caller("key", "salt-1")]))
+    await played(
+        monkeypatch, answer, target=LoadTarget(["127.0.0.1:1"], [Caller("key", "salt-0"), Caller("key", "salt-1")])
+    )
     assert len(clients) == 2
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from kvtier_tools.scale.node import Foothold
+from kvtier_tools.scale.node import NodeResources
 from tests.waiting import wait_for
 
 HOLDER = """
 import sys, pathlib
-from kvtier_tools.scale.node import Foothold
-home = Foothold("127.0.0.1", pathlib.Path(sys.argv[1]))
-print(home.write("secret", "text"), flush=True)
+from kvtier_tools.scale.node import NodeResources
+node = NodeResources("127.0.0.1", pathlib.Path(sys.argv[1]))
+print(node.write("secret", "text"), flush=True)
 input()
 """
 
@@ -29,8 +29,8 @@ def test_a_killed_actors_folder_is_removed(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not let two sockets share a port so")
 def test_a_reserved_port_refuses_calls_until_a_server_listens_on_it(tmp_path):
-    home = Foothold("127.0.0.1", tmp_path)
-    address = ("127.0.0.1", home.reserve_port())
+    node = NodeResources("127.0.0.1", tmp_path)
+    address = ("127.0.0.1", node.reserve_port())
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
     with socket.create_server(address), socket.create_connection(address) as call:

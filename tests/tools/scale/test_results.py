@@ -10,11 +10,11 @@ import pytest
 from kvtier.core.errors import SetupError
 from kvtier_tools.bench.replay.player import Played
 from kvtier_tools.scale import job
-from kvtier_tools.scale.plan import Plan, Run, Service, Traffic
+from kvtier_tools.scale.plan import Run, ScalePlan, Service, Traffic
 from kvtier_tools.scale.results.objectives import Objective, misses, with_cpu_ratios
 from kvtier_tools.scale.results.report import html_report
-from kvtier_tools.scale.results.result import Happening, Point, Result, RunResult, growth, mean_growth
-from kvtier_tools.scale.results.tally import TIERS, Tally
+from kvtier_tools.scale.results.result import FleetChange, Point, Result, RunResult, growth, mean_growth
+from kvtier_tools.scale.results.stats import TIERS, RequestStats
 
 HOSTILE = "<script>alert('$x^$')</script> & \"{{ 7 * 7 }}\""
 RUN = RunResult(
@@ -38,23 +38,23 @@ RUN = RunResult(
     hit_rate_by_tier=dict.fromkeys(TIERS, 0.125),
     requests_by_worker={HOSTILE: 100},
     errors={HOSTILE: 1},
-    events=[Happening(0.5, "kill", [HOSTILE])],
+    events=[FleetChange(0.5, "kill", [HOSTILE])],
     timeline=[Point(0, 0, 0, None, None, None, 10**8, 10**8), Point(1, 100, 0, 0.5, 0.01, 3.0, None, None)],
 )
 
 
 def test_a_tally_counts_lateness_into_ttft_and_failures_into_nothing_else():
     served = [Played(100, 0.5, 0.25, [], name, {"device": 20, "disk": 5}) for name in "aaab"]
-    tally = Tally([*served, Played(900, 0.0, error="UNAVAILABLE: none")])
-    assert (tally.requests, tally.failed, tally.ttft_s(50), tally.late_s(99)) == (5, 1, 0.75, 0.5)
-    assert (tally.hit_rate(), tally.hit_rate(["disk"])) == (0.25, 0.05)
-    assert (tally.imbalance("ab"), tally.imbalance("abcd"), tally.imbalance("")) == (1.5, 3, None)
+    stats = RequestStats([*served, Played(900, 0.0, error="UNAVAILABLE: none")])
+    assert (stats.requests, stats.failed, stats.ttft_s(50), stats.late_s(99)) == (5, 1, 0.75, 0.5)
+    assert (stats.hit_rate(), stats.hit_rate(["disk"])) == (0.25, 0.05)
+    assert (stats.imbalance("ab"), stats.imbalance("abcd"), stats.imbalance("")) == (1.5, 3, None)
 
 
 def test_errors_that_all_differ_do_not_grow_a_tally():
-    tally = Tally(Played(1, error=f"ABORTED: number {number}") for number in range(1000))
-    assert (tally.failed, len(tally.errors), tally.errors["ABORTED"]) == (1000, 21, 980)
-    assert tally.hit_rate() is tally.ttft_s(50) is None
+    stats = RequestStats(Played(1, error=f"ABORTED: number {number}") for number in range(1000))
+    assert (stats.failed, len(stats.errors), stats.errors["ABORTED"]) == (1000, 21, 980)
+    assert stats.hit_rate() is stats.ttft_s(50) is None
 
 
 def test_growth_tells_a_leak_from_memory_that_has_levelled_off():
@@ -110,7 +110,7 @@ def test_a_job_that_breaks_off_keeps_its_runs_and_says_when_a_generator_fell_beh
     monkeypatch.setattr(job, "ray_cluster", contextlib.nullcontext)
     monkeypatch.setattr(job.Runner, "run", run)
     service = Service("127.0.0.1:1", None, False, None, "token", None)
-    plan = Plan(service, Traffic("chat", 1, 1, 1, None, 1), [Run("kvtier", 0, rate) for rate in (10, 20)])
+    plan = ScalePlan(service, Traffic("chat", 1, 1, 1, None, 1), [Run("kvtier", 0, rate) for rate in (10, 20)])
     with pytest.raises(SetupError):
         job.run_job(plan, [], [], tmp_path, {})
     result = json.loads((tmp_path / "result.json").read_text())

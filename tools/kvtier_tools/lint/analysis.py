@@ -1,7 +1,7 @@
 """A log to its report.
 
-first reading     a sample ──▶ search: fixes to try ──▶ trial: those that gain
-second reading    every request is played as it is, and with those fixes
+first pass     a sample ──▶ search: fixes to try ──▶ trial: those that gain
+second pass    every request is played as it is, and with those fixes
 """
 
 import itertools
@@ -14,7 +14,7 @@ from kvtier_tools.lint.findings import Totals, rank_findings
 from kvtier_tools.lint.fixes import MARKS, fixed
 from kvtier_tools.lint.log.prompts import Prompt, read_prompts
 from kvtier_tools.lint.log.records import Skipped
-from kvtier_tools.lint.log.sample import Sample
+from kvtier_tools.lint.log.sample import LogSample
 from kvtier_tools.lint.model import Model
 from kvtier_tools.lint.prefixes import GENERATION_BYTES, Prefixes
 from kvtier_tools.lint.replay import play, prompt_bytes, usage
@@ -27,8 +27,8 @@ MAX_LISTED_SKIPS = 20
 
 
 @dataclass(slots=True)
-class _Survey:
-    sample: Sample = field(default_factory=Sample)
+class _FirstPass:
+    sample: LogSample = field(default_factory=LogSample)
     requests: int = 0
     adapted: int = 0
     skipped_count: int = 0
@@ -36,19 +36,19 @@ class _Survey:
 
 
 def analyse(file: IO[bytes], model: Model, block_size: int) -> Report:
-    survey = _survey(file)
-    sample = survey.sample.prompts()
+    seen = _read_first_pass(file)
+    sample = seen.sample.prompts()
     sections = [to_sections(prompt.content) for prompt in sample]
     candidates = find_candidates([(prompt.cache, each) for prompt, each in zip(sample, sections, strict=True)])
-    trial = Trial(sample, sections, survey.requests, model, block_size)
-    trial.settle(candidates)
-    totals = _replay(file, survey.requests, trial, model, block_size)
+    trial = Trial(sample, sections, seen.requests, model, block_size)
+    trial.select(candidates)
+    totals = _replay(file, seen.requests, trial, model, block_size)
     findings = rank_findings(trial, candidates, sample, totals)
     notes = {
-        f"{survey.adapted:,} of the requests have parameters or content that a kvtier router would refuse. They are "
-        "read without those; an image or a file counts as a few tokens.": survey.adapted,
+        f"{seen.adapted:,} of the requests have parameters or content that a kvtier router would refuse. They are "
+        "read without those; an image or a file counts as a few tokens.": seen.adapted,
         f"Faults were sought in {len(sample):,} requests from all over the log. Both hit rates are of the whole log; "
-        "each finding's share is scaled up.": len(sample) < survey.requests,
+        "each finding's share is scaled up.": len(sample) < seen.requests,
         "The tokens of text that seldom recurs are estimated from a sample of it.": model.counter.sampled,
         f"A prefix counts as lost after {format_bytes(GENERATION_BYTES)} or more of other text.": totals.forgot,
         f"The search stopped at {len(MARKS)} places. Fix these, and run again.": len(candidates) == len(MARKS),
@@ -57,35 +57,35 @@ def analyse(file: IO[bytes], model: Model, block_size: int) -> Report:
         tokenizer=model.name,
         estimated=model.name is None,
         block_size=block_size,
-        requests=survey.requests,
+        requests=seen.requests,
         prompt_tokens=totals.tokens,
         cached_tokens=totals.cached_tokens,
         hit_rate=totals.cached_tokens / totals.tokens,
         hit_rate_fixed=(totals.cached_tokens + (totals.regained_tokens if findings else 0)) / totals.tokens,
         findings=findings,
-        skipped_count=survey.skipped_count,
-        skipped=survey.skipped,
+        skipped_count=seen.skipped_count,
+        skipped=seen.skipped,
         notes=[*model.notes, *(note for note, applies in notes.items() if applies)],
     )
 
 
-def _survey(file: IO[bytes]) -> _Survey:
-    survey = _Survey()
+def _read_first_pass(file: IO[bytes]) -> _FirstPass:
+    seen = _FirstPass()
     for item in read_prompts(file):
         if isinstance(item, Prompt):
-            survey.sample.add(item)
-            survey.requests += 1
-            survey.adapted += item.adapted
+            seen.sample.add(item)
+            seen.requests += 1
+            seen.adapted += item.adapted
         else:
-            survey.skipped_count += 1
-            if len(survey.skipped) < MAX_LISTED_SKIPS:
-                survey.skipped.append(Skipped(item.line, one_line(item.reason)))
-    if survey.requests:
-        return survey
-    if not survey.skipped:
+            seen.skipped_count += 1
+            if len(seen.skipped) < MAX_LISTED_SKIPS:
+                seen.skipped.append(Skipped(item.line, one_line(item.reason)))
+    if seen.requests:
+        return seen
+    if not seen.skipped:
         raise SetupError("the log is empty; it needs one JSON request body on each line")
-    first = survey.skipped[0]
-    raise SetupError(f"the log has no usable request, of {survey.skipped_count:,}. Line {first.line}: {first.reason}")
+    first = seen.skipped[0]
+    raise SetupError(f"the log has no usable request, of {seen.skipped_count:,}. Line {first.line}: {first.reason}")
 
 
 def _replay(file: IO[bytes], requests: int, trial: Trial, model: Model, block_size: int) -> Totals:

@@ -29,7 +29,7 @@ _STAYING_ADVICE = "Put the static text first, and move this text to the end of i
 
 @dataclass(slots=True)
 class Totals:
-    """Of the whole log."""
+    """The tokens and hits of the whole log."""
 
     tokens: int = 0
     cached_tokens: int = 0

@@ -1,4 +1,4 @@
-"""Edits that a client could make to every prompt. What one is worth is measured by replaying the log with it.
+"""Edits that a client could make to every prompt. What one gains is measured by replaying the log with it.
 
 Text that is moved is first cut out, and leaves a mark. So each fix sees the same text whether an earlier move is on or
 off, and a move that is off is put back at its mark.
@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from kvtier_tools.lint.phrases import phrases
-from kvtier_tools.lint.sections import TOOL_PARTS, Section, Slot
+from kvtier_tools.lint.sections import TOOL_PARTS, Scope, Section
 from kvtier_tools.lint.spelling import SPELLINGS
 
 MARKS = "".join(map(chr, range(0xFDD0, 0xFDF0)))  # Unicode keeps these for a program's own use
@@ -22,7 +22,7 @@ _MAX_TRAILER_CHARS = 64
 @dataclass(frozen=True, slots=True)
 class SortTools:
     kind = "tool_order"
-    slot = ("tool", 0)
+    scope = ("tool", 0)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -30,14 +30,14 @@ class SortMessages:
     """Sorts those of `texts` that stand in a row of messages of one role."""
 
     kind = "chunk_order"
-    slot: Slot
+    scope: Scope
     texts: frozenset[str]
 
     def sort(self, sections: list[Section]) -> list[Section]:
         result = []
         for part, group in itertools.groupby(sections, lambda section: section.part):
             row = list(group)
-            places = [at for at, section in enumerate(row) if part == self.slot[0] and section.text in self.texts]
+            places = [at for at, section in enumerate(row) if part == self.scope[0] and section.text in self.texts]
             for at, section in zip(places, sorted((row[at] for at in places), key=lambda s: s.text), strict=True):
                 row[at] = section
             result += row
@@ -47,7 +47,7 @@ class SortMessages:
 @dataclass(frozen=True, slots=True)
 class Respell:
     kind: str
-    slot: Slot
+    scope: Scope
     level: int
 
     def edit(self, text: str) -> str:
@@ -59,7 +59,7 @@ class SortChunks:
     """Puts the phrases that were seen to change places in one order. Labels and separators follow them, sorted too."""
 
     kind = "chunk_order"
-    slot: Slot
+    scope: Scope
     ranks: dict[str, int]
     lead_lines: int  # a chunk starts at its first phrase (0), with that line (1), or with the line before (2)
 
@@ -87,7 +87,7 @@ class MoveValue:
     """Moves the value after `before`, which is empty for the start of the text, to the end of the prompt."""
 
     kind: str
-    slot: Slot
+    scope: Scope
     before: str
     pattern: str
     repeats: bool
@@ -111,7 +111,7 @@ class MoveText:
     """Moves the text between `before` and the first of `afters`. An empty one stands for the end of the section."""
 
     kind = "dynamic_text"
-    slot: Slot
+    scope: Scope
     before: str
     afters: tuple[str, ...]
     guard: str = ""  # for a whole section: what some other one must contain
@@ -135,7 +135,7 @@ Fix = SortTools | SortMessages | Respell | SortChunks | Move
 def identity(fix: Fix) -> Hashable:
     """Fixes with the same one mend the same fault, and are merged."""
     before, guard = fix.before if isinstance(fix, Move) else "", fix.guard if isinstance(fix, MoveText) else ""
-    return type(fix).__name__, fix.kind, fix.slot, before, guard
+    return type(fix).__name__, fix.kind, fix.scope, before, guard
 
 
 def merged(fix: Fix, others: Sequence[Fix]) -> Fix:
@@ -146,7 +146,7 @@ def merged(fix: Fix, others: Sequence[Fix]) -> Fix:
     if isinstance(fix, SortChunks):
         sorts = [each for each in (fix, *others) if isinstance(each, SortChunks)]
         keys = dict.fromkeys(key for each in sorts for key in each.ranks)
-        return SortChunks(fix.slot, {key: rank for rank, key in enumerate(keys)}, max(s.lead_lines for s in sorts))
+        return SortChunks(fix.scope, {key: rank for rank, key in enumerate(keys)}, max(s.lead_lines for s in sorts))
     if isinstance(fix, MoveText):
         afters = dict.fromkeys(after for each in (fix, *others) if isinstance(each, MoveText) for after in each.afters)
         return replace(fix, afters=tuple(afters)[:_MAX_ANCHORS])
@@ -164,7 +164,7 @@ def edited(sections: list[Section], fix: Fix, mark: str) -> list[Section]:
     elif isinstance(fix, MoveText) and fix.guard and not any(fix.guard in section.text for section in sections):
         return sections
     else:
-        result = [_edited(section, fix, mark) if section.slot == fix.slot else section for section in sections]
+        result = [_edited(section, fix, mark) if section.scope == fix.scope else section for section in sections]
     return sections if all(new is old for new, old in zip(result, sections, strict=True)) else result
 
 

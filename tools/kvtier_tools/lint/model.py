@@ -36,7 +36,7 @@ _OPTIONAL = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.
 
 
 class Model:
-    """`notes` gathers what it had to assume."""
+    """A model's chat template and token counter. `notes` gathers what it had to assume."""
 
     def __init__(self, name: str | None, counter: TokenCounter | RoughCounter, renderer: ChatRenderer | None) -> None:
         self.name = name

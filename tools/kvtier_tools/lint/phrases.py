@@ -29,6 +29,6 @@ def phrases(text: str, start: int = 0) -> list[Phrase]:
     return found
 
 
-def weight(keys: Iterable[str]) -> int:
-    """In bytes, which say about as much in any language."""
+def key_bytes(keys: Iterable[str]) -> int:
+    """Bytes, unlike characters, say about as much in any language."""
     return len("".join(keys).encode())

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from kvtier_tools.lint.diagnosis.divergence import Divergence, Proposal, first_divergence
 from kvtier_tools.lint.diagnosis.moves import changed_value, dynamic_text, goes_on_alike, is_field
 from kvtier_tools.lint.diagnosis.order import chunk_order, key_order, message_order, tool_order
-from kvtier_tools.lint.diagnosis.phrase_index import Census
+from kvtier_tools.lint.diagnosis.phrase_index import PhraseIndex
 from kvtier_tools.lint.diagnosis.respelling import punctuation, whitespace
 from kvtier_tools.lint.fixes import (
     MARKS,
@@ -42,19 +42,21 @@ class Candidate:
 
 def find_candidates(prompts: Sequence[tuple[Hashable, list[Section]]]) -> dict[str, Candidate]:
     """In the order in which they apply, each under its mark."""
-    census = Census(prompts)
+    phrase_index = PhraseIndex(prompts)
     originals = [sections for _, sections in prompts]
-    drafts, active = list(originals), list(census.partners)
+    drafts, active = list(originals), list(phrase_index.partners)
     candidates: dict[str, Candidate] = {}
     for _ in range(_MAX_ROUNDS):
         groups: dict[Hashable, dict[int, Proposal]] = defaultdict(dict)
         for prompt in active:
-            where = first_divergence(drafts[prompt], drafts[census.partners[prompt]])
-            if where and (proposal := diagnose(where, census, prompt)):
+            where = first_divergence(drafts[prompt], drafts[phrase_index.partners[prompt]])
+            if where and (proposal := diagnose(where, phrase_index, prompt)):
                 groups[identity(proposal.fix)][prompt] = proposal
         active = sorted(prompt for group in groups.values() for prompt in group)
         known = {mark: candidate.fix for mark, candidate in candidates.items()}
-        _adopt([group for group in groups.values() if _is_credible(group, census, drafts)], census, candidates)
+        _adopt(
+            [group for group in groups.values() if _is_credible(group, phrase_index, drafts)], phrase_index, candidates
+        )
         changed = [mark for mark, candidate in candidates.items() if known.get(mark) != candidate.fix]
         if not changed:
             break
@@ -65,7 +67,7 @@ def find_candidates(prompts: Sequence[tuple[Hashable, list[Section]]]) -> dict[s
     return candidates
 
 
-def _is_credible(group: dict[int, Proposal], census: Census, drafts: list[list[Section]]) -> bool:
+def _is_credible(group: dict[int, Proposal], phrase_index: PhraseIndex, drafts: list[list[Section]]) -> bool:
     if not all(proposal.variants for proposal in group.values()):
         return True
     if len({variant for each in group.values() for variant in each.variants}) < min(_MIN_VARIANTS, len(drafts)):
@@ -74,19 +76,21 @@ def _is_credible(group: dict[int, Proposal], census: Census, drafts: list[list[S
     if not isinstance(fix, MoveValue):
         return True
     # A short number is an id if its label is part of the layout, and not of some users' questions.
-    families = {census.families[prompt] for prompt in group}
-    peers = [draft for draft, family in zip(drafts, census.families, strict=True) if family in families]
-    labelled = sum(any(each.slot == fix.slot and fix.cut(each.text, "")[1] for each in draft) for draft in peers)
-    return labelled >= _LABEL_SHARE * len(peers)
+    families = {phrase_index.families[prompt] for prompt in group}
+    family_drafts = [draft for draft, family in zip(drafts, phrase_index.families, strict=True) if family in families]
+    labelled = sum(
+        any(each.scope == fix.scope and fix.cut(each.text, "")[1] for each in draft) for draft in family_drafts
+    )
+    return labelled >= _LABEL_SHARE * len(family_drafts)
 
 
-def _adopt(groups: list[dict[int, Proposal]], census: Census, candidates: dict[str, Candidate]) -> None:
+def _adopt(groups: list[dict[int, Proposal]], phrase_index: PhraseIndex, candidates: dict[str, Candidate]) -> None:
     """One fix for each part of each family, since it may settle what the other pairs there proposed."""
     marks = {identity(candidate.fix): mark for mark, candidate in candidates.items()}
     taken: set[Hashable] = set()
     for group in sorted(groups, key=_precedence):
         prompt, first = next(iter(group.items()))
-        if (turn := (first.fix.slot[0], census.families[prompt])) in taken:
+        if (turn := (first.fix.scope[0], phrase_index.families[prompt])) in taken:
             continue
         fixes = [proposal.fix for proposal in group.values()]
         if mark := marks.get(identity(first.fix)):
@@ -94,7 +98,7 @@ def _adopt(groups: list[dict[int, Proposal]], census: Census, candidates: dict[s
                 continue
             candidates[mark].fix = fix
         elif len(candidates) < len(MARKS):
-            example = (prompt, census.partners[prompt])
+            example = (prompt, phrase_index.partners[prompt])
             candidates[MARKS[len(candidates)]] = Candidate(merged(first.fix, fixes), len(group), first.where, example)
         taken.add(turn)
 
@@ -107,7 +111,7 @@ def _precedence(group: dict[int, Proposal]) -> tuple[int, int]:
     return 1 if isinstance(fix, Respell) else 3 if isinstance(fix, Move) else 2, -len(group)
 
 
-def diagnose(where: Divergence, census: Census, prompt: int) -> Proposal | None:
+def diagnose(where: Divergence, phrase_index: PhraseIndex, prompt: int) -> Proposal | None:
     new, old = where.new.section, where.old.section
     if (new.part, new.tool) != (old.part, old.tool):
         return tool_order(where)
@@ -122,4 +126,4 @@ def diagnose(where: Divergence, census: Census, prompt: int) -> Proposal | None:
         return value
     if chunks := chunk_order(where):
         return chunks
-    return value if value and goes_on_alike(value) else dynamic_text(where, census, prompt)
+    return value if value and goes_on_alike(value) else dynamic_text(where, phrase_index, prompt)

@@ -13,7 +13,7 @@ from kvtier_router.request import Chat
 TOOL_PARTS = ("tool", "tool_schema")
 LEADING_PARTS = (*TOOL_PARTS, "system")  # the application writes these, whatever the conversation
 
-Slot = tuple[str, int]
+Scope = tuple[str, int]
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -26,7 +26,7 @@ class Section:
     cuts: tuple[tuple[str, list[str]], ...] = ()  # each mark in the text, and what was cut out where it stands
 
     @property
-    def slot(self) -> Slot:
+    def scope(self) -> Scope:
         """The sections that one fix covers. Turns move along as a chat grows, so all of a role are one."""
         return self.part, self.number if self.part == "system" else 0
 

@@ -1,4 +1,4 @@
-"""What each fix is worth: the sample is replayed with it and without it.
+"""What each fix gains: the sample is replayed with it and without it.
 
 This takes many replays, so they count bytes, and turn them into tokens at each prompt's own rate.
 """
@@ -15,8 +15,8 @@ from kvtier_tools.lint.replay import Match, play, prompt_bytes, usage
 from kvtier_tools.lint.search import Candidate
 from kvtier_tools.lint.sections import Section, to_content
 
-MIN_GAIN_BYTES = 128  # on average, of the requests that gain
-MIN_GAIN_SHARE = 0.02
+_MIN_GAIN_BYTES = 128  # on average, of the requests that gain
+_MIN_GAIN_SHARE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Gain:
 
 
 class Trial:
-    """After `settle`, `fixes` without those that are `off` are the findings."""
+    """Replays of the sample with and without fixes. After `select`, the `fixes` that are not `off` are the findings."""
 
     def __init__(
         self, prompts: list[Prompt], sections: list[list[Section]], log_requests: int, model: Model, block_size: int
@@ -47,14 +47,14 @@ class Trial:
             for prompt, data in texts
         ]
 
-    def settle(self, candidates: dict[str, Candidate]) -> None:
+    def select(self, candidates: dict[str, Candidate]) -> None:
         """Drops the candidates that gain too little. The least supported go first, as they may spoil the others."""
         self._use({mark: candidate.fix for mark, candidate in candidates.items()})
         for mark, fix in list(self.fixes.items()):
             if isinstance(fix, MoveText):
                 self._try_staying(mark, fix)
         for mark in sorted(candidates, key=lambda mark: candidates[mark].votes):
-            if not self._is_worth_it(mark):
+            if not self._gains_enough(mark):
                 self.off.add(mark)
                 anchors = "".join(map(_anchors, self.fixes.values()))
                 self._use({each: fix for each, fix in self.fixes.items() if each not in self.off or each in anchors})
@@ -75,7 +75,7 @@ class Trial:
         if sum(self._gains(moved, self._replay(()))) < 0:
             self._use(fixes)
 
-    def _is_worth_it(self, mark: str) -> bool:
+    def _gains_enough(self, mark: str) -> bool:
         before = self._replay([mark])
         gains = self._gains(before, self._replay(()))
         winners = [number for number, gain in enumerate(gains) if gain > 0]
@@ -83,8 +83,8 @@ class Trial:
         return (
             bool(winners)
             and tokens >= self._block_size * len(winners)
-            and sum(gains) >= MIN_GAIN_BYTES * len(winners)
-            and sum(gains) >= MIN_GAIN_SHARE * sum(before[number].size_bytes for number in winners)
+            and sum(gains) >= _MIN_GAIN_BYTES * len(winners)
+            and sum(gains) >= _MIN_GAIN_SHARE * sum(before[number].size_bytes for number in winners)
         )
 
     def _gains(self, before: list[Match], after: list[Match]) -> list[int]:

@@ -17,7 +17,7 @@ _END_S = 30.0
 
 
 class Actors:
-    """Leaving kills them, and waits until they are gone. Ray does the same if this process dies."""
+    """The actors of one run. Leaving kills them and waits until they are gone, as Ray does if this process dies."""
 
     def __init__(self, runtime_env: dict[str, Any]) -> None:
         self._runtime_env = runtime_env

@@ -16,7 +16,17 @@ from kvtier.runtime.datadir import read_secret
 from kvtier_tools.__main__ import unwinding_on_signals
 from kvtier_tools.cli.bench.output import progress, writable
 from kvtier_tools.cli.lists import MAX_WORKERS, listed, number, one_of, worker_count
-from kvtier_tools.scale.plan import Event, OwnFleet, Plan, Policy, Run, Service, Traffic, check_events, workers_needed
+from kvtier_tools.scale.plan import (
+    Event,
+    OwnFleet,
+    Policy,
+    Run,
+    ScalePlan,
+    Service,
+    Traffic,
+    check_events,
+    workers_needed,
+)
 from kvtier_tools.scale.results.objectives import Objective
 from kvtier_tools.scale.results.result import MIN_GROWTH_S
 from kvtier_tools.scale.worker_settings import worker_settings
@@ -94,7 +104,7 @@ def scale_test(
     objectives += _each("--at-least", at_least, lambda text: Objective.parse(text, "at least"))
     if router is not None:
         service = _service(router, model, admin_token_file, tls_ca, tls=tls)
-        plan = Plan(service, traffic, [Run("kvtier", 0, rate) for rate in rates])
+        plan = ScalePlan(service, traffic, [Run("kvtier", 0, rate) for rate in rates])
     else:
         hardware = (read_profile(profile) if profile else REFERENCE) if simulated else None
         flags = {"model": model, "device_cache": device_cache, "host_cache": host_cache, "disk_cache": disk_cache}
@@ -104,7 +114,9 @@ def scale_test(
         policies: list[Any] = listed(
             "--policy", "kvtier,round-robin" if policy is None else policy, lambda text: one_of(Policy, text)
         )
-        plan = Plan(fleet, traffic, [Run(p, size, rate) for size, rate, p in itertools.product(sizes, rates, policies)])
+        plan = ScalePlan(
+            fleet, traffic, [Run(p, size, rate) for size, rate, p in itertools.product(sizes, rates, policies)]
+        )
     _check_plan(plan, objectives)
     rows = load_trace(trace)
     folder = (writable(out) or Path(tempfile.mkdtemp(prefix="kvtier-result-"))).resolve()
@@ -142,7 +154,7 @@ def _check_flags(flags: dict[str, Any]) -> None:
         raise SetupError(f"--gpus is {gpus:g}; a worker uses one device, so it must be 0, or from 0.01 to 1")
 
 
-def _check_plan(plan: Plan, objectives: list[Objective]) -> None:
+def _check_plan(plan: ScalePlan, objectives: list[Objective]) -> None:
     duration_s = plan.traffic.duration_s
     if len(plan.runs) > _MAX_RUNS:
         raise SetupError(f"the test has {len(plan.runs):,} runs; the limit is {_MAX_RUNS}")

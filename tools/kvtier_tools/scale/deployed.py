@@ -11,7 +11,7 @@ from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.bench.output import progress
-from kvtier_tools.scale.generator import Aim, Caller
+from kvtier_tools.scale.generator import Caller, LoadTarget
 from kvtier_tools.scale.plan import Service
 
 TENANT_PREFIX = "scale-test"
@@ -19,7 +19,7 @@ _CHANGE_S = 900.0
 _OWN_KEY = f"add one with `kvtier admin tenants add {TENANT_PREFIX}`, and give its key in KVTIER_API_KEY"
 
 
-class Deployed:
+class DeployedService:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._link = Link(service.router, service.admin_token, tls=service.tls, tls_ca=service.tls_ca)
@@ -33,7 +33,7 @@ class Deployed:
         return [worker for worker in workers if worker.model == self._service.model] or workers
 
     @contextlib.contextmanager
-    def tenant(self, callers: int) -> Iterator[Aim]:
+    def tenant(self, callers: int) -> Iterator[LoadTarget]:
         """The callers are cache salts of the tenant, so that the test takes only one tenant's share of the cache."""
         service = self._service
         authority = read_authority("--tls-ca", service.tls_ca).decode(errors="replace") if service.tls_ca else None
@@ -43,9 +43,9 @@ class Deployed:
                 f"the router at {service.router} has no tenants file, so the test cannot purge its own blocks alone; "
                 "start it with --tenants FILE"
             )
-        with self._lent(service.api_key, tenants) if service.api_key else self._added() as key:
+        with self._existing(service.api_key, tenants) if service.api_key else self._added() as key:
             salted = [Caller(key, secrets.token_hex(16)) for _ in range(callers)]
-            yield Aim([service.router], salted, service.model, service.tls, authority)
+            yield LoadTarget([service.router], salted, service.model, service.tls, authority)
 
     @contextlib.contextmanager
     def _added(self) -> Iterator[str]:
@@ -70,7 +70,7 @@ class Deployed:
                 self._purge(name, "EditTenant", remove, "tenants remove", surely_there=receipt is not None)
 
     @contextlib.contextmanager
-    def _lent(self, key: str, tenants: pb.ListTenantsResponse) -> Iterator[str]:
+    def _existing(self, key: str, tenants: pb.ListTenantsResponse) -> Iterator[str]:
         owners = [tenant for tenant in tenants.tenants if _digest(key).startswith(tuple(tenant.keys))]
         if len(owners) != 1:
             raise SetupError(f"the API key is not that of one tenant of this service; {_OWN_KEY}")

@@ -13,10 +13,10 @@ from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.bench.output import progress
 from kvtier_tools.scale.actors import NOTICE_S, Actors, answers_of_living, first_answers
-from kvtier_tools.scale.generator import Aim, Caller
+from kvtier_tools.scale.generator import Caller, LoadTarget
 from kvtier_tools.scale.plan import Event, OwnFleet, Run, workers_needed
 from kvtier_tools.scale.router import RouterActor, Secrets
-from kvtier_tools.scale.worker import Share, WorkerActor
+from kvtier_tools.scale.worker import NodeShare, WorkerActor
 
 _READY_S = 3600.0  # for a download and a load
 _REACH_S = 180.0  # from then on, only the network can be in the way
@@ -25,7 +25,7 @@ _MEASURED_WORKERS = 8  # measuring all of a large fleet at once would show in it
 
 
 class Fleet:
-    """Once made, every router has every worker. Those that events will add have their places, and wait."""
+    """A fleet on Ray. Once made, every router has every worker; those that events will add are placed, and wait."""
 
     def __init__(self, actors: Actors, spec: OwnFleet, run: Run, tenants: int) -> None:
         keys = Secrets([secrets.token_hex(24) for _ in range(tenants)])
@@ -37,20 +37,20 @@ class Fleet:
             for name in names
         }
         self._routers = [actors.start(RouterActor) for _ in range(spec.routers)]
-        seats = first_answers([worker.take_seat.remote() for worker in self._workers.values()], "workers")
-        sharers, seen = Counter(seat.node for seat in seats), Counter[str]()
-        self._spare: list[tuple[str, Share]] = []
-        for name, seat in zip(names, seats, strict=True):
-            self._spare.append((name, Share(gpus, sharers[seat.node], seen[seat.node])))
-            seen[seat.node] += 1
+        placements = first_answers([worker.reserve.remote() for worker in self._workers.values()], "workers")
+        on_node, seen = Counter(placement.node for placement in placements), Counter[str]()
+        self._spare: list[tuple[str, NodeShare]] = []
+        for name, placement in zip(names, placements, strict=True):
+            self._spare.append((name, NodeShare(gpus, on_node[placement.node], seen[placement.node])))
+            seen[placement.node] += 1
         self.running: list[str] = []
 
-        wiring = (run.policy, [seat.address for seat in seats], keys)
+        wiring = (run.policy, [placement.address for placement in placements], keys)
         starts = [router.start.remote(f"router-{number}", *wiring) for number, router in enumerate(self._routers)]
-        self.aim = Aim(first_answers(starts, "routers"), [Caller(key) for key in keys.api_keys])
+        self.target = LoadTarget(first_answers(starts, "routers"), [Caller(key) for key in keys.api_keys])
         self._admin_token = keys.admin_token
         self._start(run.workers)
-        for address in self.aim.routers:
+        for address in self.target.routers:
             self.at_start = self._wait_for_workers(address)
 
     def apply(self, event: Event) -> list[str]:
@@ -60,7 +60,7 @@ class Fleet:
             return self._start(count)
         requests = {}
         with contextlib.suppress(AdminError):  # the router may be overloaded
-            requests = {status.name: status.requests for status in self._serving(self.aim.routers[0])}
+            requests = {status.name: status.requests for status in self._serving(self.target.routers[0])}
         names = sorted(self.running, key=lambda name: -requests.get(name, -1))[:count]
         for name in names:
             worker = self._workers[name]
@@ -91,10 +91,10 @@ class Fleet:
         sizes = answers_of_living({name: self._workers[name].memory_bytes.remote() for name in some})
         return {name: size for name, size in sizes.items() if size}
 
-    def hush(self) -> None:
+    def mute_logs(self) -> None:
         """Before the end, so that no part reports the death of another."""
         actors = [*self._routers, *(self._workers[name] for name in self.running)]
-        answers_of_living({str(number): actor.hush.remote() for number, actor in enumerate(actors)})
+        answers_of_living({str(number): actor.mute_logs.remote() for number, actor in enumerate(actors)})
 
     def _start(self, count: int) -> list[str]:
         starting, self._spare = self._spare[:count], self._spare[count:]

@@ -12,8 +12,8 @@ from kvtier import AsyncClient
 from kvtier.core.errors import SetupError
 from kvtier.core.keys import unpack_tokens
 from kvtier_tools.bench.replay.player import Played, ask
-from kvtier_tools.scale.load import Due, Load
-from kvtier_tools.scale.node import Foothold
+from kvtier_tools.scale.load import Scheduled, TraceLoad
+from kvtier_tools.scale.node import NodeResources
 
 TIMEOUT_S = 120.0  # of a request
 
@@ -27,7 +27,7 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class Aim:
+class LoadTarget:
     routers: list[str]
     callers: list[Caller]
     model: str | None = None
@@ -36,51 +36,51 @@ class Aim:
 
 
 class GeneratorActor:
-    """Of `generators` that share a load, this is the one with that `number`."""
+    """A load generator: of the `generators` that share a load, the one with that `number`."""
 
-    def __init__(self, aim: Aim, load: Load, number: int, generators: int) -> None:
-        self._aim = aim
+    def __init__(self, target: LoadTarget, load: TraceLoad, number: int, generators: int) -> None:
+        self._target = target
         self._load = load
         self._share = (number, None, generators)
         self._ended: list[Played] = []
 
     async def connect(self) -> None:
         """One request through each router, which leaves nothing in the cache."""
-        aim = self._aim
-        tls: bool | Path = aim.tls
-        if aim.authority:
-            self._home = Foothold("")
-            tls = self._home.write("authority.pem", aim.authority)
+        target = self._target
+        tls: bool | Path = target.tls
+        if target.authority:
+            self._node = NodeResources("")
+            tls = self._node.write("authority.pem", target.authority)
         # Callers with one key still connect apart: a Kubernetes Service gives a whole connection to one router.
         self._clients = {
             caller: [
-                AsyncClient(router, api_key=caller.api_key, timeout_s=TIMEOUT_S, tls=tls) for router in aim.routers
+                AsyncClient(router, api_key=caller.api_key, timeout_s=TIMEOUT_S, tls=tls) for router in target.routers
             ]
-            for caller in aim.callers
+            for caller in target.callers
         }
-        for router, client in zip(aim.routers, self._clients[aim.callers[0]], strict=True):
-            if error := (await ask(client, [0], 2, model=aim.model, cache_mode="off")).error:
+        for router, client in zip(target.routers, self._clients[target.callers[0]], strict=True):
+            if error := (await ask(client, [0], 2, model=target.model, cache_mode="off")).error:
                 raise SetupError(f"a load generator gets no answer from the router at {router}: {error}")
         gc.freeze()  # a full collection would make requests late
 
     async def play(self) -> None:
         started_at, turns = time.perf_counter(), Counter[int]()
         async with asyncio.TaskGroup() as group:
-            for due in itertools.islice(self._load.schedule(), *self._share):
-                await asyncio.sleep(started_at + due.at_s - time.perf_counter())
-                turns[tenant := self._load.tenant(due)] += 1  # each tenant takes the routers in turn
-                group.create_task(self._send(due, started_at + due.at_s, tenant + turns[tenant]))
+            for scheduled in itertools.islice(self._load.schedule(), *self._share):
+                await asyncio.sleep(started_at + scheduled.at_s - time.perf_counter())
+                turns[tenant := self._load.tenant(scheduled)] += 1  # each tenant takes the routers in turn
+                group.create_task(self._send(scheduled, started_at + scheduled.at_s, tenant + turns[tenant]))
 
     async def take(self) -> list[Played]:
         """The requests that have ended since the last call."""
         ended, self._ended = self._ended, []
         return ended
 
-    async def _send(self, due: Due, due_at: float, turn: int) -> None:
-        arrival, caller = self._load.arrival(due), self._aim.callers[self._load.tenant(due)]
+    async def _send(self, scheduled: Scheduled, due_at: float, turn: int) -> None:
+        arrival, caller = self._load.arrival(scheduled), self._target.callers[self._load.tenant(scheduled)]
         clients, prompt = self._clients[caller], unpack_tokens(arrival.packed_prompt())
         late_s = max(0.0, time.perf_counter() - due_at)
-        options = {"model": self._aim.model, "cache_salt": caller.cache_salt}
+        options = {"model": self._target.model, "cache_salt": caller.cache_salt}
         played = await ask(clients[turn % len(clients)], prompt, arrival.output_tokens, **options)
         played.late_s, played.gaps_s = late_s, []
         self._ended.append(played)

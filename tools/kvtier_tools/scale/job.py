@@ -11,7 +11,7 @@ from kvtier_tools.cli.bench.output import progress
 from kvtier_tools.cli.bench.table import show_table
 from kvtier_tools.ray_cluster import ray_cluster
 from kvtier_tools.scale.fleet import gpus_each
-from kvtier_tools.scale.plan import OwnFleet, Plan, workers_needed
+from kvtier_tools.scale.plan import OwnFleet, ScalePlan, workers_needed
 from kvtier_tools.scale.results.objectives import Objective, judged, misses, with_cpu_ratios
 from kvtier_tools.scale.results.report import BRIEF, html_report, table
 from kvtier_tools.scale.results.result import Result, RunResult
@@ -19,7 +19,9 @@ from kvtier_tools.scale.run import Runner
 from kvtier_tools.traces.rows import Row
 
 
-def run_job(plan: Plan, rows: list[Row], objectives: list[Objective], out: Path, runtime_env: dict[str, Any]) -> Result:
+def run_job(
+    plan: ScalePlan, rows: list[Row], objectives: list[Objective], out: Path, runtime_env: dict[str, Any]
+) -> Result:
     """`result.json` is written after each run, since `ray job stop` leaves only seconds. The report comes last."""
     runner, runs = Runner(plan, rows, runtime_env), list[RunResult]()
 
@@ -51,7 +53,7 @@ def run_job(plan: Plan, rows: list[Row], objectives: list[Objective], out: Path,
 
 
 def _result(
-    plan: Plan, runner: Runner, runs: list[RunResult], objectives: list[Objective], problems: tuple[str, ...]
+    plan: ScalePlan, runner: Runner, runs: list[RunResult], objectives: list[Objective], problems: tuple[str, ...]
 ) -> Result:
     problems = (*problems, *runner.problems, *misses(objectives, runs))
     behind = [

@@ -22,14 +22,14 @@ from kvtier_tools.traces.scaling import Arrival, Scale, families, scale_trace
 _SHORTEST_LAP_S = 1.0
 
 
-class Due(NamedTuple):
+class Scheduled(NamedTuple):
     at_s: float
     variant: int
     position: int  # in the lap
 
 
 @dataclass(frozen=True)
-class Load:
+class TraceLoad:
     lap: list[Arrival]
     family: list[int]  # of each arrival; a family keeps to one tenant
     lap_s: float
@@ -52,24 +52,26 @@ class Load:
                 family[index] = number
         return cls(lap, family, lap_s, laps, copies, traffic.tenants, requests)
 
-    def schedule(self) -> Iterator[Due]:
+    def schedule(self) -> Iterator[Scheduled]:
         """In the order of time. The few that whole laps have too many are left out evenly."""
         total = len(self.lap) * self.laps * self.copies
-        dues = enumerate(heapq.merge(*map(self._copy, range(self.copies))))
-        return (due for number, due in dues if number * self.requests % total < self.requests)
+        numbered = enumerate(heapq.merge(*map(self._copy, range(self.copies))))
+        return (scheduled for number, scheduled in numbered if number * self.requests % total < self.requests)
 
-    def arrival(self, due: Due) -> Arrival:
-        arrival, variants = self.lap[due.position], self.copies * (self.laps + 1)
-        row = structs.replace(arrival.row, hash_ids=[block * variants + due.variant for block in arrival.row.hash_ids])
-        return replace(arrival, at_s=due.at_s, row=row)
+    def arrival(self, scheduled: Scheduled) -> Arrival:
+        arrival, variants = self.lap[scheduled.position], self.copies * (self.laps + 1)
+        row = structs.replace(
+            arrival.row, hash_ids=[block * variants + scheduled.variant for block in arrival.row.hash_ids]
+        )
+        return replace(arrival, at_s=scheduled.at_s, row=row)
 
-    def tenant(self, due: Due) -> int:
-        return (self.family[due.position] + due.variant) % self.tenants
+    def tenant(self, scheduled: Scheduled) -> int:
+        return (self.family[scheduled.position] + scheduled.variant) % self.tenants
 
-    def _copy(self, copy: int) -> Iterator[Due]:
+    def _copy(self, copy: int) -> Iterator[Scheduled]:
         shift_s = self.lap_s * copy / self.copies
         for lap in range(self.laps + 1):
             for position, arrival in enumerate(self.lap):
                 early = arrival.at_s < shift_s  # so it falls into the lap before
                 if 0 <= lap - early < self.laps:
-                    yield Due(lap * self.lap_s + arrival.at_s - shift_s, lap * self.copies + copy, position)
+                    yield Scheduled(lap * self.lap_s + arrival.at_s - shift_s, lap * self.copies + copy, position)

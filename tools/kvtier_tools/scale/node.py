@@ -6,25 +6,25 @@ import tempfile
 from pathlib import Path
 
 # The shell leaves the actor's family, for Ray kills an actor's children with it. The pause lets those go first.
-_SWEEPER = 'exec 3<&0; { read -r _ <&3; sleep 1; rm -rf -- "$1"; } &'
+_CLEANER = 'exec 3<&0; { read -r _ <&3; sleep 1; rm -rf -- "$1"; } &'
 
 
-class Foothold:
-    """Keep it for as long as the process lives."""
+class NodeResources:
+    """An actor's folder and ports. Keep it for as long as the process lives."""
 
     def __init__(self, ip: str, parent: Path | None = None) -> None:
         self.ip = ip
         if parent:
             parent.mkdir(parents=True, exist_ok=True)
         self.folder = Path(tempfile.mkdtemp(prefix="kvtier-scale-", dir=parent))
-        self._sweeper = subprocess.Popen(
-            ["sh", "-c", _SWEEPER, "sh", self.folder],
+        self._cleaner = subprocess.Popen(
+            ["sh", "-c", _CLEANER, "sh", self.folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._sweeper.wait()
+        self._cleaner.wait()
         self._sockets: list[socket.socket] = []
 
     def reserve_port(self) -> int:

@@ -17,6 +17,8 @@ Policy = Literal["kvtier", "round-robin"]
 
 @dataclass(frozen=True)
 class Event:
+    """A change to the fleet in the middle of a run."""
+
     text: str
     at_s: float
     action: str
@@ -65,7 +67,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class OwnFleet:
-    """Started for each run. With `hardware`, the workers are simulated."""
+    """A fleet that is started for each run. With `hardware`, the workers are simulated."""
 
     engine: EngineSettings
     hardware: Hardware | None
@@ -76,7 +78,7 @@ class OwnFleet:
 
 @dataclass(frozen=True)
 class Service:
-    """One that is already deployed. Without `api_key`, a tenant is added for each run."""
+    """A service that is already deployed. Without `api_key`, a tenant is added for each run."""
 
     router: str
     model: str | None
@@ -94,7 +96,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ScalePlan:
     fleet: OwnFleet | Service
     traffic: Traffic
     runs: list[Run]

@@ -21,7 +21,7 @@ from kvtier.runtime.addresses import join_address
 from kvtier.runtime.logs import start_logging
 from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.memory import worker_memory_bytes
-from kvtier_tools.scale.node import Foothold
+from kvtier_tools.scale.node import NodeResources
 from kvtier_tools.scale.simulated import simulated_engine
 from kvtier_tools.simulator.hardware import Hardware
 from kvtier_workers.checkpoint import find_model
@@ -33,7 +33,7 @@ _CONNECT_S = 5.0
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where a worker will serve."""
 
     address: str
@@ -41,7 +41,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Share:
+class NodeShare:
     """A worker's part of its node."""
 
     gpus: float
@@ -62,7 +62,7 @@ class Share:
 
 
 class WorkerActor:
-    """It has its address from the start, so that routers can know of a worker that joins later.
+    """A worker. It has its address from the start, so that routers can know of one that joins later.
 
     With `hardware`, the model's time is simulated.
     """
@@ -76,25 +76,25 @@ class WorkerActor:
         self._loop = uvloop.new_event_loop()
         self._stop = asyncio.Event()
 
-    def take_seat(self) -> Seat:
+    def reserve(self) -> Placement:
         ip = ray.util.get_node_ip_address()
         try:
-            self._home = Foothold(ip)
-            self._disks = [Foothold(ip, folder) for folder in self._engine.disk_dirs]
+            self._node = NodeResources(ip)
+            self._disks = [NodeResources(ip, folder) for folder in self._engine.disk_dirs]
         except OSError as error:
             raise SetupError(f"{self._name} cannot make the folder {error.filename}: {error.strerror}") from None
-        self._port = self._home.reserve_port()
-        return Seat(join_address(ip, self._port), ray.get_runtime_context().get_node_id())
+        self._port = self._node.reserve_port()
+        return Placement(join_address(ip, self._port), ray.get_runtime_context().get_node_id())
 
-    def start(self, share: Share) -> None:
+    def start(self, share: NodeShare) -> None:
         """It does not serve yet on return."""
         own = {
             "name": self._name,
-            "bind": self._home.ip,
+            "bind": self._node.ip,
             "grpc_port": self._port,
-            "data_dir": self._home.folder,
+            "data_dir": self._node.folder,
             "disk_dirs": [disk.folder for disk in self._disks],
-            "worker_token_file": self._home.write("worker-token", self._token),
+            "worker_token_file": self._node.write("worker-token", self._token),
             **share.settings(self._engine.threads),
         }
         start_logging(self._name)
@@ -104,7 +104,7 @@ class WorkerActor:
 
     def listens(self) -> bool:
         """It does once its model is loaded."""
-        with contextlib.suppress(OSError), socket.create_connection((self._home.ip, self._port), _CONNECT_S):
+        with contextlib.suppress(OSError), socket.create_connection((self._node.ip, self._port), _CONNECT_S):
             return True
         return False
 
@@ -117,7 +117,7 @@ class WorkerActor:
             return worker_memory_bytes(os.getpid())
         return None
 
-    def hush(self) -> None:
+    def mute_logs(self) -> None:
         logging.disable()
 
     def die(self) -> None:

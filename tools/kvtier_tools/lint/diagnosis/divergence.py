@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kvtier_tools.lint.diagnosis.phrase_index import MIN_SHARED_BYTES
 from kvtier_tools.lint.fixes import Fix
-from kvtier_tools.lint.phrases import Phrase, phrases, weight
+from kvtier_tools.lint.phrases import Phrase, key_bytes, phrases
 from kvtier_tools.lint.prefixes import common_length
 from kvtier_tools.lint.sections import LEADING_PARTS, TOOL_PARTS, Section
 from kvtier_tools.lint.values import without_values
@@ -68,7 +68,7 @@ class Divergence:
         if not 0 < len(old) < len(new):
             return False
         pairs = zip(new, old, strict=False)
-        return all(one.text == other.text or _gist(one.text) == _gist(other.text) for one, other in pairs)
+        return all(one.text == other.text or _signature(one.text) == _signature(other.text) for one, other in pairs)
 
     @functools.cached_property
     def shares_more(self) -> bool:
@@ -79,7 +79,7 @@ class Divergence:
             Counter([phrase.key for phrase in side.rest] + [p.key for each in side.later for p in phrases(each.text)])
             for side in (self.new, self.old)
         )
-        return weight((new & old).elements()) >= MIN_SHARED_BYTES or self.continues
+        return key_bytes((new & old).elements()) >= MIN_SHARED_BYTES or self.continues
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -99,7 +99,7 @@ def first_divergence(new: list[Section], old: list[Section]) -> Divergence | Non
     return None
 
 
-def _gist(text: str) -> tuple[int, list[str]]:
+def _signature(text: str) -> tuple[int, list[str]]:
     """What no fix changes, as far as that is quick to tell."""
     if len(text) > 2000:
         return len(text) // 500, sorted(filter(str.isalpha, without_values(text[-500:])))

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from kvtier_tools.lint import values
 from kvtier_tools.lint.diagnosis.divergence import Divergence, Proposal, Side
-from kvtier_tools.lint.diagnosis.phrase_index import MIN_SHARED_BYTES, Census
+from kvtier_tools.lint.diagnosis.phrase_index import MIN_SHARED_BYTES, PhraseIndex
 from kvtier_tools.lint.fixes import MARKS, MoveText, MoveValue
-from kvtier_tools.lint.phrases import Phrase, phrases, weight
+from kvtier_tools.lint.phrases import Phrase, key_bytes, phrases
 from kvtier_tools.lint.prefixes import common_length
 from kvtier_tools.lint.sections import LEADING_PARTS
 
@@ -30,7 +30,7 @@ def changed_value(where: Divergence) -> Proposal | None:
                 values.TIMESTAMP if kind == "timestamp" else values.ID_WITH_DIGIT if with_digits else values.ANY_ID
             )
             before = _anchor(where.new.text, new.start())
-            fix = MoveValue(kind, where.new.section.slot, before, pattern, repeats=_is_telling(before))
+            fix = MoveValue(kind, where.new.section.scope, before, pattern, repeats=_is_distinctive(before))
             short = kind == "id" and len(new[0]) < _SHORT_ID_CHARS
             return Proposal(fix, where, (new[0], old[0]) if short else ())
     return None
@@ -40,17 +40,17 @@ def _anchor(text: str, end: int) -> str:
     """The static text before a place: its label if it has one, so that a change further up does not hide it."""
     before = text[max(0, end - _ANCHOR_CHARS) : end]
     label = _LABEL.search(before.rpartition("\n")[2])
-    return label[0] if label and _is_telling(label[0]) else before
+    return label[0] if label and _is_distinctive(label[0]) else before
 
 
-def _is_telling(anchor: str) -> bool:
+def _is_distinctive(anchor: str) -> bool:
     return len(anchor.strip().encode()) >= 4
 
 
 def is_field(value: Proposal) -> bool:
     """A value with a label of its own, unlike the number of one chunk among several."""
     assert isinstance(value.fix, MoveValue)
-    if _is_telling(value.fix.before):
+    if _is_distinctive(value.fix.before):
         return value.where.new.text.count(value.fix.before) == 1
     return not value.variants
 
@@ -61,22 +61,24 @@ def goes_on_alike(value: Proposal) -> bool:
     return new == old or common_length(new, old) >= 3 * _ANCHOR_CHARS
 
 
-def dynamic_text(where: Divergence, census: Census, prompt: int) -> Proposal | None:
+def dynamic_text(where: Divergence, phrase_index: PhraseIndex, prompt: int) -> Proposal | None:
     new, old, section = where.new, where.old, where.new.section
     start = min([where.at, *(side.rest[0].start for side in (new, old) if side.rest)])
     earlier = [phrase for each in new.sections[: new.index][-8:] for phrase in phrases(each.text[:2000])]
-    peers = census.peers(prompt, (each.key for each in earlier + [p for p in new.phrases if p.end <= start]))
-    dynamic_count = max((census.count(prompt, p.key) for side in (new, old) for p in _own(side, where)), default=1)
+    similar = phrase_index.similar(prompt, (each.key for each in earlier + [p for p in new.phrases if p.end <= start]))
+    dynamic_count = max(
+        (phrase_index.count(prompt, p.key) for side in (new, old) for p in _own(side, where)), default=1
+    )
 
     def static(keys: set[str]) -> set[str]:
-        return {key for key in keys if census.is_static(prompt, key, peers, dynamic_count)}
+        return {key for key in keys if phrase_index.is_static(prompt, key, similar, dynamic_count)}
 
     here = static({phrase.key for phrase in new.rest} & {phrase.key for phrase in old.rest})
     later_new, later_old = ([p.key for each in side.later for p in phrases(each.text)] for side in (new, old))
     later = static(set(later_new) & set(later_old))
     history = section.part in LEADING_PARTS and where.continues
     static_keys = [phrase.key for phrase in new.rest if phrase.key in here] + [key for key in later_new if key in later]
-    if weight(static_keys) < MIN_SHARED_BYTES and not history:
+    if key_bytes(static_keys) < MIN_SHARED_BYTES and not history:
         return None
     runs = [_static_run(one, other, here) for one, other in ((new, old), (old, new))]
     ends = [run.start for run in runs]
@@ -92,7 +94,7 @@ def dynamic_text(where: Divergence, census: Census, prompt: int) -> Proposal | N
         if section.part == "tool" or not (guard := max(guards, key=len, default="")):
             return None
     variants = (new.text[start : ends[0]], old.text[start : ends[1]])
-    return Proposal(MoveText(section.slot, before, afters, guard), where, variants)
+    return Proposal(MoveText(section.scope, before, afters, guard), where, variants)
 
 
 def _own(side: Side, where: Divergence) -> list[Phrase]:
@@ -113,15 +115,15 @@ def _static_run(side: Side, other: Side, static: set[str]) -> Phrase:
             opening = side.text[phrase.start : phrase.start + _ANCHOR_CHARS]
             if other.text.startswith(opening, other.rest[place].start):
                 found = phrase._replace(end=phrase.start + len(opening))
-            elif weight([phrase.key]) >= _LABEL_BYTES:
+            elif key_bytes([phrase.key]) >= _LABEL_BYTES:
                 found = phrase._replace(end=min(phrase.end, phrase.start + _ANCHOR_CHARS))
             else:
                 continue
             pairs = zip(keys[at : at + 24], other_keys[place : place + 24], strict=False)
             run = [key for key, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
-            if weight(run) >= MIN_SHARED_BYTES:
+            if key_bytes(run) >= MIN_SHARED_BYTES:
                 return found
-            if weight(run) >= _SHORT_RUN_BYTES or at + len(run) == len(keys):
+            if key_bytes(run) >= _SHORT_RUN_BYTES or at + len(run) == len(keys):
                 short_runs.append(found)
     return short_runs[0] if short_runs else Phrase(len(side.text), len(side.text), "")
 
@@ -130,7 +132,7 @@ def _field_within(where: Divergence, ends: list[int]) -> Proposal | None:
     """A timestamp or an id among the dynamic text is a finding of its own."""
     for match in values.values_in(where.new.text, where.at, min(ends[0], where.at + _FIELDS_CHARS)):
         label = _anchor(where.new.text, match.start())
-        if _is_telling(label) and (at := where.old.text.find(label, where.at, ends[1])) >= 0:
+        if _is_distinctive(label) and (at := where.old.text.find(label, where.at, ends[1])) >= 0:
             field = changed_value(
                 Divergence(replace(where.new, at=match.start()), replace(where.old, at=at + len(label)))
             )

@@ -9,7 +9,7 @@ from dataclasses import replace
 from kvtier_tools.lint.diagnosis.divergence import Divergence, Proposal
 from kvtier_tools.lint.diagnosis.phrase_index import MIN_SHARED_BYTES
 from kvtier_tools.lint.fixes import Fix, Respell, SortChunks, SortMessages, SortTools
-from kvtier_tools.lint.phrases import phrases, weight
+from kvtier_tools.lint.phrases import key_bytes, phrases
 from kvtier_tools.lint.spelling import sorted_keys
 
 _SAME_CHUNKS = 0.75
@@ -40,7 +40,7 @@ def message_order(where: Divergence) -> Fix | None:
 def key_order(where: Divergence) -> Fix | None:
     new, old, at, section = where.new.text, where.old.text, where.at, where.new.section
     if section.part == "tool_schema" and sorted_keys(new, 1) == sorted_keys(old, 1) and sorted(new) == sorted(old):
-        return Respell("key_order", section.slot, 1)
+        return Respell("key_order", section.scope, 1)
     if not _IN_KEY.search(new, max(0, at - 200), at):
         return None
     start = new.rindex('"', 0, at)
@@ -48,7 +48,7 @@ def key_order(where: Divergence) -> Fix | None:
         key = _REST_OF_KEY.match(one, at)
         if not key or other.find(one[start : key.end()], at) < 0:
             return None
-    fix = Respell("key_order", section.slot, int(section.part == "tool_schema"))
+    fix = Respell("key_order", section.scope, int(section.part == "tool_schema"))
     return fix if (fix.edit(new), fix.edit(old)) != (new, old) else None
 
 
@@ -57,11 +57,11 @@ def chunk_order(where: Divergence) -> Proposal | None:
     if not (displaced := _displaced(new, old)):
         return None
     places = [[at for at, key in enumerate(keys) if key in displaced] for keys in (new, old)]
-    if weight(set(new[: places[0][0]]) & set(old)) >= MIN_SHARED_BYTES:
+    if key_bytes(set(new[: places[0][0]]) & set(old)) >= MIN_SHARED_BYTES:
         return None  # something else differs first
     shared = Counter(new[places[0][0] : places[0][-1] + 1]) & Counter(old[places[1][0] : places[1][-1] + 1])
-    span_bytes = max(weight(new[: places[0][-1] + 1]), weight(old[: places[1][-1] + 1]))
-    if weight(shared.elements()) < max(MIN_SHARED_BYTES, _SAME_CHUNKS * span_bytes):
+    span_bytes = max(key_bytes(new[: places[0][-1] + 1]), key_bytes(old[: places[1][-1] + 1]))
+    if key_bytes(shared.elements()) < max(MIN_SHARED_BYTES, _SAME_CHUNKS * span_bytes):
         return None
     if '{"' in where.new.text.replace(" ", "").replace("\n", ""):
         in_order = ([each.key for each in phrases(sorted_keys(side.text, 0))] for side in (where.new, where.old))
@@ -74,7 +74,7 @@ def chunk_order(where: Divergence) -> Proposal | None:
     lead = where.new.text[where.at : sides[0].at]
     lead_lines = min(2, lead.count("\n") + 1) if 0 < len(lead) <= _MAX_LEAD_CHARS else 0
     ranks = {key: rank for rank, key in enumerate(shared)}
-    return Proposal(SortChunks(where.new.section.slot, ranks, lead_lines), Divergence(*sides))
+    return Proposal(SortChunks(where.new.section.scope, ranks, lead_lines), Divergence(*sides))
 
 
 def _displaced(new: list[str], old: list[str]) -> set[str]:

@@ -23,9 +23,9 @@ def _lowest_level(where: Divergence, kind: str, levels: int) -> Fix | None:
     """The gentlest respelling that takes both texts past the place."""
     before = max(0, where.at - 16)
     for level in range(levels):
-        fix = Respell(kind, where.new.section.slot, level)
+        fix = Respell(kind, where.new.section.scope, level)
         new, old = (fix.edit(side.text[before : where.at + 200]) for side in (where.new, where.old))
         passed = len(fix.edit(where.new.text[before : where.at])) + (2 if kind == "punctuation" else 0)
         if new == old or len(new[: common_length(new, old)].rstrip()) > passed:
             return fix
-    return Respell(kind, where.new.section.slot, 0) if kind == "punctuation" else None
+    return Respell(kind, where.new.section.scope, 0) if kind == "punctuation" else None

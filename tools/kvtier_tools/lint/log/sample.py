@@ -13,10 +13,10 @@ _RUN_BYTES = MIB // 2
 _MAX_PROMPT_BYTES = SAMPLE_BYTES // 2
 
 
-class Sample:
+class LogSample:
     def __init__(self) -> None:
         self._random = random.Random(0)
-        self._runs: list[tuple[float, int, list[Prompt]]] = []  # a heap, by the luck that each run drew
+        self._runs: list[tuple[float, int, list[Prompt]]] = []  # a heap, by a random number that each run drew
         self._run: list[Prompt] = []
         self._run_bytes = 0
         self._requests = 0

@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from kvtier.core.units import MIB
 from kvtier_tools.scale.results.result import RunResult
-from kvtier_tools.scale.results.tally import TIERS
+from kvtier_tools.scale.results.stats import TIERS
 
 _WIDTH_INCHES = 12.0
 _ROW_INCHES = 2.7
@@ -75,7 +75,7 @@ def tiers(runs: list[RunResult]) -> bytes:
     return _svg(figure)
 
 
-def course(run: RunResult) -> bytes:
+def timeline(run: RunResult) -> bytes:
     """One run over time, and its requests by worker."""
     figure = Figure((_WIDTH_INCHES, 2 * _ROW_INCHES), layout="constrained")
     ttft, hits, ended, router, worker, balance = figure.subplots(2, 3).flat

@@ -41,7 +41,7 @@ class Objective:
         return None if met else f"{run.label}: {self.figure} is {value:.6g}; {goal}"
 
 
-_UNSPOKEN = [Objective("failed", "at most", 0), Objective("lost_workers", "at most", 0)]
+_DEFAULTS = [Objective("failed", "at most", 0), Objective("lost_workers", "at most", 0)]
 
 
 def judged(runs: list[RunResult]) -> list[RunResult]:
@@ -53,8 +53,8 @@ def misses(objectives: list[Objective], runs: list[RunResult]) -> list[str]:
     """No request may fail and no worker stop unasked, unless an objective says how many."""
     stated, found = {(objective.figure, objective.sense) for objective in objectives}, list[str]()
     for run in judged(runs):
-        unspoken = [o for o in _UNSPOKEN if (o.figure, o.sense) not in stated and getattr(run, o.figure) is not None]
-        found += filter(None, (objective.miss(run) for objective in (*unspoken, *objectives)))
+        defaults = [o for o in _DEFAULTS if (o.figure, o.sense) not in stated and getattr(run, o.figure) is not None]
+        found += filter(None, (objective.miss(run) for objective in (*defaults, *objectives)))
     return found
 
 

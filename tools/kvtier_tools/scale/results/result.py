@@ -8,7 +8,7 @@ MIN_GROWTH_S = 120  # the last third of a shorter run may have too few measureme
 
 @dataclass(frozen=True)
 class Point:
-    """The requests are those that have ended since the point before. Memory is not measured at every point."""
+    """A point of a run's timeline, over the requests that ended since the last. Only some points have memory."""
 
     at_s: float
     requests: int
@@ -21,7 +21,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Happening:
+class FleetChange:
     at_s: float
     action: str  # an event's, or "lost" for a worker that stopped unasked
     workers: list[str]
@@ -29,7 +29,7 @@ class Happening:
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """Objectives may name these. None is a figure that the run could not give."""
+    """The figures that objectives may name. None is one that the run could not give."""
 
     requests: int
     failed: int
@@ -56,7 +56,7 @@ class RunResult(Figures):
     hit_rate_by_tier: dict[str, float]
     requests_by_worker: dict[str, int]
     errors: dict[str, int]
-    events: list[Happening]
+    events: list[FleetChange]
     timeline: list[Point]
 
     @property

@@ -12,8 +12,8 @@ TIERS = ("device", "host", "disk", "peer")
 _MAX_ERROR_KINDS = 20
 
 
-class Tally:
-    """Rates and times are of the requests that succeeded, and None without any."""
+class RequestStats:
+    """Sums over requests. Rates and times are of those that succeeded, and None without any."""
 
     def __init__(self, requests: Iterable[Played] = ()) -> None:
         self.by_worker: Counter[str] = Counter()
