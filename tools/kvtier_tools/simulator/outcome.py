@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvtier.core.blocks import Tier
 from kvtier_workers.messages import Report
 
-_TIERS = ("device", "host", "disk", "peer")
 _GAP_DIGITS = 5
 
 
@@ -34,7 +34,7 @@ class Recorder:
     def __init__(self, workers: int) -> None:
         self.refused = 0
         self._prompt_tokens = 0
-        self._cached: Counter[str] = Counter()
+        self._cached: Counter[Tier] = Counter()
         self._ttfts_s: list[float] = []
         self._gaps_s: Counter[float] = Counter()
         self._last_token_at: dict[str, float] = {}
@@ -43,7 +43,7 @@ class Recorder:
     def first_token(self, worker: int, prompt_tokens: int, report: Report, ttft_s: float) -> None:
         self._by_worker[worker] += 1
         self._prompt_tokens += prompt_tokens
-        self._cached.update({tier: getattr(report, tier) for tier in _TIERS})
+        self._cached.update(report.cached)
         self._ttfts_s.append(ttft_s)
 
     def tokens(self, request_ids: list[str], times: list[float]) -> None:
@@ -60,7 +60,7 @@ class Recorder:
     def outcome(self) -> Outcome:
         ttfts_s = self._ttfts_s or [0.0]
         gaps_s, counts = zip(*(self._gaps_s or {0.0: 1}).items(), strict=True)
-        by_tier = {tier: self._cached[tier] / max(self._prompt_tokens, 1) for tier in _TIERS}
+        by_tier = {tier.name.lower(): self._cached[tier] / max(self._prompt_tokens, 1) for tier in Tier}
         p50_s, p90_s, p99_s = map(float, np.percentile(ttfts_s, [50, 90, 99]))
         return Outcome(
             requests=len(self._ttfts_s),
