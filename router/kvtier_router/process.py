@@ -21,11 +21,11 @@ from kvtier_router.fleet.connection import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.frontends.grpc_api import GrpcApi
 from kvtier_router.frontends.http.app import http_app
-from kvtier_router.frontends.http.probes import Workers
+from kvtier_router.frontends.http.monitoring import Workers
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.routing.policy import Choose
 from kvtier_router.settings import RouterSettings
-from kvtier_router.telemetry.setup import running_telemetry
+from kvtier_router.telemetry.recorder import running_telemetry
 from kvtier_router.tenancy.limits import RequestLimits
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,7 @@ from kvtier.runtime.grpc_server import run_until_signal
 from kvtier.runtime.logs import start_logging
 from kvtier_router.admin.access import load_access
 from kvtier_router.admin.service import AdminService
-from kvtier_router.frontends.http.metrics import metrics_route
-from kvtier_router.frontends.http.probes import probe_routes
+from kvtier_router.frontends.http.monitoring import metrics_route, probe_routes
 from kvtier_router.process import Setup, running_process
 from kvtier_router.routing.policy import Choose, choose
 from kvtier_router.settings import RouterSettings

@@ -11,10 +11,10 @@ from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
 from kvtier_router.frontends.grpc_api import GrpcApi
 from kvtier_router.frontends.http.app import http_app
-from kvtier_router.frontends.http.metrics import metrics_route
+from kvtier_router.frontends.http.monitoring import metrics_route
 from kvtier_router.pipeline import Pipeline
+from kvtier_router.telemetry.recorder import running_telemetry
 from kvtier_router.telemetry.settings import TelemetrySettings
-from kvtier_router.telemetry.setup import running_telemetry
 from kvtier_router.tenancy.tenants import Tenants
 from tests.e2e.running import write_tenants
 from tests.router.mock_worker import MockWorker, serving_fleet

@@ -11,8 +11,7 @@ from kvtier.runtime.grpc_server import run_until_signal
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.admin.service import AdminService
 from kvtier_router.fleet.fleet import new_router_id
-from kvtier_router.frontends.http.metrics import MetricsPage, page_route
-from kvtier_router.frontends.http.probes import probe_routes
+from kvtier_router.frontends.http.monitoring import page_route, probe_routes
 from kvtier_router.process import FINISH_S, Process, Setup, running_process
 from kvtier_router.processes.admin_calls import make_call
 from kvtier_router.processes.channel import AdminCall, Body, Channel, Report, Scrape, Start, Stop
@@ -20,6 +19,7 @@ from kvtier_router.processes.forks import Fork, forked
 from kvtier_router.processes.secondary import run_secondary
 from kvtier_router.processes.shared import Health, Shared
 from kvtier_router.processes.whole_router import WholeRouter, request_prefix
+from kvtier_router.telemetry.page import MetricsPage
 
 log = logging.getLogger(__name__)
 

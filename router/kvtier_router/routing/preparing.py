@@ -11,7 +11,7 @@ from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.fleet.roster import Group
 from kvtier_router.request import AfterTool, InMessage, Request
 from kvtier_router.routing.request_state import PreparedRequest
-from kvtier_router.tenancy.owned_cache import owner_within
+from kvtier_router.tenancy.tenant_cache import owner_within
 from kvtier_router.tenancy.tenants import Tenant
 
 

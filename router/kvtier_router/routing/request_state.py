@@ -13,7 +13,7 @@ from kvtier_router.fleet.roster import Group, Roster
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.request import Request
 from kvtier_router.routing.policy import Choice
-from kvtier_router.tenancy.owned_cache import CachePartition
+from kvtier_router.tenancy.tenant_cache import CachePartition
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_router.text.tokenizing import ModelTokenizer
 

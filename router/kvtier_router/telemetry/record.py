@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.fleet.view import WorkerView
-from kvtier_router.telemetry.histogram import Histogram
+from kvtier_router.telemetry.exposition import Histogram
 from kvtier_router.telemetry.labels import Labels
 
 _RECOUNT_TOKENS = 16

@@ -2,11 +2,14 @@
 
 import contextlib
 import logging
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
 
-from kvtier.runtime.logs import REQUEST_ID
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.datadir import read_secret
+from kvtier.runtime.logs import REQUEST_ID, LogFormat
 from kvtier.v1 import admin_pb2
 from kvtier_router.telemetry.exposition import Family
 from kvtier_router.telemetry.labels import LabelLimits
@@ -16,6 +19,7 @@ from kvtier_router.telemetry.settings import RequestLog, TelemetrySettings
 
 log = logging.getLogger(__name__)
 
+_TRACES_PATH = "/v1/traces"
 _IN_FLIGHT = Family("kvtier_requests_in_flight", "Requests that this router has now.")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 
@@ -81,3 +85,45 @@ class Telemetry:
 
 def _callers_trace_id(record: Record) -> str:
     return match[1] if (match := _TRACEPARENT.match(record.traceparent)) else ""
+
+
+@contextlib.contextmanager
+def running_telemetry(settings: TelemetrySettings, log_format: LogFormat, *, exposed: bool) -> Iterator[Telemetry]:
+    """`exposed` is whether there are tenants, and they can reach the router from other machines."""
+    token = read_secret(settings.metrics_token_file) if settings.metrics_token_file else ""
+    if exposed and not (token or settings.public_metrics):
+        log.warning(
+            "/metrics names no tenants or routes, for any tenant could read it; "
+            "give --metrics-token-file FILE, or --public-metrics if that is intended"
+        )
+        settings = settings.model_copy(update={"metrics_max_tenants": 0})
+    if not settings.request_log and log_format == "json":
+        settings = settings.model_copy(update={"request_log": "all"})
+    if not (settings.otlp_endpoint or _variables_ask_for_traces()):
+        yield Telemetry(settings, None, token)
+        return
+
+    from kvtier_router.telemetry.traces import Traces
+
+    url = settings.otlp_endpoint and settings.otlp_endpoint.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
+    try:
+        traces = Traces(url)
+    except (ValueError, OSError) as error:
+        raise SetupError(f"cannot set up traces; check the OTEL_* variables: {one_line(error)}") from None
+    with contextlib.closing(traces):
+        yield Telemetry(settings, traces.add, token)
+
+
+def _variables_ask_for_traces() -> bool:
+    """A platform may set them for every process, so what we cannot do is no reason to stop."""
+    exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower()
+    if not _otlp_variable("ENDPOINT") or "otlp" not in exporters:
+        return False
+    if _otlp_variable("PROTOCOL").lower() == "grpc":
+        log.warning("traces are off: the OTEL_* variables ask for gRPC; give --otlp-endpoint for OTLP over HTTP")
+        return False
+    return True
+
+
+def _otlp_variable(name: str) -> str:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")

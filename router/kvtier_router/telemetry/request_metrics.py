@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from kvtier.v1 import admin_pb2
 from kvtier_router.explain.reasons import Reason
-from kvtier_router.telemetry.exposition import Family, label_text
-from kvtier_router.telemetry.histogram import BOUNDS_S, Histogram
+from kvtier_router.telemetry.exposition import BOUNDS_S, Family, Histogram, label_text
 from kvtier_router.telemetry.labels import LabelLimits, Labels, LabelTable
 from kvtier_router.telemetry.record import FirstToken, Record, Status
 

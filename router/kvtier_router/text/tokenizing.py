@@ -23,7 +23,7 @@ from kvtier.core.keys import TOKEN_BYTES, pack_tokens
 from kvtier.core.units import MIB
 from kvtier.runtime.refusal import invalid
 from kvtier_router.request import Chat, Place
-from kvtier_router.tenancy.owned_cache import CachePartition, OwnedCache
+from kvtier_router.tenancy.tenant_cache import CachePartition, OwnedCache
 from kvtier_router.text.chat_places import ChatOverlap, chars_before, find_overlap
 from kvtier_router.text.chat_rendering import ChatRenderer
 from kvtier_router.text.cuts import Cuts, find_cuts

@@ -14,8 +14,7 @@ from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from kvtier_router.fleet.connection import WorkerAccess
 from kvtier_router.fleet.worker_calls import WorkerCalls
-from kvtier_router.frontends.http.metrics import metrics_route
-from kvtier_router.frontends.http.probes import probe_routes
+from kvtier_router.frontends.http.monitoring import metrics_route, probe_routes
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Retention
 from kvtier_router.routing.policy import choose

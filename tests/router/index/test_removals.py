@@ -11,8 +11,7 @@ from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.explain import prompt_digests as marks
 from kvtier_router.explain import records
-from kvtier_router.explain.digest_set import DigestSet
-from kvtier_router.explain.prompt_digests import PromptDigests
+from kvtier_router.explain.prompt_digests import DigestSet, PromptDigests
 from kvtier_router.explain.records import Record, Records
 from kvtier_router.fleet.watch_input import BadStream, apply_events
 from kvtier_router.index import parents as index_parents

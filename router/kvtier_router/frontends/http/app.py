@@ -8,13 +8,15 @@ import logging
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from grpc import StatusCode
 
+from kvtier.core.errors import quoted
+from kvtier.runtime.refusal import Refusal
 from kvtier_router.frontends.anthropic.messages import read_message
-from kvtier_router.frontends.exchange import Exchange, Reader
+from kvtier_router.frontends.exchange import Exchange, Json, Reader
 from kvtier_router.frontends.http.body import read_body
 from kvtier_router.frontends.http.delivery import json_response, send_stream, send_whole
 from kvtier_router.frontends.http.errors import error_response, errors_in_api_shape
-from kvtier_router.frontends.http.model_list import describe_model, describe_models
 from kvtier_router.frontends.json_input import parse_object
 from kvtier_router.frontends.openai.chat_completions import read_chat_completion
 from kvtier_router.frontends.openai.completions import read_completion
@@ -109,3 +111,21 @@ def _labelled(request: Request, http: web.Request) -> Request:
     if not (route or version):
         return request
     return dataclasses.replace(request, route=request.route or route, prompt_version=request.prompt_version or version)
+
+
+def describe_models(names: list[str]) -> Json:
+    first, last = (names[0], names[-1]) if names else (None, None)
+    return {"object": "list", "data": list(map(_model, names)), "has_more": False, "first_id": first, "last_id": last}
+
+
+def describe_model(name: str, names: list[str]) -> Json:
+    if name not in names:
+        raise Refusal(StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; /v1/models lists those served")
+    return _model(name)
+
+
+def _model(name: str) -> Json:
+    """A model's date is unknown, which the epoch stands for."""
+    openai = {"object": "model", "created": 0, "owned_by": "kvtier"}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    return {"id": name, **openai, **anthropic}

@@ -1,25 +1,23 @@
-"""`/metrics`, for Prometheus."""
+"""The page that `/metrics` serves: the metrics of workers, of requests, and of the router's processes."""
 
-import asyncio
-import contextlib
+import functools
 import hmac
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from aiohttp import web
 from grpc import StatusCode
+from prometheus_client import ProcessCollector
 
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.dispatch.dispatcher import Dispatcher
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.frontends.http.app import credential
-from kvtier_router.telemetry.exposition import CONTENT_TYPE
+from kvtier_router.telemetry.exposition import Family
 from kvtier_router.telemetry.fleet_metrics import fleet_lines
-from kvtier_router.telemetry.process_metrics import ProcessMetrics
 from kvtier_router.telemetry.recorder import Telemetry
 
 _STEP_LINES = 256  # then requests get a turn
+_PROCESSES = Family("kvtier_router_processes", "The processes of this router.")
 
 
 class MetricsPage:
@@ -55,22 +53,20 @@ class MetricsPage:
             yield "".join(step).encode()
 
 
-def metrics_route(fleet: Fleet, dispatcher: Dispatcher, telemetry: Telemetry | None = None) -> web.RouteDef:
-    """For a router that is one process."""
-    return page_route(MetricsPage(fleet, dispatcher, telemetry or Telemetry()).read)
+class ProcessMetrics:
+    """Of this process, and of those with the pids `others`."""
 
+    def __init__(self, others: Sequence[int]) -> None:
+        pids = ["self", *others]
+        self._collectors = [ProcessCollector(pid=functools.partial(str, pid), registry=None) for pid in pids]
 
-def page_route(read: Callable[[str], Awaitable[Iterator[bytes]]]) -> web.RouteDef:
-    async def metrics(http: web.Request) -> web.StreamResponse:
-        pieces = await read(credential(http))
-        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
-        with contextlib.suppress(ConnectionError):
-            await response.prepare(http)
-            for piece in pieces:
-                if piece:
-                    await response.write(piece)
-                await asyncio.sleep(0)
-            await response.write_eof()
-        return response
-
-    return web.get("/metrics", metrics, allow_head=False)
+    def lines(self) -> Iterator[str]:
+        found: dict[tuple[str, str], list[float]] = {}
+        for collector in self._collectors:
+            for metric in collector.collect():
+                (sample,) = metric.samples
+                found.setdefault((sample.name, metric.documentation), []).append(sample.value)
+        yield _PROCESSES.head() + _PROCESSES.line("", len(self._collectors))
+        for (name, text), values in found.items():
+            family, join = Family(name, text), min if name == "process_start_time_seconds" else sum
+            yield family.head() + family.line("", join(values))

@@ -1,0 +1,60 @@
+"""The routes that watch a router: `/metrics`, `/healthz` and `/readyz`."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Protocol
+
+from aiohttp import web
+
+from kvtier_router.dispatch.dispatcher import Dispatcher
+from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.frontends.http.app import credential
+from kvtier_router.telemetry.exposition import CONTENT_TYPE
+from kvtier_router.telemetry.page import MetricsPage
+from kvtier_router.telemetry.recorder import Telemetry
+
+
+def metrics_route(fleet: Fleet, dispatcher: Dispatcher, telemetry: Telemetry | None = None) -> web.RouteDef:
+    """For a router that is one process."""
+    return page_route(MetricsPage(fleet, dispatcher, telemetry or Telemetry()).read)
+
+
+def page_route(read: Callable[[str], Awaitable[Iterator[bytes]]]) -> web.RouteDef:
+    async def metrics(http: web.Request) -> web.StreamResponse:
+        pieces = await read(credential(http))
+        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(http)
+            for piece in pieces:
+                if piece:
+                    await response.write(piece)
+                await asyncio.sleep(0)
+            await response.write_eof()
+        return response
+
+    return web.get("/metrics", metrics, allow_head=False)
+
+
+class Workers(Protocol):
+    @property
+    def serving(self) -> int:
+        """How many take requests."""
+
+
+def probe_routes(workers: Workers, min_workers: int, silent: Callable[[], list[int]] = list) -> list[web.RouteDef]:
+    """`silent` gives the numbers of the router's processes that hang."""
+
+    async def healthz(_: web.Request) -> web.Response:
+        if numbers := silent():
+            return web.Response(text=f"silent processes: {', '.join(map(str, numbers))}\n", status=503)
+        return web.Response(text="ok\n")
+
+    async def readyz(http: web.Request) -> web.Response:
+        if silent():
+            return await healthz(http)
+        serving = workers.serving
+        text = f"workers serving: {serving}; needed: {min_workers}\n"
+        return web.Response(text=text, status=200 if serving >= min_workers else 503)
+
+    return [web.get("/healthz", healthz), web.get("/readyz", readyz)]
