@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Mapping
 from kvtier.core.keys import TOKEN_BYTES, reusable_blocks, unpack_tokens
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
-from kvtier_router.dispatch.dispatcher import Dispatcher, Token
+from kvtier_router.dispatch.dispatcher import Dispatcher, GeneratedToken
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import ranked
 from kvtier_router.request import Chat, Delta, Request
@@ -15,7 +15,7 @@ from kvtier_router.routing.policy import Choose, choose
 from kvtier_router.routing.preparing import prepare
 from kvtier_router.routing.request_state import PreparedRequest, RequestState
 from kvtier_router.telemetry.labels import Labels
-from kvtier_router.telemetry.record import FirstToken, Record, Status
+from kvtier_router.telemetry.record import FirstToken, RequestRecord, RequestStatus
 from kvtier_router.telemetry.recorder import Telemetry
 from kvtier_router.tenancy.limits import RequestLimits
 from kvtier_router.tenancy.tenants import Tenant
@@ -57,19 +57,23 @@ class Pipeline:
         """Reading a body and compiling its schema take memory and time too, so they count as a running request."""
         return self._limits.running(tenant)
 
-    def recording(self, api: str, headers: Mapping[str, str]) -> contextlib.AbstractContextManager[Record]:
+    def recording(self, api: str, headers: Mapping[str, str]) -> contextlib.AbstractContextManager[RequestRecord]:
         """Around all of a frontend's work on a request, so that one which it refuses has an id and is counted too."""
         trace = headers.get("traceparent", ""), headers.get("tracestate", "")
-        return self.telemetry.recording(Record(self.dispatcher.new_request_id(), time.monotonic(), api, *trace))
+        return self.telemetry.recording(RequestRecord(self.dispatcher.new_request_id(), time.monotonic(), api, *trace))
 
     async def generate(
-        self, tenant: Tenant, request: Request, tokenizer: ModelTokenizer | None = None, record: Record | None = None
+        self,
+        tenant: Tenant,
+        request: Request,
+        tokenizer: ModelTokenizer | None = None,
+        record: RequestRecord | None = None,
     ) -> AsyncGenerator[Delta, None]:
         """Close the generator when done with it: that cancels the work and frees its load.
 
         Without a record from `recording`, the request is in no metric, log or trace.
         """
-        record = record or Record(self.dispatcher.new_request_id(), time.monotonic())
+        record = record or RequestRecord(self.dispatcher.new_request_id(), time.monotonic())
         if problem := request.problem():
             raise invalid(problem)
         model_name = self._fleet.find(request.model)[0].model.name
@@ -78,18 +82,18 @@ class Pipeline:
             tenant.id, model_name, request.route, request.prompt_version, str(mode), rollout_group or ""
         )
         with self._limits.admitted(tenant, time.monotonic()):
-            course = RequestState(
+            state = RequestState(
                 record.request_id, request, model_name, lambda group: prepare(tenant, request, group, mode), tokenizer
             )
             stops = StopFilter(request.stop)
-            async with contextlib.aclosing(self.dispatcher.stream(course)) as tokens:
+            async with contextlib.aclosing(self.dispatcher.stream(state)) as tokens:
                 async for token in tokens:
-                    record.token(now := time.monotonic(), course.choice.worker)
+                    record.token(now := time.monotonic(), state.choice.worker)
                     if not record.first:
-                        job, prompt_tokens = course.job, course.job.prompt_tokens
-                        report = _finish_report(token.cache, job, rollout_group, now - record.arrived_at)
-                        record.first = _first_token(course, report, now)
-                        detokenizer = _detokenizer(job)
+                        prepared, prompt_tokens = state.job, state.job.prompt_tokens
+                        report = _finish_report(token.cache, prepared, rollout_group, now - record.arrived_at)
+                        record.first = _first_token(state, report, now)
+                        detokenizer = _detokenizer(prepared)
                     if finish_reason := token.finish_reason:
                         text = _last_text(token, detokenizer, stops)
                     else:
@@ -102,43 +106,45 @@ class Pipeline:
                     if finish_reason:
                         break
                     yield delta
-        self.dispatcher.suspects.acquit(job)
-        record.status = Status.OK
+        self.dispatcher.poison_requests.clear(prepared)
+        record.status = RequestStatus.OK
         yield delta  # after the load is freed, so that the caller's next request does not see it
 
 
-def _detokenizer(job: PreparedRequest) -> Detokenizer:
+def _detokenizer(prepared: PreparedRequest) -> Detokenizer:
     """A continued text needs its end to place the first space; a chat's answer starts afresh."""
-    if job.tokenizer.token_texts:
-        return ByteDetokenizer(job.tokenizer.decode, job.tokenizer.token_texts)
-    afresh = isinstance(job.request.prompt, Chat) and not job.request.prompt.continue_last
-    return Detokenizer(job.tokenizer.decode, () if afresh else unpack_tokens(job.packed_tokens[-_TAIL_BYTES:]))
+    if prepared.tokenizer.token_texts:
+        return ByteDetokenizer(prepared.tokenizer.decode, prepared.tokenizer.token_texts)
+    afresh = isinstance(prepared.request.prompt, Chat) and not prepared.request.prompt.continue_last
+    return Detokenizer(
+        prepared.tokenizer.decode, () if afresh else unpack_tokens(prepared.packed_tokens[-_TAIL_BYTES:])
+    )
 
 
-def _last_text(token: Token, detokenizer: Detokenizer, stops: StopFilter) -> str:
+def _last_text(token: GeneratedToken, detokenizer: Detokenizer, stops: StopFilter) -> str:
     text = "" if token.finish_reason == pb.FINISH_REASON_STOP else detokenizer.add(token.token_id)
     return stops.add(text + detokenizer.flush()) + stops.flush()
 
 
 def _finish_report(
-    report: pb.CacheReport, job: PreparedRequest, rollout_group: str | None, ttft_s: float
+    report: pb.CacheReport, prepared: PreparedRequest, rollout_group: str | None, ttft_s: float
 ) -> pb.CacheReport:
     report.ttft_ms = round(ttft_s * 1000, 3)
-    report.cache_mode = str(job.cache_mode)
+    report.cache_mode = str(prepared.cache_mode)
     if rollout_group:
         report.rollout_group = rollout_group
     return report
 
 
-def _first_token(course: RequestState, report: pb.CacheReport, now: float) -> FirstToken:
-    prompt_tokens, block_size = course.job.prompt_tokens, course.job.model.block_size
-    speeds, cached_tokens = course.choice.worker.speeds, min(report.cached_tokens, prompt_tokens)
+def _first_token(state: RequestState, report: pb.CacheReport, now: float) -> FirstToken:
+    prompt_tokens, block_size = state.job.prompt_tokens, state.job.model.block_size
+    speeds, cached_tokens = state.choice.worker.speeds, min(report.cached_tokens, prompt_tokens)
     return FirstToken(
         at=now,
         report=report,
         prompt_tokens=prompt_tokens,
         reusable_tokens=reusable_blocks(prompt_tokens, block_size) * block_size,
-        predicted_tokens=course.choice.cached_tokens,
+        predicted_tokens=state.choice.cached_tokens,
         saved_s=speeds.prefill_s(0, cached_tokens),
         computed_s=speeds.prefill_s(cached_tokens, prompt_tokens),
     )

@@ -21,7 +21,7 @@ from kvtier_router.fleet.connection import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.frontends.grpc_api import GrpcApi
 from kvtier_router.frontends.http.app import http_app
-from kvtier_router.frontends.http.monitoring import Workers
+from kvtier_router.frontends.http.monitoring import WorkerCount
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.routing.policy import Choose
 from kvtier_router.settings import RouterSettings
@@ -37,7 +37,7 @@ _ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Setup:
+class RouterSetup:
     """What is settled before anything runs."""
 
     settings: RouterSettings
@@ -46,14 +46,14 @@ class Setup:
     policy: Choose
 
 
-class Process:
-    """What is put on `parts` is undone at its stop, the latest first."""
+class RouterProcess:
+    """What is put on `exit_stack` is undone at its stop, the latest first."""
 
     def __init__(
-        self, setup: Setup, parts: contextlib.AsyncExitStack, limits: RequestLimits, request_prefix: str
+        self, setup: RouterSetup, exit_stack: contextlib.AsyncExitStack, limits: RequestLimits, request_prefix: str
     ) -> None:
         self._setup = setup
-        self.parts = parts
+        self.exit_stack = exit_stack
         settings = setup.settings
         identity = settings.worker_identity()
         credentials = identity.channel_credentials() if identity else None
@@ -62,22 +62,22 @@ class Process:
             settings.worker_addresses, settings.worker_dns, to_workers, settings.worker_stall_s, request_prefix
         )
         exposed = bool(settings.tenants) and not is_loopback(setup.ip)
-        telemetry = parts.enter_context(running_telemetry(settings, settings.log_format, exposed=exposed))
+        telemetry = exit_stack.enter_context(running_telemetry(settings, settings.log_format, exposed=exposed))
         self.pipeline = Pipeline(
             self.fleet, settings.stall_timeout_s, limits, settings.worker_wait_s, telemetry, setup.policy
         )
         self._server = GrpcServer(
             _INFERENCE, settings.max_body_size.amount, also=[_ADMIN], share_port=settings.processes > 1
         )
-        self._chores: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
         self.grpc_port = self.http_port = 0
 
-    def start(self, *chores: Coroutine[Any, Any, None]) -> None:
-        """Follow the workers and the tenants file. `chores` also run until the stop."""
-        self._chores = list(map(asyncio.create_task, (self.fleet.run(), self._setup.access.tenants.follow(), *chores)))
-        self.parts.push_async_callback(asyncio.wait, self._chores)
-        for chore in self._chores:
-            self.parts.callback(chore.cancel)
+    def start(self, *tasks: Coroutine[Any, Any, None]) -> None:
+        """Follow the workers and the tenants file. `tasks` also run until the stop."""
+        self._tasks = list(map(asyncio.create_task, (self.fleet.run(), self._setup.access.tenants.follow(), *tasks)))
+        self.exit_stack.push_async_callback(asyncio.wait, self._tasks)
+        for task in self._tasks:
+            self.exit_stack.callback(task.cancel)
 
     async def listen(self, admin: AdminServicer, routes: Iterable[web.RouteDef], *, join: bool = False) -> None:
         """The ports must be free, unless it is to `join` the primary on them."""
@@ -92,13 +92,13 @@ class Process:
             elif not join:
                 self.grpc_port = claim.enter_context(self._bind(self.grpc_port, "--grpc-port")).getsockname()[1]
             await self._server.start(ip, self.grpc_port, identity)
-        self.parts.push_async_callback(self._server.stop, FINISH_S)
+        self.exit_stack.push_async_callback(self._server.stop, FINISH_S)
 
         app = http_app(tenants, self.pipeline, settings.max_body_size.amount)
         app.add_routes(routes)
         http = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=FINISH_S)
         await http.setup()
-        self.parts.push_async_callback(http.cleanup)
+        self.exit_stack.push_async_callback(http.cleanup)
         listener = self._bind(settings.http_port, "--http-port", join=join)
         self.http_port = listener.getsockname()[1]
         await web.SockSite(http, listener, ssl_context=identity.context() if identity else None).start()
@@ -108,10 +108,10 @@ class Process:
         processes = self._setup.settings.processes
         log.info("gRPC on %s, HTTP on %s%s", grpc, http, f" ({processes} processes)" if processes > 1 else "")
 
-    async def run(self, workers: Workers) -> None:
+    async def run(self, workers: WorkerCount) -> None:
         """Keep gRPC's health up to date, until a chore ends."""
         serving = False
-        while not (ended := [chore for chore in self._chores if chore.done()]):
+        while not (ended := [task for task in self._tasks if task.done()]):
             if serving != (workers.serving >= self._setup.settings.min_workers):
                 serving = not serving
                 await self._server.set_serving(serving)
@@ -135,6 +135,8 @@ class Process:
 
 
 @contextlib.asynccontextmanager
-async def running_process(setup: Setup, limits: RequestLimits, request_prefix: str = "") -> AsyncIterator[Process]:
-    async with contextlib.AsyncExitStack() as parts:
-        yield Process(setup, parts, limits, request_prefix)
+async def running_process(
+    setup: RouterSetup, limits: RequestLimits, request_prefix: str = ""
+) -> AsyncIterator[RouterProcess]:
+    async with contextlib.AsyncExitStack() as exit_stack:
+        yield RouterProcess(setup, exit_stack, limits, request_prefix)

@@ -39,7 +39,7 @@ class AfterTool:
     index: int
 
 
-Place = InMessage | AfterTool
+ChatPosition = InMessage | AfterTool
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Retention:
     """Keep a prefix: up to a place in a chat, so many tokens, or the whole prompt."""
 
     ttl_s: float
-    end: Place | int | None = None
+    end: ChatPosition | int | None = None
 
 
 @dataclass(frozen=True, slots=True, repr=False)

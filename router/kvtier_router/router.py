@@ -9,7 +9,7 @@ from kvtier.runtime.logs import start_logging
 from kvtier_router.admin.access import load_access
 from kvtier_router.admin.service import AdminService
 from kvtier_router.frontends.http.monitoring import metrics_route, probe_routes
-from kvtier_router.process import Setup, running_process
+from kvtier_router.process import RouterSetup, running_process
 from kvtier_router.routing.policy import Choose, choose
 from kvtier_router.settings import RouterSettings
 from kvtier_router.tenancy.limits import RequestLimits
@@ -23,7 +23,7 @@ def run_router(settings: RouterSettings, policy: Choose = choose) -> None:
         raise SetupError("the router has no workers; give --worker-addresses HOST:PORT,... or --worker-dns NAME:PORT")
     start_logging("router", settings.log_format)
     ip = bind_address(settings.bind)
-    setup = Setup(settings, ip, load_access(settings, ip), policy)
+    setup = RouterSetup(settings, ip, load_access(settings, ip), policy)
     for warning in setup.access.warnings:
         log.warning("%s", warning)
     if settings.processes == 1:
@@ -34,7 +34,7 @@ def run_router(settings: RouterSettings, policy: Choose = choose) -> None:
         run_primary(setup)
 
 
-async def _serve(setup: Setup) -> None:
+async def _serve(setup: RouterSetup) -> None:
     settings = setup.settings
     async with running_process(setup, RequestLimits(settings.max_requests)) as process:
         fleet, pipeline = process.fleet, process.pipeline

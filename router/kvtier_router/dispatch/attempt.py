@@ -9,11 +9,11 @@ from kvtier.core.keys import Key
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.view import Prefill, WorkerView
-from kvtier_router.fleet.worker_calls import CANCELLED, ENDED_EARLY, Broken, Call
+from kvtier_router.fleet.worker_calls import CANCELLED, ENDED_EARLY, CallError, WorkerCall
 from kvtier_router.routing.policy import Choice
 from kvtier_router.routing.request_state import FailoverCause, Failure, RequestState
 
-_CALLERS_CONCERN = (StatusCode.INVALID_ARGUMENT, StatusCode.INTERNAL)
+_NOT_RETRIED = (StatusCode.INVALID_ARGUMENT, StatusCode.INTERNAL)
 _REFUSALS = (StatusCode.FAILED_PRECONDITION, StatusCode.UNAUTHENTICATED, StatusCode.ALREADY_EXISTS)
 _NEVER_SENT = "failed to connect"  # gRPC tells this only in words, which a test pins
 
@@ -22,53 +22,53 @@ class Attempt:
     """It counts as load on exactly one view, until `end`. `keys` is the chain that it will write."""
 
     def __init__(
-        self, course: RequestState, address: str, request_id: str, call: Call, choice: Choice, keys: list[Key]
+        self, state: RequestState, address: str, request_id: str, call: WorkerCall, choice: Choice, keys: list[Key]
     ) -> None:
-        self.course = course
+        self.state = state
         self.address = address
         self.view = choice.worker
         self.answered = False
         self._request_id = request_id
         self.call = call
-        self._prefill = Prefill(choice.cached_tokens, course.tokens)
+        self._prefill = Prefill(choice.cached_tokens, state.tokens)
         self._keys = keys
-        self._left_for: Failure | None = None
+        self._abandoned_for: Failure | None = None
         self.view.begin(request_id, self._prefill, keys, choice.settled_blocks, time.monotonic())
 
-    def note_first(self, response: pb.WorkerGenerateResponse) -> None:
+    def on_first_token(self, response: pb.WorkerGenerateResponse) -> None:
         self.answered, self._keys = True, []
         self._prefill = Prefill(self._prefill.end, self._prefill.end)
         self.view.prefilled(self._request_id, response.watch_sequence)
 
-    def count_on(self, view: WorkerView) -> None:
+    def move_to(self, view: WorkerView) -> None:
         """The same worker has a new session."""
         self.view.end(self._request_id)
         self.view = view
         view.begin(self._request_id, self._prefill, self._keys, 0, time.monotonic())
 
-    def leave(self, cause: FailoverCause) -> None:
-        self._left_for = Failure(cause, f"the worker {self.view.name} is {cause}")
+    def abandon(self, cause: FailoverCause) -> None:
+        self._abandoned_for = Failure(cause, f"the worker {self.view.name} is {cause}")
         self.call.cancel()
 
     def end(self) -> None:
         self.call.cancel()
         self.view.end(self._request_id)
 
-    def failure(self, broken: Broken) -> Failure:
+    def failure(self, error: CallError) -> Failure:
         """Raises what no other worker would do better."""
-        code, details, name = broken.code, broken.details, self.view.name
-        if broken is CANCELLED:
-            return self._left_for or Failure(FailoverCause.DRAINING, f"the worker {name} left the fleet")
-        if broken is ENDED_EARLY:
+        code, details, name = error.code, error.details, self.view.name
+        if error is CANCELLED:
+            return self._abandoned_for or Failure(FailoverCause.DRAINING, f"the worker {name} left the fleet")
+        if error is ENDED_EARLY:
             return Failure(FailoverCause.DIED, f"the worker {name} did not end its answer properly")
-        if code in _CALLERS_CONCERN:
+        if code in _NOT_RETRIED:
             raise Refusal(code, details) from None
         if code == StatusCode.RESOURCE_EXHAUSTED:
             return Failure(FailoverCause.FULL, details)
         if code in _REFUSALS:
             return Failure(FailoverCause.REFUSED, f"the worker {name} refused: {one_line(details)}")
         # These two share a status with a death, for which a request is blamed. A refusal can overtake Watch.
-        if self.view.draining or broken.draining:
+        if self.view.draining or error.draining:
             return Failure(FailoverCause.DRAINING, f"the worker {name} is draining")
         if _NEVER_SENT in details:
             return Failure(FailoverCause.REFUSED, f"the worker {name} is unreachable")

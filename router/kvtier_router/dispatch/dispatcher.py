@@ -20,7 +20,7 @@ from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.dispatch.attempt import Attempt
 from kvtier_router.dispatch.poison_requests import REMEMBER_S, PoisonRequests
 from kvtier_router.dispatch.watchdog import AttemptWatchdog
-from kvtier_router.explain.candidates import unavailable, weighed
+from kvtier_router.explain.candidates import candidates_of, unavailable
 from kvtier_router.explain.explainer import Explainer
 from kvtier_router.explain.miss_trace import MissTrace
 from kvtier_router.fleet.connection import ServedModel
@@ -28,17 +28,17 @@ from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import Group, Roster, ranked
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.routing.policy import Choice, Choose, choose
-from kvtier_router.routing.request_state import MAX_LOSSES, FailoverCause, Failure, PreparedRequest, RequestState
+from kvtier_router.routing.request_state import MAX_LOST_WORKERS, FailoverCause, Failure, PreparedRequest, RequestState
 from kvtier_router.text.key_cache import KeyCache
 
 log = logging.getLogger(__name__)
 
-_MAX_PASSED = 8  # workers asked in a row, so that an overloaded fleet is not also flooded with refusals
+_MAX_SKIPPED = 8  # workers asked in a row, so that an overloaded fleet is not also flooded with refusals
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.02, 0.5
-_TURN_TOKENS = 32  # of a slow client's backlog; then other requests get a turn
+_SLICE_TOKENS = 32  # of a slow client's backlog; then other requests get a turn
 
 
-class Token(Struct, gc=False):
+class GeneratedToken(Struct, gc=False):
     token_id: int
     cache: inference.CacheReport  # of the worker that gave the first token
     more: bool  # the next one is here already
@@ -57,7 +57,7 @@ class Dispatcher:
         self._serial = itertools.count(1)
         self._watchdog = AttemptWatchdog(fleet)
         self.explainer = Explainer(fleet.index, self._keys)
-        self.suspects = PoisonRequests()
+        self.poison_requests = PoisonRequests()
         self.failovers: Counter[FailoverCause] = Counter()
         self.aborted = 0
 
@@ -69,163 +69,174 @@ class Dispatcher:
         self._keys.forget(owner)
         self.explainer.forget(owner)
 
-    def lookup(self, job: PreparedRequest, group: Group) -> list[admin.Candidate]:
+    def lookup(self, prepared: PreparedRequest, group: Group) -> list[admin.Candidate]:
         """Every worker of the group, longest match first. It changes nothing."""
-        size, workers = job.model.block_size, group.ready or group.stalled
-        keys = block_keys(job.root, job.packed_tokens, size)[: reusable_blocks(job.prompt_tokens, size)]
-        needed = min(job.prompt_tokens, group.device_tokens)
+        size, workers = prepared.model.block_size, group.ready or group.stalled
+        keys = block_keys(prepared.root, prepared.packed_tokens, size)[: reusable_blocks(prepared.prompt_tokens, size)]
+        needed = min(prepared.prompt_tokens, group.device_tokens)
         workers = [view for view in workers if view.device_tokens >= needed]
         others = [view for view in group.views if view not in workers]
         matches = self._fleet.index.match([view.mirror for view in others], keys)
         candidates = [unavailable(view, match, size) for view, match in zip(others, matches, strict=True)]
         if workers:
-            choice = self._choose(job, workers, keys, job.prompt_tokens, others)
-            candidates = weighed(choice, sorted(choice.options)) + candidates
+            choice = self._choose(prepared, workers, keys, prepared.prompt_tokens, others)
+            candidates = candidates_of(choice, sorted(choice.options)) + candidates
         return [candidate.message() for candidate in sorted(candidates, key=lambda item: -item.held_tokens)]
 
-    async def stream(self, course: RequestState) -> AsyncGenerator[Token, None]:
+    async def stream(self, state: RequestState) -> AsyncGenerator[GeneratedToken, None]:
         """Close the generator at the last token, or before: that cancels the work and frees its load."""
-        jobs: dict[ServedModel, PreparedRequest] = {}
-        with self.explainer.following(course) as case:
+        prepared_by_model: dict[ServedModel, PreparedRequest] = {}
+        with self.explainer.tracing(state) as trace:
             while True:
-                while not (attempt := await self._place(course, case, jobs)):
-                    await self._pause(course)
+                while not (attempt := await self._start_attempt(state, trace, prepared_by_model)):
+                    await self._pause(state)
                 self._watchdog.add(attempt)
                 call, queued = attempt.call, attempt.call.tokens
                 try:
-                    while queued or not call.broken:
+                    while queued or not call.error:
                         if not queued:
                             await call.wait()
                             continue
                         arrived = queued.popleft()
                         if not attempt.answered:
-                            await self._note_first(attempt, case, arrived)
+                            await self._on_first_token(attempt, trace, arrived)
                         if isinstance(arrived, int):
-                            token = Token(arrived, course.report, bool(queued))
+                            token = GeneratedToken(arrived, state.report, bool(queued))
                         else:
                             logprobs = arrived.logprobs if arrived.HasField("logprobs") else None
-                            token = Token(
-                                arrived.token_id, course.report, bool(queued), arrived.finish_reason, logprobs
+                            token = GeneratedToken(
+                                arrived.token_id, state.report, bool(queued), arrived.finish_reason, logprobs
                             )
-                        course.answer.append(token.token_id)
+                        state.answer.append(token.token_id)
                         yield token
-                        if token.more and not len(course.answer) % _TURN_TOKENS:
+                        if token.more and not len(state.answer) % _SLICE_TOKENS:
                             await asyncio.sleep(0)
-                    failure = attempt.failure(call.broken)
+                    failure = attempt.failure(call.error)
                 finally:
                     self._watchdog.remove(attempt)
                     attempt.end()
-                self._note(attempt, failure)
+                self._record_failure(attempt, failure)
 
-    async def _note_first(self, attempt: Attempt, case: MissTrace, arrived: int | pb.WorkerGenerateResponse) -> None:
+    async def _on_first_token(
+        self, attempt: Attempt, trace: MissTrace, arrived: int | pb.WorkerGenerateResponse
+    ) -> None:
         response = pb.WorkerGenerateResponse() if isinstance(arrived, int) else arrived
-        attempt.note_first(response)
-        if not attempt.course.answer:
-            attempt.course.report = response.cache
-            await case.answered(response.cache)
+        attempt.on_first_token(response)
+        if not attempt.state.answer:
+            attempt.state.report = response.cache
+            await trace.answered(response.cache)
 
-    async def _place(
-        self, course: RequestState, case: MissTrace, jobs: dict[ServedModel, PreparedRequest]
+    async def _start_attempt(
+        self, state: RequestState, trace: MissTrace, prepared_by_model: dict[ServedModel, PreparedRequest]
     ) -> Attempt | None:
-        if len(course.passed) >= _MAX_PASSED:
+        if len(state.skipped) >= _MAX_SKIPPED:
             return None
         roster = self._watchdog.roster()
-        for group in ranked(course.groups(roster), course.request):
+        for group in ranked(state.groups(roster), state.request):
             if not (group.ready or group.stalled):
                 break
-            if group.model not in jobs:
-                job = jobs[group.model] = await course.prepare(group)
-                course.losses = max(course.losses, self.suspects.losses(job, time.monotonic()))
-                self._check_losses(course)
-                return await self._place(course, case, jobs)  # the fleet may have changed meanwhile
-            course.job = jobs[group.model]
-            if workers := course.able(group, roster):
-                return self._send(course, case, roster, group, workers)
+            if group.model not in prepared_by_model:
+                prepared = prepared_by_model[group.model] = await state.prepare(group)
+                state.lost_workers = max(
+                    state.lost_workers, self.poison_requests.lost_workers(prepared, time.monotonic())
+                )
+                self._abort_if_poison(state)
+                return await self._start_attempt(
+                    state, trace, prepared_by_model
+                )  # the fleet may have changed meanwhile
+            state.job = prepared_by_model[group.model]
+            if workers := state.eligible_workers(group, roster):
+                return self._send(state, trace, roster, group, workers)
         return None
 
     def _send(
-        self, course: RequestState, case: MissTrace, roster: Roster, group: Group, workers: list[WorkerView]
+        self, state: RequestState, trace: MissTrace, roster: Roster, group: Group, workers: list[WorkerView]
     ) -> Attempt:
-        job, packed, keys, sources = course.job, course.packed_tokens(), [], []
-        block_size = job.model.block_size
-        if job.cache_mode != CacheMode.OFF:
-            keys = self._keys.block_keys(job.owner, job.root, packed, block_size)
+        prepared, packed, keys, sources = state.job, state.packed_tokens(), [], []
+        block_size = prepared.model.block_size
+        if prepared.cache_mode != CacheMode.OFF:
+            keys = self._keys.block_keys(prepared.partition, prepared.root, packed, block_size)
         if len(siblings := group.views) > len(workers):
             others = {
                 *workers,
                 *(
                     view
-                    for view, cause in course.passed.items()
+                    for view, cause in state.skipped.items()
                     if cause in (FailoverCause.DIED, FailoverCause.REFUSED)
                 ),
             }
             sources = [view for view in siblings if view not in others]
-        choice = course.choice = self._choose(job, workers, keys, course.tokens, sources)
-        if not course.answer:
-            case.routed(roster, group, keys)
-        course.attempts += 1  # a worker may still have an earlier one
+        choice = state.choice = self._choose(prepared, workers, keys, state.tokens, sources)
+        if not state.answer:
+            trace.routed(roster, group, keys)
+        state.attempts += 1  # a worker may still have an earlier one
         address = roster.addresses[choice.worker]
         if choice.worker in group.ready:  # it has recovered, so another hang is another loss
-            course.hung.discard(address)
-        request_id = course.request_id if course.attempts == 1 else f"{course.request_id}.{course.attempts}"
-        call = roster.sessions[address].generate(course.worker_request(request_id, packed, choice))
-        if course.failure:
-            self.failovers[course.failure.cause] += 1
-        return Attempt(course, address, request_id, call, choice, keys if job.cache_mode == CacheMode.ON else [])
+            state.hung.discard(address)
+        request_id = state.request_id if state.attempts == 1 else f"{state.request_id}.{state.attempts}"
+        call = roster.sessions[address].generate(state.worker_request(request_id, packed, choice))
+        if state.failure:
+            self.failovers[state.failure.cause] += 1
+        return Attempt(state, address, request_id, call, choice, keys if prepared.cache_mode == CacheMode.ON else [])
 
     def _choose(
-        self, job: PreparedRequest, workers: list[WorkerView], keys: list[Key], tokens: int, sources: list[WorkerView]
+        self,
+        prepared: PreparedRequest,
+        workers: list[WorkerView],
+        keys: list[Key],
+        tokens: int,
+        sources: list[WorkerView],
     ) -> Choice:
-        hint = job.request.routing_hint and f"{job.tenant.owner}/{job.request.routing_hint}"
-        return self._policy(self._fleet.index, workers, keys, tokens, job.model.block_size, hint, sources)
+        hint = prepared.request.routing_hint and f"{prepared.tenant.owner}/{prepared.request.routing_hint}"
+        return self._policy(self._fleet.index, workers, keys, tokens, prepared.model.block_size, hint, sources)
 
-    def _note(self, attempt: Attempt, failure: Failure) -> None:
-        course, hung = attempt.course, failure.cause in (FailoverCause.SILENT, FailoverCause.STALLED)
-        lost = failure.cause == FailoverCause.DIED or (hung and attempt.address not in course.hung)
-        course.failure = failure
+    def _record_failure(self, attempt: Attempt, failure: Failure) -> None:
+        state, hung = attempt.state, failure.cause in (FailoverCause.SILENT, FailoverCause.STALLED)
+        lost = failure.cause == FailoverCause.DIED or (hung and attempt.address not in state.hung)
+        state.failure = failure
         if attempt.answered or lost or hung:
-            course.passed, course.waited_s = {}, 0.0
+            state.skipped, state.waited_s = {}, 0.0
         if hung:  # it is not passed over, for it may have to take the request back
-            course.hung.add(attempt.address)
+            state.hung.add(attempt.address)
         else:
-            course.passed[attempt.view] = failure.cause
+            state.skipped[attempt.view] = failure.cause
         if lost:
-            course.losses += 1
+            state.lost_workers += 1
             if not attempt.answered:  # one that was getting tokens is more likely a bystander
-                self.suspects.blame(course.job, course.losses, time.monotonic())
-            if course.losses >= MAX_LOSSES:
-                log.warning("gave up a request of the tenant %s: %s", course.job.tenant.id, failure.message)
-            self._check_losses(course)
+                self.poison_requests.record(state.job, state.lost_workers, time.monotonic())
+            if state.lost_workers >= MAX_LOST_WORKERS:
+                log.warning("gave up a request of the tenant %s: %s", state.job.tenant.id, failure.message)
+            self._abort_if_poison(state)
 
-    def _check_losses(self, course: RequestState) -> None:
-        if course.losses >= MAX_LOSSES:
+    def _abort_if_poison(self, state: RequestState) -> None:
+        if state.lost_workers >= MAX_LOST_WORKERS:
             self.aborted += 1
             raise Refusal(
                 StatusCode.ABORTED,
-                f"{course.losses} workers died or hung while they had this request, so it goes to no other; "
+                f"{state.lost_workers} workers died or hung while they had this request, so it goes to no other; "
                 f"change it, or send it again after {REMEMBER_S:.0f} s",
             )
 
-    async def _pause(self, course: RequestState) -> None:
+    async def _pause(self, state: RequestState) -> None:
         """Overload is not waited out, except by a request that a worker had already taken."""
-        failure = course.failure
+        failure = state.failure
         full = failure and failure.cause == FailoverCause.FULL
-        if course.waited_s >= self._wait_s or (full and not (course.answer or course.losses)):
+        if state.waited_s >= self._wait_s or (full and not (state.answer or state.lost_workers)):
             if failure and full:
                 raise Refusal(StatusCode.RESOURCE_EXHAUSTED, failure.message)
-            raise Refusal(StatusCode.UNAVAILABLE, f"{self._why_none(course)}; try again")
-        pause_s = min(max(course.waited_s, _MIN_PAUSE_S), _MAX_PAUSE_S)
-        course.waited_s += pause_s
-        course.passed = {}
+            raise Refusal(StatusCode.UNAVAILABLE, f"{self._why_no_worker(state)}; try again")
+        pause_s = min(max(state.waited_s, _MIN_PAUSE_S), _MAX_PAUSE_S)
+        state.waited_s += pause_s
+        state.skipped = {}
         await asyncio.sleep(pause_s)
 
-    def _why_none(self, course: RequestState) -> str:
-        cause = course.failure.message if course.failure else self._fleet.problems()
-        if course.answer:
+    def _why_no_worker(self, state: RequestState) -> str:
+        cause = state.failure.message if state.failure else self._fleet.problems()
+        if state.answer:
             return (
-                f"the answer broke off after {len(course.answer)} tokens ({cause}), and no worker with the same "
-                f"weights and room for {course.tokens} tokens can continue it"
+                f"the answer broke off after {len(state.answer)} tokens ({cause}), and no worker with the same "
+                f"weights and room for {state.tokens} tokens can continue it"
             )
-        if course.only_worker:
-            return f"the worker {quoted(course.only_worker)} cannot take the request ({cause})"
-        return f"no worker of the model {quoted(course.model_name)} can take the request ({cause})"
+        if state.only_worker:
+            return f"the worker {quoted(state.only_worker)} cannot take the request ({cause})"
+        return f"no worker of the model {quoted(state.model_name)} can take the request ({cause})"

@@ -9,7 +9,7 @@ import time
 from kvtier_router.dispatch.attempt import Attempt
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import Roster
-from kvtier_router.routing.request_state import MAX_LOSSES, FailoverCause
+from kvtier_router.routing.request_state import MAX_LOST_WORKERS, FailoverCause
 
 GRACE_S = 2.0  # without a token, on a worker that is stalled or has no session; a broken Watch is back sooner
 _TICK_S = 0.1
@@ -20,12 +20,12 @@ class AttemptWatchdog:
         self._fleet = fleet
         self._roster: Roster | None = None
         self._attempts: set[Attempt] = set()
-        self._quiet: dict[Attempt, tuple[int, float]] = {}  # those in doubt: their answer's length, and since when
+        self._idle: dict[Attempt, tuple[int, float]] = {}  # those in doubt: their answer's length, and since when
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, attempt: Attempt) -> None:
         self._attempts.add(attempt)
-        self._wind()
+        self._schedule_tick()
 
     def remove(self, attempt: Attempt) -> None:
         self._attempts.remove(attempt)
@@ -36,35 +36,35 @@ class AttemptWatchdog:
             self._roster = roster
             for attempt in self._attempts:
                 if (session := roster.sessions.get(attempt.address)) and session.view is not attempt.view:
-                    attempt.count_on(session.view)
+                    attempt.move_to(session.view)
         return roster
 
-    def _wind(self) -> None:
+    def _schedule_tick(self) -> None:
         if self._attempts and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
 
     def _tick(self) -> None:
         self._timer = None
-        self._wind()
+        self._schedule_tick()
         roster, now = self.roster(), time.monotonic()
-        before, self._quiet = self._quiet, {}
+        before, self._idle = self._idle, {}
         for attempt in self._attempts:
             session = roster.sessions.get(attempt.address)
             if session and session.view not in roster.stalled:
                 continue
             tokens, since = before.get(attempt, (None, now))
-            if tokens != len(attempt.course.answer):
+            if tokens != len(attempt.state.answer):
                 since = now
-            self._quiet[attempt] = len(attempt.course.answer), since
+            self._idle[attempt] = len(attempt.state.answer), since
             if now - since >= GRACE_S and _can_move(attempt, roster):
                 if session:
-                    attempt.leave(FailoverCause.STALLED)
+                    attempt.abandon(FailoverCause.STALLED)
                 else:
-                    attempt.leave(FailoverCause.DRAINING if attempt.view.draining else FailoverCause.SILENT)
+                    attempt.abandon(FailoverCause.DRAINING if attempt.view.draining else FailoverCause.SILENT)
 
 
 def _can_move(attempt: Attempt, roster: Roster) -> bool:
-    course = attempt.course
-    if attempt.address not in course.hung and course.losses + 1 >= MAX_LOSSES:
+    state = attempt.state
+    if attempt.address not in state.hung and state.lost_workers + 1 >= MAX_LOST_WORKERS:
         return False
-    return any(view.device_tokens >= course.tokens for group in course.groups(roster) for view in group.ready)
+    return any(view.device_tokens >= state.tokens for group in state.groups(roster) for view in group.ready)

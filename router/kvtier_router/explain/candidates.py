@@ -43,7 +43,7 @@ class Candidate(Struct, frozen=True, array_like=True, gc=False):
         )
 
 
-def weighed(choice: Choice, options: Sequence[Option]) -> list[Candidate]:
+def candidates_of(choice: Choice, options: Sequence[Option]) -> list[Candidate]:
     """Call it before the request counts as load."""
     assert choice.estimator
     estimator, candidates = choice.estimator, []

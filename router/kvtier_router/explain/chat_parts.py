@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from kvtier.core.errors import one_line
-from kvtier_router.request import AfterTool, Chat, InMessage, Place
+from kvtier_router.request import AfterTool, Chat, ChatPosition, InMessage
 from kvtier_router.text.chat_places import ChatOverlap
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")  # any other is the caller's text
@@ -13,14 +13,14 @@ _SHARED_TOKENS = 32  # of a last message, beyond which it is an earlier one that
 _TOOL_NAME = re.compile(r"(?<=^tools\[)(\d+\]).*")
 
 
-def name_of(chat: Chat, place: Place) -> str:
-    if isinstance(place, InMessage):
-        role = chat.messages[place.index].get("role")
+def name_of(chat: Chat, position: ChatPosition) -> str:
+    if isinstance(position, InMessage):
+        role = chat.messages[position.index].get("role")
         kind, name = "messages", role if role in _ROLES else ""
     else:
-        tool = chat.tools[place.index]
+        tool = chat.tools[position.index]
         kind, name = "tools", (inner if isinstance(inner := tool.get("function"), dict) else tool).get("name")
-    return f"{kind}[{place.index}]" + (f" ({one_line(str(name)[:_MAX_NAME_CHARS])})" if name else "")
+    return f"{kind}[{position.index}]" + (f" ({one_line(str(name)[:_MAX_NAME_CHARS])})" if name else "")
 
 
 def without_text(name: str) -> str:
@@ -28,24 +28,24 @@ def without_text(name: str) -> str:
     return _TOOL_NAME.sub(r"\1", name)
 
 
-def head(chat: Chat) -> list[Place]:
+def head(chat: Chat) -> list[ChatPosition]:
     """The parts that conversations usually share, and after which they differ."""
-    system: list[Place] = [InMessage(0)] if chat.messages[0].get("role") in ("system", "developer") else []
+    system: list[ChatPosition] = [InMessage(0)] if chat.messages[0].get("role") in ("system", "developer") else []
     return system + ([AfterTool(len(chat.tools) - 1)] if chat.tools else [])
 
 
-def landmarks(chat: Chat) -> list[Place]:
+def landmarks(chat: Chat) -> list[ChatPosition]:
     """The parts that a later prompt may have just before its latest turn."""
     return [*head(chat), InMessage(max(_latest_turn(chat) - 1, 0)), InMessage(len(chat.messages) - 1)]
 
 
-def only_new_turn(chat: Chat, overlap: ChatOverlap, seen: Callable[[Place], bool]) -> bool:
+def only_new_turn(chat: Chat, overlap: ChatOverlap, seen: Callable[[ChatPosition], bool]) -> bool:
     """Whether a difference that has these parts must lie in the latest answer, or at the start of what follows it."""
     latest = _latest_turn(chat)
-    earlier = [place for place in overlap.places if isinstance(place, AfterTool) or place.index < latest]
+    earlier = [position for position in overlap.positions if isinstance(position, AfterTool) or position.index < latest]
     if earlier:
-        return earlier != overlap.places and all(map(seen, earlier))
-    return overlap.places != [InMessage(len(chat.messages) - 1)] or overlap.tokens_before < _SHARED_TOKENS
+        return earlier != overlap.positions and all(map(seen, earlier))
+    return overlap.positions != [InMessage(len(chat.messages) - 1)] or overlap.tokens_before < _SHARED_TOKENS
 
 
 def _latest_turn(chat: Chat) -> int:

@@ -12,67 +12,74 @@ from kvtier.core.keys import Key, reusable_blocks
 from kvtier.core.modes import CacheMode
 from kvtier.v1 import inference_pb2 as inference
 from kvtier_router.explain import chat_parts
-from kvtier_router.explain.candidates import shortlist, weighed
-from kvtier_router.explain.classifier import Gap, MissClassifier
-from kvtier_router.explain.reasons import Finding, Reason, Why
-from kvtier_router.explain.records import Record
+from kvtier_router.explain.candidates import candidates_of, shortlist
+from kvtier_router.explain.classifier import FirstMiss, MissClassifier
+from kvtier_router.explain.reasons import Diagnosis, MissCause, MissReason
+from kvtier_router.explain.records import RoutingRecord
 from kvtier_router.fleet.roster import Group, Roster
 from kvtier_router.index.index import Index, Match
 from kvtier_router.request import Chat
 from kvtier_router.routing.request_state import FailoverCause, RequestState
 
 _GONE = (FailoverCause.DIED, FailoverCause.REFUSED)
-_FROM_WORKER: dict[str, Why] = {Reason.RECOMPUTE_FASTER: Why.RECOMPUTED, Reason.LOAD_FAILED: Why.UNREADABLE}
+_FROM_WORKER: dict[str, MissCause] = {
+    MissReason.RECOMPUTE_FASTER: MissCause.RECOMPUTED,
+    MissReason.LOAD_FAILED: MissCause.UNREADABLE,
+}
 
 
 class MissTrace:
-    def __init__(self, course: RequestState, record: Record, index: Index, judge: MissClassifier) -> None:
-        self._course = course
+    def __init__(self, state: RequestState, record: RoutingRecord, index: Index, classifier: MissClassifier) -> None:
+        self._state = state
         self._record = record
         self._index = index
-        self._judge = judge
-        self._routed_s = 0.0
-        self._gap: Gap | None = None  # where the longest match in the fleet ends
-        self._at_gap: Finding | None = None  # unless that is the whole prompt
-        self._before_gap = Finding(Why.STALE)
+        self._classifier = classifier
+        self._routed_at = 0.0
+        self._miss: FirstMiss | None = None  # where the longest match in the fleet ends
+        self._miss_diagnosis: Diagnosis | None = None  # unless that is the whole prompt
+        self._routing_diagnosis = Diagnosis(MissCause.STALE)
         self._matches: list[Match] = []
 
     def routed(self, roster: Roster, group: Group, keys: list[Key]) -> None:
         """For each attempt until one answers, before it counts as load."""
-        job, choice, record = self._course.job, self._course.choice, self._record
-        reusable = reusable_blocks(job.prompt_tokens, job.model.block_size)
-        record.routed_at_s, record.state = time.time(), "waits for its first token"
-        record.tenant, record.owner, record.prompt_tokens = job.tenant.id, job.tenant.owner, job.prompt_tokens
-        record.reusable_tokens, record.workers = reusable * job.model.block_size, len(choice.options)
-        record.keeps_text = bool(job.owner.scope) and not job.tenant.policy.max_age_s
-        record.weighed(weighed(choice, shortlist(choice.options)))
+        prepared, choice, record = self._state.job, self._state.choice, self._record
+        reusable = reusable_blocks(prepared.prompt_tokens, prepared.model.block_size)
+        record.routed_at, record.progress = time.time(), "waits for its first token"
+        record.tenant, record.owner, record.prompt_tokens = (
+            prepared.tenant.id,
+            prepared.tenant.owner,
+            prepared.prompt_tokens,
+        )
+        record.reusable_tokens, record.workers = reusable * prepared.model.block_size, len(choice.options)
+        record.keeps_text = bool(prepared.partition.scope) and not prepared.tenant.policy.max_age_s
+        record.set_candidates(candidates_of(choice, shortlist(choice.options)))
         if not (keys and reusable):
             return
-        before, self._routed_s = self._gap, time.monotonic()
-        gap = self._gap = self._find_gap(roster, group, keys, reusable)
-        if gap.depth == reusable:
-            self._at_gap = None
-        elif not (before and before.job is job and before.depth == gap.depth):
-            self._at_gap = self._judge.gap(gap, self._routed_s)
+        before, self._routed_at = self._miss, time.monotonic()
+        miss = self._miss = self._find_first_miss(roster, group, keys, reusable)
+        if miss.depth == reusable:
+            self._miss_diagnosis = None
+        elif not (before and before.prepared is prepared and before.depth == miss.depth):
+            self._miss_diagnosis = self._classifier.classify(miss, self._routed_at)
 
     async def answered(self, report: inference.CacheReport) -> None:
-        job, record, gap = self._course.job, self._record, self._gap
-        report.request_id = self._course.request_id
-        finding = self._finding(report)
-        if finding and finding.why.reason == Reason.DIVERGED:
-            finding = await self._locate(finding, report)
-        if finding and finding.why == Why.NEW and job.cache_mode == CacheMode.READ_ONLY:
-            finding = Finding(Why.READ_ONLY)
-        if finding:
-            report.miss_reason = finding.why.reason
+        prepared, record, miss = self._state.job, self._record, self._miss
+        report.request_id = self._state.request_id
+        diagnosis = self._diagnose(report)
+        if diagnosis and diagnosis.cause.reason == MissReason.DIVERGED:
+            diagnosis = await self._locate(diagnosis, report)
+        if diagnosis and diagnosis.cause == MissCause.NEW and prepared.cache_mode == CacheMode.READ_ONLY:
+            diagnosis = Diagnosis(MissCause.READ_ONLY)
+        if diagnosis:
+            report.miss_reason = diagnosis.cause.reason
         else:
             report.ClearField("miss_reason")
-        record.report, record.finding, record.state = report, finding, ""
-        if gap:
-            self._judge.served(gap, self._at_gap is not None, time.monotonic())
+        record.report, record.diagnosis, record.progress = report, diagnosis, ""
+        if miss:
+            self._classifier.served(miss, self._miss_diagnosis is not None, time.monotonic())
 
-    def _find_gap(self, roster: Roster, group: Group, keys: list[Key], reusable: int) -> Gap:
-        course, estimator = self._course, self._course.choice.estimator
+    def _find_first_miss(self, roster: Roster, group: Group, keys: list[Key], reusable: int) -> FirstMiss:
+        state, estimator = self._state, self._state.choice.estimator
         assert estimator
         views, matches = list(estimator.workers), estimator.matches
         if len(siblings := group.views) > len(views):
@@ -80,42 +87,46 @@ class MissTrace:
             views, matches = views + others, matches + self._index.match([v.mirror for v in others], keys[:reusable])
         self._matches, lengths = matches, [match.blocks for match in matches]
         depth = max(lengths)
-        if depth * estimator.block_size > course.choice.cached_tokens:
+        if depth * estimator.block_size > state.choice.cached_tokens:
             holder = views[number := lengths.index(depth)]
-            why = Why.ROUTED if number < len(estimator.workers) else Why.HOLDER_UNAVAILABLE
-            self._before_gap = Finding(Why.WORKER_LOST if course.passed.get(holder) in _GONE else why, 0.0, holder.name)
+            cause = MissCause.ROUTED if number < len(estimator.workers) else MissCause.HOLDER_UNAVAILABLE
+            self._routing_diagnosis = Diagnosis(
+                MissCause.WORKER_LOST if state.skipped.get(holder) in _GONE else cause, 0.0, holder.name
+            )
         holders = [view for view, length in zip(views, lengths, strict=True) if length == depth]
-        return Gap(course.job, keys, depth, holders, roster.addresses)
+        return FirstMiss(state.job, keys, depth, holders, roster.addresses)
 
-    def _finding(self, report: inference.CacheReport) -> Finding | None:
-        job, gap, reusable_tokens = self._course.job, self._gap, self._record.reusable_tokens
+    def _diagnose(self, report: inference.CacheReport) -> Diagnosis | None:
+        prepared, miss, reusable_tokens = self._state.job, self._miss, self._record.reusable_tokens
         if not reusable_tokens:
-            return Finding(Why.TOO_SHORT)
+            return Diagnosis(MissCause.TOO_SHORT)
         if report.cached_tokens >= reusable_tokens:
             return None
-        if not gap:
-            return Finding(Why.OFF)
+        if not miss:
+            return Diagnosis(MissCause.OFF)
         if report.miss_reason:
-            return Finding(_FROM_WORKER.get(report.miss_reason, Why.STALE))
-        depth, now = report.cached_tokens // job.model.block_size, time.monotonic()
-        if report.cached_tokens < self._course.choice.cached_tokens:
+            return Diagnosis(_FROM_WORKER.get(report.miss_reason, MissCause.STALE))
+        depth, now = report.cached_tokens // prepared.model.block_size, time.monotonic()
+        if report.cached_tokens < self._state.choice.cached_tokens:
             if any(depth < max(match.settled, match.stored) for match in self._matches):
-                return self._judge.vanished(gap.keys[depth], self._routed_s, now)
-            return self._judge.unannounced(gap.keys[depth], now)
-        if depth < gap.depth:
-            return self._before_gap
-        return self._at_gap if depth == gap.depth else self._judge.unannounced(gap.keys[depth], now)
+                return self._classifier.vanished(miss.keys[depth], self._routed_at, now)
+            return self._classifier.unannounced(miss.keys[depth], now)
+        if depth < miss.depth:
+            return self._routing_diagnosis
+        return self._miss_diagnosis if depth == miss.depth else self._classifier.unannounced(miss.keys[depth], now)
 
-    async def _locate(self, finding: Finding, report: inference.CacheReport) -> Finding:
-        job, start = self._course.job, report.cached_tokens
-        end, parts = start + job.model.block_size, []
-        if self._gap and isinstance(chat := job.request.prompt, Chat):
-            overlap = await job.tokenizer.overlap(job.owner, chat, range(start, end), job.model.context_tokens)
-            sketch, shelf = self._gap.sketch(), self._judge.shelf(job)
-            if finding.why == Why.DIVERGED and chat_parts.only_new_turn(
-                chat, overlap, lambda place: sketch.part(chat, place) in shelf
+    async def _locate(self, diagnosis: Diagnosis, report: inference.CacheReport) -> Diagnosis:
+        prepared, start = self._state.job, report.cached_tokens
+        end, parts = start + prepared.model.block_size, []
+        if self._miss and isinstance(chat := prepared.request.prompt, Chat):
+            overlap = await prepared.tokenizer.overlap(
+                prepared.partition, chat, range(start, end), prepared.model.context_tokens
+            )
+            sketch, seen = self._miss.sketch(), self._classifier.digests_of(prepared)
+            if diagnosis.cause == MissCause.DIVERGED and chat_parts.only_new_turn(
+                chat, overlap, lambda position: sketch.part(chat, position) in seen
             ):
-                return Finding(Why.NEW)
-            parts = [chat_parts.name_of(chat, place) for place in overlap.places]
+                return Diagnosis(MissCause.NEW)
+            parts = [chat_parts.name_of(chat, position) for position in overlap.positions]
         report.divergence.CopyFrom(inference.Divergence(from_token=start, to_token=end, parts=parts))
-        return finding
+        return diagnosis

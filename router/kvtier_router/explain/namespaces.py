@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from kvtier.core.keys import Key, Scope
-from kvtier_router.explain.reasons import Why
+from kvtier_router.explain.reasons import MissCause
 from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.routing.request_state import PreparedRequest
 
@@ -17,10 +17,10 @@ _MAX_EACH = 4  # each costs a missing request the hashing of its prompt
 _Item = TypeVar("_Item")
 
 
-class Other(NamedTuple):
+class OtherNamespace(NamedTuple):
     root: Key
-    why: Why
-    at_s: float
+    cause: MissCause
+    at: float
 
 
 @dataclass(slots=True)
@@ -32,14 +32,14 @@ class _Used:
     purged_salts: dict[bytes, float] = field(default_factory=dict)
 
 
-class Namespaces:
+class RecentNamespaces:
     def __init__(self) -> None:
         self._owners: OrderedDict[str, _Used] = OrderedDict()
 
-    def use(self, job: PreparedRequest, now: float) -> None:
-        used = self._used(job.tenant.owner)
-        _renew(used.models, job.model, now)
-        _renew(used.salts, job.tenant.salt, now)
+    def use(self, prepared: PreparedRequest, now: float) -> None:
+        used = self._used(prepared.tenant.owner)
+        _renew(used.models, prepared.model, now)
+        _renew(used.salts, prepared.tenant.salt, now)
 
     def purged(self, owner: str, salt: bytes, now: float) -> None:
         used = self._used(owner)
@@ -47,17 +47,17 @@ class Namespaces:
             _renew(used.purged_salts, known, now)
         used.salts = {}
 
-    def others(self, job: PreparedRequest, now: float) -> Iterator[Other]:
+    def others(self, prepared: PreparedRequest, now: float) -> Iterator[OtherNamespace]:
         """Those that differ from the job's in one thing. The cache_salt is always the job's own."""
-        used, own = self._owners.get(job.tenant.owner) or _Used(), job.model
-        for why, salts in ((Why.PURGED, used.purged_salts), (Why.OTHER_GENERATION, used.salts)):
-            for salt, at_s in reversed(salts.items()):
-                if salt != job.tenant.salt and now - at_s < _KEEP_S:
-                    yield Other(_root(job, own, salt), why, at_s)
-        for model, at_s in reversed(used.models.items()):
+        used, own = self._owners.get(prepared.tenant.owner) or _Used(), prepared.model
+        for cause, salts in ((MissCause.PURGED, used.purged_salts), (MissCause.OTHER_GENERATION, used.salts)):
+            for salt, at in reversed(salts.items()):
+                if salt != prepared.tenant.salt and now - at < _KEEP_S:
+                    yield OtherNamespace(_root(prepared, own, salt), cause, at)
+        for model, at in reversed(used.models.items()):
             other = (model.fingerprint, model.adapter_digest) != (own.fingerprint, own.adapter_digest)
-            if other and model.block_size == own.block_size and now - at_s < _KEEP_S:
-                yield Other(_root(job, model, job.tenant.salt), Why.OTHER_MODEL, at_s)
+            if other and model.block_size == own.block_size and now - at < _KEEP_S:
+                yield OtherNamespace(_root(prepared, model, prepared.tenant.salt), MissCause.OTHER_MODEL, at)
 
     def _used(self, owner: str) -> _Used:
         used = self._owners[owner] = self._owners.get(owner) or _Used()
@@ -67,8 +67,8 @@ class Namespaces:
         return used
 
 
-def _root(job: PreparedRequest, model: ServedModel, salt: bytes) -> Key:
-    return Scope(model.fingerprint, model.block_size, salt, job.request.cache_salt, model.adapter_digest).root()
+def _root(prepared: PreparedRequest, model: ServedModel, salt: bytes) -> Key:
+    return Scope(model.fingerprint, model.block_size, salt, prepared.request.cache_salt, model.adapter_digest).root()
 
 
 def _renew(recent: dict[_Item, float], item: _Item, now: float) -> None:

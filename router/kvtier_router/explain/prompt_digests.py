@@ -9,7 +9,7 @@ import numpy as np
 
 KEEP_S = 7200.0
 SWEEP_S = 30.0
-MAX_MARKS = 1 << 19
+MAX_DIGESTS = 1 << 19
 _LOW_WATER = 0.95
 _MAX_NEW = 1 << 16  # of one owner; packing a larger set would stall the router
 _MIN_LOOSE = 32
@@ -29,22 +29,22 @@ class DigestSet:
     def __len__(self) -> int:
         return len(self._packed) + len(self._loose)
 
-    def __contains__(self, mark: int) -> bool:
-        if mark in self._loose:
+    def __contains__(self, digest: int) -> bool:
+        if digest in self._loose:
             return True
-        place = bisect_left(self._packed, mark)
-        return place < len(self._packed) and self._packed[place] == mark
+        position = bisect_left(self._packed, digest)
+        return position < len(self._packed) and self._packed[position] == digest
 
-    def has_any(self, marks: Sequence[int]) -> bool:
-        if len(marks) <= _FEW or not self._packed:
-            return any(map(self.__contains__, marks)) if self._packed else not self._loose.isdisjoint(marks)
-        packed, wanted = np.frombuffer(self._packed, np.int64), np.array(marks, np.int64)
+    def has_any(self, digests: Sequence[int]) -> bool:
+        if len(digests) <= _FEW or not self._packed:
+            return any(map(self.__contains__, digests)) if self._packed else not self._loose.isdisjoint(digests)
+        packed, wanted = np.frombuffer(self._packed, np.int64), np.array(digests, np.int64)
         wanted.sort()
         found = packed.take(packed.searchsorted(wanted), mode="clip") == wanted
-        return 1 in found.tobytes() or not self._loose.isdisjoint(marks)
+        return 1 in found.tobytes() or not self._loose.isdisjoint(digests)
 
-    def update(self, marks: Iterable[int]) -> None:
-        self._loose.update([mark for mark in marks if mark not in self])
+    def update(self, digests: Iterable[int]) -> None:
+        self._loose.update([digest for digest in digests if digest not in self])
         if len(self._loose) > max(_MIN_LOOSE, len(self._packed) // _PACKED_PER_LOOSE):
             packed, loose = np.frombuffer(self._packed, np.int64), np.sort(np.fromiter(self._loose, np.int64))
             self._packed, self._loose = (
@@ -53,70 +53,70 @@ class DigestSet:
             )
 
 
-class Shelf:
+class OwnerDigests:
     """One owner's marks. At each turn the old ones go and the new ones become old."""
 
     def __init__(self, now: float) -> None:
         self.new = DigestSet()
         self.old = DigestSet()
-        self.turned_at = now
+        self.rotated_at = now
         self.period_s = 0.0
 
     def __len__(self) -> int:
         return len(self.new) + len(self.old)
 
-    def __contains__(self, mark: int) -> bool:
-        return mark in self.new or mark in self.old
+    def __contains__(self, digest: int) -> bool:
+        return digest in self.new or digest in self.old
 
-    def has_any(self, marks: Sequence[int]) -> bool:
-        return self.new.has_any(marks) or self.old.has_any(marks)
+    def has_any(self, digests: Sequence[int]) -> bool:
+        return self.new.has_any(digests) or self.old.has_any(digests)
 
 
 class PromptDigests:
     """Call `sweep` every `SWEEP_S` while it is not empty."""
 
     def __init__(self) -> None:
-        self._shelves: dict[str, Shelf] = {}
+        self._owners: dict[str, OwnerDigests] = {}
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
-    def of(self, owner: str) -> Shelf:
-        return self._shelves.get(owner) or Shelf(0.0)
+    def of(self, owner: str) -> OwnerDigests:
+        return self._owners.get(owner) or OwnerDigests(0.0)
 
-    def add(self, owner: str, marks: Iterable[int], max_age_s: float, now: float) -> None:
-        if (shelf := self._shelves.get(owner)) is None:
-            shelf = self._shelves[owner] = Shelf(now)
-        shelf.period_s = min(max_age_s, KEEP_S) / 2 - SWEEP_S  # a mark sees two turns, and each may come a sweep late
-        self._count -= len(shelf.new)
-        shelf.new.update(marks)
-        self._count += len(shelf.new)
-        if len(shelf.new) > _MAX_NEW:
-            self._turn(owner, now)
-        if self._count > MAX_MARKS:
+    def add(self, owner: str, digests: Iterable[int], max_age_s: float, now: float) -> None:
+        if (seen := self._owners.get(owner)) is None:
+            seen = self._owners[owner] = OwnerDigests(now)
+        seen.period_s = min(max_age_s, KEEP_S) / 2 - SWEEP_S  # a mark sees two turns, and each may come a sweep late
+        self._count -= len(seen.new)
+        seen.new.update(digests)
+        self._count += len(seen.new)
+        if len(seen.new) > _MAX_NEW:
+            self._rotate(owner, now)
+        if self._count > MAX_DIGESTS:
             self._make_room(now)
 
     def sweep(self, now: float) -> None:
-        for owner, shelf in list(self._shelves.items()):
-            if now - shelf.turned_at >= shelf.period_s:
-                self._turn(owner, now)
+        for owner, seen in list(self._owners.items()):
+            if now - seen.rotated_at >= seen.period_s:
+                self._rotate(owner, now)
 
     def forget(self, owner: str | None) -> None:
-        for name in list(self._shelves) if owner is None else [owner]:
-            self._count -= len(self._shelves.pop(name, ()))
+        for name in list(self._owners) if owner is None else [owner]:
+            self._count -= len(self._owners.pop(name, ()))
 
     def _make_room(self, now: float) -> None:
-        largest = [(-len(shelf), owner) for owner, shelf in self._shelves.items()]
+        largest = [(-len(seen), owner) for owner, seen in self._owners.items()]
         heapq.heapify(largest)
-        while self._count > MAX_MARKS * _LOW_WATER:
-            self._turn(owner := heapq.heappop(largest)[1], now)
-            if shelf := self._shelves.get(owner):
-                heapq.heappush(largest, (-len(shelf), owner))
+        while self._count > MAX_DIGESTS * _LOW_WATER:
+            self._rotate(owner := heapq.heappop(largest)[1], now)
+            if seen := self._owners.get(owner):
+                heapq.heappush(largest, (-len(seen), owner))
 
-    def _turn(self, owner: str, now: float) -> None:
-        shelf = self._shelves[owner]
-        self._count -= len(shelf.old)
-        shelf.new, shelf.old, shelf.turned_at = DigestSet(), shelf.new, now
-        if not shelf.old:
-            del self._shelves[owner]
+    def _rotate(self, owner: str, now: float) -> None:
+        seen = self._owners[owner]
+        self._count -= len(seen.old)
+        seen.new, seen.old, seen.rotated_at = DigestSet(), seen.new, now
+        if not seen.old:
+            del self._owners[owner]

@@ -7,7 +7,7 @@ from msgspec import Struct
 from kvtier.v1.inference_pb2 import CacheReport
 
 
-class Reason(enum.StrEnum):
+class MissReason(enum.StrEnum):
     NEW_PREFIX = enum.auto()
     DIVERGED = enum.auto()
     EVICTED = enum.auto()
@@ -22,115 +22,119 @@ class Reason(enum.StrEnum):
     UNKNOWN = enum.auto()
 
 
-class Why(enum.Enum):
+class MissCause(enum.Enum):
     """A reason in more detail: what happened, and what to do."""
 
-    NEW = Reason.NEW_PREFIX, "no worker had cached them", "Nothing needs to change; they are cached now"
+    NEW = MissReason.NEW_PREFIX, "no worker had cached them", "Nothing needs to change; they are cached now"
     DIVERGED = (
-        Reason.DIVERGED,
-        "the prompt leaves earlier ones {place}",
+        MissReason.DIVERGED,
+        "the prompt leaves earlier ones {position}",
         "If that text changes often, move it to the end of the prompt",
     )
     REJOINED = (
-        Reason.DIVERGED,
-        "the prompt differs from an earlier one {place}, and later has the same text again",
+        MissReason.DIVERGED,
+        "the prompt differs from an earlier one {position}, and later has the same text again",
         "Move what changes, such as a timestamp or an id, behind what stays",
     )
     EVICTED = (
-        Reason.EVICTED,
+        MissReason.EVICTED,
         "the next block was evicted {age} earlier",
         "Give the tiers more room, or pin or retain the prefix",
     )
     EXPIRED = (
-        Reason.EXPIRED,
+        MissReason.EXPIRED,
         "the next block was dropped {age} earlier under the tenant's max_age_s or memory_only",
         "Relax that rule if reuse matters more",
     )
-    PURGED = Reason.PURGED, "the next block was purged {age} earlier", "The cache fills again with use, or by `warm`"
+    PURGED = (
+        MissReason.PURGED,
+        "the next block was purged {age} earlier",
+        "The cache fills again with use, or by `warm`",
+    )
     ROUTED = (
-        Reason.ROUTED_FOR_LOAD,
+        MissReason.ROUTED_FOR_LOAD,
         "the worker {worker} held more of the prompt, but another was to answer sooner",
         "If this is frequent, add workers, or let them fetch from peers",
     )
     HOLDER_UNAVAILABLE = (
-        Reason.ROUTED_FOR_LOAD,
+        MissReason.ROUTED_FOR_LOAD,
         "the worker {worker} held more of the prompt, but could not take the request",
         "See whether it is full, draining or stalled",
     )
     RECOMPUTED = (
-        Reason.RECOMPUTE_FASTER,
+        MissReason.RECOMPUTE_FASTER,
         "the next block was cached, but loading it was slower than computing it",
         "If this is frequent, check the disk and the network with `kvtier doctor`",
     )
     UNREADABLE = (
-        Reason.LOAD_FAILED,
+        MissReason.LOAD_FAILED,
         "the next block was cached, but could not be read or fetched",
         "See the workers' incidents and logs",
     )
     WORKER_LOST = (
-        Reason.LOAD_FAILED,
+        MissReason.LOAD_FAILED,
         "the next block was on a worker that left the fleet or restarted",
         "Drain workers before they stop, and keep their data folders",
     )
     OTHER_SALT = (
-        Reason.NAMESPACE_CHANGED,
+        MissReason.NAMESPACE_CHANGED,
         "the tenant sent the same start under another cache_salt",
         "Use one cache_salt for requests that may share blocks",
     )
     OTHER_MODEL = (
-        Reason.NAMESPACE_CHANGED,
+        MissReason.NAMESPACE_CHANGED,
         "the tenant sent this prefix under another model, other weights or another adapter",
         "Blocks are not shared between those, so the cache must fill again",
     )
     OTHER_GENERATION = (
-        Reason.NAMESPACE_CHANGED,
+        MissReason.NAMESPACE_CHANGED,
         "the tenant sent this prefix under another generation",
         "Blocks are not shared between generations, so the cache must fill again",
     )
     TOO_SHORT = (
-        Reason.TOO_SHORT,
+        MissReason.TOO_SHORT,
         "the prompt has no whole block before its last token",
         "Only longer prompts can hit",
     )
     OFF = (
-        Reason.DISABLED,
+        MissReason.DISABLED,
         "the cache was off for this request",
         "See cache_mode and cache_percent on the request, the tenant and the router",
     )
     READ_ONLY = (
-        Reason.DISABLED,
+        MissReason.DISABLED,
         "no worker had cached them, and read_only requests add nothing",
         "Send the prompt with the cache on, or `warm` it",
     )
     FORGOTTEN = (
-        Reason.UNKNOWN,
+        MissReason.UNKNOWN,
         "this router's history does not show whether the next block was ever cached, or why it left",
         "That is usual for some minutes after a router's start, and under very heavy eviction",
     )
     STALE = (
-        Reason.UNKNOWN,
+        MissReason.UNKNOWN,
         "the router expected more to be cached, and no worker has said why it was not",
         "If this is frequent, run `kvtier admin verify`",
     )
 
-    def __init__(self, reason: Reason, happened: str, advice: str) -> None:
+    def __init__(self, reason: MissReason, happened: str, advice: str) -> None:
         self.reason = reason
         self.happened = happened
         self.advice = advice
 
 
-class Finding(Struct, frozen=True, gc=False):
-    why: Why
+class Diagnosis(Struct, frozen=True, gc=False):
+    cause: MissCause
     age_s: float = 0.0  # of a removal
     worker: str = ""  # that held more
 
     def summary(self, report: CacheReport, reusable_tokens: int) -> str:
         span = report.divergence
-        place = f"at tokens {span.from_token:,} to {span.to_token:,}"
-        place += f", in {' or '.join(span.parts)}" if span.parts else ""
-        happened = self.why.happened.format(place=place, age=_duration(self.age_s), worker=self.worker)
+        position = f"at tokens {span.from_token:,} to {span.to_token:,}"
+        position += f", in {' or '.join(span.parts)}" if span.parts else ""
+        happened = self.cause.happened.format(position=position, age=_duration(self.age_s), worker=self.worker)
         lost = f"{reusable_tokens - report.cached_tokens:,} of {reusable_tokens:,} reusable tokens were computed"
-        return f"{lost if reusable_tokens else 'Nothing was reusable'}: {happened}. {self.why.advice}."
+        return f"{lost if reusable_tokens else 'Nothing was reusable'}: {happened}. {self.cause.advice}."
 
 
 def _duration(seconds: float) -> str:

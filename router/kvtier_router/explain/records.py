@@ -10,7 +10,7 @@ from kvtier.v1 import admin_pb2 as admin
 from kvtier.v1 import inference_pb2 as inference
 from kvtier_router.explain.candidates import Candidate
 from kvtier_router.explain.chat_parts import without_text
-from kvtier_router.explain.reasons import Finding
+from kvtier_router.explain.reasons import Diagnosis
 
 MAX_RECORDS = 50_000
 _BATCH = 1024
@@ -18,11 +18,11 @@ _BATCH = 1024
 _decode = msgspec.msgpack.Decoder(list[Candidate]).decode
 
 
-class Record(Struct, gc=False):
+class RoutingRecord(Struct, gc=False):
     model: str
-    routed_at_s: float
-    state: str = "waits for a worker"  # empty once it has a token
-    finding: Finding | None = None
+    routed_at: float  # by the wall clock
+    progress: str = "waits for a worker"  # empty once it has a token
+    diagnosis: Diagnosis | None = None
     keeps_text: bool = False  # the name of a tool in which it diverged
     tenant: str = ""
     owner: str = ""
@@ -32,7 +32,7 @@ class Record(Struct, gc=False):
     candidates: bytes = msgspec.msgpack.encode([])
     report: inference.CacheReport | bytes = b""  # the client's own while the request runs, for the pipeline adds to it
 
-    def weighed(self, candidates: list[Candidate]) -> None:
+    def set_candidates(self, candidates: list[Candidate]) -> None:
         self.candidates = msgspec.msgpack.encode(candidates)
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class Record(Struct, gc=False):
             report=report,
             tenant=self.tenant,
             model=self.model,
-            routed_at_s=self.routed_at_s,
+            routed_at_s=self.routed_at,
             prompt_tokens=self.prompt_tokens,
             reusable_tokens=self.reusable_tokens,
             summary=self._summary(report),
@@ -65,21 +65,21 @@ class Record(Struct, gc=False):
         return explanation
 
     def _summary(self, report: inference.CacheReport) -> str:
-        if self.state:
-            return f"The request {self.state}."
-        if self.finding:
-            return self.finding.summary(report, self.reusable_tokens)
+        if self.progress:
+            return f"The request {self.progress}."
+        if self.diagnosis:
+            return self.diagnosis.summary(report, self.reusable_tokens)
         return f"All {self.reusable_tokens:,} reusable tokens were cached."
 
 
-class Records:
+class RecentRequests:
     """In batches, because a single table under steady turnover doubles in size long after it has filled."""
 
     def __init__(self) -> None:
-        self._batches: deque[dict[str, Record]] = deque([{}])  # oldest first
+        self._batches: deque[dict[str, RoutingRecord]] = deque([{}])  # oldest first
         self._count = 0
 
-    def add(self, request_id: str, record: Record) -> None:
+    def add(self, request_id: str, record: RoutingRecord) -> None:
         if len(self._batches[-1]) >= _BATCH:
             self._batches.append({})
         self._batches[-1][request_id] = record

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvtier.core.keys import TOKEN_BYTES, Key, reusable_blocks
 from kvtier.core.watch_digest import Words
-from kvtier_router.request import AfterTool, Chat, Place
+from kvtier_router.request import AfterTool, Chat, ChatPosition
 from kvtier_router.routing.request_state import PreparedRequest
 
 OPENING_TOKENS = 128
@@ -31,24 +31,24 @@ class _Kind(enum.IntEnum):
     PART = enum.auto()
 
 
-class Sketch:
+class PromptSketch:
     """`depth` is that of the first block that no worker holds."""
 
-    def __init__(self, job: PreparedRequest, keys: list[Key], depth: int) -> None:
-        self._job = job
+    def __init__(self, prepared: PreparedRequest, keys: list[Key], depth: int) -> None:
+        self._prepared = prepared
         self._keys = keys
         self._depth = depth
-        self._size = job.model.block_size
+        self._size = prepared.model.block_size
         self._run = max(RUN_TOKENS, self._size)  # so that no run lies within the start that two prompts share
-        self._parent = keys[depth - 1] if depth else job.root
-        self._reusable = reusable_blocks(job.prompt_tokens, self._size)
+        self._parent = keys[depth - 1] if depth else prepared.root
+        self._reusable = reusable_blocks(prepared.prompt_tokens, self._size)
 
     def openings(self) -> tuple[int, int, int]:
         """The prompt's start: in any namespace, under this cache_salt, and in this very namespace."""
-        job = self._job
-        start = hash(job.packed_tokens[: min(OPENING_TOKENS, self._reusable * self._size) * TOKEN_BYTES])
-        salted = hash((_Kind.OPENING, start, job.request.cache_salt, 0))
-        return hash((_Kind.OPENING, start)), salted, hash((_Kind.OPENING, start, job.root))
+        prepared = self._prepared
+        start = hash(prepared.packed_tokens[: min(OPENING_TOKENS, self._reusable * self._size) * TOKEN_BYTES])
+        salted = hash((_Kind.OPENING, start, prepared.request.cache_salt, 0))
+        return hash((_Kind.OPENING, start)), salted, hash((_Kind.OPENING, start, prepared.root))
 
     def repeats(self) -> list[int]:
         """Either says that the missing block has been computed before."""
@@ -68,25 +68,25 @@ class Sketch:
 
     def ending(self) -> list[int]:
         """The prompt's last run, if that lies beyond the missing block."""
-        job = self._job
-        if job.prompt_tokens - self._run < (self._depth + 1) * self._size:
+        prepared = self._prepared
+        if prepared.prompt_tokens - self._run < (self._depth + 1) * self._size:
             return []
-        return [hash((_Kind.ENDING, job.root, job.packed_tokens[-self._run * TOKEN_BYTES :]))]
+        return [hash((_Kind.ENDING, prepared.root, prepared.packed_tokens[-self._run * TOKEN_BYTES :]))]
 
     def runs(self) -> list[int]:
         """A rolling hash of the run at each token from the missing block on, within reach."""
         start, run = self._depth * self._size * TOKEN_BYTES, self._run
-        tokens = np.frombuffer(self._job.packed_tokens[start : start + (REACH_TOKENS + run) * TOKEN_BYTES], "<u4")
+        tokens = np.frombuffer(self._prepared.packed_tokens[start : start + (REACH_TOKENS + run) * TOKEN_BYTES], "<u4")
         if len(tokens) < run:
             return []
         hashes = np.correlate(tokens, _powers(run))
-        marks: list[int] = (hashes.view(np.int64) ^ hash(self._parent)).tolist()
-        return marks
+        digests: list[int] = (hashes.view(np.int64) ^ hash(self._parent)).tolist()
+        return digests
 
-    def part(self, chat: Chat, place: Place) -> int:
-        if isinstance(place, AfterTool):
-            return hash((_Kind.PART, self._job.root, repr(chat.tools[place.index])))
-        return hash((_Kind.PART, self._job.root, str(chat.messages[place.index].get("content"))))
+    def part(self, chat: Chat, position: ChatPosition) -> int:
+        if isinstance(position, AfterTool):
+            return hash((_Kind.PART, self._prepared.root, repr(chat.tools[position.index])))
+        return hash((_Kind.PART, self._prepared.root, str(chat.messages[position.index].get("content"))))
 
 
 @functools.lru_cache(16)

@@ -25,7 +25,7 @@ from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.fleet.watch_input import BadStream, apply_events, apply_report, check_hello, peer_address
-from kvtier_router.fleet.worker_calls import Call, WorkerCalls
+from kvtier_router.fleet.worker_calls import WorkerCall, WorkerCalls
 from kvtier_router.index.index import Index, Mirror
 from kvtier_router.text.tokenizing import ModelTokenizer
 
@@ -84,13 +84,13 @@ class WorkerAccess:
 
 
 @dataclass(frozen=True, slots=True)
-class Session:
+class WorkerSession:
     """A worker that is ready for requests, from the end of a snapshot until its stream breaks."""
 
     models: dict[str, ServedModel]  # the base model and its adapters, by name
     tokenizer: ModelTokenizer
     view: WorkerView
-    generate: Callable[[pb.WorkerGenerateRequest], Call]
+    generate: Callable[[pb.WorkerGenerateRequest], WorkerCall]
 
     @property
     def base_model(self) -> ServedModel:
@@ -100,7 +100,7 @@ class Session:
 # (digest, fetch) -> the tokenizer, fetched only if no other worker has supplied it.
 GetTokenizer = Callable[[bytes, Callable[[], Awaitable[pb.GetTokenizerResponse]]], Awaitable[ModelTokenizer]]
 # Another router's question -> this one's reply.
-Answer = Callable[[bytes], Awaitable[bytes]]
+QuestionHandler = Callable[[bytes], Awaitable[bytes]]
 
 
 class Connection:
@@ -118,10 +118,12 @@ class Connection:
         self._channel = access.channel(address)
         self._stub = WorkerStub(self._channel)
         self._calls = WorkerCalls(self._stub, self._metadata)
-        self.session: Session | None = None
+        self.session: WorkerSession | None = None
         self.problem = "not reached yet"
-        self.siblings: Callable[[Session], list[Session]] = lambda _: []  # to whom a draining worker hands its blocks
-        self.answer: Answer | None = None  # without one, other routers do not learn of this one
+        self.siblings: Callable[[WorkerSession], list[WorkerSession]] = (
+            lambda _: []
+        )  # to whom a draining worker hands its blocks
+        self.answer: QuestionHandler | None = None  # without one, other routers do not learn of this one
         self.agreements = 0  # of its digest with the index
         self.repairs = 0
         self.repairing = False
@@ -129,7 +131,7 @@ class Connection:
         self._next_repair_s = 0.0
         self._incarnation = ""
         self._mirror = index.mirror()  # the last session's, which must be closed
-        self._handing: asyncio.Task[None] | None = None
+        self._handover: asyncio.Task[None] | None = None
         self._replying: set[asyncio.Task[None]] = set()
         self._task = asyncio.create_task(self._follow())
 
@@ -154,8 +156,8 @@ class Connection:
     async def close(self, grace_s: float | None = None) -> None:
         for task in (self._task, *self._replying):
             task.cancel()
-        if self._handing:
-            self._handing.cancel()
+        if self._handover:
+            self._handover.cancel()
         self._mirror.close()
         self._calls.close_when_idle()
         await self._channel.close(grace_s)
@@ -171,15 +173,15 @@ class Connection:
             except grpc.aio.AioRpcError as error:
                 details = one_line(error.details())
                 if error.code() != grpc.StatusCode.UNAVAILABLE:
-                    self._lose(details)
+                    self._end_session(details)
                 elif self.session or not _HANDSHAKE_FAILURE.search(details):
-                    self._lose("unreachable or stopping", quiet=True)
+                    self._end_session("unreachable or stopping", quiet=True)
                 else:
-                    self._lose("it closes the connection; check that the --worker-tls flags of both sides agree")
+                    self._end_session("it closes the connection; check that the --worker-tls flags of both sides agree")
             except TimeoutError:
-                self._lose(f"silent for {SILENCE_S:.0f} s")
+                self._end_session(f"silent for {SILENCE_S:.0f} s")
             except Exception as error:  # whatever one worker sends, the router goes on
-                self._lose(one_line(error))
+                self._end_session(one_line(error))
             finally:
                 call.cancel()
             await self._pause()
@@ -191,7 +193,7 @@ class Connection:
             if self._channel.get_state(try_to_connect=True) != grpc.ChannelConnectivity.TRANSIENT_FAILURE:
                 return
 
-    def _lose(self, problem: str, *, quiet: bool = False) -> None:
+    def _end_session(self, problem: str, *, quiet: bool = False) -> None:
         if self.session or (problem != self.problem and not quiet):
             log.warning("the worker at %s is out: %s", self.address, problem)
         self.session = None
@@ -204,9 +206,9 @@ class Connection:
         if not first.HasField("hello"):
             raise BadStream("its Watch stream did not start with a hello")
         if self.session and first.hello.incarnation != self._incarnation:
-            self._lose("it has restarted")
+            self._end_session("it has restarted")
         self._incarnation = first.hello.incarnation
-        session = self.session or await self._greet(first.hello)
+        session = self.session or await self._open_session(first.hello)
         view, sequence, drift = session.view, first.hello.sequence, ""
         self._mirror = view.mirror
         view.mirror.incarnation = first.hello.incarnation
@@ -236,7 +238,7 @@ class Connection:
                 task.add_done_callback(self._replying.discard)
             response = await _read(call)
 
-    async def _reply(self, question: pb.Question, answer: Answer) -> None:
+    async def _reply(self, question: pb.Question, answer: QuestionHandler) -> None:
         reply = await answer(question.question)
         with contextlib.suppress(grpc.aio.AioRpcError):
             request = pb.ReplyRequest(question_id=question.id, router_id=self._router_id, reply=reply)
@@ -244,37 +246,37 @@ class Connection:
 
     async def _take_snapshot(self, call: Any) -> pb.WatchResponse:
         """The old blocks serve until the new ones are all in. Returns the response that follows the snapshot."""
-        deadline_s = time.monotonic() + SNAPSHOT_S
+        deadline_at = time.monotonic() + SNAPSHOT_S
         with contextlib.closing(self._index.mirror()) as fresh:
             while (response := await _read(call)).HasField("snapshot"):
-                if time.monotonic() > deadline_s:
+                if time.monotonic() > deadline_at:
                     raise BadStream(f"its snapshot did not end within {SNAPSHOT_S:.0f} s")
                 await self._slicer.run(apply_events(fresh, [response.snapshot]))
             self._mirror.take_over(fresh)
         return response
 
-    async def _take_update(self, session: Session, update: pb.Update) -> None:
+    async def _take_update(self, session: WorkerSession, update: pb.Update) -> None:
         view, was_draining = session.view, session.view.draining
         await self._slicer.run(apply_events(view.mirror, update.events))
         apply_report(view, update)
         if not self.session:
             self.session, self.name = session, view.name
             log.info("the worker %s at %s is in, with %d blocks", view.name, self.address, len(view.mirror))
-        if view.draining and not was_draining and (not self._handing or self._handing.done()):
-            self._handing = asyncio.create_task(self._hand_over(session))
+        if view.draining and not was_draining and (not self._handover or self._handover.done()):
+            self._handover = asyncio.create_task(self._hand_over(session))
 
     async def _digest(self, mirror: Mirror) -> int:
         parts: list[int] = []
         await self._slicer.run(map(parts.append, mirror.digests()))
         return sum(parts) % DIGEST_MODULUS
 
-    async def _hand_over(self, session: Session) -> None:
+    async def _hand_over(self, session: WorkerSession) -> None:
         """Even without peers, so that the worker need not wait for any."""
         peers = [other.view.peer_address for other in self.siblings(session) if other.view.peer_address]
         with contextlib.suppress(grpc.aio.AioRpcError):
             await self.call("HandOver", pb.HandOverRequest(peers=peers), _HAND_OVER_S)
 
-    async def _greet(self, hello: pb.Hello) -> Session:
+    async def _open_session(self, hello: pb.Hello) -> WorkerSession:
         check_hello(hello)
         info, peer = hello.model, peer_address(hello, self.address)
         model = ServedModel(
@@ -287,8 +289,8 @@ class Connection:
         name, mirror = one_line(hello.worker), self._index.mirror()
         view = WorkerView(name, hello.device_tokens, hello.max_running, self._own_prefix, mirror, peer)
         models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}
-        generate = self._calls.start if hello.multiplex else self._calls.start_alone
-        return Session(models | {model.name: model}, tokenizer, view, generate)
+        generate = self._calls.start if hello.multiplex else self._calls.start_unshared
+        return WorkerSession(models | {model.name: model}, tokenizer, view, generate)
 
 
 async def _read(call: Any) -> pb.WatchResponse:

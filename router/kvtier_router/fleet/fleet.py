@@ -13,7 +13,7 @@ from kvtier.core.errors import quoted
 from kvtier.runtime.addresses import join_address, split_address
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.fleet.connection import Answer, Connection, Session, WorkerAccess
+from kvtier_router.fleet.connection import Connection, QuestionHandler, WorkerAccess, WorkerSession
 from kvtier_router.fleet.roster import Group, Roster
 from kvtier_router.index.index import Index
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -43,7 +43,7 @@ class Fleet:
     ) -> None:
         self.request_prefix = request_prefix or f"{new_router_id()}-"
         self.router_id = self.request_prefix.partition("-")[0]
-        self.answer: Answer | None = None  # for other routers; set it before `run`
+        self.answer: QuestionHandler | None = None  # for other routers; set it before `run`
         self.index = Index()
         self._addresses = addresses
         self._resolved: dict[str, set[str]] = {name: set() for name in dns_names}
@@ -72,7 +72,7 @@ class Fleet:
         return {name: now - at for name, at in self._departed.items()}
 
     @property
-    def sessions(self) -> list[Session]:
+    def sessions(self) -> list[WorkerSession]:
         return list(self.roster().sessions.values())
 
     @property
@@ -91,7 +91,7 @@ class Fleet:
             self._roster = roster, state
         return roster
 
-    def siblings(self, session: Session) -> list[Session]:
+    def siblings(self, session: WorkerSession) -> list[WorkerSession]:
         """The other workers of its base model that take requests."""
         base = session.base_model
         others = (other for other in self.sessions if other.view is not session.view and not other.view.draining)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import xxhash
 
-from kvtier_router.fleet.connection import ServedModel, Session
+from kvtier_router.fleet.connection import ServedModel, WorkerSession
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.request import Request
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -34,7 +34,7 @@ class Group:
 
 
 @dataclass(frozen=True, slots=True)
-class _Offer:
+class _KnownWorker:
     """What is remembered of a session. Its view, with the blocks, is not."""
 
     models: dict[str, ServedModel]
@@ -45,18 +45,20 @@ class _Offer:
 class Roster:
     """It never changes, so threads may read it. Workers are known by their addresses, which outlast sessions."""
 
-    def __init__(self, sessions: Mapping[str, Session], stall_s: float, before: "Roster | None", now: float) -> None:
+    def __init__(
+        self, sessions: Mapping[str, WorkerSession], stall_s: float, before: "Roster | None", now: float
+    ) -> None:
         self.sessions = sessions
         self.addresses = {session.view: address for address, session in sessions.items()}
         self.stalled = {view for view in self.addresses if view.stalled_s > stall_s}
-        self._offers: dict[str, tuple[_Offer, float]] = {
-            address: (offer, min(until, now + REMEMBER_S))
-            for address, (offer, until) in (before._offers.items() if before else ())
+        self._known: dict[str, tuple[_KnownWorker, float]] = {
+            address: (worker, min(until, now + REMEMBER_S))
+            for address, (worker, until) in (before._known.items() if before else ())
             if until > now
         }
         for address, session in sessions.items():
-            self._offers[address] = _Offer(session.models, session.tokenizer, session.view.device_tokens), math.inf
-        self.expires_at = min((until for _, until in self._offers.values()), default=math.inf)
+            self._known[address] = _KnownWorker(session.models, session.tokenizer, session.view.device_tokens), math.inf
+        self.expires_at = min((until for _, until in self._known.values()), default=math.inf)
         self.groups: dict[str, list[Group]] = {}  # by the model's name
         for group in self._grouped():
             self.groups.setdefault(group.model.name, []).append(group)
@@ -68,10 +70,10 @@ class Roster:
 
     def _grouped(self) -> list[Group]:
         groups: dict[ServedModel, Group] = {}
-        for address, (offer, _) in self._offers.items():
-            for model in offer.models.values():
-                group = groups.setdefault(model, Group(model, offer.tokenizer))
-                group.device_tokens = max(group.device_tokens, offer.device_tokens)
+        for address, (worker, _) in self._known.items():
+            for model in worker.models.values():
+                group = groups.setdefault(model, Group(model, worker.tokenizer))
+                group.device_tokens = max(group.device_tokens, worker.device_tokens)
                 if session := self.sessions.get(address):
                     if session.view.draining:
                         group.draining.append(session.view)

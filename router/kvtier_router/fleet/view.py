@@ -23,7 +23,7 @@ class Prefill(Struct, frozen=True, gc=False):
 
 
 @dataclass(slots=True)
-class _Flight:
+class _InFlightRequest:
     prefill: Prefill
     expected: Expected | None  # until Watch has had its say about the blocks
     keys: list[Key]
@@ -66,7 +66,7 @@ class WorkerView:
         self._own_prefix = own_prefix
         self._sequence = 0
         self._others: list[Prefill] = []
-        self._flights: dict[str, _Flight] = {}
+        self._in_flight: dict[str, _InFlightRequest] = {}
         self._announced: list[tuple[int, Expected]] = []  # expected until the update with that number
 
     @property
@@ -74,8 +74,8 @@ class WorkerView:
         if not self._backlog:
             load = self.load()
             # Other routers' requests are taken to share prefixes as much as this one's do.
-            own = sum([flight.prefill.end for flight in self._flights.values()])
-            unshared = 1 - sum([flight.shared_tokens for flight in self._flights.values()]) / (own or 1)
+            own = sum([request.prefill.end for request in self._in_flight.values()])
+            unshared = 1 - sum([request.shared_tokens for request in self._in_flight.values()]) / (own or 1)
             held_tokens = round(sum([prefill.end for prefill in load]) * unshared)
             self._backlog = Backlog(len(load), held_tokens, [item for item in load if item.start < item.end])
         return self._backlog
@@ -86,16 +86,16 @@ class WorkerView:
 
     def load(self) -> list[Prefill]:
         """One item for each unfinished request."""
-        return self._others + [flight.prefill for flight in self._flights.values()]
+        return self._others + [request.prefill for request in self._in_flight.values()]
 
     def update(self, sequence: int, requests: Iterable[tuple[str, Prefill]], speeds: Speeds) -> None:
         self._sequence = sequence
         self.speeds = speeds
         self._others, self._backlog = [], None
         for request_id, prefill in requests:
-            if flight := self._flights.get(request_id):
-                if flight.prefill.start < flight.prefill.end:
-                    flight.prefill = prefill
+            if request := self._in_flight.get(request_id):
+                if request.prefill.start < request.prefill.end:
+                    request.prefill = prefill
             elif not request_id.startswith(self._own_prefix):
                 self._others.append(prefill)
         self._expire()
@@ -106,32 +106,32 @@ class WorkerView:
         self.chosen_at, self._backlog = now, None
         shared_tokens = prefill.end * self._shared_blocks(keys) // max(len(keys), 1)
         expected = self.mirror.expect(keys, settled) if keys else None
-        self._flights[request_id] = _Flight(prefill, expected, keys, shared_tokens)
+        self._in_flight[request_id] = _InFlightRequest(prefill, expected, keys, shared_tokens)
 
     def prefilled(self, request_id: str, watch_sequence: int) -> None:
         """The first token is here. It can overtake the update that announces the prompt's blocks."""
-        flight = self._flights[request_id]
-        if flight.expected:
-            self._announced.append((watch_sequence, flight.expected))
-        flight.prefill, flight.expected, self._backlog = Prefill(flight.prefill.end, flight.prefill.end), None, None
+        request = self._in_flight[request_id]
+        if request.expected:
+            self._announced.append((watch_sequence, request.expected))
+        request.prefill, request.expected, self._backlog = Prefill(request.prefill.end, request.prefill.end), None, None
         self._expire()
 
     def end(self, request_id: str) -> None:
         self._backlog = None
-        if expected := self._flights.pop(request_id).expected:
+        if expected := self._in_flight.pop(request_id).expected:
             expected.release()
 
     def continues(self, keys: list[Key], depth: int) -> bool:
         """Whether it holds, or is computing, some block that follows keys[:depth]."""
         last = keys[depth - 1]
-        chains = (flight.keys for flight in self._flights.values())
+        chains = (request.keys for request in self._in_flight.values())
         return last in self.mirror.parents or any(len(chain) > depth and chain[depth - 1] == last for chain in chains)
 
     def _shared_blocks(self, keys: list[Key]) -> int:
         """The longest prefix that a request in flight has too."""
         shared = 0
-        for flight in self._flights.values():
-            theirs, most = flight.keys, min(len(keys), len(flight.keys))
+        for request in self._in_flight.values():
+            theirs, most = request.keys, min(len(keys), len(request.keys))
             if shared < most and keys[shared] == theirs[shared]:
                 shared = bisect.bisect(range(most), False, shared, key=lambda depth: keys[depth] != theirs[depth])
         return shared

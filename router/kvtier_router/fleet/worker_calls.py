@@ -30,7 +30,7 @@ _CODES = {code.value[0]: code for code in StatusCode}
 
 
 @dataclass(frozen=True, slots=True)
-class Broken:
+class CallError:
     """Why no more tokens come."""
 
     code: StatusCode
@@ -38,11 +38,11 @@ class Broken:
     draining: bool = False
 
 
-CANCELLED = Broken(StatusCode.CANCELLED, "the router ended the call")
-ENDED_EARLY = Broken(StatusCode.UNAVAILABLE, "the worker ended the call")
+CANCELLED = CallError(StatusCode.CANCELLED, "the router ended the call")
+ENDED_EARLY = CallError(StatusCode.UNAVAILABLE, "the worker ended the call")
 
 
-class Call:
+class WorkerCall:
     """One request on one worker. A token with nothing but its id is queued as that id."""
 
     __slots__ = ("_cancel", "_new_future", "_waiter", "broken", "tokens", "tokens_left")
@@ -50,7 +50,7 @@ class Call:
     def __init__(self, max_tokens: int, cancel: Callable[[], object]) -> None:
         self.tokens: deque[int | pb.WorkerGenerateResponse] = deque()
         self.tokens_left = max_tokens
-        self.broken: Broken | None = None  # it applies after the queued tokens
+        self.error: CallError | None = None  # it applies after the queued tokens
         self._cancel = cancel
         self._new_future = asyncio.get_running_loop().create_future
         self._waiter: asyncio.Future[None] | None = None
@@ -69,14 +69,14 @@ class Call:
         if (waiter := self._waiter) and not waiter.done():
             waiter.set_result(None)
 
-    def break_off(self, broken: Broken) -> None:
-        self.broken = self.broken or broken
+    def fail(self, error: CallError) -> None:
+        self.error = self.error or error
         if (waiter := self._waiter) and not waiter.done():
             waiter.set_result(None)
 
-    def cancel(self, broken: Broken = CANCELLED) -> None:
+    def cancel(self, error: CallError = CANCELLED) -> None:
         self._cancel()
-        self.break_off(broken)
+        self.fail(error)
 
 
 class WorkerCalls:
@@ -88,19 +88,19 @@ class WorkerCalls:
         self._shared: _SharedCall | None = None
         self._readers: set[asyncio.Task[None]] = set()
 
-    def start(self, request: pb.WorkerGenerateRequest) -> Call:
+    def start(self, request: pb.WorkerGenerateRequest) -> WorkerCall:
         if not self._shared or self._shared.ended:
             self._shared = _SharedCall(self._stub.Multiplex(metadata=self._metadata))
             self._run(self._shared.run())
         return self._shared.start(request)
 
-    def start_alone(self, request: pb.WorkerGenerateRequest) -> Call:
+    def start_unshared(self, request: pb.WorkerGenerateRequest) -> WorkerCall:
         """On a `Generate` call of its own, for a worker that a rolling upgrade has not given `Multiplex` yet."""
         rpc = self._stub.Generate(request, metadata=self._metadata)
-        call = Call(request.max_tokens, rpc.cancel)
+        call = WorkerCall(request.max_tokens, rpc.cancel)
 
         async def read() -> None:
-            call.break_off(await _read_all(rpc, call.put))
+            call.fail(await _read_all(rpc, call.put))
 
         self._run(read())
         return call
@@ -120,18 +120,18 @@ class _SharedCall:
         self.ended = False
         self._rpc = rpc
         self._handles = itertools.count()
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, WorkerCall] = {}
         self._unsent: dict[int, tuple[pb.WorkerGenerateRequest, int]] = {}  # with its size
         self._cancels: list[int] = []
         self._has_work = asyncio.Event()
         self._closing = False
 
-    def start(self, request: pb.WorkerGenerateRequest) -> Call:
+    def start(self, request: pb.WorkerGenerateRequest) -> WorkerCall:
         handle = next(self._handles)
-        call = Call(request.max_tokens, partial(self._cancel, handle))
+        call = WorkerCall(request.max_tokens, partial(self._cancel, handle))
         if (size_bytes := request.ByteSize()) > _MAX_START_BYTES:  # gRPC would end the call of all requests
             details = f"the tokens and the schema have {size_bytes} bytes; a worker takes {_MAX_START_BYTES}"
-            call.break_off(Broken(StatusCode.RESOURCE_EXHAUSTED, details))
+            call.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, details))
         else:
             self._calls[handle], self._unsent[handle] = call, (request, size_bytes)
             self._has_work.set()
@@ -144,17 +144,17 @@ class _SharedCall:
 
     async def run(self) -> None:
         writer = asyncio.create_task(self._write())
-        broken = ENDED_EARLY
+        error = ENDED_EARLY
         try:
-            broken = await _read_all(self._rpc, self._deal_out)
-            if broken.code in (StatusCode.INVALID_ARGUMENT, StatusCode.INTERNAL):  # the fault of no one request
-                broken = Broken(StatusCode.UNAVAILABLE, broken.details)
+            error = await _read_all(self._rpc, self._distribute)
+            if error.code in (StatusCode.INVALID_ARGUMENT, StatusCode.INTERNAL):  # the fault of no one request
+                error = CallError(StatusCode.UNAVAILABLE, error.details)
         finally:
             self.ended = True
             writer.cancel()
             self._rpc.cancel()
             for call in self._calls.values():
-                call.break_off(broken)
+                call.fail(error)
             self._calls.clear()
             self._unsent.clear()
 
@@ -176,7 +176,7 @@ class _SharedCall:
             del self._unsent[handle]
         return message
 
-    def _deal_out(self, message: pb.MultiplexResponse) -> None:
+    def _distribute(self, message: pb.MultiplexResponse) -> None:
         calls, handles = self._calls, message.handles[:]
         tokens: list[Any] = message.token_ids[:]
         finished = []
@@ -191,26 +191,26 @@ class _SharedCall:
             self._forget(handle)
         for failure in message.failures:
             if call := self._forget(failure.handle):
-                call.break_off(Broken(_CODES.get(failure.code, StatusCode.UNKNOWN), failure.details, failure.draining))
+                call.fail(CallError(_CODES.get(failure.code, StatusCode.UNKNOWN), failure.details, failure.draining))
 
     def _cancel(self, handle: int) -> None:
         if self._forget(handle) and not self._unsent.pop(handle, None):
             self._cancels.append(handle)
             self._has_work.set()
 
-    def _forget(self, handle: int) -> Call | None:
+    def _forget(self, handle: int) -> WorkerCall | None:
         call = self._calls.pop(handle, None)
         if self._closing:
             self.close_when_idle()
         return call
 
 
-async def _read_all(rpc: Any, take: Callable[[Any], None]) -> Broken:
+async def _read_all(rpc: Any, take: Callable[[Any], None]) -> CallError:
     try:
         async for message in rpc:
             take(message)
     except grpc.aio.AioRpcError as error:
-        return Broken(error.code(), error.details() or "", DRAINING in tuple(error.trailing_metadata() or ()))
+        return CallError(error.code(), error.details() or "", DRAINING in tuple(error.trailing_metadata() or ()))
     except asyncio.CancelledError:  # gRPC raises it for a cancelled call too
         if (task := asyncio.current_task()) and task.cancelling():
             raise

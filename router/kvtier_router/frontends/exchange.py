@@ -13,7 +13,7 @@ from kvtier_router.text.tokenizing import ModelTokenizer
 Json = dict[str, Any]
 
 
-class Answer(Protocol):
+class AnswerFormatter(Protocol):
     """Words one answer: by one call of `whole`, or by a call of `events` for each delta."""
 
     def whole(self, deltas: list[Delta]) -> Json: ...
@@ -25,7 +25,7 @@ class Answer(Protocol):
 @dataclass(frozen=True, slots=True, repr=False)
 class Exchange:
     request: Request
-    answer: Answer
+    answer: AnswerFormatter
     streamed: bool
     schema: Json | None = None  # to be compiled into the request's grammar
     tokenizer: ModelTokenizer | None = None  # if the schema or the answer's wording depends on it

@@ -21,7 +21,7 @@ from kvtier_router.frontends.failures import as_refusal
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import DEFAULT_MAX_TOKENS, Chat, Delta, Request, Retention
 from kvtier_router.telemetry.labels import Labels
-from kvtier_router.telemetry.record import Record
+from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.text.grammars import json_grammar
 
@@ -46,7 +46,7 @@ class GrpcApi(InferenceServicer):
             trailer.append(("retry-after", str(math.ceil(refusal.retry_after_s))))
         await context.abort(refusal.code, refusal.message, tuple(trailer))
 
-    async def _answer(self, request: pb.GenerateRequest, context: Context, record: Record) -> None:
+    async def _answer(self, request: pb.GenerateRequest, context: Context, record: RequestRecord) -> None:
         tenant = self._tenants.authenticate(bearer(context))
         record.labels = Labels(tenant.id)
         with self._pipeline.receiving(tenant):

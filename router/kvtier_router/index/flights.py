@@ -19,45 +19,45 @@ Holder = TypeVar("Holder")
 
 class Flights(Generic[Holder]):
     def __init__(self) -> None:
-        self._tickets: list[object] = []
+        self._handles: list[object] = []
         self._holders: list[Holder] = []
         self._chains: list[list[Key]] = []
         self._starts = array("q")
         self._shared = array("q", [0])  # [i] is between chains i - 1 and i, and so 0 at both ends
 
-    def add(self, ticket: object, holder: Holder, keys: list[Key], start: int) -> None:
+    def add(self, handle: object, holder: Holder, keys: list[Key], start: int) -> None:
         """`holder` is about to have keys[start:]. The list is kept, and must not change."""
-        place, before, after = self._locate(keys)
-        self._tickets.insert(place, ticket)
-        self._holders.insert(place, holder)
-        self._chains.insert(place, keys)
-        self._starts.insert(place, start)
-        self._shared[place] = after
-        self._shared.insert(place, before)
+        position, before, after = self._locate(keys)
+        self._handles.insert(position, handle)
+        self._holders.insert(position, holder)
+        self._chains.insert(position, keys)
+        self._starts.insert(position, start)
+        self._shared[position] = after
+        self._shared.insert(position, before)
 
-    def remove(self, ticket: object) -> None:
+    def remove(self, handle: object) -> None:
         """It may have gone with its holder."""
         with contextlib.suppress(ValueError):
-            self._remove_at(self._tickets.index(ticket))
+            self._remove_at(self._handles.index(handle))
 
     def remove_all(self, holder: Holder) -> None:
-        for place in reversed(range(len(self._holders))):
-            if self._holders[place] is holder:
-                self._remove_at(place)
+        for position in reversed(range(len(self._holders))):
+            if self._holders[position] is holder:
+                self._remove_at(position)
 
-    def _remove_at(self, place: int) -> None:
-        del self._tickets[place], self._holders[place], self._chains[place], self._starts[place]
-        self._shared[place] = min(self._shared.pop(place), self._shared[place])
+    def _remove_at(self, position: int) -> None:
+        del self._handles[position], self._holders[position], self._chains[position], self._starts[position]
+        self._shared[position] = min(self._shared.pop(position), self._shared[position])
 
     def covering(self, keys: list[Key]) -> Iterator[tuple[Holder, int, int]]:
         """Who is about to have keys[start:end], in order of `start`."""
-        place, before, after = self._locate(keys)
+        position, before, after = self._locate(keys)
         if not (before or after):
             return iter(())
         shared = np.array(self._shared)
-        backwards = np.minimum.accumulate(np.concatenate([[before], shared[:place][::-1]]))[-2::-1]
-        shared[place] = after
-        ends = np.concatenate([backwards, np.minimum.accumulate(shared[place:-1])])
+        backwards = np.minimum.accumulate(np.concatenate([[before], shared[:position][::-1]]))[-2::-1]
+        shared[position] = after
+        ends = np.concatenate([backwards, np.minimum.accumulate(shared[position:-1])])
         starts = np.array(self._starts)
         (some,) = (starts < ends).nonzero()
         some = some[starts[some].argsort()]

@@ -35,30 +35,30 @@ _MAX_LOST_BYTES = 128 * MIB
 _KEEP_LOST_S = 86_400.0
 
 
-class Departure(NamedTuple):
+class Removal(NamedTuple):
     cause: RemovalCause | None  # None if Watch did not tell
-    at_s: float  # rounded down to a second
+    at: float  # rounded down to a second
     with_worker: bool = False
 
 
-class Past(NamedTuple):
-    latest: Departure | None
-    sure_since_s: float  # no departure of the block after this has been forgotten
+class BlockHistory(NamedTuple):
+    latest: Removal | None
+    complete_since: float  # no departure of the block after this has been forgotten
 
 
 @dataclass(slots=True)
-class _Lost:
+class _LostWorker:
     table: Table
     incarnation: str
-    at_s: float
+    at: float
     returned: bool = False  # the same process is back, so what it lacks now left unseen
 
 
 class RemovalHistory:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._start_s = clock()
-        self._blind_until_s = -math.inf
+        self._started_at = clock()
+        self._incomplete_until = -math.inf
         # Only addresses, until written. With huge pages the first batch would fault in all of it, and stall the router.
         memory = mmap.mmap(-1, BUCKETS * _SLOTS * WORD.itemsize, mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
@@ -66,11 +66,11 @@ class RemovalHistory:
         self._entries = np.frombuffer(memory, WORD).reshape(BUCKETS, _SLOTS)
         self._next_slots = np.zeros(BUCKETS, np.uint8)
         self._keys, self._seconds, self._causes = bytearray(), array("I"), bytearray()  # not yet in the entries
-        self._lost: list[_Lost] = []
+        self._lost: list[_LostWorker] = []
 
     def removed(self, removals: list[tuple[bytes, int]], cause: int) -> int:
         """Orphans follow the ancestor that they lost, and share its cause. So it takes and returns the latest."""
-        keys, causes, seconds = self._keys, self._causes, int(self._clock() - self._start_s)
+        keys, causes, seconds = self._keys, self._causes, int(self._clock() - self._started_at)
         count = len(causes)
         for joined_keys, given in removals:
             if given != _ORPHANED:
@@ -84,7 +84,7 @@ class RemovalHistory:
 
     def lost(self, table: Table, incarnation: str) -> None:
         """It takes the table, and clears it in time."""
-        self._lost.append(_Lost(table, incarnation, self._clock()))
+        self._lost.append(_LostWorker(table, incarnation, self._clock()))
         self._trim()
 
     def returned(self, incarnation: str) -> None:
@@ -94,29 +94,27 @@ class RemovalHistory:
     def missed(self, incarnation: str) -> None:
         """A worker has joined that had already dropped blocks. That is no news if it was only away for a moment."""
         if not any(lost.returned and lost.incarnation == incarnation for lost in self._lost):
-            self._blind_until_s = self._clock()
+            self._incomplete_until = self._clock()
 
-    def past(self, key: Key) -> Past:
+    def lookup(self, key: Key) -> BlockHistory:
         self._trim()
         word = int.from_bytes(key[: WORD.itemsize], "little")
-        bucket, sure_since_s = word % BUCKETS, self._blind_until_s
+        bucket, complete_since = word % BUCKETS, self._incomplete_until
         row, first = self._entries[bucket].tolist(), int(self._next_slots[bucket])
         if oldest := row[first]:
-            sure_since_s = max(sure_since_s, self._departure(oldest).at_s + 1)
+            complete_since = max(complete_since, self._removal(oldest).at + 1)
         stamps = [entry for entry in row[first:] + row[:first] if entry and not (entry ^ word) & _TAG_BITS]
         if not (found := self._keys.rfind(key)) % KEY_BYTES:
             stamps.append(self._seconds[found // KEY_BYTES] << _CAUSE_BITS | self._causes[found // KEY_BYTES])
-        latest = self._departure(stamps[-1]) if stamps else None
+        latest = self._removal(stamps[-1]) if stamps else None
         for lost in self._lost:
-            if lost.table.get(key) and not (latest and latest.at_s + 1 > lost.at_s):
-                latest = (
-                    Departure(None, lost.at_s) if lost.returned else Departure(RemovalCause.FAILED, lost.at_s, True)
-                )
-        return Past(latest, sure_since_s)
+            if lost.table.get(key) and not (latest and latest.at + 1 > lost.at):
+                latest = Removal(None, lost.at) if lost.returned else Removal(RemovalCause.FAILED, lost.at, True)
+        return BlockHistory(latest, complete_since)
 
-    def _departure(self, entry: int) -> Departure:
+    def _removal(self, entry: int) -> Removal:
         seconds, cause = divmod(entry & ~_TAG_BITS, 1 << _CAUSE_BITS)
-        return Departure(_CAUSES.get(cause), self._start_s + seconds)
+        return Removal(_CAUSES.get(cause), self._started_at + seconds)
 
     def _write(self) -> None:
         words, stamps = first_words(bytes(self._keys)), np.array(self._seconds) << _CAUSE_BITS | np.array(self._causes)
@@ -132,9 +130,9 @@ class RemovalHistory:
     def _trim(self) -> None:
         while self._lost and (
             len(self._lost) > _MAX_LOST
-            or self._lost[0].at_s < self._clock() - _KEEP_LOST_S
+            or self._lost[0].at < self._clock() - _KEEP_LOST_S
             or sum([lost.table.size_bytes for lost in self._lost]) > _MAX_LOST_BYTES
         ):
             oldest = self._lost.pop(0)
             oldest.table.clear()
-            self._blind_until_s = max(self._blind_until_s, oldest.at_s)
+            self._incomplete_until = max(self._incomplete_until, oldest.at)

@@ -40,11 +40,11 @@ class TableFull(Exception):
 
 
 class _Split(NamedTuple):
-    """Of the directory's places that are `place` modulo `step`, every other one went to a new page."""
+    """Of the directory's places that are `index` modulo `step`, every other one went to a new page."""
 
-    place: int
+    index: int
     step: int
-    places_before: int
+    size_before: int
 
 
 class Table:
@@ -152,41 +152,41 @@ class Table:
     def _make_room(self, word: bytes) -> int:
         """Split until the key's bucket has an empty slot, and return where, as `find` does."""
         while True:
-            place = (word[1] | word[2] << 8) & len(self.directory) - 1
-            start = (self.directory[place] + word[0]) * BUCKET_BYTES
+            index = (word[1] | word[2] << 8) & len(self.directory) - 1
+            start = (self.directory[index] + word[0]) * BUCKET_BYTES
             slot = self._pages.memory.find(_EMPTY_SLOT, start, start + BUCKET_BYTES)
-            if slot >= 0 or self._steps[self.directory[place]] == _MAX_PAGES:
+            if slot >= 0 or self._steps[self.directory[index]] == _MAX_PAGES:
                 return slot
-            self._split(place)
+            self._split(index)
 
-    def _split(self, place: int) -> None:
-        directory, page = self.directory, self.directory[place]
+    def _split(self, index: int) -> None:
+        directory, page = self.directory, self.directory[index]
         step = self._steps[page]
         new = self._pages.take()
-        self._splits.append(_Split(place % step, step, len(directory)))
+        self._splits.append(_Split(index % step, step, len(directory)))
         if step == len(directory):
             directory *= 2
         self._steps[page] = self._steps[new] = 2 * step
-        self._point(place % step + step, new)
+        self._point(index % step + step, new)
         stay, go = self._pages.view(page), self._pages.view(new)
         go[:] = stay * (stay & np.uint64(step << 8) != 0)
         stay ^= go
 
     def _merge(self) -> bool:
         """Undo the last split, if its two pages fit in one."""
-        place, step, places_before = self._splits[-1]
-        page, other = self.directory[place], self.directory[place + step]
+        index, step, size_before = self._splits[-1]
+        page, other = self.directory[index], self.directory[index + step]
         both = np.hstack([self._pages.view(page), self._pages.view(other)])
         both.sort()
         if both[:, BUCKET_SLOTS - 1].any():
             return False
         self._pages.view(page)[:] = both[:, BUCKET_SLOTS:]
         self._pages.give_back([other])
-        del self._splits[-1], self._steps[other], self.directory[places_before:]
+        del self._splits[-1], self._steps[other], self.directory[size_before:]
         self._steps[page] = step
-        self._point(place, page)
+        self._point(index, page)
         return True
 
-    def _point(self, first_place: int, page: int) -> None:
+    def _point(self, first_index: int, page: int) -> None:
         step = self._steps[page]
-        self.directory[first_place::step] = array("I", [page]) * (len(self.directory) // step)
+        self.directory[first_index::step] = array("I", [page]) * (len(self.directory) // step)

@@ -14,7 +14,7 @@ from kvtier.core.units import MIB
 from kvtier.runtime.link import AsyncLink
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.routing.request_state import FailoverCause
-from kvtier_router.telemetry.request_metrics import Tally
+from kvtier_router.telemetry.request_metrics import MetricsDelta
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +41,10 @@ class Question(Struct, tag=True):
     question: bytes
 
 
-class Report(Struct, tag=True):
+class MetricsReport(Struct, tag=True):
     """To the primary: what a secondary has counted since its last report."""
 
-    requests: Tally
+    requests: MetricsDelta
     failovers: dict[FailoverCause, int]
     aborted: int
     in_flight: int  # now
@@ -65,7 +65,7 @@ class Scrape(Struct, tag=True):
     credential: str
 
 
-Body = Start | Stop | Question | Report | AdminCall | Scrape
+Body = Start | Stop | Question | MetricsReport | AdminCall | Scrape
 Handler = Callable[[Body], Awaitable[bytes]]
 
 

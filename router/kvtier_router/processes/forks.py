@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Fork:
+class ForkedProcess:
     number: int
     pid: int
     end: socket.socket  # the primary's, of a pair
@@ -31,11 +31,11 @@ class Fork:
 
 
 @contextlib.contextmanager
-def forked(numbers: range, main: Callable[[int, socket.socket], None]) -> Iterator[list[Fork]]:
+def forked(numbers: range, main: Callable[[int, socket.socket], None]) -> Iterator[list[ForkedProcess]]:
     """Each runs `main` with its number and its end of a socket pair. Those still there afterwards are killed."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel keeps no exit status
     lifeline, held = os.pipe()
-    forks: list[Fork] = []
+    forks: list[ForkedProcess] = []
     try:
         for number in numbers:
             with _signals_deferred():
@@ -48,7 +48,7 @@ def forked(numbers: range, main: Callable[[int, socket.socket], None]) -> Iterat
                 if not pid:
                     inherited = [held, ours.detach(), *(fork.end.detach() for fork in forks)]
                     _run(functools.partial(main, number, theirs), lifeline, inherited)
-                forks.append(Fork(number, pid, ours))
+                forks.append(ForkedProcess(number, pid, ours))
                 theirs.close()
         yield forks
     finally:

@@ -12,12 +12,12 @@ from kvtier.runtime.refusal import Refusal
 from kvtier_router.admin.service import AdminService
 from kvtier_router.fleet.fleet import new_router_id
 from kvtier_router.frontends.http.monitoring import page_route, probe_routes
-from kvtier_router.process import FINISH_S, Process, Setup, running_process
+from kvtier_router.process import FINISH_S, RouterProcess, RouterSetup, running_process
 from kvtier_router.processes.admin_calls import make_call
-from kvtier_router.processes.channel import AdminCall, Body, Channel, Report, Scrape, Start, Stop
-from kvtier_router.processes.forks import Fork, forked
+from kvtier_router.processes.channel import AdminCall, Body, Channel, MetricsReport, Scrape, Start, Stop
+from kvtier_router.processes.forks import ForkedProcess, forked
 from kvtier_router.processes.secondary import run_secondary
-from kvtier_router.processes.shared import Health, Shared
+from kvtier_router.processes.shared import Health, SharedState
 from kvtier_router.processes.whole_router import WholeRouter, request_prefix
 from kvtier_router.telemetry.page import MetricsPage
 
@@ -27,15 +27,15 @@ _START_S = 60.0
 _STOP_S = 3 * FINISH_S + 2  # HTTP may take twice that time, and gRPC once
 
 
-def run_primary(setup: Setup) -> None:
+def run_primary(setup: RouterSetup) -> None:
     """Secrets and tenants are in `setup`, so every process starts from the same ones."""
-    router_id, shared = new_router_id(), Shared(setup.settings)
+    router_id, shared = new_router_id(), SharedState(setup.settings)
     secondary = functools.partial(run_secondary, setup, shared, router_id)
     with forked(range(2, setup.settings.processes + 1), secondary) as forks:
         run_until_signal(_serve(setup, shared, router_id, forks))
 
 
-async def _serve(setup: Setup, shared: Shared, router_id: str, forks: list[Fork]) -> None:
+async def _serve(setup: RouterSetup, shared: SharedState, router_id: str, forks: list[ForkedProcess]) -> None:
     channels = {fork.number: await Channel.over(fork.end) for fork in forks}
     async with running_process(setup, shared.limits, request_prefix(router_id, 1)) as process:
         await _Primary(setup, shared, process, forks, channels).run()
@@ -43,25 +43,30 @@ async def _serve(setup: Setup, shared: Shared, router_id: str, forks: list[Fork]
 
 class _Primary:
     def __init__(
-        self, setup: Setup, shared: Shared, process: Process, forks: list[Fork], channels: dict[int, Channel]
+        self,
+        setup: RouterSetup,
+        shared: SharedState,
+        process: RouterProcess,
+        forks: list[ForkedProcess],
+        channels: dict[int, Channel],
     ) -> None:
         self._settings = setup.settings
         self._process = process
         self._channels = channels
         fleet, pipeline = process.fleet, process.pipeline
-        pipeline.dispatcher.suspects = shared.suspects
+        pipeline.dispatcher.poison_requests = shared.poison_requests
         whole = WholeRouter(fleet, setup.access.tenants, pipeline, channels)
         self._admin = AdminService(setup.access, fleet, pipeline, whole, edit_tenants=setup.settings.edit_tenants)
         pids = [fork.pid for fork in forks]
         self._metrics = MetricsPage(fleet, pipeline.dispatcher, pipeline.telemetry, pids, whole.collect)
         self._health = Health(shared, 1, fleet)
-        self._stop_by = 0.0
+        self._stop_deadline_at = 0.0
         self._serving = {asyncio.create_task(self._serve(fork.number)): fork for fork in forks}  # each until it ends
 
     async def run(self) -> None:
         process = self._process
         process.start(self._admin.run(), self._until_one_ends())
-        process.parts.push_async_callback(self._await_secondaries)  # after this process's own requests
+        process.exit_stack.push_async_callback(self._await_secondaries)  # after this process's own requests
         try:
             probes = probe_routes(self._health, self._settings.min_workers, self._health.silent)
             await process.listen(self._admin, [*probes, page_route(self._metrics.read)])
@@ -69,7 +74,7 @@ class _Primary:
                 process.announce()
             await process.run(self._health)
         finally:
-            self._stop_by = time.monotonic() + _STOP_S
+            self._stop_deadline_at = time.monotonic() + _STOP_S
             for channel in self._channels.values():
                 channel.tell(Stop())
         ended = next(task for task in self._serving if task.done())
@@ -93,7 +98,7 @@ class _Primary:
         await asyncio.wait(self._serving, return_when=asyncio.FIRST_COMPLETED)
 
     async def _await_secondaries(self) -> None:
-        _, late = await asyncio.wait(self._serving, timeout=self._stop_by - time.monotonic())
+        _, late = await asyncio.wait(self._serving, timeout=self._stop_deadline_at - time.monotonic())
         for task in late:
             log.warning("process %d did not stop within %g s, and is killed", self._serving[task].number, _STOP_S)
 
@@ -102,9 +107,9 @@ class _Primary:
 
     async def _handle(self, number: int, body: Body) -> bytes:
         match body:
-            case Report():
+            case MetricsReport():
                 pipeline = self._process.pipeline
-                pipeline.telemetry.absorb(body.requests, number, body.in_flight)
+                pipeline.telemetry.merge(body.requests, number, body.in_flight)
                 pipeline.dispatcher.failovers.update(body.failovers)
                 pipeline.dispatcher.aborted += body.aborted
             case AdminCall():

@@ -16,10 +16,10 @@ from kvtier.runtime.logs import start_logging
 from kvtier.v1.relay_pb2 import RouterQuestion
 from kvtier_router.admin.this_router import ThisRouter
 from kvtier_router.frontends.http.monitoring import page_route, probe_routes
-from kvtier_router.process import Process, Setup, running_process
+from kvtier_router.process import RouterProcess, RouterSetup, running_process
 from kvtier_router.processes.admin_calls import AdminProxy
-from kvtier_router.processes.channel import Body, Channel, Question, Report, Scrape, Start, Stop
-from kvtier_router.processes.shared import Health, Shared
+from kvtier_router.processes.channel import Body, Channel, MetricsReport, Question, Scrape, Start, Stop
+from kvtier_router.processes.shared import Health, SharedState
 from kvtier_router.processes.whole_router import request_prefix
 from kvtier_router.settings import RouterSettings
 
@@ -28,7 +28,7 @@ _SPARE_LABELS = 4096  # between two reports, so that it is the primary's limits 
 _PIECE_BYTES = 1 << 16
 
 
-def run_secondary(setup: Setup, shared: Shared, router_id: str, number: int, end: socket.socket) -> None:
+def run_secondary(setup: RouterSetup, shared: SharedState, router_id: str, number: int, end: socket.socket) -> None:
     logging.getLogger().handlers.clear()  # the primary's, with its name
     start_logging(f"router-{number}")
     uvloop.run(_Secondary(setup, shared, router_id, number).run(end))
@@ -37,10 +37,10 @@ def run_secondary(setup: Setup, shared: Shared, router_id: str, number: int, end
 class _Secondary:
     _primary: Channel
     _life: asyncio.Task[None]
-    _process: Process
+    _process: RouterProcess
     _this: ThisRouter
 
-    def __init__(self, setup: Setup, shared: Shared, router_id: str, number: int) -> None:
+    def __init__(self, setup: RouterSetup, shared: SharedState, router_id: str, number: int) -> None:
         self._setup = setup
         self._shared = shared
         self._number = number
@@ -63,7 +63,7 @@ class _Secondary:
         setup = dataclasses.replace(self._setup, settings=settings)
         async with running_process(setup, shared.limits, self._prefix) as process:
             self._process, self._this = process, ThisRouter(process.fleet, setup.access.tenants, process.pipeline)
-            process.pipeline.dispatcher.suspects = shared.suspects
+            process.pipeline.dispatcher.poison_requests = shared.poison_requests
             health = Health(shared, self._number, process.fleet)
             process.start(self._keep_reporting(health))
             probes = probe_routes(health, settings.min_workers, health.silent)
@@ -98,7 +98,7 @@ class _Secondary:
         telemetry, dispatcher = self._process.pipeline.telemetry, self._process.pipeline.dispatcher
         failovers, dispatcher.failovers = dispatcher.failovers, Counter()
         aborted, dispatcher.aborted = dispatcher.aborted, 0
-        self._primary.tell(Report(telemetry.take(time.monotonic()), failovers, aborted, telemetry.in_flight))
+        self._primary.tell(MetricsReport(telemetry.take(time.monotonic()), failovers, aborted, telemetry.in_flight))
 
     async def _read_metrics(self, credential: str) -> Iterator[bytes]:
         return _pieces(await self._primary.call(Scrape(credential)))

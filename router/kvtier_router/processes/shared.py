@@ -12,15 +12,15 @@ from kvtier_router.tenancy.limits import RequestLimits
 
 SILENT_S = 10.0
 _TENANT_SLOTS = 1 << 19  # so that even with 100,000 tenants, none loses its row to another
-_SUSPECT_SLOTS = 4096
+_POISON_SLOTS = 4096
 
 
-class Shared:
+class SharedState:
     def __init__(self, settings: RouterSettings) -> None:
         self.limits = RequestLimits(settings.max_requests, SharedTable(_TENANT_SLOTS))
-        self.suspects = SharedPoisonRequests()
+        self.poison_requests = SharedPoisonRequests()
         self.serving = _numbers(settings.processes, 0)  # workers, as each process sees them
-        self.beats = _numbers(settings.processes, time.monotonic())
+        self.heartbeats = _numbers(settings.processes, time.monotonic())
 
 
 def _numbers(count: int, value: float) -> "memoryview[float]":
@@ -33,7 +33,7 @@ def _numbers(count: int, value: float) -> "memoryview[float]":
 class Health:
     """That of the whole router, as the process with that number sees it. The primary is number 1."""
 
-    def __init__(self, shared: Shared, number: int, fleet: Fleet) -> None:
+    def __init__(self, shared: SharedState, number: int, fleet: Fleet) -> None:
         self._shared = shared
         self._index = number - 1
         self._fleet = fleet
@@ -42,36 +42,36 @@ class Health:
     def serving(self) -> int:
         """The fewest workers that any process has. Reading it is also this process's sign of life."""
         self._shared.serving[self._index] = self._fleet.serving
-        self._shared.beats[self._index] = time.monotonic()
+        self._shared.heartbeats[self._index] = time.monotonic()
         return 0 if self.silent() else int(min(self._shared.serving))
 
     def silent(self) -> list[int]:
         """The numbers of the processes that have shown no life of late."""
         since = time.monotonic() - SILENT_S
-        return [index + 1 for index, at in enumerate(self._shared.beats) if at < since and index != self._index]
+        return [index + 1 for index, at in enumerate(self._shared.heartbeats) if at < since and index != self._index]
 
 
 class SharedPoisonRequests(PoisonRequests):
     """A client's retry may come to another process."""
 
     def __init__(self) -> None:
-        self._table = SharedTable(_SUSPECT_SLOTS)
+        self._table = SharedTable(_POISON_SLOTS)
 
-    def losses(self, job: PreparedRequest, now: float) -> int:
-        name = str(request_digest(job))
+    def lost_workers(self, prepared: PreparedRequest, now: float) -> int:
+        name = str(request_digest(prepared))
         with self._table:
             return self._remembered(name, now)
 
-    def blame(self, job: PreparedRequest, losses: int, now: float) -> None:
-        name = str(request_digest(job))
+    def record(self, prepared: PreparedRequest, lost_workers: int, now: float) -> None:
+        name = str(request_digest(prepared))
         with self._table:
-            self._table[name] = max(losses, self._remembered(name, now)), now + REMEMBER_S, 0
+            self._table[name] = max(lost_workers, self._remembered(name, now)), now + REMEMBER_S, 0
 
-    def acquit(self, job: PreparedRequest) -> None:
-        name = str(request_digest(job))
+    def clear(self, prepared: PreparedRequest) -> None:
+        name = str(request_digest(prepared))
         with self._table:
             self._table.pop(name, None)
 
     def _remembered(self, name: str, now: float) -> int:
-        losses, until, _ = self._table.get(name, (0, 0, 0))
-        return int(losses) if until > now else 0
+        lost_workers, until, _ = self._table.get(name, (0, 0, 0))
+        return int(lost_workers) if until > now else 0

@@ -25,7 +25,7 @@ _WORK_CHARGE = 2.0
 _STALL_CHARGE = 4.0  # on a worker whose device pool and seats are all taken
 _CROWDING_CHARGE = 0.5
 _FAIR_SHARES = 1.5  # of the fleet's recent prefill, before a worker counts as crowded
-_UNPASSED = 0.1  # of a queue: a prompt that has waited long lets none pass
+_AGED_SHARE = 0.1  # of a queue: a prompt that has waited long lets none pass
 
 # The cost, the blocks matched (negated), the worker's turn, its place among the estimator's, and the estimate.
 Option = tuple[float, int, float, int, Estimate]
@@ -69,7 +69,7 @@ def choose(
         cost_s += estimate.prefill_s * _CROWDING_CHARGE * crowded.get(worker, 0.0)
         if worker.backlog.requests:
             cost_s += _sharing_s(worker, estimate, prompt_tokens - match.device * block_size, estimator.speeds)
-        options.append((cost_s, -match.blocks, _turn(worker, hint), len(options), estimate))
+        options.append((cost_s, -match.blocks, _tie_break(worker, hint), len(options), estimate))
     cost_s, _, _, number, estimate = min(options)
     settled = estimator.matches[number].settled
     return Choice(workers[number], estimate.cached_tokens, settled, cost_s, estimate.peer, estimator, options)
@@ -90,14 +90,14 @@ def predicted_ttft_s(estimator: Estimator, number: int, estimate: Estimate) -> f
 def _sharing_s(worker: WorkerView, estimate: Estimate, new_tokens: int, speeds: Speeds) -> float:
     """What the request and those already there lose by each other."""
     backlog = worker.backlog
-    pool, seats = backlog.held_tokens / worker.device_tokens, backlog.requests / worker.max_running
-    excess = max(pool + new_tokens / worker.device_tokens - 1, seats + 1 / worker.max_running - 1, 0.0)
+    pool_share, batch_share = backlog.held_tokens / worker.device_tokens, backlog.requests / worker.max_running
+    excess = max(pool_share + new_tokens / worker.device_tokens - 1, batch_share + 1 / worker.max_running - 1, 0.0)
     room_s = excess * speeds.request_s / 2  # so many must end first, and each is half done
-    return room_s + _stall_s(estimate, pool, seats) + _queue_s(worker, estimate, speeds)
+    return room_s + _stall_s(estimate, pool_share, batch_share) + _queue_s(worker, estimate, speeds)
 
 
-def _stall_s(estimate: Estimate, pool: float, seats: float) -> float:
-    return estimate.prefill_s * _STALL_CHARGE * min(pool, 1) * min(seats, 1)
+def _stall_s(estimate: Estimate, pool_share: float, batch_share: float) -> float:
+    return estimate.prefill_s * _STALL_CHARGE * min(pool_share, 1) * min(batch_share, 1)
 
 
 def _queue_s(worker: WorkerView, estimate: Estimate, speeds: Speeds) -> float:
@@ -109,8 +109,8 @@ def _queue_s(worker: WorkerView, estimate: Estimate, speeds: Speeds) -> float:
     queue_s = [speeds.prefill_s(prefill.start, prefill.end) * slowness for prefill in backlog.prefills]
     start = backlog.prefills[queue_s.index(min(queue_s))].start
     step_s = speeds.prefill_s(start, start + round(speeds.step_s / speeds.prefill_token_s)) * slowness
-    turns_s = sum([min(seconds, estimate.prefill_s) for seconds in queue_s])
-    return decodes_s + min(step_s, sum(queue_s)) + turns_s + _UNPASSED * sum(queue_s)
+    overtaking_s = sum([min(seconds, estimate.prefill_s) for seconds in queue_s])
+    return decodes_s + min(step_s, sum(queue_s)) + overtaking_s + _AGED_SHARE * sum(queue_s)
 
 
 def _crowding(workers: Sequence[WorkerView], now: float) -> dict[WorkerView, float]:
@@ -125,6 +125,6 @@ def _crowding(workers: Sequence[WorkerView], now: float) -> dict[WorkerView, flo
     }
 
 
-def _turn(worker: WorkerView, hint: str) -> float:
+def _tie_break(worker: WorkerView, hint: str) -> float:
     """With a hint, rendezvous hashing: every router picks the same worker."""
     return xxhash.xxh3_64_intdigest(f"{hint}/{worker.name}".encode()) if hint else worker.chosen_at

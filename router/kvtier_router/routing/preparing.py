@@ -11,7 +11,7 @@ from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.fleet.roster import Group
 from kvtier_router.request import AfterTool, InMessage, Request
 from kvtier_router.routing.request_state import PreparedRequest
-from kvtier_router.tenancy.tenant_cache import owner_within
+from kvtier_router.tenancy.tenant_cache import partition_for
 from kvtier_router.tenancy.tenants import Tenant
 
 
@@ -20,20 +20,22 @@ async def prepare(tenant: Tenant, request: Request, group: Group, mode: CacheMod
     root = Scope(model.fingerprint, model.block_size, tenant.salt, request.cache_salt, model.adapter_digest).root()
     # The router's own caches are shared exactly as far as blocks are, and follow the same rules.
     max_age_s = tenant.policy.max_age_s or math.inf
-    owner = owner_within(max_age_s if mode == CacheMode.ON else 0, root, tenant.owner, time.monotonic())
+    partition = partition_for(max_age_s if mode == CacheMode.ON else 0, root, tenant.owner, time.monotonic())
     wanted = request.retention if mode == CacheMode.ON else []
-    places = [item.end for item in wanted if isinstance(item.end, InMessage | AfterTool)]
+    positions = [item.end for item in wanted if isinstance(item.end, InMessage | AfterTool)]
     if isinstance(request.prompt, list):
         if problem := prompt_problem(request.prompt, model.vocab_size, model.context_tokens):
             raise invalid(problem)
-        packed, place_tokens = pack_tokens(request.prompt), []
+        packed, position_tokens = pack_tokens(request.prompt), []
     else:
-        encoded = await tokenizer.encode(owner.scope, request.prompt, places, model.context_tokens, owner.tenant)
-        packed, place_tokens = encoded.packed, encoded.place_tokens
+        encoded = await tokenizer.encode(
+            partition.scope, request.prompt, positions, model.context_tokens, partition.tenant
+        )
+        packed, position_tokens = encoded.packed, encoded.position_tokens
         if problem := length_problem(len(packed) // TOKEN_BYTES, model.context_tokens):
             raise invalid(problem)
     prompt_tokens = len(packed) // TOKEN_BYTES  # retention ends there, also if an answer is appended for another worker
-    ends = {None: prompt_tokens} | dict(zip(places, place_tokens, strict=True))
+    ends = {None: prompt_tokens} | dict(zip(positions, position_tokens, strict=True))
     lengths = [min(item.end, prompt_tokens) if isinstance(item.end, int) else ends[item.end] for item in wanted]
     retention = [pb.Retention(ttl_s=item.ttl_s, tokens=n) for item, n in zip(wanted, lengths, strict=True) if n]
-    return PreparedRequest(tenant, request, model, tokenizer, mode, root, owner, packed, retention)
+    return PreparedRequest(tenant, request, model, tokenizer, mode, root, partition, packed, retention)

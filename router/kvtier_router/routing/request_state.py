@@ -17,7 +17,7 @@ from kvtier_router.tenancy.tenant_cache import CachePartition
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_router.text.tokenizing import ModelTokenizer
 
-MAX_LOSSES = 3
+MAX_LOST_WORKERS = 3
 
 
 class FailoverCause(enum.StrEnum):
@@ -47,7 +47,7 @@ class PreparedRequest:
     tokenizer: ModelTokenizer
     cache_mode: CacheMode
     root: Key
-    owner: CachePartition  # of what the router caches about it
+    partition: CachePartition  # of what the router caches about it
     packed_tokens: bytes
     retention: list[inference.Retention]
 
@@ -76,9 +76,9 @@ class RequestState:
     answer: list[int] = field(default_factory=list)
     attempts: int = 0
     failure: Failure | None = None  # the latest
-    passed: dict[WorkerView, FailoverCause] = field(default_factory=dict)  # not to be asked again before a pause
+    skipped: dict[WorkerView, FailoverCause] = field(default_factory=dict)  # not to be asked again before a pause
     waited_s: float = 0.0  # since a worker last had it
-    losses: int = 0  # workers that died or hung under it
+    lost_workers: int = 0  # workers that died or hung under it
     hung: set[str] = field(default_factory=set)  # the addresses of the latter, so that each counts once
 
     @property
@@ -94,7 +94,7 @@ class RequestState:
             return [group for group in groups if group.model == self.job.model]
         return [group for group in groups if self.tokenizer in (None, group.tokenizer)]
 
-    def able(self, group: Group, roster: Roster) -> list[WorkerView]:
+    def eligible_workers(self, group: Group, roster: Roster) -> list[WorkerView]:
         """The workers to choose from. A stalled one may only be slow, so it is better than none."""
         # If none has room for a prompt, the largest refuses it and names its limit.
         needed = self.tokens if self.answer else min(self.tokens, group.device_tokens)
@@ -102,7 +102,7 @@ class RequestState:
         for kind in (group.ready, group.stalled):
             if self.only_worker:
                 kind = [view for view in kind if self.only_worker in (view.name, roster.addresses[view])]
-            views = views or [view for view in kind if view.device_tokens >= needed and view not in self.passed]
+            views = views or [view for view in kind if view.device_tokens >= needed and view not in self.skipped]
         if self.answer and views:  # an answer ends where the pool is full, so a move must not shorten it needlessly
             whole = min(self.job.prompt_tokens + self.job.max_tokens - 1, self.job.model.context_tokens)
             needed = min(whole, max(view.device_tokens for view in views))
@@ -110,8 +110,8 @@ class RequestState:
         return views
 
     def worker_request(self, request_id: str, packed_tokens: bytes, choice: Choice) -> pb.WorkerGenerateRequest:
-        job = self.job
-        tenant, model, sampling = job.tenant, job.model, job.request.sampling
+        prepared = self.job
+        tenant, model, sampling = prepared.tenant, prepared.model, prepared.request.sampling
         return pb.WorkerGenerateRequest(
             request_id=request_id,
             fingerprint=model.fingerprint,
@@ -119,20 +119,20 @@ class RequestState:
             token_ids=packed_tokens,
             answered_tokens=len(self.answer),
             tenant_salt=tenant.salt,
-            cache_salt=job.request.cache_salt,
+            cache_salt=prepared.request.cache_salt,
             owner=tenant.owner,
             generation=tenant.generation,
             policy=tenant.policy,
-            cache_mode=f"CACHE_MODE_{job.cache_mode.name}",
-            retention=job.retention,
-            max_tokens=job.max_tokens - len(self.answer),
+            cache_mode=f"CACHE_MODE_{prepared.cache_mode.name}",
+            retention=prepared.retention,
+            max_tokens=prepared.max_tokens - len(self.answer),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=min(sampling.top_k, model.vocab_size),
             seed=sampling.seed,
             ignore_eos=sampling.ignore_eos,
             logprobs=sampling.logprobs,
-            grammar=job.request.grammar,
+            grammar=prepared.request.grammar,
             expected_cached_tokens=choice.cached_tokens,
             peer=pb.PeerHint(address=choice.peer.address, blocks=choice.peer.blocks) if choice.peer else None,
         )

@@ -24,7 +24,7 @@ class Labels(NamedTuple):
     rollout_group: str = ""
 
     @property
-    def needs_place(self) -> bool:
+    def has_route(self) -> bool:
         return self.route != self.prompt_version or self.route not in ("", OTHER)
 
 
@@ -43,7 +43,7 @@ class LabelTable(Generic[_Row]):
         self._new_row = new_row
         self._rows: OrderedDict[Labels, tuple[_Row, float]] = OrderedDict()  # with its last use, the oldest first
         self._tenant_rows: Counter[str] = Counter()
-        self._places: Counter[str] = Counter()  # by tenant
+        self._route_rows: Counter[str] = Counter()  # by tenant
 
     def row(self, wanted: Labels, now: float) -> tuple[Labels, _Row]:
         """With the labels that it has: those wanted, unless a limit is reached."""
@@ -65,20 +65,20 @@ class LabelTable(Generic[_Row]):
         tenant = wanted.tenant
         if tenant not in self._tenant_rows and len(self._tenant_rows) >= self._limits.tenants:
             return wanted._replace(tenant=OTHER, route=OTHER, prompt_version=OTHER)
-        if wanted.needs_place and not self._make_room(tenant):
+        if wanted.has_route and not self._make_room(tenant):
             return wanted._replace(route=OTHER, prompt_version=OTHER)
         return wanted
 
     def _make_room(self, tenant: str) -> bool:
-        held = self._places[tenant]
+        held = self._route_rows[tenant]
         if held >= min(self._limits.tenant_routes, self._limits.routes):
             return False
-        if self._places.total() < self._limits.routes:
+        if self._route_rows.total() < self._limits.routes:
             return True
-        ((richest, most),) = self._places.most_common(1)
+        ((largest, most),) = self._route_rows.most_common(1)
         if most < held + 2:  # else the two would take turns
             return False
-        self._drop(next(labels for labels in self._rows if labels.tenant == richest and labels.needs_place))
+        self._drop(next(labels for labels in self._rows if labels.tenant == largest and labels.has_route))
         return True
 
     def _expire(self, now: float) -> None:
@@ -92,6 +92,6 @@ class LabelTable(Generic[_Row]):
     def _count(self, labels: Labels, change: int) -> None:
         if (tenant := labels.tenant) != OTHER:
             self._tenant_rows[tenant] += change
-            self._places[tenant] += change * labels.needs_place
+            self._route_rows[tenant] += change * labels.has_route
             if not self._tenant_rows[tenant]:
-                del self._tenant_rows[tenant], self._places[tenant]
+                del self._tenant_rows[tenant], self._route_rows[tenant]

@@ -14,7 +14,7 @@ _RECOUNT_TOKENS = 16
 _MAX_S = 1e9
 
 
-class Status(enum.StrEnum):
+class RequestStatus(enum.StrEnum):
     OK = enum.auto()
     CANCELLED = enum.auto()
     INVALID = enum.auto()
@@ -25,16 +25,16 @@ class Status(enum.StrEnum):
 
     @property
     def failed(self) -> bool:
-        return self not in (Status.OK, Status.CANCELLED)
+        return self not in (RequestStatus.OK, RequestStatus.CANCELLED)
 
 
 _STATUSES = {
-    StatusCode.CANCELLED: Status.CANCELLED,
-    StatusCode.INVALID_ARGUMENT: Status.INVALID,
-    StatusCode.NOT_FOUND: Status.INVALID,
-    StatusCode.UNAUTHENTICATED: Status.UNAUTHENTICATED,
-    StatusCode.RESOURCE_EXHAUSTED: Status.LIMITED,
-    StatusCode.UNAVAILABLE: Status.UNAVAILABLE,
+    StatusCode.CANCELLED: RequestStatus.CANCELLED,
+    StatusCode.INVALID_ARGUMENT: RequestStatus.INVALID,
+    StatusCode.NOT_FOUND: RequestStatus.INVALID,
+    StatusCode.UNAUTHENTICATED: RequestStatus.UNAUTHENTICATED,
+    StatusCode.RESOURCE_EXHAUSTED: RequestStatus.LIMITED,
+    StatusCode.UNAVAILABLE: RequestStatus.UNAVAILABLE,
 }
 
 
@@ -59,7 +59,7 @@ class FirstToken:
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     """Times are monotonic. Until something else is noted, the request counts as cancelled."""
 
     request_id: str
@@ -68,25 +68,25 @@ class Record:
     traceparent: str = ""
     tracestate: str = ""
     labels: Labels = field(default_factory=Labels)  # only the tenant, until the model is known to be served
-    status: Status = Status.CANCELLED
+    status: RequestStatus = RequestStatus.CANCELLED
     first: FirstToken | None = None
     tokens: int = 0
     gaps: Histogram = field(default_factory=Histogram)  # between tokens
     decode_share_s: float = 0.0  # each gap, divided among the requests that the worker had
     _last_token_at: float = 0.0
-    _sharers: int = 1
+    _batch_size: int = 1
 
     def token(self, now: float, worker: WorkerView) -> None:
         if self.tokens:
             self.gaps.add(gap_s := now - self._last_token_at)
-            self.decode_share_s += gap_s / self._sharers
+            self.decode_share_s += gap_s / self._batch_size
         if not self.tokens % _RECOUNT_TOKENS:
-            self._sharers = len(worker.load()) or 1
+            self._batch_size = len(worker.load()) or 1
         self.tokens += 1
         self._last_token_at = now
 
     def fail(self, code: StatusCode) -> None:
-        self.status = _STATUSES.get(code, Status.ERROR)
+        self.status = _STATUSES.get(code, RequestStatus.ERROR)
 
     def facts(self) -> dict[str, str | int | float]:
         """For a log line or a span. What is unknown or empty is left out."""

@@ -13,8 +13,8 @@ from kvtier.runtime.logs import REQUEST_ID, LogFormat
 from kvtier.v1 import admin_pb2
 from kvtier_router.telemetry.exposition import Family
 from kvtier_router.telemetry.labels import LabelLimits
-from kvtier_router.telemetry.record import Record
-from kvtier_router.telemetry.request_metrics import RequestMetrics, Tally
+from kvtier_router.telemetry.record import RequestRecord
+from kvtier_router.telemetry.request_metrics import MetricsDelta, RequestMetrics
 from kvtier_router.telemetry.settings import RequestLog, TelemetrySettings
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Telemetry:
     def __init__(
         self,
         settings: TelemetrySettings | None = None,
-        trace: Callable[[Record, float], str] | None = None,
+        trace: Callable[[RequestRecord, float], str] | None = None,
         token: str = "",
     ) -> None:
         settings = settings or TelemetrySettings.model_validate({})
@@ -47,7 +47,7 @@ class Telemetry:
         return self._in_flight + sum(self._in_flight_elsewhere.values())
 
     @contextlib.contextmanager
-    def recording(self, record: Record) -> Iterator[Record]:
+    def recording(self, record: RequestRecord) -> Iterator[RequestRecord]:
         """Around all of a request. What is logged meanwhile carries its id."""
         self._in_flight += 1
         REQUEST_ID.set(record.request_id)
@@ -65,15 +65,15 @@ class Telemetry:
         yield _IN_FLIGHT.head() + _IN_FLIGHT.line("", self.in_flight)
         yield from self._metrics.lines(now)
 
-    def take(self, now: float) -> Tally:
-        """What has been counted since the last time, for another process to `absorb`."""
+    def take(self, now: float) -> MetricsDelta:
+        """What has been counted since the last time, for another process to `merge`."""
         return self._metrics.take(now)
 
-    def absorb(self, tally: Tally, process: int, in_flight: int) -> None:
-        self._metrics.absorb(tally, time.monotonic())
+    def merge(self, delta: MetricsDelta, process: int, in_flight: int) -> None:
+        self._metrics.merge(delta, time.monotonic())
         self._in_flight_elsewhere[process] = in_flight
 
-    def _finish(self, record: Record, now: float) -> None:
+    def _finish(self, record: RequestRecord, now: float) -> None:
         self._metrics.add(record, now)
         trace_id = self._trace(record, now) if self._trace else ""
         if self._request_log == "all" or (self._request_log == "failed" and record.status.failed):
@@ -83,7 +83,7 @@ class Telemetry:
             log.info("request", extra={"facts": facts})
 
 
-def _callers_trace_id(record: Record) -> str:
+def _callers_trace_id(record: RequestRecord) -> str:
     return match[1] if (match := _TRACEPARENT.match(record.traceparent)) else ""
 
 
@@ -103,11 +103,11 @@ def running_telemetry(settings: TelemetrySettings, log_format: LogFormat, *, exp
         yield Telemetry(settings, None, token)
         return
 
-    from kvtier_router.telemetry.traces import Traces
+    from kvtier_router.telemetry.traces import TraceExporter
 
     url = settings.otlp_endpoint and settings.otlp_endpoint.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
     try:
-        traces = Traces(url)
+        traces = TraceExporter(url)
     except (ValueError, OSError) as error:
         raise SetupError(f"cannot set up traces; check the OTEL_* variables: {one_line(error)}") from None
     with contextlib.closing(traces):

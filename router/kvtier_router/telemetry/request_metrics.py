@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from kvtier.v1 import admin_pb2
-from kvtier_router.explain.reasons import Reason
+from kvtier_router.explain.reasons import MissReason
 from kvtier_router.telemetry.exposition import BOUNDS_S, Family, Histogram, label_text
 from kvtier_router.telemetry.labels import LabelLimits, Labels, LabelTable
-from kvtier_router.telemetry.record import FirstToken, Record, Status
+from kvtier_router.telemetry.record import FirstToken, RequestRecord, RequestStatus
 
 _TIERS = ("device", "host", "disk", "peer")
 _STAGES = ("router", "queue", "load", "prefill", "decode")
-_REASONS = tuple(Reason)
+_REASONS = tuple(MissReason)
 
 _COUNTERS = (
-    _REQUESTS := Family("kvtier_requests_total", "Requests that have ended.", "status", tuple(Status)),
+    _REQUESTS := Family("kvtier_requests_total", "Requests that have ended.", "status", tuple(RequestStatus)),
     _ANSWERED := Family("kvtier_answered_requests_total", "Requests that got a token."),
     _HITS := Family("kvtier_hit_requests_total", "Requests with a hit, by the furthest tier used.", "tier", _TIERS),
     _PROMPT := Family("kvtier_prompt_tokens_total", "Prompt tokens of answered requests."),
@@ -49,10 +49,10 @@ _Counts = defaultdict[tuple[Family, str], float]
 _Times = dict[Family, Histogram]
 
 
-class Tally(Struct):
+class MetricsDelta(Struct):
     """What one process has counted, on its way to another. Families are named by their places in the lists above."""
 
-    unlabelled: dict[Status, int]
+    unlabelled: dict[RequestStatus, int]
     counts: list[tuple[Labels, list[tuple[int, str, float]]]]
     times: list[tuple[Labels, list[tuple[list[int], float]]]]
 
@@ -66,11 +66,11 @@ class RequestMetrics:
         limits = self._limits
         self._counts: LabelTable[_Counts] = LabelTable(limits, lambda: defaultdict(float))
         self._times: LabelTable[_Times] = LabelTable(limits, lambda: {family: Histogram() for family in _HISTOGRAMS})
-        self._unlabelled = dict.fromkeys(Status, 0)  # requests that ended before their model was known
+        self._unlabelled = dict.fromkeys(RequestStatus, 0)  # requests that ended before their model was known
         self._totals: _Counts = defaultdict(float)
         self._ttft = Histogram()
 
-    def add(self, record: Record, now: float) -> None:
+    def add(self, record: RequestRecord, now: float) -> None:
         if not record.labels.model:
             self._unlabelled[record.status] += 1
             self._totals[_REQUESTS, record.status] += 1
@@ -84,28 +84,28 @@ class RequestMetrics:
             self._ttft.add(first.at - record.arrived_at)
             _add_times(times, record, first, now)
 
-    def take(self, now: float) -> Tally:
+    def take(self, now: float) -> MetricsDelta:
         """All that has been counted. Counting starts again from zero."""
-        tally = Tally(self._unlabelled, [], [])
+        delta = MetricsDelta(self._unlabelled, [], [])
         for labels, counts in self._counts.rows(now):
             amounts = [(_COUNTERS.index(family), value, amount) for (family, value), amount in counts.items()]
-            tally.counts.append((labels, amounts))
+            delta.counts.append((labels, amounts))
         for labels, times in self._times.rows(now):
-            tally.times.append((labels, [(times[family].counts, times[family].sum_s) for family in _HISTOGRAMS]))
+            delta.times.append((labels, [(times[family].counts, times[family].sum_s) for family in _HISTOGRAMS]))
         self._clear()
-        return tally
+        return delta
 
-    def absorb(self, tally: Tally, now: float) -> None:
+    def merge(self, delta: MetricsDelta, now: float) -> None:
         """As if its requests had ended here, now. So one table decides which labels have series, and when they go."""
-        for status, count in tally.unlabelled.items():
+        for status, count in delta.unlabelled.items():
             self._unlabelled[status] += count
             self._totals[_REQUESTS, status] += count
-        for labels, amounts in tally.counts:
+        for labels, amounts in delta.counts:
             _, counts = self._counts.row(labels, now)
-            for place, value, amount in amounts:
-                counts[_COUNTERS[place], value] += amount
-                self._totals[_COUNTERS[place], value] += amount
-        for labels, histograms in tally.times:
+            for index, value, amount in amounts:
+                counts[_COUNTERS[index], value] += amount
+                self._totals[_COUNTERS[index], value] += amount
+        for labels, histograms in delta.times:
             _, times = self._times.row(labels, now)
             for family, (buckets, sum_s) in zip(_HISTOGRAMS, histograms, strict=True):
                 histogram = Histogram()
@@ -120,7 +120,7 @@ class RequestMetrics:
 
         return admin_pb2.Traffic(
             requests=sum(totals(_REQUESTS).values()),
-            failed=sum(count for status, count in totals(_REQUESTS).items() if Status(status).failed),
+            failed=sum(count for status, count in totals(_REQUESTS).items() if RequestStatus(status).failed),
             hit_requests=sum(totals(_HITS).values()),
             prompt_tokens=totals(_PROMPT)[""],
             cached_tokens=totals(_CACHED),
@@ -142,7 +142,7 @@ class RequestMetrics:
             for value in family.values:
                 own = label_text([(family.label, value)])
                 if family is _REQUESTS:
-                    yield family.line(own, self._unlabelled[Status(value)])
+                    yield family.line(own, self._unlabelled[RequestStatus(value)])
                 for text, counts in rows:
                     yield family.line(f"{text},{own}" if own else text, counts.get((family, value), 0))
         times = [(_text(labels), row) for labels, row in self._times.rows(now)]
@@ -156,7 +156,7 @@ def _text(labels: Labels) -> str:
     return label_text(zip(Labels._fields, labels, strict=True))
 
 
-def _amounts(record: Record, now: float) -> Iterator[tuple[Family, str, float]]:
+def _amounts(record: RequestRecord, now: float) -> Iterator[tuple[Family, str, float]]:
     yield _REQUESTS, record.status, 1
     if not (first := record.first):
         return
@@ -169,7 +169,7 @@ def _amounts(record: Record, now: float) -> Iterator[tuple[Family, str, float]]:
         yield from ((_CACHED, tier, tokens) for tier, tokens in used)
         yield _SAVED, "", first.saved_s
     if report.miss_reason:
-        reason = report.miss_reason if report.miss_reason in _REASONS else Reason.UNKNOWN
+        reason = report.miss_reason if report.miss_reason in _REASONS else MissReason.UNKNOWN
         yield _MISSES, reason, 1
         yield _LOST, reason, first.lost_tokens
     yield _PREDICTED, "", first.predicted_tokens
@@ -183,10 +183,10 @@ def _amounts(record: Record, now: float) -> Iterator[tuple[Family, str, float]]:
     yield _SPENT, "decode", now - first.at
 
 
-def _add_times(times: _Times, record: Record, first: FirstToken, now: float) -> None:
+def _add_times(times: _Times, record: RequestRecord, first: FirstToken, now: float) -> None:
     times[_TTFT].add(first.at - record.arrived_at)
     times[_GAPS].merge(record.gaps)
-    if record.status == Status.OK:
+    if record.status == RequestStatus.OK:
         times[_TOTAL].add(now - record.arrived_at)
     for stage, seconds in first.worker_stages_s().items():
         if seconds or stage != "load":

@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from kvtier_router.telemetry.record import FirstToken, Record, Status
+from kvtier_router.telemetry.record import FirstToken, RequestRecord, RequestStatus
 
 _FLUSH_S = 1.0
 _QUIET_S = 60.0
@@ -24,7 +24,7 @@ _QUIET_S = 60.0
 _BATCH_SPANS = 64
 
 
-class Traces:
+class TraceExporter:
     """Without `url`, the OTEL_* variables say where to send."""
 
     def __init__(self, url: str | None) -> None:
@@ -36,10 +36,10 @@ class Traces:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url), max_export_batch_size=batch))
         self._tracer = self._provider.get_tracer("kvtier")
         self._propagator = TraceContextTextMapPropagator()
-        logging.getLogger(OTLPSpanExporter.__module__).addFilter(_Seldom())
+        logging.getLogger(OTLPSpanExporter.__module__).addFilter(_OnceAMinute())
         logging.getLogger(trace.TraceState.__module__).setLevel(logging.ERROR)  # it quotes a caller's bad tracestate
 
-    def add(self, record: Record, now: float) -> str:
+    def add(self, record: RequestRecord, now: float) -> str:
         """Returns the trace's id, or nothing if the trace is not sampled."""
         epoch_ns = time.time_ns() - _ns(now)
         carrier = {"traceparent": record.traceparent, "tracestate": record.tracestate}
@@ -50,7 +50,10 @@ class Traces:
         if not span.is_recording():
             return ""
         span.set_attributes({f"kvtier.{name}": value for name, value in record.facts().items()})
-        if record.status in (Status.UNAVAILABLE, Status.ERROR):  # a server's span does not fail for the caller's fault
+        if record.status in (
+            RequestStatus.UNAVAILABLE,
+            RequestStatus.ERROR,
+        ):  # a server's span does not fail for the caller's fault
             span.set_status(trace.StatusCode.ERROR)
         inside, named = trace.set_span_in_context(span), {"kvtier.request_id": record.request_id}
         for stage, start, end in _stages(record.first, record.arrived_at, now) if record.first else ():
@@ -82,7 +85,7 @@ def _ns(seconds: float) -> int:
     return round(seconds * 1e9)
 
 
-class _Seldom(logging.Filter):
+class _OnceAMinute(logging.Filter):
     """The exporter complains at every try."""
 
     _next_at = 0.0

@@ -13,7 +13,7 @@ MAX_IDLE_S = 600.0
 _SWEEP_S = 30.0
 _SWEEP_STEPS, _SWEEP_PAUSE_S = 1000, 0.001  # the event loop takes the lock too, so a sweep holds it only briefly
 _ENTRY_BYTES = 320  # what an entry takes besides its text and its value
-_SHELF_BYTES = 600
+_TENANT_BYTES = 600
 _LOW_WATER = 0.99  # ranking the tenants is not worth it for a single entry
 _MAX_ENTRY_SHARE = 1 / 16
 
@@ -37,12 +37,12 @@ class _Entry:
 
 
 @dataclass(slots=True)
-class _Shelf:
+class _TenantEntries:
     entries: OrderedDict[tuple[bytes, str], _Entry] = field(default_factory=OrderedDict)  # least recently used first
-    size_bytes: int = _SHELF_BYTES
+    size_bytes: int = _TENANT_BYTES
 
 
-class OwnedCache(Generic[_V]):
+class TenantCache(Generic[_V]):
     """Room is always taken from the tenant that holds most. Threads may share one."""
 
     def __init__(self, budget_bytes: int, clock: Callable[[], float] = monotonic, unit_bytes: int = 1) -> None:
@@ -50,31 +50,31 @@ class OwnedCache(Generic[_V]):
         self._budget_bytes = budget_bytes
         self._clock = clock
         self._lock = threading.Lock()
-        self._shelves: dict[str, _Shelf] = {}
+        self._shelves: dict[str, _TenantEntries] = {}
         self._sweep_due = False
         self.size_bytes = 0
 
-    def get(self, owner: CachePartition, texts: Sequence[str]) -> list[_V | None]:
+    def get(self, partition: CachePartition, texts: Sequence[str]) -> list[_V | None]:
         found: list[_V | None] = [None] * len(texts)
         with self._lock:
-            if shelf := self._shelves.get(owner.tenant):
+            if held := self._shelves.get(partition.tenant):
                 now = self._clock()
                 for index, text in enumerate(texts):
-                    if (entry := shelf.entries.get((owner.scope, text))) and now - entry.used_at < MAX_IDLE_S:
+                    if (entry := held.entries.get((partition.scope, text))) and now - entry.used_at < MAX_IDLE_S:
                         entry.used_at = now
-                        shelf.entries.move_to_end(entry.key)
+                        held.entries.move_to_end(entry.key)
                         found[index] = entry.value
         return found
 
-    def put(self, owner: CachePartition, items: Iterable[tuple[str, _V]]) -> None:
-        if not owner.scope:
+    def put(self, partition: CachePartition, items: Iterable[tuple[str, _V]]) -> None:
+        if not partition.scope:
             return
         with self._lock:
             now = self._clock()
             for text, value in items:
                 size_bytes = sys.getsizeof(text) + len(value) * self._unit_bytes + _ENTRY_BYTES
                 if size_bytes <= self._budget_bytes * _MAX_ENTRY_SHARE:
-                    self._add(owner.tenant, _Entry((owner.scope, text), value, now, size_bytes))
+                    self._add(partition.tenant, _Entry((partition.scope, text), value, now, size_bytes))
             if self.size_bytes > self._budget_bytes:
                 self._make_room()
             self._plan_sweep()
@@ -103,8 +103,8 @@ class OwnedCache(Generic[_V]):
         for _ in range(_SWEEP_STEPS):
             if not tenants:
                 return
-            shelf = self._shelves.get(tenants[-1])
-            if shelf and next(iter(shelf.entries.values())).used_at <= oldest:
+            held = self._shelves.get(tenants[-1])
+            if held and next(iter(held.entries.values())).used_at <= oldest:
                 self._drop_oldest(tenants[-1])
             else:
                 tenants.pop()
@@ -117,34 +117,34 @@ class OwnedCache(Generic[_V]):
             timer.start()
 
     def _add(self, tenant: str, entry: _Entry) -> None:
-        if (shelf := self._shelves.get(tenant)) is None:
-            shelf = self._shelves[tenant] = _Shelf()
-            self.size_bytes += shelf.size_bytes
-        earlier = shelf.entries.pop(entry.key, None)
+        if (held := self._shelves.get(tenant)) is None:
+            held = self._shelves[tenant] = _TenantEntries()
+            self.size_bytes += held.size_bytes
+        earlier = held.entries.pop(entry.key, None)
         size_bytes = entry.size_bytes - (earlier.size_bytes if earlier else 0)
-        shelf.entries[entry.key] = entry
-        shelf.size_bytes += size_bytes
+        held.entries[entry.key] = entry
+        held.size_bytes += size_bytes
         self.size_bytes += size_bytes
 
     def _make_room(self) -> None:
-        largest = [(-shelf.size_bytes, tenant) for tenant, shelf in self._shelves.items()]
+        largest = [(-held.size_bytes, tenant) for tenant, held in self._shelves.items()]
         heapq.heapify(largest)
         while self.size_bytes > self._budget_bytes * _LOW_WATER:
             _, tenant = heapq.heappop(largest)
             self._drop_oldest(tenant)
-            if shelf := self._shelves.get(tenant):
-                heapq.heappush(largest, (-shelf.size_bytes, tenant))
+            if held := self._shelves.get(tenant):
+                heapq.heappush(largest, (-held.size_bytes, tenant))
 
     def _drop_oldest(self, tenant: str) -> None:
-        shelf = self._shelves[tenant]
-        size_bytes = shelf.entries.popitem(last=False)[1].size_bytes
-        shelf.size_bytes -= size_bytes
+        held = self._shelves[tenant]
+        size_bytes = held.entries.popitem(last=False)[1].size_bytes
+        held.size_bytes -= size_bytes
         self.size_bytes -= size_bytes
-        if not shelf.entries:
+        if not held.entries:
             self.size_bytes -= self._shelves.pop(tenant).size_bytes
 
 
-def owner_within(max_age_s: float, scope: bytes, tenant: str, now: float) -> CachePartition:
+def partition_for(max_age_s: float, scope: bytes, tenant: str, now: float) -> CachePartition:
     """An owner whose entries are gone within `max_age_s`: its scope changes early enough for them to idle out."""
     period_s = max_age_s - MAX_IDLE_S
     return CachePartition(scope + b"%d" % (now // period_s) if period_s > 0 else b"", tenant)

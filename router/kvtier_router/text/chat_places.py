@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvtier.runtime.refusal import Refusal, invalid
-from kvtier_router.request import AfterTool, Chat, InMessage, Place
+from kvtier_router.request import AfterTool, Chat, ChatPosition, InMessage
 
-_MARKS = "\U0010fffc\U0010fffd"  # private use
+_MARKERS = "\U0010fffc\U0010fffd"  # private use
 _MAX_OVERLAP = 8
 
 
@@ -15,13 +15,15 @@ _MAX_OVERLAP = 8
 class ChatOverlap:
     """The messages and tools that have some tokens, in the order of the text. The template's own count to the next."""
 
-    places: list[Place]
+    positions: list[ChatPosition]
     tokens_before: int  # of the first of them
 
 
-def find_overlap(chat: Chat, tokens: range, end_of: Callable[[Place], int]) -> Generator[None, None, ChatOverlap]:
+def find_overlap(
+    chat: Chat, tokens: range, end_of: Callable[[ChatPosition], int]
+) -> Generator[None, None, ChatOverlap]:
     """`end_of` gives the tokens up to a place. Each call costs a render, so it yields in between."""
-    ends: dict[Place, int] = {}
+    ends: dict[ChatPosition, int] = {}
     # Templates put the tools, and some the first message, in different places among the other messages.
     for kind, low, count in ((InMessage, 0, 1), (InMessage, 1, len(chat.messages)), (AfterTool, 0, len(chat.tools))):
         high, middle = count, low  # most differences are early
@@ -36,20 +38,22 @@ def find_overlap(chat: Chat, tokens: range, end_of: Callable[[Place], int]) -> G
             yield
             ends[kind(index)] = end_of(kind(index))
     start = reached = max([0, *(end for end in ends.values() if end <= tokens.start)])
-    places = []
-    for place, end in sorted(ends.items(), key=lambda item: (item[1], item[0].index)):
+    positions = []
+    for position, end in sorted(ends.items(), key=lambda item: (item[1], item[0].index)):
         if end > reached and reached < tokens.stop:
-            places.append(place)
+            positions.append(position)
             reached = end
-    return ChatOverlap(places[:_MAX_OVERLAP], tokens.start - start)
+    return ChatOverlap(positions[:_MAX_OVERLAP], tokens.start - start)
 
 
-def chars_before(place: Place, chat: Chat, text: str, render: Callable[[Chat], str]) -> int:
+def chars_before(position: ChatPosition, chat: Chat, text: str, render: Callable[[Chat], str]) -> int:
     """`text` is the rendered chat. A place that the template leaves out counts as an earlier one, or as the start."""
-    kind, count = ("tool", len(chat.tools)) if isinstance(place, AfterTool) else ("message", len(chat.messages))
-    if not 0 <= place.index < count:
-        raise invalid(f"a cache breakpoint is at {kind} {place.index}, but the chat has {count}")
-    for variant in _marked_tools(chat, place) if isinstance(place, AfterTool) else _marked_messages(chat, place):
+    kind, count = ("tool", len(chat.tools)) if isinstance(position, AfterTool) else ("message", len(chat.messages))
+    if not 0 <= position.index < count:
+        raise invalid(f"a cache breakpoint is at {kind} {position.index}, but the chat has {count}")
+    for variant in (
+        _marked_tools(chat, position) if isinstance(position, AfterTool) else _marked_messages(chat, position)
+    ):
         try:
             marked = render(variant)
         except Refusal:
@@ -59,32 +63,32 @@ def chars_before(place: Place, chat: Chat, text: str, render: Callable[[Chat], s
     return 0
 
 
-def _marked_tools(chat: Chat, place: AfterTool) -> Iterator[Chat]:
+def _marked_tools(chat: Chat, position: AfterTool) -> Iterator[Chat]:
     """Most templates print a tool as JSON. The others print at least its description or its name."""
-    tool = chat.tools[place.index]
+    tool = chat.tools[position.index]
     for path in (["function"], [], ["function", "description"], ["function", "name"]):
         if (marked := _mark_end(tool, path)) is not None:
-            yield replace(chat, tools=_with(chat.tools, place.index, marked))
+            yield replace(chat, tools=_with(chat.tools, position.index, marked))
 
 
-def _marked_messages(chat: Chat, place: InMessage) -> Iterator[Chat]:
-    message = chat.messages[place.index]
-    if place.chars is None and (calls := message.get("tool_calls")):
+def _marked_messages(chat: Chat, position: InMessage) -> Iterator[Chat]:
+    message = chat.messages[position.index]
+    if position.chars is None and (calls := message.get("tool_calls")):
         for path in (["function", "arguments"], ["function", "name"]):
             if (call := _mark_end(calls[-1], path)) is not None:
                 marked = message | {"tool_calls": [*calls[:-1], call]}
-                yield replace(chat, messages=_with(chat.messages, place.index, marked))
-    yield _mark_content(chat, place.index, place.chars)
-    if place.index:
-        yield _mark_content(chat, place.index - 1, None)
+                yield replace(chat, messages=_with(chat.messages, position.index, marked))
+    yield _mark_content(chat, position.index, position.chars)
+    if position.index:
+        yield _mark_content(chat, position.index - 1, None)
 
 
 def _mark_content(chat: Chat, index: int, chars: int | None) -> Chat:
     message = chat.messages[index]
     content = message.get("content") or ""
     at = len(content) if chars is None else max(chars, 0)
-    mark = _MARKS[content.startswith(_MARKS[0], at)]
-    marked = message | {"content": content[:at] + mark + content[at:]}
+    marker = _MARKERS[content.startswith(_MARKERS[0], at)]
+    marked = message | {"content": content[:at] + marker + content[at:]}
     return replace(chat, messages=_with(chat.messages, index, marked))
 
 
@@ -94,8 +98,8 @@ def _mark_end(value: Any, path: list[str]) -> Any:
         inner = _mark_end(value.get(path[0]), path[1:]) if isinstance(value, dict) else None
         return None if inner is None else value | {path[0]: inner}
     if isinstance(value, dict):
-        return value | {_MARKS[0]: ""}
-    return value + _MARKS[0] if isinstance(value, str) else None
+        return value | {_MARKERS[0]: ""}
+    return value + _MARKERS[0] if isinstance(value, str) else None
 
 
 def _with(items: list[dict[str, Any]], index: int, item: dict[str, Any]) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from kvtier_router.request import Chat
 
 _PLAIN_FIELDS = frozenset({"role", "content", "name", "tool_calls", "tool_call_id"})
 _COUNTERS = frozenset({"first", "last", "index", "index0"})
-_JUDGED_BY_NAME = frozenset({LoopContext, str, dict, list})  # the sandbox looks only at the type and the name
+_CHECKED_BY_NAME = frozenset({LoopContext, str, dict, list})  # the sandbox looks only at the type and the name
 
 
 class ChatRenderer:
@@ -50,14 +50,14 @@ class ChatRenderer:
     def _compiled(self) -> Template:
         """In a copy of transformers' sandbox that remembers its verdicts, which else take most of a render."""
         sandbox = _compile_jinja_template(self._template).environment.overlay()
-        judge, checked = sandbox.is_safe_attribute, sandbox.getattr
+        is_safe, checked = sandbox.is_safe_attribute, sandbox.getattr
         verdicts: dict[tuple[type, str], bool] = {}
 
         def is_safe_attribute(target: object, name: str, value: object) -> bool:
-            if (kind := type(target)) not in _JUDGED_BY_NAME:
-                return bool(judge(target, name, value))
+            if (kind := type(target)) not in _CHECKED_BY_NAME:
+                return bool(is_safe(target, name, value))
             if (verdict := verdicts.get((kind, name))) is None:
-                verdict = verdicts[kind, name] = judge(target, name, value)
+                verdict = verdicts[kind, name] = is_safe(target, name, value)
             return verdict
 
         def get_attribute(target: Any, name: str) -> object:

@@ -53,25 +53,25 @@ class Cuts:
 class _Rule:
     """Cut between a visible character and a space, or between a letter and a stop, with exceptions."""
 
-    barred: dict[str, set[str]]  # for each character that may follow a cut, those that may not precede it
-    barred_after_space: set[str] | None = None  # set if the space is dropped
+    excluded: dict[str, set[str]]  # for each character that may follow a cut, those that may not precede it
+    excluded_after_space: set[str] | None = None  # set if the space is dropped
     ascii_only: bool = False  # before the cut
 
     def cuts(self) -> Cuts:
         options = []
-        for char, barred in self.barred.items():
+        for char, excluded in self.excluded.items():
             before = f"[^{_BLANKS}]" if char == " " else f"[{_LETTERS}]"
             option = f"{re.escape(char)}(?<={before}.)"
-            if barred:
-                option += f"(?<![{_escaped(barred)}].)"
+            if excluded:
+                option += f"(?<![{_escaped(excluded)}].)"
             if self.ascii_only:
                 option += "(?<=[!-~].)"
-            if self.barred_after_space is not None:
-                option += f"(?=[^{_BLANKS}{_escaped(self.barred_after_space)}])"
+            if self.excluded_after_space is not None:
+                option += f"(?=[^{_BLANKS}{_escaped(self.excluded_after_space)}])"
             options.append(option)
         if not options:
             return Cuts()
-        return Cuts(re.compile("|".join(options), re.DOTALL), int(self.barred_after_space is not None))
+        return Cuts(re.compile("|".join(options), re.DOTALL), int(self.excluded_after_space is not None))
 
 
 def find_cuts(config: _Config, normalize: Callable[[str], str]) -> Cuts:
@@ -125,7 +125,7 @@ def _sentencepiece(normalizers: list[_Config], splitters: list[_Config], model: 
             if only["split"]:
                 return rule
         case [] if normalizers == [_PREPEND, _REPLACE]:
-            rule.barred_after_space = {_META}
+            rule.excluded_after_space = {_META}
         case [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if normalizers == [_REPLACE]:
             pass  # Gemma's Split finds no space left
         case _:
@@ -139,7 +139,7 @@ def _sentencepiece(normalizers: list[_Config], splitters: list[_Config], model: 
         if _META in token[1:]:
             if stand_in.search(token):
                 return None
-            rule.barred[" "].update(left for left, right in itertools.pairwise(token) if right == _META)
+            rule.excluded[" "].update(left for left, right in itertools.pairwise(token) if right == _META)
     # With nothing to stand in for it, a character that is not in the vocabulary vanishes, and its neighbours meet.
     has_bytes = model["byte_fallback"] and all(f"<0x{byte:02X}>" in model["vocab"] for byte in range(256))
     return rule if has_bytes or model["unk_token"] else None
@@ -153,18 +153,18 @@ def _protect(rule: _Rule, content: str, token: _Config) -> None:
     if not content:
         return
     for left, right in itertools.pairwise(content):
-        if right in rule.barred:
-            rule.barred[right].add(left)
+        if right in rule.excluded:
+            rule.excluded[right].add(left)
     if token["single_word"]:
-        rule.barred.pop(content[0], None)
+        rule.excluded.pop(content[0], None)
     # Prepend starts afresh after an added token, and adds nothing before one.
-    if token["rstrip"] or token["single_word"] or rule.barred_after_space is not None:
-        for barred in rule.barred.values():
-            barred.add(content[-1])
-    if rule.barred_after_space is not None:
-        rule.barred_after_space.update(content.lstrip(" ")[:1])  # a space at its start may be the dropped one
+    if token["rstrip"] or token["single_word"] or rule.excluded_after_space is not None:
+        for excluded in rule.excluded.values():
+            excluded.add(content[-1])
+    if rule.excluded_after_space is not None:
+        rule.excluded_after_space.update(content.lstrip(" ")[:1])  # a space at its start may be the dropped one
         if content == " ":
-            rule.barred.clear()
+            rule.excluded.clear()
 
 
 def _escaped(chars: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ import xxhash
 
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
 from kvtier.core.units import MIB
-from kvtier_router.tenancy.tenant_cache import CachePartition, OwnedCache
+from kvtier_router.tenancy.tenant_cache import CachePartition, TenantCache
 
 _BUDGET_BYTES = 64 * MIB
 _RUN_BLOCKS = 32
@@ -17,12 +17,12 @@ _KEY_BYTES = 88  # as a Python object in a list
 
 class KeyCache:
     def __init__(self) -> None:
-        self._runs: OwnedCache[list[Key]] = OwnedCache(_BUDGET_BYTES, unit_bytes=_KEY_BYTES)
+        self._runs: TenantCache[list[Key]] = TenantCache(_BUDGET_BYTES, unit_bytes=_KEY_BYTES)
 
-    def forget(self, owner: str | None) -> None:
-        self._runs.clear(owner)
+    def forget(self, tenant: str | None) -> None:
+        self._runs.clear(tenant)
 
-    def block_keys(self, owner: CachePartition, root: Key, packed_tokens: bytes, block_size: int) -> list[Key]:
+    def block_keys(self, partition: CachePartition, root: Key, packed_tokens: bytes, block_size: int) -> list[Key]:
         step = _RUN_BLOCKS * block_size * TOKEN_BYTES
         starts = range(0, len(packed_tokens) - step + 1, step)
         digest, tokens, names = xxhash.xxh3_128(root), memoryview(packed_tokens), []
@@ -31,11 +31,11 @@ class KeyCache:
             names.append(digest.hexdigest())
         keys: list[Key] = []
         new = []
-        for start, name, run in zip(starts, names, self._runs.get(owner, names), strict=True):
+        for start, name, run in zip(starts, names, self._runs.get(partition, names), strict=True):
             if run is None:
                 run = block_keys(keys[-1] if keys else root, packed_tokens[start : start + step], block_size)
                 new.append((name, run))
             keys += run
         if new:
-            self._runs.put(owner, new)
+            self._runs.put(partition, new)
         return keys + block_keys(keys[-1] if keys else root, packed_tokens[len(starts) * step :], block_size)

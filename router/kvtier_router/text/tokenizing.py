@@ -22,8 +22,8 @@ from tokenizers import Tokenizer, decoders
 from kvtier.core.keys import TOKEN_BYTES, pack_tokens
 from kvtier.core.units import MIB
 from kvtier.runtime.refusal import invalid
-from kvtier_router.request import Chat, Place
-from kvtier_router.tenancy.tenant_cache import CachePartition, OwnedCache
+from kvtier_router.request import Chat, ChatPosition
+from kvtier_router.tenancy.tenant_cache import CachePartition, TenantCache
 from kvtier_router.text.chat_places import ChatOverlap, chars_before, find_overlap
 from kvtier_router.text.chat_rendering import ChatRenderer
 from kvtier_router.text.cuts import Cuts, find_cuts
@@ -33,7 +33,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"  # else one request's pieces woul
 CACHE_BYTES = 256 * MIB
 _SPAN_CHARS = 4096
 _PIECE_CHARS = 128
-_TURN_CHARS = 32_768  # after this much new text, a request gives up its thread and queues again
+_SLICE_CHARS = 32_768  # after this much new text, a request gives up its thread and queues again
 # Handing a short prompt to a thread costs as much as the work, so up to these sizes the event loop does it.
 _SHORT_CHARS = 65_536
 _SHORT_MESSAGES = 64
@@ -46,7 +46,7 @@ _Result = TypeVar("_Result")
 @dataclass(frozen=True, slots=True)
 class Encoded:
     packed: bytes  # as `pack_tokens` makes them, all within the tokenizer's vocabulary
-    place_tokens: list[int]  # for each place asked about, the tokens before it
+    position_tokens: list[int]  # for each place asked about, the tokens before it
 
 
 class _Part(Struct, frozen=True, gc=False):
@@ -77,35 +77,41 @@ class ModelTokenizer:
         self.token_texts = _token_texts(tokenizer, list(vocab.values()))
         self.decode: Callable[[list[int]], str] = tokenizer.decode  # which leaves special tokens out
         self._longest_token_chars = max(map(len, vocab), default=1)
-        self._cache: OwnedCache[bytes] = OwnedCache(cache_bytes)
-        self._frame = _take_frame(tokenizer)
+        self._cache: TenantCache[bytes] = TenantCache(cache_bytes)
+        self._bos_eos = _detach_bos_eos(tokenizer)
         normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
-        self._cuts = find_cuts(json.loads(tokenizer.to_str()), normalize) if self._frame else Cuts()
+        self._cuts = find_cuts(json.loads(tokenizer.to_str()), normalize) if self._bos_eos else Cuts()
 
     async def encode(
-        self, owner: bytes, prompt: str | Chat, places: Sequence[Place], context_tokens: int, tenant: str = ""
+        self, scope: bytes, prompt: str | Chat, positions: Sequence[ChatPosition], context_tokens: int, tenant: str = ""
     ) -> Encoded:
-        """`owner` names who may share cached work with whom; it is empty if nothing may be cached or reused.
+        """`partition` names who may share cached work with whom; it is empty if nothing may be cached or reused.
         All owners with the same `tenant` have one share of the cache. Without it, each has its own.
 
         Unless it is short, it takes one thread, in turns, so that others pass it and cancelling ends the work.
         """
-        on_loop = bool(self._frame) and not places and _is_short(prompt)
-        turns = self._turns(
-            CachePartition(owner, tenant or owner.hex()), prompt, places, context_tokens, on_loop=on_loop
+        on_loop = bool(self._bos_eos) and not positions and _is_short(prompt)
+        steps = self._encode_steps(
+            CachePartition(scope, tenant or scope.hex()), prompt, positions, context_tokens, on_loop=on_loop
         )
-        return (on_loop and _take_turn(turns)) or await _in_turns(turns)
+        return (on_loop and _run_slice(steps)) or await _run_in_slices(steps)
 
-    async def overlap(self, owner: CachePartition, chat: Chat, tokens: range, context_tokens: int) -> ChatOverlap:
+    async def overlap(self, partition: CachePartition, chat: Chat, tokens: range, context_tokens: int) -> ChatOverlap:
         """The parts that have these tokens, in a chat that has been encoded."""
-        return await _in_turns(self._overlap(owner, chat, tokens, context_tokens))
+        return await _run_in_slices(self._overlap(partition, chat, tokens, context_tokens))
 
     def forget(self, tenant: str | None) -> None:
         """Drop what is cached for one tenant, or for all."""
         self._cache.clear(tenant)
 
-    def _turns(
-        self, owner: CachePartition, prompt: str | Chat, places: Sequence[Place], context_tokens: int, *, on_loop: bool
+    def _encode_steps(
+        self,
+        partition: CachePartition,
+        prompt: str | Chat,
+        positions: Sequence[ChatPosition],
+        context_tokens: int,
+        *,
+        on_loop: bool,
     ) -> Generator[None, None, Encoded]:
         text = prompt if isinstance(prompt, str) else self._renderer.render(prompt)
         if len(text) > context_tokens * self._longest_token_chars:  # it would take seconds to find that out exactly
@@ -113,76 +119,76 @@ class ModelTokenizer:
                 f"the prompt has {len(text)} characters, too many for the context length of {context_tokens} tokens"
             )
         if isinstance(prompt, str):
-            if places:
+            if positions:
                 raise invalid("a cache breakpoint names a message or a tool, but the prompt is plain text")
             if not text:  # else a lone start token would pass for a prompt
                 return Encoded(b"", [])
-            if not self._frame:
+            if not self._bos_eos:
                 return Encoded(self._tokenize([text], add_special_tokens=True)[0], [])
-            spans = yield from self._spans(owner, text, context_tokens, on_loop=on_loop)
-            return Encoded(b"".join([self._frame[0], *(span.packed for span in spans), self._frame[1]]), [])
-        spans = yield from self._spans(owner, text, context_tokens, on_loop=on_loop)
-        place_tokens: list[int] = []
-        for place in places:
-            if len(text) > _TURN_CHARS:
+            spans = yield from self._spans(partition, text, context_tokens, on_loop=on_loop)
+            return Encoded(b"".join([self._bos_eos[0], *(span.packed for span in spans), self._bos_eos[1]]), [])
+        spans = yield from self._spans(partition, text, context_tokens, on_loop=on_loop)
+        position_tokens: list[int] = []
+        for position in positions:
+            if len(text) > _SLICE_CHARS:
                 yield
-            chars = chars_before(place, prompt, text, self._renderer.render)
-            place_tokens.append(self._tokens_before(owner, spans, chars))
-        return Encoded(b"".join([span.packed for span in spans]), place_tokens)
+            chars = chars_before(position, prompt, text, self._renderer.render)
+            position_tokens.append(self._tokens_before(partition, spans, chars))
+        return Encoded(b"".join([span.packed for span in spans]), position_tokens)
 
     def _overlap(
-        self, owner: CachePartition, chat: Chat, tokens: range, context_tokens: int
+        self, partition: CachePartition, chat: Chat, tokens: range, context_tokens: int
     ) -> Generator[None, None, ChatOverlap]:
         render = self._renderer.render
         text = render(chat)
-        spans = yield from self._spans(owner, text, context_tokens)
+        spans = yield from self._spans(partition, text, context_tokens)
         steps = find_overlap(
-            chat, tokens, lambda at: self._tokens_before(owner, spans, chars_before(at, chat, text, render))
+            chat, tokens, lambda at: self._tokens_before(partition, spans, chars_before(at, chat, text, render))
         )
-        while (overlap := _take_turn(steps)) is None:
-            if len(text) > _TURN_CHARS:
+        while (overlap := _run_slice(steps)) is None:
+            if len(text) > _SLICE_CHARS:
                 yield
         return overlap
 
     def _spans(
-        self, owner: CachePartition, text: str, context_tokens: int, *, on_loop: bool = False
+        self, partition: CachePartition, text: str, context_tokens: int, *, on_loop: bool = False
     ) -> Generator[None, None, list[_Part]]:
         """With `on_loop`, its first turn ends before it would tokenize more than the event loop may."""
         parts = list(self._cuts.parts(text, _SPAN_CHARS))
         spans: list[_Part] = []
         new_chars, loop_chars = 0, 0
-        for (start, span), packed in zip(parts, self._cache.get(owner, [span for _, span in parts]), strict=True):
+        for (start, span), packed in zip(parts, self._cache.get(partition, [span for _, span in parts]), strict=True):
             if packed is None:
-                if new_chars >= _TURN_CHARS:
+                if new_chars >= _SLICE_CHARS:
                     if sum(len(done.packed) for done in spans) > context_tokens * TOKEN_BYTES:
                         raise invalid(f"the prompt has more tokens than the context length of {context_tokens}")
                     new_chars = 0
                     yield
                 new_chars += len(span)
                 texts = [piece for _, piece in self._cuts.parts(span, _PIECE_CHARS)]
-                found = self._cache.get(owner, texts)
+                found = self._cache.get(partition, texts)
                 if on_loop:
                     loop_chars += sum([len(piece) for piece, known in zip(texts, found, strict=True) if known is None])
                     if loop_chars > _SHORT_NEW_CHARS:
                         on_loop = False
                         yield
-                packed = b"".join(self._complete(owner, texts, found))
+                packed = b"".join(self._complete(partition, texts, found))
                 if start != parts[-1][0]:  # the last span will have grown by the next turn
-                    self._cache.put(owner, [(span, packed)])
+                    self._cache.put(partition, [(span, packed)])
             spans.append(_Part(start, span, packed))
         return spans
 
-    def _pieces(self, owner: CachePartition, span: str) -> list[_Part]:
+    def _pieces(self, partition: CachePartition, span: str) -> list[_Part]:
         parts = list(self._cuts.parts(span, _PIECE_CHARS))
         texts = [text for _, text in parts]
-        tokens = self._complete(owner, texts, self._cache.get(owner, texts))
+        tokens = self._complete(partition, texts, self._cache.get(partition, texts))
         return [_Part(start, text, packed) for (start, text), packed in zip(parts, tokens, strict=True)]
 
-    def _complete(self, owner: CachePartition, texts: list[str], found: list[bytes | None]) -> list[bytes]:
+    def _complete(self, partition: CachePartition, texts: list[str], found: list[bytes | None]) -> list[bytes]:
         """The tokens of each text. Those that were not found in the cache are made, and put there."""
         missing = [text for text, packed in zip(texts, found, strict=True) if packed is None]
         new = dict(zip(missing, self._tokenize(missing), strict=True))
-        self._cache.put(owner, new.items())
+        self._cache.put(partition, new.items())
         return [new[text] if packed is None else packed for text, packed in zip(texts, found, strict=True)]
 
     def _tokenize(self, texts: list[str], *, add_special_tokens: bool = False) -> list[bytes]:
@@ -192,10 +198,10 @@ class ModelTokenizer:
             raise invalid("the prompt is not valid Unicode: it has a lone surrogate") from None
         return [pack_tokens(encoding.ids) for encoding in encodings]
 
-    def _tokens_before(self, owner: CachePartition, spans: list[_Part], chars: int) -> int:
+    def _tokens_before(self, partition: CachePartition, spans: list[_Part], chars: int) -> int:
         *spans_before, span = (span for span in spans if span.start <= chars)
         chars -= span.start
-        *pieces_before, piece = (piece for piece in self._pieces(owner, span.text) if piece.start <= chars)
+        *pieces_before, piece = (piece for piece in self._pieces(partition, span.text) if piece.start <= chars)
         chars -= piece.start
         (encoding,) = self._tokenizer.encode_batch([piece.text], add_special_tokens=False)
         offsets = encoding.offsets
@@ -213,16 +219,16 @@ def _is_short(prompt: str | Chat) -> bool:
     return set(map(type, values)) == {str} and sum(map(len, values)) <= _SHORT_CHARS
 
 
-async def _in_turns(turns: Generator[None, None, _Result]) -> _Result:
+async def _run_in_slices(steps: Generator[None, None, _Result]) -> _Result:
     loop = asyncio.get_running_loop()
-    while (result := await loop.run_in_executor(_THREADS, lambda: _take_turn(turns))) is None:
+    while (result := await loop.run_in_executor(_THREADS, lambda: _run_slice(steps))) is None:
         pass
     return result
 
 
-def _take_turn(turns: Generator[None, None, _Result]) -> _Result | None:
+def _run_slice(steps: Generator[None, None, _Result]) -> _Result | None:
     try:
-        next(turns)
+        next(steps)
     except StopIteration as end:
         result: _Result = end.value
         return result
@@ -237,7 +243,7 @@ def _token_texts(tokenizer: Tokenizer, token_ids: list[int]) -> dict[int, str] |
     return {token_id: text for token_id, text in zip(token_ids, texts, strict=True) if "\ufffd" not in text}
 
 
-def _take_frame(tokenizer: Tokenizer) -> tuple[bytes, bytes] | None:
+def _detach_bos_eos(tokenizer: Tokenizer) -> tuple[bytes, bytes] | None:
     """The packed tokens that the post-processor puts before and after a text. If it does no more, it is removed."""
     probe, processor = "a probe", tokenizer.post_processor
     framed = tokenizer.encode(probe)

@@ -121,7 +121,7 @@ async def test_an_answer_moves_to_a_pool_that_holds_as_much_of_it_as_any(pools, 
         ((StatusCode.FAILED_PRECONDITION, "another model"), "refused"),
     ],
 )
-async def test_workers_that_refuse_are_passed_over_and_the_request_is_not_blamed(refusal, cause):
+async def test_workers_that_refuse_are_passed_over_and_the_request_is_not_counted_as_poison(refusal, cause):
     workers = mocks(5)
     async with serving_fleet(*workers) as fleet:
         fail(workers, refusal, times=4)
@@ -143,7 +143,7 @@ async def test_a_bad_request_is_not_retried_and_overload_is_reported_after_a_few
         assert (sum(len(worker.requests) for worker in workers), sum(loads(fleet))) == (asked, 0)
 
 
-async def test_a_request_that_never_reached_a_worker_is_not_blamed():
+async def test_a_request_that_never_reached_a_worker_is_not_counted_as_poison():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         channel = WorkerAccess("token").channel(f"127.0.0.1:{deaf.getsockname()[1]}")
@@ -323,7 +323,7 @@ async def test_a_draining_worker_finishes_its_stream_takes_no_other_and_is_a_sou
         assert (ids(await task), pipeline.dispatcher.failovers) == (ANSWER, {})
 
 
-async def test_a_stream_that_a_rolling_update_cuts_again_and_again_is_not_blamed():
+async def test_a_stream_that_a_rolling_update_cuts_again_and_again_is_not_counted_as_poison():
     workers, cut = mocks(5), asyncio.Event()
     async with serving_fleet(*workers) as fleet:
         pipeline = Pipeline(fleet)

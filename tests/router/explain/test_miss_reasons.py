@@ -11,8 +11,7 @@ from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.explain import classifier as judge
-from kvtier_router.explain import records
+from kvtier_router.explain import classifier, records
 from kvtier_router.fleet.watch_input import apply_report
 from kvtier_router.index import removals as history
 from kvtier_router.request import Chat, Request
@@ -308,7 +307,7 @@ async def test_nothing_is_called_new_until_a_router_has_watched_a_used_fleet_for
     view.tiers = []
     apply_report(view, pb.Update(tiers=[pb.TierStats(tier="host", evicted_blocks=1)]))
     assert await router.reasons(text(1)) == ["unknown"]
-    monkeypatch.setattr(judge, "MIN_WINDOW_S", 0)
+    monkeypatch.setattr(classifier, "MIN_WINDOW_S", 0)
     assert await router.reasons(text(2)) == ["new_prefix"]
 
 
@@ -318,17 +317,17 @@ async def test_a_lookup_changes_nothing_and_a_named_worker_gets_the_request(rig)
     await router.catch_up()
     dispatcher, (group,) = router.pipeline.dispatcher, router.fleet.find("")
     request = Request("tiny", text(1), Sampling(1), [], "")
-    job = await prepare(tenant(), request, group, CacheMode.ON)
+    prepared = await prepare(tenant(), request, group, CacheMode.ON)
     for name, only in (("z", "z"), ("y", f"127.0.0.1:{workers[1].port}")):
-        course = RequestState(name, request, "tiny", lambda _: asyncio.sleep(0, job), only_worker=only)
-        async with contextlib.aclosing(dispatcher.stream(course)) as responses:
+        state = RequestState(name, request, "tiny", lambda _: asyncio.sleep(0, prepared), only_worker=only)
+        async with contextlib.aclosing(dispatcher.stream(state)) as responses:
             assert (await anext(responses)).cache.worker == name
     workers[1].drop(RemovalCause.EVICTED, workers[1].chain[4:])
     workers[2].publisher.draining = True
     await router.catch_up()
-    found = dispatcher.lookup(job, *router.fleet.find(""))
+    found = dispatcher.lookup(prepared, *router.fleet.find(""))
     assert [(c.worker, c.match.host, c.chosen) for c in found] == [("z", 192, False), ("y", 64, True), ("x", 0, False)]
-    assert dispatcher.lookup(job, *router.fleet.find("")) == found
+    assert dispatcher.lookup(prepared, *router.fleet.find("")) == found
 
 
 @pytest.mark.parametrize("buckets", [2, 1 << 19])

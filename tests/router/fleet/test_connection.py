@@ -228,11 +228,11 @@ async def test_impossible_measurements_count_as_none():
 
 
 @pytest.fixture
-def _shortest_stints(monkeypatch):
+def _shortest_slices(monkeypatch):
     monkeypatch.setattr("kvtier.runtime.time_slicer._LONGEST_SLICE_S", -1)
 
 
-@pytest.mark.usefixtures("_shortest_stints")
+@pytest.mark.usefixtures("_shortest_slices")
 async def test_the_loop_runs_in_the_middle_of_a_large_update():
     worker, sizes = MockWorker(), [0]
     async with connected(worker) as connection:
@@ -245,16 +245,16 @@ async def test_the_loop_runs_in_the_middle_of_a_large_update():
     assert max(after - before for before, after in itertools.pairwise(sizes)) <= 256
 
 
-@pytest.mark.usefixtures("_shortest_stints")
+@pytest.mark.usefixtures("_shortest_slices")
 async def test_however_many_jobs_wait_one_runs_in_each_pass_of_the_loop_and_they_take_turns():
-    turns, ran, passes = TimeSlicer(), [], [0]
+    slicer, ran, passes = TimeSlicer(), [], [0]
 
     def job(number):
         for _ in range(6):
             yield
             ran.append(number)
 
-    jobs = asyncio.gather(*(turns.run(job(number)) for number in range(5)))
+    jobs = asyncio.gather(*(slicer.run(job(number)) for number in range(5)))
     while not jobs.done():
         await asyncio.sleep(0)
         passes.append(len(ran))

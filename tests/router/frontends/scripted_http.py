@@ -14,7 +14,7 @@ from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.frontends.http.app import http_app
 from kvtier_router.request import Delta
-from kvtier_router.telemetry.record import Record
+from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.tenancy.limits import RequestLimits
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -62,7 +62,7 @@ class ScriptedPipeline:
         return self.limits.running(tenant)
 
     def recording(self, api, headers):
-        return contextlib.nullcontext(Record(REPORT.request_id, 0.0))
+        return contextlib.nullcontext(RequestRecord(REPORT.request_id, 0.0))
 
     def models(self):
         return sorted(TEMPLATES)

@@ -100,7 +100,7 @@ async def test_a_message_of_no_tokens_only_fills_the_cache(api):
     assert api.request.sampling.max_tokens == 1
 
 
-async def test_blocks_become_template_messages_and_breakpoints_become_places(api):
+async def test_blocks_become_template_messages_and_breakpoints_become_positions(api):
     await api.anthropic.messages.create(
         model="hermes",
         max_tokens=9,

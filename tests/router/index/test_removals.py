@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from kvtier.core.blocks import Change, RemovalCause, Tier
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.explain import prompt_digests as marks
-from kvtier_router.explain import records
+from kvtier_router.explain import prompt_digests, records
 from kvtier_router.explain.prompt_digests import DigestSet, PromptDigests
-from kvtier_router.explain.records import Record, Records
+from kvtier_router.explain.records import RecentRequests, RoutingRecord
 from kvtier_router.fleet.watch_input import BadStream, apply_events
 from kvtier_router.index import parents as index_parents
 from kvtier_router.index import removals as history
@@ -76,8 +75,8 @@ def test_a_long_chain_keeps_its_parents_and_its_orphans_share_their_ancestors_ca
         catalog.apply(Change(other, Tier.DISK, RemovalCause.EVICTED))
         catalog.settle()
     feed(mirror, catalog.take_adverts())
-    assert {index.history.past(block.key).latest.cause for block in blocks[1:]} == {RemovalCause.PURGED}
-    assert index.history.past(blocks[0].key).latest is None
+    assert {index.history.lookup(block.key).latest.cause for block in blocks[1:]} == {RemovalCause.PURGED}
+    assert index.history.lookup(blocks[0].key).latest is None
 
 
 def test_a_partial_parent_is_a_bad_stream():
@@ -86,7 +85,7 @@ def test_a_partial_parent_is_a_bad_stream():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_history_gives_the_latest_departure_or_admits_that_it_may_have_forgotten(monkeypatch, seed):
+def test_the_history_gives_the_latest_removal_or_admits_that_it_may_have_forgotten(monkeypatch, seed):
     monkeypatch.setattr(history, "BUCKETS", 64)
     rng, clock, truth = random.Random(seed), Clock(), {}
     kept, keys = RemovalHistory(clock), [rng.randbytes(32) for _ in range(3000)]
@@ -98,10 +97,10 @@ def test_the_history_gives_the_latest_departure_or_admits_that_it_may_have_forgo
         )
         kept.removed([(b"".join(some), cause)], 0)
         truth |= dict.fromkeys(some, (cause, clock.now, False))
-    pasts = {key: kept.past(key) for key in keys}
+    pasts = {key: kept.lookup(key) for key in keys}
     assert 500 < sum(past.latest is not None for past in pasts.values()) < len(truth)
     for key, past in pasts.items():
-        assert past.latest == truth.get(key) or (not past.latest and truth[key][1] < past.sure_since_s)
+        assert past.latest == truth.get(key) or (not past.latest and truth[key][1] < past.complete_since)
 
 
 def test_the_tables_of_lost_workers_are_kept_within_bounds_and_then_given_back(monkeypatch):
@@ -111,14 +110,14 @@ def test_the_tables_of_lost_workers_are_kept_within_bounds_and_then_given_back(m
         clock.now += 1
         (mirror := index.mirror()).apply(block.key, Tier.HOST)
         mirror.close()
-    pasts = [index.history.past(block.key) for block in BLOCKS[:3]]
-    assert [(bool(past.latest), past.sure_since_s) for past in pasts] == [(False, 1001), (True, 1001), (True, 1001)]
+    pasts = [index.history.lookup(block.key) for block in BLOCKS[:3]]
+    assert [(bool(past.latest), past.complete_since) for past in pasts] == [(False, 1001), (True, 1001), (True, 1001)]
     clock.now += 86_401
-    assert index.history.past(BLOCKS[2].key).latest is None and index.used_bytes == empty_bytes
+    assert index.history.lookup(BLOCKS[2].key).latest is None and index.used_bytes == empty_bytes
 
 
-def test_a_flood_of_marks_takes_only_its_own_room(monkeypatch):
-    monkeypatch.setattr(marks, "MAX_MARKS", 1000)
+def test_a_flood_of_digests_takes_only_its_own_room(monkeypatch):
+    monkeypatch.setattr(prompt_digests, "MAX_DIGESTS", 1000)
     kept = PromptDigests()
     kept.add("quiet", range(100), 1e9, 0)
     for start in range(0, 50_000, 50):
@@ -128,31 +127,31 @@ def test_a_flood_of_marks_takes_only_its_own_room(monkeypatch):
 
 
 @pytest.mark.parametrize("max_age_s", [601, 3600, 1e9])
-def test_a_mark_lasts_long_but_never_past_its_owners_maximum_age(max_age_s):
-    kept, added, ages, limit_s = PromptDigests(), set(), [], min(max_age_s, marks.KEEP_S)
+def test_a_digest_lasts_long_but_never_past_its_owners_maximum_age(max_age_s):
+    kept, added, ages, limit_s = PromptDigests(), set(), [], min(max_age_s, prompt_digests.KEEP_S)
     for now in range(0, 20_000, 10):
         kept.add("a", [now], max_age_s, now)
         added.add(now)
-        if not now % marks.SWEEP_S:
+        if not now % prompt_digests.SWEEP_S:
             kept.sweep(now)
-            gone = {mark for mark in added if mark not in kept.of("a")}
-            added, ages = added - gone, ages + [now - mark for mark in gone]
-    assert limit_s / 2 - marks.SWEEP_S <= min(ages) and max(ages) <= limit_s
+            gone = {digest for digest in added if digest not in kept.of("a")}
+            added, ages = added - gone, ages + [now - digest for digest in gone]
+    assert limit_s / 2 - prompt_digests.SWEEP_S <= min(ages) and max(ages) <= limit_s
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_mark_set_answers_as_a_set_does(seed):
+def test_a_digest_set_answers_as_a_set_does(seed):
     rng, kept, truth = random.Random(seed), DigestSet(), set()
     pool = [-(2**63), 2**63 - 1, 0, -1, *(rng.getrandbits(64) - 2**63 for _ in range(6000))]
     for _ in range(200):
         kept.update(some := rng.choices(pool, k=rng.choice([0, 1, 7, 70])))
         truth.update(some)
         assert len(kept) == len(truth)
-        absent = [mark for mark in pool if mark not in truth]
+        absent = [digest for digest in pool if digest not in truth]
         for count in (0, 3, 500):
             assert not kept.has_any(others := rng.sample(absent, count))
-            assert all(kept.has_any([*others, mark]) for mark in [*some[:1], *rng.sample(list(truth), bool(truth))])
-    assert {mark for mark in pool if mark in kept} == truth
+            assert all(kept.has_any([*others, digest]) for digest in [*some[:1], *rng.sample(list(truth), bool(truth))])
+    assert {digest for digest in pool if digest in kept} == truth
 
 
 @pytest.fixture
@@ -162,7 +161,7 @@ def traced_bytes():
     tracemalloc.stop()
 
 
-def test_a_mark_takes_under_16_bytes(traced_bytes):
+def test_a_digest_takes_under_16_bytes(traced_bytes):
     kept = PromptDigests()
     for start in range(0, 40_000, 5):
         kept.add(str(start % 4), [hash((number,)) for number in range(start, start + 5)], 1e9, 0)
@@ -171,9 +170,9 @@ def test_a_mark_takes_under_16_bytes(traced_bytes):
 
 def test_the_records_take_no_more_memory_under_turnover_than_when_first_full(monkeypatch, traced_bytes):
     monkeypatch.setattr(records, "MAX_RECORDS", 10_000)
-    kept, sizes = Records(), []
+    kept, sizes = RecentRequests(), []
     for number in range(30_000):
-        kept.add(f"{number:08}", Record("model", 0.0))
+        kept.add(f"{number:08}", RoutingRecord("model", 0.0))
         if number % 500 == 0 and number >= 10_000:
             sizes.append(traced_bytes())
     assert max(sizes) < 1.03 * sizes[0]

@@ -16,8 +16,8 @@ from kvtier_router.pipeline import Pipeline
 from kvtier_router.processes.channel import AdminCall, Channel, Scrape
 from kvtier_router.processes.whole_router import WholeRouter
 from kvtier_router.telemetry.labels import IDLE_S, LabelLimits, Labels
-from kvtier_router.telemetry.record import Record, Status
-from kvtier_router.telemetry.request_metrics import RequestMetrics, Tally
+from kvtier_router.telemetry.record import RequestRecord, RequestStatus
+from kvtier_router.telemetry.request_metrics import MetricsDelta, RequestMetrics
 from kvtier_router.tenancy.tenants import Tenants
 from tests.e2e.running import write_tenants
 from tests.scraping import Page
@@ -81,12 +81,12 @@ def test_a_full_table_uses_a_freed_slot_and_then_the_row_written_longest_ago():
 
 def test_a_series_does_not_fall_when_one_of_its_processes_is_idle():
     primary, secondary = (RequestMetrics(LabelLimits(9, 9, 9)) for _ in range(2))
-    record, totals = Record("id", 0.0), []
-    record.labels, record.status = Labels("acme", "tiny"), Status.OK
+    record, totals = RequestRecord("id", 0.0), []
+    record.labels, record.status = Labels("acme", "tiny"), RequestStatus.OK
     secondary.add(record, 0)
     for now in (0, 0.9 * IDLE_S, 1.8 * IDLE_S):
         primary.add(record, now)
-        primary.absorb(msgspec.msgpack.decode(msgspec.msgpack.encode(secondary.take(now)), type=Tally), now)
+        primary.merge(msgspec.msgpack.decode(msgspec.msgpack.encode(secondary.take(now)), type=MetricsDelta), now)
         totals.append(Page("".join(primary.lines(now))).total("kvtier_requests_total", tenant="acme"))
     assert totals == [2, 3, 4] and primary.traffic(0).requests == 4
 

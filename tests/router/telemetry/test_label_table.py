@@ -25,7 +25,7 @@ def test_routes_past_a_tenants_limit_share_one_row_and_known_ones_keep_theirs():
     assert len(table.rows(0)) == 4
 
 
-def test_a_tenant_that_has_every_place_gives_up_its_share():
+def test_a_tenant_that_has_every_route_row_gives_up_its_share():
     table = table_of()
     for number in range(100):
         granted(table, "greedy", str(number))

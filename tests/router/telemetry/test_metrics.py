@@ -10,9 +10,9 @@ from grpc import StatusCode
 from kvtier import RequestError
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1 import worker_pb2
-from kvtier_router.explain.reasons import Reason
+from kvtier_router.explain.reasons import MissReason
 from kvtier_router.telemetry.labels import Labels
-from kvtier_router.telemetry.record import Record
+from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.telemetry.recorder import Telemetry
 from kvtier_router.telemetry.settings import TelemetrySettings
 from tests.router.asking import ask
@@ -57,7 +57,7 @@ async def test_a_request_is_counted_by_tier_reason_and_stage(router):
     assert [page.total("kvtier_prefill_seconds_bucket", le=le) for le in ("0.25", "0.5", "+Inf")] == [0, 1, 1]
     counts = [page.total(f"kvtier_{name}_seconds_count", route="") for name in ("ttft", "request", "inter_token")]
     assert counts == [1, 1, 2]
-    assert {sample.labels["reason"] for sample in page.find("kvtier_miss_requests_total")} == set(Reason)
+    assert {sample.labels["reason"] for sample in page.find("kvtier_miss_requests_total")} == set(MissReason)
 
     traffic = router.pipeline.telemetry.traffic()
     assert (traffic.requests, traffic.failed, traffic.hit_requests, traffic.prompt_tokens) == (1, 0, 1, 21)
@@ -195,7 +195,7 @@ def test_requests_that_end_during_a_scrape_leave_its_page_whole():
 
     def end_one(tenants):
         number = next(serial)
-        with telemetry.recording(Record("id", 0.0, labels=Labels(str(number % tenants), "tiny", str(number)))):
+        with telemetry.recording(RequestRecord("id", 0.0, labels=Labels(str(number % tenants), "tiny", str(number)))):
             pass
 
     for _ in range(5):

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier.core.keys import block_keys, pack_tokens
-from kvtier_router.tenancy import tenant_cache as owned_cache
-from kvtier_router.tenancy.tenant_cache import MAX_IDLE_S, CachePartition, OwnedCache, owner_within
+from kvtier_router.tenancy import tenant_cache
+from kvtier_router.tenancy.tenant_cache import MAX_IDLE_S, CachePartition, TenantCache, partition_for
 from kvtier_router.text.key_cache import KeyCache
 
 BUDGET_BYTES = 100_000
@@ -30,7 +30,7 @@ def held(cache, owner, items):
 
 
 def test_an_owner_never_finds_the_entries_of_another():
-    cache = OwnedCache(BUDGET_BYTES)
+    cache = TenantCache(BUDGET_BYTES)
     cache.put(ACME, [("text", b"1234")])
     assert cache.get(ACME, ["text"]) == [b"1234"]
     assert [cache.get(owner, ["text"]) for owner in (QUIET, CachePartition(b"other salt", "acme"), NOBODY)] == [
@@ -39,13 +39,13 @@ def test_an_owner_never_finds_the_entries_of_another():
 
 
 def test_the_empty_owner_stores_nothing():
-    cache = OwnedCache(BUDGET_BYTES)
+    cache = TenantCache(BUDGET_BYTES)
     cache.put(NOBODY, [("text", b"1234")])
     assert (cache.get(NOBODY, ["text"]), cache.size_bytes) == ([None], 0)
 
 
 def test_a_flood_of_scopes_stays_within_the_budget_and_leaves_a_quiet_tenant_alone():
-    cache = OwnedCache(BUDGET_BYTES)
+    cache = TenantCache(BUDGET_BYTES)
     quiet = entries("quiet", 100)
     cache.put(QUIET, quiet)
     for wave in range(50):
@@ -57,14 +57,14 @@ def test_a_flood_of_scopes_stays_within_the_budget_and_leaves_a_quiet_tenant_alo
 
 
 def test_one_huge_entry_pushes_nothing_out():
-    cache = OwnedCache(BUDGET_BYTES)
+    cache = TenantCache(BUDGET_BYTES)
     cache.put(ACME, [*entries("small", 10), ("x" * BUDGET_BYTES, b"")])
     assert held(cache, ACME, entries("small", 10))
 
 
 def test_use_renews_an_entry_and_idleness_ends_it():
     clock = Clock()
-    cache = OwnedCache(BUDGET_BYTES, clock)
+    cache = TenantCache(BUDGET_BYTES, clock)
     cache.put(ACME, [("used", b"1"), ("idle", b"2")])
     clock.now = MAX_IDLE_S / 2
     cache.get(ACME, ["used"])
@@ -74,7 +74,7 @@ def test_use_renews_an_entry_and_idleness_ends_it():
 
 def test_threads_keep_the_count_of_bytes_and_a_sweep_frees_them_all():
     clock = Clock()
-    cache = OwnedCache(BUDGET_BYTES, clock)
+    cache = TenantCache(BUDGET_BYTES, clock)
 
     def work(number):
         owner = CachePartition(b"a", str(number % 3))
@@ -91,7 +91,7 @@ def test_threads_keep_the_count_of_bytes_and_a_sweep_frees_them_all():
 
 def test_a_maximum_age_changes_the_scope_in_time_or_rules_caching_out():
     def scopes(max_age_s):
-        return [owner_within(max_age_s, b"a", "acme", now).scope for now in (0, 999, 1000)]
+        return [partition_for(max_age_s, b"a", "acme", now).scope for now in (0, 999, 1000)]
 
     first, same, later = scopes(MAX_IDLE_S + 1000)
     assert first == same != later
@@ -107,7 +107,7 @@ def test_cached_keys_equal_fresh_ones(prompts):
 
 
 def test_clearing_drops_one_tenants_entries_or_all():
-    cache = OwnedCache(1 << 20)
+    cache = TenantCache(1 << 20)
     owners = [CachePartition(b"scope", "a"), CachePartition(b"other scope", "a"), CachePartition(b"scope", "b")]
     for owner in owners:
         cache.put(owner, [("text", b"value")])
@@ -118,11 +118,11 @@ def test_clearing_drops_one_tenants_entries_or_all():
 
 
 def test_a_long_sweep_lets_requests_use_the_cache_meanwhile(monkeypatch):
-    cache, found = OwnedCache(100 * BUDGET_BYTES, clock := Clock()), []
+    cache, found = TenantCache(100 * BUDGET_BYTES, clock := Clock()), []
     cache.put(ACME, entries("old", 2500))
     clock.now = MAX_IDLE_S
     cache.put(ACME, fresh := entries("fresh", 3))
     size_bytes = cache.size_bytes
-    monkeypatch.setattr(owned_cache, "sleep", lambda _: found.append(held(cache, ACME, fresh)))
+    monkeypatch.setattr(tenant_cache, "sleep", lambda _: found.append(held(cache, ACME, fresh)))
     cache.sweep()
     assert found == [True, True] and cache.size_bytes < size_bytes / 100 and held(cache, ACME, fresh)

@@ -44,7 +44,7 @@ async def ids(model, prompt, owner=b"a"):
 
 @pytest.fixture
 def short_parts(monkeypatch):
-    for name, chars in {"_SPAN_CHARS": 60, "_PIECE_CHARS": 8, "_TURN_CHARS": 200}.items():
+    for name, chars in {"_SPAN_CHARS": 60, "_PIECE_CHARS": 8, "_SLICE_CHARS": 200}.items():
         monkeypatch.setattr(tokenizing, name, chars)
 
 
@@ -108,14 +108,14 @@ async def test_a_later_turn_tokenizes_little_more_than_its_new_text(tokenized, n
 
 
 async def test_only_a_short_prompt_with_little_new_text_is_spared_the_thread(monkeypatch):
-    turns, in_turns = [], tokenizing._in_turns
-    monkeypatch.setattr(tokenizing, "_in_turns", lambda work: turns.append(work) or in_turns(work))
+    steps, run_in_slices = [], tokenizing._run_in_slices
+    monkeypatch.setattr(tokenizing, "_run_in_slices", lambda work: steps.append(work) or run_in_slices(work))
     model, old = byte_model(), " ".join(f"w{number}" for number in range(3000))
 
     async def takes_a_thread(*arguments):
-        turns.clear()
+        steps.clear()
         await ids(model, Chat(*arguments))
-        return bool(turns)
+        return bool(steps)
 
     assert await takes_a_thread([user(old)])
     assert not await takes_a_thread([user(old), user("a question")])
@@ -165,7 +165,7 @@ async def test_a_prompt_far_past_the_context_is_refused_before_its_end(tokenized
 
 @pytest.mark.usefixtures("short_parts")
 @pytest.mark.parametrize(
-    ("place", "ending"),
+    ("position", "ending"),
     [
         (AfterTool(0), b'Does add."'),
         (AfterTool(1), b'Does mul."'),
@@ -176,37 +176,37 @@ async def test_a_prompt_far_past_the_context_is_refused_before_its_end(tokenized
         (InMessage(2, 2), b"ab"),
     ],
 )
-async def test_a_place_counts_the_tokens_before_it(place, ending):
+async def test_a_position_counts_the_tokens_before_it(position, ending):
     model = byte_model()
     messages = [
         user("ône two three"),
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
         {"role": "tool", "content": "ab\U0010fffc"},
     ]
-    encoded = await model.encode(b"a", Chat(messages, TOOLS), [place], CONTEXT_TOKENS)
-    assert model.decode(unpack_tokens(encoded.packed)[: encoded.place_tokens[0]]).encode().endswith(ending)
+    encoded = await model.encode(b"a", Chat(messages, TOOLS), [position], CONTEXT_TOKENS)
+    assert model.decode(unpack_tokens(encoded.packed)[: encoded.position_tokens[0]]).encode().endswith(ending)
 
 
 @pytest.mark.usefixtures("short_parts")
 @pytest.mark.parametrize("kind", KINDS)
-async def test_a_place_inside_a_token_rounds_down(kind):
+async def test_a_position_inside_a_token_rounds_down(kind):
     afresh, text = make_tokenizer(kind), "the end, a b 2345 The ab " * 6 + "end"
     model = ModelTokenizer(afresh.to_str(), "{{ messages[0].content }}", {})
-    places = [InMessage(0, chars) for chars in range(1, len(text) + 1)]
-    encoded = await model.encode(b"a", Chat([user(text)]), places, CONTEXT_TOKENS)
+    positions = [InMessage(0, chars) for chars in range(1, len(text) + 1)]
+    encoded = await model.encode(b"a", Chat([user(text)]), positions, CONTEXT_TOKENS)
     ends = [end for _, end in afresh.encode(text, add_special_tokens=False).offsets]
-    exact = [sum(end <= place.chars for end in ends) for place in places]
-    assert all(0 <= most - got <= 1 for most, got in zip(exact, encoded.place_tokens, strict=True))
-    assert encoded.place_tokens[-1] == len(ends)
+    exact = [sum(end <= position.chars for end in ends) for position in positions]
+    assert all(0 <= most - got <= 1 for most, got in zip(exact, encoded.position_tokens, strict=True))
+    assert encoded.position_tokens[-1] == len(ends)
 
 
-async def test_a_place_that_the_template_leaves_out_counts_as_an_earlier_one():
+async def test_a_position_that_the_template_leaves_out_counts_as_an_earlier_one():
     model, chat = byte_model("{{ messages[0].content }}!"), Chat([user("one"), user("two")], TOOLS)
-    assert (await model.encode(b"a", chat, [AfterTool(0), InMessage(1)], CONTEXT_TOKENS)).place_tokens == [0, 3]
+    assert (await model.encode(b"a", chat, [AfterTool(0), InMessage(1)], CONTEXT_TOKENS)).position_tokens == [0, 3]
 
 
 @pytest.mark.parametrize(
-    ("template", "prompt", "places", "message"),
+    ("template", "prompt", "positions", "message"),
     [
         ("{{ raise_exception('no') }}", Chat([user("a")]), [], "refuses these messages: no"),
         ("{{ 1 // 0 }}", Chat([user("a")]), [], "refuses"),
@@ -221,9 +221,9 @@ async def test_a_place_that_the_template_leaves_out_counts_as_an_earlier_one():
         (TEMPLATE, Chat([user("a\ud800")]), [], "surrogate"),
     ],
 )
-async def test_a_bad_prompt_is_refused_as_invalid(template, prompt, places, message):
+async def test_a_bad_prompt_is_refused_as_invalid(template, prompt, positions, message):
     with pytest.raises(Refusal, match=message) as caught:
-        await byte_model(template).encode(b"a", prompt, places, CONTEXT_TOKENS)
+        await byte_model(template).encode(b"a", prompt, positions, CONTEXT_TOKENS)
     assert caught.value.code == StatusCode.INVALID_ARGUMENT
 
 

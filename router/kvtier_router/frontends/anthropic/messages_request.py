@@ -10,7 +10,7 @@ from kvtier_router.frontends.exchange import Json
 from kvtier_router.frontends.json_input import shallow
 from kvtier_router.frontends.parameters import MAX_INT64, CacheControl, Hint, Parameters
 from kvtier_router.frontends.tool_choice import Tool, ToolChoice
-from kvtier_router.request import AfterTool, Chat, InMessage, Place, Request, Retention
+from kvtier_router.request import AfterTool, Chat, ChatPosition, InMessage, Request, Retention
 
 
 class _Text(Struct, tag="text"):
@@ -86,7 +86,7 @@ class MessageParameters(Parameters, kw_only=True):
     def chat_request(self, tools: list[Tool]) -> Request:
         transcript = _Transcript()
         for index, tool in enumerate(self.tools):
-            transcript.mark(tool.cache_control, AfterTool(index))
+            transcript.add_breakpoint(tool.cache_control, AfterTool(index))
         if self.system:
             transcript.add("system", self.system)
         for message in self.messages:
@@ -132,9 +132,9 @@ class _Transcript:
         self.breakpoints: list[Retention] = []
         self._turns: list[_Turn] = []
 
-    def mark(self, control: CacheControl | None, place: Place) -> None:
+    def add_breakpoint(self, control: CacheControl | None, position: ChatPosition) -> None:
         if control:
-            self.breakpoints.append(Retention(control.ttl_s, place))
+            self.breakpoints.append(Retention(control.ttl_s, position))
 
     def add(self, role: str, content: str | list[_Text] | list[_Text | _ToolUse | _ToolResult]) -> None:
         if self._turns and (last := self._turns[-1]).fields["role"] == role and last.chars:
@@ -173,13 +173,13 @@ class _Transcript:
     def _add_text(self, turn: _Turn, block: _Text) -> None:
         turn.write(block.text)
         if block.cache_control:
-            self.mark(block.cache_control, InMessage(len(self._turns) - 1, turn.chars))
+            self.add_breakpoint(block.cache_control, InMessage(len(self._turns) - 1, turn.chars))
 
     def _add_call(self, block: _ToolUse) -> None:
         function = {"name": block.name, "arguments": shallow(block.input, "the input of a tool_use block")}
         call = {"id": block.id, "type": "function", "function": function}
         self._turn("assistant").fields.setdefault("tool_calls", []).append(call)
-        self.mark(block.cache_control, InMessage(len(self._turns) - 1))
+        self.add_breakpoint(block.cache_control, InMessage(len(self._turns) - 1))
 
     def _add_result(self, block: _ToolResult) -> None:
         turn = _Turn({"role": "tool", "tool_call_id": block.tool_use_id})
@@ -188,4 +188,4 @@ class _Transcript:
             turn.write("Error: ")  # templates have no field for it
         for text in [_Text(block.content)] if isinstance(block.content, str) else block.content or ():
             self._add_text(turn, text)
-        self.mark(block.cache_control, InMessage(len(self._turns) - 1))
+        self.add_breakpoint(block.cache_control, InMessage(len(self._turns) - 1))

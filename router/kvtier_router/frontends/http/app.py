@@ -23,7 +23,7 @@ from kvtier_router.frontends.openai.completions import read_completion
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Request
 from kvtier_router.telemetry.labels import Labels
-from kvtier_router.telemetry.record import Record
+from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.tenancy.tenants import Tenant, Tenants
 from kvtier_router.text.grammars import json_grammar
 
@@ -66,7 +66,7 @@ class _HttpApi:
             except Exception as error:
                 return error_response(http, error, record)
 
-    async def _answer(self, reader: Reader, http: web.Request, record: Record) -> web.StreamResponse:
+    async def _answer(self, reader: Reader, http: web.Request, record: RequestRecord) -> web.StreamResponse:
         tenant = self._authenticate(http)
         record.labels = Labels(tenant.id)
         with self._pipeline.receiving(tenant):

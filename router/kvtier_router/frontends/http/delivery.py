@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Awaitable, Iterator
 import msgspec
 from aiohttp import web
 
-from kvtier_router.frontends.exchange import Answer, Json
+from kvtier_router.frontends.exchange import AnswerFormatter, Json
 from kvtier_router.frontends.http.errors import error_event, id_headers
 from kvtier_router.request import Delta
-from kvtier_router.telemetry.record import Record
+from kvtier_router.telemetry.record import RequestRecord
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GATHER_BYTES = 16 * 1024
@@ -24,7 +24,7 @@ def json_response(body: Json, request_id: str = "") -> web.Response:
 
 
 async def send_whole(
-    http: web.Request, answer: Answer, deltas: AsyncIterator[Delta], record: Record, stall_s: float
+    http: web.Request, answer: AnswerFormatter, deltas: AsyncIterator[Delta], record: RequestRecord, stall_s: float
 ) -> web.StreamResponse:
     received = [delta async for delta in deltas]
     response = json_response(answer.whole(received), record.request_id)
@@ -38,7 +38,7 @@ async def send_whole(
 
 
 async def send_stream(
-    http: web.Request, answer: Answer, deltas: AsyncIterator[Delta], record: Record, stall_s: float
+    http: web.Request, answer: AnswerFormatter, deltas: AsyncIterator[Delta], record: RequestRecord, stall_s: float
 ) -> web.StreamResponse:
     """Tokens that are here together go out in one write. None waits for a later one."""
     delta = await anext(deltas)

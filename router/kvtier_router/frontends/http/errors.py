@@ -12,7 +12,7 @@ from kvtier.core.errors import quoted
 from kvtier_router.frontends.exchange import Json
 from kvtier_router.frontends.failures import as_refusal
 from kvtier_router.frontends.sse import data_event, typed_event
-from kvtier_router.telemetry.record import Record
+from kvtier_router.telemetry.record import RequestRecord
 
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
@@ -39,10 +39,10 @@ async def errors_in_api_shape(request: web.Request, handler: Handler) -> web.Str
     try:
         return await handler(request)
     except Exception as error:
-        return error_response(request, error, Record(secrets.token_hex(8), 0.0))
+        return error_response(request, error, RequestRecord(secrets.token_hex(8), 0.0))
 
 
-def error_response(http: web.Request, error: Exception, record: Record) -> web.Response:
+def error_response(http: web.Request, error: Exception, record: RequestRecord) -> web.Response:
     request_id = record.request_id
     if isinstance(error, web.HTTPNotFound | web.HTTPMethodNotAllowed):
         message = f"there is no route {quoted(f'{http.method} {http.path}')}"
@@ -64,7 +64,7 @@ def error_response(http: web.Request, error: Exception, record: Record) -> web.R
     return response
 
 
-def error_event(http: web.Request, error: Exception, record: Record) -> bytes:
+def error_event(http: web.Request, error: Exception, record: RequestRecord) -> bytes:
     """For a stream whose status is already out."""
     refusal = as_refusal(error)
     record.fail(refusal.code)

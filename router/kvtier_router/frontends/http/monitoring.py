@@ -36,13 +36,13 @@ def page_route(read: Callable[[str], Awaitable[Iterator[bytes]]]) -> web.RouteDe
     return web.get("/metrics", metrics, allow_head=False)
 
 
-class Workers(Protocol):
+class WorkerCount(Protocol):
     @property
     def serving(self) -> int:
         """How many take requests."""
 
 
-def probe_routes(workers: Workers, min_workers: int, silent: Callable[[], list[int]] = list) -> list[web.RouteDef]:
+def probe_routes(workers: WorkerCount, min_workers: int, silent: Callable[[], list[int]] = list) -> list[web.RouteDef]:
     """`silent` gives the numbers of the router's processes that hang."""
 
     async def healthz(_: web.Request) -> web.Response:

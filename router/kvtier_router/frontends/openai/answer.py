@@ -60,28 +60,28 @@ def _usage(last: Delta, tokens: int) -> Json:
 
 
 @dataclass(frozen=True, slots=True)
-class Scored:
+class TokenLogprob:
     token: str
     logprob: float
 
 
 @dataclass(frozen=True, slots=True)
-class Position:
-    chosen: Scored
-    top: list[Scored]
+class PositionLogprobs:
+    chosen: TokenLogprob
+    top: list[TokenLogprob]
 
 
-def positions(deltas: list[Delta], tokenizer: ModelTokenizer) -> list[Position]:
+def positions(deltas: list[Delta], tokenizer: ModelTokenizer) -> list[PositionLogprobs]:
     """One for each token but the end token, which is no part of the text."""
 
-    def scored(token_id: int, logprob: float) -> Scored:
+    def scored(token_id: int, logprob: float) -> TokenLogprob:
         # Some tokenizers drop the space before a text's first word, so the token is read behind a copy of itself.
         alone = tokenizer.decode([token_id])
         text = alone if "\ufffd" in alone else tokenizer.decode([token_id, token_id])[len(alone) :]
-        return Scored(text, max(logprob, _LEAST_LOGPROB))
+        return TokenLogprob(text, max(logprob, _LEAST_LOGPROB))
 
     return [
-        Position(
+        PositionLogprobs(
             scored(delta.token_id, delta.logprobs.logprob),
             [scored(other.token_id, other.logprob) for other in delta.logprobs.top],
         )

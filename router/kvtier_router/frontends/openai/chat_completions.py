@@ -4,7 +4,7 @@ import json
 import secrets
 
 from kvtier_router.frontends.exchange import Exchange, Json
-from kvtier_router.frontends.openai.answer import Envelope, Scored, finish_reason, positions
+from kvtier_router.frontends.openai.answer import Envelope, TokenLogprob, finish_reason, positions
 from kvtier_router.frontends.openai.chat_request import ChatParameters
 from kvtier_router.frontends.sse import TEXT, TextEvent
 from kvtier_router.frontends.tool_calls import CallParser, Piece, ToolCall
@@ -87,7 +87,7 @@ class _ChatCompletion:
         return {"content": content, "refusal": None}
 
 
-def _token(scored: Scored) -> Json:
+def _token(scored: TokenLogprob) -> Json:
     """The bytes of a token that is only part of a character are not known here."""
     utf8 = None if "\ufffd" in scored.token else list(scored.token.encode())
     return {"token": scored.token, "logprob": scored.logprob, "bytes": utf8}
