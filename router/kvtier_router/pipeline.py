@@ -26,7 +26,7 @@ _TAIL_BYTES = 8 * TOKEN_BYTES
 
 
 class Pipeline:
-    """A frontend must drop a client that takes no output for `stall_s`."""
+    """What a frontend calls to answer a request. It must drop a client that takes no output for `stall_s`."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Pipeline:
         return self._fleet.find("")[0].model.name
 
     def tokenizer(self, request: Request) -> ModelTokenizer:
-        """That of the group which is to serve the request. Pass it on to `generate`, which then keeps to it."""
+        """The tokenizer of the group that is to serve the request. Pass it to `generate`, which then keeps to it."""
         return ranked(self._fleet.find(request.model), request)[0].tokenizer
 
     def receiving(self, tenant: Tenant) -> contextlib.AbstractContextManager[None]:
@@ -58,7 +58,7 @@ class Pipeline:
         return self._limits.running(tenant)
 
     def recording(self, api: str, headers: Mapping[str, str]) -> contextlib.AbstractContextManager[RequestRecord]:
-        """Around all of a frontend's work on a request, so that one which it refuses has an id and is counted too."""
+        """Wrap all of a frontend's work on a request in this, so that a refused one has an id and is counted too."""
         trace = headers.get("traceparent", ""), headers.get("tracestate", "")
         return self.telemetry.recording(RequestRecord(self.dispatcher.new_request_id(), time.monotonic(), api, *trace))
 

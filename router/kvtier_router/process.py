@@ -38,7 +38,7 @@ _ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 
 @dataclass(frozen=True, slots=True, repr=False)
 class RouterSetup:
-    """What is settled before anything runs."""
+    """What every process of a router starts from. It is settled before they are forked."""
 
     settings: RouterSettings
     ip: str
@@ -47,7 +47,7 @@ class RouterSetup:
 
 
 class RouterProcess:
-    """What is put on `exit_stack` is undone at its stop, the latest first."""
+    """One process of a router. What is put on `exit_stack` is undone when it stops, the latest first."""
 
     def __init__(
         self, setup: RouterSetup, exit_stack: contextlib.AsyncExitStack, limits: RequestLimits, request_prefix: str
@@ -109,7 +109,7 @@ class RouterProcess:
         log.info("gRPC on %s, HTTP on %s%s", grpc, http, f" ({processes} processes)" if processes > 1 else "")
 
     async def run(self, workers: WorkerCount) -> None:
-        """Keep gRPC's health up to date, until a chore ends."""
+        """Keep gRPC's health up to date, until a background task ends."""
         serving = False
         while not (ended := [task for task in self._tasks if task.done()]):
             if serving != (workers.serving >= self._setup.settings.min_workers):

@@ -28,7 +28,7 @@ class Chat:
 
 @dataclass(frozen=True, slots=True)
 class InMessage:
-    """The place after `chars` characters of a message's content, or after the whole message."""
+    """The position after `chars` characters of a message's content, or after the whole message."""
 
     index: int
     chars: int | None = None
@@ -44,7 +44,7 @@ ChatPosition = InMessage | AfterTool
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    """Keep a prefix: up to a place in a chat, so many tokens, or the whole prompt."""
+    """Keep a prefix: up to a position in a chat, so many tokens, or the whole prompt."""
 
     ttl_s: float
     end: ChatPosition | int | None = None
@@ -66,7 +66,7 @@ class Request:
 
     @property
     def conversation(self) -> str:
-        """What a rollout keeps together: a chat's first question, for most traffic shares the system prompt."""
+        """The key that keeps a conversation in one rollout group. Not the system prompt, which most chats share."""
         if self.routing_hint:
             return self.routing_hint
         if isinstance(self.prompt, Chat):

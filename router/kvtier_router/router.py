@@ -1,4 +1,4 @@
-"""A router's life."""
+"""Starts a router, as one process or several."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""One request on one worker: its call, the load that it is there, and the reason if it breaks off."""
+"""One attempt to run a request on a worker, and what its failure means."""
 
 import time
 
@@ -19,7 +19,7 @@ _NEVER_SENT = "failed to connect"  # gRPC tells this only in words, which a test
 
 
 class Attempt:
-    """It counts as load on exactly one view, until `end`. `keys` is the chain that it will write."""
+    """A request's call to one worker. It counts as load on one view until `end`. `keys` is the chain that it writes."""
 
     def __init__(
         self, state: RequestState, address: str, request_id: str, call: WorkerCall, choice: Choice, keys: list[Key]
@@ -41,7 +41,7 @@ class Attempt:
         self.view.prefilled(self._request_id, response.watch_sequence)
 
     def move_to(self, view: WorkerView) -> None:
-        """The same worker has a new session."""
+        """Count the load on the same worker's new session."""
         self.view.end(self._request_id)
         self.view = view
         view.begin(self._request_id, self._prefill, self._keys, 0, time.monotonic())
@@ -55,7 +55,7 @@ class Attempt:
         self.view.end(self._request_id)
 
     def failure(self, error: CallError) -> Failure:
-        """Raises what no other worker would do better."""
+        """Why to fail over. Raises an error that any other worker would give too."""
         code, details, name = error.code, error.details, self.view.name
         if error is CANCELLED:
             return self._abandoned_for or Failure(FailoverCause.DRAINING, f"the worker {name} left the fleet")
@@ -67,7 +67,7 @@ class Attempt:
             return Failure(FailoverCause.FULL, details)
         if code in _REFUSALS:
             return Failure(FailoverCause.REFUSED, f"the worker {name} refused: {one_line(details)}")
-        # These two share a status with a death, for which a request is blamed. A refusal can overtake Watch.
+        # These two have the status of a death, but must not count against the request. A refusal can overtake Watch.
         if self.view.draining or error.draining:
             return Failure(FailoverCause.DRAINING, f"the worker {name} is draining")
         if _NEVER_SENT in details:

@@ -28,14 +28,21 @@ from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import Group, Roster, ranked
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.routing.policy import Choice, Choose, choose
-from kvtier_router.routing.request_state import MAX_LOST_WORKERS, FailoverCause, Failure, PreparedRequest, RequestState
+from kvtier_router.routing.request_state import (
+    MAX_LOST_WORKERS,
+    WORKER_GONE,
+    FailoverCause,
+    Failure,
+    PreparedRequest,
+    RequestState,
+)
 from kvtier_router.text.key_cache import KeyCache
 
 log = logging.getLogger(__name__)
 
 _MAX_SKIPPED = 8  # workers asked in a row, so that an overloaded fleet is not also flooded with refusals
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.02, 0.5
-_SLICE_TOKENS = 32  # of a slow client's backlog; then other requests get a turn
+_SLICE_TOKENS = 32  # of a slow client's backlog are passed on at once; then other requests may run
 
 
 class GeneratedToken(Struct, gc=False):
@@ -47,7 +54,7 @@ class GeneratedToken(Struct, gc=False):
 
 
 class Dispatcher:
-    """A request that no worker can take waits for up to `wait_s`."""
+    """Routes requests and fails them over. A request that no worker can take waits for up to `wait_s`."""
 
     def __init__(self, fleet: Fleet, wait_s: float, policy: Choose = choose) -> None:
         self._policy = policy
@@ -88,7 +95,7 @@ class Dispatcher:
         prepared_by_model: dict[ServedModel, PreparedRequest] = {}
         with self.explainer.tracing(state) as trace:
             while True:
-                while not (attempt := await self._start_attempt(state, trace, prepared_by_model)):
+                while not (attempt := await self._try_start(state, trace, prepared_by_model)):
                     await self._pause(state)
                 self._watchdog.add(attempt)
                 call, queued = attempt.call, attempt.call.tokens
@@ -104,9 +111,8 @@ class Dispatcher:
                             token = GeneratedToken(arrived, state.report, bool(queued))
                         else:
                             logprobs = arrived.logprobs if arrived.HasField("logprobs") else None
-                            token = GeneratedToken(
-                                arrived.token_id, state.report, bool(queued), arrived.finish_reason, logprobs
-                            )
+                            reason = arrived.finish_reason
+                            token = GeneratedToken(arrived.token_id, state.report, bool(queued), reason, logprobs)
                         state.answer.append(token.token_id)
                         yield token
                         if token.more and not len(state.answer) % _SLICE_TOKENS:
@@ -126,7 +132,7 @@ class Dispatcher:
             attempt.state.report = response.cache
             await trace.answered(response.cache)
 
-    async def _start_attempt(
+    async def _try_start(
         self, state: RequestState, trace: MissTrace, prepared_by_model: dict[ServedModel, PreparedRequest]
     ) -> Attempt | None:
         if len(state.skipped) >= _MAX_SKIPPED:
@@ -137,13 +143,10 @@ class Dispatcher:
                 break
             if group.model not in prepared_by_model:
                 prepared = prepared_by_model[group.model] = await state.prepare(group)
-                state.lost_workers = max(
-                    state.lost_workers, self.poison_requests.lost_workers(prepared, time.monotonic())
-                )
+                earlier = self.poison_requests.lost_workers(prepared, time.monotonic())
+                state.lost_workers = max(state.lost_workers, earlier)
                 self._abort_if_poison(state)
-                return await self._start_attempt(
-                    state, trace, prepared_by_model
-                )  # the fleet may have changed meanwhile
+                return await self._try_start(state, trace, prepared_by_model)  # the fleet may have changed meanwhile
             state.job = prepared_by_model[group.model]
             if workers := state.eligible_workers(group, roster):
                 return self._send(state, trace, roster, group, workers)
@@ -157,14 +160,7 @@ class Dispatcher:
         if prepared.cache_mode != CacheMode.OFF:
             keys = self._keys.block_keys(prepared.partition, prepared.root, packed, block_size)
         if len(siblings := group.views) > len(workers):
-            others = {
-                *workers,
-                *(
-                    view
-                    for view, cause in state.skipped.items()
-                    if cause in (FailoverCause.DIED, FailoverCause.REFUSED)
-                ),
-            }
+            others = {*workers, *(view for view, cause in state.skipped.items() if cause in WORKER_GONE)}
             sources = [view for view in siblings if view not in others]
         choice = state.choice = self._choose(prepared, workers, keys, state.tokens, sources)
         if not state.answer:
@@ -196,7 +192,7 @@ class Dispatcher:
         state.failure = failure
         if attempt.answered or lost or hung:
             state.skipped, state.waited_s = {}, 0.0
-        if hung:  # it is not passed over, for it may have to take the request back
+        if hung:  # it is not skipped, since it may have to take the request back
             state.hung.add(attempt.address)
         else:
             state.skipped[attempt.view] = failure.cause
@@ -218,7 +214,7 @@ class Dispatcher:
             )
 
     async def _pause(self, state: RequestState) -> None:
-        """Overload is not waited out, except by a request that a worker had already taken."""
+        """Wait before trying again, or refuse. Overload is refused at once, unless a worker had taken the request."""
         failure = state.failure
         full = failure and failure.cause == FailoverCause.FULL
         if state.waited_s >= self._wait_s or (full and not (state.answer or state.lost_workers)):

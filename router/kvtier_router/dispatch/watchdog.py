@@ -1,6 +1,6 @@
-"""One timer for all running attempts. It keeps their load on the present sessions, and takes them off hung workers.
+"""One timer for all running attempts. It moves them off hung workers, and moves their load to a worker's new session.
 
-A hang may be slowness, so the watchdog fails nothing: an attempt stays unless a ready worker can take it.
+A hung worker may only be slow, so the watchdog fails nothing: an attempt stays unless a ready worker can take it.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ class AttemptWatchdog:
         self._fleet = fleet
         self._roster: Roster | None = None
         self._attempts: set[Attempt] = set()
-        self._idle: dict[Attempt, tuple[int, float]] = {}  # those in doubt: their answer's length, and since when
+        self._idle: dict[Attempt, tuple[int, float]] = {}  # on hung workers: the answer's length, and since when
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, attempt: Attempt) -> None:

@@ -1,1 +1,1 @@
-"""Why a request missed, and what the router weighed for it. docs/using/misses.md has the rules."""
+"""Why a request missed, and which workers the router compared for it. docs/using/misses.md has the rules."""

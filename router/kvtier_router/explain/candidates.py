@@ -1,4 +1,4 @@
-"""The workers that a choice weighed, as operators see them."""
+"""The workers that were compared for a request, as `kvtier admin explain` and `lookup` show them."""
 
 import heapq
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _LONGEST = 3
 
 
 class Candidate(Struct, frozen=True, array_like=True, gc=False):
-    """The match is in tokens. A worker that takes no requests has no times."""
+    """One worker's match, in tokens by tier, and its predicted times. Those are 0 if it takes no requests."""
 
     worker: str
     requests: int
@@ -58,7 +58,7 @@ def candidates_of(choice: Choice, options: Sequence[Option]) -> list[Candidate]:
 
 
 def shortlist(options: Sequence[Option]) -> list[Option]:
-    """Cheapest first. Of many: the cheapest, and those with the longest match."""
+    """The options by cost. Of a large fleet, only the cheapest and those with the longest match are kept."""
     ranked = sorted(options)
     if len(ranked) <= _CHEAPEST + _LONGEST:
         return ranked

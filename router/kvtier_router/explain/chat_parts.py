@@ -1,4 +1,4 @@
-"""A difference in terms of a chat: the names of its parts, and whether it is only a new turn."""
+"""Describes where a chat differs from earlier ones: in which message or tool, and whether it is only a new turn."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from kvtier_router.text.chat_places import ChatOverlap
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")  # any other is the caller's text
 _MAX_NAME_CHARS = 64
-_SHARED_TOKENS = 32  # of a last message, beyond which it is an earlier one that changed
+_SHARED_TOKENS = 32  # a last message that matches for longer than this is an edited message, not a new one
 _TOOL_NAME = re.compile(r"(?<=^tools\[)(\d+\]).*")
 
 
@@ -24,23 +24,23 @@ def name_of(chat: Chat, position: ChatPosition) -> str:
 
 
 def without_text(name: str) -> str:
-    """A tool's name is part of the prompt."""
+    """Drops the tool's name from a result of `name_of`, since that name is prompt text."""
     return _TOOL_NAME.sub(r"\1", name)
 
 
 def head(chat: Chat) -> list[ChatPosition]:
-    """The parts that conversations usually share, and after which they differ."""
+    """The system message and the last tool: conversations usually share these, and differ after them."""
     system: list[ChatPosition] = [InMessage(0)] if chat.messages[0].get("role") in ("system", "developer") else []
     return system + ([AfterTool(len(chat.tools) - 1)] if chat.tools else [])
 
 
 def landmarks(chat: Chat) -> list[ChatPosition]:
-    """The parts that a later prompt may have just before its latest turn."""
+    """The parts worth remembering, because the conversation's next prompt may have them just before its new turn."""
     return [*head(chat), InMessage(max(_latest_turn(chat) - 1, 0)), InMessage(len(chat.messages) - 1)]
 
 
 def only_new_turn(chat: Chat, overlap: ChatOverlap, seen: Callable[[ChatPosition], bool]) -> bool:
-    """Whether a difference that has these parts must lie in the latest answer, or at the start of what follows it."""
+    """Whether the difference must lie in the latest answer or just after it, as it does when a conversation goes on."""
     latest = _latest_turn(chat)
     earlier = [position for position in overlap.positions if isinstance(position, AfterTool) or position.index < latest]
     if earlier:

@@ -1,4 +1,4 @@
-"""Why no worker holds a block. What Watch has told comes first, then the owner's earlier prompts."""
+"""Finds out why no worker holds a block: from the removal history, other namespaces, or the owner's earlier prompts."""
 
 import math
 from collections.abc import Collection
@@ -18,7 +18,7 @@ from kvtier_router.request import Chat
 from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.text.key_cache import KeyCache
 
-MIN_WINDOW_S = 300.0  # of complete history, without which a block that is not in it may still have been cached
+MIN_WINDOW_S = 300.0  # with less complete history than this, a block that is not in it is not called new
 
 _BY_CAUSE: dict[RemovalCause | None, MissCause] = {
     RemovalCause.EVICTED: MissCause.EVICTED,
@@ -30,7 +30,7 @@ _BY_CAUSE: dict[RemovalCause | None, MissCause] = {
 
 @dataclass(frozen=True, slots=True, repr=False)
 class FirstMiss:
-    """No worker holds keys[depth]. The holders have all blocks before it."""
+    """A prompt's first block that no worker holds, keys[depth]. The `holders` have all blocks before it."""
 
     prepared: PreparedRequest
     keys: list[Key]
@@ -50,29 +50,26 @@ class MissClassifier:
         self._keys = keys
 
     def digests_of(self, prepared: PreparedRequest) -> OwnerDigests:
-        """A request that may leave nothing in the router sees nothing either, or it could probe without end."""
+        """Empty for a request that may store nothing, or it could probe earlier prompts without leaving a trace."""
         return self.digests.of(prepared.tenant.owner) if prepared.partition.scope else OwnerDigests(0.0)
 
     def classify(self, miss: FirstMiss, now: float) -> Diagnosis:
         """Call it when the request is routed, before its own blocks are announced."""
         history = self._history.lookup(miss.keys[miss.depth])
-        return (
-            _from_history(history, now)
-            or self._from_other_namespaces(miss, now)
-            or Diagnosis(self._from_earlier_prompts(miss, now))
-        )
+        known = _from_history(history, now) or self._from_other_namespaces(miss, now)
+        return known or Diagnosis(self._from_earlier_prompts(miss, now))
 
     def unannounced(self, key: Key, now: float) -> Diagnosis:
         """No worker had announced the block, but the hit did not end where the index said."""
         return _from_history(self._history.lookup(key), now) or Diagnosis(MissCause.NEW)
 
     def vanished(self, key: Key, routed_at: float, now: float) -> Diagnosis:
-        """The index had the block, and the worker did not. An earlier departure says nothing about that."""
+        """The index had the block, and the worker did not. Only a removal since routing can explain that."""
         latest = self._history.lookup(key).latest
         return _from_removal(latest, now) if latest and latest.at + 1 > routed_at else Diagnosis(MissCause.STALE)
 
     def served(self, miss: FirstMiss, missed: bool, now: float) -> None:
-        """Only now does a prompt count as an earlier one, so that a refused request is judged alike when retried."""
+        """Remember the prompt. That waits for its first token, so a refused request's retry gets the same reason."""
         prepared = miss.prepared
         if prepared.cache_mode == CacheMode.ON:
             self.namespaces.use(prepared, now)
@@ -123,9 +120,9 @@ class MissClassifier:
         return MissCause.NEW if branches == len(sketch.branches()) and not new_head else MissCause.DIVERGED
 
     def _rejoins(self, prepared: PreparedRequest, sketch: PromptSketch, now: float) -> bool:
-        """Whether an earlier prompt went on otherwise from the same block, and soon had the same text as this one.
+        """Whether an earlier prompt differed from this one in the missing block, but had the same text soon after.
 
-        Every run is looked up, so few need to be kept. They are kept at once, for the others of a burst.
+        Every run is looked up, so only a sample is kept. It is kept at once, for the other requests of a burst.
         """
         runs, seen = sketch.runs(), self.digests_of(prepared)
         rejoins = (tried := sketch.tried()) not in seen and seen.has_any(runs)
@@ -138,7 +135,7 @@ class MissClassifier:
 
 
 def _from_history(history: BlockHistory, now: float) -> Diagnosis | None:
-    """None only if it is sure that no worker has had the block of late."""
+    """None only if the history proves that no worker has held the block recently."""
     if history.latest:
         return _from_removal(history.latest, now)
     return Diagnosis(MissCause.FORGOTTEN) if now - history.complete_since < MIN_WINDOW_S else None

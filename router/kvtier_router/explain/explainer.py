@@ -1,4 +1,4 @@
-"""What a router remembers in order to explain: departed blocks, sketches of prompts, and its latest requests."""
+"""What a router remembers to explain misses: removed blocks, digests of prompts, and its latest requests."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from kvtier_router.text.key_cache import KeyCache
 
 
 class Explainer:
-    """The index keeps a history from now on."""
+    """Traces each request, and answers `kvtier admin explain`. Making one turns on the index's removal history."""
 
     def __init__(self, index: Index, keys: KeyCache) -> None:
         index.history = index.history or RemovalHistory(time.monotonic)
@@ -31,7 +31,7 @@ class Explainer:
         return self._records.find(request_id)
 
     def forget(self, owner: str | None) -> None:
-        """Whatever came from the prompts of an owner, or of all. The history of keys stays, to tell of a purge."""
+        """Drop what came from one owner's prompts, or from all. The removal history stays, to explain a purge."""
         self._classifier.digests.forget(owner)
         self._records.drop_text(owner)
 

@@ -1,9 +1,11 @@
-"""One request, from its choice of worker to the reason in its report.
+"""Follows one request from its choice of worker to the miss reason in its report.
 
-cached here <  expected   the block vanished on the way, or the request that was to compute it came later
-cached here <  longest    another worker held it
-cached here == longest    no worker held it: the judge's finding, made before the request could change that
-cached here >  longest    the index was behind
+The worker's hit is compared with the one that the router expected, and with the longest match in the fleet:
+
+    hit <  expected   the block vanished on the way, or the request that was to compute it came later
+    hit <  longest    another worker held it
+    hit == longest    no worker held it; the classifier said why at routing, before the request could change that
+    hit >  longest    the index was behind
 """
 
 import time
@@ -19,9 +21,8 @@ from kvtier_router.explain.records import RoutingRecord
 from kvtier_router.fleet.roster import Group, Roster
 from kvtier_router.index.index import Index, Match
 from kvtier_router.request import Chat
-from kvtier_router.routing.request_state import FailoverCause, RequestState
+from kvtier_router.routing.request_state import WORKER_GONE, RequestState
 
-_GONE = (FailoverCause.DIED, FailoverCause.REFUSED)
 _FROM_WORKER: dict[str, MissCause] = {
     MissReason.RECOMPUTE_FASTER: MissCause.RECOMPUTED,
     MissReason.LOAD_FAILED: MissCause.UNREADABLE,
@@ -36,21 +37,17 @@ class MissTrace:
         self._classifier = classifier
         self._routed_at = 0.0
         self._miss: FirstMiss | None = None  # where the longest match in the fleet ends
-        self._miss_diagnosis: Diagnosis | None = None  # unless that is the whole prompt
-        self._routing_diagnosis = Diagnosis(MissCause.STALE)
+        self._miss_diagnosis: Diagnosis | None = None  # None if that match is the whole prompt
+        self._routing_diagnosis = Diagnosis(MissCause.STALE)  # for a hit that is shorter than that match
         self._matches: list[Match] = []
 
     def routed(self, roster: Roster, group: Group, keys: list[Key]) -> None:
-        """For each attempt until one answers, before it counts as load."""
+        """Call it for each attempt until one answers, before the attempt counts as load."""
         prepared, choice, record = self._state.job, self._state.choice, self._record
         reusable = reusable_blocks(prepared.prompt_tokens, prepared.model.block_size)
         record.routed_at, record.progress = time.time(), "waits for its first token"
-        record.tenant, record.owner, record.prompt_tokens = (
-            prepared.tenant.id,
-            prepared.tenant.owner,
-            prepared.prompt_tokens,
-        )
-        record.reusable_tokens, record.workers = reusable * prepared.model.block_size, len(choice.options)
+        record.tenant, record.owner, record.workers = prepared.tenant.id, prepared.tenant.owner, len(choice.options)
+        record.prompt_tokens, record.reusable_tokens = prepared.prompt_tokens, reusable * prepared.model.block_size
         record.keeps_text = bool(prepared.partition.scope) and not prepared.tenant.policy.max_age_s
         record.set_candidates(candidates_of(choice, shortlist(choice.options)))
         if not (keys and reusable):
@@ -90,9 +87,9 @@ class MissTrace:
         if depth * estimator.block_size > state.choice.cached_tokens:
             holder = views[number := lengths.index(depth)]
             cause = MissCause.ROUTED if number < len(estimator.workers) else MissCause.HOLDER_UNAVAILABLE
-            self._routing_diagnosis = Diagnosis(
-                MissCause.WORKER_LOST if state.skipped.get(holder) in _GONE else cause, 0.0, holder.name
-            )
+            if state.skipped.get(holder) in WORKER_GONE:
+                cause = MissCause.WORKER_LOST
+            self._routing_diagnosis = Diagnosis(cause, worker=holder.name)
         holders = [view for view, length in zip(views, lengths, strict=True) if length == depth]
         return FirstMiss(state.job, keys, depth, holders, roster.addresses)
 
@@ -119,9 +116,8 @@ class MissTrace:
         prepared, start = self._state.job, report.cached_tokens
         end, parts = start + prepared.model.block_size, []
         if self._miss and isinstance(chat := prepared.request.prompt, Chat):
-            overlap = await prepared.tokenizer.overlap(
-                prepared.partition, chat, range(start, end), prepared.model.context_tokens
-            )
+            tokens = range(start, end)
+            overlap = await prepared.tokenizer.overlap(prepared.partition, chat, tokens, prepared.model.context_tokens)
             sketch, seen = self._miss.sketch(), self._classifier.digests_of(prepared)
             if diagnosis.cause == MissCause.DIVERGED and chat_parts.only_new_turn(
                 chat, overlap, lambda position: sketch.part(chat, position) in seen

@@ -1,11 +1,11 @@
-"""The models and generations under which each owner has sent prompts of late. A prompt has other keys under each."""
+"""The models and generations that each owner has used recently. The same prompt has different keys under each."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from kvtier.core.keys import Key, Scope
+from kvtier.core.keys import Key
 from kvtier_router.explain.reasons import MissCause
 from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.routing.request_state import PreparedRequest
@@ -25,7 +25,7 @@ class OtherNamespace(NamedTuple):
 
 @dataclass(slots=True)
 class _Used:
-    """Each with the time of its last use, oldest first."""
+    """One owner's models and salts, each with the time of its last use, oldest first."""
 
     models: dict[ServedModel, float] = field(default_factory=dict)
     salts: dict[bytes, float] = field(default_factory=dict)
@@ -48,16 +48,17 @@ class RecentNamespaces:
         used.salts = {}
 
     def others(self, prepared: PreparedRequest, now: float) -> Iterator[OtherNamespace]:
-        """Those that differ from the job's in one thing. The cache_salt is always the job's own."""
+        """The namespaces that differ from the request's in either the model or the generation."""
         used, own = self._owners.get(prepared.tenant.owner) or _Used(), prepared.model
+        cache_salt = prepared.request.cache_salt
         for cause, salts in ((MissCause.PURGED, used.purged_salts), (MissCause.OTHER_GENERATION, used.salts)):
             for salt, at in reversed(salts.items()):
                 if salt != prepared.tenant.salt and now - at < _KEEP_S:
-                    yield OtherNamespace(_root(prepared, own, salt), cause, at)
+                    yield OtherNamespace(own.root(salt, cache_salt), cause, at)
         for model, at in reversed(used.models.items()):
             other = (model.fingerprint, model.adapter_digest) != (own.fingerprint, own.adapter_digest)
             if other and model.block_size == own.block_size and now - at < _KEEP_S:
-                yield OtherNamespace(_root(prepared, model, prepared.tenant.salt), MissCause.OTHER_MODEL, at)
+                yield OtherNamespace(model.root(prepared.tenant.salt, cache_salt), MissCause.OTHER_MODEL, at)
 
     def _used(self, owner: str) -> _Used:
         used = self._owners[owner] = self._owners.get(owner) or _Used()
@@ -65,10 +66,6 @@ class RecentNamespaces:
         if len(self._owners) > _MAX_OWNERS:
             self._owners.popitem(last=False)
         return used
-
-
-def _root(prepared: PreparedRequest, model: ServedModel, salt: bytes) -> Key:
-    return Scope(model.fingerprint, model.block_size, salt, prepared.request.cache_salt, model.adapter_digest).root()
 
 
 def _renew(recent: dict[_Item, float], item: _Item, now: float) -> None:

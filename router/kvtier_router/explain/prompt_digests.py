@@ -1,4 +1,4 @@
-"""Sets of digests of what each owner has sent, bounded in number and in age. Room is taken from the largest."""
+"""Digests of each owner's earlier prompts, bounded in number and age. The owner with the most loses them first."""
 
 import heapq
 from array import array
@@ -18,7 +18,7 @@ _FEW = 8  # for so many, calling numpy costs more than it saves
 
 
 class DigestSet:
-    """Most lie in a sorted array, and the latest in a set. No mark is in both."""
+    """A set of int64 in about 12 bytes each, not Python's 80. The latest are in a set, the others in a sorted array."""
 
     __slots__ = ("_loose", "_packed")
 
@@ -47,14 +47,12 @@ class DigestSet:
         self._loose.update([digest for digest in digests if digest not in self])
         if len(self._loose) > max(_MIN_LOOSE, len(self._packed) // _PACKED_PER_LOOSE):
             packed, loose = np.frombuffer(self._packed, np.int64), np.sort(np.fromiter(self._loose, np.int64))
-            self._packed, self._loose = (
-                array("q", np.insert(packed, packed.searchsorted(loose), loose).tobytes()),
-                set(),
-            )
+            self._packed = array("q", np.insert(packed, packed.searchsorted(loose), loose).tobytes())
+            self._loose = set()
 
 
 class OwnerDigests:
-    """One owner's marks. At each turn the old ones go and the new ones become old."""
+    """One owner's digests, in two generations. A rotation drops `old`, and makes `new` the old one."""
 
     def __init__(self, now: float) -> None:
         self.new = DigestSet()
@@ -73,7 +71,7 @@ class OwnerDigests:
 
 
 class PromptDigests:
-    """Call `sweep` every `SWEEP_S` while it is not empty."""
+    """The digests of all owners. Call `sweep` every `SWEEP_S` while it is not empty."""
 
     def __init__(self) -> None:
         self._owners: dict[str, OwnerDigests] = {}
@@ -88,7 +86,7 @@ class PromptDigests:
     def add(self, owner: str, digests: Iterable[int], max_age_s: float, now: float) -> None:
         if (seen := self._owners.get(owner)) is None:
             seen = self._owners[owner] = OwnerDigests(now)
-        seen.period_s = min(max_age_s, KEEP_S) / 2 - SWEEP_S  # a mark sees two turns, and each may come a sweep late
+        seen.period_s = min(max_age_s, KEEP_S) / 2 - SWEEP_S  # a digest lasts two rotations, each up to a sweep late
         self._count -= len(seen.new)
         seen.new.update(digests)
         self._count += len(seen.new)

@@ -1,4 +1,4 @@
-"""The words for a miss. Each is a fact about the first reusable block that a request computed."""
+"""The reasons for a miss. Each is about the first reusable block that a request had to compute."""
 
 import enum
 
@@ -23,7 +23,7 @@ class MissReason(enum.StrEnum):
 
 
 class MissCause(enum.Enum):
-    """A reason in more detail: what happened, and what to do."""
+    """The detail behind a `MissReason`: what happened, and what to do about it."""
 
     NEW = MissReason.NEW_PREFIX, "no worker had cached them", "Nothing needs to change; they are cached now"
     DIVERGED = (
@@ -125,8 +125,8 @@ class MissCause(enum.Enum):
 
 class Diagnosis(Struct, frozen=True, gc=False):
     cause: MissCause
-    age_s: float = 0.0  # of a removal
-    worker: str = ""  # that held more
+    age_s: float = 0.0  # how long ago the block was removed
+    worker: str = ""  # the one that held more of the prompt
 
     def summary(self, report: CacheReport, reusable_tokens: int) -> str:
         span = report.divergence

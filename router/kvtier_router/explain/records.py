@@ -1,4 +1,4 @@
-"""The latest requests, kept small: an explanation is made only when someone asks."""
+"""Compact records of how the latest requests were routed. An explanation is made only when someone asks."""
 
 import itertools
 from collections import deque
@@ -23,14 +23,14 @@ class RoutingRecord(Struct, gc=False):
     routed_at: float  # by the wall clock
     progress: str = "waits for a worker"  # empty once it has a token
     diagnosis: Diagnosis | None = None
-    keeps_text: bool = False  # the name of a tool in which it diverged
+    keeps_text: bool = False  # whether it may keep the name of a tool in which the prompt diverged
     tenant: str = ""
     owner: str = ""
     prompt_tokens: int = 0
     reusable_tokens: int = 0
     workers: int = 0
     candidates: bytes = msgspec.msgpack.encode([])
-    report: inference.CacheReport | bytes = b""  # the client's own while the request runs, for the pipeline adds to it
+    report: inference.CacheReport | bytes = b""  # serialized only at the end, since the pipeline adds to it
 
     def set_candidates(self, candidates: list[Candidate]) -> None:
         self.candidates = msgspec.msgpack.encode(candidates)
@@ -73,7 +73,7 @@ class RoutingRecord(Struct, gc=False):
 
 
 class RecentRequests:
-    """In batches, because a single table under steady turnover doubles in size long after it has filled."""
+    """Records by request id. They are kept in batches, since one dict under steady turnover doubles in size."""
 
     def __init__(self) -> None:
         self._batches: deque[dict[str, RoutingRecord]] = deque([{}])  # oldest first

@@ -1,6 +1,7 @@
-"""A few digests of one prompt, by which it is compared with its owner's earlier ones. None can be turned into text.
+"""A few digests of one prompt, to compare it with its owner's earlier ones. None can be turned back into text.
 
-All are salted by this process. Only the opening is compared across cache salts; the others hang on the prompt's keys.
+All are salted by this process. Only the opening is compared across cache salts; the others depend on the prompt's keys.
+A run is `RUN_TOKENS` consecutive tokens.
 """
 
 import enum
@@ -32,7 +33,7 @@ class _Kind(enum.IntEnum):
 
 
 class PromptSketch:
-    """`depth` is that of the first block that no worker holds."""
+    """The digests of one prompt. keys[depth] is the missing block: the first that no worker holds."""
 
     def __init__(self, prepared: PreparedRequest, keys: list[Key], depth: int) -> None:
         self._prepared = prepared
@@ -51,19 +52,19 @@ class PromptSketch:
         return hash((_Kind.OPENING, start)), salted, hash((_Kind.OPENING, start, prepared.root))
 
     def repeats(self) -> list[int]:
-        """Either says that the missing block has been computed before."""
+        """If either was seen, the missing block has been computed before."""
         return [hash((_Kind.ASKED, self._keys[self._depth])), hash((_Kind.ENDED, self._keys[-1]))]
 
     def tried(self) -> int:
-        """A prompt with the missing block was routed, so that runs which match may be its own."""
+        """If seen, a prompt with the missing block was routed before, so matching runs may be this prompt's own."""
         return hash((_Kind.TRIED, self._keys[self._depth]))
 
     def ended_here(self) -> int:
-        """A prompt ended within the missing block, so what follows in the cache may be its answer."""
+        """If seen, a prompt ended within the missing block, so what follows in the cache may be its answer."""
         return hash((_Kind.ENDED, self._parent))
 
     def branches(self) -> list[int]:
-        """One for each prompt that has gone its own way from here."""
+        """The number of these that were seen is the number of prompts that have branched off at this block."""
         return [hash((_Kind.BRANCH, self._parent, number)) for number in range(FORK_BRANCHES)]
 
     def ending(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""The router's tie to one worker: a Watch stream.
+"""The router's connection to one worker, which follows its Watch stream.
 
 A broken stream, silence or a new incarnation ends the session. Drift, which is a gap in the numbering or a digest that
 differs, is repaired within the session by a new snapshot.
@@ -18,6 +18,7 @@ import grpc
 from google.protobuf.message import Message
 
 from kvtier.core.errors import one_line
+from kvtier.core.keys import Key, Scope
 from kvtier.core.units import MIB
 from kvtier.core.watch_digest import DIGEST_MODULUS
 from kvtier.runtime.time_slicer import TimeSlicer
@@ -37,7 +38,7 @@ SILENCE_S = 10.0
 SNAPSHOT_S = 600.0
 REPAIR_EVERY_S = 15.0  # at most
 _RETRY_S = 0.2
-_FAILING_RETRIES = 10  # left out while the channel cannot connect; the next call learns why
+_FAILING_RETRIES = 10  # are skipped while the channel cannot connect; then a call finds out why
 _HAND_OVER_S = 2.0
 _REPLY_S = 5.0
 _MAX_QUESTIONS = 256  # being answered at once
@@ -57,7 +58,7 @@ _CHANNEL_OPTIONS = [
 
 @dataclass(frozen=True, slots=True)
 class ServedModel:
-    """Workers are siblings only if all of this is equal."""
+    """A base model or an adapter on a worker. Workers are siblings only if all of these fields are equal."""
 
     name: str
     fingerprint: bytes
@@ -67,10 +68,13 @@ class ServedModel:
     tokenizer_digest: bytes
     adapter_digest: bytes = b""
 
+    def root(self, tenant_salt: bytes, cache_salt: str) -> Key:
+        return Scope(self.fingerprint, self.block_size, tenant_salt, cache_salt, self.adapter_digest).root()
+
 
 @dataclass(frozen=True, slots=True)
 class WorkerAccess:
-    """What a router shows to its workers, and what it expects of them."""
+    """The token that a router sends to its workers, and the TLS identity that it expects of them."""
 
     token: str = field(repr=False)
     credentials: grpc.ChannelCredentials | None = None
@@ -110,7 +114,7 @@ class Connection:
         self._index = index
         self._slicer = _SLICERS.setdefault(index, TimeSlicer())
         self.address = address
-        self.name = ""  # as it last gave it
+        self.name = ""  # from the worker's latest hello
         self._own_prefix = own_prefix
         self._router_id = own_prefix.partition("-")[0]
         self._get_tokenizer = get_tokenizer
@@ -120,11 +124,9 @@ class Connection:
         self._calls = WorkerCalls(self._stub, self._metadata)
         self.session: WorkerSession | None = None
         self.problem = "not reached yet"
-        self.siblings: Callable[[WorkerSession], list[WorkerSession]] = (
-            lambda _: []
-        )  # to whom a draining worker hands its blocks
+        self.siblings: Callable[[WorkerSession], list[WorkerSession]] = lambda _: []  # who receives its handover
         self.answer: QuestionHandler | None = None  # without one, other routers do not learn of this one
-        self.agreements = 0  # of its digest with the index
+        self.agreements = 0  # times that the worker's digest matched the index
         self.repairs = 0
         self.repairing = False
         self.drifted_blocks = 0  # in the index before the last repair
@@ -154,10 +156,8 @@ class Connection:
         self._next_repair_s = 0.0
 
     async def close(self, grace_s: float | None = None) -> None:
-        for task in (self._task, *self._replying):
+        for task in filter(None, (self._task, self._handover, *self._replying)):
             task.cancel()
-        if self._handover:
-            self._handover.cancel()
         self._mirror.close()
         self._calls.close_when_idle()
         await self._channel.close(grace_s)
@@ -201,7 +201,7 @@ class Connection:
         self._mirror.close()
 
     async def _watch(self, call: Any) -> None:
-        """Returns for a repair. The session goes on, and the next call replaces its blocks."""
+        """Returns when the index needs a repair. The session goes on, and the next call replaces its blocks."""
         first = await _read(call)
         if not first.HasField("hello"):
             raise BadStream("its Watch stream did not start with a hello")
@@ -271,7 +271,7 @@ class Connection:
         return sum(parts) % DIGEST_MODULUS
 
     async def _hand_over(self, session: WorkerSession) -> None:
-        """Even without peers, so that the worker need not wait for any."""
+        """Name the peers for a draining worker's handover. An empty list is sent too, so that it need not wait."""
         peers = [other.view.peer_address for other in self.siblings(session) if other.view.peer_address]
         with contextlib.suppress(grpc.aio.AioRpcError):
             await self.call("HandOver", pb.HandOverRequest(peers=peers), _HAND_OVER_S)

@@ -20,7 +20,7 @@ from kvtier_router.text.tokenizing import ModelTokenizer
 
 RESOLVE_EVERY_S = 2.0
 _LEAVING_S = 60.0  # for the streams of a worker that has left DNS
-DEPARTED_S = 600.0  # for so long such a worker may only be restarting
+DEPARTED_S = 600.0  # for this long, such a worker may only be restarting
 
 
 def new_router_id() -> str:
@@ -28,7 +28,7 @@ def new_router_id() -> str:
 
 
 class Fleet:
-    """A worker whose engine has shown no life for `stall_s` is stalled.
+    """The connections to all workers. One whose engine has finished no step for `stall_s` is stalled.
 
     `request_prefix` starts this process's request ids. It starts with the router's id and a hyphen.
     """
@@ -64,7 +64,7 @@ class Fleet:
         return list(self._tokenizers.values())
 
     def departed(self) -> dict[str, float]:
-        """For how long each worker has been gone that left DNS of late. It may come back with its disk tier."""
+        """Seconds since each worker that recently left DNS did so. It may come back with its disk tier."""
         now, present = time.monotonic(), {connection.name for connection in self.connections}
         self._departed = {
             name: at for name, at in self._departed.items() if now - at < DEPARTED_S and name not in present
@@ -98,7 +98,7 @@ class Fleet:
         return [other for other in others if other.models.get(base.name) == base]
 
     def find(self, name: str) -> list[Group]:
-        """The groups of the model with that name, or else of the only base model. They may all be awaited."""
+        """The groups of the model with that name, or else of the only base model. A group may have no worker now."""
         roster = self.roster()
         if not roster.groups:
             raise Refusal(StatusCode.UNAVAILABLE, f"no worker is serving ({self.problems()})")

@@ -1,6 +1,6 @@
-"""The fleet at one moment, in groups of siblings, and the group that a conversation belongs to.
+"""A snapshot of the fleet, in groups of sibling workers, and the choice of a group for a conversation.
 
-A worker whose session has ended is remembered for a while, so that its model is awaited and not unknown.
+A worker whose session has ended is remembered for a while, so that requests wait for its model and get no 404.
 """
 
 import math
@@ -43,7 +43,7 @@ class _KnownWorker:
 
 
 class Roster:
-    """It never changes, so threads may read it. Workers are known by their addresses, which outlast sessions."""
+    """An immutable snapshot of the fleet, which threads may read. Workers go by address, which outlasts a session."""
 
     def __init__(
         self, sessions: Mapping[str, WorkerSession], stall_s: float, before: "Roster | None", now: float

@@ -25,7 +25,7 @@ class Prefill(Struct, frozen=True, gc=False):
 @dataclass(slots=True)
 class _InFlightRequest:
     prefill: Prefill
-    expected: Expected | None  # until Watch has had its say about the blocks
+    expected: Expected | None  # until Watch announces the blocks
     keys: list[Key]
     shared_tokens: int  # with an earlier request, so that they take no more room on the device
 
@@ -40,9 +40,9 @@ class Backlog:
 
 
 class WorkerView:
-    """Requests count from the moment that they are sent, both as load and as blocks about to exist.
+    """One worker as this router sees it. A request counts as load, and its blocks as cached, as soon as it is sent.
 
-    Reports lag. For ids that start with `own_prefix` this router knows better: each counts exactly while in flight.
+    The worker's reports lag, so they are ignored for this process's own requests, whose ids start with `own_prefix`.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class WorkerView:
         return self._backlog
 
     def recent_tokens(self, now: float) -> float:
-        """The prefill that this router has given it of late."""
+        """The prefill tokens that this router has sent to it, with exponential decay."""
         return self._recent_tokens * math.exp((self.chosen_at - now) / _RECENT_S)
 
     def load(self) -> list[Prefill]:

@@ -1,4 +1,4 @@
-"""What a worker says on its Watch stream, checked on its way into a view: one bad worker must not spoil routing."""
+"""Checks a worker's Watch messages and applies them to its view. One bad worker must not spoil routing."""
 
 import copy
 import itertools
@@ -83,7 +83,7 @@ def apply_events(mirror: Mirror, events: Iterable[pb.BlockEvent]) -> Iterator[No
 
 
 def apply_report(view: WorkerView, update: pb.Update) -> None:
-    """All but the events, which must be in first: the update's number ends what was expected in their place."""
+    """Apply all of an update but its events. Apply those first, since this releases the blocks that were expected."""
     load, view.heard_at = update.load, time.monotonic()
     view.draining, view.stalled_s = update.draining, _seconds(load.stalled_s)
     if update.incidents:
@@ -103,7 +103,7 @@ def apply_report(view: WorkerView, update: pb.Update) -> None:
 
 
 def _has_evicted(update: pb.Update) -> bool:
-    """From its lowest tier, and so for good."""
+    """Whether the worker has evicted from its lowest tier, and so lost blocks for good."""
     evicted = {stats.tier: stats.evicted_blocks for stats in update.tiers}
     return bool(evicted.get("disk", evicted.get("host", evicted.get("device"))))
 

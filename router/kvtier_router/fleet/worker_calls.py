@@ -56,7 +56,7 @@ class WorkerCall:
         self._waiter: asyncio.Future[None] | None = None
 
     def wait(self) -> asyncio.Future[None]:
-        """For the next token, or the break."""
+        """Done at the next token or error."""
         self._waiter = waiter = self._new_future()
         return waiter
 

@@ -1,11 +1,10 @@
-"""What each HTTP API makes of a body: a request for the pipeline, and the means to word its answer."""
+"""What each HTTP API parses a body into: a request for the pipeline, and a formatter for its answer."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Delta, Request
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -14,7 +13,7 @@ Json = dict[str, Any]
 
 
 class AnswerFormatter(Protocol):
-    """Words one answer: by one call of `whole`, or by a call of `events` for each delta."""
+    """Formats one answer: by one call of `whole`, or by a call of `events` for each delta."""
 
     def whole(self, deltas: list[Delta]) -> Json: ...
 
@@ -28,18 +27,14 @@ class Exchange:
     answer: AnswerFormatter
     streamed: bool
     schema: Json | None = None  # to be compiled into the request's grammar
-    tokenizer: ModelTokenizer | None = None  # if the schema or the answer's wording depends on it
+    tokenizer: ModelTokenizer | None = None  # if the schema or the answer's format depends on it
 
 
 Reader = Callable[[Json, Pipeline], Exchange]
 
 
-def cache_report(report: pb.CacheReport) -> Json:
-    """The `kvtier` object: every field of the proto message, with null for an absent one."""
-    return _fields(report)
-
-
-def _fields(message: Any) -> Json:
+def cache_report(message: Any) -> Json:
+    """The `kvtier` object for a CacheReport, or a part of one: every field, with null for an absent one."""
     fields: Json = {}
     for name, nullable, convert in _layout(message.DESCRIPTOR):
         if nullable and not message.HasField(name):
@@ -56,7 +51,7 @@ def _layout(descriptor: Any) -> list[tuple[str, bool, Callable[[Any], object] | 
         (
             field.name,
             field.has_presence and field.name != "by_tier",
-            _fields if field.message_type else list if isinstance(field.default_value, list) else None,
+            cache_report if field.message_type else list if isinstance(field.default_value, list) else None,
         )
         for field in descriptor.fields
     ]

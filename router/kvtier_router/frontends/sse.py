@@ -8,7 +8,7 @@ TEXT = msgspec.Raw(b"\0")  # the place of the text in a `TextEvent`; no JSON has
 
 
 class TextEvent:
-    """An event that is sent again and again, and differs only in one string."""
+    """A template for an event that is sent for each token, and differs only in one string."""
 
     def __init__(self, event: bytes) -> None:
         self._before, self._after = event.split(bytes(TEXT))

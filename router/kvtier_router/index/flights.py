@@ -1,4 +1,4 @@
-"""The chains of requests in flight, and how far each agrees with a prompt.
+"""The key chains of requests in flight, and the prefix that each shares with a prompt.
 
 The chains are kept sorted, with the length that each shares with the one before. What a prompt shares with any chain
 is then the least of those lengths between the two, so one binary search serves for all of them.
@@ -36,7 +36,7 @@ class Flights(Generic[Holder]):
         self._shared.insert(position, before)
 
     def remove(self, handle: object) -> None:
-        """It may have gone with its holder."""
+        """Does nothing if `remove_all` has already removed it."""
         with contextlib.suppress(ValueError):
             self._remove_at(self._handles.index(handle))
 
@@ -65,7 +65,7 @@ class Flights(Generic[Holder]):
         return zip(holders, starts[some].tolist(), ends[some].tolist(), strict=True)
 
     def _locate(self, keys: list[Key]) -> tuple[int, int, int]:
-        """Where the chain belongs, and what it shares with the chains before and after that place."""
+        """Where the chain belongs, and what it shares with the chains before and after that position."""
         low, high, before, after = 0, len(self._chains), 0, 0
         while low < high:
             middle = (low + high) // 2

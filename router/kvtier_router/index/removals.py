@@ -2,7 +2,7 @@
 
     entry:  32 bits of the key | seconds since the start, 29 bits | cause, 3 bits          0 is an empty slot
 
-A key has one bucket, which overwrites its oldest entry. So each answer comes with the time back to which it is sure.
+A key has one bucket, which overwrites its oldest entry. So each look-up also says since when its history is complete.
 A lost worker's table is kept whole, since copying millions of keys would stall the router.
 """
 
@@ -43,7 +43,7 @@ class Removal(NamedTuple):
 
 class BlockHistory(NamedTuple):
     latest: Removal | None
-    complete_since: float  # no departure of the block after this has been forgotten
+    complete_since: float  # no removal of the block after this has been forgotten
 
 
 @dataclass(slots=True)
@@ -69,7 +69,7 @@ class RemovalHistory:
         self._lost: list[_LostWorker] = []
 
     def removed(self, removals: list[tuple[bytes, int]], cause: int) -> int:
-        """Orphans follow the ancestor that they lost, and share its cause. So it takes and returns the latest."""
+        """An orphan gets the cause of the removal before it. So this takes the previous cause, and returns the last."""
         keys, causes, seconds = self._keys, self._causes, int(self._clock() - self._started_at)
         count = len(causes)
         for joined_keys, given in removals:
@@ -83,7 +83,7 @@ class RemovalHistory:
         return cause
 
     def lost(self, table: Table, incarnation: str) -> None:
-        """It takes the table, and clears it in time."""
+        """A worker's session has ended. The history takes over its table, and clears it later."""
         self._lost.append(_LostWorker(table, incarnation, self._clock()))
         self._trim()
 
@@ -92,7 +92,7 @@ class RemovalHistory:
             lost.returned |= bool(incarnation) and lost.incarnation == incarnation
 
     def missed(self, incarnation: str) -> None:
-        """A worker has joined that had already dropped blocks. That is no news if it was only away for a moment."""
+        """A worker that had already dropped blocks has joined. Unless it only came back, the history has a hole."""
         if not any(lost.returned and lost.incarnation == incarnation for lost in self._lost):
             self._incomplete_until = self._clock()
 

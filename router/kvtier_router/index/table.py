@@ -40,7 +40,7 @@ class TableFull(Exception):
 
 
 class _Split(NamedTuple):
-    """Of the directory's places that are `index` modulo `step`, every other one went to a new page."""
+    """A page split: of the directory's entries at `index` modulo `step`, every other one went to a new page."""
 
     index: int
     step: int
@@ -52,7 +52,7 @@ class Table:
         self._pages = pages
         self.count = 0
         self.directory = array("I", [EMPTY_PAGE])
-        self._steps: dict[int, int] = {}  # for each page, how far apart its places in the directory are
+        self._steps: dict[int, int] = {}  # for each page, how far apart its entries in the directory are
         self._splits: list[_Split] = []
         self._aside: dict[bytes, int] = {}  # by a key's first 8 bytes, its entry
 
@@ -70,7 +70,7 @@ class Table:
         return bool(self.get(key, _PARENT))
 
     def set_parents(self, changes: Words) -> None:
-        """As `index_parents` has them. Keys that are not here are passed over; of repeats, the last counts."""
+        """Apply changes in the format of `parents.py`. Unknown keys are skipped; of repeats, the last counts."""
         buckets, signed = self._pages.buckets().view(np.int64), changes.view(np.int64)
         rows = np.frombuffer(self.directory, np.uint32)[signed >> 8 & len(self.directory) - 1] + (signed & 0xFF)
         entries = buckets.take(rows, axis=0)
@@ -136,7 +136,7 @@ class Table:
         self._aside = {}
 
     def digests(self) -> Iterator[int]:
-        """That of each page, from what is really in it."""
+        """The digest of each page, from what is really in it."""
         for page in list(self._steps):
             yield digest_entries(self._pages.view(page).ravel() & ~np.uint64(MIDDLE | _PARENT))
         yield digest_entries(np.fromiter(self._aside.values(), np.uint64))

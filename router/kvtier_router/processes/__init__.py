@@ -6,5 +6,5 @@
                  start, stop, questions about its own state
 
 The primary is the process that was started. It alone has the admin service and the metrics, so neither has to agree
-with a copy. Requests never wait for it: limits, suspects and health are in shared memory.
+with a copy. Requests never wait for it: limits, poison requests and health are in shared memory.
 """

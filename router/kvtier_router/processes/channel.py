@@ -81,7 +81,7 @@ class _Reply(Struct, tag=True):
 
 
 class Channel:
-    """A handler's Refusal is raised in its caller. Handlers start in the order of their messages."""
+    """One end of the socket pair. Handlers start in the order of their calls, and a Refusal reaches the caller."""
 
     def __init__(self, link: AsyncLink) -> None:
         self._link = link

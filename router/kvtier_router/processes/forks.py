@@ -1,4 +1,4 @@
-"""Secondaries as the operating system sees them. None outlives the primary."""
+"""Forks and reaps a router's secondary processes. None outlives the primary."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ class ForkedProcess:
     end: socket.socket  # the primary's, of a pair
 
     def ending(self) -> str:
-        """How it went. Ask once its socket has closed."""
+        """How the process ended, in words. Ask once its socket has closed."""
         result = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         assert result
         how = "exited with status" if result.si_code == os.CLD_EXITED else "was killed by signal"

@@ -31,7 +31,7 @@ def _numbers(count: int, value: float) -> "memoryview[float]":
 
 
 class Health:
-    """That of the whole router, as the process with that number sees it. The primary is number 1."""
+    """The health of the whole router, as the process with that number sees it. The primary is number 1."""
 
     def __init__(self, shared: SharedState, number: int, fleet: Fleet) -> None:
         self._shared = shared
@@ -40,19 +40,19 @@ class Health:
 
     @property
     def serving(self) -> int:
-        """The fewest workers that any process has. Reading it is also this process's sign of life."""
+        """The fewest workers that any process has. Reading it is also this process's heartbeat."""
         self._shared.serving[self._index] = self._fleet.serving
         self._shared.heartbeats[self._index] = time.monotonic()
         return 0 if self.silent() else int(min(self._shared.serving))
 
     def silent(self) -> list[int]:
-        """The numbers of the processes that have shown no life of late."""
+        """The numbers of the processes that have had no heartbeat for `SILENT_S`."""
         since = time.monotonic() - SILENT_S
         return [index + 1 for index, at in enumerate(self._shared.heartbeats) if at < since and index != self._index]
 
 
 class SharedPoisonRequests(PoisonRequests):
-    """A client's retry may come to another process."""
+    """The same counts in shared memory, since a client's retry may reach another process."""
 
     def __init__(self) -> None:
         self._table = SharedTable(_POISON_SLOTS)

@@ -16,7 +16,7 @@ from kvtier_router.pipeline import Pipeline
 from kvtier_router.processes.channel import Channel, Question
 from kvtier_router.tenancy.tenants import Tenants
 
-_TIMES_S = {"verify": VERIFY_S + ANSWER_S, "reload": RELOAD_S, "forget": FORGET_S}  # that a router has for its reply
+_TIMES_S = {"verify": VERIFY_S + ANSWER_S, "reload": RELOAD_S, "forget": FORGET_S}  # how long a reply may take
 _SPARE_S = 0.25  # so that whoever asks learns which process was late
 
 
@@ -26,7 +26,7 @@ def request_prefix(router_id: str, number: int) -> str:
 
 
 class WholeRouter(ThisRouter):
-    """In the primary. `secondaries` are by number."""
+    """Answers for all of a router's processes. It runs in the primary. `secondaries` are by number."""
 
     def __init__(self, fleet: Fleet, tenants: Tenants, pipeline: Pipeline, secondaries: Mapping[int, Channel]) -> None:
         super().__init__(fleet, tenants, pipeline)

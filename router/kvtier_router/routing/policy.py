@@ -22,12 +22,12 @@ from kvtier_router.index.index import Index
 from kvtier_router.routing.estimates import Estimate, Estimator
 
 _WORK_CHARGE = 2.0
-_STALL_CHARGE = 4.0  # on a worker whose device pool and seats are all taken
+_STALL_CHARGE = 4.0  # on a worker whose device pool and batch are both full
 _CROWDING_CHARGE = 0.5
 _FAIR_SHARES = 1.5  # of the fleet's recent prefill, before a worker counts as crowded
-_AGED_SHARE = 0.1  # of a queue: a prompt that has waited long lets none pass
+_AGED_SHARE = 0.1  # of a queue, taken to have waited so long that no cheaper prompt may overtake it
 
-# The cost, the blocks matched (negated), the worker's turn, its place among the estimator's, and the estimate.
+# The cost, the blocks matched (negated), the tie-break, the worker's index in the estimator, and the estimate.
 Option = tuple[float, int, float, int, Estimate]
 
 
@@ -55,7 +55,7 @@ def choose(
     hint: str = "",
     sources: Sequence[WorkerView] = (),
 ) -> Choice:
-    """Of workers that cost the same, the hint's own, or else the one chosen longest ago, so that prefixes spread.
+    """The cheapest worker. A tie goes to the hint's worker, or else to the one chosen longest ago, so prefixes spread.
 
     `sources` are siblings that cannot take the request, but can give their blocks.
     """
@@ -88,7 +88,7 @@ def predicted_ttft_s(estimator: Estimator, number: int, estimate: Estimate) -> f
 
 
 def _sharing_s(worker: WorkerView, estimate: Estimate, new_tokens: int, speeds: Speeds) -> float:
-    """What the request and those already there lose by each other."""
+    """The time that this request and those already on the worker cost each other."""
     backlog = worker.backlog
     pool_share, batch_share = backlog.held_tokens / worker.device_tokens, backlog.requests / worker.max_running
     excess = max(pool_share + new_tokens / worker.device_tokens - 1, batch_share + 1 / worker.max_running - 1, 0.0)

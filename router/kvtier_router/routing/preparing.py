@@ -1,9 +1,9 @@
-"""From a request to a job: its tokens, and the root of its keys."""
+"""Prepares a request for one group of workers: its tokens, the root of its keys, and its retention."""
 
 import math
 import time
 
-from kvtier.core.keys import TOKEN_BYTES, Scope, pack_tokens
+from kvtier.core.keys import TOKEN_BYTES, pack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import invalid
@@ -17,7 +17,7 @@ from kvtier_router.tenancy.tenants import Tenant
 
 async def prepare(tenant: Tenant, request: Request, group: Group, mode: CacheMode) -> PreparedRequest:
     model, tokenizer = group.model, group.tokenizer
-    root = Scope(model.fingerprint, model.block_size, tenant.salt, request.cache_salt, model.adapter_digest).root()
+    root = model.root(tenant.salt, request.cache_salt)
     # The router's own caches are shared exactly as far as blocks are, and follow the same rules.
     max_age_s = tenant.policy.max_age_s or math.inf
     partition = partition_for(max_age_s if mode == CacheMode.ON else 0, root, tenant.owner, time.monotonic())

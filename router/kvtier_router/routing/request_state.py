@@ -1,4 +1,4 @@
-"""One request's way through the fleet: what it asks, what it has been answered, and what has failed it."""
+"""The state of one request across its attempts: its prompt, its answer so far, and the workers that failed it."""
 
 import enum
 from collections.abc import Awaitable, Callable
@@ -31,6 +31,9 @@ class FailoverCause(enum.StrEnum):
     REFUSED = enum.auto()
 
 
+WORKER_GONE = (FailoverCause.DIED, FailoverCause.REFUSED)  # such a worker cannot serve its blocks to a peer either
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     cause: FailoverCause
@@ -47,7 +50,7 @@ class PreparedRequest:
     tokenizer: ModelTokenizer
     cache_mode: CacheMode
     root: Key
-    partition: CachePartition  # of what the router caches about it
+    partition: CachePartition  # where the router caches its tokens and keys
     packed_tokens: bytes
     retention: list[inference.Retention]
 
@@ -62,7 +65,7 @@ class PreparedRequest:
 
 @dataclass(slots=True, repr=False)
 class RequestState:
-    """`job` and `choice` are those of the latest attempt. From the first token on, the weights stay."""
+    """A request in progress. `job` and `choice` belong to its latest attempt. The first token fixes the weights."""
 
     request_id: str
     request: Request
@@ -79,7 +82,7 @@ class RequestState:
     skipped: dict[WorkerView, FailoverCause] = field(default_factory=dict)  # not to be asked again before a pause
     waited_s: float = 0.0  # since a worker last had it
     lost_workers: int = 0  # workers that died or hung under it
-    hung: set[str] = field(default_factory=set)  # the addresses of the latter, so that each counts once
+    hung: set[str] = field(default_factory=set)  # the addresses of those that hung, so that each counts once
 
     @property
     def tokens(self) -> int:

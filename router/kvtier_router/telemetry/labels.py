@@ -1,7 +1,7 @@
 """The sets of labels that have series in `/metrics`.
 
-Callers choose routes and prompt versions, so places for them are limited, for each tenant and in all. When all are
-taken, a tenant with few takes one from the tenant with the most. Traffic without a place still counts, as `OTHER`.
+Callers choose routes and prompt versions, so rows with those are limited, for each tenant and in all. At the limit, a
+tenant with few takes a row from the tenant with the most. Traffic that gets no row of its own counts as `OTHER`.
 """
 
 from collections import Counter, OrderedDict
@@ -46,7 +46,7 @@ class LabelTable(Generic[_Row]):
         self._route_rows: Counter[str] = Counter()  # by tenant
 
     def row(self, wanted: Labels, now: float) -> tuple[Labels, _Row]:
-        """With the labels that it has: those wanted, unless a limit is reached."""
+        """The row and its labels, which are those wanted unless a limit is reached."""
         self._expire(now)
         labels = wanted if wanted in self._rows else self._allowed(wanted)
         if labels in self._rows:
@@ -76,7 +76,7 @@ class LabelTable(Generic[_Row]):
         if self._route_rows.total() < self._limits.routes:
             return True
         ((largest, most),) = self._route_rows.most_common(1)
-        if most < held + 2:  # else the two would take turns
+        if most < held + 2:  # else the two would keep taking a row from each other
             return False
         self._drop(next(labels for labels in self._rows if labels.tenant == largest and labels.has_route))
         return True

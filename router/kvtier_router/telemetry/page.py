@@ -37,9 +37,9 @@ class MetricsPage:
         self._processes = ProcessMetrics(secondaries)
         self._collect = collect
 
-    async def read(self, shown: str) -> Iterator[bytes]:
+    async def read(self, credential: str) -> Iterator[bytes]:
         """The page in pieces, each made when it is asked for, to one who has shown that credential."""
-        if (token := self._telemetry.token) and not hmac.compare_digest(shown.encode(), token.encode()):
+        if (token := self._telemetry.token) and not hmac.compare_digest(credential.encode(), token.encode()):
             raise Refusal(StatusCode.UNAUTHENTICATED, "send the metrics token as `authorization: Bearer TOKEN`")
         if self._collect:
             await self._collect()

@@ -1,4 +1,4 @@
-"""What is noted about one request on its way. It has none of the prompt or the answer, and no error's text."""
+"""What telemetry records about a request. It has none of the prompt or the answer, and no error's text."""
 
 import enum
 from dataclasses import dataclass, field
@@ -53,14 +53,14 @@ class FirstToken:
         return max(self.reusable_tokens - self.report.cached_tokens, 0)
 
     def worker_stages_s(self) -> dict[str, float]:
-        """In their order. What cannot be a time counts as none, or one bad report would spoil a counter for good."""
+        """The stages in order. An impossible time counts as 0, or one bad report would spoil a counter for good."""
         times_ms = {"queue": self.report.queue_ms, "load": self.report.load_ms, "prefill": self.report.prefill_ms}
         return {stage: ms / 1000 if 0 <= ms <= _MAX_S else 0.0 for stage, ms in times_ms.items()}
 
 
 @dataclass(slots=True)
 class RequestRecord:
-    """Times are monotonic. Until something else is noted, the request counts as cancelled."""
+    """One request's labels, status and monotonic times. It counts as cancelled until another status is set."""
 
     request_id: str
     arrived_at: float
@@ -71,14 +71,14 @@ class RequestRecord:
     status: RequestStatus = RequestStatus.CANCELLED
     first: FirstToken | None = None
     tokens: int = 0
-    gaps: Histogram = field(default_factory=Histogram)  # between tokens
+    inter_token: Histogram = field(default_factory=Histogram)
     decode_share_s: float = 0.0  # each gap, divided among the requests that the worker had
     _last_token_at: float = 0.0
     _batch_size: int = 1
 
     def token(self, now: float, worker: WorkerView) -> None:
         if self.tokens:
-            self.gaps.add(gap_s := now - self._last_token_at)
+            self.inter_token.add(gap_s := now - self._last_token_at)
             self.decode_share_s += gap_s / self._batch_size
         if not self.tokens % _RECOUNT_TOKENS:
             self._batch_size = len(worker.load()) or 1

@@ -1,4 +1,4 @@
-"""Where each request's record goes when the request ends."""
+"""Sends each finished request's record to the metrics, the log and the traces, as the settings ask."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-
 
 
 class Telemetry:
-    """`trace` makes a record's spans and returns the trace's id. A scraper must show `token`, if there is one."""
+    """One process's telemetry. `trace` exports a record and returns its trace id. A scraper must show any `token`."""
 
     def __init__(
         self,

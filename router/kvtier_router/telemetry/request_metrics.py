@@ -36,14 +36,14 @@ _COUNTERS = (
     _SPENT := Family("kvtier_stage_seconds_total", "Time of answered requests, by where it went.", "stage", _STAGES),
 )
 _TTFT = Family("kvtier_ttft_seconds", "From a request's arrival to its first token.")
-_GAPS = Family("kvtier_inter_token_seconds", "From one token to the next.")
+_INTER_TOKEN = Family("kvtier_inter_token_seconds", "From one token to the next.")
 _TOTAL = Family("kvtier_request_seconds", "From a successful request's arrival to its end.")
 _WORKER_STAGES = {
     "queue": Family("kvtier_queue_seconds", "Waiting on the worker."),
     "load": Family("kvtier_load_seconds", "Loading blocks into the device, for requests that did."),
     "prefill": Family("kvtier_prefill_seconds", "Computing up to the first token."),
 }
-_HISTOGRAMS = (_TTFT, _GAPS, _TOTAL, *_WORKER_STAGES.values())
+_HISTOGRAMS = (_TTFT, _INTER_TOKEN, _TOTAL, *_WORKER_STAGES.values())
 
 _Counts = defaultdict[tuple[Family, str], float]
 _Times = dict[Family, Histogram]
@@ -185,7 +185,7 @@ def _amounts(record: RequestRecord, now: float) -> Iterator[tuple[Family, str, f
 
 def _add_times(times: _Times, record: RequestRecord, first: FirstToken, now: float) -> None:
     times[_TTFT].add(first.at - record.arrived_at)
-    times[_GAPS].merge(record.gaps)
+    times[_INTER_TOKEN].merge(record.inter_token)
     if record.status == RequestStatus.OK:
         times[_TOTAL].add(now - record.arrived_at)
     for stage, seconds in first.worker_stages_s().items():

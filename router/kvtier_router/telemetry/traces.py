@@ -25,7 +25,7 @@ _BATCH_SPANS = 64
 
 
 class TraceExporter:
-    """Without `url`, the OTEL_* variables say where to send."""
+    """Sends spans to an OTLP collector. Without `url`, the OTEL_* variables name it."""
 
     def __init__(self, url: str | None) -> None:
         resource = Resource.create({"service.version": importlib.metadata.version("kvtier")})
@@ -86,7 +86,7 @@ def _ns(seconds: float) -> int:
 
 
 class _OnceAMinute(logging.Filter):
-    """The exporter complains at every try."""
+    """A filter for the exporter's log, which would otherwise have a line for every failed try."""
 
     _next_at = 0.0
 

@@ -1,4 +1,4 @@
-"""How much one router takes: from each tenant, and in all. Each router counts its own requests."""
+"""Limits on concurrent requests and on their rate, per tenant and in all. Each router counts its own requests."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ _UNUSED: Row = 0, math.inf, 0  # requests that run; requests that a tenant may s
 
 
 class RequestLimits:
-    """With `shared`, the processes of a router count together."""
+    """Admits or refuses requests. With `shared`, the processes of a router count together."""
 
     def __init__(self, max_requests: int, shared: SharedTable | None = None) -> None:
         self._max_requests = max_requests
@@ -25,7 +25,7 @@ class RequestLimits:
         self._lock = shared or contextlib.nullcontext()
 
     def admitted(self, tenant: Tenant, now: float) -> contextlib.AbstractContextManager[None]:
-        """A refused request uses up nothing."""
+        """Count a request against both the rate and the concurrency limits. A refused one uses up nothing."""
         return self._counted(tenant, now if tenant.requests_per_minute < math.inf else None)
 
     def running(self, tenant: Tenant) -> contextlib.AbstractContextManager[None]:

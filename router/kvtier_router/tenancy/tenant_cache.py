@@ -1,4 +1,4 @@
-"""What the router has worked out from texts, apart for each owner, bounded in bytes and in idle time."""
+"""A cache of values computed from prompts, kept separately for each tenant, and bounded in bytes and idle time."""
 
 import heapq
 import sys
@@ -22,7 +22,7 @@ _V = TypeVar("_V", bound=Sized)
 
 @dataclass(frozen=True, slots=True, repr=False)
 class CachePartition:
-    """A tenant can have any number of scopes, one for each `cache_salt`, so room is shared out by tenant."""
+    """Where a request's entries go. A tenant has a scope for each `cache_salt`, so room is shared out by tenant."""
 
     scope: bytes  # entries are found only within it; the empty one holds nothing
     tenant: str
@@ -43,7 +43,7 @@ class _TenantEntries:
 
 
 class TenantCache(Generic[_V]):
-    """Room is always taken from the tenant that holds most. Threads may share one."""
+    """A thread-safe LRU cache. When it is full, the tenant that holds most loses entries first."""
 
     def __init__(self, budget_bytes: int, clock: Callable[[], float] = monotonic, unit_bytes: int = 1) -> None:
         self._unit_bytes = unit_bytes  # of a value's length
@@ -86,7 +86,7 @@ class TenantCache(Generic[_V]):
                 self.size_bytes -= self._shelves.pop(name).size_bytes
 
     def sweep(self) -> None:
-        """Drop what would outstay its time before the next sweep. A timer calls this while anything is held."""
+        """Drop what would expire before the next sweep. A timer calls this while anything is held."""
         with self._lock:
             oldest, tenants = self._clock() - MAX_IDLE_S + _SWEEP_S, list(self._shelves)
         while tenants:
@@ -145,6 +145,6 @@ class TenantCache(Generic[_V]):
 
 
 def partition_for(max_age_s: float, scope: bytes, tenant: str, now: float) -> CachePartition:
-    """An owner whose entries are gone within `max_age_s`: its scope changes early enough for them to idle out."""
+    """A partition whose entries are gone within `max_age_s`: its scope changes early enough for them to idle out."""
     period_s = max_age_s - MAX_IDLE_S
     return CachePartition(scope + b"%d" % (now // period_s) if period_s > 0 else b"", tenant)

@@ -39,7 +39,7 @@ class Tenant:
 
 
 class Tenants:
-    """With no file there is one tenant, and no call needs a key. `switch` is the router's own, for all tenants."""
+    """The tenants in force. With no file there is one, and no call needs a key. `switch` is the router's own."""
 
     def __init__(self, path: Path | None, salt_secret: bytes, switch: Switch | None = None) -> None:
         self.path = path
@@ -162,7 +162,7 @@ def _some(names: Collection[str]) -> str:
 
 
 def _content(path: Path) -> bytes | str:
-    """Or why it cannot be read."""
+    """The file's bytes, or a message that says why it cannot be read."""
     try:
         return read_bytes(path, "tenants file")
     except SetupError as error:

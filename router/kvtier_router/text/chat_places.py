@@ -1,4 +1,4 @@
-"""Where a place in a chat lies in its text, for any template: render it with a mark there, and find the difference."""
+"""Finds a chat position in the rendered text, for any template: render again with a marker there, and compare."""
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ _MAX_OVERLAP = 8
 
 @dataclass(frozen=True, slots=True)
 class ChatOverlap:
-    """The messages and tools that have some tokens, in the order of the text. The template's own count to the next."""
+    """The messages and tools that overlap a range of tokens, in order. Template text belongs to the part after it."""
 
     positions: list[ChatPosition]
     tokens_before: int  # of the first of them
@@ -22,7 +22,7 @@ class ChatOverlap:
 def find_overlap(
     chat: Chat, tokens: range, end_of: Callable[[ChatPosition], int]
 ) -> Generator[None, None, ChatOverlap]:
-    """`end_of` gives the tokens up to a place. Each call costs a render, so it yields in between."""
+    """`end_of` gives the tokens up to a position. Each call costs a render, so it yields in between."""
     ends: dict[ChatPosition, int] = {}
     # Templates put the tools, and some the first message, in different places among the other messages.
     for kind, low, count in ((InMessage, 0, 1), (InMessage, 1, len(chat.messages)), (AfterTool, 0, len(chat.tools))):
@@ -47,13 +47,12 @@ def find_overlap(
 
 
 def chars_before(position: ChatPosition, chat: Chat, text: str, render: Callable[[Chat], str]) -> int:
-    """`text` is the rendered chat. A place that the template leaves out counts as an earlier one, or as the start."""
+    """`text` is the rendered chat. A position that the template leaves out counts as an earlier one, or as 0."""
     kind, count = ("tool", len(chat.tools)) if isinstance(position, AfterTool) else ("message", len(chat.messages))
     if not 0 <= position.index < count:
         raise invalid(f"a cache breakpoint is at {kind} {position.index}, but the chat has {count}")
-    for variant in (
-        _marked_tools(chat, position) if isinstance(position, AfterTool) else _marked_messages(chat, position)
-    ):
+    variants = _marked_tools(chat, position) if isinstance(position, AfterTool) else _marked_messages(chat, position)
+    for variant in variants:
         try:
             marked = render(variant)
         except Refusal:
@@ -93,7 +92,7 @@ def _mark_content(chat: Chat, index: int, chars: int | None) -> Chat:
 
 
 def _mark_end(value: Any, path: list[str]) -> Any:
-    """A copy with a mark at the end of the string or the object at `path`, or None if there is none."""
+    """A copy with a marker at the end of the string or the object at `path`, or None if there is none."""
     if path:
         inner = _mark_end(value.get(path[0]), path[1:]) if isinstance(value, dict) else None
         return None if inner is None else value | {path[0]: inner}

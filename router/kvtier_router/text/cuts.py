@@ -146,7 +146,7 @@ def _sentencepiece(normalizers: list[_Config], splitters: list[_Config], model: 
 
 
 def _protect(rule: _Rule, content: str, token: _Config) -> None:
-    """Bar the cuts that could change where this added token is found, or what it swallows.
+    """Exclude the cuts that could change where this added token is found, or what it swallows.
 
     `lstrip` needs nothing: it stops at the visible character before a cut.
     """

@@ -1,7 +1,7 @@
 """Block keys of prompts seen before, so that a conversation's earlier turns are not hashed again.
 
 A run of blocks is found by a quick digest of the whole prompt up to its end. A collision could only misroute the
-owner's own request: workers make their keys themselves.
+tenant's own request: workers make their keys themselves.
 """
 
 import xxhash

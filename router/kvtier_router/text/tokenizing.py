@@ -1,10 +1,10 @@
-"""Text and chats to tokens, with the tokenizer and the template that a worker handed over.
+"""Text and chats to tokens, with the tokenizer and the template that a worker supplied.
 
     text    |------- span -------|------- span -------|---- span ----|     looked up first
                                                       |piece|piece|pi|     for a span that is not cached
                                                                    ^^      tokenized
 
-Every cut is safe (`text_cuts`), so a part's tokens depend on its text alone, and the text is its key in the cache.
+Every cut is safe (`cuts.py`), so a part's tokens depend on its text alone, and the text is its key in the cache.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ _Result = TypeVar("_Result")
 @dataclass(frozen=True, slots=True)
 class Encoded:
     packed: bytes  # as `pack_tokens` makes them, all within the tokenizer's vocabulary
-    position_tokens: list[int]  # for each place asked about, the tokens before it
+    position_tokens: list[int]  # for each position asked about, the tokens before it
 
 
 class _Part(Struct, frozen=True, gc=False):
@@ -56,7 +56,7 @@ class _Part(Struct, frozen=True, gc=False):
 
 
 class ModelTokenizer:
-    """Slow to make: keep that off the event loop. Threads may share one."""
+    """A model's tokenizer and chat template, with a cache. It is thread-safe, and too slow to make on the loop."""
 
     def __init__(
         self,
@@ -85,15 +85,14 @@ class ModelTokenizer:
     async def encode(
         self, scope: bytes, prompt: str | Chat, positions: Sequence[ChatPosition], context_tokens: int, tenant: str = ""
     ) -> Encoded:
-        """`partition` names who may share cached work with whom; it is empty if nothing may be cached or reused.
-        All owners with the same `tenant` have one share of the cache. Without it, each has its own.
+        """Calls with the same `scope` share cached work. With an empty scope, nothing is cached or reused.
+        Scopes with the same `tenant` have one share of the cache. Without it, each has its own.
 
-        Unless it is short, it takes one thread, in turns, so that others pass it and cancelling ends the work.
+        A long prompt is tokenized on a thread, in slices, so that others can pass it and cancelling ends the work.
         """
         on_loop = bool(self._bos_eos) and not positions and _is_short(prompt)
-        steps = self._encode_steps(
-            CachePartition(scope, tenant or scope.hex()), prompt, positions, context_tokens, on_loop=on_loop
-        )
+        partition = CachePartition(scope, tenant or scope.hex())
+        steps = self._encode_steps(partition, prompt, positions, context_tokens, on_loop=on_loop)
         return (on_loop and _run_slice(steps)) or await _run_in_slices(steps)
 
     async def overlap(self, partition: CachePartition, chat: Chat, tokens: range, context_tokens: int) -> ChatOverlap:
@@ -153,7 +152,7 @@ class ModelTokenizer:
     def _spans(
         self, partition: CachePartition, text: str, context_tokens: int, *, on_loop: bool = False
     ) -> Generator[None, None, list[_Part]]:
-        """With `on_loop`, its first turn ends before it would tokenize more than the event loop may."""
+        """With `on_loop`, its first slice ends before it would tokenize more than the event loop may."""
         parts = list(self._cuts.parts(text, _SPAN_CHARS))
         spans: list[_Part] = []
         new_chars, loop_chars = 0, 0

@@ -15,8 +15,8 @@ from kvtier.runtime.refusal import Refusal
 from kvtier_router.frontends.anthropic.messages import read_message
 from kvtier_router.frontends.exchange import Exchange, Json, Reader
 from kvtier_router.frontends.http.body import read_body
-from kvtier_router.frontends.http.delivery import json_response, send_stream, send_whole
-from kvtier_router.frontends.http.errors import error_response, errors_in_api_shape
+from kvtier_router.frontends.http.delivery import send_stream, send_whole
+from kvtier_router.frontends.http.errors import error_response, errors_in_api_shape, json_response
 from kvtier_router.frontends.json_input import parse_object
 from kvtier_router.frontends.openai.chat_completions import read_chat_completion
 from kvtier_router.frontends.openai.completions import read_completion
@@ -80,11 +80,15 @@ class _HttpApi:
 
     async def models(self, http: web.Request) -> web.Response:
         self._authenticate(http)
-        return json_response(describe_models(self._pipeline.models()))
+        names = self._pipeline.models()
+        ends = {"first_id": names[0] if names else None, "last_id": names[-1] if names else None}
+        return json_response({"object": "list", "data": list(map(_model, names)), "has_more": False, **ends})
 
     async def model(self, http: web.Request) -> web.Response:
         self._authenticate(http)
-        return json_response(describe_model(http.match_info["name"], self._pipeline.models()))
+        if (name := http.match_info["name"]) not in self._pipeline.models():
+            raise Refusal(StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; /v1/models lists those served")
+        return json_response(_model(name))
 
     async def _read(self, reader: Reader, http: web.Request) -> Exchange:
         body = await read_body(http, self._max_body_bytes, self._pipeline.stall_s)
@@ -113,19 +117,8 @@ def _labelled(request: Request, http: web.Request) -> Request:
     return dataclasses.replace(request, route=request.route or route, prompt_version=request.prompt_version or version)
 
 
-def describe_models(names: list[str]) -> Json:
-    first, last = (names[0], names[-1]) if names else (None, None)
-    return {"object": "list", "data": list(map(_model, names)), "has_more": False, "first_id": first, "last_id": last}
-
-
-def describe_model(name: str, names: list[str]) -> Json:
-    if name not in names:
-        raise Refusal(StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; /v1/models lists those served")
-    return _model(name)
-
-
 def _model(name: str) -> Json:
-    """A model's date is unknown, which the epoch stands for."""
+    """Both SDKs call the same path, so it has the fields of both. The epoch stands for the unknown date."""
     openai = {"object": "model", "created": 0, "owned_by": "kvtier"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     return {"id": name, **openai, **anthropic}

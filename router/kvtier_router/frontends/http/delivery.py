@@ -2,25 +2,18 @@
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Iterator
 
-import msgspec
 from aiohttp import web
 
-from kvtier_router.frontends.exchange import AnswerFormatter, Json
-from kvtier_router.frontends.http.errors import error_event, id_headers
+from kvtier_router.frontends.exchange import AnswerFormatter
+from kvtier_router.frontends.http.errors import error_event, id_headers, json_response
 from kvtier_router.request import Delta
 from kvtier_router.telemetry.record import RequestRecord
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GATHER_BYTES = 16 * 1024
 _SMALL_BYTES = 32 * 1024  # well below the 64 KiB at which a transport has its writer wait
-
-
-def json_response(body: Json, request_id: str = "") -> web.Response:
-    headers = id_headers(request_id or secrets.token_hex(8))
-    return web.Response(body=msgspec.json.encode(body), content_type="application/json", headers=headers)
 
 
 async def send_whole(

@@ -35,7 +35,7 @@ _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 @web.middleware
 async def errors_in_api_shape(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """For what is no request for an answer, and so has no record."""
+    """Formats the errors of all routes but those that generate, which have a record of their own."""
     try:
         return await handler(request)
     except Exception as error:
@@ -72,8 +72,13 @@ def error_event(http: web.Request, error: Exception, record: RequestRecord) -> b
     return typed_event("error", error=details) if _is_anthropic(http) else data_event({"error": details})
 
 
+def json_response(body: Json, request_id: str = "", status: int = 200) -> web.Response:
+    headers = id_headers(request_id or secrets.token_hex(8))
+    return web.Response(status=status, body=msgspec.json.encode(body), content_type="application/json", headers=headers)
+
+
 def id_headers(request_id: str) -> dict[str, str]:
-    """Each SDK reads its own."""
+    """OpenAI's SDK reads the first, and Anthropic's the second."""
     return {"x-request-id": request_id, "request-id": request_id}
 
 
@@ -81,9 +86,7 @@ def _response(http: web.Request, status: int, message: str, request_id: str) -> 
     body: Json = {"error": _details(http, status, message)}
     if _is_anthropic(http):
         body = {"type": "error", **body, "request_id": request_id}
-    return web.Response(
-        status=status, body=msgspec.json.encode(body), content_type="application/json", headers=id_headers(request_id)
-    )
+    return json_response(body, request_id, status)
 
 
 def _details(http: web.Request, status: int, message: str) -> Json:
