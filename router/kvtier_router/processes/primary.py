@@ -9,6 +9,7 @@ import zlib
 from kvtier.core.errors import SetupError
 from kvtier.runtime.grpc_server import run_until_signal
 from kvtier.runtime.refusal import Refusal
+from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier_router.admin.service import AdminService
 from kvtier_router.fleet.fleet import new_router_id
 from kvtier_router.frontends.http.monitoring import page_route, probe_routes
@@ -59,6 +60,7 @@ class _Primary:
         self._admin = AdminService(setup.access, fleet, pipeline, whole, edit_tenants=setup.settings.edit_tenants)
         pids = [fork.pid for fork in forks]
         self._metrics = MetricsPage(fleet, pipeline.dispatcher, pipeline.telemetry, pids, whole.collect)
+        self._slicer = TimeSlicer()
         self._health = Health(shared, 1, fleet)
         self._stop_deadline_at = 0.0
         self._serving = {asyncio.create_task(self._serve(fork.number)): fork for fork in forks}  # each until it ends
@@ -120,8 +122,7 @@ class _Primary:
 
     async def _compressed_page(self, credential: str) -> bytes:
         """A page can have megabytes, which a secondary would hold for as long as its scraper takes."""
-        compressor, parts = zlib.compressobj(1), []
-        for piece in await self._metrics.read(credential):
-            parts.append(compressor.compress(piece))
-            await asyncio.sleep(0)
+        compressor = zlib.compressobj(1)
+        parts: list[bytes] = []
+        await self._slicer.run(map(parts.append, map(compressor.compress, await self._metrics.read(credential))))
         return b"".join([*parts, compressor.flush()])

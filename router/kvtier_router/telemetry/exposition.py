@@ -10,6 +10,8 @@ import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from msgspec import Struct, field
+
 # A hit on a GPU takes milliseconds, and a long prompt on a CPU takes minutes.
 BOUNDS_S = (
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25),
@@ -17,14 +19,11 @@ BOUNDS_S = (
 )
 
 
-class Histogram:
-    """`counts[i]` is the number of times above the bound before and at most `BOUNDS_S[i]`."""
+class Histogram(Struct, array_like=True):
+    """Counts of durations: `counts[i]` are above the bound before and at most `BOUNDS_S[i]`."""
 
-    __slots__ = ("counts", "sum_s")
-
-    def __init__(self) -> None:
-        self.counts = [0] * len(BOUNDS_S)
-        self.sum_s = 0.0
+    counts: list[int] = field(default_factory=([0] * len(BOUNDS_S)).copy)
+    sum_s: float = 0.0
 
     def add(self, seconds: float) -> None:
         self.counts[bisect.bisect_left(BOUNDS_S, seconds)] += 1
@@ -41,7 +40,7 @@ _BOUNDS = [*(f'le="{bound}"' for bound in BOUNDS_S[:-1]), 'le="+Inf"']
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Family:
-    """`label` is its own, beside those of a row. Each of `values` has a series from the start, at 0."""
+    """A metric's name and help. `label` is added to each row's labels; each of its `values` starts at 0."""
 
     name: str
     help: str

@@ -11,6 +11,14 @@ from kvtier_router.routing.request_state import FailoverCause
 from kvtier_router.telemetry.exposition import Family, label_text
 
 _STATES = ("serving", "draining", "stalled", "out")
+_BY_WORKER: dict[Family, Callable[[WorkerView], float]] = {
+    Family("kvtier_worker_indexed_blocks", "Its blocks in this router's index."): lambda view: len(view.mirror),
+    Family("kvtier_worker_pinned_blocks", "Blocks that an operator has pinned."): lambda view: view.pinned_blocks,
+    Family("kvtier_worker_requests", "In flight, as this router counts them."): lambda view: len(view.load()),
+    Family("kvtier_worker_queued_tokens", "Prompt tokens that remain to be computed."): lambda view: sum(
+        item.end - item.start for item in view.load()
+    ),
+}
 _TIER_FIELDS = {
     "capacity_blocks": Family("kvtier_tier_capacity_blocks", "Blocks for which the tier has room."),
     "used_blocks": Family("kvtier_tier_used_blocks", "Blocks in the tier."),
@@ -60,22 +68,8 @@ def _worker_lines(views: list[WorkerView], now: float) -> Iterator[str]:
         Family("kvtier_worker_incidents_total", "Faults and skipped work since the worker's start."),
         (({"kind": kind, "worker": view.name}, count) for view in views for kind, count in view.incidents.items()),
     )
-    yield from _lines(
-        Family("kvtier_worker_indexed_blocks", "Its blocks in this router's index."),
-        (({"worker": view.name}, len(view.mirror)) for view in views),
-    )
-    yield from _lines(
-        Family("kvtier_worker_pinned_blocks", "Blocks that an operator has pinned."),
-        (({"worker": view.name}, view.pinned_blocks) for view in views),
-    )
-    yield from _lines(
-        Family("kvtier_worker_requests", "In flight, as this router counts them."),
-        (({"worker": view.name}, len(view.load())) for view in views),
-    )
-    yield from _lines(
-        Family("kvtier_worker_queued_tokens", "Prompt tokens that remain to be computed."),
-        (({"worker": view.name}, sum(item.end - item.start for item in view.load())) for view in views),
-    )
+    for family, read in _BY_WORKER.items():
+        yield from _lines(family, (({"worker": view.name}, read(view)) for view in views))
 
 
 def _tier_lines(views: list[WorkerView]) -> Iterator[str]:

@@ -16,12 +16,12 @@ from kvtier_router.telemetry.exposition import Family
 from kvtier_router.telemetry.fleet_metrics import fleet_lines
 from kvtier_router.telemetry.recorder import Telemetry
 
-_STEP_LINES = 256  # then requests get a turn
+_STEP_LINES = 256  # in one piece of the page
 _PROCESSES = Family("kvtier_router_processes", "The processes of this router.")
 
 
 class MetricsPage:
-    """`secondaries` are the pids of the router's other processes, and `collect` fetches what they have counted."""
+    """All of a router's metrics. `secondaries` are the pids of its other processes; `collect` fetches their counts."""
 
     def __init__(
         self,
@@ -34,11 +34,12 @@ class MetricsPage:
         self._fleet = fleet
         self._dispatcher = dispatcher
         self._telemetry = telemetry
-        self._processes = ProcessMetrics(secondaries)
+        pids = ["self", *secondaries]
+        self._processes = [ProcessCollector(pid=functools.partial(str, pid), registry=None) for pid in pids]
         self._collect = collect
 
     async def read(self, credential: str) -> Iterator[bytes]:
-        """The page in pieces, each made when it is asked for, to one who has shown that credential."""
+        """The page in small pieces, each made when it is asked for, so that a `TimeSlicer` can pause in between."""
         if (token := self._telemetry.token) and not hmac.compare_digest(credential.encode(), token.encode()):
             raise Refusal(StatusCode.UNAUTHENTICATED, "send the metrics token as `authorization: Bearer TOKEN`")
         if self._collect:
@@ -47,26 +48,19 @@ class MetricsPage:
 
     def _pieces(self, now: float) -> Iterator[bytes]:
         lines = itertools.chain(
-            fleet_lines(self._fleet, self._dispatcher, now), self._telemetry.lines(now), self._processes.lines()
+            fleet_lines(self._fleet, self._dispatcher, now), self._telemetry.lines(now), self._process_lines()
         )
         while step := list(itertools.islice(lines, _STEP_LINES)):
             yield "".join(step).encode()
 
-
-class ProcessMetrics:
-    """Of this process, and of those with the pids `others`."""
-
-    def __init__(self, others: Sequence[int]) -> None:
-        pids = ["self", *others]
-        self._collectors = [ProcessCollector(pid=functools.partial(str, pid), registry=None) for pid in pids]
-
-    def lines(self) -> Iterator[str]:
+    def _process_lines(self) -> Iterator[str]:
+        """The usual `process_*` metrics, of all processes together."""
         found: dict[tuple[str, str], list[float]] = {}
-        for collector in self._collectors:
+        for collector in self._processes:
             for metric in collector.collect():
                 (sample,) = metric.samples
                 found.setdefault((sample.name, metric.documentation), []).append(sample.value)
-        yield _PROCESSES.head() + _PROCESSES.line("", len(self._collectors))
+        yield _PROCESSES.head() + _PROCESSES.line("", len(self._processes))
         for (name, text), values in found.items():
             family, join = Family(name, text), min if name == "process_start_time_seconds" else sum
             yield family.head() + family.line("", join(values))

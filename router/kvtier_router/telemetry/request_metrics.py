@@ -50,11 +50,11 @@ _Times = dict[Family, Histogram]
 
 
 class MetricsDelta(Struct):
-    """What one process has counted, on its way to another. Families are named by their places in the lists above."""
+    """What a secondary has counted since its last report. Families go by their indices in the lists above."""
 
     unlabelled: dict[RequestStatus, int]
     counts: list[tuple[Labels, list[tuple[int, str, float]]]]
-    times: list[tuple[Labels, list[tuple[list[int], float]]]]
+    times: list[tuple[Labels, list[Histogram]]]
 
 
 class RequestMetrics:
@@ -91,7 +91,7 @@ class RequestMetrics:
             amounts = [(_COUNTERS.index(family), value, amount) for (family, value), amount in counts.items()]
             delta.counts.append((labels, amounts))
         for labels, times in self._times.rows(now):
-            delta.times.append((labels, [(times[family].counts, times[family].sum_s) for family in _HISTOGRAMS]))
+            delta.times.append((labels, [times[family] for family in _HISTOGRAMS]))
         self._clear()
         return delta
 
@@ -107,9 +107,7 @@ class RequestMetrics:
                 self._totals[_COUNTERS[index], value] += amount
         for labels, histograms in delta.times:
             _, times = self._times.row(labels, now)
-            for family, (buckets, sum_s) in zip(_HISTOGRAMS, histograms, strict=True):
-                histogram = Histogram()
-                histogram.counts, histogram.sum_s = buckets, sum_s
+            for family, histogram in zip(_HISTOGRAMS, histograms, strict=True):
                 times[family].merge(histogram)
                 if family is _TTFT:
                     self._ttft.merge(histogram)

@@ -1,18 +1,21 @@
 """The routes that watch a router: `/metrics`, `/healthz` and `/readyz`."""
 
-import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
 
 from aiohttp import web
 
+from kvtier.core.steps import Steps
+from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier_router.dispatch.dispatcher import Dispatcher
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.frontends.http.app import credential
 from kvtier_router.telemetry.exposition import CONTENT_TYPE
 from kvtier_router.telemetry.page import MetricsPage
 from kvtier_router.telemetry.recorder import Telemetry
+
+_WRITE_BYTES = 1 << 16
 
 
 def metrics_route(fleet: Fleet, dispatcher: Dispatcher, telemetry: Telemetry | None = None) -> web.RouteDef:
@@ -21,19 +24,28 @@ def metrics_route(fleet: Fleet, dispatcher: Dispatcher, telemetry: Telemetry | N
 
 
 def page_route(read: Callable[[str], Awaitable[Iterator[bytes]]]) -> web.RouteDef:
+    slicer = TimeSlicer()
+
     async def metrics(http: web.Request) -> web.StreamResponse:
         pieces = await read(credential(http))
         response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
         with contextlib.suppress(ConnectionError):
             await response.prepare(http)
-            for piece in pieces:
-                if piece:
-                    await response.write(piece)
-                await asyncio.sleep(0)
+            while text := await slicer.run(_next_write(pieces)):
+                await response.write(text)
             await response.write_eof()
         return response
 
     return web.get("/metrics", metrics, allow_head=False)
+
+
+def _next_write(pieces: Iterator[bytes]) -> Steps[bytearray]:
+    """The page is made only as fast as the scraper reads it, so a slow one does not hold megabytes."""
+    text = bytearray()
+    while len(text) < _WRITE_BYTES and (piece := next(pieces, None)) is not None:
+        text += piece
+        yield None
+    return text
 
 
 class WorkerCount(Protocol):
