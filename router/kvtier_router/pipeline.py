@@ -91,7 +91,10 @@ class Pipeline:
                     record.token(now := time.monotonic(), state.choice.worker)
                     if not record.first:
                         prepared, prompt_tokens = state.job, state.job.prompt_tokens
-                        report = _finish_report(token.cache, prepared, rollout_group, now - record.arrived_at)
+                        report = token.cache
+                        report.ttft_ms, report.cache_mode = round((now - record.arrived_at) * 1000, 3), str(mode)
+                        if rollout_group:
+                            report.rollout_group = rollout_group
                         record.first = _first_token(state, report, now)
                         detokenizer = _detokenizer(prepared)
                     if finish_reason := token.finish_reason:
@@ -113,27 +116,16 @@ class Pipeline:
 
 def _detokenizer(prepared: PreparedRequest) -> Detokenizer:
     """A continued text needs its end to place the first space; a chat's answer starts afresh."""
-    if prepared.tokenizer.token_texts:
-        return ByteDetokenizer(prepared.tokenizer.decode, prepared.tokenizer.token_texts)
-    afresh = isinstance(prepared.request.prompt, Chat) and not prepared.request.prompt.continue_last
-    return Detokenizer(
-        prepared.tokenizer.decode, () if afresh else unpack_tokens(prepared.packed_tokens[-_TAIL_BYTES:])
-    )
+    tokenizer, prompt = prepared.tokenizer, prepared.request.prompt
+    if tokenizer.token_texts:
+        return ByteDetokenizer(tokenizer.decode, tokenizer.token_texts)
+    afresh = isinstance(prompt, Chat) and not prompt.continue_last
+    return Detokenizer(tokenizer.decode, () if afresh else unpack_tokens(prepared.packed_tokens[-_TAIL_BYTES:]))
 
 
 def _last_text(token: GeneratedToken, detokenizer: Detokenizer, stops: StopFilter) -> str:
     text = "" if token.finish_reason == pb.FINISH_REASON_STOP else detokenizer.add(token.token_id)
     return stops.add(text + detokenizer.flush()) + stops.flush()
-
-
-def _finish_report(
-    report: pb.CacheReport, prepared: PreparedRequest, rollout_group: str | None, ttft_s: float
-) -> pb.CacheReport:
-    report.ttft_ms = round(ttft_s * 1000, 3)
-    report.cache_mode = str(prepared.cache_mode)
-    if rollout_group:
-        report.rollout_group = rollout_group
-    return report
 
 
 def _first_token(state: RequestState, report: pb.CacheReport, now: float) -> FirstToken:

@@ -27,6 +27,7 @@ from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import Group, Roster, ranked
 from kvtier_router.fleet.view import WorkerView
+from kvtier_router.fleet.worker_calls import QueuedToken
 from kvtier_router.routing.policy import Choice, Choose, choose
 from kvtier_router.routing.request_state import (
     MAX_LOST_WORKERS,
@@ -123,9 +124,7 @@ class Dispatcher:
                     attempt.end()
                 self._record_failure(attempt, failure)
 
-    async def _on_first_token(
-        self, attempt: Attempt, trace: MissTrace, arrived: int | pb.WorkerGenerateResponse
-    ) -> None:
+    async def _on_first_token(self, attempt: Attempt, trace: MissTrace, arrived: QueuedToken) -> None:
         response = pb.WorkerGenerateResponse() if isinstance(arrived, int) else arrived
         attempt.on_first_token(response)
         if not attempt.state.answer:

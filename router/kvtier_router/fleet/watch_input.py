@@ -48,9 +48,9 @@ def peer_address(hello: pb.Hello, reached_at: str) -> str:
 
 
 def apply_events(mirror: Mirror, events: Iterable[pb.BlockEvent]) -> Iterator[None]:
-    """It pauses after every hundred keys or so. Small events are gathered, to spare a call for each."""
+    """It pauses after every hundred keys or so. Small events are batched, to spare a call for each."""
     step_bytes, changes = 0, bytearray()
-    gathered, tiers_each = b"", b""
+    batch, tiers_each = b"", b""
     removals: list[tuple[bytes, int]] = []
     for event in events:
         keys, tiers = event.keys, event.tiers
@@ -59,20 +59,20 @@ def apply_events(mirror: Mirror, events: Iterable[pb.BlockEvent]) -> Iterator[No
             raise BadStream(f"it sent a block event with {size_bytes} bytes of keys and tiers {tiers}")
         step_bytes += size_bytes + KEY_BYTES  # an event costs about as much as a key
         if step_bytes <= _STEP_BYTES:
-            gathered += keys
+            batch += keys
             tiers_each += _AS_BYTE[tiers] * (size_bytes // KEY_BYTES)
             if not tiers:
                 removals.append((keys, event.cause))
             continue
         for start in range(0, size_bytes or 1, _STEP_BYTES):
-            mirror.apply_each(gathered, tiers_each)
+            mirror.apply_each(batch, tiers_each)
             mirror.note_removals(removals)
             yield
-            gathered = keys[start : start + _STEP_BYTES]
-            tiers_each = _AS_BYTE[tiers] * (len(gathered) // KEY_BYTES)
-            removals = [] if tiers else [(gathered, event.cause)]
+            batch = keys[start : start + _STEP_BYTES]
+            tiers_each = _AS_BYTE[tiers] * (len(batch) // KEY_BYTES)
+            removals = [] if tiers else [(batch, event.cause)]
         step_bytes = size_bytes
-    mirror.apply_each(gathered, tiers_each)
+    mirror.apply_each(batch, tiers_each)
     mirror.note_removals(removals)
     if len(changes) % CHANGE_BYTES:
         raise BadStream(f"it sent block events with {len(changes)} bytes of parents")

@@ -28,6 +28,8 @@ _MESSAGE_BYTES = MIB  # requests share a message up to this size
 _MAX_START_BYTES = MAX_REQUEST_BYTES - MIB  # the rest is for the cancellations beside it
 _CODES = {code.value[0]: code for code in StatusCode}
 
+QueuedToken = int | pb.WorkerGenerateResponse  # a token with nothing but its id is queued as that id
+
 
 @dataclass(frozen=True, slots=True)
 class CallError:
@@ -43,12 +45,12 @@ ENDED_EARLY = CallError(StatusCode.UNAVAILABLE, "the worker ended the call")
 
 
 class WorkerCall:
-    """One request on one worker. A token with nothing but its id is queued as that id."""
+    """One request on one worker. Its tokens wait in `tokens` until its task takes them."""
 
-    __slots__ = ("_cancel", "_new_future", "_waiter", "broken", "tokens", "tokens_left")
+    __slots__ = ("_cancel", "_new_future", "_waiter", "error", "tokens", "tokens_left")
 
     def __init__(self, max_tokens: int, cancel: Callable[[], object]) -> None:
-        self.tokens: deque[int | pb.WorkerGenerateResponse] = deque()
+        self.tokens: deque[QueuedToken] = deque()
         self.tokens_left = max_tokens
         self.error: CallError | None = None  # it applies after the queued tokens
         self._cancel = cancel
@@ -60,7 +62,7 @@ class WorkerCall:
         self._waiter = waiter = self._new_future()
         return waiter
 
-    def put(self, token: int | pb.WorkerGenerateResponse) -> None:
+    def put(self, token: QueuedToken) -> None:
         if not self.tokens_left:
             self.cancel(ENDED_EARLY)
             return

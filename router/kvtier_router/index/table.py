@@ -40,9 +40,9 @@ class TableFull(Exception):
 
 
 class _Split(NamedTuple):
-    """A page split: of the directory's entries at `index` modulo `step`, every other one went to a new page."""
+    """A page split: of the directory's entries at `first` modulo `step`, every other one went to a new page."""
 
-    index: int
+    first: int
     step: int
     size_before: int
 

@@ -50,10 +50,7 @@ class TraceExporter:
         if not span.is_recording():
             return ""
         span.set_attributes({f"kvtier.{name}": value for name, value in record.facts().items()})
-        if record.status in (
-            RequestStatus.UNAVAILABLE,
-            RequestStatus.ERROR,
-        ):  # a server's span does not fail for the caller's fault
+        if record.status in (RequestStatus.UNAVAILABLE, RequestStatus.ERROR):  # not for the caller's own fault
             span.set_status(trace.StatusCode.ERROR)
         inside, named = trace.set_span_in_context(span), {"kvtier.request_id": record.request_id}
         for stage, start, end in _stages(record.first, record.arrived_at, now) if record.first else ():

@@ -84,7 +84,7 @@ class _Keywords:
     """A walk over a schema. `enforced` is its copy without annotations."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
-        self._places: set[str] = set()
+        self._pointers: set[str] = set()
         self._ref_levels: dict[str, int] = {}  # for each target, the level of the deepest $ref to it
         self._entries: Counter[str] = Counter()
         self._joins = 0  # times that two schemas apply to one value
@@ -100,21 +100,21 @@ class _Keywords:
         if sum(self._ref_levels.values()) > _MAX_REF_LEVELS:  # a chain of references passes each target once at most
             raise invalid(f"the JSON schema is too large: its $refs could nest more than {_MAX_REF_LEVELS} levels deep")
         for ref in self._ref_levels:
-            if not ref.startswith("#") or unquote(ref) not in self._places:
+            if not ref.startswith("#") or unquote(ref) not in self._pointers:
                 raise _unenforceable(f"$ref {quoted(ref)} must point into this schema, like '#/$defs/name'")
 
-    def _schema(self, schema: object, place: str) -> Any:
-        self._places.add(place)
+    def _schema(self, schema: object, pointer: str) -> Any:
+        self._pointers.add(pointer)
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
-            raise _unenforceable(f"{quoted(place)} must be an object, true or false")
-        kept = {key: self._value(key, value, place) for key, value in schema.items() if _constrains(key, value)}
+            raise _unenforceable(f"{quoted(pointer)} must be an object, true or false")
+        kept = {key: self._value(key, value, pointer) for key, value in schema.items() if _constrains(key, value)}
         self._joins += max(_parts(kept) - 1, 0)
         return kept
 
-    def _value(self, keyword: str, value: Any, place: str) -> Any:
-        here = f"{place}/{keyword}"
+    def _value(self, keyword: str, value: Any, pointer: str) -> Any:
+        here = f"{pointer}/{keyword}"
         self._entries[keyword] += len(value) if isinstance(value, dict | list) else 1
         if keyword in _SCHEMA_MAPS:
             if not isinstance(value, dict):
@@ -130,7 +130,7 @@ class _Keywords:
             self._ref_levels[value] = max(self._ref_levels.get(value, 0), here.count("/"))
             return value
         if keyword not in _PLAIN:
-            raise _unenforceable(f"the keyword {quoted(keyword)} at {quoted(place)} is not supported; remove it")
+            raise _unenforceable(f"the keyword {quoted(keyword)} at {quoted(pointer)} is not supported; remove it")
         return _exact(keyword, value, here)
 
 
@@ -150,13 +150,13 @@ def _escaped(name: str) -> str:
     return name.replace("~", "~0").replace("/", "~1")
 
 
-def _exact(keyword: str, value: Any, place: str) -> Any:
+def _exact(keyword: str, value: Any, pointer: str) -> Any:
     """A far bound, such as the largest int64, is drawn in, which keeps every answer valid."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            _exact("const", item, place)
+            _exact("const", item, pointer)
     elif isinstance(value, int | float) and abs(value) > _MAX_EXACT:
         if keyword not in (_UPPER_BOUNDS if value > 0 else _LOWER_BOUNDS):
-            raise _unenforceable(f"{quoted(place)} holds a number beyond 2^53")
+            raise _unenforceable(f"{quoted(pointer)} holds a number beyond 2^53")
         return _MAX_EXACT if value > 0 else -_MAX_EXACT
     return value

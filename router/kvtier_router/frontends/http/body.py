@@ -32,17 +32,17 @@ async def _receive(http: web.Request, max_bytes: int, stall_s: float) -> bytes:
     now = asyncio.get_running_loop().time
     chunks: list[bytes] = []
     size = 0
-    deadline = now() + stall_s
+    deadline_at = now() + stall_s
     while not http.content.at_eof():
         if not (chunk := http.content.read_nowait()):
-            async with asyncio.timeout_at(deadline):
+            async with asyncio.timeout_at(deadline_at):
                 chunk = await http.content.readany()
         size += len(chunk)
         if size > max_bytes:
             raise _too_large(max_bytes)
         chunks.append(chunk)
         # Bytes buy time, so that a trickle runs out of it just as silence does.
-        deadline = min(deadline + len(chunk) / _MIN_BYTES_PER_S, now() + stall_s)
+        deadline_at = min(deadline_at + len(chunk) / _MIN_BYTES_PER_S, now() + stall_s)
     return b"".join(chunks)
 
 

@@ -12,7 +12,7 @@ from kvtier_router.request import Delta
 from kvtier_router.telemetry.record import RequestRecord
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_GATHER_BYTES = 16 * 1024
+_BATCH_BYTES = 16 * 1024
 _SMALL_BYTES = 32 * 1024  # well below the 64 KiB at which a transport has its writer wait
 
 
@@ -44,7 +44,7 @@ async def send_stream(
         try:
             events = answer.events(delta)
             while not delta.finish_reason:
-                if events and not (delta.more and len(events) < _GATHER_BYTES):
+                if events and not (delta.more and len(events) < _BATCH_BYTES):
                     if direct and _takes_at_once(direct, size_bytes := len(events)):
                         direct.write(b"%x\r\n%b\r\n" % (size_bytes, events))
                     else:
