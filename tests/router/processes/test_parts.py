@@ -25,7 +25,7 @@ from tests.scraping import Page
 # In a process of its own, for this one has threads.
 _COUNT_TOGETHER = """
 import os
-from kvtier_router.processes.table import SharedTable
+from kvtier.runtime.shared_table import SharedTable
 
 table, pids = SharedTable(64), []
 for _ in range(4):

@@ -233,7 +233,7 @@ async def test_an_empty_text_gets_no_start_token():
 
 def test_tokenizing_a_chat_imports_no_torch():
     script = (
-        "import asyncio, sys; from kvtier_router.tokenizing import Chat, ModelTokenizer\n"
+        "import asyncio, sys; from kvtier_router.text.tokenizing import Chat, ModelTokenizer\n"
         "model = ModelTokenizer(sys.stdin.read(), '{{ messages[0].content }}', {})\n"
         "for last in (False, True): asyncio.run(model.encode(b'a', Chat([{'content': 'a'}], [], last), [], 9))\n"
         "print('torch' in sys.modules)"
