@@ -1,12 +1,12 @@
-"""The models and generations under which each owner has sent prompts of late. A prompt has other keys under each."""
+"""The models and generations that each owner has used recently. The same prompt has different keys under each."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from kvtier.core.keys import Key, Scope
-from kvtier_router.explain.reasons import Why
+from kvtier.core.keys import Key
+from kvtier_router.explain.reasons import MissCause
 from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.routing.request_state import PreparedRequest
 
@@ -17,29 +17,29 @@ _MAX_EACH = 4  # each costs a missing request the hashing of its prompt
 _Item = TypeVar("_Item")
 
 
-class Other(NamedTuple):
+class OtherNamespace(NamedTuple):
     root: Key
-    why: Why
-    at_s: float
+    cause: MissCause
+    at: float
 
 
 @dataclass(slots=True)
 class _Used:
-    """Each with the time of its last use, oldest first."""
+    """One owner's models and salts, each with the time of its last use, oldest first."""
 
     models: dict[ServedModel, float] = field(default_factory=dict)
     salts: dict[bytes, float] = field(default_factory=dict)
     purged_salts: dict[bytes, float] = field(default_factory=dict)
 
 
-class Namespaces:
+class RecentNamespaces:
     def __init__(self) -> None:
         self._owners: OrderedDict[str, _Used] = OrderedDict()
 
-    def use(self, job: PreparedRequest, now: float) -> None:
-        used = self._used(job.tenant.owner)
-        _renew(used.models, job.model, now)
-        _renew(used.salts, job.tenant.salt, now)
+    def use(self, prepared: PreparedRequest, now: float) -> None:
+        used = self._used(prepared.tenant.owner)
+        _renew(used.models, prepared.model, now)
+        _renew(used.salts, prepared.tenant.salt, now)
 
     def purged(self, owner: str, salt: bytes, now: float) -> None:
         used = self._used(owner)
@@ -47,17 +47,18 @@ class Namespaces:
             _renew(used.purged_salts, known, now)
         used.salts = {}
 
-    def others(self, job: PreparedRequest, now: float) -> Iterator[Other]:
-        """Those that differ from the job's in one thing. The cache_salt is always the job's own."""
-        used, own = self._owners.get(job.tenant.owner) or _Used(), job.model
-        for why, salts in ((Why.PURGED, used.purged_salts), (Why.OTHER_GENERATION, used.salts)):
-            for salt, at_s in reversed(salts.items()):
-                if salt != job.tenant.salt and now - at_s < _KEEP_S:
-                    yield Other(_root(job, own, salt), why, at_s)
-        for model, at_s in reversed(used.models.items()):
+    def others(self, prepared: PreparedRequest, now: float) -> Iterator[OtherNamespace]:
+        """The namespaces that differ from the request's in either the model or the generation."""
+        used, own = self._owners.get(prepared.tenant.owner) or _Used(), prepared.model
+        cache_salt = prepared.request.cache_salt
+        for cause, salts in ((MissCause.PURGED, used.purged_salts), (MissCause.OTHER_GENERATION, used.salts)):
+            for salt, at in reversed(salts.items()):
+                if salt != prepared.tenant.salt and now - at < _KEEP_S:
+                    yield OtherNamespace(own.root(salt, cache_salt), cause, at)
+        for model, at in reversed(used.models.items()):
             other = (model.fingerprint, model.adapter_digest) != (own.fingerprint, own.adapter_digest)
-            if other and model.block_size == own.block_size and now - at_s < _KEEP_S:
-                yield Other(_root(job, model, job.tenant.salt), Why.OTHER_MODEL, at_s)
+            if other and model.block_size == own.block_size and now - at < _KEEP_S:
+                yield OtherNamespace(model.root(prepared.tenant.salt, cache_salt), MissCause.OTHER_MODEL, at)
 
     def _used(self, owner: str) -> _Used:
         used = self._owners[owner] = self._owners.get(owner) or _Used()
@@ -65,10 +66,6 @@ class Namespaces:
         if len(self._owners) > _MAX_OWNERS:
             self._owners.popitem(last=False)
         return used
-
-
-def _root(job: PreparedRequest, model: ServedModel, salt: bytes) -> Key:
-    return Scope(model.fingerprint, model.block_size, salt, job.request.cache_salt, model.adapter_digest).root()
 
 
 def _renew(recent: dict[_Item, float], item: _Item, now: float) -> None:

@@ -13,14 +13,14 @@ from kvtier.core.errors import quoted
 from kvtier.runtime.addresses import join_address, split_address
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.fleet.connection import Answer, Connection, Session, WorkerAccess
+from kvtier_router.fleet.connection import Connection, QuestionHandler, WorkerAccess, WorkerSession
 from kvtier_router.fleet.roster import Group, Roster
 from kvtier_router.index.index import Index
 from kvtier_router.text.tokenizing import ModelTokenizer
 
 RESOLVE_EVERY_S = 2.0
 _LEAVING_S = 60.0  # for the streams of a worker that has left DNS
-DEPARTED_S = 600.0  # for so long such a worker may only be restarting
+DEPARTED_S = 600.0  # for this long, such a worker may only be restarting
 
 
 def new_router_id() -> str:
@@ -28,7 +28,7 @@ def new_router_id() -> str:
 
 
 class Fleet:
-    """A worker whose engine has shown no life for `stall_s` is stalled.
+    """The connections to all workers. One whose engine has finished no step for `stall_s` is stalled.
 
     `request_prefix` starts this process's request ids. It starts with the router's id and a hyphen.
     """
@@ -43,7 +43,7 @@ class Fleet:
     ) -> None:
         self.request_prefix = request_prefix or f"{new_router_id()}-"
         self.router_id = self.request_prefix.partition("-")[0]
-        self.answer: Answer | None = None  # for other routers; set it before `run`
+        self.answer: QuestionHandler | None = None  # for other routers; set it before `run`
         self.index = Index()
         self._addresses = addresses
         self._resolved: dict[str, set[str]] = {name: set() for name in dns_names}
@@ -64,7 +64,7 @@ class Fleet:
         return list(self._tokenizers.values())
 
     def departed(self) -> dict[str, float]:
-        """For how long each worker has been gone that left DNS of late. It may come back with its disk tier."""
+        """Seconds since each worker that recently left DNS did so. It may come back with its disk tier."""
         now, present = time.monotonic(), {connection.name for connection in self.connections}
         self._departed = {
             name: at for name, at in self._departed.items() if now - at < DEPARTED_S and name not in present
@@ -72,7 +72,7 @@ class Fleet:
         return {name: now - at for name, at in self._departed.items()}
 
     @property
-    def sessions(self) -> list[Session]:
+    def sessions(self) -> list[WorkerSession]:
         return list(self.roster().sessions.values())
 
     @property
@@ -91,14 +91,14 @@ class Fleet:
             self._roster = roster, state
         return roster
 
-    def siblings(self, session: Session) -> list[Session]:
+    def siblings(self, session: WorkerSession) -> list[WorkerSession]:
         """The other workers of its base model that take requests."""
         base = session.base_model
         others = (other for other in self.sessions if other.view is not session.view and not other.view.draining)
         return [other for other in others if other.models.get(base.name) == base]
 
     def find(self, name: str) -> list[Group]:
-        """The groups of the model with that name, or else of the only base model. They may all be awaited."""
+        """The groups of the model with that name, or else of the only base model. A group may have no worker now."""
         roster = self.roster()
         if not roster.groups:
             raise Refusal(StatusCode.UNAVAILABLE, f"no worker is serving ({self.problems()})")

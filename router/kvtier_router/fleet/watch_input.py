@@ -1,4 +1,4 @@
-"""What a worker says on its Watch stream, checked on its way into a view: one bad worker must not spoil routing."""
+"""Checks a worker's Watch messages and applies them to its view. One bad worker must not spoil routing."""
 
 import copy
 import itertools
@@ -48,9 +48,9 @@ def peer_address(hello: pb.Hello, reached_at: str) -> str:
 
 
 def apply_events(mirror: Mirror, events: Iterable[pb.BlockEvent]) -> Iterator[None]:
-    """It pauses after every hundred keys or so. Small events are gathered, to spare a call for each."""
+    """It pauses after every hundred keys or so. Small events are batched, to spare a call for each."""
     step_bytes, changes = 0, bytearray()
-    gathered, tiers_each = b"", b""
+    batch, tiers_each = b"", b""
     removals: list[tuple[bytes, int]] = []
     for event in events:
         keys, tiers = event.keys, event.tiers
@@ -59,20 +59,20 @@ def apply_events(mirror: Mirror, events: Iterable[pb.BlockEvent]) -> Iterator[No
             raise BadStream(f"it sent a block event with {size_bytes} bytes of keys and tiers {tiers}")
         step_bytes += size_bytes + KEY_BYTES  # an event costs about as much as a key
         if step_bytes <= _STEP_BYTES:
-            gathered += keys
+            batch += keys
             tiers_each += _AS_BYTE[tiers] * (size_bytes // KEY_BYTES)
             if not tiers:
                 removals.append((keys, event.cause))
             continue
         for start in range(0, size_bytes or 1, _STEP_BYTES):
-            mirror.apply_each(gathered, tiers_each)
+            mirror.apply_each(batch, tiers_each)
             mirror.note_removals(removals)
             yield
-            gathered = keys[start : start + _STEP_BYTES]
-            tiers_each = _AS_BYTE[tiers] * (len(gathered) // KEY_BYTES)
-            removals = [] if tiers else [(gathered, event.cause)]
+            batch = keys[start : start + _STEP_BYTES]
+            tiers_each = _AS_BYTE[tiers] * (len(batch) // KEY_BYTES)
+            removals = [] if tiers else [(batch, event.cause)]
         step_bytes = size_bytes
-    mirror.apply_each(gathered, tiers_each)
+    mirror.apply_each(batch, tiers_each)
     mirror.note_removals(removals)
     if len(changes) % CHANGE_BYTES:
         raise BadStream(f"it sent block events with {len(changes)} bytes of parents")
@@ -83,7 +83,7 @@ def apply_events(mirror: Mirror, events: Iterable[pb.BlockEvent]) -> Iterator[No
 
 
 def apply_report(view: WorkerView, update: pb.Update) -> None:
-    """All but the events, which must be in first: the update's number ends what was expected in their place."""
+    """Apply all of an update but its events. Apply those first, since this releases the blocks that were expected."""
     load, view.heard_at = update.load, time.monotonic()
     view.draining, view.stalled_s = update.draining, _seconds(load.stalled_s)
     if update.incidents:
@@ -103,7 +103,7 @@ def apply_report(view: WorkerView, update: pb.Update) -> None:
 
 
 def _has_evicted(update: pb.Update) -> bool:
-    """From its lowest tier, and so for good."""
+    """Whether the worker has evicted from its lowest tier, and so lost blocks for good."""
     evicted = {stats.tier: stats.evicted_blocks for stats in update.tiers}
     return bool(evicted.get("disk", evicted.get("host", evicted.get("device"))))
 

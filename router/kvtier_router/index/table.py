@@ -40,11 +40,11 @@ class TableFull(Exception):
 
 
 class _Split(NamedTuple):
-    """Of the directory's places that are `place` modulo `step`, every other one went to a new page."""
+    """A page split: of the directory's entries at `first` modulo `step`, every other one went to a new page."""
 
-    place: int
+    first: int
     step: int
-    places_before: int
+    size_before: int
 
 
 class Table:
@@ -52,7 +52,7 @@ class Table:
         self._pages = pages
         self.count = 0
         self.directory = array("I", [EMPTY_PAGE])
-        self._steps: dict[int, int] = {}  # for each page, how far apart its places in the directory are
+        self._steps: dict[int, int] = {}  # for each page, how far apart its entries in the directory are
         self._splits: list[_Split] = []
         self._aside: dict[bytes, int] = {}  # by a key's first 8 bytes, its entry
 
@@ -70,7 +70,7 @@ class Table:
         return bool(self.get(key, _PARENT))
 
     def set_parents(self, changes: Words) -> None:
-        """As `index_parents` has them. Keys that are not here are passed over; of repeats, the last counts."""
+        """Apply changes in the format of `parents.py`. Unknown keys are skipped; of repeats, the last counts."""
         buckets, signed = self._pages.buckets().view(np.int64), changes.view(np.int64)
         rows = np.frombuffer(self.directory, np.uint32)[signed >> 8 & len(self.directory) - 1] + (signed & 0xFF)
         entries = buckets.take(rows, axis=0)
@@ -136,7 +136,7 @@ class Table:
         self._aside = {}
 
     def digests(self) -> Iterator[int]:
-        """That of each page, from what is really in it."""
+        """The digest of each page, from what is really in it."""
         for page in list(self._steps):
             yield digest_entries(self._pages.view(page).ravel() & ~np.uint64(MIDDLE | _PARENT))
         yield digest_entries(np.fromiter(self._aside.values(), np.uint64))
@@ -152,41 +152,41 @@ class Table:
     def _make_room(self, word: bytes) -> int:
         """Split until the key's bucket has an empty slot, and return where, as `find` does."""
         while True:
-            place = (word[1] | word[2] << 8) & len(self.directory) - 1
-            start = (self.directory[place] + word[0]) * BUCKET_BYTES
+            index = (word[1] | word[2] << 8) & len(self.directory) - 1
+            start = (self.directory[index] + word[0]) * BUCKET_BYTES
             slot = self._pages.memory.find(_EMPTY_SLOT, start, start + BUCKET_BYTES)
-            if slot >= 0 or self._steps[self.directory[place]] == _MAX_PAGES:
+            if slot >= 0 or self._steps[self.directory[index]] == _MAX_PAGES:
                 return slot
-            self._split(place)
+            self._split(index)
 
-    def _split(self, place: int) -> None:
-        directory, page = self.directory, self.directory[place]
+    def _split(self, index: int) -> None:
+        directory, page = self.directory, self.directory[index]
         step = self._steps[page]
         new = self._pages.take()
-        self._splits.append(_Split(place % step, step, len(directory)))
+        self._splits.append(_Split(index % step, step, len(directory)))
         if step == len(directory):
             directory *= 2
         self._steps[page] = self._steps[new] = 2 * step
-        self._point(place % step + step, new)
+        self._point(index % step + step, new)
         stay, go = self._pages.view(page), self._pages.view(new)
         go[:] = stay * (stay & np.uint64(step << 8) != 0)
         stay ^= go
 
     def _merge(self) -> bool:
         """Undo the last split, if its two pages fit in one."""
-        place, step, places_before = self._splits[-1]
-        page, other = self.directory[place], self.directory[place + step]
+        index, step, size_before = self._splits[-1]
+        page, other = self.directory[index], self.directory[index + step]
         both = np.hstack([self._pages.view(page), self._pages.view(other)])
         both.sort()
         if both[:, BUCKET_SLOTS - 1].any():
             return False
         self._pages.view(page)[:] = both[:, BUCKET_SLOTS:]
         self._pages.give_back([other])
-        del self._splits[-1], self._steps[other], self.directory[places_before:]
+        del self._splits[-1], self._steps[other], self.directory[size_before:]
         self._steps[page] = step
-        self._point(place, page)
+        self._point(index, page)
         return True
 
-    def _point(self, first_place: int, page: int) -> None:
+    def _point(self, first_index: int, page: int) -> None:
         step = self._steps[page]
-        self.directory[first_place::step] = array("I", [page]) * (len(self.directory) // step)
+        self.directory[first_index::step] = array("I", [page]) * (len(self.directory) // step)

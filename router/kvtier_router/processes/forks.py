@@ -1,4 +1,4 @@
-"""Secondaries as the operating system sees them. None outlives the primary."""
+"""Forks and reaps a router's secondary processes. None outlives the primary."""
 
 import contextlib
 import functools
@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Fork:
+class ForkedProcess:
     number: int
     pid: int
     end: socket.socket  # the primary's, of a pair
 
     def ending(self) -> str:
-        """How it went. Ask once its socket has closed."""
+        """How the process ended, in words. Ask once its socket has closed."""
         result = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         assert result
         how = "exited with status" if result.si_code == os.CLD_EXITED else "was killed by signal"
@@ -31,11 +31,11 @@ class Fork:
 
 
 @contextlib.contextmanager
-def forked(numbers: range, main: Callable[[int, socket.socket], None]) -> Iterator[list[Fork]]:
+def forked(numbers: range, main: Callable[[int, socket.socket], None]) -> Iterator[list[ForkedProcess]]:
     """Each runs `main` with its number and its end of a socket pair. Those still there afterwards are killed."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel keeps no exit status
     lifeline, held = os.pipe()
-    forks: list[Fork] = []
+    forks: list[ForkedProcess] = []
     try:
         for number in numbers:
             with _signals_deferred():
@@ -48,7 +48,7 @@ def forked(numbers: range, main: Callable[[int, socket.socket], None]) -> Iterat
                 if not pid:
                     inherited = [held, ours.detach(), *(fork.end.detach() for fork in forks)]
                     _run(functools.partial(main, number, theirs), lifeline, inherited)
-                forks.append(Fork(number, pid, ours))
+                forks.append(ForkedProcess(number, pid, ours))
                 theirs.close()
         yield forks
     finally:

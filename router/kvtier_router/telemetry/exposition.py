@@ -3,11 +3,36 @@
 prometheus-client writes a page in one go, and escapes every label again for every sample, which holds up routing.
 """
 
+import bisect
 import itertools
+import math
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from kvtier_router.telemetry.histogram import BOUNDS_S, Histogram
+from msgspec import Struct, field
+
+# A hit on a GPU takes milliseconds, and a long prompt on a CPU takes minutes.
+BOUNDS_S = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25),
+    *(0.5, 1.0, 2.0, 3.5, 6.0, 10.0, 20.0, 60.0, 300.0, math.inf),
+)
+
+
+class Histogram(Struct, array_like=True):
+    """Counts of durations: `counts[i]` are above the bound before and at most `BOUNDS_S[i]`."""
+
+    counts: list[int] = field(default_factory=([0] * len(BOUNDS_S)).copy)
+    sum_s: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(BOUNDS_S, seconds)] += 1
+        self.sum_s += seconds
+
+    def merge(self, other: "Histogram") -> None:
+        self.counts = list(map(operator.add, self.counts, other.counts))
+        self.sum_s += other.sum_s
+
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = [*(f'le="{bound}"' for bound in BOUNDS_S[:-1]), 'le="+Inf"']
@@ -15,7 +40,7 @@ _BOUNDS = [*(f'le="{bound}"' for bound in BOUNDS_S[:-1]), 'le="+Inf"']
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Family:
-    """`label` is its own, beside those of a row. Each of `values` has a series from the start, at 0."""
+    """A metric's name and help. `label` is added to each row's labels; each of its `values` starts at 0."""
 
     name: str
     help: str

@@ -1,32 +1,36 @@
-"""Where each request's record goes when the request ends."""
+"""Sends each finished request's record to the metrics, the log and the traces, as the settings ask."""
 
 import contextlib
 import logging
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
 
-from kvtier.runtime.logs import REQUEST_ID
+from kvtier.core.errors import SetupError, one_line
+from kvtier.runtime.datadir import read_secret
+from kvtier.runtime.logs import REQUEST_ID, LogFormat
 from kvtier.v1 import admin_pb2
 from kvtier_router.telemetry.exposition import Family
 from kvtier_router.telemetry.labels import LabelLimits
-from kvtier_router.telemetry.record import Record
-from kvtier_router.telemetry.request_metrics import RequestMetrics, Tally
+from kvtier_router.telemetry.record import RequestRecord
+from kvtier_router.telemetry.request_metrics import MetricsDelta, RequestMetrics
 from kvtier_router.telemetry.settings import RequestLog, TelemetrySettings
 
 log = logging.getLogger(__name__)
 
+_TRACES_PATH = "/v1/traces"
 _IN_FLIGHT = Family("kvtier_requests_in_flight", "Requests that this router has now.")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Telemetry:
-    """`trace` makes a record's spans and returns the trace's id. A scraper must show `token`, if there is one."""
+    """One process's telemetry. `trace` exports a record and returns its trace id. A scraper must show any `token`."""
 
     def __init__(
         self,
         settings: TelemetrySettings | None = None,
-        trace: Callable[[Record, float], str] | None = None,
+        trace: Callable[[RequestRecord, float], str] | None = None,
         token: str = "",
     ) -> None:
         settings = settings or TelemetrySettings.model_validate({})
@@ -43,7 +47,7 @@ class Telemetry:
         return self._in_flight + sum(self._in_flight_elsewhere.values())
 
     @contextlib.contextmanager
-    def recording(self, record: Record) -> Iterator[Record]:
+    def recording(self, record: RequestRecord) -> Iterator[RequestRecord]:
         """Around all of a request. What is logged meanwhile carries its id."""
         self._in_flight += 1
         REQUEST_ID.set(record.request_id)
@@ -61,15 +65,15 @@ class Telemetry:
         yield _IN_FLIGHT.head() + _IN_FLIGHT.line("", self.in_flight)
         yield from self._metrics.lines(now)
 
-    def take(self, now: float) -> Tally:
-        """What has been counted since the last time, for another process to `absorb`."""
+    def take(self, now: float) -> MetricsDelta:
+        """What has been counted since the last time, for another process to `merge`."""
         return self._metrics.take(now)
 
-    def absorb(self, tally: Tally, process: int, in_flight: int) -> None:
-        self._metrics.absorb(tally, time.monotonic())
+    def merge(self, delta: MetricsDelta, process: int, in_flight: int) -> None:
+        self._metrics.merge(delta, time.monotonic())
         self._in_flight_elsewhere[process] = in_flight
 
-    def _finish(self, record: Record, now: float) -> None:
+    def _finish(self, record: RequestRecord, now: float) -> None:
         self._metrics.add(record, now)
         trace_id = self._trace(record, now) if self._trace else ""
         if self._request_log == "all" or (self._request_log == "failed" and record.status.failed):
@@ -79,5 +83,47 @@ class Telemetry:
             log.info("request", extra={"facts": facts})
 
 
-def _callers_trace_id(record: Record) -> str:
+def _callers_trace_id(record: RequestRecord) -> str:
     return match[1] if (match := _TRACEPARENT.match(record.traceparent)) else ""
+
+
+@contextlib.contextmanager
+def running_telemetry(settings: TelemetrySettings, log_format: LogFormat, *, exposed: bool) -> Iterator[Telemetry]:
+    """`exposed` is whether there are tenants, and they can reach the router from other machines."""
+    token = read_secret(settings.metrics_token_file) if settings.metrics_token_file else ""
+    if exposed and not (token or settings.public_metrics):
+        log.warning(
+            "/metrics names no tenants or routes, for any tenant could read it; "
+            "give --metrics-token-file FILE, or --public-metrics if that is intended"
+        )
+        settings = settings.model_copy(update={"metrics_max_tenants": 0})
+    if not settings.request_log and log_format == "json":
+        settings = settings.model_copy(update={"request_log": "all"})
+    if not (settings.otlp_endpoint or _variables_ask_for_traces()):
+        yield Telemetry(settings, None, token)
+        return
+
+    from kvtier_router.telemetry.traces import TraceExporter
+
+    url = settings.otlp_endpoint and settings.otlp_endpoint.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
+    try:
+        traces = TraceExporter(url)
+    except (ValueError, OSError) as error:
+        raise SetupError(f"cannot set up traces; check the OTEL_* variables: {one_line(error)}") from None
+    with contextlib.closing(traces):
+        yield Telemetry(settings, traces.add, token)
+
+
+def _variables_ask_for_traces() -> bool:
+    """A platform may set them for every process, so what we cannot do is no reason to stop."""
+    exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower()
+    if not _otlp_variable("ENDPOINT") or "otlp" not in exporters:
+        return False
+    if _otlp_variable("PROTOCOL").lower() == "grpc":
+        log.warning("traces are off: the OTEL_* variables ask for gRPC; give --otlp-endpoint for OTLP over HTTP")
+        return False
+    return True
+
+
+def _otlp_variable(name: str) -> str:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")

@@ -2,29 +2,22 @@
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Iterator
 
-import msgspec
 from aiohttp import web
 
-from kvtier_router.frontends.exchange import Answer, Json
-from kvtier_router.frontends.http.errors import error_event, id_headers
+from kvtier_router.frontends.exchange import AnswerFormatter
+from kvtier_router.frontends.http.errors import error_event, id_headers, json_response
 from kvtier_router.request import Delta
-from kvtier_router.telemetry.record import Record
+from kvtier_router.telemetry.record import RequestRecord
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_GATHER_BYTES = 16 * 1024
+_BATCH_BYTES = 16 * 1024
 _SMALL_BYTES = 32 * 1024  # well below the 64 KiB at which a transport has its writer wait
 
 
-def json_response(body: Json, request_id: str = "") -> web.Response:
-    headers = id_headers(request_id or secrets.token_hex(8))
-    return web.Response(body=msgspec.json.encode(body), content_type="application/json", headers=headers)
-
-
 async def send_whole(
-    http: web.Request, answer: Answer, deltas: AsyncIterator[Delta], record: Record, stall_s: float
+    http: web.Request, answer: AnswerFormatter, deltas: AsyncIterator[Delta], record: RequestRecord, stall_s: float
 ) -> web.StreamResponse:
     received = [delta async for delta in deltas]
     response = json_response(answer.whole(received), record.request_id)
@@ -38,7 +31,7 @@ async def send_whole(
 
 
 async def send_stream(
-    http: web.Request, answer: Answer, deltas: AsyncIterator[Delta], record: Record, stall_s: float
+    http: web.Request, answer: AnswerFormatter, deltas: AsyncIterator[Delta], record: RequestRecord, stall_s: float
 ) -> web.StreamResponse:
     """Tokens that are here together go out in one write. None waits for a later one."""
     delta = await anext(deltas)
@@ -51,7 +44,7 @@ async def send_stream(
         try:
             events = answer.events(delta)
             while not delta.finish_reason:
-                if events and not (delta.more and len(events) < _GATHER_BYTES):
+                if events and not (delta.more and len(events) < _BATCH_BYTES):
                     if direct and _takes_at_once(direct, size_bytes := len(events)):
                         direct.write(b"%x\r\n%b\r\n" % (size_bytes, events))
                     else:

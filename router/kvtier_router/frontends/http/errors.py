@@ -12,7 +12,7 @@ from kvtier.core.errors import quoted
 from kvtier_router.frontends.exchange import Json
 from kvtier_router.frontends.failures import as_refusal
 from kvtier_router.frontends.sse import data_event, typed_event
-from kvtier_router.telemetry.record import Record
+from kvtier_router.telemetry.record import RequestRecord
 
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
@@ -35,14 +35,14 @@ _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 @web.middleware
 async def errors_in_api_shape(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """For what is no request for an answer, and so has no record."""
+    """Formats the errors of all routes but those that generate, which have a record of their own."""
     try:
         return await handler(request)
     except Exception as error:
-        return error_response(request, error, Record(secrets.token_hex(8), 0.0))
+        return error_response(request, error, RequestRecord(secrets.token_hex(8), 0.0))
 
 
-def error_response(http: web.Request, error: Exception, record: Record) -> web.Response:
+def error_response(http: web.Request, error: Exception, record: RequestRecord) -> web.Response:
     request_id = record.request_id
     if isinstance(error, web.HTTPNotFound | web.HTTPMethodNotAllowed):
         message = f"there is no route {quoted(f'{http.method} {http.path}')}"
@@ -64,7 +64,7 @@ def error_response(http: web.Request, error: Exception, record: Record) -> web.R
     return response
 
 
-def error_event(http: web.Request, error: Exception, record: Record) -> bytes:
+def error_event(http: web.Request, error: Exception, record: RequestRecord) -> bytes:
     """For a stream whose status is already out."""
     refusal = as_refusal(error)
     record.fail(refusal.code)
@@ -72,8 +72,13 @@ def error_event(http: web.Request, error: Exception, record: Record) -> bytes:
     return typed_event("error", error=details) if _is_anthropic(http) else data_event({"error": details})
 
 
+def json_response(body: Json, request_id: str = "", status: int = 200) -> web.Response:
+    headers = id_headers(request_id or secrets.token_hex(8))
+    return web.Response(status=status, body=msgspec.json.encode(body), content_type="application/json", headers=headers)
+
+
 def id_headers(request_id: str) -> dict[str, str]:
-    """Each SDK reads its own."""
+    """OpenAI's SDK reads the first, and Anthropic's the second."""
     return {"x-request-id": request_id, "request-id": request_id}
 
 
@@ -81,9 +86,7 @@ def _response(http: web.Request, status: int, message: str, request_id: str) -> 
     body: Json = {"error": _details(http, status, message)}
     if _is_anthropic(http):
         body = {"type": "error", **body, "request_id": request_id}
-    return web.Response(
-        status=status, body=msgspec.json.encode(body), content_type="application/json", headers=id_headers(request_id)
-    )
+    return json_response(body, request_id, status)
 
 
 def _details(http: web.Request, status: int, message: str) -> Json:
