@@ -8,8 +8,7 @@ import grpc
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import worker_pb2 as worker_pb
-from kvtier_router.admin.receipts import counted, receipt
-from kvtier_router.admin.workers import the_worker, why_failed, why_out
+from kvtier_router.admin.workers import counted, receipt, the_worker, why_failed, why_out
 from kvtier_router.fleet.connection import Connection
 from kvtier_router.fleet.fleet import Fleet
 

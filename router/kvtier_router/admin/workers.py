@@ -1,7 +1,7 @@
 """Workers as the admin service names them and calls on them."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import grpc
 from google.protobuf.message import Message
@@ -83,3 +83,34 @@ class Round:
             return
         for tier, blocks in counts.blocks.items():
             confirmation.blocks[tier] += blocks
+
+
+HOW_TO_NAME = (
+    "A prompt must match from its first token, under the same model and cache_salt. Text alone does not match a chat's "
+    "system prompt: give the request's body (--request-file)."
+)
+
+
+def receipt(
+    summary: str,
+    workers: Sequence[pb.Confirmation] = (),
+    routers: Sequence[pb.Confirmation] = (),
+    change: pb.TenantsChange | None = None,
+) -> pb.Receipt:
+    undone = []
+    if change and not change.written:
+        undone.append("The router cannot write the tenants file, so the new one is not in force until you install it.")
+    for kind, confirmations in (("workers", workers), ("routers", routers)):
+        if failed := [item.name for item in confirmations if item.problem]:
+            undone.append(f"These {kind} did not confirm: {listed(failed)}.")
+    return pb.Receipt(
+        summary=" ".join([summary, *undone]), confirmed=not undone, workers=workers, routers=routers, tenants=change
+    )
+
+
+def found_nothing(workers: Sequence[pb.Confirmation]) -> bool:
+    return not any(item.problem or any(item.blocks.values()) for item in workers)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

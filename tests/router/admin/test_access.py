@@ -134,7 +134,7 @@ async def test_a_change_that_cannot_be_recorded_is_not_made(admin_rig):
 
 async def test_a_change_ends_and_is_recorded_although_its_caller_has_left(admin_rig, monkeypatch):
     monkeypatch.setattr("kvtier_router.admin.purging.PURGE_S", 1)
-    monkeypatch.setattr("kvtier_router.admin.gate.MAX_CALLS", 1)
+    monkeypatch.setattr("kvtier_router.admin.service.MAX_CALLS", 1)
     worker = await admin_rig.worker("w")
     router, worker.faults["Purge"] = await admin_rig.router(worker), HANG
     call = router.admin.Purge(all=True)

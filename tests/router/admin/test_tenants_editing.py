@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.admin.tenants import edits
-from kvtier_router.admin.tenants.store import edit_tenants_file
+from kvtier_router.admin.tenants.rewriting import edit_tenants_file
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.tenancy.tenants_file import version_of
 

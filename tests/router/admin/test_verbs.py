@@ -193,7 +193,7 @@ async def test_a_purged_tenant_gets_a_new_generation_that_a_returning_worker_lea
 
 
 async def test_a_worker_that_fails_to_drop_retired_blocks_is_told_again(routers, workers, admin, monkeypatch):
-    monkeypatch.setattr("kvtier_router.admin.retiring.RETRY_S", 0.01)
+    monkeypatch.setattr("kvtier_router.admin.purging.RETRY_S", 0.01)
     workers[0].faults["Purge"] = StatusCode.INTERNAL
     await admin.Purge(tenant="a")
     workers[0].calls.clear()

@@ -16,7 +16,7 @@ from kvtier.runtime.addresses import free_port
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import admin_pb2_grpc
 from kvtier_tools.cli.admin.app import admin
-from kvtier_tools.cli.admin.window import Window
+from kvtier_tools.cli.admin.top import Window
 
 TOKEN = "t" * 32
 HOSTILE = "[bold]w\x1b[2J\nx"

@@ -13,13 +13,12 @@ from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
 from kvtier_router.admin.prompts import find_tenant
-from kvtier_router.admin.purging import Purging, Retirement
-from kvtier_router.admin.receipts import receipt
-from kvtier_router.admin.retiring import retired_request
+from kvtier_router.admin.purging import Purging, Retirement, retired_request
 from kvtier_router.admin.routers import Routers
 from kvtier_router.admin.tenants import edits
-from kvtier_router.admin.tenants.store import Edit, Edited, edit_tenants_file
+from kvtier_router.admin.tenants.rewriting import Edit, Edited, edit_tenants_file
 from kvtier_router.admin.tokens import AdminTokens
+from kvtier_router.admin.workers import receipt
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.tenancy.tenants_file import TenantEntry, checked_digest, checked_name
 
