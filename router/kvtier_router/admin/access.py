@@ -1,4 +1,4 @@
-"""Who may reach a router, and where changes are recorded: checked before anything is started."""
+"""Loads a router's tenants, tokens and audit log, so that a bad one stops it before anything starts."""
 
 import os
 from dataclasses import dataclass
@@ -16,11 +16,13 @@ from kvtier_router.tenancy.tenants import Tenants
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Access:
+    """Who may call a router, what it shows to its workers, and where changes are recorded."""
+
     tenants: Tenants
     worker_token: str
     admin_tokens: AdminTokens
     audit: AuditLog
-    warnings: list[str]  # of what the router does without, because it cannot write to its data folder
+    warnings: list[str]  # what is missing because the data folder is not writable
 
 
 def load_access(settings: RouterSettings, ip: str) -> Access:

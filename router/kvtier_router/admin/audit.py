@@ -1,7 +1,7 @@
-"""The audit log: JSON lines, in a file that is rotated and in the normal log. Routers may share the file.
+"""The audit log: JSON lines in a rotated file, which routers may share, and in the normal log.
 
-Anyone can cause a denial, so denials are limited in rate, and never rotate the log: once it is half full they go to a
-file of their own. An entry takes only named fields of a call and of its result, so no prompt or key can get in.
+Anyone can cause a denial, so denials are rate-limited and never rotate the file: once it is half full, they go to a
+file of their own. An entry has only listed fields of a call and its result, so no prompt or key can get in.
 """
 
 import asyncio
@@ -27,32 +27,39 @@ log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 16 * MIB
 _OLD_FILES = 4
-_DENIALS_AT_ONCE = 100
+_DENIALS_BURST = 100
 _DENIALS_PER_S = 1.0
 _WRITE_S = 10.0
+_MAX_CHARS = 256
+_MAX_NAMES = 50
+_AUDITED_FIELDS = {
+    "tenant", "model", "worker", "id", "group", "action", "keep_old_keys", "all", "from_token", "ttl_s", "wait_s",
+    "undrain", "prefetch_tier", "mode", "percent",
+}  # fmt: skip
 
-Entry = Mapping[str, object]
+
+AuditEntry = Mapping[str, object]
 
 
 class AuditLog:
-    """Without a path, entries go only to the normal log. Raises OSError if the file cannot be written."""
+    """Writes entries to `path`, if given, and to the normal log. Raises OSError if the file cannot be opened."""
 
     def __init__(self, path: Path | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._path = path
         self._clock = clock
-        self._thread = ThreadPoolExecutor(1, "audit")  # a hung disk takes only this one
-        self._allowance, self._counted_at = float(_DENIALS_AT_ONCE), clock()
+        self._thread = ThreadPoolExecutor(1, "audit")  # its own, so that a hung disk blocks no shared thread
+        self._allowance, self._counted_at = float(_DENIALS_BURST), clock()
         self._skipped = 0
         if path:
             os.close(_open(path))
 
-    async def record(self, entry: Entry) -> None:
+    async def record(self, entry: AuditEntry) -> None:
         """Raises OSError unless the entry is on the disk."""
         await self._write(entry, _append_change)
 
-    async def record_denial(self, entry: Entry) -> None:
+    async def record_denial(self, entry: AuditEntry) -> None:
         now = self._clock()
-        self._allowance = min(self._allowance + (now - self._counted_at) * _DENIALS_PER_S, _DENIALS_AT_ONCE)
+        self._allowance = min(self._allowance + (now - self._counted_at) * _DENIALS_PER_S, _DENIALS_BURST)
         self._counted_at = now
         if self._allowance < 1:
             self._skipped += 1
@@ -61,7 +68,7 @@ class AuditLog:
         with contextlib.suppress(OSError):
             await self._write(entry, _append_denial)
 
-    async def _write(self, entry: Entry, append: Callable[[Path, bytes], None]) -> None:
+    async def _write(self, entry: AuditEntry, append: Callable[[Path, bytes], None]) -> None:
         fields = dict(entry)
         if self._skipped:
             fields["denials_skipped"], self._skipped = self._skipped, 0
@@ -107,7 +114,7 @@ def _append(path: Path, line: bytes, old_files: int) -> None:
             if status.st_size and status.st_size + len(line) > MAX_FILE_BYTES:
                 _rotate(path.resolve(), old_files)
                 continue
-            if status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n":  # a full disk cut it
+            if status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n":  # a full disk cut it short
                 file.write(b"\n")
             file.write(line)
             file.flush()
@@ -122,25 +129,17 @@ def _rotate(path: Path, old_files: int) -> None:
             names[number].replace(names[number + 1])
 
 
-_MAX_CHARS = 256
-_MAX_NAMES = 50
-_SHOWN = {
-    "tenant", "model", "worker", "id", "group", "action", "keep_old_keys", "all", "from_token", "ttl_s", "wait_s",
-    "undrain", "prefetch_tier", "mode", "percent",
-}  # fmt: skip
-
-
 def scope_of(request: Message) -> dict[str, object]:
     scope: dict[str, object] = {}
     for field, value in request.ListFields():
         if isinstance(value, pb.Prompt):
             scope |= scope_of(value) | {field.name: value.WhichOneof("input")}
-        elif field.name in _SHOWN:
-            scope[field.name] = _plain(field, value)
+        elif field.name in _AUDITED_FIELDS:
+            scope[field.name] = _json_value(field, value)
     return scope
 
 
-def _plain(field: Any, value: object) -> object:
+def _json_value(field: Any, value: object) -> object:
     if field.enum_type and (known := field.enum_type.values_by_number.get(value)):
         return known.name.removeprefix("ACTION_").removeprefix("CACHE_MODE_").lower()
     if isinstance(value, float) and not abs(value) < float("inf"):  # JSON has no such numbers

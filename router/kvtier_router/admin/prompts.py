@@ -1,4 +1,4 @@
-"""An operator's prompt, read by the frontends' own readers and prepared as a tenant's request is."""
+"""An operator's prompt, parsed by the frontends and prepared exactly like a tenant's request."""
 
 import asyncio
 import dataclasses
@@ -25,53 +25,61 @@ _ONE_TOKEN = Sampling(max_tokens=1)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Chain:
-    """A prompt's whole blocks, as one group of workers names them."""
+class PromptBlocks:
+    """The keys of a prompt's whole blocks for one group of workers. Groups differ in weights or block size."""
 
     group: Group
-    job: PreparedRequest
+    prepared: PreparedRequest
     keys: list[Key]
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Asked:
+class PreparedPrompt:
+    """A prompt, tokenized and keyed for each group of workers that serves its model."""
+
     tenant: Tenant
     request: Request
-    chains: list[Chain]  # for each group of the model, the one to which the prompt would go first
+    by_group: list[PromptBlocks]  # the first is of the group to which the prompt would be routed
 
-    def with_blocks(self) -> list[Chain]:
-        if chains := [chain for chain in self.chains if chain.keys]:
-            return chains
-        job = self.chains[0].job
+    @property
+    def first(self) -> PreparedRequest:
+        return self.by_group[0].prepared
+
+    def cacheable(self) -> list[PromptBlocks]:
+        """Without the groups for which the prompt is shorter than a block. It refuses if that is all of them."""
+        if by_group := [blocks for blocks in self.by_group if blocks.keys]:
+            return by_group
         raise invalid(
-            f"the prompt has {job.prompt_tokens} tokens, and only whole blocks of {job.model.block_size} are cached; "
-            "give a longer one"
+            f"the prompt has {self.first.prompt_tokens} tokens, and only whole blocks of "
+            f"{self.first.model.block_size} are cached; give a longer one"
         )
 
 
 def find_tenant(tenants: Tenants, name: str) -> Tenant:
-    """The brackets of `(default)` would need quoting in a shell."""
+    """Without a tenants file, `default` names the tenant `(default)`, which a shell would need quoted."""
     return tenants.find("" if name == "default" and not tenants.path else name)
 
 
-class Prompts:
+class PromptReader:
+    """Prepares the prompts of admin calls, without adding to the router's caches."""
+
     def __init__(self, fleet: Fleet, tenants: Tenants, pipeline: Pipeline) -> None:
         self._fleet = fleet
         self._tenants = tenants
         self._pipeline = pipeline
 
-    async def read(self, prompt: pb.Prompt) -> Asked:
-        """It adds nothing to the router's caches."""
+    async def read(self, prompt: pb.Prompt) -> PreparedPrompt:
         tenant = find_tenant(self._tenants, prompt.tenant)
         request = await asyncio.to_thread(self._request, prompt)
         request = dataclasses.replace(request, sampling=_ONE_TOKEN, cache_salt=request.cache_salt or prompt.cache_salt)
         if problem := request.problem():
             raise invalid(problem)
-        chains = []
+        by_group = []
         for group in ranked(self._fleet.find(request.model), request):
-            job = await prepare(tenant, request, group, CacheMode.READ_ONLY)
-            chains.append(Chain(group, job, block_keys(job.root, job.packed_tokens, job.model.block_size)))
-        return Asked(tenant, request, chains)
+            prepared = await prepare(tenant, request, group, CacheMode.READ_ONLY)
+            keys = block_keys(prepared.root, prepared.packed_tokens, prepared.model.block_size)
+            by_group.append(PromptBlocks(group, prepared, keys))
+        return PreparedPrompt(tenant, request, by_group)
 
     def _request(self, prompt: pb.Prompt) -> Request:
         kind = prompt.WhichOneof("input")

@@ -1,4 +1,4 @@
-"""The verbs that gather what every router knows."""
+"""The verbs that only report: status, explain, verify, and the list of tenants."""
 
 import re
 
@@ -10,31 +10,33 @@ from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import worker_pb2 as worker_pb
 from kvtier.v1.relay_pb2 import RouterQuestion
-from kvtier_router.admin.routers import OTHERS, Routers
+from kvtier_router.admin.routers import OTHER_ROUTERS, RouterRelay
 from kvtier_router.admin.verifying import VERIFY_S
-from kvtier_router.admin.workers import named, unknown_worker
+from kvtier_router.admin.workers import unknown_worker, workers_named
 from kvtier_router.fleet.connection import Connection
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.roster import Roster
 from kvtier_router.tenancy.tenants import Tenant, Tenants
 
 ANSWER_S = 2.0
+_SHOWN_DIGITS = 8
 _STATUS_RELAYS = 16  # `top` asks each second, and every router replies through each of these workers
-# Also within an HTTP answer's id, and with the attempt that a worker's log adds.
+# 3fa2c01b-42, also with an HTTP response's prefix (chatcmpl-) or the attempt that a worker's log adds (.2).
 _REQUEST_ID = re.compile(r"(?:[a-z]+[-_])?(?P<id>(?P<router>[0-9a-f]{8})-[0-9]{1,20})(?:\.[0-9]+)?")
 
 
-async def status(fleet: Fleet, routers: Routers) -> pb.StatusResponse:
-    replies = await routers.ask(RouterQuestion(status=pb.StatusRequest()), ANSWER_S, most_workers=_STATUS_RELAYS)
+async def status(fleet: Fleet, routers: RouterRelay) -> pb.StatusResponse:
+    replies = await routers.ask(RouterQuestion(status=pb.StatusRequest()), ANSWER_S, max_workers=_STATUS_RELAYS)
     statuses = [
         pb.RouterStatus(id=router_id, problem=reply.problem) if reply.problem else reply.status
         for router_id, reply in replies.items()
-        if router_id != OTHERS
+        if router_id != OTHER_ROUTERS
     ]
-    return pb.StatusResponse(routers=statuses, workers=worker_statuses(fleet))
+    roster = fleet.roster()
+    return pb.StatusResponse(routers=statuses, workers=[_worker_status(worker, roster) for worker in fleet.connections])
 
 
-async def explain(routers: Routers, request: pb.ExplainRequest) -> pb.Explanation:
+async def explain(routers: RouterRelay, request: pb.ExplainRequest) -> pb.Explanation:
     if not (parts := _REQUEST_ID.fullmatch(request.request_id.strip())):
         raise invalid(f"{quoted(request.request_id)} is not a request id, which looks like 3fa2c01b-42")
     request_id, router_id = parts["id"], parts["router"]
@@ -50,25 +52,18 @@ async def explain(routers: Routers, request: pb.ExplainRequest) -> pb.Explanatio
     return reply.explanation
 
 
-async def verify(fleet: Fleet, routers: Routers, request: pb.VerifyRequest) -> pb.VerifyResponse:
+async def verify(fleet: Fleet, routers: RouterRelay, request: pb.VerifyRequest) -> pb.VerifyResponse:
     if request.worker:
-        if not (found := named(fleet, request.worker)):
+        if not (found := workers_named(fleet, request.worker)):
             raise unknown_worker(fleet, request.worker)
-        request = pb.VerifyRequest(worker=found[0].label if len(found) == 1 else request.worker)  # addresses may differ
+        # By name if possible: another router may know the worker by another address.
+        request = pb.VerifyRequest(worker=found[0].label if len(found) == 1 else request.worker)
     response = pb.VerifyResponse()
     for router_id, reply in (await routers.ask(RouterQuestion(verify=request), VERIFY_S + ANSWER_S)).items():
         response.verdicts.extend(reply.verdicts)
         if reply.problem:
             response.verdicts.add(router=router_id, worker=request.worker, problem=reply.problem)
     return response
-
-
-_SHOWN_DIGITS = 8
-
-
-def worker_statuses(fleet: Fleet) -> list[pb.WorkerStatus]:
-    roster = fleet.roster()
-    return [_worker_status(worker, roster) for worker in fleet.connections]
 
 
 def _worker_status(worker: Connection, roster: Roster) -> pb.WorkerStatus:

@@ -1,4 +1,4 @@
-"""Questions to all routers: this one, and those that any of its workers can pass the question on to."""
+"""Questions to other routers. Routers do not know each other, so their shared workers relay the questions."""
 
 import asyncio
 import logging
@@ -16,13 +16,13 @@ from kvtier_router.fleet.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
-OTHERS = "(other routers)"
-_RELAY_S = 1.0  # that a worker may take beyond the routers' time
-_REMEMBERED = 256
+OTHER_ROUTERS = "(other routers)"
+_RELAY_S = 1.0  # that a worker may add to the routers' timeout
+_MAX_CACHED_ANSWERS = 256
 
 
-class Routers:
-    """`answer` is this router's own reply."""
+class RouterRelay:
+    """Asks one router or all, and replies to their questions. `answer` gives this router's own reply."""
 
     def __init__(self, fleet: Fleet, answer: Callable[[RouterQuestion], Awaitable[RouterReply]]) -> None:
         self._fleet = fleet
@@ -30,10 +30,13 @@ class Routers:
         self._answers: OrderedDict[str, asyncio.Task[RouterReply]] = OrderedDict()
 
     async def ask(
-        self, question: RouterQuestion, timeout_s: float, *, most_workers: int | None = None
+        self, question: RouterQuestion, timeout_s: float, *, max_workers: int | None = None
     ) -> dict[str, RouterReply]:
-        """By router id, this one first. One that was silent has a problem; so has OTHERS, if nobody could be asked."""
-        own, others = await asyncio.gather(self._answer(question), self._relay(question, "", timeout_s, most_workers))
+        """Replies by router id, this router's first.
+
+        A silent router's reply has a `problem`. If no worker could relay, so has a reply under `OTHER_ROUTERS`.
+        """
+        own, others = await asyncio.gather(self._answer(question), self._relay(question, "", timeout_s, max_workers))
         return {self._fleet.router_id: own} | dict(sorted(others.items()))
 
     async def ask_one(self, router_id: str, question: RouterQuestion, timeout_s: float) -> RouterReply | None:
@@ -41,16 +44,17 @@ class Routers:
         if router_id == self._fleet.router_id:
             return await self._answer(question)
         replies = await self._relay(question, router_id, timeout_s, None)
-        return replies.get(router_id) or replies.get(OTHERS)
+        return replies.get(router_id) or replies.get(OTHER_ROUTERS)
 
     async def reply_to(self, relayed: bytes) -> bytes:
+        """A question arrives once through each shared worker, and is answered only once."""
         try:
             question = RouterQuestion.FromString(relayed)
         except DecodeError:
             return RouterReply(problem="it could not read the question").SerializeToString()
         if not (answer := self._answers.get(question.id)):
             answer = self._answers[question.id] = asyncio.create_task(self._answer_safely(question))
-            if len(self._answers) > _REMEMBERED:
+            if len(self._answers) > _MAX_CACHED_ANSWERS:
                 self._answers.popitem(last=False)
         return (await asyncio.shield(answer)).SerializeToString()
 
@@ -62,7 +66,7 @@ class Routers:
             return RouterReply(problem="it failed; see its log")
 
     async def _relay(
-        self, question: RouterQuestion, to_router: str, timeout_s: float, most_workers: int | None
+        self, question: RouterQuestion, to_router: str, timeout_s: float, max_workers: int | None
     ) -> dict[str, RouterReply]:
         question.id = secrets.token_hex(8)
         request = worker_pb.AskRoutersRequest(
@@ -72,9 +76,9 @@ class Routers:
             timeout_s=timeout_s,
         )
         workers = [worker for worker in self._fleet.connections if worker.session]
-        if most_workers and len(workers) > most_workers:
-            workers = [workers[number * len(workers) // most_workers] for number in range(most_workers)]
-        calls = [asyncio.create_task(_through(worker, request)) for worker in workers]
+        if max_workers and len(workers) > max_workers:
+            workers = [workers[number * len(workers) // max_workers] for number in range(max_workers)]
+        calls = [asyncio.create_task(_ask_through(worker, request)) for worker in workers]
         replies: dict[str, RouterReply] = {}
         relayed = False
         try:
@@ -84,16 +88,18 @@ class Routers:
                 relayed = True
                 for router_id in response.silent:
                     replies.setdefault(router_id, RouterReply(problem=f"it did not answer within {timeout_s:g} s"))
-                replies |= {router_id: _read(reply) for router_id, reply in response.replies.items()}
+                replies |= {router_id: _parse_reply(reply) for router_id, reply in response.replies.items()}
                 if to_router in response.replies:
                     break
         finally:
             for call in calls:
                 call.cancel()
-        return replies if relayed else {OTHERS: RouterReply(problem="no worker could pass a question on to them")}
+        return (
+            replies if relayed else {OTHER_ROUTERS: RouterReply(problem="no worker could pass a question on to them")}
+        )
 
 
-async def _through(worker: Connection, request: worker_pb.AskRoutersRequest) -> worker_pb.AskRoutersResponse | None:
+async def _ask_through(worker: Connection, request: worker_pb.AskRoutersRequest) -> worker_pb.AskRoutersResponse | None:
     try:
         response: worker_pb.AskRoutersResponse = await worker.call("AskRouters", request, request.timeout_s + _RELAY_S)
     except grpc.aio.AioRpcError:
@@ -101,7 +107,7 @@ async def _through(worker: Connection, request: worker_pb.AskRoutersRequest) -> 
     return response
 
 
-def _read(reply: bytes) -> RouterReply:
+def _parse_reply(reply: bytes) -> RouterReply:
     try:
         return RouterReply.FromString(reply)
     except DecodeError:

@@ -1,4 +1,4 @@
-"""This router's part of an admin call, whichever router took the call."""
+"""This router's answers to admin questions, whichever router took the call."""
 
 import importlib.metadata
 import socket
@@ -7,13 +7,15 @@ import time
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
 from kvtier_router.admin.verifying import verdicts
-from kvtier_router.admin.workers import named
+from kvtier_router.admin.workers import workers_named
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.tenancy.tenants import Tenants
 
 
 class ThisRouter:
+    """Answers a `RouterQuestion` from the state of this process."""
+
     def __init__(self, fleet: Fleet, tenants: Tenants, pipeline: Pipeline) -> None:
         self._fleet = fleet
         self._tenants = tenants
@@ -30,7 +32,7 @@ class ThisRouter:
                 return RouterReply(explanation=self._pipeline.dispatcher.explainer.find(question.explain.request_id))
             case "verify":
                 name = question.verify.worker
-                workers = named(self._fleet, name) if name else self._fleet.connections
+                workers = workers_named(self._fleet, name) if name else self._fleet.connections
                 return RouterReply(verdicts=await verdicts(self._fleet.router_id, workers))
             case "reload":
                 await self._tenants.reload(question.reload)
@@ -45,7 +47,7 @@ class ThisRouter:
         return RouterReply(problem="its release does not know this question")
 
     def _forget(self, owner: str | None, generation: str) -> None:
-        """All blocks of an owner, or of everyone, are gone."""
+        """After a purge of all blocks of `owner`, or with None of everyone."""
         self._clear_caches(owner)
         self._pipeline.dispatcher.explainer.purged(owner, self._tenants.salt_of(owner, generation) if owner else b"")
 

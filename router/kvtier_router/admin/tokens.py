@@ -1,4 +1,4 @@
-"""The admin service's two credentials. Their files are followed, so that they rotate without a restart."""
+"""The admin service's two credentials. Their files are reloaded, so they can be rotated without a restart."""
 
 import asyncio
 import enum
@@ -26,9 +26,9 @@ class Role(enum.StrEnum):
 
 
 class AdminTokens:
-    """`others` are secrets that no token may equal, by name.
+    """The admin token and the read-only token. Neither may equal the other, a tenant's key, or one of `others`.
 
-    A token whose file goes bad stops working, for its holder may be the reason that someone changed the file.
+    A token whose file goes bad stops working, because the file may have been changed to lock its holder out.
     """
 
     def __init__(self, paths: Mapping[Role, Path], others: Mapping[str, str], tenants: Tenants) -> None:
@@ -43,7 +43,7 @@ class AdminTokens:
         if credential:
             digest = _digest(credential)
             roles = [role for role, known in self._digests.items() if hmac.compare_digest(digest, known)]
-            if roles and not self._tenants.holder(digest):  # the tenants file can change before the next look
+            if roles and not self._tenants.holder(digest):  # it may have become a tenant's key since the last reload
                 return roles[0]
         if not self._paths:
             message = "this router has no admin token; start it with --admin-token-file"
@@ -77,17 +77,17 @@ class AdminTokens:
                 problems.append(str(error))
         usable = {}
         for role, digest in found.items():
-            twins = [f"the {other} token" for other in found if other != role and found[other] == digest]
-            if twin := next(iter(twins), None) or self._use_of(digest):
+            duplicates = [f"the {other} token" for other in found if other != role and found[other] == digest]
+            if same := next(iter(duplicates), None) or self._other_use(digest):
                 problems.append(
-                    f"the {role} token in {self._paths[role]} is the same as {twin}; "
+                    f"the {role} token in {self._paths[role]} is the same as {same}; "
                     "make another with `openssl rand -hex 32`"
                 )
             else:
                 usable[role] = digest
         return usable, problems
 
-    def _use_of(self, digest: str) -> str | None:
+    def _other_use(self, digest: str) -> str | None:
         tenant = self._tenants.holder(digest)
         return f"a key of the tenant {tenant.id}" if tenant else self._others.get(digest)
 

@@ -1,14 +1,14 @@
-"""This router's index against each worker's digest of its blocks.
+"""Compares this router's index with each worker's digest of its blocks.
 
-A digest has its place among the events of the Watch stream, so the comparison is exact under any load.
+Digests come in order with the block events of the Watch stream, so the comparison is exact under any load.
 """
 
 import asyncio
-import contextlib
+import time
 from collections.abc import Callable, Iterable
 
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_router.admin.workers import why_out
+from kvtier_router.admin.workers import wait_until, why_out
 from kvtier_router.fleet.connection import Connection
 
 VERIFY_S = 25.0
@@ -25,13 +25,10 @@ async def _verdict(router_id: str, worker: Connection) -> pb.Verdict:
     if not session:
         verdict.problem = why_out(worker)
         return verdict
-    deadline = asyncio.get_running_loop().time() + VERIFY_S
+    deadline = time.monotonic() + VERIFY_S
 
     async def wait_for(condition: Callable[[], bool]) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                while worker.session is session and not condition():
-                    await asyncio.sleep(_POLL_S)
+        await wait_until(lambda: worker.session is not session or condition(), deadline - time.monotonic(), _POLL_S)
         return worker.session is session and condition()
 
     worker.allow_repair()

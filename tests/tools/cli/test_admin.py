@@ -16,7 +16,7 @@ from kvtier.runtime.addresses import free_port
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import admin_pb2_grpc
 from kvtier_tools.cli.admin.app import admin
-from kvtier_tools.cli.admin.top import Window
+from kvtier_tools.cli.admin.top import TrafficWindow
 
 TOKEN = "t" * 32
 HOSTILE = "[bold]w\x1b[2J\nx"
@@ -258,7 +258,7 @@ def routers(*counts, uptime_s=1000):
 
 
 def test_top_sums_the_routers_over_its_window():
-    window = Window(10)
+    window = TrafficWindow(10)
     first = window.add(routers(100, 200), 0)
     assert (first.window_s, first.requests, first.hit_rate_by_tier) == (None, 300, {"host": 0.5})
     assert (first.ttft_mean_s, first.ttft_p90_s) == pytest.approx((0.15, 0.19))

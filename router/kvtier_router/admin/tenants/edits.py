@@ -23,15 +23,15 @@ def add(file: TenantsFile, text: YamlText, *, name: str, digest: str, group: str
 
 def rotate(file: TenantsFile, text: YamlText, *, name: str, digest: str, keep_old: bool) -> None:
     index, entry = _find(file, name)
-    old, place = entry.api_key_sha256, ("tenants", index, "api_key_sha256")
+    old, path = entry.api_key_sha256, ("tenants", index, "api_key_sha256")
     if keep_old and digest in old:
         return
     if isinstance(text.data["tenants"][index]["api_key_sha256"], str):
         text.set(("tenants", index), "api_key_sha256", [*old, digest] if keep_old else [digest])
         return
-    text.append(place, digest)
+    text.append(path, digest)
     for _ in () if keep_old else old:
-        text.remove(place, 0)
+        text.remove(path, 0)
 
 
 def remove(file: TenantsFile, text: YamlText, *, name: str) -> None:
@@ -45,19 +45,19 @@ def remove(file: TenantsFile, text: YamlText, *, name: str) -> None:
 
 
 def renew(file: TenantsFile, text: YamlText, *, name: str) -> None:
-    """Give its cache, or its group's, a new generation."""
+    """Give the tenant, or its group, a new generation."""
     index, entry = _find(file, name)
-    place = ("groups", file.groups.index(file.rules_of(entry))) if entry.group else ("tenants", index)
-    text.set(place, "generation", _new_generation())
+    path = ("groups", file.groups.index(file.rules_of(entry))) if entry.group else ("tenants", index)
+    text.set(path, "generation", _new_generation())
     _retire(file, text, entry)
 
 
 def switch(file: TenantsFile, text: YamlText, *, name: str, mode: CacheMode | None, percent: float | None) -> None:
-    place = ("tenants", _find(file, name)[0]) if name else ()
+    path = ("tenants", _find(file, name)[0]) if name else ()
     if mode:
-        text.set(place, "cache_mode", str(mode))
+        text.set(path, "cache_mode", str(mode))
     if percent is not None:
-        text.set(place, "cache_percent", int(percent) if percent.is_integer() else percent)
+        text.set(path, "cache_percent", int(percent) if percent.is_integer() else percent)
 
 
 def entry_of(file: TenantsFile, name: str) -> TenantEntry:

@@ -1,4 +1,4 @@
-"""One edit of the tenants file on the disk: read, changed, checked and written whole, under a lock."""
+"""Rewrites the tenants file under a lock: read it, edit it, parse the result, and replace the file atomically."""
 
 import codecs
 import contextlib
@@ -23,39 +23,42 @@ from kvtier_router.tenancy.tenants_file import TenantsFile, parse_tenants_file, 
 
 _LOCK_WAIT_S = 30.0
 _POLL_S = 0.02
-_NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.EBUSY)  # the last: the file is a mount of its own
+_NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.EBUSY)  # EBUSY: the file is itself a mount point
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be", b"": "utf-8"}
 
-# It changes the text of the file, or raises a Refusal.
+# Changes the text, given what it means, or raises a Refusal.
 Edit = Callable[[TenantsFile, YamlText], None]
 
 
 @dataclass(frozen=True, slots=True)
-class Edited:
+class EditResult:
+    """What the file meant before and after an edit, and whether it was written."""
+
     before: TenantsFile
     after: TenantsFile
     change: pb.TenantsChange
 
 
-def edit_tenants_file(path: Path, edit: Edit, *, may_write: bool) -> Edited:
-    """It blocks. A file that cannot be written is left alone, and the result has its new text."""
+def edit_tenants_file(path: Path, edit: Edit, *, may_write: bool) -> EditResult:
+    """Blocks. A file that cannot be written is left alone, and the result then has the new text."""
     target = Path(os.path.realpath(path))
     try:
         with contextlib.ExitStack() as stack:
-            writable = may_write and _meant_for_writing(target) and _tried(lambda: stack.enter_context(_locked(target)))
+            writable = may_write and _meant_for_writing(target)
+            writable = writable and _if_writable(lambda: stack.enter_context(_locked(target)))
             try:
                 old = read_bytes(path, "tenants file")
                 before = parse_tenants_file(old, path)
             except SetupError as error:
                 raise Refusal(StatusCode.FAILED_PRECONDITION, f"mend the file first: {one_line(error)}") from None
             mark = next(mark for mark in _MARKS if old.startswith(mark))
-            text = _edited(path, before, old[len(mark) :].decode(_MARKS[mark]), edit)
+            text = _edited_text(path, before, old[len(mark) :].decode(_MARKS[mark]), edit)
             new = mark + text.encode(_MARKS[mark])
             try:
                 after = parse_tenants_file(new, path)
             except SetupError as error:
                 raise invalid(f"after this change, {one_line(error)}") from None
-            if writable and _tried(lambda: _replace(target, old, new)):
+            if writable and _if_writable(lambda: _replace(target, old, new)):
                 change = pb.TenantsChange(written=True, version=version_of(new))
             else:
                 change = pb.TenantsChange(version=version_of(text.encode()), content=text)
@@ -63,10 +66,10 @@ def edit_tenants_file(path: Path, edit: Edit, *, may_write: bool) -> Edited:
         message = f"cannot write the tenants file {one_line(path)}: {error.strerror}"
         raise Refusal(StatusCode.UNAVAILABLE, message) from None
     change.file_name = one_line(path.name)
-    return Edited(before, after, change)
+    return EditResult(before, after, change)
 
 
-def _edited(path: Path, file: TenantsFile, text: str, edit: Edit) -> str:
+def _edited_text(path: Path, file: TenantsFile, text: str, edit: Edit) -> str:
     document = YamlText(text)
     try:
         edit(file, document)
@@ -79,12 +82,15 @@ def _edited(path: Path, file: TenantsFile, text: str, edit: Edit) -> str:
 
 
 def _meant_for_writing(target: Path) -> bool:
-    """Root could replace these too. Kubernetes projects a Secret into a folder `..TIME`, and would undo a write."""
+    """False for a read-only file or a mounted Secret, even if root could replace them.
+
+    Kubernetes mounts a Secret in a folder named `..TIME`, and would undo a write.
+    """
     projected = any(part.startswith("..") for part in target.parts)
     return not projected and os.access(target, os.W_OK) and bool(target.stat().st_mode & 0o222)
 
 
-def _tried(write: Callable[[], object]) -> bool:
+def _if_writable(write: Callable[[], object]) -> bool:
     try:
         write()
     except OSError as error:

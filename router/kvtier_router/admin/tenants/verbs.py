@@ -13,10 +13,10 @@ from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
 from kvtier_router.admin.prompts import find_tenant
-from kvtier_router.admin.purging import Purging, Retirement, retired_request
-from kvtier_router.admin.routers import Routers
+from kvtier_router.admin.purging import FleetPurger, Retired
+from kvtier_router.admin.routers import RouterRelay
 from kvtier_router.admin.tenants import edits
-from kvtier_router.admin.tenants.rewriting import Edit, Edited, edit_tenants_file
+from kvtier_router.admin.tenants.rewriting import Edit, EditResult, edit_tenants_file
 from kvtier_router.admin.tokens import AdminTokens
 from kvtier_router.admin.workers import receipt
 from kvtier_router.tenancy.tenants import Tenants
@@ -24,18 +24,20 @@ from kvtier_router.tenancy.tenants_file import TenantEntry, checked_digest, chec
 
 RELOAD_S = 10.0
 _EDIT_S = 120.0
-_OVERTAKEN_S = 30.0
+_SUPERSEDED_S = 30.0
 _Action = pb.EditTenantRequest
 
 
 class TenantVerbs:
+    """Adds, rotates, removes and purges tenants, and sets the cache switch."""
+
     def __init__(
-        self, tenants: Tenants, tokens: AdminTokens, routers: Routers, purging: Purging, *, may_write: bool
+        self, tenants: Tenants, tokens: AdminTokens, routers: RouterRelay, purger: FleetPurger, *, may_write: bool
     ) -> None:
         self._tenants = tenants
         self._tokens = tokens
         self._routers = routers
-        self._purging = purging
+        self._purger = purger
         self._may_write = may_write
         self._editing = asyncio.Lock()  # so that waiting edits take no threads
 
@@ -73,11 +75,11 @@ class TenantVerbs:
         )
         own = edits.entry_of(edited.after, request.tenant) if request.tenant else edited.after
         whose = f"the tenant {quoted(request.tenant)}" if request.tenant else "the fleet"
-        summary = f"The cache of {whose} is {_setting(own.cache_mode, own.cache_percent)}."
+        summary = f"The cache of {whose} is {_describe_switch(own.cache_mode, own.cache_percent)}."
         applied = self._tenants.fleet_switch(edited.after).within(own.cache_mode, own.cache_percent)
         if (applied.mode, applied.percent) != (own.cache_mode, own.cache_percent):
             stricter = "The fleet's switch or this router's flags" if request.tenant else "This router's flags"
-            summary += f" {stricter} make it {_setting(applied.mode, applied.percent)} all the same."
+            summary += f" {stricter} make it {_describe_switch(applied.mode, applied.percent)} all the same."
         return await self._receipt(summary, edited)
 
     async def purge(self, name: str) -> pb.Receipt:
@@ -86,7 +88,7 @@ class TenantVerbs:
                 "Purged the blocks of the only tenant. Without a tenants file it has no generation to change, so a "
                 "worker that is away keeps its blocks, and they can be hit again."
             )
-            return await self._purging.owner(summary, find_tenant(self._tenants, name).owner)
+            return await self._purger.owner(summary, find_tenant(self._tenants, name).owner)
         edited = await self._write(partial(edits.renew, name=name))
         entry = edits.entry_of(edited.before, name)
         summary = f"Purged the blocks of the tenant {quoted(name)}."
@@ -98,7 +100,7 @@ class TenantVerbs:
             summary += " It has a new generation, so a worker that is away drops them when it returns."
         return await self._purge(summary, entry, edited)
 
-    async def _remove(self, name: str, edited: Edited) -> pb.Receipt:
+    async def _remove(self, name: str, edited: EditResult) -> pb.Receipt:
         entry, summary = edits.entry_of(edited.before, name), f"The tenant {quoted(name)} is removed"
         if entry.group:
             return await self._receipt(f"{summary}. The blocks of its group {quoted(entry.group)} stay.", edited)
@@ -107,18 +109,17 @@ class TenantVerbs:
             return await self._receipt(summary, edited)
         return await self._purge(summary, entry, edited)
 
-    async def _purge(self, summary: str, entry: TenantEntry, edited: Edited) -> pb.Receipt:
+    async def _purge(self, summary: str, entry: TenantEntry, edited: EditResult) -> pb.Receipt:
         old = entry.owner, edited.before.rules_of(entry).generation
 
-        async def retire() -> Retirement:
-            routers = await self._spread(edited.change.version)
-            in_force = self._tenants.retired  # which a later purge may have added to
-            retired = in_force if old in in_force else edited.after.retired_generations()
-            return Retirement(routers, [retired_request(retired)])
+        async def retire() -> tuple[list[pb.Confirmation], Retired]:
+            routers = await self._reload_routers(edited.change.version)
+            in_force = self._tenants.retired  # a later purge may have added to it
+            return routers, in_force if old in in_force else edited.after.retired_generations()
 
-        return await self._purging.owner(summary, *old, edited.change, retire if edited.change.written else None)
+        return await self._purger.owner(summary, *old, edited.change, retire if edited.change.written else None)
 
-    async def _write(self, edit: Edit, instead: str = "") -> Edited:
+    async def _write(self, edit: Edit, instead: str = "") -> EditResult:
         if not (path := self._tenants.path):
             raise Refusal(StatusCode.FAILED_PRECONDITION, f"this router has no tenants file to change; {instead}")
         try:
@@ -128,22 +129,22 @@ class TenantVerbs:
             message = f"editing the tenants file took over {_EDIT_S:g} s; list the tenants to see if it was done"
             raise Refusal(StatusCode.DEADLINE_EXCEEDED, message) from None
 
-    async def _receipt(self, summary: str, edited: Edited) -> pb.Receipt:
+    async def _receipt(self, summary: str, edited: EditResult) -> pb.Receipt:
         if not edited.change.written:
             return receipt(f"In the new tenants file: {summary[0].lower()}{summary[1:]}", change=edited.change)
-        return receipt(summary, routers=await self._spread(edited.change.version), change=edited.change)
+        return receipt(summary, routers=await self._reload_routers(edited.change.version), change=edited.change)
 
-    async def _spread(self, version: str) -> list[pb.Confirmation]:
-        """A later edit of the same file has this one in it, so its version will do too."""
-        good, deadline = {version}, time.monotonic() + _OVERTAKEN_S
+    async def _reload_routers(self, version: str) -> list[pb.Confirmation]:
+        """A router that has loaded a later edit of the file confirms too, because that edit includes this one."""
+        accepted, deadline = {version}, time.monotonic() + _SUPERSEDED_S
         while True:
             replies = await self._routers.ask(RouterQuestion(reload=version), RELOAD_S)
-            if all(reply.problem or reply.status.tenants_version in good for reply in replies.values()):
+            if all(reply.problem or reply.status.tenants_version in accepted for reply in replies.values()):
                 break
             if (latest := await self._tenants.version_on_disk()) in ("", version) or time.monotonic() > deadline:
                 break
-            good.add(version := latest)
-        return [pb.Confirmation(name=name, problem=_not_in_force(reply, good)) for name, reply in replies.items()]
+            accepted.add(version := latest)
+        return [pb.Confirmation(name=name, problem=_not_in_force(reply, accepted)) for name, reply in replies.items()]
 
 
 def _not_in_force(reply: RouterReply, versions: set[str]) -> str:
@@ -156,7 +157,7 @@ def _not_in_force(reply: RouterReply, versions: set[str]) -> str:
     return f"on {status.host}, its tenants file is version {status.tenants_version}; {cause}"
 
 
-def _setting(mode: CacheMode, percent: float) -> str:
+def _describe_switch(mode: CacheMode, percent: float) -> str:
     return str(mode) if percent >= 100 or mode == CacheMode.OFF else f"{mode} for {percent:g}% of traffic"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-Place = tuple[str | int, ...]
+NodePath = tuple[str | int, ...]
 
 _LINE_END = re.compile(r"\r\n|\r|\n|\Z")
 _DASH_LINE = re.compile(r"(?<=[\r\n]) *-(?=\s)")
@@ -40,9 +40,9 @@ class YamlText:
         self._root: Any = yaml.compose(text, _Composer)
         self._newline = next(filter(None, _LINE_END.findall(text)), "\n")
 
-    def set(self, place: Place, key: str, value: object) -> None:
-        """In the mapping at `place`. A value that is there already must not be a list or mapping of several lines."""
-        node, data = self._at(place)
+    def set(self, path: NodePath, key: str, value: object) -> None:
+        """In the mapping at `path`. A value that is there already must not be a list or mapping of several lines."""
+        node, data = self._at(path)
         data[key] = self._meaning(value)
         if old := _child(node, key):
             self._splice(old.start_mark.index, self._end(old), self._inline(value))
@@ -54,9 +54,9 @@ class YamlText:
         else:
             self._add_lines(node, node.value[0][0].start_mark.column, [f"{key}: {self._inline(value)}"])
 
-    def append(self, place: Place, item: object) -> None:
-        """To the list at `place`, in the style of its last item."""
-        node, data = self._at(place)
+    def append(self, path: NodePath, item: object) -> None:
+        """To the list at `path`, in the style of its last item."""
+        node, data = self._at(path)
         data.append(self._meaning(item))
         if node.flow_style:
             self._extend_flow(node, self._inline(item))
@@ -70,9 +70,9 @@ class YamlText:
             lines = [f"- {self._inline(item)}"]
         self._add_lines(node, column, lines)
 
-    def remove(self, place: Place, index: int) -> None:
-        """From the list at `place`, which must keep an item. Comments on the item's own lines go with it."""
-        node, data = self._at(place)
+    def remove(self, path: NodePath, index: int) -> None:
+        """From the list at `path`, which must keep an item. Comments on the item's own lines go with it."""
+        node, data = self._at(path)
         del data[index]
         start, end = node.value[index].start_mark.index, self._end(node.value[index])
         if not node.flow_style:
@@ -83,9 +83,9 @@ class YamlText:
             before = self._end(node.value[index - 1])
             self._splice(start if "#" in self.text[before:start] else before, end, "")
 
-    def _at(self, place: Place) -> tuple[Any, Any]:
+    def _at(self, path: NodePath) -> tuple[Any, Any]:
         node, data = self._root, self.data
-        for step in place:
+        for step in path:
             node, data = node.value[step] if isinstance(step, int) else _child(node, step), data[step]
             if not isinstance(node, yaml.CollectionNode):
                 raise CannotEdit

@@ -19,32 +19,32 @@ _Worker = Annotated[str, Argument(help="A name or an address, as `kvtier admin w
 
 @prompts.with_prompt
 def pin(
-    link: Link,
-    source: prompts.Source,
+    client: Link,
+    options: prompts.PromptOptions,
     ttl: Annotated[str, Option("--ttl", "--for", metavar="TIME", help="Like 90s, 30m, 12h or 7d; at most 30d.")] = "1h",
 ) -> None:
     """Keep a prompt cached for a time. It is computed first if no worker holds it."""
-    request = pb.PinRequest(ttl_s=_duration_s("--ttl", ttl), prompt=source.one())
-    show_receipt(link, link.call("Pin", request, prompts.PREFILL_S))
+    request = pb.PinRequest(ttl_s=_duration_s("--ttl", ttl), prompt=options.one())
+    show_receipt(client, client.call("Pin", request, prompts.PREFILL_S))
 
 
 @prompts.with_prompt
 def unpin(
-    link: Link,
-    source: prompts.Source,
+    client: Link,
+    options: prompts.PromptOptions,
     every: Annotated[bool, Option("--all", help="All of the tenant's pins.")] = False,
 ) -> None:
     """End a prompt's pin. Its blocks stay until their room is needed."""
-    if every == source.given:
+    if every == options.given:
         raise AdminError(Exit.USAGE, "give either a prompt or --all")
-    request = pb.UnpinRequest(tenant=source.tenant) if every else pb.UnpinRequest(prompt=source.one())
-    show_receipt(link, link.call("Unpin", request, 120))
+    request = pb.UnpinRequest(tenant=options.tenant) if every else pb.UnpinRequest(prompt=options.one())
+    show_receipt(client, client.call("Unpin", request, 120))
 
 
 @prompts.with_prompt
 def purge(
-    link: Link,
-    source: prompts.Source,
+    client: Link,
+    options: prompts.PromptOptions,
     from_token: Annotated[
         int, Option(min=0, max=2**32 - 1, help="With a prompt: spare the blocks before this token.")
     ] = 0,
@@ -56,34 +56,34 @@ def purge(
 
     A prompt's blocks go with all that follow them, so also other prompts that start with the same block.
     """
-    if everything == bool(source.given or source.tenant):
+    if everything == bool(options.given or options.tenant):
         raise AdminError(Exit.USAGE, "give --tenant, or a prompt (with its --tenant), or else --all")
-    if not source.given and (from_token or source.cache_salt or source.model or source.chat):
+    if not options.given and (from_token or options.cache_salt or options.model or options.chat):
         raise AdminError(Exit.USAGE, "--from-token, --cache-salt, --model and --chat narrow only the purge of a prompt")
-    if source.given:
-        request = pb.PurgeRequest(prefix=source.one(), from_token=from_token)
+    if options.given:
+        request = pb.PurgeRequest(prefix=options.one(), from_token=from_token)
         what = "this prompt's blocks, and all that follow them in any prompt"
     elif everything:
         request, what = pb.PurgeRequest(all=True), "every block of every tenant"
     else:
-        request, what = pb.PurgeRequest(tenant=source.tenant), f"the whole cache of {quoted(source.tenant)}"
-    confirm(f"Purge {what}, through {link.router}?", yes=yes)
-    show_receipt(link, link.call("Purge", request, 900), secret_name)
+        request, what = pb.PurgeRequest(tenant=options.tenant), f"the whole cache of {quoted(options.tenant)}"
+    confirm(f"Purge {what}, through {client.router}?", yes=yes)
+    show_receipt(client, client.call("Purge", request, 900), secret_name)
 
 
 def drain(
-    link: Link,
+    client: Link,
     worker: _Worker,
-    wait: Annotated[str, Option(metavar="TIME", help="For its requests to end, and its hand-over.")] = "60s",
+    wait: Annotated[str, Option(metavar="TIME", help="For its requests to end, and its handover.")] = "60s",
 ) -> None:
     """Send a worker no new requests, and have it hand its best blocks to its peers. It stays up."""
     wait_s = _duration_s("--wait", wait)
-    show_receipt(link, link.call("Drain", pb.DrainRequest(worker=worker, wait_s=wait_s), wait_s + 30))
+    show_receipt(client, client.call("Drain", pb.DrainRequest(worker=worker, wait_s=wait_s), wait_s + 30))
 
 
-def undrain(link: Link, worker: _Worker) -> None:
+def undrain(client: Link, worker: _Worker) -> None:
     """Put a drained worker back into service."""
-    show_receipt(link, link.call("Drain", pb.DrainRequest(worker=worker, undrain=True)))
+    show_receipt(client, client.call("Drain", pb.DrainRequest(worker=worker, undrain=True)))
 
 
 def _duration_s(flag: str, text: str) -> float:

@@ -1,7 +1,6 @@
 """`explain` and `lookup`."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Annotated
 
 from typer import Argument
@@ -10,29 +9,28 @@ from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.cli.admin.output import TIERS, by_tier, paragraph, plain, print_json, seconds, table
+from kvtier_tools.cli.admin.output import TIERS, by_tier, jsonable, paragraph, print_json, seconds, table, utc
 
 
-def explain(link: Link, request_id: Annotated[str, Argument(help="From the cache report, or x-request-id.")]) -> None:
+def explain(client: Link, request_id: Annotated[str, Argument(help="From the cache report, or x-request-id.")]) -> None:
     """Say why a request missed, and what each worker held and would have taken."""
-    answer: pb.Explanation = link.call("Explain", pb.ExplainRequest(request_id=request_id.strip()))
+    answer: pb.Explanation = client.call("Explain", pb.ExplainRequest(request_id=request_id.strip()))
     report = answer.report
-    if link.as_json:
-        print_json({"request_id": report.request_id, "miss_reason": report.miss_reason or None} | plain(answer))
+    if client.as_json:
+        print_json({"request_id": report.request_id, "miss_reason": report.miss_reason or None} | jsonable(answer))
         return
-    at = datetime.fromtimestamp(answer.routed_at_s, UTC)
-    facts = {"request": f"{report.request_id}, at {at:%Y-%m-%d %H:%M:%S} UTC", "tenant": answer.tenant}
+    facts = {"request": f"{report.request_id}, at {utc(answer.routed_at_s)}", "tenant": answer.tenant}
     facts["model"] = answer.model
     if report.worker:
-        tiers = by_tier(plain(report.by_tier))
+        tiers = by_tier(jsonable(report.by_tier))
         cached = f"{report.cached_tokens:,} of {answer.prompt_tokens:,} tokens on {report.worker}"
         parts = ", ".join(f"{n} {seconds(getattr(report, f'{n}_ms') / 1000)}" for n in ("queue", "load", "prefill"))
         facts["cached"] = f"{cached} ({tiers})" if tiers else cached
         facts["TTFT"] = f"{seconds(report.ttft_ms / 1000)} ({parts})"
         facts["reason"] = report.miss_reason or "none: a full hit"
     if report.HasField("divergence"):
-        place = report.divergence
-        facts["where"] = ", ".join([f"tokens {place.from_token:,} to {place.to_token:,}", *place.parts])
+        divergence = report.divergence
+        facts["where"] = ", ".join([f"tokens {divergence.from_token:,} to {divergence.to_token:,}", *divergence.parts])
     print(*(f"{name:8} {one_line(fact)}" for name, fact in facts.items()), sep="\n")
     print(f"\n{paragraph(answer.summary)}")
     if answer.candidates:
@@ -42,13 +40,13 @@ def explain(link: Link, request_id: Annotated[str, Argument(help="From the cache
 
 
 @prompts.with_prompt
-def lookup(link: Link, source: prompts.Source) -> None:
+def lookup(client: Link, options: prompts.PromptOptions) -> None:
     """Show where a prompt is cached now, and where it would go."""
-    answer: pb.LookupResponse = link.call("Lookup", pb.LookupRequest(prompt=source.one()), 120)
+    answer: pb.LookupResponse = client.call("Lookup", pb.LookupRequest(prompt=options.one()), 120)
     held = (item.match.device + item.match.host + item.match.disk for item in answer.candidates)
     cached_tokens = max(held, default=0)
-    if link.as_json:
-        print_json({"cached_tokens": cached_tokens} | plain(answer))
+    if client.as_json:
+        print_json({"cached_tokens": cached_tokens} | jsonable(answer))
         return
     print(
         f"{cached_tokens:,} of {answer.prompt_tokens:,} tokens are cached; at most {answer.reusable_tokens:,} can be."

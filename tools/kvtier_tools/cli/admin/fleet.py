@@ -9,15 +9,15 @@ from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.cli.admin.output import TIERS, percent, plain, print_json, seconds, table
+from kvtier_tools.cli.admin.output import TIERS, cache_switch, jsonable, percent, print_json, seconds, table
 
 
-def status(link: Link) -> None:
+def status(client: Link) -> None:
     """Show the routers, their version of the tenants file, and whether all is well (else exit status 3)."""
-    response = link.call("Status", pb.StatusRequest())
+    response = client.call("Status", pb.StatusRequest())
     problems = problems_of(response)
-    if link.as_json:
-        print_json(plain(response) | {"problems": problems})
+    if client.as_json:
+        print_json(jsonable(response) | {"problems": problems})
     else:
         headings = ["router", "host", "version", "tenants file", "cache", "up", "workers", "requests", "hit rate"]
         rows = list(map(_router_row, response.routers))
@@ -30,21 +30,21 @@ def status(link: Link) -> None:
         raise AdminError(Exit.UNCONFIRMED, "; ".join(problems))
 
 
-def workers(link: Link) -> None:
+def workers(client: Link) -> None:
     """Show each worker's state, queue and tiers."""
-    response = link.call("Status", pb.StatusRequest())
-    if link.as_json:
-        print_json({"workers": plain(response.workers)})
+    response = client.call("Status", pb.StatusRequest())
+    if client.as_json:
+        print_json({"workers": jsonable(response.workers)})
         return
     print(worker_table(response.workers), end="\n\n")
     headings = ["worker", "address", "weights", "incidents", "blocks", "pinned", "prefill tokens/s"]
     print(table(headings, map(_detail_row, response.workers), left=4))
 
 
-def verify(link: Link, worker: Annotated[str, Option(help="A name or an address. Default: all.")] = "") -> None:
+def verify(client: Link, worker: Annotated[str, Option(help="A name or an address. Default: all.")] = "") -> None:
     """Compare every router's index with what the workers hold (exit status 3 if they differ)."""
-    response = link.call("Verify", pb.VerifyRequest(worker=worker), 600)
-    if link.as_json:
+    response = client.call("Verify", pb.VerifyRequest(worker=worker), 600)
+    if client.as_json:
         print_json(response)
     else:
         rows = (
@@ -57,7 +57,7 @@ def verify(link: Link, worker: Annotated[str, Option(help="A name or an address.
 
 
 def problems_of(response: pb.StatusResponse) -> list[str]:
-    """A drain is the operator's own doing, and no problem while another worker serves."""
+    """A draining worker is no problem, as long as another one serves."""
     problems = [f"the router {r.id} does not answer: {r.problem}" for r in response.routers if r.problem]
     routers = [router for router in response.routers if not router.problem]
     problems += [
@@ -103,7 +103,7 @@ def _router_row(router: pb.RouterStatus) -> list[object]:
     if router.problem:
         return [router.id, *[""] * 8]
     traffic = router.traffic
-    cache = router.cache_mode + (f", {router.cache_percent:g}%" if router.cache_percent < 100 else "")
+    cache = cache_switch(router.cache_mode, router.cache_percent)
     hit_rate = percent(sum(traffic.cached_tokens.values()), traffic.prompt_tokens)
     known = [router.id, router.host, router.version, router.tenants_version or "none", cache]
     return [*known, seconds(router.uptime_s), router.serving_workers, f"{traffic.requests:,}", hit_rate]

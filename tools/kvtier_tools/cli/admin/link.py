@@ -1,4 +1,4 @@
-"""Calls to a router's admin service: where it is, which token to show, and what a failure means."""
+"""The client of a router's admin service."""
 
 import re
 from dataclasses import dataclass, field
@@ -27,6 +27,8 @@ _EXITS = {
 
 @dataclass
 class Link:
+    """A router's address, token and TLS options, and calls to it. A failed call raises `AdminError`."""
+
     router: str = DEFAULT_ROUTER
     token: str | None = field(default=None, repr=False)
     token_file: Path | None = None
@@ -37,14 +39,14 @@ class Link:
     as_json: bool = False
 
     def __enter__(self) -> None:
-        """Before threads share it."""
+        """Make the channel and read the token now, before threads share them."""
         _ = self._channel, self._metadata
 
     def __exit__(self, *_: object) -> None:
         self._channel.close()
 
-    def call(self, method: str, request: Any, usual_timeout_s: float = 30.0) -> Any:
-        timeout_s = self.timeout_s or usual_timeout_s
+    def call(self, method: str, request: Any, default_timeout_s: float = 30.0) -> Any:
+        timeout_s = self.timeout_s or default_timeout_s
         try:
             return getattr(AdminStub(self._channel), method)(request, metadata=self._metadata, timeout=timeout_s)
         except grpc.RpcError as error:
@@ -69,15 +71,17 @@ class Link:
     @cached_property
     def _metadata(self) -> list[tuple[str, str]]:
         try:
-            token = read_secret(self.token_file) if self.token_file else (self.token or "").strip() or self._own_token()
+            token = (
+                read_secret(self.token_file) if self.token_file else (self.token or "").strip() or self._local_token()
+            )
         except SetupError as error:
             raise AdminError(Exit.DENIED, str(error)) from None
         if not (token.isascii() and token.isprintable()):
             raise AdminError(Exit.DENIED, "the admin token must be printable ASCII")
         return [("authorization", f"Bearer {token}")]
 
-    def _own_token(self) -> str:
-        """That of a router on this machine. Unless its folder is named, it is not shown to any other."""
+    def _local_token(self) -> str:
+        """The token in a data folder. That of the default folder is sent only to a loopback address."""
         if not (self.data_dir or self.router.startswith(_LOOPBACKS)):
             raise SetupError(f"{self.router} needs an admin token; give --token-file, or set KVTIER_ADMIN_TOKEN")
         path = (self.data_dir or _DATA_DIR).expanduser() / "secrets" / "admin-token"

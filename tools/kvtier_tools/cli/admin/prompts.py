@@ -21,7 +21,9 @@ _FLAGS = "--prompt, --prompt-file and --request-file"
 
 
 @dataclass(frozen=True)
-class Source:
+class PromptOptions:
+    """The options as given, and the `Prompt` messages made from them."""
+
     prompt: Annotated[str | None, Option("--prompt", "--prefix", help="The prompt's text.")] = None
     prompt_file: Annotated[
         Path | None, Option("--prompt-file", "--prefix-file", help="A file with that text, or - for standard input.")
@@ -71,14 +73,16 @@ class Source:
 
 
 def with_prompt(run: Callable[..., None]) -> Callable[..., None]:
-    """`run` takes a `Link` and a `Source` first, and gets the source's fields as options."""
+    """Replace the second parameter of `run`, a `PromptOptions`, by one option for each of its fields."""
 
     @functools.wraps(run)
-    def command(link: Link, **options: Any) -> None:
-        run(link, Source(**{name: options.pop(name) for name in Source.__dataclass_fields__}), **options)
+    def command(client: Link, **options: Any) -> None:
+        run(
+            client, PromptOptions(**{name: options.pop(name) for name in PromptOptions.__dataclass_fields__}), **options
+        )
 
-    link, _, *own = inspect.signature(run).parameters.values()
-    parameters = [link, *own, *inspect.signature(Source).parameters.values()]
+    client, _, *own = inspect.signature(run).parameters.values()
+    parameters = [client, *own, *inspect.signature(PromptOptions).parameters.values()]
     del command.__wrapped__
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return command

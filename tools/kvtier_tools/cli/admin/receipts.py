@@ -4,7 +4,6 @@ import base64
 import json
 import re
 import sys
-from datetime import UTC, datetime
 from typing import Annotated
 
 from typer import BadParameter, Option
@@ -13,14 +12,14 @@ from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.cli.admin.output import by_tier, paragraph, plain, print_json, table
+from kvtier_tools.cli.admin.output import by_tier, jsonable, paragraph, print_json, table, utc
 
 SECRET_NAME = "kvtier-tenants"
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 
 def _checked_name(name: str) -> str:
-    """Before the call: a new key is shown only once, and would be of a Secret that Kubernetes refuses."""
+    """Checked before the call, or a new key would be printed with a Secret that Kubernetes refuses."""
     if len(name) > 253 or not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name):
         raise BadParameter("a Secret's name has up to 253 lowercase letters and digits, with - or . between")
     return name
@@ -36,25 +35,26 @@ SecretName = Annotated[
 ]
 
 
-def show_receipt(link: Link, receipt: pb.Receipt, secret_name: str = SECRET_NAME, api_key: str | None = None) -> None:
+def show_receipt(client: Link, receipt: pb.Receipt, secret_name: str = SECRET_NAME, api_key: str | None = None) -> None:
     """A Secret has stdout to itself, so that it can be piped to `kubectl apply -f -`."""
     pending = receipt.HasField("tenants") and not receipt.tenants.written
     secret = _secret(secret_name, receipt.tenants) if pending else None
-    if link.as_json:
-        print_json(plain(receipt) | {"secret": secret} | ({"api_key": api_key} if api_key else {}))
+    if client.as_json:
+        print_json(jsonable(receipt) | {"secret": secret} | ({"api_key": api_key} if api_key else {}))
     else:
         print(_text(receipt, api_key), file=sys.stderr if secret else sys.stdout, flush=True)
         if secret:
             print(json.dumps(secret, indent=2))
-    silent = [f"the worker {item.name} ({item.problem})" for item in receipt.workers if item.problem]
-    silent += [f"the router {item.name} ({item.problem})" for item in receipt.routers if item.problem]
-    if silent or not (receipt.confirmed or pending):
-        raise AdminError(Exit.UNCONFIRMED, f"not confirmed by {', '.join(silent)}" if silent else receipt.summary)
+    unconfirmed = [f"the worker {item.name} ({item.problem})" for item in receipt.workers if item.problem]
+    unconfirmed += [f"the router {item.name} ({item.problem})" for item in receipt.routers if item.problem]
+    if unconfirmed or not (receipt.confirmed or pending):
+        raise AdminError(
+            Exit.UNCONFIRMED, f"not confirmed by {', '.join(unconfirmed)}" if unconfirmed else receipt.summary
+        )
 
 
 def _text(receipt: pb.Receipt, api_key: str | None) -> str:
-    at = datetime.fromtimestamp(receipt.at_s, UTC)
-    lines = [f"receipt {one_line(receipt.id)}, at {at:%Y-%m-%d %H:%M:%S} UTC", paragraph(receipt.summary)]
+    lines = [f"receipt {one_line(receipt.id)}, at {utc(receipt.at_s)}", paragraph(receipt.summary)]
     rows = [
         [f"{kind} {item.name}", f"NO: {item.problem}" if item.problem else "yes", by_tier(item.blocks)]
         for kind, items in (("worker", receipt.workers), ("router", receipt.routers))
@@ -72,6 +72,6 @@ def _text(receipt: pb.Receipt, api_key: str | None) -> str:
 
 
 def _secret(name: str, change: pb.TenantsChange) -> dict[str, object]:
-    """In base64, so that the file arrives with the very bytes that its version is of."""
+    """In base64, because the file's version is a hash of its exact bytes."""
     data = {change.file_name: base64.b64encode(change.content.encode()).decode()}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "type": "Opaque", "data": data}

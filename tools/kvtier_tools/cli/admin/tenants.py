@@ -11,7 +11,7 @@ from kvtier.core.errors import quoted
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.cli.admin.output import print_json, seconds, table
+from kvtier_tools.cli.admin.output import cache_switch, print_json, seconds, table
 from kvtier_tools.cli.admin.receipts import SECRET_NAME, SecretName, show_receipt
 from kvtier_tools.cli.admin.verbs import Yes, confirm
 
@@ -26,28 +26,28 @@ class _Mode(enum.StrEnum):
     OFF = enum.auto()
 
 
-def list_tenants(link: Link) -> None:
+def list_tenants(client: Link) -> None:
     """Show the tenants that are in force on this router."""
-    response = link.call("ListTenants", pb.ListTenantsRequest())
-    if link.as_json:
+    response = client.call("ListTenants", pb.ListTenantsRequest())
+    if client.as_json:
         print_json(response)
     else:
         print(table(["tenant", "group", "generation", "keys", "cache", "rules"], map(_row, response.tenants), left=6))
 
 
 def add(
-    link: Link,
+    client: Link,
     tenant: _Id,
     group: Annotated[str, Option(help="Share this group's cache.")] = "",
     key_sha256: _Digest = None,
     secret_name: SecretName = SECRET_NAME,
 ) -> None:
     """Add a tenant, and print its API key."""
-    _with_key(link, pb.EditTenantRequest(action="ACTION_ADD", id=tenant, group=group), key_sha256, secret_name)
+    _with_key(client, pb.EditTenantRequest(action="ACTION_ADD", id=tenant, group=group), key_sha256, secret_name)
 
 
 def rotate(
-    link: Link,
+    client: Link,
     tenant: _Id,
     keep_old: Annotated[bool, Option("--keep-old", help="Earlier keys work until a rotation without this.")] = False,
     key_sha256: _Digest = None,
@@ -57,19 +57,19 @@ def rotate(
     """Give a tenant a new API key. Its cache stays."""
     confirm(f"End the present keys of {quoted(tenant)}?", yes=yes or keep_old)
     request = pb.EditTenantRequest(action="ACTION_ROTATE", id=tenant, keep_old_keys=keep_old)
-    _with_key(link, request, key_sha256, secret_name)
+    _with_key(client, request, key_sha256, secret_name)
 
 
-def remove(link: Link, tenant: _Id, secret_name: SecretName = SECRET_NAME, yes: Yes = False) -> None:
+def remove(client: Link, tenant: _Id, secret_name: SecretName = SECRET_NAME, yes: Yes = False) -> None:
     """Remove a tenant, and purge its blocks unless they are a group's."""
     confirm(f"Remove {quoted(tenant)} with its keys and its cache?", yes=yes)
     show_receipt(
-        link, link.call("EditTenant", pb.EditTenantRequest(action="ACTION_REMOVE", id=tenant), _EDIT_S), secret_name
+        client, client.call("EditTenant", pb.EditTenantRequest(action="ACTION_REMOVE", id=tenant), _EDIT_S), secret_name
     )
 
 
 def cache(
-    link: Link,
+    client: Link,
     mode: Annotated[_Mode | None, Argument(show_default=False, help="Default: leave it as it is.")] = None,
     percent: Annotated[float | None, Option(help="The share of traffic that uses the cache, for a rollout.")] = None,
     tenant: Annotated[str | None, Option(help="Default: the whole fleet.")] = None,
@@ -81,14 +81,14 @@ def cache(
     if tenant == "":  # an unset variable in a script must not switch the whole fleet
         raise AdminError(Exit.USAGE, "--tenant is empty")
     request = pb.SwitchCacheRequest(tenant=tenant, mode=mode and f"CACHE_MODE_{mode.name}", percent=percent)
-    show_receipt(link, link.call("SwitchCache", request), secret_name)
+    show_receipt(client, client.call("SwitchCache", request), secret_name)
 
 
-def _with_key(link: Link, request: pb.EditTenantRequest, digest: str | None, secret_name: str) -> None:
+def _with_key(client: Link, request: pb.EditTenantRequest, digest: str | None, secret_name: str) -> None:
     """The key never leaves this machine."""
     api_key = f"kvt-{secrets.token_hex(24)}" if digest is None else None
     request.api_key_sha256 = hashlib.sha256(api_key.encode()).hexdigest() if api_key else digest or ""
-    show_receipt(link, link.call("EditTenant", request), secret_name, api_key)
+    show_receipt(client, client.call("EditTenant", request), secret_name, api_key)
 
 
 def _row(tenant: pb.TenantInfo) -> list[object]:
@@ -98,12 +98,5 @@ def _row(tenant: pb.TenantInfo) -> list[object]:
         f"{tenant.requests_per_minute:g} a minute": tenant.HasField("requests_per_minute"),
         f"{tenant.max_concurrent} at once": tenant.HasField("max_concurrent"),
     }
-    switch = tenant.cache_mode + (f", {tenant.cache_percent:g}%" if tenant.cache_percent < 100 else "")
-    return [
-        tenant.id,
-        tenant.group,
-        tenant.generation,
-        " ".join(tenant.keys),
-        switch,
-        ", ".join(filter(rules.get, rules)),
-    ]
+    switch, active_rules = cache_switch(tenant.cache_mode, tenant.cache_percent), ", ".join(filter(rules.get, rules))
+    return [tenant.id, tenant.group, tenant.generation, " ".join(tenant.keys), switch, active_rules]

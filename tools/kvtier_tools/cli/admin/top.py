@@ -1,4 +1,4 @@
-"""`top`."""
+"""`top`, and the sliding window over the routers' counters that it shows."""
 
 import contextlib
 import itertools
@@ -18,14 +18,14 @@ from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.fleet import narrow_worker_table, problems_of, worker_table
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.cli.admin.output import TIERS, percent, plain, print_json, seconds, table
+from kvtier_tools.cli.admin.output import TIERS, jsonable, percent, print_json, seconds, table
 
 _Counts = Counter[tuple[str, object]]
 
 
 @dataclass(frozen=True)
-class Recent:
-    """A rate or a time is None without a request."""
+class TrafficSummary:
+    """The traffic of all routers within a window. Rates and times are None if there was no request."""
 
     window_s: float | None  # None: since the routers started
     requests: int
@@ -41,15 +41,17 @@ class Recent:
     miss_reasons: dict[str, int]
 
 
-class Window:
+class TrafficWindow:
+    """Turns the routers' totals since they started into the traffic of the last `length_s` seconds."""
+
     def __init__(self, length_s: float) -> None:
         self._length_s = length_s
         self._last: dict[str, _Counts] = {}
-        self._steps: deque[tuple[float, _Counts]] = deque()  # what was added from that time on
+        self._deltas: deque[tuple[float, _Counts]] = deque()  # (start of an interval, counts added in it)
         self._last_at: float | None = None
 
-    def add(self, routers: list[pb.RouterStatus], now: float) -> Recent:
-        """A router that was there before the first look, but silent, brings none of its past into the window."""
+    def add(self, routers: list[pb.RouterStatus], now: float) -> TrafficSummary:
+        """A router that first answers late adds its totals only if it started within the window."""
         routers = [router for router in routers if not router.problem]
         counts, added = {router.id: _counts(router.traffic) for router in routers}, _Counts()
         for router in routers:
@@ -58,11 +60,11 @@ class Window:
         self._last |= counts
         in_flight, last_at, self._last_at = sum(router.traffic.in_flight for router in routers), self._last_at, now
         if last_at is None:
-            return _recent(added, None, in_flight)
-        self._steps.append((last_at, added))
-        while len(self._steps) > 1 and now - self._steps[1][0] >= self._length_s:
-            self._steps.popleft()
-        return _recent(sum((step for _, step in self._steps), Counter()), now - self._steps[0][0], in_flight)
+            return _summarize(added, None, in_flight)
+        self._deltas.append((last_at, added))
+        while len(self._deltas) > 1 and now - self._deltas[1][0] >= self._length_s:
+            self._deltas.popleft()
+        return _summarize(sum((delta for _, delta in self._deltas), Counter()), now - self._deltas[0][0], in_flight)
 
 
 def _counts(traffic: pb.Traffic) -> _Counts:
@@ -75,13 +77,13 @@ def _counts(traffic: pb.Traffic) -> _Counts:
     return counts
 
 
-def _recent(counts: _Counts, window_s: float | None, in_flight: int) -> Recent:
+def _summarize(counts: _Counts, window_s: float | None, in_flight: int) -> TrafficSummary:
     def part(kind: str) -> list[tuple[Any, int]]:
         return [(name, count) for (of, name), count in counts.most_common() if of == kind and count]
 
     tokens, buckets = counts["all", "prompt_tokens"], sorted(part("ttft"))
     answered = sum(count for _, count in buckets)
-    return Recent(
+    return TrafficSummary(
         window_s=window_s,
         requests=counts["all", "requests"],
         failed=counts["all", "failed"],
@@ -107,7 +109,7 @@ def _quantile(buckets: list[tuple[tuple[float, float], int]], rank: float) -> fl
 
 
 def top(
-    link: Link,
+    client: Link,
     interval_s: Annotated[float, Option(help="Between looks.")] = 2,
     window_s: Annotated[float, Option(help="Rates and times are of the last so many seconds.")] = 60,
     count: Annotated[int | None, Option("--count", "-n", min=1, help="Stop after so many looks.")] = None,
@@ -116,22 +118,22 @@ def top(
     """Watch hit rate and fill by tier, queues, time to first token and miss reasons, until Ctrl-C."""
     if not (0.1 <= interval_s <= 3600 and 1 <= window_s <= 86_400):
         raise AdminError(Exit.USAGE, "--interval-s must be from 0.1 to 3600, and --window-s from 1 to 86400")
-    count, window = 1 if once else count, Window(window_s)
-    with contextlib.suppress(KeyboardInterrupt), _screen(live=not (link.as_json or count)) as show:
-        for look in range(count) if count else itertools.count():
-            time.sleep(interval_s if look else 0)
+    count, window = 1 if once else count, TrafficWindow(window_s)
+    with contextlib.suppress(KeyboardInterrupt), _screen(live=not (client.as_json or count)) as show:
+        for refresh in range(count) if count else itertools.count():
+            time.sleep(interval_s if refresh else 0)
             try:
-                response = link.call("Status", pb.StatusRequest())
+                response = client.call("Status", pb.StatusRequest())
             except AdminError as error:
-                if not look or count or link.as_json or error.status != Exit.UNREACHABLE:
+                if not refresh or count or client.as_json or error.status != Exit.UNREACHABLE:
                     raise
                 show(one_line(f"{error}; trying again"))
                 continue
-            recent = window.add(list(response.routers), time.monotonic())
-            if link.as_json:
-                print_json(asdict(recent) | {"workers": plain(response.workers), "problems": problems_of(response)})
+            traffic = window.add(list(response.routers), time.monotonic())
+            if client.as_json:
+                print_json(asdict(traffic) | {"workers": jsonable(response.workers), "problems": problems_of(response)})
             else:
-                show(_frame(response, recent))
+                show(_frame(response, traffic))
 
 
 @contextlib.contextmanager
@@ -152,22 +154,22 @@ def _fitted(frame: str, height: int) -> str:
     return "\n".join(lines)
 
 
-def _frame(response: pb.StatusResponse, recent: Recent) -> str:
-    span = "since the routers started" if recent.window_s is None else f"in the last {seconds(recent.window_s)}"
-    lines = [f"{recent.requests:,} requests {span}, {recent.failed:,} failed; {recent.in_flight:,} in flight"]
-    if recent.hit_rate is not None:
-        tiers = ", ".join(f"{tier} {recent.hit_rate_by_tier.get(tier, 0):.1%}" for tier in TIERS)
+def _frame(response: pb.StatusResponse, traffic: TrafficSummary) -> str:
+    span = "since the routers started" if traffic.window_s is None else f"in the last {seconds(traffic.window_s)}"
+    lines = [f"{traffic.requests:,} requests {span}, {traffic.failed:,} failed; {traffic.in_flight:,} in flight"]
+    if traffic.hit_rate is not None:
+        tiers = ", ".join(f"{tier} {traffic.hit_rate_by_tier.get(tier, 0):.1%}" for tier in TIERS)
         times = {
-            "mean": recent.ttft_mean_s,
-            "p50": recent.ttft_p50_s,
-            "p90": recent.ttft_p90_s,
-            "p99": recent.ttft_p99_s,
+            "mean": traffic.ttft_mean_s,
+            "p50": traffic.ttft_p50_s,
+            "p90": traffic.ttft_p90_s,
+            "p99": traffic.ttft_p99_s,
         }
-        lines.append(f"hit rate  {recent.hit_rate:.1%} of tokens, {recent.request_hit_rate or 0:.1%} of requests")
+        lines.append(f"hit rate  {traffic.hit_rate:.1%} of tokens, {traffic.request_hit_rate or 0:.1%} of requests")
         lines.append(f"by tier   {tiers}")
         lines.append("TTFT      " + ", ".join(f"{name} {seconds(time_s or 0)}" for name, time_s in times.items()))
     lines += [f"PROBLEM   {problem}" for problem in problems_of(response)]
-    if reasons := recent.miss_reasons:
+    if reasons := traffic.miss_reasons:
         rows = ([reason, f"{count:,}", percent(count, sum(reasons.values()))] for reason, count in reasons.items())
         lines += ["", table(["miss reason", "requests", "share"], rows)]
     workers = worker_table(response.workers)

@@ -1,4 +1,4 @@
-"""What all verbs share: the options of the link, before the verb or after it, confirmation, and exits."""
+"""What all verbs share: the client's options, which may stand before or after the verb, confirmation, and exits."""
 
 import functools
 import inspect
@@ -18,7 +18,7 @@ Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")
 _MAX_TIMEOUT_S = 86_400
 
 
-def link_options(
+def client_options(
     context: Context,
     router: Annotated[
         str | None, Option(envvar="KVTIER_ROUTER", help=f"Any router's gRPC HOST:PORT. Default: {DEFAULT_ROUTER}.")
@@ -38,26 +38,26 @@ def link_options(
     """Watch and run a cluster."""
 
 
-_LINK_PARAMETERS = list(inspect.signature(link_options).parameters.values())
+_CLIENT_PARAMETERS = list(inspect.signature(client_options).parameters.values())
 _TOKEN_OPTIONS = {"token_file", "token", "data_dir"}
 
 
 def verb(run: Callable[..., None]) -> Callable[..., None]:
-    """`run` takes a `Link` first."""
+    """Make a Typer command of `run`. Its first parameter, the client, is replaced by `client_options`."""
 
     @functools.wraps(run)
     def command(context: Context, **options: Any) -> None:
-        if context.invoked_subcommand:  # `run` is what a group does alone
+        if context.invoked_subcommand:  # a group's own verb runs only without a subcommand
             return
         own = {name: value for name, value in options.items() if name not in Link.__dataclass_fields__}
         try:
-            run(_link(context), **own)
+            run(_client(context), **own)
         except AdminError as error:
             error.exit()
         except SetupError as error:
             AdminError(Exit.FAILED, str(error)).exit()
 
-    parameters = [*list(inspect.signature(run).parameters.values())[1:], *_LINK_PARAMETERS]
+    parameters = [*list(inspect.signature(run).parameters.values())[1:], *_CLIENT_PARAMETERS]
     parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
     del command.__wrapped__
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -65,7 +65,7 @@ def verb(run: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _link(context: Any) -> Link:
+def _client(context: Any) -> Link:
     """A flag wins over a variable, wherever it stands."""
     from_variables: dict[str, Any] = {}
     typed: dict[str, Any] = {}
@@ -77,10 +77,10 @@ def _link(context: Any) -> Link:
         context = context.parent
     if typed.keys() & _TOKEN_OPTIONS:
         from_variables = {name: value for name, value in from_variables.items() if name not in _TOKEN_OPTIONS}
-    link = Link(**from_variables | typed)
-    if link.timeout_s is not None and not 0 < link.timeout_s <= _MAX_TIMEOUT_S:
+    client = Link(**from_variables | typed)
+    if client.timeout_s is not None and not 0 < client.timeout_s <= _MAX_TIMEOUT_S:
         raise AdminError(Exit.USAGE, f"--timeout-s must be above 0 and at most {_MAX_TIMEOUT_S}")
-    return link
+    return client
 
 
 def confirm(question: str, *, yes: bool) -> None:

@@ -1,4 +1,4 @@
-"""`warm`."""
+"""`warm`, and its file of prompts: JSON strings, request bodies in any form that `lint` reads, or lines of text."""
 
 import enum
 import gzip
@@ -22,10 +22,13 @@ from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.link import Link
-from kvtier_tools.cli.admin.output import plain, print_json, table
-from kvtier_tools.cli.admin.prompts import Source
+from kvtier_tools.cli.admin.output import jsonable, print_json, table
+from kvtier_tools.cli.admin.prompts import PromptOptions
 
 _GIVE_UP_AFTER = 10  # refusals before any success
+_SNIFFED_BYTES = 1024 * 1024
+# An object on any line counts. Otherwise a log with a broken first line would silently be warmed as text.
+_JSON = re.compile(r'\A\s*(?:\[\s*[{"\]]|\{\s*")|^[ \t]*\{\s*"\w+"\s*:', re.MULTILINE)
 
 
 class _Tier(enum.StrEnum):
@@ -33,8 +36,8 @@ class _Tier(enum.StrEnum):
     HOST = enum.auto()
 
 
-class Command(TyperCommand):
-    """Typer has no option whose value may be left out."""
+class WarmCommand(TyperCommand):
+    """Reads a bare `--prefetch` as `--prefetch=host`. Typer has no option whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         pairs = itertools.zip_longest(args, args[1:])
@@ -43,33 +46,33 @@ class Command(TyperCommand):
 
 
 @dataclass
-class _Tally:
+class _Results:
     warmed: list[dict[str, Any]] = field(default_factory=list)
     failed: list[dict[str, Any]] = field(default_factory=list)
-    error: AdminError | None = None  # that no other prompt would escape
-    unknown: int = 0  # failures for a model, a tenant or a worker that there is not
+    error: AdminError | None = None  # one that would fail every prompt, and so ends the run
+    not_found: int = 0  # failures for an unknown model, tenant or worker
 
     def fail(self, line: int, problem: str) -> None:
         self.failed.append({"line": line, "problem": problem})
         print(f"line {line}: {one_line(problem)}", file=sys.stderr)
 
-    def take(self, line: int, call: Future[pb.WarmResponse]) -> None:
+    def collect(self, line: int, call: Future[pb.WarmResponse]) -> None:
         try:
-            self.warmed.append({"line": line} | plain(call.result()))
+            self.warmed.append({"line": line} | jsonable(call.result()))
         except AdminError as error:
             if error.status in (Exit.DENIED, Exit.UNREACHABLE):
                 self.error = self.error or error
                 return
             self.fail(line, str(error))
-            self.unknown += error.status == Exit.NOT_FOUND
+            self.not_found += error.status == Exit.NOT_FOUND
             if len(self.failed) >= _GIVE_UP_AFTER and not self.warmed:
                 self.error = error
 
 
 @prompts.with_prompt
 def warm(
-    link: Link,
-    source: prompts.Source,
+    client: Link,
+    options: prompts.PromptOptions,
     file: Annotated[
         Path | None,
         Argument(show_default=False, help="Request bodies, as `kvtier lint` takes them, or a prompt on each line."),
@@ -82,54 +85,59 @@ def warm(
     concurrency: Annotated[int, Option(min=1, max=256, help="Prompts at once.")] = 4,
 ) -> None:
     """Compute prompts ahead of their requests, or bring them into a faster tier (exit status 3 if some fail)."""
-    if (file is not None) == source.given:
+    if (file is not None) == options.given:
         raise AdminError(Exit.USAGE, "give either a file of prompts, or one prompt")
     request = pb.WarmRequest(prefetch_tier=prefetch, worker=worker)
     if file is None:
-        request.prompt.CopyFrom(source.one())
-        tally = _Tally([{"line": 1} | plain(link.call("Warm", request, prompts.PREFILL_S))])
+        request.prompt.CopyFrom(options.one())
+        results = _Results([{"line": 1} | jsonable(client.call("Warm", request, prompts.PREFILL_S))])
     else:
-        tally = _warm_all(link, request, read_prompt_list(file, source), concurrency)
-    if tally.warmed or not tally.error:
-        _show(link, tally)
-    if tally.error:
-        raise tally.error
-    if not (tally.warmed or tally.failed):
+        results = _warm_all(client, request, _read_prompts(file, options), concurrency)
+    if results.warmed or not results.error:
+        _show(client, results)
+    if results.error:
+        raise results.error
+    if not (results.warmed or results.failed):
         raise SetupError(f"{file} has no prompt")
-    if tally.failed:
-        message = f"{len(tally.failed):,} of {len(tally.failed) + len(tally.warmed):,} prompts were not warmed"
-        none_warmed = Exit.NOT_FOUND if tally.unknown == len(tally.failed) else Exit.FAILED
-        raise AdminError(Exit.UNCONFIRMED if tally.warmed else none_warmed, message)
+    if results.failed:
+        message = f"{len(results.failed):,} of {len(results.failed) + len(results.warmed):,} prompts were not warmed"
+        none_warmed = Exit.NOT_FOUND if results.not_found == len(results.failed) else Exit.FAILED
+        raise AdminError(Exit.UNCONFIRMED if results.warmed else none_warmed, message)
 
 
-def _warm_all(link: Link, base: pb.WarmRequest, listed: Iterator[tuple[int, pb.Prompt | str]], most: int) -> _Tally:
-    tally, calls = _Tally(), dict[Future[pb.WarmResponse], int]()
+def _warm_all(
+    client: Link, base: pb.WarmRequest, numbered: Iterator[tuple[int, pb.Prompt | str]], concurrency: int
+) -> _Results:
+    results, calls = _Results(), dict[Future[pb.WarmResponse], int]()
 
-    def take_some() -> None:
+    def collect_finished() -> None:
         for call in wait(calls, return_when=FIRST_COMPLETED).done:
-            tally.take(calls.pop(call), call)
+            results.collect(calls.pop(call), call)
 
-    with ThreadPoolExecutor(most) as threads, link:  # closing the link ends the calls, so Ctrl-C need not wait
-        for line, prompt in listed:
-            if tally.error:
+    with (
+        ThreadPoolExecutor(concurrency) as threads,
+        client,
+    ):  # closing the client ends the calls, so Ctrl-C need not wait
+        for line, prompt in numbered:
+            if results.error:
                 break
             if isinstance(prompt, str):
-                tally.fail(line, prompt)
+                results.fail(line, prompt)
                 continue
             request = pb.WarmRequest(prompt=prompt)
             request.MergeFrom(base)
-            calls[threads.submit(link.call, "Warm", request, prompts.PREFILL_S)] = line
-            if len(calls) >= most:
-                take_some()
+            calls[threads.submit(client.call, "Warm", request, prompts.PREFILL_S)] = line
+            if len(calls) >= concurrency:
+                collect_finished()
         while calls:
-            take_some()
-    return tally
+            collect_finished()
+    return results
 
 
-def _show(link: Link, tally: _Tally) -> None:
-    warmed = sorted(tally.warmed, key=lambda item: item["line"])
-    if link.as_json:
-        print_json({"warmed": warmed, "failed": tally.failed})
+def _show(client: Link, results: _Results) -> None:
+    warmed = sorted(results.warmed, key=lambda item: item["line"])
+    if client.as_json:
+        print_json({"warmed": warmed, "failed": results.failed})
         return
     sums: dict[str, list[int]] = {}
     for item in warmed:
@@ -140,12 +148,7 @@ def _show(link: Link, tally: _Tally) -> None:
         print(table(["worker", "prompts", "tokens", "were cached", "added"], rows))
 
 
-_SNIFFED_BYTES = 1024 * 1024
-# An object on any line counts, or a log whose first line is broken would be warmed as text, without a word.
-_JSON = re.compile(r'\A\s*(?:\[\s*[{"\]]|\{\s*")|^[ \t]*\{\s*"\w+"\s*:', re.MULTILINE)
-
-
-def read_prompt_list(path: Path, source: Source) -> Iterator[tuple[int, pb.Prompt | str]]:
+def _read_prompts(path: Path, options: PromptOptions) -> Iterator[tuple[int, pb.Prompt | str]]:
     """Each line's number, and its prompt or what is wrong with it."""
     from kvtier_tools.lint.log.records import Skipped, open_log, read_records
 
@@ -153,7 +156,7 @@ def read_prompt_list(path: Path, source: Source) -> Iterator[tuple[int, pb.Promp
     with open_log(str(path)) as file:
         try:
             if not named_json and (lines := _text_lines(file)) is not None:
-                yield from ((number, _of_line(line, source)) for number, line in enumerate(lines, 1) if line.strip())
+                yield from ((number, _of_line(line, options)) for number, line in enumerate(lines, 1) if line.strip())
                 return
         except (OSError, EOFError, zlib.error) as error:
             raise SetupError(f"cannot read {path}: {error}") from None
@@ -163,7 +166,7 @@ def read_prompt_list(path: Path, source: Source) -> Iterator[tuple[int, pb.Promp
                 continue
             for value in record.value if isinstance(record.value, list) else [record.value]:
                 try:
-                    yield record.line, source.of_text(value) if isinstance(value, str) else source.of_body(value)
+                    yield record.line, options.of_text(value) if isinstance(value, str) else options.of_body(value)
                 except SetupError as error:
                     yield record.line, str(error)
 
@@ -182,8 +185,8 @@ def _text_lines(file: IO[bytes]) -> Iterator[str] | None:
     return io.TextIOWrapper(stream, encoding, "surrogateescape" if "8" in encoding else "replace")
 
 
-def _of_line(line: str, source: Source) -> pb.Prompt | str:
+def _of_line(line: str, options: PromptOptions) -> pb.Prompt | str:
     try:
-        return source.of_text(line.removesuffix("\n"))
+        return options.of_text(line.removesuffix("\n"))
     except SetupError as error:
         return f"{error}; save the file as UTF-8"
