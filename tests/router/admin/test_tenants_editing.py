@@ -54,6 +54,9 @@ DATA = yaml.load(FILE, yaml.BaseLoader)
 SPELLINGS = {
     "BOM and CRLF": codecs.BOM_UTF8 + FILE.replace("\n", "\r\n").encode(),
     "UTF-16": codecs.BOM_UTF16_BE + FILE.encode("utf-16-be"),
+    "UTF-16 from Windows": FILE.encode("utf-16"),
+    "UTF-16 without a BOM": FILE.encode("utf-16-le"),
+    "UTF-32": FILE.encode("utf-32"),
     "end marker": (FILE + "\n...\n").encode(),
     "block": yaml.safe_dump(DATA).encode(),
     "flow": yaml.safe_dump(DATA, default_flow_style=True).encode(),
@@ -124,7 +127,7 @@ def test_every_edit_means_the_same_in_every_spelling_and_keeps_it(path, spelling
         path.write_bytes(old := SPELLINGS[spelling])
         assert edit(path, change).after.model_dump() == expected.model_dump()
         new = path.read_bytes()
-        assert new[:3] == old[:3]
+        assert new[:4] == old[:4]
         if b"\r\n" in old:
             assert new.count(b"\n") == new.count(b"\r\n")
         if "JSON" in spelling:

@@ -176,6 +176,17 @@ def test_warm_takes_lines_of_text(router, tmp_path, encoding):
     }
 
 
+@pytest.mark.parametrize("content", [b"a\n\xff\nb", "a\n\ud800\nb".encode("utf-16", "surrogatepass")])
+def test_warm_names_a_line_that_is_not_text_and_does_not_guess_at_it(router, tmp_path, content):
+    router.answers["Warm"] = pb.WarmResponse()
+    (path := tmp_path / "prompts.txt").write_bytes(content)
+    result = router.run("warm", path)
+    assert result.exit_code == 3 and result.stderr.startswith("line 2: ")
+    assert {item.prompt.text for item in router.requests} == {"a", "b"}
+    path.write_bytes("a".encode("utf-16")[:-1] + b"\0b")
+    assert "is not UTF-8 text" in router.run("warm", path).stderr
+
+
 def test_warm_goes_on_after_a_bad_line_and_names_it(router, tmp_path):
     router.answers["Warm"] = lambda r: grpc.StatusCode.INVALID_ARGUMENT if "bad" in str(r) else pb.WarmResponse()
     chat = {"system": "s", "messages": [{"role": "user", "content": "hi"}]}

@@ -15,7 +15,7 @@ from pathlib import Path
 from grpc import StatusCode
 
 from kvtier.core.errors import SetupError, one_line
-from kvtier.core.text import read_bytes
+from kvtier.core.text import decode, encoding_of, read_bytes
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_router.admin.tenants.yaml_text import CannotEdit, YamlText
@@ -24,7 +24,6 @@ from kvtier_router.tenancy.tenants_file import TenantsFile, parse_tenants_file, 
 _LOCK_WAIT_S = 30.0
 _POLL_S = 0.02
 _NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.EBUSY)  # EBUSY: the file is itself a mount point
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be", b"": "utf-8"}
 
 # Changes the text, given what it means, or raises a Refusal.
 Edit = Callable[[TenantsFile, YamlText], None]
@@ -51,9 +50,8 @@ def edit_tenants_file(path: Path, edit: Edit, *, may_write: bool) -> EditResult:
                 before = parse_tenants_file(old, path)
             except SetupError as error:
                 raise Refusal(StatusCode.FAILED_PRECONDITION, f"mend the file first: {one_line(error)}") from None
-            mark = next(mark for mark in _MARKS if old.startswith(mark))
-            text = _edited_text(path, before, old[len(mark) :].decode(_MARKS[mark]), edit)
-            new = mark + text.encode(_MARKS[mark])
+            text = _edited_text(path, before, decode(old, f"the tenants file {path}"), edit)
+            new = _encode_like(old, text)
             try:
                 after = parse_tenants_file(new, path)
             except SetupError as error:
@@ -79,6 +77,12 @@ def _edited_text(path: Path, file: TenantsFile, text: str, edit: Edit) -> str:
             f"this change to {one_line(path)} would touch a YAML anchor or other rare syntax; make it by hand",
         ) from None
     return document.text
+
+
+def _encode_like(old: bytes, text: str) -> bytes:
+    if old.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):  # the codec alone would write little-endian
+        return f"\ufeff{text}".encode(f"{encoding_of(old)}-be")
+    return text.encode(encoding_of(old))
 
 
 def _meant_for_writing(target: Path) -> bool:

@@ -4,7 +4,6 @@ import enum
 import gzip
 import io
 import itertools
-import json
 import re
 import sys
 import zlib
@@ -18,6 +17,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from kvtier.core.errors import SetupError, one_line
+from kvtier.core.text import encoding_of, not_text
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
 from kvtier_tools.cli.admin.exits import AdminError, Exit
@@ -158,6 +158,8 @@ def _read_prompts(path: Path, options: PromptOptions) -> Iterator[tuple[int, pb.
             if not named_json and (lines := _text_lines(file)) is not None:
                 yield from ((number, _of_line(line, options)) for number, line in enumerate(lines, 1) if line.strip())
                 return
+        except UnicodeDecodeError:
+            raise not_text(str(path)) from None
         except (OSError, EOFError, zlib.error) as error:
             raise SetupError(f"cannot read {path}: {error}") from None
         for record in read_records(file):
@@ -178,11 +180,12 @@ def _text_lines(file: IO[bytes]) -> Iterator[str] | None:
     file.seek(0)
     stream = gzip.GzipFile(fileobj=file, mode="rb") if zipped else file
     start = stream.read(_SNIFFED_BYTES)
-    encoding = json.detect_encoding(start)
+    encoding = encoding_of(start)
     if _JSON.search(start.decode(encoding, "replace")):
         return None
     stream.seek(0)
-    return io.TextIOWrapper(stream, encoding, "surrogateescape" if "8" in encoding else "replace")
+    # Either handler turns bad bytes into a lone surrogate, which fails only its own line.
+    return io.TextIOWrapper(stream, encoding, "surrogateescape" if "8" in encoding else "surrogatepass")
 
 
 def _of_line(line: str, options: PromptOptions) -> pb.Prompt | str:
