@@ -149,6 +149,28 @@ def test_a_series_of_edits_is_refused_only_for_what_it_means(tmp_path_factory, s
         assert (path.read_bytes() == before) == bool(code)
 
 
+@pytest.mark.parametrize("name", ["rotate", "renew", "switch", "add", "remove the first"])
+def test_comments_within_brackets_and_around_the_document_stay(path, name):
+    comments = ["# above", "# laptop", "# from March", "# next is search", "# below"]
+    path.write_text(f"""\
+# above
+---
+tenants:
+  - {{id: 007, api_key_sha256: {A}}}
+  # next is search
+  - id: no
+    api_key_sha256: [
+      # laptop
+      {B},  # from March
+      {C},
+    ]
+...
+# below
+""")
+    edit(path, EDITS[name])
+    assert [comment for comment in comments if comment not in path.read_text()] == []
+
+
 def test_a_value_with_an_alias_can_be_changed_but_not_one_with_an_anchor(path):
     entry = "- id: {}\n  api_key_sha256: {}\n  cache_mode: {}\n"
     path.write_text("tenants:\n" + entry.format("a", A, "&mode off") + entry.format("b", B, "*mode"))

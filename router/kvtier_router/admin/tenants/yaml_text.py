@@ -1,12 +1,13 @@
 """Edits to a YAML or JSON document that leave every other character where it is.
 
-The parser says where each node starts and ends, and new text goes in at those places. A round trip through a YAML
-library would indent the file anew, and lose comments or move them to another entry.
+The parser says where each node starts and ends, and new text is spliced in there. ruamel.yaml's round trip (0.19) is
+not used because it loses comments: those before `---`, inside `[...]` or `{...}`, and after a removed list item.
 """
 
 import json
 import math
 import re
+from functools import cached_property
 from typing import Any
 
 import yaml
@@ -18,11 +19,11 @@ _DASH_LINE = re.compile(r"(?<=[\r\n]) *-(?=\s)")
 
 
 class CannotEdit(Exception):
-    """The text would not mean what the edit asked for."""
+    """The edited text would not parse to the intended data."""
 
 
 class _Composer(yaml.BaseLoader):
-    """An alias stays a node of its own, at its own place."""
+    """Keeps an alias as a node with its own position, instead of resolving it to its anchor."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if not self.check_event(yaml.AliasEvent):
@@ -32,18 +33,20 @@ class _Composer(yaml.BaseLoader):
 
 
 class YamlText:
-    """`data` is what the text means, with every scalar a string. Each edit changes both, and checks that they agree."""
+    """A document as `text`, and parsed as `data` with every scalar a string.
+
+    Each edit changes both, then parses the new text and raises `CannotEdit` unless it equals `data`.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.data: Any = yaml.load(text, yaml.BaseLoader)
-        self._root: Any = yaml.compose(text, _Composer)
         self._newline = next(filter(None, _LINE_END.findall(text)), "\n")
 
     def set(self, path: NodePath, key: str, value: object) -> None:
         """In the mapping at `path`. A value that is there already must not be a list or mapping of several lines."""
         node, data = self._at(path)
-        data[key] = self._meaning(value)
+        data[key] = self._parsed(value)
         if old := _child(node, key):
             self._splice(old.start_mark.index, self._end(old), self._inline(value))
         elif node.flow_style:
@@ -57,7 +60,7 @@ class YamlText:
     def append(self, path: NodePath, item: object) -> None:
         """To the list at `path`, in the style of its last item."""
         node, data = self._at(path)
-        data.append(self._meaning(item))
+        data.append(self._parsed(item))
         if node.flow_style:
             self._extend_flow(node, self._inline(item))
             return
@@ -83,6 +86,10 @@ class YamlText:
             before = self._end(node.value[index - 1])
             self._splice(start if "#" in self.text[before:start] else before, end, "")
 
+    @cached_property
+    def _root(self) -> Any:
+        return yaml.compose(self.text, _Composer)
+
     def _at(self, path: NodePath) -> tuple[Any, Any]:
         node, data = self._root, self.data
         for step in path:
@@ -92,7 +99,7 @@ class YamlText:
         return node, data
 
     def _end(self, node: Any) -> int:
-        """The parser ends a block at the next node, which is after any comments."""
+        """After the node's last character. A block's own end mark is at the next node, past any comments."""
         while isinstance(node, yaml.CollectionNode) and not node.flow_style:
             node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
         return len(self.text[: node.end_mark.index].rstrip())
@@ -128,7 +135,7 @@ class YamlText:
         listed = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=math.inf)
         return listed.strip()[1:-1]
 
-    def _meaning(self, value: object) -> object:
+    def _parsed(self, value: object) -> object:
         return yaml.load(f"[{self._inline(value)}]", yaml.BaseLoader)[0]
 
     def _splice(self, start: int, end: int, new: str) -> None:
@@ -138,7 +145,7 @@ class YamlText:
                 raise CannotEdit
         except yaml.YAMLError:
             raise CannotEdit from None
-        self._root = yaml.compose(self.text, _Composer)
+        del self._root
 
 
 def _child(node: Any, key: str) -> Any:
