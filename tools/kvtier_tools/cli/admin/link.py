@@ -71,9 +71,8 @@ class Link:
     @cached_property
     def _metadata(self) -> list[tuple[str, str]]:
         try:
-            token = (
-                read_secret(self.token_file) if self.token_file else (self.token or "").strip() or self._local_token()
-            )
+            given = read_secret(self.token_file) if self.token_file else (self.token or "").strip()
+            token = given or self._local_token()
         except SetupError as error:
             raise AdminError(Exit.DENIED, str(error)) from None
         if not (token.isascii() and token.isprintable()):

@@ -77,9 +77,8 @@ def with_prompt(run: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(run)
     def command(client: Link, **options: Any) -> None:
-        run(
-            client, PromptOptions(**{name: options.pop(name) for name in PromptOptions.__dataclass_fields__}), **options
-        )
+        fields = {name: options.pop(name) for name in PromptOptions.__dataclass_fields__}
+        run(client, PromptOptions(**fields), **options)
 
     client, _, *own = inspect.signature(run).parameters.values()
     parameters = [client, *own, *inspect.signature(PromptOptions).parameters.values()]

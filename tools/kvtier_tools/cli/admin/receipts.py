@@ -45,12 +45,10 @@ def show_receipt(client: Link, receipt: pb.Receipt, secret_name: str = SECRET_NA
         print(_text(receipt, api_key), file=sys.stderr if secret else sys.stdout, flush=True)
         if secret:
             print(json.dumps(secret, indent=2))
-    unconfirmed = [f"the worker {item.name} ({item.problem})" for item in receipt.workers if item.problem]
-    unconfirmed += [f"the router {item.name} ({item.problem})" for item in receipt.routers if item.problem]
-    if unconfirmed or not (receipt.confirmed or pending):
-        raise AdminError(
-            Exit.UNCONFIRMED, f"not confirmed by {', '.join(unconfirmed)}" if unconfirmed else receipt.summary
-        )
+    missing = [f"the worker {item.name} ({item.problem})" for item in receipt.workers if item.problem]
+    missing += [f"the router {item.name} ({item.problem})" for item in receipt.routers if item.problem]
+    if missing or not (receipt.confirmed or pending):
+        raise AdminError(Exit.UNCONFIRMED, f"not confirmed by {', '.join(missing)}" if missing else receipt.summary)
 
 
 def _text(receipt: pb.Receipt, api_key: str | None) -> str:

@@ -30,6 +30,8 @@ _SNIFFED_BYTES = 1024 * 1024
 # An object on any line counts. Otherwise a log with a broken first line would silently be warmed as text.
 _JSON = re.compile(r'\A\s*(?:\[\s*[{"\]]|\{\s*")|^[ \t]*\{\s*"\w+"\s*:', re.MULTILINE)
 
+_Line = tuple[int, pb.Prompt | str]  # its number, and its prompt or what is wrong with it
+
 
 class _Tier(enum.StrEnum):
     DEVICE = enum.auto()
@@ -72,7 +74,7 @@ class _Results:
 @prompts.with_prompt
 def warm(
     client: Link,
-    options: prompts.PromptOptions,
+    options: PromptOptions,
     file: Annotated[
         Path | None,
         Argument(show_default=False, help="Request bodies, as `kvtier lint` takes them, or a prompt on each line."),
@@ -105,20 +107,15 @@ def warm(
         raise AdminError(Exit.UNCONFIRMED if results.warmed else none_warmed, message)
 
 
-def _warm_all(
-    client: Link, base: pb.WarmRequest, numbered: Iterator[tuple[int, pb.Prompt | str]], concurrency: int
-) -> _Results:
+def _warm_all(client: Link, base: pb.WarmRequest, lines: Iterator[_Line], concurrency: int) -> _Results:
     results, calls = _Results(), dict[Future[pb.WarmResponse], int]()
 
     def collect_finished() -> None:
         for call in wait(calls, return_when=FIRST_COMPLETED).done:
             results.collect(calls.pop(call), call)
 
-    with (
-        ThreadPoolExecutor(concurrency) as threads,
-        client,
-    ):  # closing the client ends the calls, so Ctrl-C need not wait
-        for line, prompt in numbered:
+    with ThreadPoolExecutor(concurrency) as threads, client:  # closing it ends the calls, so Ctrl-C need not wait
+        for line, prompt in lines:
             if results.error:
                 break
             if isinstance(prompt, str):
@@ -148,8 +145,7 @@ def _show(client: Link, results: _Results) -> None:
         print(table(["worker", "prompts", "tokens", "were cached", "added"], rows))
 
 
-def _read_prompts(path: Path, options: PromptOptions) -> Iterator[tuple[int, pb.Prompt | str]]:
-    """Each line's number, and its prompt or what is wrong with it."""
+def _read_prompts(path: Path, options: PromptOptions) -> Iterator[_Line]:
     from kvtier_tools.lint.log.records import Skipped, open_log, read_records
 
     named_json = path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
