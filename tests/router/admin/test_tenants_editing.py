@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.admin.tenants import edits
-from kvtier_router.admin.tenants.store import edit_tenants_file
+from kvtier_router.admin.tenants.rewriting import edit_tenants_file
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.tenancy.tenants_file import version_of
 
@@ -54,6 +54,9 @@ DATA = yaml.load(FILE, yaml.BaseLoader)
 SPELLINGS = {
     "BOM and CRLF": codecs.BOM_UTF8 + FILE.replace("\n", "\r\n").encode(),
     "UTF-16": codecs.BOM_UTF16_BE + FILE.encode("utf-16-be"),
+    "UTF-16 from Windows": FILE.encode("utf-16"),
+    "UTF-16 without a BOM": FILE.encode("utf-16-le"),
+    "UTF-32": FILE.encode("utf-32"),
     "end marker": (FILE + "\n...\n").encode(),
     "block": yaml.safe_dump(DATA).encode(),
     "flow": yaml.safe_dump(DATA, default_flow_style=True).encode(),
@@ -124,7 +127,7 @@ def test_every_edit_means_the_same_in_every_spelling_and_keeps_it(path, spelling
         path.write_bytes(old := SPELLINGS[spelling])
         assert edit(path, change).after.model_dump() == expected.model_dump()
         new = path.read_bytes()
-        assert new[:3] == old[:3]
+        assert new[:4] == old[:4]
         if b"\r\n" in old:
             assert new.count(b"\n") == new.count(b"\r\n")
         if "JSON" in spelling:
@@ -144,6 +147,28 @@ def test_a_series_of_edits_is_refused_only_for_what_it_means(tmp_path_factory, s
             code = refusal.code.name
         assert code in (None, "NOT_FOUND", "INVALID_ARGUMENT")  # a removed tenant; one key for two
         assert (path.read_bytes() == before) == bool(code)
+
+
+@pytest.mark.parametrize("name", ["rotate", "renew", "switch", "add", "remove the first"])
+def test_comments_within_brackets_and_around_the_document_stay(path, name):
+    comments = ["# above", "# laptop", "# from March", "# next is search", "# below"]
+    path.write_text(f"""\
+# above
+---
+tenants:
+  - {{id: 007, api_key_sha256: {A}}}
+  # next is search
+  - id: no
+    api_key_sha256: [
+      # laptop
+      {B},  # from March
+      {C},
+    ]
+...
+# below
+""")
+    edit(path, EDITS[name])
+    assert [comment for comment in comments if comment not in path.read_text()] == []
 
 
 def test_a_value_with_an_alias_can_be_changed_but_not_one_with_an_anchor(path):
