@@ -28,7 +28,7 @@ async def drain(fleet: Fleet, request: pb.DrainRequest) -> pb.Receipt:
     except grpc.aio.AioRpcError as error:
         return _failed(worker, why_failed(error, wait_s + _CALL_S))
     # So that the caller's next request is routed with the change in force.
-    await wait_until(lambda: session.view.draining == draining, _ANNOUNCED_S)
+    await wait_until(worker, lambda: session.view.draining == draining, _ANNOUNCED_S)
     confirmation = pb.Confirmation(name=worker.label)
     if not draining:
         return receipt(f"{worker.label} takes requests again.", [confirmation])

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 import grpc
 
 from kvtier.core.errors import quoted
+from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import worker_pb2 as worker_pb
@@ -35,7 +36,6 @@ log = logging.getLogger(__name__)
 PURGE_S = 60.0
 FORGET_S = 5.0
 RETRY_S = 5.0
-_POLL_S = 0.1
 _NO_ERASURE = "A purge is not secure erasure: the bytes stay in memory and on disks until they are overwritten."
 
 Retired = frozenset[tuple[str, str]]  # (owner, generation)
@@ -141,15 +141,23 @@ async def follow_retirements(fleet: Fleet, tenants: Tenants) -> None:
         else:
             await asyncio.sleep(RETRY_S)
         telling.remove(worker)
+        tell_all()
+
+    def tell_all() -> None:
+        known = tenants.retired  # the same object until the list changes
+        for worker in fleet.connections if tenants.file else ():
+            if (session := worker.session) and told.get(session.view) is not known and worker not in telling:
+                telling.add(worker)
+                calls.create_task(tell(worker, session.view, known))
+
+    async def follow(changes: Notifier) -> None:
+        while True:
+            tell_all()
+            await changes.wait()
 
     async with asyncio.TaskGroup() as calls:
-        while True:
-            known = tenants.retired  # the same object until the list changes
-            for worker in fleet.connections if tenants.file else ():
-                if (session := worker.session) and told.get(session.view) is not known and worker not in telling:
-                    telling.add(worker)
-                    calls.create_task(tell(worker, session.view, known))
-            await asyncio.sleep(_POLL_S)
+        calls.create_task(follow(tenants.retired_changed))
+        await follow(fleet.joined)
 
 
 async def _tell(worker: Connection, retired: Retired) -> bool:

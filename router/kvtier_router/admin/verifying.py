@@ -12,7 +12,6 @@ from kvtier_router.admin.workers import wait_until, why_out
 from kvtier_router.fleet.connection import Connection
 
 VERIFY_S = 25.0
-_POLL_S = 0.1
 
 
 async def verdicts(router_id: str, workers: Iterable[Connection]) -> list[pb.Verdict]:
@@ -28,7 +27,7 @@ async def _verdict(router_id: str, worker: Connection) -> pb.Verdict:
     deadline = time.monotonic() + VERIFY_S
 
     async def wait_for(condition: Callable[[], bool]) -> bool:
-        await wait_until(lambda: worker.session is not session or condition(), deadline - time.monotonic(), _POLL_S)
+        await wait_until(worker, lambda: worker.session is not session or condition(), deadline - time.monotonic())
         return worker.session is session and condition()
 
     worker.allow_repair()

@@ -23,6 +23,7 @@ from kvtier_router.admin.workers import (
     wait_until,
     why_failed,
     why_out,
+    workers_named,
 )
 from kvtier_router.dispatch.dispatcher import Dispatcher
 from kvtier_router.fleet.connection import Connection
@@ -142,10 +143,11 @@ async def pin(fleet: Fleet, warmer: Warmer, prompt: PreparedPrompt, ttl_s: float
         raise invalid(f"the pin would last {ttl_s:g} s; it must be above 0 and at most 30 days")
     by_group = prompt.cacheable()
     if computed := not _holders(fleet, by_group):
-        worker = (await warmer.warm(prompt)).worker
-        await wait_until(lambda: _holders(fleet, by_group), _ANNOUNCED_S)
+        name = (await warmer.warm(prompt)).worker
+        namesakes = [worker for worker in workers_named(fleet, name) if worker.session]
+        await asyncio.gather(*(wait_until(w, lambda: _holders(fleet, by_group), _ANNOUNCED_S) for w in namesakes))
         if not _holders(fleet, by_group):
-            raise Refusal(StatusCode.ABORTED, f"{worker} computed the prompt, but did not keep all of it")
+            raise Refusal(StatusCode.ABORTED, f"{name} computed the prompt, but did not keep all of it")
     holders = _holders(fleet, by_group)
     confirmations = await asyncio.gather(*(_pin(worker, blocks, ttl_s) for worker, blocks in holders))
     count, size = len(holders[0][1].keys), holders[0][1].prepared.model.block_size

@@ -61,12 +61,10 @@ def why_failed(error: grpc.aio.AioRpcError, timeout_s: float) -> str:
     return one_line(error.details() or error.code().name)[:300]
 
 
-async def wait_until(condition: Callable[[], object], timeout_s: float, poll_s: float = 0.01) -> None:
-    """For news that comes through a worker's Watch stream. A timeout is no error."""
+async def wait_until(worker: Connection, condition: Callable[[], object], timeout_s: float) -> None:
+    """For news that comes through the worker's Watch stream. A timeout is no error."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            while not condition():
-                await asyncio.sleep(poll_s)
+        await asyncio.wait_for(worker.changed.until(condition), timeout_s)
 
 
 class ConfirmedCalls:

@@ -21,6 +21,7 @@ from kvtier.core.errors import one_line
 from kvtier.core.keys import Key, Scope
 from kvtier.core.units import MIB
 from kvtier.core.watch_digest import DIGEST_MODULUS
+from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
@@ -126,6 +127,8 @@ class Connection:
         self.problem = "not reached yet"
         self.siblings: Callable[[WorkerSession], list[WorkerSession]] = lambda _: []  # who receives its handover
         self.answer: QuestionHandler | None = None  # without one, other routers do not learn of this one
+        self.changed = Notifier()  # after each response of the stream, and when the session ends
+        self.on_session: Callable[[], None] = lambda: None
         self.agreements = 0  # times that the worker's digest matched the index
         self.repairs = 0
         self.repairing = False
@@ -199,6 +202,7 @@ class Connection:
         self.session = None
         self.problem = problem
         self._mirror.close()
+        self.changed.notify()
 
     async def _watch(self, call: Any) -> None:
         """Returns when the index needs a repair. The session goes on, and the next call replaces its blocks."""
@@ -231,11 +235,13 @@ class Connection:
                     self.repairing, self.drifted_blocks = True, len(view.mirror)
                     self._next_repair_s = time.monotonic() + REPAIR_EVERY_S
                     log.warning("the index of the worker at %s is being rebuilt: %s", self.address, drift)
+                    self.changed.notify()
                     return
             elif response.HasField("question") and self.answer and len(self._replying) < _MAX_QUESTIONS:
                 task = asyncio.create_task(self._reply(response.question, self.answer))
                 self._replying.add(task)
                 task.add_done_callback(self._replying.discard)
+            self.changed.notify()
             response = await _read(call)
 
     async def _reply(self, question: pb.Question, answer: QuestionHandler) -> None:
@@ -261,6 +267,7 @@ class Connection:
         apply_report(view, update)
         if not self.session:
             self.session, self.name = session, view.name
+            self.on_session()
             log.info("the worker %s at %s is in, with %d blocks", view.name, self.address, len(view.mirror))
         if view.draining and not was_draining and (not self._handover or self._handover.done()):
             self._handover = asyncio.create_task(self._hand_over(session))

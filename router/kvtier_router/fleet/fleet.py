@@ -11,6 +11,7 @@ from grpc import StatusCode
 
 from kvtier.core.errors import quoted
 from kvtier.runtime.addresses import join_address, split_address
+from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import Connection, QuestionHandler, WorkerAccess, WorkerSession
@@ -44,6 +45,7 @@ class Fleet:
         self.request_prefix = request_prefix or f"{new_router_id()}-"
         self.router_id = self.request_prefix.partition("-")[0]
         self.answer: QuestionHandler | None = None  # for other routers; set it before `run`
+        self.joined = Notifier()  # a worker has come into service
         self.index = Index()
         self._addresses = addresses
         self._resolved: dict[str, set[str]] = {name: set() for name in dns_names}
@@ -143,6 +145,7 @@ class Fleet:
                                 address, self._access, self.request_prefix, self._tokenizer, self.index
                             )
                             connection.siblings, connection.answer = self.siblings, self.answer
+                            connection.on_session = self.joined.notify
                             self._connections[address] = connection
                     await asyncio.sleep(RESOLVE_EVERY_S)
         finally:

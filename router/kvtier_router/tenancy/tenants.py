@@ -14,6 +14,7 @@ from grpc import StatusCode
 from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier.core.keys import tenant_salt
 from kvtier.core.text import read_bytes
+from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1.worker_pb2 import OwnerPolicy
 from kvtier_router.tenancy.switch import Switch
@@ -49,6 +50,7 @@ class Tenants:
         self.switch = self._own_switch = switch or Switch()  # for the whole fleet
         self.problem = ""  # with the file that is on the disk now
         self.on_retired: Callable[[str, str], None] = lambda owner, generation: None
+        self.retired_changed = Notifier()
         self._secret = salt_secret
         self._open = Tenant(_OPEN_TENANT, _OPEN_TENANT, "", self.salt_of(_OPEN_TENANT, ""), self.switch)
         self._by_id = {_OPEN_TENANT: self._open}
@@ -127,6 +129,7 @@ class Tenants:
                 if (item.owner, item.generation) not in self.retired:
                     self.on_retired(item.owner, item.generation)
             self.retired = retired
+            self.retired_changed.notify()
         self.file, self.version, self.problem, self._by_id = file, version, "", by_id
         self.switch = self.fleet_switch(file)
         self._by_digest = {digest: by_id[entry.id] for entry in file.tenants for digest in entry.api_key_sha256}
