@@ -19,9 +19,9 @@ class Deadlines:
         self._heap: list[tuple[float, bytes]] = []
 
     def set(self, key: bytes, due_at: float) -> None:
-        before_s = self._due_at.get(key)
+        before_at = self._due_at.get(key)
         self._due_at[key] = due_at
-        if before_s is None or due_at < before_s:
+        if before_at is None or due_at < before_at:
             heapq.heappush(self._heap, (due_at, key))
         if len(self._heap) > 3 * len(self._due_at) + 64:  # bringing every key forward at once stays below that
             self._heap = list(zip(self._due_at.values(), self._due_at, strict=True))

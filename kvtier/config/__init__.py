@@ -1,1 +1,1 @@
-"""Reading what users write: settings, YAML, sizes and text files."""
+"""Reading what users write: settings, YAML and sizes."""

@@ -1,1 +1,1 @@
-"""The words and values that every process shares: keys, blocks, tiers, costs. No I/O."""
+"""The words and values that every process shares: keys, blocks, tiers, costs, errors and text."""

@@ -18,7 +18,7 @@ class Tier(IntEnum):
 
 
 class RemovalCause(IntEnum):
-    """Why a block left a tier. The values are those of `RemovalCause`."""
+    """Why a block left a tier. The values are those of the proto's `RemovalCause`."""
 
     EVICTED = 1
     FAILED = 2

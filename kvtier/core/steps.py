@@ -8,7 +8,7 @@ _T = TypeVar("_T")
 
 STEP_BLOCKS = 512  # the work between two turns of the event loop; a step's entries fit the processor's cache
 
-# It yields True if it waits for some other part, and None if it could go on at once.
+# It yields True while it is blocked on a message from some other part, and None if it could go on at once.
 Steps = Generator[bool | None, None, _T]
 
 

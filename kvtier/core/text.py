@@ -1,9 +1,16 @@
 """The one decoder of the files that users write: UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
 
+import codecs
 import json
 from pathlib import Path
+from typing import cast
 
 from kvtier.core.errors import SetupError
+
+# The error handler for a file of many records. Bytes that are not text become a lone surrogate, which no request may
+# hold, so only their own record is refused.
+MARK_DAMAGE = "kvtier.mark_damage"
+codecs.register_error(MARK_DAMAGE, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 def encoding_of(start: bytes) -> str:

@@ -30,7 +30,10 @@ class LocalTiers:
 
     def tier_of(self, key: Key) -> Tier | None:
         """The fastest that has the block."""
-        return next((tier for tier, directory in self.directories.items() if key in directory), None)
+        for tier, directory in self.directories.items():
+            if key in directory:
+                return tier
+        return None
 
     def touch(self, keys: list[Key], used_at: float) -> None:
         for directory in self.directories.values():

@@ -30,6 +30,7 @@ class BlockSource(Protocol):
         """Start to bring up to `most` blocks into the host pool, and return how many. 0 means "try later".
 
         It calls `on_block` once for each of them, in order, at once or later. A read cannot be taken back.
+        It must not publish a block that is too old, or that a purge may have meant while the read was under way.
         """
 
     def is_reading(self) -> bool:

@@ -126,6 +126,17 @@ class Store:
             case m.Done():
                 self.commands.hear(message)
 
+    def locate(self, keys: list[Key]) -> bytes:
+        """For each key, the `Tier` from which a fetch without a peer would now read it, or 0."""
+        sources = [open_source(m.Fetch(0, keys, self._now)) for open_source in self.sources]
+        tiers = bytearray(len(keys))
+        for index in range(len(keys)):
+            for source in sources:
+                if source.has(index):
+                    tiers[index] = source.tier
+                    break
+        return bytes(tiers)
+
     def handle_peer(self, message: peer_messages.FromPeers, now: float) -> None:
         match message:
             case peer_messages.PeerFetched():

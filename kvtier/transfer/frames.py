@@ -25,7 +25,7 @@ from msgspec import Meta
 from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
 from kvtier.core.message import Message
-from kvtier.store.peers.messages import Handover
+from kvtier.store.peers.messages import HandoverRun
 
 VERSION = 1
 NONCE_BYTES = 32
@@ -74,7 +74,7 @@ class End(Message, frozen=True):
 class OfferHandover(Message, frozen=True, tag="Take"):
     host: str  # of the sender's listener; if empty, the one that this connection comes from
     port: int
-    handovers: list[Handover]
+    handovers: list[HandoverRun]
     timeout_s: Annotated[float, Meta(gt=0, le=MAX_TAKE_S)]
 
 

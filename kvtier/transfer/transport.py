@@ -3,7 +3,7 @@
 import socket
 
 from kvtier.runtime.addresses import cannot_listen
-from kvtier.store.peers.messages import Handover, PeerFetch, ToPeers
+from kvtier.store.peers.messages import HandoverRun, PeerFetch, ToPeers
 from kvtier.transfer.client import TransferClient
 from kvtier.transfer.endpoint import Endpoint
 from kvtier.transfer.frames import OfferHandover
@@ -34,7 +34,7 @@ class Transport:
         else:
             self._server.answer(message)
 
-    def hand_over(self, address: str, handovers: list[Handover], timeout_s: float) -> int:
+    def hand_over(self, address: str, handovers: list[HandoverRun], timeout_s: float) -> int:
         """Blocks its thread until the peer has taken what it wants, and returns how many blocks that was."""
         return self._client.hand_over(address, OfferHandover(self._host, self.port, handovers, timeout_s))
 

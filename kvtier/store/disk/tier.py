@@ -174,9 +174,9 @@ class DiskTier:
         yield from outlast(lambda: set(self._reading.values() if self.is_open else ()))
 
     def outlast_writes(self, keys: list[Key]) -> Steps[None]:
-        yield from outlast(
-            lambda: {k for k in keys if k in self.writing or self._host.directory.get(k) in self._backlog}
-        )
+        host = self._host.directory
+        while keys := [key for key in keys if key in self.writing or host.get(key) in self._backlog]:
+            yield True
 
     def sync(self, *, left_out_too: bool = True) -> Steps[str | None]:
         """Wait until the deletes and retentions so far are committed. Returns why some may not be."""

@@ -23,7 +23,7 @@ _MAX_HANDOVERS = 16
 @dataclass(slots=True)
 class _Receiving:
     address: str
-    handovers: deque[m.Handover]
+    handovers: deque[m.HandoverRun]
     began_at: float
     deadline: float
     awaited: int = 0
@@ -93,7 +93,7 @@ class HandoverReceiver:
         return True
 
     def _on_block(
-        self, receiving: _Receiving, handover: m.Handover, entry: Entry | None, failure: FetchEndReason | None
+        self, receiving: _Receiving, handover: m.HandoverRun, entry: Entry | None, failure: FetchEndReason | None
     ) -> None:
         receiving.awaited -= 1
         if failure:
@@ -104,5 +104,5 @@ class HandoverReceiver:
             self._tiers.write_through(entry)
 
 
-def _rest(handover: m.Handover, count: int) -> m.Handover:
+def _rest(handover: m.HandoverRun, count: int) -> m.HandoverRun:
     return replace(handover, keys=handover.keys[count:], parent=handover.keys[count - 1], depth=handover.depth + count)

@@ -13,29 +13,29 @@ from kvtier.core.blocks import Policy
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, Steps
 from kvtier.store.overlap import DeviceView
-from kvtier.store.peers.messages import Handover
+from kvtier.store.peers.messages import HandoverRun
 
 MAX_BLOCKS = 65_536
-_MAX_HANDOVERS = 2048
+_MAX_RUNS = 2048
 
 _Value = tuple[bool, bool, float, int]
 
 
 def choose_handovers(
     tiers: Sequence[Directory | DeviceView], policies: Mapping[str, Policy], peers: int, blocks: int, now: float
-) -> Steps[list[list[Handover]]]:
+) -> Steps[list[list[HandoverRun]]]:
     """For each peer its handovers, the most valuable first, with so many blocks in all at most.
 
     The tiers may change between steps.
     """
     left = min(blocks, MAX_BLOCKS)
-    handovers: list[list[Handover]] = [[] for _ in range(peers)]
+    handovers: list[list[HandoverRun]] = [[] for _ in range(peers)]
     best: list[Entry] = []
     yield from _rank(tiers, best, left * len(tiers))
     given: list[set[Key]] = [set() for _ in range(peers)]
     seen: set[Key] = set()
     for entry in reversed(best):
-        if not left or sum(map(len, handovers)) == _MAX_HANDOVERS:
+        if not left or sum(map(len, handovers)) == _MAX_RUNS:
             break
         if entry.block.key in seen or not entry.listed:
             continue
@@ -49,7 +49,7 @@ def choose_handovers(
         first, keys = lacking[peer][0], [link.block.key for link in lacking[peer][:left]]
         writes = not (policies.get(first.tenant, Policy()).memory_only or any(link.off_disk for link in lacking[peer]))
         handovers[peer].append(
-            Handover(keys, first.block.parent, first.block.depth, first.tenant, now - first.used_at, writes)
+            HandoverRun(keys, first.block.parent, first.block.depth, first.tenant, now - first.used_at, writes)
         )
         given[peer].update(keys)
         left -= len(keys)

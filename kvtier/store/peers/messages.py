@@ -66,7 +66,7 @@ class EndPeerRead(Message, frozen=True):
     read_id: int
 
 
-class Handover(Struct, frozen=True, array_like=True):
+class HandoverRun(Struct, frozen=True, array_like=True):
     """Consecutive blocks that a draining worker offers. Their ancestors are among those offered before them."""
 
     keys: list[Key]
@@ -80,7 +80,7 @@ class Handover(Struct, frozen=True, array_like=True):
 class ReceiveHandover(Message, frozen=True):
     handover_id: int
     address: str
-    handovers: list[Handover]
+    handovers: list[HandoverRun]
     timeout_s: float
 
 

@@ -1,7 +1,7 @@
 """A tier that meets the `BlockSource` contract is hit, with no change to the store or the engine."""
 
 from kvtier.core.blocks import Tier
-from tests.workers.rig import BLOCK, Rig, expected_answer
+from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
 PROMPT = [1] * (6 * BLOCK + 1)
 
@@ -51,6 +51,7 @@ def ask_with_archive(unreadable_depth=None):
     }
     rig.ask(PROMPT[: 2 * BLOCK + 1])
     rig.store.sources.append(lambda fetch: Archive(rig, blocks, reads, fetch))
+    assert list(rig.store.locate(keys_of(PROMPT))) == [Tier.HOST] * 2 + [Tier.PEER] * 4  # as vLLM asks
     request_id = rig.submit(PROMPT)
     while rig.turn() or reads:
         if reads:

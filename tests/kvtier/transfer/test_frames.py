@@ -5,7 +5,7 @@ import pytest
 
 from kvtier.core.blocks import Block, Owner
 from kvtier.runtime.framing import PREFIX_BYTES, frame
-from kvtier.store.peers.messages import Handover
+from kvtier.store.peers.messages import HandoverRun
 from kvtier.transfer import frames as f
 
 KEY = bytes(32)
@@ -17,7 +17,7 @@ KEY = bytes(32)
         (f.GetBlocks([KEY]), ["Want", [KEY]]),
         (f.Head(Block(KEY, None, 0, Owner("t", "1"), 1.0, 2.0)), ["Head", [KEY, None, 0, ["t", "1"], 1.0, 2.0]]),
         (
-            f.OfferHandover("h", 9, [Handover([KEY], None, 0, "t", 3.0, True)], 4.0),
+            f.OfferHandover("h", 9, [HandoverRun([KEY], None, 0, "t", 3.0, True)], 4.0),
             ["Take", "h", 9, [[[KEY], None, 0, "t", 3.0, True]], 4.0],
         ),
         (f.HandoverTaken(5), ["Taken", 5]),

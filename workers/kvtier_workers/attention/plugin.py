@@ -1,4 +1,4 @@
-"""Our attention as transformers calls it. The model passes no cache and no mask: a `AttentionStep` stands for both."""
+"""Our attention as transformers calls it. The model passes no cache and no mask: an `AttentionStep` is both."""
 
 from collections.abc import Callable
 from typing import Any, Protocol

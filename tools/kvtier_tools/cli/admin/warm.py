@@ -17,7 +17,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from kvtier.core.errors import SetupError, one_line
-from kvtier.core.text import encoding_of, not_text
+from kvtier.core.text import MARK_DAMAGE, encoding_of
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
 from kvtier_tools.cli.admin.exits import AdminError, Exit
@@ -154,8 +154,6 @@ def _read_prompts(path: Path, options: PromptOptions) -> Iterator[_Line]:
             if not named_json and (lines := _text_lines(file)) is not None:
                 yield from ((number, _of_line(line, options)) for number, line in enumerate(lines, 1) if line.strip())
                 return
-        except UnicodeDecodeError:
-            raise not_text(str(path)) from None
         except (OSError, EOFError, zlib.error) as error:
             raise SetupError(f"cannot read {path}: {error}") from None
         for record in read_records(file):
@@ -177,11 +175,10 @@ def _text_lines(file: IO[bytes]) -> Iterator[str] | None:
     stream = gzip.GzipFile(fileobj=file, mode="rb") if zipped else file
     start = stream.read(_SNIFFED_BYTES)
     encoding = encoding_of(start)
-    if _JSON.search(start.decode(encoding, "replace")):
+    if _JSON.search(start.decode(encoding, MARK_DAMAGE)):
         return None
     stream.seek(0)
-    # Either handler turns bad bytes into a lone surrogate, which fails only its own line.
-    return io.TextIOWrapper(stream, encoding, "surrogateescape" if "8" in encoding else "surrogatepass")
+    return io.TextIOWrapper(stream, encoding, MARK_DAMAGE)
 
 
 def _of_line(line: str, options: PromptOptions) -> pb.Prompt | str:

@@ -11,10 +11,10 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from kvtier.core.errors import SetupError, quoted
-from kvtier.core.text import encoding_of
+from kvtier.core.text import MARK_DAMAGE, encoding_of
 from kvtier.core.units import GIB, MIB, format_bytes
 
 MAX_RECORD_CHARS = 32 * MIB  # the router's default limit for a body
@@ -26,10 +26,6 @@ _OPENING = re.compile(r'(?:\{\s*"requests"\s*:\s*)?\[(?=\s*[{\]])')  # with `req
 _CLOSING = re.compile(r"\](?:\s*\})?")
 _SPREAD_OBJECT = re.compile(r"\{[ \t]*\r?\n[ \t]")
 _FIRST_KEY = re.compile(r'\{"\w{1,64}"')
-
-# Bytes that are not text become a lone surrogate, which no request may hold. So they cost only their own record.
-MARK_DAMAGE = "kvtier.mark_damage"
-codecs.register_error(MARK_DAMAGE, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,7 @@ from kvtier.store.disk.supervisor import DiskSupervisor
 from kvtier.store.disk.tier import DiskTier
 from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.peers.handover_choice import choose_handovers
-from kvtier.store.peers.messages import FromPeers, Handover
+from kvtier.store.peers.messages import FromPeers, HandoverRun
 from kvtier.store.persist import persist
 from kvtier.store.pinner import Pinner
 from kvtier.store.purger import Purger
@@ -126,7 +126,7 @@ class Tiers:
                 self.apply(change)
                 self.store.device_changed(change, now)
         elif isinstance(message, Lookup):
-            reply(Held(message.lookup_id, bytes(self.store.tiers.tier_of(key) or 0 for key in message.keys)))
+            reply(Held(message.lookup_id, self.store.locate(message.keys)))
         else:
             self.store.handle(message, time.monotonic())
 
@@ -142,14 +142,14 @@ class Tiers:
 
     def _advancing(self, steps: Steps[_T]) -> Steps[_T]:
         while True:
-            blocked = None
             try:
                 blocked = next(steps)
             except StopIteration as end:
+                self.advance()
                 result: _T = end.value
                 return result
-            finally:
-                self.advance(wake=not blocked)  # or two blocked jobs would wake each other for ever
+            if not blocked:  # what a blocked step waits for comes with an `advance` of its own
+                self.advance()
             yield blocked
 
     def _tell_engine(self, message: m.ToEngine) -> None:
@@ -172,11 +172,11 @@ class Tiers:
             self.store.handle_peer(message, time.monotonic())
         self.advance()
 
-    async def choose_handovers(self, peers: int, blocks: int) -> list[list[Handover]]:
+    async def choose_handovers(self, peers: int, blocks: int) -> list[list[HandoverRun]]:
         """The loop runs in between: a large disk tier takes seconds, and routers drop a worker that is silent."""
         tiers = (self.host.directory, self._disk.directory, self.store.device)
         steps = choose_handovers(tiers, self.store.tiers.policies, peers, blocks, time.monotonic())
-        handovers: list[list[Handover]] = await self._slicer.run(steps)
+        handovers: list[list[HandoverRun]] = await self._slicer.run(steps)
         return handovers
 
     async def start(self) -> None:
@@ -192,7 +192,7 @@ class Tiers:
                 needed, free = format_bytes(needed_bytes), format_bytes(free_bytes)
                 log.warning("--disk-cache allows %s more in %s, but the disk has only %s free", needed, folder, free)
 
-    def advance(self, *, wake: bool = True) -> None:
+    def advance(self) -> None:
         now, wall_now = time.monotonic(), time.time()
         self.incidents.now = now
         self._supervisor.check()
@@ -200,8 +200,7 @@ class Tiers:
         self.store.advance(now, wall_now)
         self.catalog.settle()
         self._on_change()
-        if wake:
-            self._changed.notify()
+        self._changed.notify()
         if (self.store.is_expiring or not self.catalog.is_settled) and not self._next_step:
             self._next_step = asyncio.get_running_loop().call_soon(self._go_on)
 
