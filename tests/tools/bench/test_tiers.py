@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError
 from kvtier_tools.bench.tiers import folders as tiers_folders
-from kvtier_tools.bench.tiers.disk import plan_for, random_blocks, require_same, run_round
 from kvtier_tools.bench.tiers.driver import TierDriver, chain
 from kvtier_tools.bench.tiers.folders import disk_caveats, drop_page_cache
 from kvtier_tools.bench.tiers.targets import targets
 from kvtier_tools.cli.main import app
+from kvtier_tools.probes.disk import plan_for, random_blocks, require_same, run_round
 
 
 @pytest.fixture(autouse=True)

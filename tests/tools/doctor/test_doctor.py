@@ -17,8 +17,8 @@ from kvtier.runtime.datadir import locked
 from kvtier_tools.cli.main import app
 from kvtier_tools.doctor import checks, examination
 from kvtier_tools.doctor.compute import estimate_compute, fit_prefill
-from kvtier_tools.doctor.profile import Compute, Link, load_s, pays_from_tokens
-from kvtier_tools.doctor.shapes import find_shape
+from kvtier_tools.probes.profile import Compute, Link, load_s, pays_from_tokens
+from kvtier_tools.probes.shapes import find_shape
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.engine.copiers import CpuCopier
 from tests import tiny

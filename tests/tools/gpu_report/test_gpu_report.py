@@ -13,10 +13,10 @@ from kvtier import Client
 from kvtier.core.errors import SetupError
 from kvtier.core.units import GIB
 from kvtier_tools.gpu_report import baseline
-from kvtier_tools.gpu_report.comparisons import comparisons, targets
 from kvtier_tools.gpu_report.gpu_tests import ROOT, files_with_gpu_tests, run_gpu_tests
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import LIMIT_S, ON_CPU, ON_GPU, PARTS, Part, budget_s, random_tokens
+from kvtier_tools.gpu_report.report import comparisons, targets
 from kvtier_tools.gpu_report.serving import empty_device_pool
 from kvtier_tools.gpu_report.supervisor import Supervisor
 from kvtier_tools.gpu_report.tables import tables

@@ -11,7 +11,7 @@ from kvtier.core.errors import SetupError
 from kvtier.core.units import format_bytes
 from kvtier_tools.cli.bench.output import AsJson, progress
 from kvtier_tools.cli.options import read_settings
-from kvtier_tools.doctor.profile import Compute, Link, load_s
+from kvtier_tools.probes.profile import Compute, Link, load_s
 from kvtier_workers.settings import WorkerSettings
 
 _EXAMPLE_TOKENS = 4096

@@ -9,8 +9,8 @@ import torch
 from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError
 from kvtier.core.units import format_bytes
-from kvtier_tools.bench.tiers.copies import attached_pools, equal_pools, finish
 from kvtier_tools.bench.tiers.driver import TierDriver, TierPlan, chain
+from kvtier_tools.probes.copies import attached_pools, equal_pools, finish
 from kvtier_workers.attention.batch import Backend, KvLayout
 from kvtier_workers.attention.choice import choose_backend
 from kvtier_workers.attention.gathered import gathered_attention

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 
 from kvtier.core.units import MIB
-from kvtier_tools.bench.tiers.copies import timed_s
 from kvtier_tools.bench.tiers.folders import require_memory
-from kvtier_tools.doctor.profile import Compute
-from kvtier_tools.doctor.shapes import SAMPLE_VOCAB_SIZE, Shape, random_network
+from kvtier_tools.probes.copies import timed_s
+from kvtier_tools.probes.profile import Compute
+from kvtier_tools.probes.shapes import SAMPLE_VOCAB_SIZE, Shape, random_network
 from kvtier_workers.attention.batch import Backend, Span
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.cpu.weights import prepare_for_cpu

@@ -24,9 +24,9 @@ from kvtier_tools.bench.tiers.folders import (
 )
 from kvtier_tools.doctor import checks
 from kvtier_tools.doctor.compute import estimate_compute
-from kvtier_tools.doctor.links import measure_disk, measure_host
-from kvtier_tools.doctor.profile import Compute, Link, pays_from_tokens
-from kvtier_tools.doctor.shapes import find_shape
+from kvtier_tools.probes.links import measure_disk, measure_host
+from kvtier_tools.probes.profile import Compute, Link, pays_from_tokens
+from kvtier_tools.probes.shapes import find_shape
 from kvtier_workers.attention.batch import dtype_name
 from kvtier_workers.engine import hardware
 from kvtier_workers.settings import WorkerSettings

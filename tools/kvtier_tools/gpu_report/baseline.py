@@ -2,7 +2,7 @@
 
 import time
 
-from kvtier_tools.bench.prefix.plain import PlainModel
+from kvtier_tools.bench.plain import PlainModel
 from kvtier_tools.bench.samples import ms_since
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import BATCHES, Plan

@@ -13,10 +13,10 @@ import torch
 from kvtier.core.errors import SetupError
 from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.local import BLOCK_SIZE
-from kvtier_tools.bench.tiers.copies import Pools, equal_pools, finish, timed_s
-from kvtier_tools.bench.tiers.disk import random_blocks
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import Plan
+from kvtier_tools.probes.copies import Pools, equal_pools, finish, timed_s
+from kvtier_tools.probes.disk import random_blocks
 from kvtier_workers.attention.batch import KvLayout
 from kvtier_workers.bridge.transfers import Copier, Copy
 from kvtier_workers.checkpoint import find_model

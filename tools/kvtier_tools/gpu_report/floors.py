@@ -11,12 +11,12 @@ import torch
 from kvtier.core.units import MIB
 from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.local import BLOCK_SIZE
-from kvtier_tools.bench.tiers.copies import timed_s
-from kvtier_tools.bench.tiers.disk import plain_trip, random_blocks
 from kvtier_tools.bench.tiers.folders import disk_caveats, scratch_folders
-from kvtier_tools.doctor.shapes import Shape, find_shape
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import Plan
+from kvtier_tools.probes.copies import timed_s
+from kvtier_tools.probes.disk import plain_trip, random_blocks
+from kvtier_tools.probes.shapes import Shape, find_shape
 from kvtier_workers.attention.batch import dtype_name
 from kvtier_workers.engine import hardware
 

@@ -11,9 +11,9 @@ from typing import IO, Any
 import psutil
 
 from kvtier.runtime.children import module_command
-from kvtier_tools.gpu_report.comparisons import comparisons, targets
 from kvtier_tools.gpu_report.journal import Journal
 from kvtier_tools.gpu_report.plan import Part, budget_s
+from kvtier_tools.gpu_report.report import comparisons, targets
 from kvtier_tools.gpu_report.tables import tables
 
 _FORMAT = 1

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from kvtier_tools.gpu_report.comparisons import find
+from kvtier_tools.gpu_report.report import find
 
 _FLOORS = {
     "flop_per_s": ("a matrix product", "TFLOP/s", 1e12),

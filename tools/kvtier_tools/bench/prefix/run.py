@@ -10,7 +10,7 @@ from kvtier import Client
 from kvtier.core.errors import SetupError
 from kvtier_tools.bench.local import Local, blocks_for, budgets, settle
 from kvtier_tools.bench.memory import worker_memory_bytes
-from kvtier_tools.bench.prefix.plain import PlainModel
+from kvtier_tools.bench.plain import PlainModel
 from kvtier_tools.bench.prefix.servers import HITS, PrefixOptions
 from kvtier_tools.bench.prompts import Prompts
 from kvtier_tools.bench.samples import Sample, first_token, ms_since, summary

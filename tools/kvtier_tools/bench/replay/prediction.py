@@ -6,8 +6,8 @@ from typing import Any
 
 from kvtier.core.errors import SetupError
 from kvtier.core.units import MIB
-from kvtier_tools.doctor.links import measure_disk, measure_host
-from kvtier_tools.doctor.shapes import find_shape
+from kvtier_tools.probes.links import measure_disk, measure_host
+from kvtier_tools.probes.shapes import find_shape
 from kvtier_tools.settings import UpSettings
 from kvtier_tools.simulator.fleet import simulate
 from kvtier_tools.simulator.hardware import REFERENCE, Hardware, Link

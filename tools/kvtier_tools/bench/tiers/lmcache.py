@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.tiers.disk import Contender, Trip
 from kvtier_tools.bench.tiers.folders import drop_page_cache
+from kvtier_tools.probes.disk import Contender, Trip
 
 LMCACHE = "LMCache"
 

@@ -12,12 +12,12 @@ from typing import Any
 from kvtier.core.units import MIB
 from kvtier.runtime.file_systems import file_system_type
 from kvtier.runtime.resources import usable_cores
-from kvtier_tools.bench.tiers.disk import PLAIN, TIER, Contender, Trip, plain_trip, random_blocks, run_round, tier_trip
 from kvtier_tools.bench.tiers.driver import TierPlan
 from kvtier_tools.bench.tiers.folders import disk_caveats, require_memory, require_space, scratch_folders
 from kvtier_tools.bench.tiers.lmcache import lmcache_peer
 from kvtier_tools.bench.tiers.startup import measure_startup
 from kvtier_tools.bench.tiers.targets import targets
+from kvtier_tools.probes.disk import PLAIN, TIER, Contender, Trip, plain_trip, random_blocks, run_round, tier_trip
 from kvtier_workers.checkpoint import find_model
 
 BLOCK_BYTES = 2 * MIB
@@ -112,7 +112,7 @@ def _copy(options: TiersOptions, progress: Progress) -> dict[str, Any]:
     progress("copy: host to device")
     import torch
 
-    from kvtier_tools.bench.tiers.copies import copy_samples_s, equal_pools
+    from kvtier_tools.probes.copies import copy_samples_s, equal_pools
     from kvtier_workers.attention.batch import KvLayout
 
     size_bytes, device = options.blocks * BLOCK_BYTES, _engine_device()

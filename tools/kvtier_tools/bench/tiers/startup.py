@@ -11,9 +11,9 @@ from typing import Any
 
 from kvtier.core.errors import SetupError
 from kvtier.runtime.children import module_command
-from kvtier_tools.bench.tiers.disk import random_blocks
 from kvtier_tools.bench.tiers.driver import TierDriver, TierPlan, chain
 from kvtier_tools.bench.tiers.folders import drop_page_cache, require_space
+from kvtier_tools.probes.disk import random_blocks
 
 BLOCK_BYTES = 1024
 

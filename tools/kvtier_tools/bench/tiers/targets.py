@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvtier_tools.bench.tiers.disk import PLAIN, TIER
 from kvtier_tools.bench.tiers.lmcache import LMCACHE
+from kvtier_tools.probes.disk import PLAIN, TIER
 
 _Target = dict[str, Any]
 

@@ -13,7 +13,7 @@ import torch
 
 from kvtier.core.errors import SetupError
 from kvtier.runtime.host_memory import create_host_file
-from kvtier_tools.bench.tiers.disk import TIER, random_blocks
+from kvtier_tools.probes.disk import TIER, random_blocks
 from kvtier_workers.attention.batch import KvLayout
 from kvtier_workers.bridge.transfers import Copy
 from kvtier_workers.engine import hardware, pinning

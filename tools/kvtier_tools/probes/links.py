@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
-from kvtier_tools.bench.tiers.copies import Direction, copy_samples_s, equal_pools, finish, timed_s
-from kvtier_tools.bench.tiers.disk import (
+from kvtier_tools.bench.tiers.folders import scratch_folders
+from kvtier_tools.probes.copies import Direction, copy_samples_s, equal_pools, finish, timed_s
+from kvtier_tools.probes.disk import (
     PLAIN,
     TIER,
     Contender,
@@ -18,8 +19,7 @@ from kvtier_tools.bench.tiers.disk import (
     tier_latency_s,
     tier_trip,
 )
-from kvtier_tools.bench.tiers.folders import scratch_folders
-from kvtier_tools.doctor.profile import Link
+from kvtier_tools.probes.profile import Link
 from kvtier_workers.attention.batch import KvLayout
 
 _COPY_ROUNDS = 7
