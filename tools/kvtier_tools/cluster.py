@@ -4,7 +4,7 @@ import contextlib
 import http.client
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Self
 
 from pydantic import BaseModel
@@ -20,16 +20,17 @@ from kvtier_tools.settings import UpSettings
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.settings import EngineSettings, WorkerSettings
 
-_LOOPBACK = "127.0.0.1"
-_WILDCARDS = {"0.0.0.0": _LOOPBACK, "::": "::1"}
+LOOPBACK = "127.0.0.1"
+_WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 _STOP_S = 150.0  # above a worker's own limit for flushing
 _READY_S = 3600.0
 _POLL_S = 0.05
 
 
 class LocalCluster:
-    """Entering starts it and waits until every worker serves. Leaving stops it, with its disk tiers flushed.
+    """A router and its workers, as child processes.
 
+    Entering starts them and waits until every worker serves. Leaving stops them, with the disk tiers flushed.
     It can be entered again, which is a restart on the same data folder.
     """
 
@@ -58,29 +59,11 @@ class LocalCluster:
 
     def wait_ready(self) -> None:
         assert self.router
-        deadline = time.monotonic() + _READY_S
-        while not self.is_ready():
-            for process in (self.router, *self.workers):
-                if failure := process.failure():
-                    raise SetupError(failure)
-            if time.monotonic() > deadline:
-                raise SetupError(f"the workers are not ready after {_READY_S:.0f} s")
-            time.sleep(_POLL_S)
+        failures = [process.failure for process in (self.router, *self.workers)]
+        wait_until(self.is_ready, failures, "the workers are not ready", _READY_S)
 
     def is_ready(self) -> bool:
-        connection = http.client.HTTPConnection(self.http_address, timeout=5)
-        if (
-            self._settings.tls_cert
-        ):  # it is our own child, its certificate need not name loopback, and we send no secret
-            unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
-            connection = http.client.HTTPSConnection(self.http_address, timeout=5, context=unverified)
-        with contextlib.closing(connection):
-            try:
-                connection.request("GET", "/readyz")
-                return connection.getresponse().status == http.HTTPStatus.OK
-            except (OSError, http.client.HTTPException):
-                return False
+        return get_page(self.http_address, "/readyz", tls=bool(self._settings.tls_cert)) is not None
 
     def restart_worker(self, index: int) -> None:
         """Stop it if it still runs, and start it again. It is not yet ready on return."""
@@ -108,22 +91,21 @@ class LocalCluster:
             "model": str(find_model(settings.model, settings.revision)),
             "served_model_name": settings.served_model_name or settings.model,
         }
-        while len(ports) < 2 + 2 * settings.workers:
-            ports[free_port(_LOOPBACK)] = None
-        grpc_port, http_port, *own_ports = ports
+        grpc_port, http_port = ports
+        own_ports = free_ports(2 * settings.workers, taken=ports)
         worker_ports, peer_ports = own_ports[::2], own_ports[1::2]
         self.grpc_address, self.http_address = (join_address(_WILDCARDS.get(ip, ip), p) for p in (grpc_port, http_port))
 
         for index, port in enumerate(worker_ports):
             name = f"worker-{index}"
-            own = {"name": name, "bind": _LOOPBACK, "grpc_port": port, "data_dir": settings.data_dir / name}
+            own = {"name": name, "bind": LOOPBACK, "grpc_port": port, "data_dir": settings.data_dir / name}
             own["disk_dirs"] = [folder / name for folder in settings.disk_dirs]
             own["peer_port"] = peer_ports[index]
             share = {"local_workers": settings.workers, "local_index": index}
             self._worker_settings.append(WorkerSettings.model_validate(shared | engine | own | share))
             self.workers.append(self._start_worker(index))
-        self.worker_addresses = [join_address(_LOOPBACK, port) for port in worker_ports]
-        self.peer_addresses = [join_address(_LOOPBACK, port) for port in peer_ports]
+        self.worker_addresses = [join_address(LOOPBACK, port) for port in worker_ports]
+        self.peer_addresses = [join_address(LOOPBACK, port) for port in peer_ports]
         wiring = {"grpc_port": grpc_port, "http_port": http_port, "worker_addresses": self.worker_addresses}
         router = router.model_copy(update=wiring | {"min_workers": settings.workers})
         self.router = ServerProcess("the router", "router", router, self._on_line)
@@ -138,6 +120,43 @@ class LocalCluster:
                 process.terminate()
             for process in processes:
                 process.wait(_STOP_S)
+
+
+def free_ports(count: int, taken: Container[int] = ()) -> list[int]:
+    """Ports on loopback that all differ."""
+    ports: set[int] = set()
+    while len(ports) < count:
+        if (port := free_port(LOOPBACK)) not in taken:
+            ports.add(port)
+    return list(ports)
+
+
+def get_page(address: str, path: str, *, tls: bool = False) -> bytes | None:
+    """From a child of ours, or None unless it answers with 200. It blocks, so it works inside an event loop too."""
+    connection = http.client.HTTPConnection(address, timeout=5)
+    if tls:  # its certificate need not name loopback, and we send no secret
+        unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(address, timeout=5, context=unverified)
+    with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
+        connection.request("GET", path)
+        if (response := connection.getresponse()).status == http.HTTPStatus.OK:
+            return response.read()
+    return None
+
+
+def wait_until(
+    ready: Callable[[], bool], failures: list[Callable[[], str | None]], problem: str, timeout_s: float = 120.0
+) -> None:
+    """Each of `failures` says why a process has stopped, if it has. That ends the wait."""
+    deadline = time.monotonic() + timeout_s
+    while not ready():
+        for failure in failures:
+            if reason := failure():
+                raise SetupError(reason)
+        if time.monotonic() > deadline:
+            raise SetupError(f"{problem} after {timeout_s:.0f} s")
+        time.sleep(_POLL_S)
 
 
 def _part(settings: UpSettings, kind: type[BaseModel]) -> dict[str, object]:

@@ -11,6 +11,7 @@ from rich.table import Table
 
 from kvtier import Client, Completion
 from kvtier.core.errors import SetupError, one_line
+from kvtier_tools.bench.report import progress
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.scratch import load_tokenizer, logbook_tokens, scratch_settings, show_problems
 from kvtier_workers.checkpoint import find_model
@@ -25,8 +26,7 @@ Prompt = str | list[dict[str, str]]
 
 
 def run_demo(model: str, document_tokens: int) -> None:
-    progress = Console(stderr=True, markup=False, highlight=False)
-    progress.print(f"Loading {one_line(model)} ...")
+    progress(f"Loading {one_line(model)} ...")
     folder = find_model(model)
     config = json.loads((folder / "config.json").read_bytes())
     context_tokens = config.get("max_position_embeddings") or config.get("n_positions")
@@ -35,13 +35,13 @@ def run_demo(model: str, document_tokens: int) -> None:
     text = _OPENING + tokenizer.decode(logbook_tokens(tokenizer, document_tokens, seed=0)) + _QUESTION
     prompt: Prompt = [{"role": "user", "content": text}] if tokenizer.chat_template else text
     pool_tokens = document_tokens + _SPARE_TOKENS
-    sizes = {"device_cache": pool_tokens, "host_cache": 4 * pool_tokens, "disk_cache": 8 * pool_tokens}
-    budgets = {name: f"{tokens}tokens" for name, tokens in sizes.items()}
+    pools = {"device_cache": 1, "host_cache": 4, "disk_cache": 8}
+    budgets = {name: f"{count * pool_tokens}tokens" for name, count in pools.items()}
     with scratch_settings(model=model, workers=_WORKERS, **budgets) as settings:
         tenants = settings.data_dir / "tenants.yaml"
         keys = _write_tenants(tenants)
         cluster = LocalCluster(settings.model_copy(update={"tenants": tenants}), show_problems)
-        rows = _tour(cluster, keys, prompt, logbook_tokens(tokenizer, pool_tokens - 1, seed=1), progress)
+        rows = _tour(cluster, keys, prompt, logbook_tokens(tokenizer, pool_tokens - 1, seed=1))
     _show(rows)
 
 
@@ -52,25 +52,23 @@ def _write_tenants(path: Path) -> list[str]:
     return list(keys.values())
 
 
-def _tour(
-    cluster: LocalCluster, keys: list[str], prompt: Prompt, filler: list[int], progress: Console
-) -> dict[str, Completion]:
+def _tour(cluster: LocalCluster, keys: list[str], prompt: Prompt, filler: list[int]) -> dict[str, Completion]:
     rows = {}
 
     def ask(case: str, key: str) -> None:
-        progress.print(f"Asking: {case} ...")
+        progress(f"Asking: {case} ...")
         with Client(cluster.grpc_address, api_key=key) as client:
             rows[case] = client.generate(prompt, max_tokens=_ANSWER_TOKENS)
 
-    progress.print(f"Starting a router and {_WORKERS} workers ...")
+    progress(f"Starting a router and {_WORKERS} workers ...")
     with cluster:
         ask("cold", keys[0])
         ask("device hit", keys[0])
-        progress.print("Pushing the document out of the device pools with other prompts ...")
+        progress("Pushing the document out of the device pools with other prompts ...")
         with Client(cluster.grpc_address, api_key=keys[0]) as client:
             _crowd_out(client, filler[: rows["cold"].prompt_tokens + _SPARE_TOKENS], rows["cold"].cache.worker)
         ask("host hit", keys[0])
-        progress.print("Restarting everything ...")
+        progress("Restarting everything ...")
     with cluster:
         ask("disk hit, restarted", keys[0])
         ask("another tenant", keys[1])

@@ -1,11 +1,12 @@
 """A throw-away cluster for the demo and the benchmarks, and the text that they ask about."""
 
 import contextlib
+import itertools
 import os
 import random
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,17 @@ def settings_in(folder: Path, /, **settings: Any) -> UpSettings:
 def tuning() -> dict[str, str]:
     """The few `KVTIER_*` variables that apply here. Those that name folders, ports or budgets are for real servers."""
     values = {name: value for name in _TUNABLE if (value := os.environ.get(f"KVTIER_{name.upper()}"))}
+    checked_settings(values, lambda name: f"KVTIER_{name.upper()}")
+    return values
+
+
+def checked_settings(values: dict[str, str], source: Callable[[str], str]) -> UpSettings:
+    """`source` gives the flag or the variable behind a setting, for the error."""
     try:
-        UpSettings.model_validate(values)
+        return UpSettings.model_validate(values)
     except ValidationError as error:
         (name, *_), reason = first_problem(error)
-        raise SetupError(f"KVTIER_{str(name).upper()}: {reason}") from None
-    return values
+        raise SetupError(f"{source(str(name))}: {reason}") from None
 
 
 def show_problems(line: str) -> None:
@@ -55,9 +61,7 @@ def show_problems(line: str) -> None:
 def logbook_entries(seed: int) -> Iterator[str]:
     """An endless, made-up harbour logbook."""
     rng = random.Random(seed)
-    day = 0
-    while True:
-        day += 1
+    for day in itertools.count(1):
         yield (
             f"On day {day} the weather was {rng.choice(_WEATHER)}. A ship from {rng.choice(_PLACES)} unloaded "
             f"{rng.randint(2, 90)} crates of {rng.choice(_CARGO)}, and left with {rng.choice(_CARGO)}.\n"

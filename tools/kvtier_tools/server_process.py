@@ -24,7 +24,7 @@ def _argument(name: str, value: object) -> str:
 
 
 class ServerProcess:
-    """Its log goes to `on_line`, except for the line that says why it cannot run, which is kept as `error`."""
+    """A running server. Its log goes to `on_line`, but the line that says why it cannot run is kept as `error`."""
 
     def __init__(
         self,

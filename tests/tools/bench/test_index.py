@@ -4,7 +4,7 @@ import psutil
 from typer import Typer
 from typer.testing import CliRunner
 
-from kvtier_tools.cli.bench.index import index
+from kvtier_tools.cli.bench.app import index
 
 FLAGS = "--workers 20 --entries 5000 --prompt-blocks 100 --lookups 2 --events 300 --snapshot-blocks 20000"
 
@@ -20,5 +20,5 @@ def test_the_benchmark_measures_every_case_and_leaves_no_process(tmp_path):
     assert all(0 < case["p50_ms"] <= case["p99_ms"] for case in result["lookups"])
     assert [case["keys_each"] for case in result["events"] if case["blocks_per_s"] > 0] == [1, 4, 16, 1024]
     assert (result["snapshot"]["blocks"], result["snapshot"]["repairs"]) == (20_000, 0)
-    assert [target["name"] in shown for target in result["targets"]] == [True] * 4
+    assert [words in shown for words in ("p99 ms", "blocks a second", "after churn", "longest stall")] == [True] * 4
     assert set(psutil.Process().children()) <= before

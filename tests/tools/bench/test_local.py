@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.throttle import throttled
+from kvtier_tools.bench.slow_disk import throttled
 from kvtier_tools.scratch import tuning
 from tests.tools.bench.mock_openai import mock_openai
 from tests.waiting import wait_for

@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 from kvtier.core.costs import Speeds
 from kvtier.core.errors import SetupError
 from kvtier.runtime.addresses import free_port
-from kvtier_tools.bench.replay.calibration import speeds
 from kvtier_tools.bench.replay.player import Played
+from kvtier_tools.bench.replay.prediction import speeds
 from kvtier_tools.cli.main import app
 from tests.e2e.running import cluster_of, write_tenants
 

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.endpoint import Address
+from kvtier_tools.bench.options import Address
 from tests.tools.bench.mock_openai import mock_openai
 
 pytestmark = pytest.mark.usefixtures("no_pauses")

@@ -15,9 +15,10 @@ from kvtier.core.errors import SetupError
 from kvtier_tools.bench.tiers import folders as tiers_folders
 from kvtier_tools.bench.tiers.driver import TierDriver, chain
 from kvtier_tools.bench.tiers.folders import disk_caveats, drop_page_cache
-from kvtier_tools.bench.tiers.targets import targets
+from kvtier_tools.bench.tiers.run import ratios
 from kvtier_tools.cli.main import app
-from kvtier_tools.probes.disk import plan_for, random_blocks, require_same, run_round
+from kvtier_tools.probes.disk import plan_for, random_blocks, require_same
+from kvtier_tools.probes.turns import take_turns
 
 
 @pytest.fixture(autouse=True)
@@ -40,10 +41,11 @@ def test_every_part_is_measured_and_nothing_is_left_but_the_result(tiny_model, t
     assert set(report["disk"]["read"]) == set(report["disk"]["write"]) == {"kvtier", "plain file"}
     assert report["compression"]["raw_bytes"] == 512 * 2 * 2 * 2 * 16 * 2
     assert [store["blocks"] for store in report["startup"]["stores"]] == [60, 600]
-    assert len(report["targets"]) >= 6
-    for target in report["targets"]:
-        assert target["value"] > 0
-        assert target["name"] in result.stdout
+    assert len(report["ratios"]) >= 5
+    assert "600 blocks is ready in" in result.stdout
+    for name, ratio in report["ratios"].items():
+        assert ratio > 0
+        assert name in result.stdout
     assert set(psutil.Process().children()) <= children
 
 
@@ -92,9 +94,10 @@ def test_speeds_that_are_not_a_disks_get_a_note(kind, cached_share, words, tmp_p
     assert [words in note for note in notes] == ([True] if words else [])
 
 
-def test_each_round_has_another_contender_first(tmp_path):
-    contenders = dict.fromkeys("abc", lambda folders: None)
-    assert ["".join(run_round(contenders, [tmp_path], number)) for number in range(4)] == ["abc", "bca", "cab", "abc"]
+def test_each_round_has_another_contender_first():
+    order = []
+    assert take_turns("abc", range(4), lambda name, number: order.append(name) or number)["b"] == [0, 1, 2, 3]
+    assert "".join(order) == "abc" + "bca" + "cab" + "abc"
 
 
 def test_lmcache_counts_at_its_best_setting_for_each_comparison():
@@ -107,8 +110,7 @@ def test_lmcache_counts_at_its_best_setting_for_each_comparison():
         "unsynced_write": speeds(LMCache_a=16, LMCache_b=32),
         "read": speeds(kvtier=6, plain_file=10, LMCache_a=3, LMCache_b=12),
     }
-    found = [(target["value"], target.get("met")) for target in targets({"disk": disk})]
-    assert found == [(0.8, True), (0.6, False), (2, True), (0.25, None), (0.5, False)]
+    assert [ratio for _, ratio in ratios({"disk": disk})] == [0.8, 0.6, 2, 0.25, 0.5]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,5 @@ def test_bad_input_gets_one_line(flags, words, tmp_path, monkeypatch):
 
 
 def test_neither_the_command_line_nor_the_measured_start_imports_torch():
-    code = (
-        "import sys, kvtier_tools.cli.main, kvtier_tools.bench.tiers.startup_process; sys.exit('torch' in sys.modules)"
-    )
+    code = "import sys, kvtier_tools.cli.main, kvtier_tools.bench.tiers.startup; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

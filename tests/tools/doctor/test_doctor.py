@@ -15,9 +15,9 @@ from kvtier.core.costs import Speeds
 from kvtier.core.errors import SetupError
 from kvtier.runtime.datadir import locked
 from kvtier_tools.cli.main import app
-from kvtier_tools.doctor import checks, examination
+from kvtier_tools.doctor import examination
 from kvtier_tools.doctor.compute import estimate_compute, fit_prefill
-from kvtier_tools.probes.profile import Compute, Link, load_s, pays_from_tokens
+from kvtier_tools.probes.profile import Compute, TierSpeeds, load_s, pays_from_tokens
 from kvtier_tools.probes.shapes import find_shape
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.engine.copiers import CpuCopier
@@ -82,7 +82,7 @@ def test_a_wrong_kernel_and_a_wrong_copy_both_fail_and_the_rest_is_reported(conf
 
     to_device = CpuCopier.to_device
     monkeypatch.setattr(CpuCopier, "to_device", lambda self, sources, targets: to_device(self, sources[::-1], targets))
-    monkeypatch.setattr(checks, "choose_backend", lambda *_: doubled_attention)
+    monkeypatch.setattr(examination, "choose_backend", lambda *_: doubled_attention)
     result = doctor("--model", config_only, "--device", "cpu", "--data-dir", tmp_path, "--json")
     report = json.loads(result.stdout)
     assert result.exit_code == 1
@@ -95,7 +95,7 @@ def test_a_wrong_kernel_and_a_wrong_copy_both_fail_and_the_rest_is_reported(conf
 def test_a_gpu_that_falls_back_from_its_kernel_fails_with_the_reason():
     layout = find_shape("135m", 32, torch.bfloat16).layout
     with pytest.raises(SetupError, match="no C compiler"):
-        checks.check_attention(gathered_attention, "no C compiler", layout, 9, torch.device("cuda"))
+        examination.check_attention(gathered_attention, "no C compiler", layout, 9, torch.device("cuda"))
 
 
 def test_an_interrupted_run_leaves_no_file(config_only, tmp_path):
@@ -175,11 +175,11 @@ def test_two_steps_give_back_the_costs_that_made_them():
 )
 def test_a_tier_pays_once_the_saved_prefill_outweighs_its_load(latency_s, bytes_per_s, pair_s, expected):
     compute = Compute(1, 1e-3, pair_s, 0, 0, 0, 0)
-    assert pays_from_tokens(compute, [Link(latency_s, bytes_per_s, 0, 0, 0)], 100_000, 32, 8192) == expected
+    assert pays_from_tokens(compute, [TierSpeeds(latency_s, bytes_per_s, 0, 0, 0)], 100_000, 32, 8192) == expected
 
 
 def test_a_load_from_disk_pays_both_latencies_and_the_slower_link():
-    assert load_s([Link(1, 100, 0, 0, 0), Link(2, 10, 0, 0, 0)], 50) == 8
+    assert load_s([TierSpeeds(1, 100, 0, 0, 0), TierSpeeds(2, 10, 0, 0, 0)], 50) == 8
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 import asyncio
 import importlib.util
 import json
+import pkgutil
 import subprocess
 import sys
 import zipfile
@@ -12,14 +13,12 @@ import pytest
 from kvtier import Client
 from kvtier.core.errors import SetupError
 from kvtier.core.units import GIB
-from kvtier_tools.gpu_report import baseline
+from kvtier_tools.gpu_report import floors
 from kvtier_tools.gpu_report.gpu_tests import ROOT, files_with_gpu_tests, run_gpu_tests
-from kvtier_tools.gpu_report.journal import Journal
-from kvtier_tools.gpu_report.plan import LIMIT_S, ON_CPU, ON_GPU, PARTS, Part, budget_s, random_tokens
-from kvtier_tools.gpu_report.report import comparisons, targets
+from kvtier_tools.gpu_report.plan import LIMIT_S, ON_CPU, ON_GPU, PARTS, Journal, Part, budget_s, random_tokens
+from kvtier_tools.gpu_report.report import comparisons, tables
 from kvtier_tools.gpu_report.serving import empty_device_pool
 from kvtier_tools.gpu_report.supervisor import Supervisor
-from kvtier_tools.gpu_report.tables import tables
 from tests.e2e.running import all_gone, cluster_of, tiers
 
 GPU_MARK = "pytest.mark." + "gpu"  # in one piece, it would make this a file with GPU tests
@@ -28,9 +27,9 @@ GPU_MARK = "pytest.mark." + "gpu"  # in one piece, it would make this a file wit
 def test_plain_transformers_is_timed_only_on_lengths_that_it_has_run_before(tmp_path, monkeypatch):
     lengths = []
     model = mock.Mock(next_token=lambda prompt: lengths.append(len(prompt)), decode_step_s=lambda *_: 0.0)
-    monkeypatch.setattr(baseline, "PlainModel", lambda *_: model)
-    monkeypatch.setattr(baseline, "ms_since", lambda _: 1 if lengths.count(lengths[-1]) > 1 else 1000)
-    baseline.measure_plain(ON_CPU, journal := Journal(tmp_path))
+    monkeypatch.setattr(floors, "PlainModel", lambda *_: model)
+    monkeypatch.setattr(floors, "ms_since", lambda _: 1 if lengths.count(lengths[-1]) > 1 else 1000)
+    floors.measure_plain(ON_CPU, tmp_path, journal := Journal(tmp_path))
     assert [figures["ttft_ms"] for figures in journal.read()["plain"]["ttft"].values()] == [1, 1, 1]
 
 
@@ -64,8 +63,8 @@ record("saw", list(json.load(open(f"{scratch}/report.json"))["parts"].values())[
 
 
 def test_a_part_that_hangs_or_dies_keeps_its_figures_and_loses_no_other(tmp_path):
-    parts = [Part("hangs", 0, 5), Part("dies", 0, 100), Part("works", 0, 100)]
-    supervisor = Supervisor(tmp_path, tmp_path, print, lambda name, *_: [sys.executable, "-c", SCRIPT, name, tmp_path])
+    parts = [Part("hangs", "", 0, 5), Part("dies", "", 0, 100), Part("works", "", 0, 100)]
+    supervisor = Supervisor(tmp_path, tmp_path, lambda name, *_: [sys.executable, "-c", SCRIPT, name, tmp_path])
     report = supervisor.run(parts, LIMIT_S)
     assert [part["status"] for part in report["parts"].values()] == ["out of time", "failed", "ok"]
     assert report["dies"] == {"began": True}
@@ -99,27 +98,38 @@ def figures_of_a_card():
     }
 
 
-def verdicts(figures):
-    return [target["met"] for target in targets(figures, comparisons(figures))]
+def host_hit(figures):
+    (row,) = (row for row in comparisons(figures)["ttft"] if (row["prefix_tokens"], row["source"]) == (32768, "host"))
+    return row["over_copy_and_device_hit"]
 
 
-def test_floors_and_targets_are_those_worked_out_by_hand():
+def test_floors_and_ratios_are_those_worked_out_by_hand():
     figures = figures_of_a_card()
     rows = comparisons(figures)
     floors_ms = [row["floor_ms"] for row in rows["ttft"] if row["prefix_tokens"] == 32768]
     assert floors_ms == pytest.approx([573.8 + 352.3, 6.43, 85.9 + 6.43, 2147.5 + 6.43], rel=1e-3)
     assert [row["floor_ms"] for row in rows["decode"]] == pytest.approx([5.008, 5.134, 6.074], rel=1e-3)
     assert rows["ttft"][4]["over_plain"] == 0.9 and rows["ttft"][4]["same_token"]
-    assert verdicts(figures) == [True, False, True, None, False, True]
-    assert targets(figures, rows)[-1]["ratio"] == pytest.approx(125 / (85.9 + 14), rel=1e-3)
+    assert [row["share"] for row in rows["copies"]] == pytest.approx([46 / 50, None, 46 / 52, None])
+    assert [row["over_floor"] for row in rows["decode"]] == pytest.approx([7.4 / 5.008, None, 9.2 / 6.074], rel=1e-3)
+    assert host_hit(figures) == pytest.approx(125 / (85.9 + 14), rel=1e-3)
 
 
-def test_no_target_is_judged_on_a_cpu_or_from_a_hit_in_the_wrong_tier():
+def test_a_hit_from_the_wrong_tier_is_not_compared_with_its_copy():
     figures = figures_of_a_card()
     figures["ttft"]["32768"]["host"]["right_tier"] = False
-    assert verdicts(figures)[-1] is None
+    assert host_hit(figures) is None
+
+
+def test_a_report_from_a_cpu_says_so():
+    figures = figures_of_a_card()
     figures["plan"]["on_gpu"] = False
-    assert verdicts(figures) == [None] * 6
+    assert "torch sees no GPU" in tables(figures | {"comparisons": comparisons(figures)})
+
+
+@pytest.mark.parametrize("part", PARTS, ids=lambda part: part.name)
+def test_each_part_names_a_function(part):
+    assert callable(pkgutil.resolve_name(f"kvtier_tools.gpu_report.{part.function}"))
 
 
 @pytest.mark.parametrize("lost", ["plan", "model", "floors", "copies", "decode", "ttft", "plain"])
@@ -127,7 +137,7 @@ def test_the_table_can_be_written_without_any_one_part(lost):
     figures = figures_of_a_card()
     del figures[lost]
     rows = comparisons(figures)
-    text = tables(figures | {"comparisons": rows, "targets": targets(figures, rows)})
+    text = tables(figures | {"comparisons": rows})
     assert ("1,800" in text) == (lost not in ("plan", "ttft"))
 
 

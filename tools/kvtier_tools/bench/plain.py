@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from kvtier.runtime.resources import usable_cores
+from kvtier_tools.probes.copies import worker_device
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.model.random_weights import random_network
 from kvtier_workers.random_model import is_random
@@ -18,8 +18,7 @@ _WARM_UP_TOKENS = 64
 class PlainModel:
     def __init__(self, folder: Path, dtype: str) -> None:
         transformers.logging.disable_progress_bar()
-        torch.set_num_threads(usable_cores())
-        self._device = hardware.choose_device("auto", 0)
+        self._device = worker_device()
         self._network = _load(folder, hardware.choose_dtype(dtype, self._device), self._device)
         self.context_tokens = int(self._network.config.max_position_embeddings)
         self.next_token([0] * min(_WARM_UP_TOKENS, self.context_tokens))

@@ -1,6 +1,7 @@
-"""A benchmark's result on disk: JSON for programs, and a chart for people."""
+"""What a benchmark reports: its progress, and its result on disk, as JSON for programs and a chart for people."""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,16 @@ _FRAME_INCHES = 1.0  # a panel's title and axis
 
 @dataclass(frozen=True)
 class Panel:
+    """One bar chart."""
+
     title: str
     unit: str
     bars: dict[str, float]
     log: bool = False
+
+
+def progress(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def save(folder: Path, name: str, result: dict[str, Any], panels: list[Panel]) -> list[Path]:
@@ -52,14 +59,14 @@ def _draw_panel(axes: Any, panel: Panel) -> None:
 
     values = list(panel.bars.values())
     bars = axes.barh(range(len(values)), values, tick_label=list(panel.bars), color="#3b78b5", height=0.7)
-    axes.bar_label(bars, [_number(value) for value in values], padding=3)
+    axes.bar_label(bars, [three_digits(value) for value in values], padding=3)
     log = panel.log and min(values) > 0
     if log:
         axes.set_xscale("log")
         axes.set_xlim(min(values) / 10, max(values) * 3)
     else:
         axes.set_xlim(min(0, *values), max(values) * 1.15 or 1)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _number(value)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: three_digits(value)))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_ylim(len(values) - 0.4, -0.6)
     axes.set_title(panel.title, loc="left", fontweight="bold", fontsize=11)
@@ -67,5 +74,5 @@ def _draw_panel(axes: Any, panel: Panel) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _number(value: float) -> str:
+def three_digits(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -5,41 +5,38 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
-from kvtier import Client
+from kvtier import Client, Completion
 
 RECOMPUTED = "recomputed"
 
 
 @dataclass(frozen=True)
-class Sample:
-    """A count is None, and `by_tier` empty, where the server does not tell."""
+class TtftSample:
+    """One request's time to first token. A count is None, and `by_tier` empty, where the server does not tell."""
 
     ttft_ms: float
     prompt_tokens: int | None
     cached_tokens: int | None
     by_tier: dict[str, int]
 
-
-@dataclass(frozen=True)
-class FirstToken:
-    token_id: int
-    sample: Sample
+    @classmethod
+    def of(cls, answer: Completion, started_at: float) -> Self:
+        return cls(ms_since(started_at), answer.prompt_tokens, answer.cache.cached_tokens, answer.cache.by_tier)
 
 
-def first_token(client: Client, prompt: list[int]) -> FirstToken:
+def first_token(client: Client, prompt: list[int]) -> tuple[int, TtftSample]:
     started_at = time.perf_counter()
     answer = client.generate(prompt, max_tokens=1)
-    sample = Sample(ms_since(started_at), answer.prompt_tokens, answer.cache.cached_tokens, answer.cache.by_tier)
-    return FirstToken(answer.token_ids[0], sample)
+    return answer.token_ids[0], TtftSample.of(answer, started_at)
 
 
 def ms_since(started_at: float) -> float:
     return round((time.perf_counter() - started_at) * 1000, 2)
 
 
-def summary(samples: list[Sample]) -> dict[str, Any]:
+def summary(samples: list[TtftSample]) -> dict[str, Any]:
     times_ms = [sample.ttft_ms for sample in samples]
     cached = [sample.cached_tokens for sample in samples if sample.cached_tokens is not None]
     return {
@@ -50,7 +47,7 @@ def summary(samples: list[Sample]) -> dict[str, Any]:
     }
 
 
-def shares(samples: Iterable[Sample]) -> dict[str, float]:
+def shares(samples: Iterable[TtftSample]) -> dict[str, float]:
     """Where the prompts' tokens came from: each tier, or `cached` if the server names none, and `recomputed`."""
     tokens: Counter[str] = Counter()
     for sample in samples:

@@ -1,17 +1,18 @@
 """`kvtier doctor`."""
 
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any
 
-from rich.console import Console
-from rich.table import Table
 from typer import Option
 
 from kvtier.core.errors import SetupError
 from kvtier.core.units import format_bytes
-from kvtier_tools.cli.bench.output import AsJson, progress
+from kvtier_tools.bench.report import progress, three_digits
+from kvtier_tools.cli.bench.output import AsJson
+from kvtier_tools.cli.bench.table import show_table
 from kvtier_tools.cli.options import read_settings
-from kvtier_tools.probes.profile import Compute, Link, load_s
+from kvtier_tools.probes.profile import Compute, TierSpeeds, load_s
 from kvtier_workers.settings import WorkerSettings
 
 _EXAMPLE_TOKENS = 4096
@@ -42,14 +43,8 @@ def doctor(
 
     It needs no download and leaves an existing cache alone. Options and KVTIER_* variables are those of a worker.
     """
-    flags = {
-        "model": model,
-        "device": device,
-        "dtype": dtype,
-        "block_size": block_size,
-        "data_dir": data_dir,
-        "disk_dirs": disk_dirs,
-    }
+    flags = {"model": model, "device": device, "dtype": dtype, "block_size": block_size}
+    flags |= {"data_dir": data_dir, "disk_dirs": disk_dirs}
     settings = read_settings(WorkerSettings, None, {name: value for name, value in flags.items() if value is not None})
     from kvtier_tools.doctor.examination import examine
 
@@ -63,39 +58,32 @@ def doctor(
 
 
 def _show(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
     model = report["model"]
     folders = ", ".join(f"{folder['path']} ({folder['file_system']})" for folder in report["folders"])
     print(f"Model: {model['name']} in {model['dtype']}, {format_bytes(model['token_bytes'])} of KV a token")
     print(f"Disk:  {folders}\n")
-    checks = Table("check", "", "", box=None, pad_edge=False)
-    for check in report["checks"]:
-        checks.add_row(check["name"], check["status"].replace("failed", "FAILED"), check["detail"])
-    console.print(checks)
-    for table in (_speeds(report), _gains(report)):
-        if table.row_count:
-            console.print("", table)
+    checks = ([c["name"], c["status"].replace("failed", "FAILED"), c["detail"]] for c in report["checks"])
+    show_table(["check", "", ""], checks, text_columns=(0, 1, 2))
+    if speeds := list(_speeds(report)):
+        print()
+        show_table(["speed", "kvtier", "raw", "share", "raw is"], speeds, text_columns=(0, 4))
+    if report["pays_from_tokens"]:
+        tokens = min(_EXAMPLE_TOKENS, model["context_tokens"])
+        print()
+        headings = ["tier", "pays from", "first block", f"{tokens:,} tokens", "against prefill"]
+        show_table(headings, _gains(report, tokens))
     for note in (*_estimate_note(report), *report["notes"]):
         print(f"\n{note}")
 
 
-def _table(first: str, *numbers: str) -> Table:
-    table = Table(first, box=None, pad_edge=False)
-    for name in numbers:
-        table.add_column(name, justify="right")
-    return table
-
-
-def _speeds(report: dict[str, Any]) -> Table:
-    table = _table("speed", "kvtier", "raw", "share")
-    table.add_column("raw is")
-
-    def add(name: str, ours: float, raw: float, unit: str, baseline: str) -> None:
-        table.add_row(name, f"{_number(ours)} {unit}", _number(raw), f"{ours / raw:.0%}", baseline)
+def _speeds(report: dict[str, Any]) -> Iterator[list[str]]:
+    def row(name: str, ours: float, raw: float, unit: str, baseline: str) -> list[str]:
+        return [name, f"{three_digits(ours)} {unit}", three_digits(raw), f"{ours / raw:.0%}", baseline]
 
     if compute := report["compute"]:
         for name, field in (("prefill", "prefill_token_s"), ("decode", "decode_step_s")):
-            add(f"{name}, estimated", 1 / compute[field], 1 / compute[f"raw_{field}"], "tokens/s", "matrix products")
+            ours, raw = 1 / compute[field], 1 / compute[f"raw_{field}"]
+            yield row(f"{name}, estimated", ours, raw, "tokens/s", "matrix products")
     for name, tier, way, baseline in (
         ("host to device", "host", "read", "one plain copy"),
         ("device to host", "host", "write", "one plain copy"),
@@ -103,27 +91,22 @@ def _speeds(report: dict[str, Any]) -> Table:
         ("disk write", "disk", "write", "a plain file, fsync"),
     ):
         if link := report[tier]:
-            add(name, link[f"{way}_bytes_per_s"] / 1e9, link[f"raw_{way}_bytes_per_s"] / 1e9, "GB/s", baseline)
-    return table
+            yield row(name, link[f"{way}_bytes_per_s"] / 1e9, link[f"raw_{way}_bytes_per_s"] / 1e9, "GB/s", baseline)
 
 
-def _gains(report: dict[str, Any]) -> Table:
-    model = report["model"]
-    tokens = min(_EXAMPLE_TOKENS, model["context_tokens"])
-    table = _table("tier", "pays from", "first block", f"{tokens:,} tokens", "against prefill")
+def _gains(report: dict[str, Any], tokens: int) -> Iterator[list[str]]:
     links = []
     for tier, least in report["pays_from_tokens"].items():
-        links.append(Link(**report[tier]))
-        seconds = load_s(links, tokens * model["token_bytes"])
+        links.append(TierSpeeds(**report[tier]))
+        seconds = load_s(links, tokens * report["model"]["token_bytes"])
         gain = Compute(**report["compute"]).prefill_s(tokens) / seconds
-        table.add_row(
+        yield [
             tier,
             f"{least:,} tokens" if least else "never",
-            f"{_number(load_s(links, 0) * 1000)} ms",
-            f"{_number(seconds * 1000)} ms",
-            f"{_number(gain)}x faster" if gain >= 1 else f"{_number(1 / gain)}x slower",
-        )
-    return table
+            f"{three_digits(load_s(links, 0) * 1000)} ms",
+            f"{three_digits(seconds * 1000)} ms",
+            f"{three_digits(gain)}x faster" if gain >= 1 else f"{three_digits(1 / gain)}x slower",
+        ]
 
 
 def _estimate_note(report: dict[str, Any]) -> list[str]:
@@ -132,7 +115,3 @@ def _estimate_note(report: dict[str, Any]) -> list[str]:
     layers = f"{report['compute']['sampled_layers']} of the model's {report['model']['layers']} layers"
     graphs = "" if report["device"] == "cpu" else " They ran without CUDA graphs, so a worker may decode faster."
     return [f"Prefill and decode are estimates, from {layers} with random weights.{graphs}"]
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

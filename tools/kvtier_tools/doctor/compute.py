@@ -11,7 +11,7 @@ from kvtier.core.units import MIB
 from kvtier_tools.bench.tiers.folders import require_memory
 from kvtier_tools.probes.copies import timed_s
 from kvtier_tools.probes.profile import Compute
-from kvtier_tools.probes.shapes import SAMPLE_VOCAB_SIZE, Shape, random_network
+from kvtier_tools.probes.shapes import SAMPLE_VOCAB_SIZE, ModelShape, random_network
 from kvtier_workers.attention.batch import Backend, Span
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.cpu.weights import prepare_for_cpu
@@ -29,7 +29,7 @@ _REPEATS = 7
 _REPEATS_S = 1.0
 
 
-def estimate_compute(shape: Shape, device: torch.device, backend: Backend) -> Compute:
+def estimate_compute(shape: ModelShape, device: torch.device, backend: Backend) -> Compute:
     most = min(_STEP_TOKENS[device.type], shape.context_tokens // 2)
     far = min(_FAR_TOKENS[device.type], shape.context_tokens - most)
     slots = list(range(math.ceil((far + most) / shape.layout.block_size)))
@@ -68,7 +68,7 @@ def fit_prefill(tokens: int, far: int, first_s: float, far_s: float) -> tuple[fl
     return first_s / tokens - tokens / 2 * pair_s, pair_s
 
 
-def _layers_that_fit(shape: Shape, blocks: int, device: torch.device) -> int:
+def _layers_that_fit(shape: ModelShape, blocks: int, device: torch.device) -> int:
     layout = shape.layout
     layer_bytes = shape.layer_weights * layout.dtype.itemsize + blocks * layout.block_bytes // layout.layers
     if device.type == "cuda":
@@ -79,7 +79,7 @@ def _layers_that_fit(shape: Shape, blocks: int, device: torch.device) -> int:
     return min(max(budget_bytes // layer_bytes, 1), layout.layers)
 
 
-def _sample_runner(shape: Shape, layers: int, blocks: int, device: torch.device, backend: Backend) -> ModelRunner:
+def _sample_runner(shape: ModelShape, layers: int, blocks: int, device: torch.device, backend: Backend) -> ModelRunner:
     layout = dataclasses.replace(shape.layout, layers=layers)
     network = random_network(shape.config, layers, layout.dtype, device)
     if device.type == "cpu":
@@ -102,7 +102,7 @@ def _sample_runner(shape: Shape, layers: int, blocks: int, device: torch.device,
     return ModelRunner(model, pool, backend, forward=choose_pass(model, device))
 
 
-def _plain_products_s(shape: Shape, tokens: int, device: torch.device) -> tuple[float, float]:
+def _plain_products_s(shape: ModelShape, tokens: int, device: torch.device) -> tuple[float, float]:
     """Seconds a weight in a plain matrix product: with one token, bound by memory; and a token, with many."""
     width, dtype = 4096, shape.layout.dtype
     layer_bytes = shape.layer_weights * dtype.itemsize

@@ -1,5 +1,7 @@
 """One run of the doctor. A step that fails is reported, and only the steps that need it are left out."""
 
+import logging.handlers
+import platform
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -10,11 +12,10 @@ import torch
 
 from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError, one_line
-from kvtier.core.units import MIB
+from kvtier.core.units import MIB, format_bytes
 from kvtier.runtime import process_memory
 from kvtier.runtime.file_systems import file_system_type
-from kvtier.runtime.resources import usable_cores
-from kvtier_tools.bench.tiers.driver import TierPlan
+from kvtier_tools.bench.tiers.driver import TierDriver, TierPlan, chain
 from kvtier_tools.bench.tiers.folders import (
     disk_caveats,
     nearest_folder,
@@ -22,19 +23,24 @@ from kvtier_tools.bench.tiers.folders import (
     require_space,
     scratch_folders,
 )
-from kvtier_tools.doctor import checks
 from kvtier_tools.doctor.compute import estimate_compute
-from kvtier_tools.probes.links import measure_disk, measure_host
-from kvtier_tools.probes.profile import Compute, Link, pays_from_tokens
+from kvtier_tools.probes.copies import attached_pools, equal_pools, finish, measure_host, worker_device
+from kvtier_tools.probes.disk import measure_disk
+from kvtier_tools.probes.profile import Compute, TierSpeeds, pays_from_tokens
 from kvtier_tools.probes.shapes import find_shape
-from kvtier_workers.attention.batch import dtype_name
+from kvtier_workers.attention.batch import Backend, KvLayout, dtype_name
+from kvtier_workers.attention.choice import choose_backend
+from kvtier_workers.attention.gathered import gathered_attention
+from kvtier_workers.attention.reference import TOLERANCE, worst_error
 from kvtier_workers.engine import hardware
+from kvtier_workers.engine.copiers import as_bytes
 from kvtier_workers.settings import WorkerSettings
 
 _FORMAT = 1
 _DEFAULT_SHAPES = {"cpu": "135m", "cuda": "8b"}
 _MOVED_BYTES = 256 * MIB
 _MOVED_BLOCKS = (4, 1024)
+_TRIP_BLOCKS = 4
 
 _T = TypeVar("_T")
 
@@ -55,10 +61,9 @@ class _Examination:
         scratch: list[Path],
         progress: Callable[[str], None],
     ) -> None:
-        torch.set_num_threads(usable_cores())
         process_memory.keep_scratch_memory()
         try:
-            self._device = hardware.choose_device(settings.device, 0)
+            self._device = worker_device(settings.device)
         except RuntimeError as error:  # the card is taken, or its driver is broken
             raise SetupError(f"cannot use --device {settings.device}: {one_line(error)[:300]}") from None
         dtype = hardware.choose_dtype(settings.dtype, self._device)
@@ -70,35 +75,35 @@ class _Examination:
         self._checks: list[dict[str, str]] = []
         self._notes = [] if self._device.type == "cuda" else [_why_no_gpu()]
         self._compute: Compute | None = None
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, TierSpeeds] = {}
         block_bytes, (fewest, most) = self._layout.block_bytes, _MOVED_BLOCKS
         self._blocks = min(max(_MOVED_BYTES // block_bytes, fewest), most)
         require_space(parents, TierPlan(block_bytes, self._blocks, self._blocks).disk_bytes(len(parents)))
         require_memory(5 * self._blocks * block_bytes)
 
     def run(self) -> dict[str, Any]:
-        if self._check("device", partial(checks.check_device, self._device, self._layout.dtype)):
+        if self._check("device", partial(check_device, self._device, self._layout.dtype)):
             self._examine_compute()
             self._examine_tiers()
         return self._report()
 
     def _examine_compute(self) -> None:
         place = (self._layout, self._shape.heads, self._device)
-        backend, logged = checks.worker_backend(*place)
-        self._check("attention", partial(checks.check_attention, backend, logged, *place))
+        backend, logged = _worker_backend(*place)
+        self._check("attention", partial(check_attention, backend, logged, *place))
         self._compute = self._attempt("model speed", partial(estimate_compute, self._shape, self._device, backend))
 
     def _examine_tiers(self) -> None:
         layout, device = self._layout, self._device
         if device.type != "cuda":
             self._record("pinning", "skipped", "only a GPU needs pinned memory")
-        elif not self._check("pinning", partial(checks.check_pinning, layout, self._blocks, device)):
+        elif not self._check("pinning", partial(check_pinning, layout, self._blocks, device)):
             return
-        if not self._check("host tier", partial(checks.check_round_trip, Tier.HOST, layout, device, self._scratch)):
+        if not self._check("host tier", partial(check_round_trip, Tier.HOST, layout, device, self._scratch)):
             return
         if host := self._attempt("host speed", partial(measure_host, layout, self._blocks, device)):
             self._links["host"] = host
-        if not self._check("disk tier", partial(checks.check_round_trip, Tier.DISK, layout, device, self._scratch)):
+        if not self._check("disk tier", partial(check_round_trip, Tier.DISK, layout, device, self._scratch)):
             return
         if disk := self._attempt("disk speed", partial(measure_disk, layout.block_bytes, self._blocks, self._scratch)):
             self._links["disk"], cached_share = disk
@@ -156,3 +161,64 @@ def _why_no_gpu() -> str:
         return "The GPU was not checked, because --device is cpu."
     reason = "torch sees no CUDA device" if torch.version.cuda else "this build of torch has no CUDA"
     return f"There is no GPU to use ({reason}), so the device tier is ordinary memory."
+
+
+def check_device(device: torch.device, dtype: torch.dtype) -> str:
+    """Like every check, it returns what it saw, or raises."""
+    ones = torch.ones(64, 64, dtype=dtype, device=device)
+    if not bool((ones @ ones == 64).all()):
+        raise SetupError(f"a matrix product on {device} is wrong")
+    if device.type == "cpu":
+        return f"CPU, {platform.machine()}, {torch.get_num_threads()} threads; torch {torch.__version__}"
+    free, total = map(format_bytes, torch.cuda.mem_get_info(device))
+    return f"{torch.cuda.get_device_name(device)}, {free} of {total} free; torch {torch.__version__}"
+
+
+def _worker_backend(layout: KvLayout, heads: int, device: torch.device) -> tuple[Backend, str]:
+    """The attention that a worker would choose, and what it would log about that."""
+    log, handler = logging.getLogger(choose_backend.__module__), logging.handlers.BufferingHandler(capacity=100)
+    log.addHandler(handler)
+    try:
+        return choose_backend(layout, heads, device), " ".join(record.getMessage() for record in handler.buffer)
+    finally:
+        log.removeHandler(handler)
+
+
+def check_attention(backend: Backend, logged: str, layout: KvLayout, heads: int, device: torch.device) -> str:
+    if device.type == "cuda" and backend is gathered_attention:
+        raise SetupError(logged or "the Triton kernel failed its check")
+    name, allowed = backend.__name__.replace("_", " "), TOLERANCE[layout.dtype]
+    error = worst_error(backend, layout, heads, device, None)
+    seen = f"{name}: {error:.0e} from the reference, limit {allowed:.0e}"
+    if not error <= allowed:
+        raise SetupError(seen)
+    return seen
+
+
+def check_pinning(layout: KvLayout, blocks: int, device: torch.device) -> str:
+    with equal_pools(layout, blocks, device) as pools:
+        if not pools.host.is_pinned():
+            raise SetupError("CUDA accepted the host pool, but does not treat it as pinned")
+        return f"{format_bytes(pools.host.nbytes)} of shared memory, pinned in place"
+
+
+def check_round_trip(tier: Tier, layout: KvLayout, device: torch.device, folders: list[Path]) -> str:
+    """From the device down to `tier`, and back into other slots."""
+    disk_blocks = _TRIP_BLOCKS if tier is Tier.DISK else 0
+    plan = TierPlan(layout.block_bytes, _TRIP_BLOCKS, disk_blocks, layout.dtype.itemsize, compression="on")
+    blocks = chain(0, _TRIP_BLOCKS)
+    sources, targets = list(range(0, 2 * _TRIP_BLOCKS, 2)), list(range(2 * _TRIP_BLOCKS - 1, 0, -2))
+    with (
+        TierDriver(folders, plan) as driver,
+        attached_pools(layout, 2 * _TRIP_BLOCKS, device, driver.host_fd, plan.host_slots) as pools,
+    ):
+        sent = as_bytes(pools.device.normal_())[sources]
+        driver.start()
+        finish(pools.copier.to_host(sources, driver.offer(blocks)))
+        driver.release()
+        if tier is Tier.DISK:
+            driver.restart_cold()
+        finish(pools.copier.to_device(driver.fetch(blocks, tier), targets))
+        if not as_bytes(pools.device)[targets].equal(sent):
+            raise SetupError(f"the blocks that came back from the {tier.name.lower()} tier are not those that went")
+    return f"{_TRIP_BLOCKS} blocks came back bit for bit{', after a restart' if tier is Tier.DISK else ''}"

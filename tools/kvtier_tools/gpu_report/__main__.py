@@ -1,4 +1,4 @@
-"""`python -m kvtier_tools.gpu_report`. Exit status 1 means that a part failed; a missed target is only reported."""
+"""`python -m kvtier_tools.gpu_report`. Exit status 1 means that a part failed or ran out of time."""
 
 import contextlib
 import sys
@@ -9,11 +9,12 @@ import typer
 
 from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier_tools.__main__ import unwinding_on_signals
+from kvtier_tools.bench.report import progress
 from kvtier_tools.bench.tiers.folders import scratch_folders
-from kvtier_tools.cli.bench.output import progress, writable
+from kvtier_tools.cli.bench.output import writable
 from kvtier_tools.gpu_report.plan import LIMIT_S, PARTS, Part
+from kvtier_tools.gpu_report.report import tables
 from kvtier_tools.gpu_report.supervisor import Supervisor
-from kvtier_tools.gpu_report.tables import tables
 
 _NAMES = [part.name for part in PARTS]
 
@@ -34,7 +35,7 @@ def gpu_report(
     with contextlib.suppress(OSError):  # `scratch_folders` says why
         data_dir.mkdir(parents=True, exist_ok=True)
     with scratch_folders([data_dir.absolute()]) as (scratch,):
-        report = Supervisor(out, scratch, progress).run(chosen, limit_s)
+        report = Supervisor(out, scratch).run(chosen, limit_s)
     print(tables(report), flush=True)
     progress(f"wrote report.md, report.json and log.txt in {out}")
     if failed := [name for name, part in report["parts"].items() if part["status"] != "ok"]:

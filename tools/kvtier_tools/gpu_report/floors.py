@@ -1,8 +1,9 @@
-"""The machine, the model's size, and what the hardware does in plain calls. A floor is the best of its runs."""
+"""What a worker is compared with: the hardware in plain calls, at the best of its runs, and plain transformers."""
 
 import importlib.metadata
 import os
 import platform
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,24 +12,26 @@ import torch
 from kvtier.core.units import MIB
 from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.local import BLOCK_SIZE
+from kvtier_tools.bench.plain import PlainModel
+from kvtier_tools.bench.samples import ms_since
 from kvtier_tools.bench.tiers.folders import disk_caveats, scratch_folders
-from kvtier_tools.gpu_report.journal import Journal
-from kvtier_tools.gpu_report.plan import Plan
-from kvtier_tools.probes.copies import timed_s
+from kvtier_tools.gpu_report.plan import BATCHES, Journal, ReportPlan
+from kvtier_tools.probes.copies import timed_s, worker_device
 from kvtier_tools.probes.disk import plain_trip, random_blocks
-from kvtier_tools.probes.shapes import Shape, find_shape
+from kvtier_tools.probes.shapes import ModelShape, find_shape
 from kvtier_workers.attention.batch import dtype_name
+from kvtier_workers.checkpoint import find_model
 from kvtier_workers.engine import hardware
 
 _RUNS = 10
 _MATRIX_SIDE = {"cpu": 1024, "cuda": 8192}
 _MEMORY_MOVES = 3  # times `moved_bytes`: enough to hide a launch, and fewer than 2**31 values
 _FILE_WRITE_BYTES = 4 * MIB
+_NEW_TOKENS = 32  # few, for its steps are slow
 
 
-def measure_floors(plan: Plan, scratch: Path, journal: Journal) -> None:
-    torch.set_num_threads(usable_cores())
-    device = hardware.choose_device("cuda" if plan.on_gpu else "cpu", 0)
+def measure_floors(plan: ReportPlan, scratch: Path, journal: Journal) -> None:
+    device = worker_device(plan.device)
     dtype = hardware.choose_dtype("auto", device)
     journal.record("machine", value=_machine(device))
     journal.record("model", value=_model(find_shape(plan.model, BLOCK_SIZE, dtype)))
@@ -57,7 +60,7 @@ def _machine(device: torch.device) -> dict[str, object]:
     }
 
 
-def _model(shape: Shape) -> dict[str, object]:
+def _model(shape: ModelShape) -> dict[str, object]:
     layout = shape.layout
     layer_weights = layout.layers * shape.layer_weights
     return {
@@ -86,3 +89,18 @@ def _bandwidth(size_bytes: int, dtype: torch.dtype, device: torch.device) -> flo
 
 def _best_s(work: Callable[[], object], device: torch.device) -> float:
     return min(timed_s(work, device) for _ in range(_RUNS))
+
+
+def measure_plain(plan: ReportPlan, _scratch: Path, journal: Journal) -> None:
+    """With the worker's weights and prompts."""
+    model = PlainModel(find_model(plan.model), "auto")
+    for size in BATCHES:
+        for _ in range(2):  # the first round chooses an attention kernel for each length
+            step_s = model.decode_step_s(plan.batch(size), min(plan.new_tokens, _NEW_TOKENS))
+        journal.record("plain", "step_ms", size, value=1000 * step_s)
+    for length in plan.prefix_tokens:
+        prompt = plan.prompt(length)
+        for _ in range(2):  # the first allocates memory too. Its figure stands only if time runs out
+            started_at = time.perf_counter()
+            token_id = model.next_token(prompt)
+            journal.record("plain", "ttft", length, value={"ttft_ms": ms_since(started_at), "token_id": token_id})

@@ -2,45 +2,17 @@
 
 import faulthandler
 import os
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.runtime.children import when_parent_dies
-from kvtier_tools.gpu_report.journal import Journal
-from kvtier_tools.gpu_report.plan import ON_CPU, ON_GPU, Plan
+from kvtier_tools.gpu_report.plan import ON_CPU, ON_GPU, PARTS, Journal, ReportPlan
 
 
-def run_part(name: str, scratch: Path, journal: Journal) -> None:
-    """Each part imports only what it needs, for time is short and any import may fail."""
-    plan = _plan(journal)
-    match name:
-        case "floors":
-            from kvtier_tools.gpu_report.floors import measure_floors
-
-            measure_floors(plan, scratch, journal)
-        case "copy" | "connector":
-            from kvtier_tools.gpu_report.copies import measure_connector, measure_engine
-
-            (measure_engine if name == "copy" else measure_connector)(plan, journal)
-        case "worker" | "disk":
-            from kvtier_tools.gpu_report.serving import measure_disk_hits, measure_worker
-
-            (measure_worker if name == "worker" else measure_disk_hits)(plan, scratch, journal)
-        case "plain":
-            from kvtier_tools.gpu_report.baseline import measure_plain
-
-            measure_plain(plan, journal)
-        case "doctor":
-            _doctor(plan, scratch, journal)
-        case "tests":
-            from kvtier_tools.gpu_report.gpu_tests import run_gpu_tests
-
-            run_gpu_tests(plan, scratch, journal)
-
-
-def _plan(journal: Journal) -> Plan:
+def _plan(journal: Journal) -> ReportPlan:
     if (on_gpu := journal.read().get("plan", {}).get("on_gpu")) is None:
         import torch
 
@@ -49,7 +21,7 @@ def _plan(journal: Journal) -> Plan:
     return ON_GPU if on_gpu else ON_CPU
 
 
-def _doctor(plan: Plan, scratch: Path, journal: Journal) -> None:
+def run_doctor(plan: ReportPlan, scratch: Path, journal: Journal) -> None:
     from kvtier_tools.doctor.examination import examine
     from kvtier_workers.settings import WorkerSettings
 
@@ -66,7 +38,8 @@ def main(name: str, scratch: Path, seconds: float) -> int:
     faulthandler.dump_traceback_later(max(seconds - 2, 1))  # so that the log shows where it hung
     journal = Journal(scratch)
     try:
-        run_part(name, scratch, journal)
+        (function,) = (part.function for part in PARTS if part.name == name)
+        pkgutil.resolve_name(f"{__package__}.{function}")(_plan(journal), scratch, journal)
     except Exception as error:  # whatever a driver or a library throws is a finding
         traceback.print_exc()
         kind = "" if isinstance(error, SetupError) else f"{type(error).__name__}: "

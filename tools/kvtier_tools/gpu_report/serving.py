@@ -16,12 +16,12 @@ import aiohttp
 from kvtier import AsyncClient, Client
 from kvtier.core.errors import SetupError
 from kvtier.core.units import format_bytes
+from kvtier_tools.bench.endpoint import http_session
 from kvtier_tools.bench.local import BLOCK_SIZE, blocks_for, budgets, settle
-from kvtier_tools.bench.samples import FirstToken, first_token, ms_since, summary
+from kvtier_tools.bench.samples import TtftSample, first_token, ms_since, summary
 from kvtier_tools.bench.tiers.folders import disk_caveats, drop_page_cache
 from kvtier_tools.cluster import LocalCluster
-from kvtier_tools.gpu_report.journal import Journal
-from kvtier_tools.gpu_report.plan import BATCHES, QUESTION_TOKENS, Plan, data_folder, random_tokens
+from kvtier_tools.gpu_report.plan import BATCHES, QUESTION_TOKENS, Journal, ReportPlan, data_folder, random_tokens
 from kvtier_tools.scratch import settings_in
 
 _DEVICE_HITS = 5
@@ -32,7 +32,7 @@ _DISK_SHARE = 0.75  # of the free space; the files are larger than their blocks
 _ADMISSION_S = 1.0
 
 
-def measure_worker(plan: Plan, scratch: Path, journal: Journal) -> None:
+def measure_worker(plan: ReportPlan, scratch: Path, journal: Journal) -> None:
     hits = _Hits(plan, journal)
     with _serving(plan, scratch, journal, "worker", max_running=max(BATCHES)) as (cluster, client):
         for size in BATCHES:
@@ -49,7 +49,7 @@ def measure_worker(plan: Plan, scratch: Path, journal: Journal) -> None:
     hits.require_right_tiers()
 
 
-def measure_disk_hits(plan: Plan, scratch: Path, journal: Journal) -> None:
+def measure_disk_hits(plan: ReportPlan, scratch: Path, journal: Journal) -> None:
     hits = _Hits(plan, journal)
     journal.record("notes", "disk", value=disk_caveats([scratch.parent], drop_page_cache([data_folder(scratch)])))
     try:
@@ -63,7 +63,7 @@ def measure_disk_hits(plan: Plan, scratch: Path, journal: Journal) -> None:
 
 @contextlib.contextmanager
 def _serving(
-    plan: Plan, scratch: Path, journal: Journal, part: str, max_running: int
+    plan: ReportPlan, scratch: Path, journal: Journal, part: str, max_running: int
 ) -> Iterator[tuple[LocalCluster, Client]]:
     def on_line(line: str) -> None:
         print(line)
@@ -73,7 +73,7 @@ def _serving(
     settings = settings_in(
         data_folder(scratch),
         model=plan.model,
-        device="cuda" if plan.on_gpu else "cpu",
+        device=plan.device,
         block_size=BLOCK_SIZE,
         load_policy="always",  # or a tier that loses to recomputing would not be measured
         max_running=max_running,
@@ -89,19 +89,19 @@ def _serving(
         yield cluster, client
 
 
-def _device_blocks(plan: Plan) -> int:
+def _device_blocks(plan: ReportPlan) -> int:
     """The longest prompt or the largest batch, and no more."""
     decode_blocks = max(BATCHES) * blocks_for(plan.context_tokens + plan.new_tokens)
     return max(blocks_for(plan.prefix_tokens[-1] + QUESTION_TOKENS), decode_blocks) + 1
 
 
-def _written_blocks(plan: Plan) -> int:
+def _written_blocks(plan: ReportPlan) -> int:
     decodes = max(BATCHES) * blocks_for(plan.context_tokens) + sum(BATCHES) * blocks_for(plan.new_tokens)
     prefixes = blocks_for(sum(plan.prefix_tokens) + 2 * plan.prefix_tokens[0])  # with both warm-ups
     return int(_ROOM * (decodes + prefixes))
 
 
-def _disk_blocks(plan: Plan, scratch: Path, journal: Journal) -> int:
+def _disk_blocks(plan: ReportPlan, scratch: Path, journal: Journal) -> int:
     """Fewer than are written if the disk is short of room, for the report itself must still be saved."""
     figures, blocks = journal.read(), _written_blocks(plan)
     if "disk_blocks" in figures:
@@ -126,20 +126,20 @@ async def empty_device_pool(router: str, pool_tokens: int, admission_s: float = 
 
 
 class _Hits:
-    def __init__(self, plan: Plan, journal: Journal) -> None:
+    def __init__(self, plan: ReportPlan, journal: Journal) -> None:
         self._prompts = {length: plan.prompt(length) for length in plan.prefix_tokens}
         self._journal = journal
-        self._answers: defaultdict[tuple[int, str], list[FirstToken]] = defaultdict(list)
+        self._answers: defaultdict[tuple[int, str], list[tuple[int, TtftSample]]] = defaultdict(list)
         self._strays: dict[tuple[int, str], str] = {}
 
     def ask(self, client: Client, length: int, source: str) -> None:
         answers = self._answers[length, source]
         answers.append(first_token(client, self._prompts[length]))
-        found = {tier: tokens for tier, tokens in answers[-1].sample.by_tier.items() if tokens}
+        found = {tier: tokens for tier, tokens in answers[-1][1].by_tier.items() if tokens}
         if found != ({} if source == "cold" else {source: length}):
             self._strays[length, source] = f"{length:,} tokens, {source}: the cache gave {json.dumps(found)}"
-        figures = summary([answer.sample for answer in answers]) | {
-            "token_ids": [answer.token_id for answer in answers],
+        figures = summary([sample for _, sample in answers]) | {
+            "token_ids": [token_id for token_id, _ in answers],
             "right_tier": (length, source) not in self._strays,
         }
         self._journal.record("ttft", length, source, value=figures)
@@ -149,9 +149,9 @@ class _Hits:
             raise SetupError("; ".join(self._strays.values()))
 
 
-async def _decode(router: str, plan: Plan, size: int) -> dict[str, Any]:
+async def _decode(router: str, plan: ReportPlan, size: int) -> dict[str, Any]:
     """The answers are not streamed: a Python client would be slower at reading 128 streams than a card at writing."""
-    async with aiohttp.ClientSession(f"http://{router}", connector=aiohttp.TCPConnector(limit=0)) as session:
+    async with http_session(base_url=f"http://{router}") as session:
         for new_tokens in (_WARM_UP_STEPS, plan.new_tokens):  # the first round caches the prompts
             samples_ms = await asyncio.gather(*(_step_ms(session, prompt, new_tokens) for prompt in plan.batch(size)))
     return {"median_step_ms": statistics.median(samples_ms), "samples_ms": samples_ms}

@@ -11,10 +11,9 @@ from typing import IO, Any
 import psutil
 
 from kvtier.runtime.children import module_command
-from kvtier_tools.gpu_report.journal import Journal
-from kvtier_tools.gpu_report.plan import Part, budget_s
-from kvtier_tools.gpu_report.report import comparisons, targets
-from kvtier_tools.gpu_report.tables import tables
+from kvtier_tools.bench.report import progress
+from kvtier_tools.gpu_report.plan import Journal, Part, budget_s
+from kvtier_tools.gpu_report.report import comparisons, tables
 
 _FORMAT = 1
 _POLL_S = 0.25
@@ -28,12 +27,11 @@ def part_command(name: str, scratch: Path, seconds: float) -> list[str]:
 
 
 class Supervisor:
-    def __init__(
-        self, out: Path, scratch: Path, progress: Callable[[str], None], command: Command = part_command
-    ) -> None:
+    """Runs a report's parts, and writes its files."""
+
+    def __init__(self, out: Path, scratch: Path, command: Command = part_command) -> None:
         self._out = out
         self._scratch = scratch
-        self._progress = progress
         self._command = command
         self._journal = Journal(scratch)
         self._published_bytes = -1
@@ -53,7 +51,7 @@ class Supervisor:
         return self._report
 
     def _run_part(self, part: Part, seconds: float, log: IO[str]) -> None:
-        self._progress(f"{part.name}: started, with {seconds:.0f} s at most")
+        progress(f"{part.name}: started, with {seconds:.0f} s at most")
         self._journal.record("parts", part.name, value={"status": "unfinished", "budget_s": round(seconds, 1)})
         started_at = time.monotonic()
         exit_status = self._run_process(part.name, started_at + seconds, log)
@@ -62,7 +60,7 @@ class Supervisor:
         for key, value in {"status": status, "seconds": taken_s, "exit_status": exit_status}.items():
             self._journal.record("parts", part.name, key, value=value)
         self._publish()
-        self._progress(f"{part.name}: {status}, after {taken_s:.0f} s")
+        progress(f"{part.name}: {status}, after {taken_s:.0f} s")
 
     def _run_process(self, name: str, deadline: float, log: IO[str]) -> int | None:
         """Its exit status, or None if it ran out of time. Nothing that it started is left."""
@@ -85,8 +83,7 @@ class Supervisor:
         if (size_bytes := self._journal.size_bytes()) == self._published_bytes:
             return
         self._published_bytes, figures = size_bytes, self._journal.read()
-        rows = comparisons(figures)
-        self._report = {"format": _FORMAT, "targets": targets(figures, rows), "comparisons": rows} | figures
+        self._report = {"format": _FORMAT, "comparisons": comparisons(figures)} | figures
         for name, text in (("report.json", json.dumps(self._report, indent=2)), ("report.md", tables(self._report))):
             draft = self._out / f".{name}"
             draft.write_text(text + "\n")

@@ -4,26 +4,34 @@ import mmap
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from kvtier.core.blocks import Tier
+from kvtier.core.blocks import Block, Tier
 from kvtier.core.errors import SetupError
 from kvtier_tools.bench.tiers.driver import Rows, TierDriver, TierPlan, chain
 from kvtier_tools.bench.tiers.folders import drop_page_cache, scratch_folders
+from kvtier_tools.probes.profile import TierSpeeds
+from kvtier_tools.probes.turns import take_turns
 
 TIER = "kvtier"
 PLAIN = "plain file"
 
 _LATENCY_SAMPLES = 7
+_DISK_ROUNDS = 3
+_DISK_ROUNDS_S = 6.0  # no further round begins after this
+_LATENCY_BLOCKS = 32
 
 
 @dataclass(frozen=True)
 class Trip:
+    """The times for some blocks to reach the disk, and to come back."""
+
     write_s: float  # until the bytes would survive a power cut
     read_s: float
     cached_share: float  # of the files, when the read began
@@ -31,7 +39,7 @@ class Trip:
 
 
 # Makes one trip, in empty folders.
-Contender = Callable[[list[Path]], Trip]
+MakeTrip = Callable[[list[Path]], Trip]
 
 
 def random_blocks(count: int, block_bytes: int) -> Rows:
@@ -49,16 +57,22 @@ def require_same(name: str, memory: Rows, slots: list[int], data: Rows) -> None:
         raise SetupError(f"{name} changed the bytes of {wrong:,} of {len(data):,} blocks")
 
 
+def write_and_restart(driver: TierDriver, blocks: list[Block], data: Rows) -> tuple[float, float]:
+    """Leaves the blocks on disk alone. Returns the time to write them, and the share that stays in the page cache."""
+    driver.start()
+    driver.host[driver.offer(blocks)] = data
+    started_at = time.perf_counter()
+    driver.release()
+    write_s = time.perf_counter() - started_at
+    cached_share = driver.restart_cold()
+    driver.expect_on_disk(len(blocks))
+    return write_s, cached_share
+
+
 def tier_trip(data: Rows, folders: list[Path]) -> Trip:
     blocks = chain(0, len(data))
     with TierDriver(folders, plan_for(data)) as driver:
-        driver.start()
-        driver.host[driver.offer(blocks)] = data
-        started_at = time.perf_counter()
-        driver.release()
-        write_s = time.perf_counter() - started_at
-        cached_share = driver.restart_cold()
-        driver.expect_on_disk(len(blocks))
+        write_s, cached_share = write_and_restart(driver, blocks, data)
         started_at = time.perf_counter()
         slots = driver.fetch(blocks, Tier.DISK)
         read_s = time.perf_counter() - started_at
@@ -66,15 +80,12 @@ def tier_trip(data: Rows, folders: list[Path]) -> Trip:
     return Trip(write_s, read_s, cached_share)
 
 
-def tier_latency_s(data: Rows, folders: list[Path]) -> float:
+def _tier_latency_s(data: Rows, folders: list[Path]) -> float:
     """The time for one block alone, from disk into the host pool."""
     blocks = chain(0, len(data))
     samples = []
     with TierDriver(folders, plan_for(data)) as driver:
-        driver.start()
-        driver.host[driver.offer(blocks)] = data
-        driver.release()
-        driver.restart_cold()
+        write_and_restart(driver, blocks, data)
         for block in blocks[:: -(-len(blocks) // _LATENCY_SAMPLES)]:
             drop_page_cache(folders)
             started_at = time.perf_counter()
@@ -122,12 +133,25 @@ def _read_file(path: Path, rows: Rows) -> None:
             file.readinto(row.data)
 
 
-def run_round(contenders: dict[str, Contender], parents: list[Path], number: int) -> dict[str, Trip]:
-    """A trip for each. Another goes first in each round, so that none always follows the same one."""
-    names = list(contenders)
-    first = number % len(names)
-    trips = {}
-    for name in names[first:] + names[:first]:
+def disk_trips(contenders: dict[str, MakeTrip], parents: list[Path], rounds: Iterable[int]) -> dict[str, list[Trip]]:
+    def make_trip(name: str, _round: int) -> Trip:
         with scratch_folders(parents) as folders:
-            trips[name] = contenders[name](folders)
-    return trips
+            return contenders[name](folders)
+
+    return take_turns(contenders, rounds, make_trip)
+
+
+def tier_and_plain(data: Rows) -> dict[str, MakeTrip]:
+    return {TIER: partial(tier_trip, data), PLAIN: partial(plain_trip, data)}
+
+
+def measure_disk(block_bytes: int, blocks: int, parents: list[Path]) -> tuple[TierSpeeds, float]:
+    """The speeds, and the largest share of the files that stayed in the page cache."""
+    data, deadline = random_blocks(blocks, block_bytes), time.monotonic() + _DISK_ROUNDS_S
+    rounds = (number for number in range(_DISK_ROUNDS) if not number or time.monotonic() < deadline)
+    trips = disk_trips(tier_and_plain(data), parents, rounds).values()
+    read = [data.nbytes / statistics.median(trip.read_s for trip in made) for made in trips]
+    write = [data.nbytes / statistics.median(trip.write_s for trip in made) for made in trips]
+    with scratch_folders(parents) as folders:
+        latency_s = _tier_latency_s(data[:_LATENCY_BLOCKS], folders)
+    return TierSpeeds(latency_s, *read, *write), max(trip.cached_share for made in trips for trip in made)

@@ -22,7 +22,7 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Link:
+class TierSpeeds:
     """From a tier to the one above it. The `raw` speeds are those of a plain copy or a plain file."""
 
     latency_s: float  # for one block alone
@@ -32,13 +32,13 @@ class Link:
     raw_write_bytes_per_s: float
 
 
-def load_s(links: list[Link], size_bytes: int) -> float:
+def load_s(links: list[TierSpeeds], size_bytes: int) -> float:
     """A load is pipelined, so it pays every link's latency and runs at the speed of the slowest."""
     return sum(link.latency_s for link in links) + size_bytes / min(link.read_bytes_per_s for link in links)
 
 
 def pays_from_tokens(
-    compute: Compute, links: list[Link], token_bytes: int, block_size: int, context_tokens: int
+    compute: Compute, links: list[TierSpeeds], token_bytes: int, block_size: int, context_tokens: int
 ) -> int | None:
     """The shortest prefix that loads faster than it computes. Every longer one does too, as its tokens cost more."""
     lengths = range(block_size, context_tokens, block_size)

@@ -18,7 +18,7 @@ SAMPLE_VOCAB_SIZE = 256
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     name: str
     config: Any
     layout: KvLayout
@@ -32,7 +32,7 @@ class Shape:
         return self.layout.block_bytes // self.layout.block_size
 
 
-def find_shape(name: str, block_size: int, dtype: torch.dtype) -> Shape:
+def find_shape(name: str, block_size: int, dtype: torch.dtype) -> ModelShape:
     """Refuses a model that a worker would refuse."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -54,7 +54,7 @@ def find_shape(name: str, block_size: int, dtype: torch.dtype) -> Shape:
     if min(layout.block_shape) < 1 or config.max_position_embeddings < 4:
         raise SetupError(f"the config of --model {quoted(name)} has no layers, heads or context")
     output_weights = config.vocab_size * config.hidden_size
-    return Shape(name, config, layout, heads, config.max_position_embeddings, two - one, output_weights)
+    return ModelShape(name, config, layout, heads, config.max_position_embeddings, two - one, output_weights)
 
 
 def _config(name: str) -> Any:

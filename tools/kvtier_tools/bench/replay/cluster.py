@@ -2,69 +2,39 @@
 
 import contextlib
 import re
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
 
-from kvtier import Client, RequestError
+from kvtier import Client
 from kvtier.core.errors import SetupError
-from kvtier.runtime.addresses import free_port, join_address
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from kvtier_router.fleet.connection import WorkerAccess
-from kvtier_router.settings import RouterSettings
+from kvtier_tools.bench.local import on_loopback, router_for
 from kvtier_tools.bench.replay.player import Target, ask
-from kvtier_tools.scratch import show_problems
-from kvtier_tools.server_process import ServerProcess
 
-_LOOPBACK = "127.0.0.1"
 _NO_TOKEN = 2**31 - 1
-_READY_S = 120.0
-_STOP_S = 30.0
-_POLL_S = 0.1
+_ANSWER_S = 120.0
 
 
 @contextlib.contextmanager
 def router_each(workers: list[str], data_dir: Path) -> Iterator[list[str]]:
     """The addresses of routers that know one worker each. They find the cluster's secrets in its data folder."""
-    ports: set[int] = set()
-    while len(ports) < len(workers):
-        ports.add(free_port(_LOOPBACK))
     with contextlib.ExitStack() as stack:
-        routers = {}
-        for worker, port in zip(workers, ports, strict=True):
-            wiring = {"data_dir": data_dir, "grpc_port": port, "http_port": 0, "worker_addresses": [worker]}
-            settings = RouterSettings.model_validate(wiring)
-            router = ServerProcess(f"the router of {worker}", "router", settings, show_problems)
-            stack.callback(router.wait, _STOP_S)
-            stack.callback(router.terminate)
-            routers[join_address(_LOOPBACK, port)] = router
-        for address, router in routers.items():
-            _warm_up(address, router)
-        yield list(routers)
-
-
-def _warm_up(address: str, router: ServerProcess) -> None:
-    """Wait for a first answer, which leaves nothing in the cache."""
-    deadline = time.monotonic() + _READY_S
-    while not (failure := router.failure()):
-        try:
-            with Client(address, timeout_s=_READY_S) as client:
-                client.generate([0], max_tokens=2, cache_mode="off")
-                return
-        except RequestError as error:
-            if time.monotonic() > deadline:
-                raise SetupError(f"{router.name} does not answer after {_READY_S:.0f} s: {error}") from None
-        time.sleep(_POLL_S)
-    raise SetupError(failure)
+        started = [stack.enter_context(router_for([worker], data_dir)) for worker in workers]
+        routers = [on_loopback(settings.grpc_port) for settings, _ in started]
+        for router in routers:
+            with Client(router, timeout_s=_ANSWER_S) as client:
+                client.generate([0], max_tokens=2, cache_mode="off")  # it warms up, and leaves nothing in the cache
+        yield routers
 
 
 async def worker_hello(address: str, token: str) -> pb.Hello:
     async with WorkerAccess(token).channel(address) as channel:
         metadata = [("authorization", f"Bearer {token}")]
-        call = WorkerStub(channel).Watch(pb.WatchRequest(), metadata=metadata, timeout=_READY_S)
+        call = WorkerStub(channel).Watch(pb.WatchRequest(), metadata=metadata, timeout=_ANSWER_S)
         try:
             hello: pb.Hello = (await call.read()).hello
         except grpc.aio.AioRpcError as error:

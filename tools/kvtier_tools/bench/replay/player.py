@@ -6,7 +6,6 @@ import itertools
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 
 from kvtier import AsyncClient, RequestError
 from kvtier.core.keys import unpack_tokens
+from kvtier_tools.bench.report import progress
 from kvtier_tools.traces.scaling import Arrival
 
 _PROGRESS_LINES = 10
@@ -22,7 +22,7 @@ _PROGRESS_LINES = 10
 
 @dataclass(frozen=True)
 class Target:
-    """The routers take turns."""
+    """The routers that a replay plays against, in turn, and how to reach them."""
 
     routers: list[str]
     timeout_s: float
@@ -60,7 +60,7 @@ async def ask(client: AsyncClient, prompt: list[int], output_tokens: int, **opti
     return played
 
 
-async def play(target: Target, arrivals: list[Arrival], progress: Callable[[str], None]) -> list[Played]:
+async def play(target: Target, arrivals: list[Arrival]) -> list[Played]:
     """Under a new salt, so that nothing hits what an earlier run cached."""
     salt, ended = secrets.token_hex(16), itertools.count(1)
 

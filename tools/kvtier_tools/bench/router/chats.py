@@ -10,11 +10,11 @@ from kvtier_tools.scratch import logbook_entries
 
 MODEL_NAME = "bench"
 NEW_BYTES = 200
-CONVERSATIONS = 4  # taken in turn, so that the first so many bodies of any shape are wholly new
+CONVERSATIONS = 4  # taken in turn, so that the first so many bodies of any case are wholly new
 _MESSAGE_BYTES = 1000
 
 # What is new in a body: its last message, the end of its only message, or everything.
-Shape = Literal["last message", "end of message", "all"]
+NewPart = Literal["last message", "end of message", "all"]
 
 
 def _logbook_text(size_bytes: int, seed: int) -> str:
@@ -29,13 +29,13 @@ def question(seed: int) -> str:
     return _logbook_text(NEW_BYTES, seed)
 
 
-def chat_bodies(shape: Shape, size_bytes: int) -> Iterator[bytes]:
+def chat_bodies(new: NewPart, size_bytes: int) -> Iterator[bytes]:
     """Chats with `size_bytes` of content. The same arguments give the same bodies."""
-    rng = random.Random(f"{shape} {size_bytes}")
+    rng = random.Random(f"{new} {size_bytes}")
     histories = (_logbook_text(size_bytes - NEW_BYTES, rng.getrandbits(32)) for _ in itertools.count())
-    for history in histories if shape == "all" else itertools.cycle(itertools.islice(histories, CONVERSATIONS)):
-        new = _logbook_text(NEW_BYTES, rng.getrandbits(32))
-        contents = [history + new] if shape == "end of message" else [*_turns(history), new]
+    for history in histories if new == "all" else itertools.cycle(itertools.islice(histories, CONVERSATIONS)):
+        fresh = _logbook_text(NEW_BYTES, rng.getrandbits(32))
+        contents = [history + fresh] if new == "end of message" else [*_turns(history), fresh]
         roles = itertools.cycle(["user", "assistant"])
         messages = [{"role": role, "content": content} for content, role in zip(contents, roles, strict=False)]
         yield json.dumps({"model": MODEL_NAME, "messages": messages, "max_tokens": 1}).encode()

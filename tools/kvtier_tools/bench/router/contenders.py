@@ -1,153 +1,121 @@
-"""The processes of `kvtier bench router`: mock workers, and each router in front of them. All listen on loopback."""
+"""The routers of `kvtier bench router`, and the workers behind them. All listen on loopback."""
 
 import contextlib
-import http.client
 import json
 import os
-import subprocess
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from kvtier.core.errors import SetupError, one_line
-from kvtier.runtime.addresses import free_port, join_address
-from kvtier.runtime.children import module_command
+from kvtier.core.errors import one_line
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.settings import RouterSettings
+from kvtier_tools.bench.children import answering_child, child
 from kvtier_tools.bench.cpu_time import cpu_s
-from kvtier_tools.scratch import show_problems
-from kvtier_tools.server_process import ServerProcess
+from kvtier_tools.bench.local import on_loopback, router_for
+from kvtier_tools.bench.options import OWN_NAME, RouterOptions
+from kvtier_tools.bench.router.chats import MODEL_NAME
+from kvtier_tools.cluster import LOOPBACK, LocalCluster, free_ports, get_page, wait_until
+from kvtier_tools.scratch import settings_in, show_problems
 
-_LOOPBACK = "127.0.0.1"
-_READY_S = 120.0
-_ANSWER_S = 120.0
-_STOP_S = 10.0
+_PROMPT_TOKENS = 512  # of a streamed chat at most, with any tokenizer and template
 
 
 @dataclass(frozen=True)
 class Contender:
-    name: str
-    pid: int
-    port: int
+    """A running router, and the worker's service if that is measured with it."""
 
-    def cpu_s(self) -> float:
-        """User and system time so far, of all its threads and child processes."""
-        process = psutil.Process(self.pid)
-        return sum(map(cpu_s, [process, *process.children(recursive=True)]))
+    address: str  # of HTTP
+    router_pid: int
+    service_pid: int | None = None
 
-    def post(self, bodies: list[bytes]) -> list[dict[str, Any]]:
-        """One chat after the other, on one connection."""
-        answers = []
-        with contextlib.closing(http.client.HTTPConnection(_LOOPBACK, self.port, timeout=_ANSWER_S)) as connection:
-            for body in bodies:
-                try:
-                    connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
-                    response = connection.getresponse()
-                    answer = response.read().decode(errors="replace")
-                except (OSError, http.client.HTTPException) as error:
-                    raise SetupError(f"{self.name} did not answer a chat: {one_line(error)}") from None
-                if response.status != http.HTTPStatus.OK:
-                    raise SetupError(f"{self.name} answered a chat with {response.status}: {one_line(answer)[:300]}")
-                answers.append(json.loads(answer))
-        return answers
+    def cpu_s(self) -> dict[str, float]:
+        """User and system time so far, by part. The router's children count; a worker's engine and disk do not."""
+        router = psutil.Process(self.router_pid)
+        times_s = {"router": sum(map(cpu_s, [router, *router.children(recursive=True)]))}
+        return times_s | ({"service": cpu_s(psutil.Process(self.service_pid))} if self.service_pid else {})
 
 
 @contextlib.contextmanager
-def mock_workers(folder: Path, files: pb.GetTokenizerResponse, count: int) -> Iterator[dict[str, list[int]]]:
-    """Their ports, under `grpc` and `http`."""
-    path = folder / "tokenizer.pb"
-    path.write_bytes(files.SerializeToString())
-    command = module_command("kvtier_tools.bench.router.mock_workers", path, count)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0) as process:
-        try:
-            assert process.stdout
-            if not (line := process.stdout.readline()):
-                raise SetupError("the mock workers did not start")
-            yield json.loads(line)
-        finally:
-            process.kill()
+def before_mock_workers(
+    options: RouterOptions, folder: Path, files: pb.GetTokenizerResponse
+) -> Iterator[dict[str, Contender]]:
+    (path := folder / "tokenizer.pb").write_bytes(files.SerializeToString())
+    with (
+        answering_child("the mock workers", "kvtier_tools.bench.router.mock_workers", path, options.workers) as workers,
+        router_for(workers["grpc"], folder) as (settings, pid),
+        smg_router(options.smg, folder, workers["http"]) if options.smg else contextlib.nullcontext() as smg,
+    ):
+        yield {OWN_NAME: Contender(on_loopback(settings.http_port), pid)} | ({"smg": smg} if smg else {})
 
 
 @contextlib.contextmanager
-def kvtier_router(folder: Path, worker_ports: list[int]) -> Iterator[Contender]:
-    port = free_port(_LOOPBACK)
-    settings = RouterSettings.model_validate(
-        {
-            "data_dir": folder,
-            "grpc_port": 0,
-            "http_port": port,
-            "worker_addresses": [join_address(_LOOPBACK, worker) for worker in worker_ports],
-            "min_workers": len(worker_ports),
-        }
-    )
-    process = ServerProcess("the router", "router", settings, show_problems)
-    try:
-        _wait("the router", lambda: _get(port, "/readyz") is not None, process.failure)
-        yield Contender("kvtier", process.pid, port)
-    finally:
-        process.terminate()
-        process.wait(_STOP_S)
-
-
-@contextlib.contextmanager
-def smg_router(executable: Path, folder: Path, worker_ports: list[int]) -> Iterator[Contender]:
+def smg_router(executable: Path, folder: Path, worker_urls: list[str]) -> Iterator[Contender]:
     """With its defaults, except that it logs no requests, as ours does not, and downloads no tokenizer."""
-    ports: set[int] = set()
-    while len(ports) < 2:
-        ports.add(free_port(_LOOPBACK))
-    port, metrics_port = ports
+    port, metrics_port = free_ports(2)
     command = [
         *(str(executable.absolute()), "launch", "--policy", "cache_aware", "--log-level", "warn"),
-        *("--host", _LOOPBACK, "--port", str(port), "--disable-tokenizer-autoload"),
-        *("--prometheus-host", _LOOPBACK, "--prometheus-port", str(metrics_port)),
-        *("--worker-urls", *(f"http://{_LOOPBACK}:{worker}" for worker in worker_ports)),
+        *("--host", LOOPBACK, "--port", str(port), "--disable-tokenizer-autoload"),
+        *("--prometheus-host", LOOPBACK, "--prometheus-port", str(metrics_port), "--worker-urls", *worker_urls),
     ]
-    log_path = folder / "smg.log"
-    environment = os.environ | {"NO_PROXY": _LOOPBACK, "no_proxy": _LOOPBACK}
-    with log_path.open("wb") as log:
-        try:
-            process = subprocess.Popen(
-                command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
-        except OSError as error:
-            raise SetupError(f"--smg {executable} cannot be run: {error.strerror}") from None
+    log_path, environment = folder / "smg.log", os.environ | {"NO_PROXY": LOOPBACK, "no_proxy": LOOPBACK}
 
     def ready() -> bool:
-        page = _get(port, "/readiness")
-        return page is not None and json.loads(page).get("healthy_workers") == len(worker_ports)
+        page = get_page(on_loopback(port), "/readiness")
+        return page is not None and json.loads(page).get("healthy_workers") == len(worker_urls)
 
     def failure() -> str | None:
         if process.poll() is None:
             return None
         return f"smg has stopped: {one_line(log_path.read_text(errors='replace')[-300:])}"
 
-    try:
-        _wait("smg", ready, failure)
-        yield Contender("smg", process.pid, port)
-    finally:
-        process.kill()  # it has nothing to flush
-        process.wait()
+    with (
+        log_path.open("wb") as log,
+        child(f"--smg {executable}", command, cwd=folder, env=environment, stdout=log, stderr=log) as process,
+    ):
+        wait_until(ready, [failure], "smg is not ready")
+        yield Contender(on_loopback(port), process.pid)
 
 
-def _wait(name: str, ready: Callable[[], bool], failure: Callable[[], str | None]) -> None:
-    deadline = time.monotonic() + _READY_S
-    while not ready():
-        if reason := failure():
-            raise SetupError(reason)
-        if time.monotonic() > deadline:
-            raise SetupError(f"{name} is not ready after {_READY_S:.0f} s")
-        time.sleep(0.1)
+@contextlib.contextmanager
+def before_real_worker(options: RouterOptions, folder: Path, tokenizer: Any) -> Iterator[dict[str, Contender]]:
+    """The worker has all its tiers."""
+    context_tokens = _PROMPT_TOKENS + options.stream_tokens
+    pools = {"device_cache": 1, "host_cache": 2, "disk_cache": 4}
+    settings = settings_in(
+        folder / "data",
+        **{tier: f"{count * options.streams * context_tokens}tokens" for tier, count in pools.items()},
+        model=str(_save_tiny_model(folder / "model", tokenizer, context_tokens)),
+        served_model_name=MODEL_NAME,
+        workers=1,
+        device="cpu",
+        threads=1,
+        max_running=max(options.streams, 64),
+    )
+    with LocalCluster(settings, show_problems) as cluster:
+        assert cluster.router
+        yield {OWN_NAME: Contender(cluster.http_address, cluster.router.pid, cluster.workers[0].pid)}
 
 
-def _get(port: int, path: str) -> bytes | None:
-    with contextlib.closing(http.client.HTTPConnection(_LOOPBACK, port, timeout=5)) as connection:
-        try:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            return response.read() if response.status == http.HTTPStatus.OK else None
-        except (OSError, http.client.HTTPException):
-            return None
+def _save_tiny_model(folder: Path, tokenizer: Any, context_tokens: int) -> Path:
+    """Random weights with a real vocabulary, so that steps are short and the text is of real words."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        "llama",
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        max_position_embeddings=context_tokens,
+    )
+    transformers.logging.disable_progress_bar()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

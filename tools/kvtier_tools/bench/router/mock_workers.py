@@ -1,7 +1,7 @@
 """A process of workers without a model: ours over gRPC, and OpenAI-style ones over HTTP for `smg`.
 
 A request gets its first token at once, and one more in each step of all workers.
-`python -m` this with a file that holds a GetTokenizerResponse, and a count. It prints its ports as one line of JSON.
+`python -m` this with a file that holds a GetTokenizerResponse, and a count. It prints its addresses as JSON.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ class _Steps:
 
 
 class _Worker(WorkerServicer):
-    """It announces a prompt's new blocks on the device with the answer, and in every tier at the next tick."""
+    """A mock worker. It announces new blocks on the device with the answer, and in every tier at the next tick."""
 
     def __init__(
         self, name: str, files: pb.GetTokenizerResponse, model: pb.ModelInfo, answer: list[int], steps: _Steps
@@ -219,20 +219,20 @@ async def _serve(files: pb.GetTokenizerResponse, count: int) -> None:
     answer, steps = tokenizer.encode(question(0), add_special_tokens=False).ids, _Steps()
     words = [tokenizer.decode([token_id]) for token_id in answer]
     workers = [_Worker(f"mock-{index}", files, model, answer, steps) for index in range(count)]
-    ports: dict[str, list[int]] = {"grpc": [], "http": []}
+    addresses: dict[str, list[str]] = {"grpc": [], "http": []}
     async with contextlib.AsyncExitStack() as servers:
         for worker in workers:
             server = GrpcServer(pb.DESCRIPTOR.services_by_name["Worker"].full_name).server
             add_WorkerServicer_to_server(worker, server)
-            ports["grpc"].append(server.add_insecure_port(f"{_LOOPBACK}:0"))
+            addresses["grpc"].append(f"{_LOOPBACK}:{server.add_insecure_port(f'{_LOOPBACK}:0')}")
             await server.start()
             servers.push_async_callback(server.stop, None)
             runner = web.AppRunner(_http_worker(words, steps), access_log=None)
             await runner.setup()
             servers.push_async_callback(runner.cleanup)
             await web.TCPSite(runner, _LOOPBACK, 0).start()
-            ports["http"].append(runner.addresses[0][1])
-        print(json.dumps(ports), flush=True)
+            addresses["http"].append(f"http://{_LOOPBACK}:{runner.addresses[0][1]}")
+        print(json.dumps(addresses), flush=True)
         for number in itertools.count():
             for worker in workers:
                 worker.tick(number)

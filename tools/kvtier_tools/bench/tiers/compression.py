@@ -11,7 +11,7 @@ from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError
 from kvtier_tools.bench.tiers.driver import Rows, TierDriver, TierPlan, chain
 from kvtier_tools.bench.tiers.folders import files_in, require_space
-from kvtier_tools.probes.disk import require_same
+from kvtier_tools.probes.disk import require_same, write_and_restart
 from kvtier_workers.attention.batch import Span
 from kvtier_workers.attention.choice import choose_backend
 from kvtier_workers.engine import hardware
@@ -31,11 +31,7 @@ def measure_compression(model_folder: Path, device: torch.device, scratch: Path)
     plan = TierPlan(data.shape[1], len(data), len(data), value_bytes=torch.bfloat16.itemsize, compression="on")
     require_space([scratch], plan.disk_bytes())
     with TierDriver([scratch], plan) as driver:
-        driver.start()
-        driver.host[driver.offer(blocks)] = data
-        driver.release()
-        driver.restart_cold()
-        driver.expect_on_disk(len(blocks))
+        write_and_restart(driver, blocks, data)
         require_same("the disk tier", driver.host, driver.fetch(blocks, Tier.DISK), data)
         stored_bytes = driver.stored_bytes()
     stats = [path.stat() for path in files_in([scratch])]

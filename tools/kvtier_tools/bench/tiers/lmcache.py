@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from kvtier.core.errors import SetupError
+from kvtier_tools.bench.children import child
 from kvtier_tools.bench.tiers.folders import drop_page_cache
-from kvtier_tools.probes.disk import Contender, Trip
+from kvtier_tools.probes.disk import MakeTrip, Trip
 
 LMCACHE = "LMCache"
 
@@ -27,7 +28,7 @@ class LmcachePeer:
         self._log = log
         self.version = str(self._answer()["version"])
 
-    def contenders(self, folder: Path) -> dict[str, Contender]:
+    def contenders(self, folder: Path) -> dict[str, MakeTrip]:
         """One for each setting that may be its best."""
         modes = {"buffered": False, "O_DIRECT": True} if _allows_direct(folder) else {"buffered": False}
         return {
@@ -62,18 +63,11 @@ class LmcachePeer:
 @contextlib.contextmanager
 def lmcache_peer(python: Path, blocks: int, block_bytes: int) -> Iterator[LmcachePeer]:
     command = [str(python.absolute()), "-I", str(_PEER), str(blocks), str(block_bytes)]
-    with tempfile.TemporaryFile() as log:
-        try:
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=os.environ | _QUIET
-            )
-        except OSError as error:
-            raise SetupError(f"--lmcache {python} cannot be run: {error.strerror}") from None
-        with process:
-            try:
-                yield LmcachePeer(process, log)
-            finally:
-                process.kill()
+    with (
+        tempfile.TemporaryFile() as log,
+        child(f"--lmcache {python}", command, stdout=subprocess.PIPE, stderr=log, env=os.environ | _QUIET) as process,
+    ):
+        yield LmcachePeer(process, log)
 
 
 def _allows_direct(folder: Path) -> bool:

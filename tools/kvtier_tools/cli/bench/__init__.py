@@ -1,1 +1,1 @@
-"""The commands of `kvtier bench`."""
+"""The command line of `kvtier bench`."""

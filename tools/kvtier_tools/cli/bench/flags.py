@@ -1,48 +1,39 @@
-"""The flags that several benchmarks share: what to measure."""
+"""Makes a command of a benchmark: a flag for each field of its options, and `--out` and `--json`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from kvtier.core.errors import SetupError
-from kvtier_tools.cli.options import read_settings
-from kvtier_workers.settings import EngineSettings
-
-if TYPE_CHECKING:
-    from kvtier_tools.bench.local import Local
-    from kvtier_tools.bench.servers import Servers
-
-Model = Annotated[str, Option(help="A Hugging Face model name, a folder, or random:tiny, random:135m or random:8b.")]
-Dtype = Annotated[str, Option(help="auto, float32, float16 or bfloat16.")]
-Repeats = Annotated[int, Option(min=1, help="Times to repeat; medians are reported.")]
-PrefixTokens = Annotated[int, Option(min=64, help="The shared part of each prompt.")]
-NewTokens = Annotated[int, Option(min=8, help="The length of each answer.")]
-DataDir = Annotated[
-    Path | None,
-    Option(exists=True, file_okay=False, writable=True, help="A folder on the disk to measure. Default: temporary."),
-]
-Urls = Annotated[
-    list[str] | None,
-    Option("--url", metavar="[NAME=]URL", help="Measure this OpenAI-compatible server instead. May be repeated."),
-]
-WithOwn = Annotated[bool, Option("--local", help="With --url: also start a cluster, and measure it the same way.")]
-ServedModelName = Annotated[str | None, Option(help="The model to ask each --url for. Default: from /v1/models.")]
-ApiKey = Annotated[str | None, Option(help="The key for each --url.", envvar="KVTIER_BENCH_API_KEY")]
+from kvtier_tools.bench.options import Model as Model
+from kvtier_tools.bench.report import Panel
+from kvtier_tools.cli.bench.output import AsJson, Out, publish
 
 
-def read_local(model: str, dtype: str, data_dir: Path | None) -> "Local":
-    from kvtier_tools.bench.local import Local
+class Measured(NamedTuple):
+    """A benchmark's result, with its chart and the way to print it."""
 
-    return Local(model, read_settings(EngineSettings, None, {"dtype": dtype}).dtype, data_dir)
+    name: str  # of its files
+    result: dict[str, Any]
+    panels: list[Panel]
+    show: Callable[[dict[str, Any]], None]
+    failure: str | None = None  # the command fails with this, once the result is out
 
 
-def read_servers(
-    local: "Local", urls: list[str] | None, with_own: bool, served_model_name: str | None, api_key: str | None
-) -> "Servers":
-    from kvtier_tools.bench.endpoint import Address
-    from kvtier_tools.bench.servers import Servers
+def benchmark(measure: Callable[[Any], Measured]) -> Callable[..., None]:
+    """`measure` takes `options`, a dataclass. It imports its benchmark itself, so that `kvtier --help` stays quick."""
+    kind = measure.__annotations__["options"]
 
-    if served_model_name and not urls:
-        raise SetupError("--served-model-name is for a server at --url; choose the local model with --model")
-    return Servers(local, with_own or not urls, [Address.parse(url) for url in urls or []], served_model_name, api_key)
+    def command(*, out: Out = None, as_json: AsJson = False, **flags: Any) -> None:
+        described = (options := kind(**flags)).describe()
+        name, result, panels, show, failure = measure(options)
+        publish(name, {"options": described} | result, panels, show, out=out, as_json=as_json)
+        if failure:
+            raise SetupError(failure)
+
+    *output, _ = inspect.signature(command).parameters.values()
+    parameters = [*inspect.signature(kind).parameters.values(), *output]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    command.__name__, command.__doc__ = measure.__name__, measure.__doc__
+    return command

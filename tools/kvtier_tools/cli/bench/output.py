@@ -1,7 +1,6 @@
 """What every benchmark puts out: progress on stderr, its result on stdout, and with `--out` JSON and a chart."""
 
 import json
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from typer import Option
 
 from kvtier.core.errors import SetupError
 from kvtier_tools.bench.report import Panel, save
+from kvtier_tools.bench.report import progress as progress
 
 
 def writable(folder: Path | None) -> Path | None:
@@ -29,10 +29,6 @@ Out = Annotated[
     Path | None, Option("--out", metavar="DIR", callback=writable, help="A folder for the result: JSON and a chart.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
-
-def progress(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 def publish(

@@ -1,1 +1,0 @@
-"""`kvtier bench decode`: the speed of decoding."""

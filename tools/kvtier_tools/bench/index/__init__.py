@@ -1,1 +1,0 @@
-"""`kvtier bench index`: the router's index at the size of a large fleet."""

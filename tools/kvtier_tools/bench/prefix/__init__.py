@@ -1,1 +1,0 @@
-"""`kvtier bench prefix`: time to first token from each tier."""
