@@ -111,7 +111,8 @@ def test_floors_and_ratios_are_those_worked_out_by_hand():
     assert [row["floor_ms"] for row in rows["decode"]] == pytest.approx([5.008, 5.134, 6.074], rel=1e-3)
     assert rows["ttft"][4]["over_plain"] == 0.9 and rows["ttft"][4]["same_token"]
     assert [row["share"] for row in rows["copies"]] == pytest.approx([46 / 50, None, 46 / 52, None])
-    assert [row["over_floor"] for row in rows["decode"]] == pytest.approx([7.4 / 5.008, None, 9.2 / 6.074], rel=1e-3)
+    one, missing, many = (row["over_floor"] for row in rows["decode"])
+    assert [one, many] == pytest.approx([7.4 / 5.008, 9.2 / 6.074], rel=1e-3) and missing is None
     assert host_hit(figures) == pytest.approx(125 / (85.9 + 14), rel=1e-3)
 
 
