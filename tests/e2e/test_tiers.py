@@ -9,7 +9,7 @@ import torch
 from kvtier import AsyncClient, Client
 from kvtier.core.errors import SetupError
 from kvtier.core.units import GIB, MIB
-from kvtier_tools.bench.memory import worker_memory_bytes
+from kvtier_tools.probes.process import worker_memory_bytes
 from kvtier_tools.scratch import load_tokenizer, logbook_tokens
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.cpu_kernels.build import compiled_kernels

@@ -12,12 +12,12 @@ from typer.testing import CliRunner
 
 from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.tiers import folders as tiers_folders
-from kvtier_tools.bench.tiers.driver import TierDriver, chain
-from kvtier_tools.bench.tiers.folders import disk_caveats, drop_page_cache
 from kvtier_tools.bench.tiers.run import ratios
 from kvtier_tools.cli.main import app
+from kvtier_tools.probes import folders as tiers_folders
 from kvtier_tools.probes.disk import plan_for, random_blocks, require_same
+from kvtier_tools.probes.driver import TierDriver, chain
+from kvtier_tools.probes.folders import disk_caveats, drop_page_cache
 from kvtier_tools.probes.turns import take_turns
 
 

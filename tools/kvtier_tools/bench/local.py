@@ -13,8 +13,8 @@ from kvtier.runtime.datadir import read_secret
 from kvtier_router.settings import RouterSettings
 from kvtier_tools.bench.options import ClusterOptions
 from kvtier_tools.bench.report import progress
-from kvtier_tools.bench.tiers.folders import drop_page_cache
 from kvtier_tools.cluster import LOOPBACK, LocalCluster, free_ports, get_page, wait_until
+from kvtier_tools.probes.folders import drop_page_cache
 from kvtier_tools.scratch import settings_in, show_problems
 from kvtier_tools.server_process import ServerProcess
 

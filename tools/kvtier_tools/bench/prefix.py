@@ -8,11 +8,11 @@ from kvtier import Client
 from kvtier.core.errors import SetupError
 from kvtier_tools.bench.endpoint import ColdAndWarm, open_endpoints
 from kvtier_tools.bench.local import blocks_for, budgets, data_folder, settle
-from kvtier_tools.bench.memory import worker_memory_bytes
 from kvtier_tools.bench.options import PrefixOptions
 from kvtier_tools.bench.prompts import Prompts
 from kvtier_tools.bench.report import progress
 from kvtier_tools.bench.samples import TtftSample, first_token, ms_since, summary
+from kvtier_tools.probes.process import worker_memory_bytes
 from kvtier_tools.probes.turns import in_turn
 from kvtier_workers.checkpoint import find_model
 

@@ -12,12 +12,12 @@ import psutil
 
 from kvtier import Client
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.cpu_time import cpu_s
 from kvtier_tools.bench.local import BLOCK_SIZE, blocks_for, budgets, own_cluster, settle
 from kvtier_tools.bench.options import SlowDiskOptions
 from kvtier_tools.bench.prompts import QUESTION_TOKENS, Prompts
 from kvtier_tools.bench.report import progress
 from kvtier_tools.bench.samples import TtftSample, first_token, summary
+from kvtier_tools.probes.process import cpu_s
 
 _SLOWDOWN = 10  # loading a whole prefix would take so many times as long as recomputing it
 COLD, FREE, THROTTLED = "cold", "on disk", "on the throttled disk"

@@ -9,8 +9,7 @@ from typer import Option
 from kvtier.core.errors import SetupError
 from kvtier.core.units import format_bytes
 from kvtier_tools.bench.report import progress, three_digits
-from kvtier_tools.cli.bench.output import AsJson
-from kvtier_tools.cli.bench.table import show_table
+from kvtier_tools.cli.bench.output import AsJson, show_table
 from kvtier_tools.cli.options import read_settings
 from kvtier_tools.probes.profile import Compute, TierSpeeds, load_s
 from kvtier_workers.settings import WorkerSettings

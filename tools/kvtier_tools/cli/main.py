@@ -13,9 +13,9 @@ from kvtier import RequestError
 from kvtier.core.errors import SetupError, one_line
 from kvtier.runtime.children import when_parent_dies
 from kvtier_router.settings import RouterSettings
+from kvtier_tools.bench.options import Model
 from kvtier_tools.cli.admin.app import admin
 from kvtier_tools.cli.bench.app import bench
-from kvtier_tools.cli.bench.flags import Model
 from kvtier_tools.cli.bench.tiers import tiers
 from kvtier_tools.cli.doctor import doctor
 from kvtier_tools.cli.generate import generate

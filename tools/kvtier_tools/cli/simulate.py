@@ -13,9 +13,8 @@ from typer import Argument, Option
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
 from kvtier.config.sizes import Size
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.report import Panel
-from kvtier_tools.cli.bench.output import AsJson, Out, progress, publish
-from kvtier_tools.cli.bench.table import percentages, show_table
+from kvtier_tools.bench.report import Panel, progress
+from kvtier_tools.cli.bench.output import AsJson, Out, percentages, publish, show_table
 from kvtier_tools.cli.lists import listed, number, one_of, worker_count
 from kvtier_tools.simulator.hardware import REFERENCE, Hardware, read_profile
 from kvtier_tools.simulator.labels import label, refusals, swept_size, varied

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 
 from kvtier.core.units import MIB
-from kvtier_tools.bench.tiers.folders import require_memory
 from kvtier_tools.probes.copies import timed_s
+from kvtier_tools.probes.folders import require_memory
 from kvtier_tools.probes.profile import Compute
 from kvtier_tools.probes.shapes import SAMPLE_VOCAB_SIZE, ModelShape, random_network
 from kvtier_workers.attention.batch import Backend, Span

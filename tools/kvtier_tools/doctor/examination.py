@@ -15,17 +15,11 @@ from kvtier.core.errors import SetupError, one_line
 from kvtier.core.units import MIB, format_bytes
 from kvtier.runtime import process_memory
 from kvtier.runtime.file_systems import file_system_type
-from kvtier_tools.bench.tiers.driver import TierDriver, TierPlan, chain
-from kvtier_tools.bench.tiers.folders import (
-    disk_caveats,
-    nearest_folder,
-    require_memory,
-    require_space,
-    scratch_folders,
-)
 from kvtier_tools.doctor.compute import estimate_compute
 from kvtier_tools.probes.copies import attached_pools, equal_pools, finish, measure_host, worker_device
 from kvtier_tools.probes.disk import measure_disk
+from kvtier_tools.probes.driver import TierDriver, TierPlan, chain
+from kvtier_tools.probes.folders import disk_caveats, nearest_folder, require_memory, require_space, scratch_folders
 from kvtier_tools.probes.profile import Compute, TierSpeeds, pays_from_tokens
 from kvtier_tools.probes.shapes import find_shape
 from kvtier_workers.attention.batch import Backend, KvLayout, dtype_name

@@ -10,11 +10,11 @@ import typer
 from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier_tools.__main__ import unwinding_on_signals
 from kvtier_tools.bench.report import progress
-from kvtier_tools.bench.tiers.folders import scratch_folders
 from kvtier_tools.cli.bench.output import writable
 from kvtier_tools.gpu_report.plan import LIMIT_S, PARTS, Part
 from kvtier_tools.gpu_report.report import tables
 from kvtier_tools.gpu_report.supervisor import Supervisor
+from kvtier_tools.probes.folders import scratch_folders
 
 _NAMES = [part.name for part in PARTS]
 

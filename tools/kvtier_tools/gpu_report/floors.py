@@ -14,10 +14,10 @@ from kvtier.runtime.resources import usable_cores
 from kvtier_tools.bench.local import BLOCK_SIZE
 from kvtier_tools.bench.plain import PlainModel
 from kvtier_tools.bench.samples import ms_since
-from kvtier_tools.bench.tiers.folders import disk_caveats, scratch_folders
 from kvtier_tools.gpu_report.plan import BATCHES, Journal, ReportPlan
 from kvtier_tools.probes.copies import timed_s, worker_device
 from kvtier_tools.probes.disk import plain_trip, random_blocks
+from kvtier_tools.probes.folders import disk_caveats, scratch_folders
 from kvtier_tools.probes.shapes import ModelShape, find_shape
 from kvtier_workers.attention.batch import dtype_name
 from kvtier_workers.checkpoint import find_model

@@ -19,9 +19,9 @@ from kvtier.core.units import format_bytes
 from kvtier_tools.bench.endpoint import http_session
 from kvtier_tools.bench.local import BLOCK_SIZE, blocks_for, budgets, settle
 from kvtier_tools.bench.samples import TtftSample, first_token, ms_since, summary
-from kvtier_tools.bench.tiers.folders import disk_caveats, drop_page_cache
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.gpu_report.plan import BATCHES, QUESTION_TOKENS, Journal, ReportPlan, data_folder, random_tokens
+from kvtier_tools.probes.folders import disk_caveats, drop_page_cache
 from kvtier_tools.scratch import settings_in
 
 _DEVICE_HITS = 5

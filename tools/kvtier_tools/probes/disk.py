@@ -14,8 +14,8 @@ import numpy as np
 
 from kvtier.core.blocks import Block, Tier
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.tiers.driver import Rows, TierDriver, TierPlan, chain
-from kvtier_tools.bench.tiers.folders import drop_page_cache, scratch_folders
+from kvtier_tools.probes.driver import Rows, TierDriver, TierPlan, chain
+from kvtier_tools.probes.folders import drop_page_cache, scratch_folders
 from kvtier_tools.probes.profile import TierSpeeds
 from kvtier_tools.probes.turns import take_turns
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import ray
 
 from kvtier.core.errors import SetupError
-from kvtier_tools.cli.bench.output import progress
+from kvtier_tools.bench.report import progress
 
 _CPUS = 0.01  # so that a small machine holds many, and a head that offers no CPUs gets none
 _PLACE_S = 1800.0  # nodes and runtime environments may have to be made first

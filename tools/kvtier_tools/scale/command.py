@@ -14,7 +14,8 @@ from kvtier.core.errors import SetupError, one_line
 from kvtier.runtime.addresses import split_address
 from kvtier.runtime.datadir import read_secret
 from kvtier_tools.__main__ import unwinding_on_signals
-from kvtier_tools.cli.bench.output import progress, writable
+from kvtier_tools.bench.report import progress
+from kvtier_tools.cli.bench.output import writable
 from kvtier_tools.cli.lists import MAX_WORKERS, listed, number, one_of, worker_count
 from kvtier_tools.scale.plan import (
     Event,

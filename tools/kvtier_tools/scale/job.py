@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from kvtier.core.errors import SetupError, one_line
+from kvtier_tools.bench.report import progress
 from kvtier_tools.cli.admin.exits import AdminError
-from kvtier_tools.cli.bench.output import progress
-from kvtier_tools.cli.bench.table import show_table
+from kvtier_tools.cli.bench.output import show_table
 from kvtier_tools.ray_cluster import ray_cluster
 from kvtier_tools.scale.fleet import gpus_each
 from kvtier_tools.scale.plan import OwnFleet, ScalePlan, workers_needed

@@ -14,8 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvtier.core.errors import SetupError
 from kvtier.runtime.addresses import join_address
 from kvtier_router.settings import RouterSettings
-from kvtier_tools.bench.cpu_time import cpu_s
-from kvtier_tools.bench.memory import worker_memory_bytes
+from kvtier_tools.probes.process import cpu_s, worker_memory_bytes
 from kvtier_tools.scale.node import NodeResources
 from kvtier_tools.scale.plan import Policy
 from kvtier_tools.scratch import show_problems

@@ -14,7 +14,7 @@ import ray
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.bench.replay.cluster import context_behind
 from kvtier_tools.bench.replay.player import Target
-from kvtier_tools.cli.bench.output import progress
+from kvtier_tools.bench.report import progress
 from kvtier_tools.scale.actors import Actors, first_answers
 from kvtier_tools.scale.deployed import DeployedService
 from kvtier_tools.scale.fleet import Fleet

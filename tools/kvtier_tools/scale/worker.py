@@ -20,7 +20,7 @@ from kvtier.core.errors import SetupError, one_line
 from kvtier.runtime.addresses import join_address
 from kvtier.runtime.logs import start_logging
 from kvtier.runtime.resources import usable_cores
-from kvtier_tools.bench.memory import worker_memory_bytes
+from kvtier_tools.probes.process import worker_memory_bytes
 from kvtier_tools.scale.node import NodeResources
 from kvtier_tools.scale.simulated import simulated_engine
 from kvtier_tools.simulator.hardware import Hardware

@@ -11,7 +11,7 @@ from kvtier.core.errors import SetupError
 from kvtier.disk_process.environment import Environment
 from kvtier.disk_process.layout import DiskLayout, budget_for
 from kvtier.format.index_row import Stored
-from kvtier_tools.bench.tiers import folders as tiers_folders
+from kvtier_tools.probes import folders as tiers_folders
 from tests.chains import chain
 from tests.kvtier.store.disk.rig import BLOCK_BYTES, content, disk, save, stored_bytes
 from tests.waiting import until

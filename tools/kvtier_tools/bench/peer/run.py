@@ -22,7 +22,7 @@ from kvtier_tools.bench.children import child
 from kvtier_tools.bench.options import PeerOptions
 from kvtier_tools.bench.peer.node import LOOPBACK, PeerNode
 from kvtier_tools.bench.report import progress
-from kvtier_tools.bench.tiers.driver import chain
+from kvtier_tools.probes.driver import chain
 
 PEER, RAW = "fetch from a peer", "raw socket"
 _NAMESPACE = b"kvtier-benchmark"

@@ -13,11 +13,11 @@ import psutil
 from kvtier.core.errors import one_line
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_tools.bench.children import answering_child, child
-from kvtier_tools.bench.cpu_time import cpu_s
 from kvtier_tools.bench.local import on_loopback, router_for
 from kvtier_tools.bench.options import OWN_NAME, RouterOptions
 from kvtier_tools.bench.router.chats import MODEL_NAME
 from kvtier_tools.cluster import LOOPBACK, LocalCluster, free_ports, get_page, wait_until
+from kvtier_tools.probes.process import cpu_s
 from kvtier_tools.scratch import settings_in, show_problems
 
 _PROMPT_TOKENS = 512  # of a streamed chat at most, with any tokenizer and template

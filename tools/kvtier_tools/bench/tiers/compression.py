@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 
 from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.tiers.driver import Rows, TierDriver, TierPlan, chain
-from kvtier_tools.bench.tiers.folders import files_in, require_space
 from kvtier_tools.probes.disk import require_same, write_and_restart
+from kvtier_tools.probes.driver import Rows, TierDriver, TierPlan, chain
+from kvtier_tools.probes.folders import files_in, require_space
 from kvtier_workers.attention.batch import Span
 from kvtier_workers.attention.choice import choose_backend
 from kvtier_workers.engine import hardware

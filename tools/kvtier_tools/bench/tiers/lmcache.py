@@ -12,8 +12,8 @@ from typing import IO, Any
 
 from kvtier.core.errors import SetupError
 from kvtier_tools.bench.children import child
-from kvtier_tools.bench.tiers.folders import drop_page_cache
 from kvtier_tools.probes.disk import MakeTrip, Trip
+from kvtier_tools.probes.folders import drop_page_cache
 
 LMCACHE = "LMCache"
 

@@ -14,11 +14,11 @@ from kvtier.core.units import MIB
 from kvtier.runtime.file_systems import file_system_type
 from kvtier_tools.bench.options import TIERS_PARTS, TiersOptions
 from kvtier_tools.bench.report import progress
-from kvtier_tools.bench.tiers.driver import TierPlan
-from kvtier_tools.bench.tiers.folders import disk_caveats, require_memory, require_space, scratch_folders
 from kvtier_tools.bench.tiers.lmcache import LMCACHE, lmcache_peer
 from kvtier_tools.bench.tiers.startup import measure_startup
 from kvtier_tools.probes.disk import PLAIN, TIER, MakeTrip, Trip, disk_trips, random_blocks, tier_and_plain
+from kvtier_tools.probes.driver import TierPlan
+from kvtier_tools.probes.folders import disk_caveats, require_memory, require_space, scratch_folders
 from kvtier_workers.checkpoint import find_model
 
 BLOCK_BYTES = 2 * MIB

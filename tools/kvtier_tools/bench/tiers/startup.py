@@ -13,11 +13,11 @@ from typing import Any
 from kvtier.core.errors import SetupError
 from kvtier.runtime.children import obey_parent
 from kvtier_tools.bench.children import answering_child
-from kvtier_tools.bench.memory import worker_memory_bytes
 from kvtier_tools.bench.report import progress
-from kvtier_tools.bench.tiers.driver import TierDriver, TierPlan, chain
-from kvtier_tools.bench.tiers.folders import drop_page_cache, require_space
 from kvtier_tools.probes.disk import random_blocks
+from kvtier_tools.probes.driver import TierDriver, TierPlan, chain
+from kvtier_tools.probes.folders import drop_page_cache, require_space
+from kvtier_tools.probes.process import worker_memory_bytes
 
 BLOCK_BYTES = 1024
 

@@ -19,7 +19,7 @@ from kvtier_tools.bench.options import (
 )
 from kvtier_tools.bench.report import Panel
 from kvtier_tools.cli.bench.flags import Measured, benchmark
-from kvtier_tools.cli.bench.table import count, percentages, show_table
+from kvtier_tools.cli.bench.output import count, percentages, show_table
 
 _REPLAY_TIMES = {
     "ttft_mean_s": "mean TTFT",

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.options import Model as Model
 from kvtier_tools.bench.report import Panel
 from kvtier_tools.cli.bench.output import AsJson, Out, publish
 

@@ -2,15 +2,17 @@
 
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 from typer import Option
 
 from kvtier.core.errors import SetupError
-from kvtier_tools.bench.report import Panel, save
-from kvtier_tools.bench.report import progress as progress
+from kvtier_tools.bench.report import Panel, progress, save
 
 
 def writable(folder: Path | None) -> Path | None:
@@ -47,3 +49,24 @@ def publish(
         show(result)
     if out:
         progress(f"wrote {' and '.join(map(str, save(out, name, result, panels)))}")
+
+
+_WIDTH = 120  # of output that goes to no terminal
+
+
+def show_table(headings: list[str], rows: Iterable[list[str]], text_columns: Container[int] = (0,)) -> None:
+    """The other columns hold numbers, and are aligned to the right."""
+    columns = (Column(name, justify="left" if n in text_columns else "right") for n, name in enumerate(headings))
+    table = Table(*columns, box=None)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console()
+    (console if console.is_terminal else Console(width=_WIDTH)).print(table)
+
+
+def count(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}"
+
+
+def percentages(shares: dict[str, float]) -> str:
+    return ", ".join(f"{source} {share:.0%}" for source, share in shares.items() if share >= 0.005) or "-"

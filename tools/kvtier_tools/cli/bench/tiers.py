@@ -7,7 +7,7 @@ from kvtier.core.units import MIB, format_bytes
 from kvtier_tools.bench.options import TiersOptions
 from kvtier_tools.bench.report import Panel
 from kvtier_tools.cli.bench.flags import Measured, benchmark
-from kvtier_tools.cli.bench.table import show_table
+from kvtier_tools.cli.bench.output import show_table
 
 _SPEEDS = (
     ("disk", "write", "Write, until durable"),

@@ -26,7 +26,7 @@ from kvtier.disk_process.messages import Compression, Open
 from kvtier.runtime.datadir import locked
 from kvtier.runtime.host_memory import create_host_file, map_host_file
 from kvtier.store import messages as m
-from kvtier_tools.bench.tiers.folders import drop_page_cache
+from kvtier_tools.probes.folders import drop_page_cache
 from kvtier_workers.service.tiers.budgets import Budgets
 from kvtier_workers.service.tiers.tiers import Tiers
 

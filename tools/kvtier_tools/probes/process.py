@@ -1,9 +1,19 @@
-"""The memory of a worker's processes together."""
+"""The CPU time and the memory of other processes."""
 
 import re
+import sys
+import time
 from pathlib import Path
 
 import psutil
+
+
+def cpu_s(process: psutil.Process) -> float:
+    """User and system time so far, of all its threads."""
+    if sys.platform == "linux":  # the clock of clock_getcpuclockid(3); /proc counts in steps of 10 ms
+        return time.clock_gettime(~process.pid << 3 | 2)
+    times = process.cpu_times()
+    return times.user + times.system
 
 
 def worker_memory_bytes(pid: int) -> int | None:
