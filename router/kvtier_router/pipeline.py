@@ -9,7 +9,7 @@ from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.dispatch.dispatcher import Dispatcher, GeneratedToken
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.roster import ranked
+from kvtier_router.fleet.snapshot import ranked
 from kvtier_router.request import Chat, Delta, Request
 from kvtier_router.routing.policy import Choose, choose
 from kvtier_router.routing.preparing import prepare

@@ -10,7 +10,7 @@ from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.roster import Group, ranked
+from kvtier_router.fleet.snapshot import Group, ranked
 from kvtier_router.frontends.anthropic.messages import read_message
 from kvtier_router.frontends.json_input import parse_object
 from kvtier_router.frontends.openai.chat_completions import read_chat_completion

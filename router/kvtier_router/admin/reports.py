@@ -15,7 +15,7 @@ from kvtier_router.admin.verifying import VERIFY_S
 from kvtier_router.admin.workers import unknown_worker, workers_named
 from kvtier_router.fleet.connection import Connection
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.roster import Roster
+from kvtier_router.fleet.snapshot import Roster
 from kvtier_router.tenancy.tenants import Tenant, Tenants
 
 ANSWER_S = 2.0

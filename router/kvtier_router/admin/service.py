@@ -20,11 +20,11 @@ from kvtier_router.admin import reports
 from kvtier_router.admin.access import Access
 from kvtier_router.admin.audit import AuditEntry, AuditLog, outcome_of, scope_of
 from kvtier_router.admin.draining import drain
+from kvtier_router.admin.local_router import ThisRouter
 from kvtier_router.admin.prompts import PromptReader, find_tenant
 from kvtier_router.admin.purging import FleetPurger, follow_retirements
 from kvtier_router.admin.routers import RouterRelay
 from kvtier_router.admin.tenants.verbs import TenantVerbs
-from kvtier_router.admin.this_router import ThisRouter
 from kvtier_router.admin.tokens import AdminTokens, Role
 from kvtier_router.admin.warming import Warmer, pin, unpin_prompt, unpin_tenant
 from kvtier_router.fleet.fleet import Fleet

@@ -25,7 +25,7 @@ from kvtier_router.explain.explainer import Explainer
 from kvtier_router.explain.miss_trace import MissTrace
 from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.roster import Group, Roster, ranked
+from kvtier_router.fleet.snapshot import Group, Roster, ranked
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.fleet.worker_calls import QueuedToken
 from kvtier_router.routing.policy import Choice, Choose, choose

@@ -8,7 +8,7 @@ import time
 
 from kvtier_router.dispatch.attempt import Attempt
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.roster import Roster
+from kvtier_router.fleet.snapshot import Roster
 from kvtier_router.routing.request_state import MAX_LOST_WORKERS, FailoverCause
 
 GRACE_S = 2.0  # without a token, on a worker that is stalled or has no session; a broken Watch is back sooner

@@ -18,7 +18,7 @@ from kvtier_router.explain.candidates import candidates_of, shortlist
 from kvtier_router.explain.classifier import FirstMiss, MissClassifier
 from kvtier_router.explain.reasons import Diagnosis, MissCause, MissReason
 from kvtier_router.explain.records import RoutingRecord
-from kvtier_router.fleet.roster import Group, Roster
+from kvtier_router.fleet.snapshot import Group, Roster
 from kvtier_router.index.index import Index, Match
 from kvtier_router.request import Chat
 from kvtier_router.routing.request_state import WORKER_GONE, RequestState

@@ -15,7 +15,7 @@ from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import Connection, QuestionHandler, WorkerAccess, WorkerSession
-from kvtier_router.fleet.roster import Group, Roster
+from kvtier_router.fleet.snapshot import Group, Roster
 from kvtier_router.index.index import Index
 from kvtier_router.text.tokenizing import ModelTokenizer
 

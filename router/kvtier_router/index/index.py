@@ -9,7 +9,7 @@ from operator import sub
 from msgspec import Struct
 
 from kvtier.core.keys import KEY_BYTES, Key
-from kvtier_router.index.flights import Flights
+from kvtier_router.index.in_flight import Flights
 from kvtier_router.index.pages import Pages
 from kvtier_router.index.parents import Parents
 from kvtier_router.index.removals import RemovalHistory

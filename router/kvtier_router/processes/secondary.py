@@ -14,7 +14,7 @@ import uvloop
 
 from kvtier.runtime.logs import start_logging
 from kvtier.v1.relay_pb2 import RouterQuestion
-from kvtier_router.admin.this_router import ThisRouter
+from kvtier_router.admin.local_router import ThisRouter
 from kvtier_router.frontends.http.monitoring import page_route, probe_routes
 from kvtier_router.process import RouterProcess, RouterSetup, running_process
 from kvtier_router.processes.admin_calls import AdminProxy

@@ -8,7 +8,7 @@ from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
-from kvtier_router.fleet.roster import Group
+from kvtier_router.fleet.snapshot import Group
 from kvtier_router.request import AfterTool, InMessage, Request
 from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.tenancy.tenant_cache import partition_for

@@ -9,7 +9,7 @@ from kvtier.core.modes import CacheMode
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import ServedModel
-from kvtier_router.fleet.roster import Group, Roster
+from kvtier_router.fleet.snapshot import Group, Roster
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.request import Request
 from kvtier_router.routing.policy import Choice

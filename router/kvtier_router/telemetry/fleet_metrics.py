@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from kvtier_router.dispatch.dispatcher import Dispatcher
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.roster import Roster
+from kvtier_router.fleet.snapshot import Roster
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.routing.request_state import FailoverCause
 from kvtier_router.telemetry.exposition import Family, label_text

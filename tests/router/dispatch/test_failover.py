@@ -304,7 +304,7 @@ async def test_the_wait_for_a_worker_is_bounded_and_only_for_one_that_was_there(
             await ask(Pipeline(fleet, wait_s=0.05))
         worker.watchable = True
         await until(lambda: fleet.sessions)
-        monkeypatch.setattr("kvtier_router.fleet.roster.REMEMBER_S", 0.01)
+        monkeypatch.setattr("kvtier_router.fleet.snapshot.REMEMBER_S", 0.01)
         worker.break_watch()
         await until(lambda: not fleet.roster().groups)
 

@@ -9,7 +9,7 @@ from grpc import StatusCode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.fleet.connection import ServedModel
-from kvtier_router.fleet.roster import Group, ranked
+from kvtier_router.fleet.snapshot import Group, ranked
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Chat, Request
 from tests.router.asking import PROMPT, ask, ids

@@ -7,8 +7,8 @@ import pytest
 
 from kvtier.core.errors import SetupError
 from kvtier.runtime.datadir import read_secret
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.exits import AdminError, Exit
-from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.scale.deployed import DeployedService
 from kvtier_tools.scale.plan import Service
 from tests.e2e.running import server, write_tenants

@@ -20,8 +20,7 @@ from kvtier_tools.simulator.fleet import simulate
 from kvtier_tools.simulator.hardware import REFERENCE, read_profile
 from kvtier_tools.simulator.runs import run
 from kvtier_tools.simulator.spec import FleetSpec, PolicyName, SimRequest
-from kvtier_tools.traces.rows import Row
-from kvtier_tools.traces.tokens import packed_prompt
+from kvtier_tools.traces.rows import Row, packed_prompt
 from tests.e2e.running import KVTIER, all_gone, kvtier
 from tests.waiting import wait_for
 

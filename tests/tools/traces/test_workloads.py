@@ -4,10 +4,9 @@ import pytest
 
 from kvtier.core.errors import SetupError
 from kvtier.core.keys import unpack_tokens
-from kvtier_tools.traces.rows import Row
+from kvtier_tools.traces.rows import Row, packed_prompt
 from kvtier_tools.traces.scaling import Scale, reuse, sample, scale_trace
 from kvtier_tools.traces.source import load_trace
-from kvtier_tools.traces.tokens import packed_prompt
 from kvtier_tools.traces.workloads import WORKLOADS
 
 

@@ -9,8 +9,8 @@ from kvtier.core.errors import SetupError, quoted
 from kvtier.runtime.tls import read_authority
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.bench.report import progress
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.exits import AdminError, Exit
-from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.scale.generator import Caller, LoadTarget
 from kvtier_tools.scale.plan import Service
 

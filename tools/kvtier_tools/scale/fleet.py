@@ -10,8 +10,8 @@ import ray
 from kvtier.core.errors import SetupError
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.bench.report import progress
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.exits import AdminError, Exit
-from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.scale.actors import NOTICE_S, Actors, answers_of_living, first_answers
 from kvtier_tools.scale.generator import Caller, LoadTarget
 from kvtier_tools.scale.plan import Event, OwnFleet, Run, workers_needed

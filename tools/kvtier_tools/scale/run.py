@@ -23,8 +23,7 @@ from kvtier_tools.scale.load import TraceLoad
 from kvtier_tools.scale.plan import Event, OwnFleet, Run, ScalePlan, Service
 from kvtier_tools.scale.results.result import FleetChange, Point, RunResult, growth, mean_growth, run_label
 from kvtier_tools.scale.results.stats import TIERS, RequestStats
-from kvtier_tools.traces.rows import Row
-from kvtier_tools.traces.tokens import prompt_length
+from kvtier_tools.traces.rows import Row, prompt_length
 
 BEHIND_S = 0.1  # a generator is behind if it sends one request in a hundred so late
 _POINTS = 60

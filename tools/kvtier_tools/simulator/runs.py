@@ -16,8 +16,7 @@ from kvtier_tools.ray_cluster import ray_cluster
 from kvtier_tools.simulator.best import best_possible
 from kvtier_tools.simulator.fleet import simulate
 from kvtier_tools.simulator.spec import FleetSpec, SimRequest
-from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row
-from kvtier_tools.traces.tokens import packed_prompt
+from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row, packed_prompt
 
 _VOCABULARY = 256  # Python keeps these numbers ready, which halves the cost of a prompt
 _COLLECT_EVERY = 100_000  # allocations; the default would spend a third of the time on looking for cycles

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from kvtier.core.errors import SetupError
-from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row
-from kvtier_tools.traces.tokens import packed_prompt, prompt_length
+from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row, packed_prompt, prompt_length
 
 _VOCAB_SIZE = 256  # ids that every model has
 _FEWEST_FAMILIES = 3  # in a sample

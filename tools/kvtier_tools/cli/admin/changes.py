@@ -8,8 +8,8 @@ from typer import Argument, Option
 from kvtier.core.errors import quoted
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.exits import AdminError, Exit
-from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.admin.receipts import SECRET_NAME, SecretName, show_receipt
 from kvtier_tools.cli.admin.verbs import Yes, confirm
 

@@ -8,7 +8,7 @@ from typer import Argument
 from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
-from kvtier_tools.cli.admin.link import Link
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.output import TIERS, by_tier, jsonable, paragraph, print_json, seconds, table, utc
 
 

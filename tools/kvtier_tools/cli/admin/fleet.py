@@ -7,8 +7,8 @@ from typer import Option
 
 from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.exits import AdminError, Exit
-from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.admin.output import TIERS, cache_switch, jsonable, percent, print_json, seconds, table
 
 

@@ -12,8 +12,8 @@ from typer import Option
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.v1 import admin_pb2 as pb
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.exits import AdminError, Exit
-from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.prompt_file import read_prompt
 
 PREFILL_S = 1800  # for a call that may compute a prompt

@@ -15,9 +15,9 @@ from typer import Option
 
 from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.fleet import narrow_worker_table, problems_of, worker_table
-from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.admin.output import TIERS, jsonable, percent, print_json, seconds, table
 
 _Counts = Counter[tuple[str, object]]

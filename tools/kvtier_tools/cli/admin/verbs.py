@@ -11,8 +11,8 @@ from typer import Context, Option
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.runtime.addresses import DEFAULT_ROUTER
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.exits import AdminError, Exit
-from kvtier_tools.cli.admin.link import Link
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
 _MAX_TIMEOUT_S = 86_400

@@ -20,8 +20,8 @@ from kvtier.core.errors import SetupError, one_line
 from kvtier.core.text import MARK_DAMAGE, encoding_of
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
+from kvtier_tools.cli.admin.client import Link
 from kvtier_tools.cli.admin.exits import AdminError, Exit
-from kvtier_tools.cli.admin.link import Link
 from kvtier_tools.cli.admin.output import jsonable, print_json, table
 from kvtier_tools.cli.admin.prompts import PromptOptions
 
