@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 FAULTS ?= 200
+# How many tests run at once.
+JOBS ?= 2
 VLLM_VERSION ?= 0.36.0
 # With VLLM_PYTHON, `make test-vllm` uses the vLLM of that Python, which must be able to serve, and changes nothing there.
 VLLM_VENV := .venv-vllm-$(if $(VLLM_PYTHON),serving,$(VLLM_VERSION))
@@ -15,13 +17,27 @@ OUT ?= build/gpu-report
 PROTOC = $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) proto/kvtier/v1/*.proto
 
-.PHONY: demo test test-faults test-gpu test-vllm gpu-report gpu-wheels test-gpu-report lint proto check-proto lock
+# Tests start hundreds of processes, which must not each compile the source. Nor may one test's idle threads spin
+# on the core that another test needs.
+PYTEST = env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=$(JOBS)
+
+.PHONY: demo test test-e2e test-triton test-deploy test-faults test-gpu test-vllm \
+	gpu-report gpu-wheels test-gpu-report lint proto check-proto lock
 
 demo: $(VENV)/installed
 	$(BIN)/kvtier demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest
+	$(PYTEST) --dist=loadfile -m 'not (gpu or e2e or triton or deploy)'
+
+test-e2e: $(VENV)/installed
+	$(PYTEST) --dist=loadfile -m 'e2e and not gpu'
+
+test-triton: $(VENV)/installed
+	$(PYTEST) -m triton
+
+test-deploy: $(VENV)/installed
+	$(PYTEST) --dist=loadfile -m deploy
 
 test-faults: $(VENV)/installed
 	FAULTS=$(FAULTS) $(BIN)/pytest tests/faults --capture=no --timeout=0
@@ -33,7 +49,7 @@ test-gpu: $(VENV)/installed
 test-vllm:
 	$(or $(VLLM_PYTHON),$(PYTHON)) tests/with_vllm/install.py $(VLLM_VENV) $(if $(VLLM_PYTHON),,$(VLLM_VERSION))
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
-		env VLLM_SERVES=$(if $(VLLM_PYTHON),yes) $(VLLM_VENV)/bin/python -m pytest tests/with_vllm
+		env -u PYTHONDONTWRITEBYTECODE VLLM_SERVES=$(if $(VLLM_PYTHON),yes) $(VLLM_VENV)/bin/python -m pytest tests/with_vllm
 
 gpu-report:
 	@site=$$(mktemp -d) && trap 'rm -r "$$site"' EXIT && trap 'exit 130' INT TERM && \

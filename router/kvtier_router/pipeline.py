@@ -44,7 +44,7 @@ class Pipeline:
         self.telemetry = telemetry or Telemetry()
 
     def models(self) -> list[str]:
-        return self._fleet.roster().names()
+        return self._fleet.snapshot().names()
 
     def only_model(self) -> str:
         return self._fleet.find("")[0].model.name
@@ -90,7 +90,7 @@ class Pipeline:
                 async for token in tokens:
                     record.token(now := time.monotonic(), state.choice.worker)
                     if not record.first:
-                        prepared, prompt_tokens = state.job, state.job.prompt_tokens
+                        prepared, prompt_tokens = state.prepared, state.prepared.prompt_tokens
                         report = token.cache
                         report.ttft_ms, report.cache_mode = round((now - record.arrived_at) * 1000, 3), str(mode)
                         if rollout_group:
@@ -129,7 +129,7 @@ def _last_text(token: GeneratedToken, detokenizer: Detokenizer, stops: StopFilte
 
 
 def _first_token(state: RequestState, report: pb.CacheReport, now: float) -> FirstToken:
-    prompt_tokens, block_size = state.job.prompt_tokens, state.job.model.block_size
+    prompt_tokens, block_size = state.prepared.prompt_tokens, state.prepared.model.block_size
     speeds, cached_tokens = state.choice.worker.speeds, min(report.cached_tokens, prompt_tokens)
     return FirstToken(
         at=now,

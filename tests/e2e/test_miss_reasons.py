@@ -42,6 +42,11 @@ class Router:
     def match(self, tenant, prompt):
         return self.admin("Lookup", prompt={"tenant": tenant, "tokens": {"ids": prompt}}).candidates[0].match
 
+    def wait_until_idle(self):
+        """A request counts as load until Watch says that it has ended, and could send the next one elsewhere."""
+        prompt = {"tenant": "plain", "tokens": {"ids": [0]}}
+        wait_for(lambda: not any(worker.requests for worker in self.admin("Lookup", prompt=prompt).candidates))
+
     def wait_until_it_finds(self, tenant, prompt, tokens):
         wait_for(lambda: (match := self.match(tenant, prompt)).device + match.host + match.disk == tokens)
 
@@ -81,6 +86,7 @@ def test_a_timestamp_in_a_system_prompt_is_found_and_any_router_explains_it(clus
         for hour in (10, 11)
     ]
     assert first.reasons("chatty", chats[0]) == ["new_prefix"]
+    first.wait_until_idle()
     report = first.ask("chatty", chats[1])
     assert (report.miss_reason, report.divergence.parts) == ("diverged", ["messages[0] (system)"])
     assert report.divergence.from_token <= len("_system\n1") < report.divergence.to_token

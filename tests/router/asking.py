@@ -4,7 +4,7 @@ import contextlib
 
 from kvtier.core.sampling import Sampling
 from kvtier_router.request import Request
-from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenant
 
 PROMPT = list(range(20))
@@ -14,7 +14,7 @@ def stream(
     pipeline, prompt=PROMPT, tokens=12, *, tenant="a", model="", stop=(), sampling=(), tokenizer=None, **options
 ):
     request = Request(model, prompt, Sampling(tokens, **dict(sampling)), list(stop), "", **options)
-    return pipeline.generate(Tenant(tenant, tenant, "", tenant.encode(), Switch()), request, tokenizer)
+    return pipeline.generate(Tenant(tenant, tenant, "", tenant.encode(), CacheSwitch()), request, tokenizer)
 
 
 async def rest(deltas):

@@ -16,7 +16,7 @@ from kvtier_router.fleet.connection import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Request
-from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_workers.service.watch import Publisher
 from tests import tiny
@@ -31,7 +31,7 @@ ANSWER = [97] * 40
 
 def tenant(name="a", owner=None, generation="", **policy):
     owner = owner or name
-    return Tenant(name, owner, generation, f"{owner}/{generation}".encode(), Switch(), pb.OwnerPolicy(**policy))
+    return Tenant(name, owner, generation, f"{owner}/{generation}".encode(), CacheSwitch(), pb.OwnerPolicy(**policy))
 
 
 class CachingWorker(MockWorker):

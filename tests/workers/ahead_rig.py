@@ -91,7 +91,7 @@ class AheadRig(Rig):
         for message in self.engine.take_messages():
             if isinstance(message, m.Token) and message.sampled.token_id == EOS:
                 assert message.finish_reason == "stop"
-                message = msgspec.structs.replace(message, drawn=self._usual_token(message.request_id))
+                message = msgspec.structs.replace(message, sampled=self._usual_token(message.request_id))
             if not isinstance(message, m.Aborted):
                 self.to_service.append(message)
 

@@ -30,7 +30,7 @@ class Wire:
 
     def __init__(self, rig):
         self._rig = rig
-        self.peers, self.queues, self.borrows, self.fetches, self.adopted = {}, {}, {}, [], []
+        self.peers, self.queues, self.reads, self.fetches, self.received = {}, {}, {}, [], []
         self.hangs, self.failure_rate, self.forge = False, 0.0, None
 
     @property
@@ -43,8 +43,8 @@ class Wire:
             self.queues.setdefault(message.address, deque()).append(Transfer(message))
             self._spoil(message.slots)
         elif isinstance(message, m.HandoverReceived):
-            self.adopted.append(message)
-        elif transfer := self.borrows.get(message.read_id):
+            self.received.append(message)
+        elif transfer := self.reads.get(message.read_id):
             transfer.ready += zip(message.blocks, message.slots, strict=True)
             transfer.all_lent = message.last
 
@@ -59,7 +59,7 @@ class Wire:
             return
         if transfer.read_id is None:
             transfer.read_id = next(_BORROW_IDS)
-            source.wire.borrows[transfer.read_id] = transfer
+            source.wire.reads[transfer.read_id] = transfer
             source.store.handle_peer(m.PeerRead(transfer.read_id, transfer.fetch.keys), source.now)
         source.step_disk()
         source.step_service()
@@ -93,7 +93,7 @@ class Wire:
             del self.queues[fetch.address]
         if transfer.read_id is not None:
             source = self.peers[fetch.address]
-            del source.wire.borrows[transfer.read_id]
+            del source.wire.reads[transfer.read_id]
             source.store.handle_peer(m.EndPeerRead(transfer.read_id), source.now)
         self._spoil(fetch.slots[transfer.delivered :])
         self._rig.store.handle_peer(m.PeerFetched(fetch.fetch_id, [], last=True, problem=problem), self._rig.now)

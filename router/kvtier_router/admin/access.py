@@ -10,7 +10,7 @@ from kvtier.runtime.datadir import read_secret, secret_file
 from kvtier_router.admin.audit import AuditLog
 from kvtier_router.admin.tokens import AdminTokens, Role
 from kvtier_router.settings import RouterSettings
-from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenants
 
 
@@ -31,7 +31,7 @@ def load_access(settings: RouterSettings, ip: str) -> Access:
             f"--bind {ip} would serve anyone who can reach it; give --tenants FILE, or --allow-open-access if intended"
         )
     secret = read_secret(settings.salt_secret_file or secret_file(settings.data_dir, "salt-secret"))
-    tenants = Tenants(settings.tenants, secret.encode(), Switch(settings.cache_mode, settings.cache_percent))
+    tenants = Tenants(settings.tenants, secret.encode(), CacheSwitch(settings.cache_mode, settings.cache_percent))
     worker_token = read_secret(settings.worker_token_path())
     warnings: list[str] = []
     others = {"the worker token": worker_token, "the salt secret": secret}

@@ -13,7 +13,7 @@ from kvtier_router.pipeline import Pipeline
 from kvtier_router.tenancy.tenants import Tenants
 
 
-class ThisRouter:
+class LocalRouter:
     """Answers a `RouterQuestion` from the state of this process."""
 
     def __init__(self, fleet: Fleet, tenants: Tenants, pipeline: Pipeline) -> None:

@@ -10,7 +10,7 @@ from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.snapshot import Group, ranked
+from kvtier_router.fleet.snapshot import WorkerGroup, ranked
 from kvtier_router.frontends.anthropic.messages import read_message
 from kvtier_router.frontends.json_input import parse_object
 from kvtier_router.frontends.openai.chat_completions import read_chat_completion
@@ -28,7 +28,7 @@ _ONE_TOKEN = Sampling(max_tokens=1)
 class PromptBlocks:
     """The keys of a prompt's whole blocks for one group of workers. Groups differ in weights or block size."""
 
-    group: Group
+    group: WorkerGroup
     prepared: PreparedRequest
     keys: list[Key]
 

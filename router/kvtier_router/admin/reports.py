@@ -15,7 +15,7 @@ from kvtier_router.admin.verifying import VERIFY_S
 from kvtier_router.admin.workers import unknown_worker, workers_named
 from kvtier_router.fleet.connection import Connection
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.snapshot import Roster
+from kvtier_router.fleet.snapshot import FleetSnapshot
 from kvtier_router.tenancy.tenants import Tenant, Tenants
 
 ANSWER_S = 2.0
@@ -32,8 +32,10 @@ async def status(fleet: Fleet, routers: RouterRelay) -> pb.StatusResponse:
         for router_id, reply in replies.items()
         if router_id != OTHER_ROUTERS
     ]
-    roster = fleet.roster()
-    return pb.StatusResponse(routers=statuses, workers=[_worker_status(worker, roster) for worker in fleet.connections])
+    snapshot = fleet.snapshot()
+    return pb.StatusResponse(
+        routers=statuses, workers=[_worker_status(worker, snapshot) for worker in fleet.connections]
+    )
 
 
 async def explain(routers: RouterRelay, request: pb.ExplainRequest) -> pb.Explanation:
@@ -66,14 +68,14 @@ async def verify(fleet: Fleet, routers: RouterRelay, request: pb.VerifyRequest) 
     return response
 
 
-def _worker_status(worker: Connection, roster: Roster) -> pb.WorkerStatus:
+def _worker_status(worker: Connection, snapshot: FleetSnapshot) -> pb.WorkerStatus:
     if not (session := worker.session):
         return pb.WorkerStatus(name=worker.name, address=worker.address, state="out", problem=worker.problem)
     view, model, load = session.view, session.base_model, session.view.load()
     return pb.WorkerStatus(
         name=view.name,
         address=worker.address,
-        state="draining" if view.draining else "stalled" if view in roster.stalled else "serving",
+        state="draining" if view.draining else "stalled" if view in snapshot.stalled else "serving",
         model=one_line(model.name),
         fingerprint=model.fingerprint.hex()[:_SHOWN_DIGITS],
         block_size=model.block_size,

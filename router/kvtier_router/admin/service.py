@@ -20,7 +20,7 @@ from kvtier_router.admin import reports
 from kvtier_router.admin.access import Access
 from kvtier_router.admin.audit import AuditEntry, AuditLog, outcome_of, scope_of
 from kvtier_router.admin.draining import drain
-from kvtier_router.admin.local_router import ThisRouter
+from kvtier_router.admin.local_router import LocalRouter
 from kvtier_router.admin.prompts import PromptReader, find_tenant
 from kvtier_router.admin.purging import FleetPurger, follow_retirements
 from kvtier_router.admin.routers import RouterRelay
@@ -131,7 +131,7 @@ class AdminService(AdminServicer):
         access: Access,
         fleet: Fleet,
         pipeline: Pipeline,
-        this: ThisRouter | None = None,
+        this: LocalRouter | None = None,
         *,
         edit_tenants: bool = True,
     ) -> None:
@@ -139,7 +139,7 @@ class AdminService(AdminServicer):
         self._tenants = tenants = access.tenants
         self._tokens = access.admin_tokens
         self._guard = _CallGuard(fleet.router_id, self._tokens, access.audit)
-        this = this or ThisRouter(fleet, tenants, pipeline)
+        this = this or LocalRouter(fleet, tenants, pipeline)
         self._routers = RouterRelay(fleet, this.answer)
         self._prompts = PromptReader(fleet, tenants, pipeline)
         self._warmer = Warmer(fleet, pipeline.dispatcher)

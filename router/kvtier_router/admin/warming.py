@@ -99,7 +99,7 @@ class Warmer:
             raise Refusal(StatusCode.DEADLINE_EXCEEDED, f"the prompt was not computed within {_WARM_S:g} s") from None
         return pb.WarmResponse(
             worker=report.worker,
-            prompt_tokens=state.job.prompt_tokens,
+            prompt_tokens=state.prepared.prompt_tokens,
             found=report.by_tier,
             added_tokens=report.written_tokens,
         )
@@ -110,7 +110,7 @@ class Warmer:
         worker, blocks = self._on_worker(prompt, name)
         assert worker.session
         state = self._request_state(prompt, worker.address)
-        state.job = blocks.prepared
+        state.prepared = blocks.prepared
         request = state.worker_request(
             state.request_id, blocks.prepared.packed_tokens, Choice(worker.session.view, 0, 0, 0.0)
         )

@@ -25,7 +25,7 @@ from kvtier_router.explain.explainer import Explainer
 from kvtier_router.explain.miss_trace import MissTrace
 from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.snapshot import Group, Roster, ranked
+from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup, ranked
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.fleet.worker_calls import QueuedToken
 from kvtier_router.routing.policy import Choice, Choose, choose
@@ -77,7 +77,7 @@ class Dispatcher:
         self._keys.forget(owner)
         self.explainer.forget(owner)
 
-    def lookup(self, prepared: PreparedRequest, group: Group) -> list[admin.Candidate]:
+    def lookup(self, prepared: PreparedRequest, group: WorkerGroup) -> list[admin.Candidate]:
         """Every worker of the group, longest match first. It changes nothing."""
         size, workers = prepared.model.block_size, group.ready or group.stalled
         keys = block_keys(prepared.root, prepared.packed_tokens, size)[: reusable_blocks(prepared.prompt_tokens, size)]
@@ -136,8 +136,8 @@ class Dispatcher:
     ) -> Attempt | None:
         if len(state.skipped) >= _MAX_SKIPPED:
             return None
-        roster = self._watchdog.roster()
-        for group in ranked(state.groups(roster), state.request):
+        snapshot = self._watchdog.snapshot()
+        for group in ranked(state.groups(snapshot), state.request):
             if not (group.ready or group.stalled):
                 break
             if group.model not in prepared_by_model:
@@ -146,15 +146,20 @@ class Dispatcher:
                 state.lost_workers = max(state.lost_workers, earlier)
                 self._abort_if_poison(state)
                 return await self._try_start(state, trace, prepared_by_model)  # the fleet may have changed meanwhile
-            state.job = prepared_by_model[group.model]
-            if workers := state.eligible_workers(group, roster):
-                return self._send(state, trace, roster, group, workers)
+            state.prepared = prepared_by_model[group.model]
+            if workers := state.eligible_workers(group, snapshot):
+                return self._send(state, trace, snapshot, group, workers)
         return None
 
     def _send(
-        self, state: RequestState, trace: MissTrace, roster: Roster, group: Group, workers: list[WorkerView]
+        self,
+        state: RequestState,
+        trace: MissTrace,
+        snapshot: FleetSnapshot,
+        group: WorkerGroup,
+        workers: list[WorkerView],
     ) -> Attempt:
-        prepared, packed, keys, sources = state.job, state.packed_tokens(), [], []
+        prepared, packed, keys, sources = state.prepared, state.packed_tokens(), [], []
         block_size = prepared.model.block_size
         if prepared.cache_mode != CacheMode.OFF:
             keys = self._keys.block_keys(prepared.partition, prepared.root, packed, block_size)
@@ -163,13 +168,13 @@ class Dispatcher:
             sources = [view for view in siblings if view not in others]
         choice = state.choice = self._choose(prepared, workers, keys, state.tokens, sources)
         if not state.answer:
-            trace.routed(roster, group, keys)
+            trace.routed(snapshot, group, keys)
         state.attempts += 1  # a worker may still have an earlier one
-        address = roster.addresses[choice.worker]
+        address = snapshot.addresses[choice.worker]
         if choice.worker in group.ready:  # it has recovered, so another hang is another loss
             state.hung.discard(address)
         request_id = state.request_id if state.attempts == 1 else f"{state.request_id}.{state.attempts}"
-        call = roster.sessions[address].generate(state.worker_request(request_id, packed, choice))
+        call = snapshot.sessions[address].generate(state.worker_request(request_id, packed, choice))
         if state.failure:
             self.failovers[state.failure.cause] += 1
         return Attempt(state, address, request_id, call, choice, keys if prepared.cache_mode == CacheMode.ON else [])
@@ -198,9 +203,9 @@ class Dispatcher:
         if lost:
             state.lost_workers += 1
             if not attempt.answered:  # one that was getting tokens is more likely a bystander
-                self.poison_requests.record(state.job, state.lost_workers, time.monotonic())
+                self.poison_requests.record(state.prepared, state.lost_workers, time.monotonic())
             if state.lost_workers >= MAX_LOST_WORKERS:
-                log.warning("gave up a request of the tenant %s: %s", state.job.tenant.id, failure.message)
+                log.warning("gave up a request of the tenant %s: %s", state.prepared.tenant.id, failure.message)
             self._abort_if_poison(state)
 
     def _abort_if_poison(self, state: RequestState) -> None:

@@ -8,7 +8,7 @@ import time
 
 from kvtier_router.dispatch.attempt import Attempt
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.snapshot import Roster
+from kvtier_router.fleet.snapshot import FleetSnapshot
 from kvtier_router.routing.request_state import MAX_LOST_WORKERS, FailoverCause
 
 GRACE_S = 2.0  # without a token, on a worker that is stalled or has no session; a broken Watch is back sooner
@@ -18,7 +18,7 @@ _TICK_S = 0.1
 class AttemptWatchdog:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._roster: Roster | None = None
+        self._snapshot: FleetSnapshot | None = None
         self._attempts: set[Attempt] = set()
         self._idle: dict[Attempt, tuple[int, float]] = {}  # on hung workers: the answer's length, and since when
         self._timer: asyncio.TimerHandle | None = None
@@ -30,14 +30,14 @@ class AttemptWatchdog:
     def remove(self, attempt: Attempt) -> None:
         self._attempts.remove(attempt)
 
-    def roster(self) -> Roster:
+    def snapshot(self) -> FleetSnapshot:
         """The fleet, with every running attempt counted on its worker's present view."""
-        if (roster := self._fleet.roster()) is not self._roster:
-            self._roster = roster
+        if (snapshot := self._fleet.snapshot()) is not self._snapshot:
+            self._snapshot = snapshot
             for attempt in self._attempts:
-                if (session := roster.sessions.get(attempt.address)) and session.view is not attempt.view:
+                if (session := snapshot.sessions.get(attempt.address)) and session.view is not attempt.view:
                     attempt.move_to(session.view)
-        return roster
+        return snapshot
 
     def _schedule_tick(self) -> None:
         if self._attempts and not self._timer:
@@ -46,25 +46,25 @@ class AttemptWatchdog:
     def _tick(self) -> None:
         self._timer = None
         self._schedule_tick()
-        roster, now = self.roster(), time.monotonic()
+        snapshot, now = self.snapshot(), time.monotonic()
         before, self._idle = self._idle, {}
         for attempt in self._attempts:
-            session = roster.sessions.get(attempt.address)
-            if session and session.view not in roster.stalled:
+            session = snapshot.sessions.get(attempt.address)
+            if session and session.view not in snapshot.stalled:
                 continue
             tokens, since = before.get(attempt, (None, now))
             if tokens != len(attempt.state.answer):
                 since = now
             self._idle[attempt] = len(attempt.state.answer), since
-            if now - since >= GRACE_S and _can_move(attempt, roster):
+            if now - since >= GRACE_S and _can_move(attempt, snapshot):
                 if session:
                     attempt.abandon(FailoverCause.STALLED)
                 else:
                     attempt.abandon(FailoverCause.DRAINING if attempt.view.draining else FailoverCause.SILENT)
 
 
-def _can_move(attempt: Attempt, roster: Roster) -> bool:
+def _can_move(attempt: Attempt, snapshot: FleetSnapshot) -> bool:
     state = attempt.state
     if attempt.address not in state.hung and state.lost_workers + 1 >= MAX_LOST_WORKERS:
         return False
-    return any(view.device_tokens >= state.tokens for group in state.groups(roster) for view in group.ready)
+    return any(view.device_tokens >= state.tokens for group in state.groups(snapshot) for view in group.ready)

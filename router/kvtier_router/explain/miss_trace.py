@@ -18,7 +18,7 @@ from kvtier_router.explain.candidates import candidates_of, shortlist
 from kvtier_router.explain.classifier import FirstMiss, MissClassifier
 from kvtier_router.explain.reasons import Diagnosis, MissCause, MissReason
 from kvtier_router.explain.records import RoutingRecord
-from kvtier_router.fleet.snapshot import Group, Roster
+from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.index.index import Index, Match
 from kvtier_router.request import Chat
 from kvtier_router.routing.request_state import WORKER_GONE, RequestState
@@ -41,9 +41,9 @@ class MissTrace:
         self._routing_diagnosis = Diagnosis(MissCause.STALE)  # for a hit that is shorter than that match
         self._matches: list[Match] = []
 
-    def routed(self, roster: Roster, group: Group, keys: list[Key]) -> None:
+    def routed(self, snapshot: FleetSnapshot, group: WorkerGroup, keys: list[Key]) -> None:
         """Call it for each attempt until one answers, before the attempt counts as load."""
-        prepared, choice, record = self._state.job, self._state.choice, self._record
+        prepared, choice, record = self._state.prepared, self._state.choice, self._record
         reusable = reusable_blocks(prepared.prompt_tokens, prepared.model.block_size)
         record.routed_at, record.progress = time.time(), "waits for its first token"
         record.tenant, record.owner, record.workers = prepared.tenant.id, prepared.tenant.owner, len(choice.options)
@@ -53,14 +53,14 @@ class MissTrace:
         if not (keys and reusable):
             return
         before, self._routed_at = self._miss, time.monotonic()
-        miss = self._miss = self._find_first_miss(roster, group, keys, reusable)
+        miss = self._miss = self._find_first_miss(snapshot, group, keys, reusable)
         if miss.depth == reusable:
             self._miss_diagnosis = None
         elif not (before and before.prepared is prepared and before.depth == miss.depth):
             self._miss_diagnosis = self._classifier.classify(miss, self._routed_at)
 
     async def answered(self, report: inference.CacheReport) -> None:
-        prepared, record, miss = self._state.job, self._record, self._miss
+        prepared, record, miss = self._state.prepared, self._record, self._miss
         report.request_id = self._state.request_id
         diagnosis = self._diagnose(report)
         if diagnosis and diagnosis.cause.reason == MissReason.DIVERGED:
@@ -75,7 +75,9 @@ class MissTrace:
         if miss:
             self._classifier.served(miss, self._miss_diagnosis is not None, time.monotonic())
 
-    def _find_first_miss(self, roster: Roster, group: Group, keys: list[Key], reusable: int) -> FirstMiss:
+    def _find_first_miss(
+        self, snapshot: FleetSnapshot, group: WorkerGroup, keys: list[Key], reusable: int
+    ) -> FirstMiss:
         state, estimator = self._state, self._state.choice.estimator
         assert estimator
         views, matches = list(estimator.workers), estimator.matches
@@ -91,10 +93,10 @@ class MissTrace:
                 cause = MissCause.WORKER_LOST
             self._routing_diagnosis = Diagnosis(cause, worker=holder.name)
         holders = [view for view, length in zip(views, lengths, strict=True) if length == depth]
-        return FirstMiss(state.job, keys, depth, holders, roster.addresses)
+        return FirstMiss(state.prepared, keys, depth, holders, snapshot.addresses)
 
     def _diagnose(self, report: inference.CacheReport) -> Diagnosis | None:
-        prepared, miss, reusable_tokens = self._state.job, self._miss, self._record.reusable_tokens
+        prepared, miss, reusable_tokens = self._state.prepared, self._miss, self._record.reusable_tokens
         if not reusable_tokens:
             return Diagnosis(MissCause.TOO_SHORT)
         if report.cached_tokens >= reusable_tokens:
@@ -113,7 +115,7 @@ class MissTrace:
         return self._miss_diagnosis if depth == miss.depth else self._classifier.unannounced(miss.keys[depth], now)
 
     async def _locate(self, diagnosis: Diagnosis, report: inference.CacheReport) -> Diagnosis:
-        prepared, start = self._state.job, report.cached_tokens
+        prepared, start = self._state.prepared, report.cached_tokens
         end, parts = start + prepared.model.block_size, []
         if self._miss and isinstance(chat := prepared.request.prompt, Chat):
             tokens = range(start, end)

@@ -28,7 +28,7 @@ from kvtier.v1.worker_pb2_grpc import WorkerStub
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.fleet.watch_input import BadStream, apply_events, apply_report, check_hello, peer_address
 from kvtier_router.fleet.worker_calls import WorkerCall, WorkerCalls
-from kvtier_router.index.index import Index, Mirror
+from kvtier_router.index.index import Index, WorkerIndex
 from kvtier_router.text.tokenizing import ModelTokenizer
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class Connection:
         self.repairs = 0
         self.repairing = False
         self.drifted_blocks = 0  # in the index before the last repair
-        self._next_repair_s = 0.0
+        self._next_repair_at = 0.0
         self._incarnation = ""
         self._mirror = index.mirror()  # the last session's, which must be closed
         self._handover: asyncio.Task[None] | None = None
@@ -156,7 +156,7 @@ class Connection:
 
     def allow_repair(self) -> None:
         """The next drift is repaired at once, however recent the last repair."""
-        self._next_repair_s = 0.0
+        self._next_repair_at = 0.0
 
     async def close(self, grace_s: float | None = None) -> None:
         for task in filter(None, (self._task, self._handover, *self._replying)):
@@ -230,10 +230,10 @@ class Connection:
                         self.agreements += 1
                     else:
                         drift = "its digest differs"
-                if drift and time.monotonic() >= self._next_repair_s:
+                if drift and time.monotonic() >= self._next_repair_at:
                     self.repairs += 1
                     self.repairing, self.drifted_blocks = True, len(view.mirror)
-                    self._next_repair_s = time.monotonic() + REPAIR_EVERY_S
+                    self._next_repair_at = time.monotonic() + REPAIR_EVERY_S
                     log.warning("the index of the worker at %s is being rebuilt: %s", self.address, drift)
                     self.changed.notify()
                     return
@@ -272,7 +272,7 @@ class Connection:
         if view.draining and not was_draining and (not self._handover or self._handover.done()):
             self._handover = asyncio.create_task(self._hand_over(session))
 
-    async def _digest(self, mirror: Mirror) -> int:
+    async def _digest(self, mirror: WorkerIndex) -> int:
         parts: list[int] = []
         await self._slicer.run(map(parts.append, mirror.digests()))
         return sum(parts) % DIGEST_MODULUS

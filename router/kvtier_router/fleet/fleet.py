@@ -15,7 +15,7 @@ from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import Connection, QuestionHandler, WorkerAccess, WorkerSession
-from kvtier_router.fleet.snapshot import Group, Roster
+from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.index.index import Index
 from kvtier_router.text.tokenizing import ModelTokenizer
 
@@ -55,7 +55,10 @@ class Fleet:
         self._tokenizers: weakref.WeakValueDictionary[bytes, ModelTokenizer] = weakref.WeakValueDictionary()
         self._fetching = asyncio.Lock()
         self._stall_s = stall_s
-        self._roster: tuple[Roster, object] = Roster({}, stall_s, None, 0.0), None  # and the state that it shows
+        self._snapshot: tuple[FleetSnapshot, object] = (
+            FleetSnapshot({}, stall_s, None, 0.0),
+            None,
+        )  # and the state that it shows
 
     @property
     def connections(self) -> list[Connection]:
@@ -75,23 +78,23 @@ class Fleet:
 
     @property
     def sessions(self) -> list[WorkerSession]:
-        return list(self.roster().sessions.values())
+        return list(self.snapshot().sessions.values())
 
     @property
     def serving(self) -> int:
         """Workers that take requests."""
         return sum(not session.view.draining for session in self.sessions)
 
-    def roster(self) -> Roster:
+    def snapshot(self) -> FleetSnapshot:
         """The same object until a worker comes, goes, drains or stalls. Threads may call this."""
         sessions = {address: session for address, c in self._connections.copy().items() if (session := c.session)}
         views = [session.view for session in sessions.values()]
         state = views, [(view, view.draining) for view in views if view.draining or view.stalled_s > self._stall_s]
-        (roster, shown), now = self._roster, time.monotonic()
-        if state != shown or now >= roster.expires_at:
-            roster = Roster(sessions, self._stall_s, roster, now)
-            self._roster = roster, state
-        return roster
+        (snapshot, shown), now = self._snapshot, time.monotonic()
+        if state != shown or now >= snapshot.expires_at:
+            snapshot = FleetSnapshot(sessions, self._stall_s, snapshot, now)
+            self._snapshot = snapshot, state
+        return snapshot
 
     def siblings(self, session: WorkerSession) -> list[WorkerSession]:
         """The other workers of its base model that take requests."""
@@ -99,20 +102,20 @@ class Fleet:
         others = (other for other in self.sessions if other.view is not session.view and not other.view.draining)
         return [other for other in others if other.models.get(base.name) == base]
 
-    def find(self, name: str) -> list[Group]:
+    def find(self, name: str) -> list[WorkerGroup]:
         """The groups of the model with that name, or else of the only base model. A group may have no worker now."""
-        roster = self.roster()
-        if not roster.groups:
+        snapshot = self.snapshot()
+        if not snapshot.groups:
             raise Refusal(StatusCode.UNAVAILABLE, f"no worker is serving ({self.problems()})")
         if not name:
-            name, *others = roster.names(adapters=False)
+            name, *others = snapshot.names(adapters=False)
             if others:
-                raise invalid(f"name a model; this router serves {_names(roster)}")
-        if name not in roster.groups:
+                raise invalid(f"name a model; this router serves {_names(snapshot)}")
+        if name not in snapshot.groups:
             raise Refusal(
-                StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; this router serves {_names(roster)}"
+                StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; this router serves {_names(snapshot)}"
             )
-        return roster.groups[name]
+        return snapshot.groups[name]
 
     def repairs(self) -> dict[str, int]:
         return {address: connection.repairs for address, connection in self._connections.items()}
@@ -174,5 +177,5 @@ class Fleet:
             return tokenizer
 
 
-def _names(roster: Roster) -> str:
-    return ", ".join(map(quoted, roster.names()[:20]))
+def _names(snapshot: FleetSnapshot) -> str:
+    return ", ".join(map(quoted, snapshot.names()[:20]))

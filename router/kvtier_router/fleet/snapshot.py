@@ -18,7 +18,7 @@ REMEMBER_S = 60.0
 
 
 @dataclass(slots=True)
-class Group:
+class WorkerGroup:
     """Workers that can continue each other's answers."""
 
     model: ServedModel
@@ -42,11 +42,11 @@ class _KnownWorker:
     device_tokens: int
 
 
-class Roster:
+class FleetSnapshot:
     """An immutable snapshot of the fleet, which threads may read. Workers go by address, which outlasts a session."""
 
     def __init__(
-        self, sessions: Mapping[str, WorkerSession], stall_s: float, before: "Roster | None", now: float
+        self, sessions: Mapping[str, WorkerSession], stall_s: float, before: "FleetSnapshot | None", now: float
     ) -> None:
         self.sessions = sessions
         self.addresses = {session.view: address for address, session in sessions.items()}
@@ -59,7 +59,7 @@ class Roster:
         for address, session in sessions.items():
             self._known[address] = _KnownWorker(session.models, session.tokenizer, session.view.device_tokens), math.inf
         self.expires_at = min((until for _, until in self._known.values()), default=math.inf)
-        self.groups: dict[str, list[Group]] = {}  # by the model's name
+        self.groups: dict[str, list[WorkerGroup]] = {}  # by the model's name
         for group in self._grouped():
             self.groups.setdefault(group.model.name, []).append(group)
 
@@ -68,11 +68,11 @@ class Roster:
         known = [g for groups in self.groups.values() for g in groups if adapters or not g.model.adapter_digest]
         return sorted({group.model.name for group in [g for g in known if g.ready or g.stalled] or known})
 
-    def _grouped(self) -> list[Group]:
-        groups: dict[ServedModel, Group] = {}
+    def _grouped(self) -> list[WorkerGroup]:
+        groups: dict[ServedModel, WorkerGroup] = {}
         for address, (worker, _) in self._known.items():
             for model in worker.models.values():
-                group = groups.setdefault(model, Group(model, worker.tokenizer))
+                group = groups.setdefault(model, WorkerGroup(model, worker.tokenizer))
                 group.device_tokens = max(group.device_tokens, worker.device_tokens)
                 if session := self.sessions.get(address):
                     if session.view.draining:
@@ -82,7 +82,7 @@ class Roster:
         return list(groups.values())
 
 
-def ranked(groups: list[Group], request: Request) -> list[Group]:
+def ranked(groups: list[WorkerGroup], request: Request) -> list[WorkerGroup]:
     """Each group comes first for a share of conversations that is its share of the ready workers.
 
     This is weighted rendezvous hashing: routers agree, and a group that grows only gains conversations.
@@ -91,7 +91,7 @@ def ranked(groups: list[Group], request: Request) -> list[Group]:
         return groups
     seed = xxhash.xxh3_64_intdigest(request.conversation.encode(errors="replace"))
 
-    def distance(group: Group) -> tuple[bool, bool, float]:
+    def distance(group: WorkerGroup) -> tuple[bool, bool, float]:
         uniform = (xxhash.xxh3_64_intdigest(repr(group.model).encode(), seed) + 1) / 2**64
         return not group.ready, not group.stalled and not group.ready, -math.log(uniform) / (len(group.ready) or 1)
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from kvtier.core.costs import Speeds
 from kvtier.core.keys import Key
 from kvtier.v1.worker_pb2 import TierStats
-from kvtier_router.index.index import Expected, Mirror
+from kvtier_router.index.index import ExpectedBlocks, WorkerIndex
 
 _RECENT_S = 300.0
 
@@ -25,7 +25,7 @@ class Prefill(Struct, frozen=True, gc=False):
 @dataclass(slots=True)
 class _InFlightRequest:
     prefill: Prefill
-    expected: Expected | None  # until Watch announces the blocks
+    expected: ExpectedBlocks | None  # until Watch announces the blocks
     keys: list[Key]
     shared_tokens: int  # with an earlier request, so that they take no more room on the device
 
@@ -46,7 +46,13 @@ class WorkerView:
     """
 
     def __init__(
-        self, name: str, device_tokens: int, max_running: int, own_prefix: str, mirror: Mirror, peer_address: str = ""
+        self,
+        name: str,
+        device_tokens: int,
+        max_running: int,
+        own_prefix: str,
+        mirror: WorkerIndex,
+        peer_address: str = "",
     ) -> None:
         self.name = name
         self.device_tokens = device_tokens
@@ -67,7 +73,7 @@ class WorkerView:
         self._sequence = 0
         self._others: list[Prefill] = []
         self._in_flight: dict[str, _InFlightRequest] = {}
-        self._announced: list[tuple[int, Expected]] = []  # expected until the update with that number
+        self._announced: list[tuple[int, ExpectedBlocks]] = []  # expected until the update with that number
 
     @property
     def backlog(self) -> Backlog:

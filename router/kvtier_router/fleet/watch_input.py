@@ -14,7 +14,7 @@ from kvtier.core.keys import KEY_BYTES
 from kvtier.runtime.addresses import join_address, split_address
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.view import Prefill, WorkerView
-from kvtier_router.index.index import Mirror
+from kvtier_router.index.index import WorkerIndex
 from kvtier_router.index.parents import BATCH_BYTES, CHANGE_BYTES
 from kvtier_router.index.table import ANY
 
@@ -47,7 +47,7 @@ def peer_address(hello: pb.Hello, reached_at: str) -> str:
     return join_address(host, hello.peer_port)
 
 
-def apply_events(mirror: Mirror, events: Iterable[pb.BlockEvent]) -> Iterator[None]:
+def apply_events(mirror: WorkerIndex, events: Iterable[pb.BlockEvent]) -> Iterator[None]:
     """It pauses after every hundred keys or so. Small events are batched, to spare a call for each."""
     step_bytes, changes = 0, bytearray()
     batch, tiers_each = b"", b""

@@ -17,7 +17,7 @@ from kvtier.core.keys import Key
 Holder = TypeVar("Holder")
 
 
-class Flights(Generic[Holder]):
+class InFlightChains(Generic[Holder]):
     def __init__(self) -> None:
         self._handles: list[object] = []
         self._holders: list[Holder] = []

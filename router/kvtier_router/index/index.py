@@ -9,9 +9,9 @@ from operator import sub
 from msgspec import Struct
 
 from kvtier.core.keys import KEY_BYTES, Key
-from kvtier_router.index.in_flight import Flights
+from kvtier_router.index.in_flight import InFlightChains
 from kvtier_router.index.pages import Pages
-from kvtier_router.index.parents import Parents
+from kvtier_router.index.parents import ParentBits
 from kvtier_router.index.removals import RemovalHistory
 from kvtier_router.index.search import search
 from kvtier_router.index.table import Table
@@ -34,10 +34,10 @@ class Match(Struct, frozen=True, gc=False):
         return self.device + self.host + self.disk
 
 
-class Expected:
+class ExpectedBlocks:
     """Blocks that are about to be on a worker's device. They match until this is released."""
 
-    def __init__(self, flights: "Flights[Mirror] | None") -> None:
+    def __init__(self, flights: "InFlightChains[WorkerIndex] | None") -> None:
         self._flights = flights
 
     def release(self) -> None:
@@ -47,14 +47,14 @@ class Expected:
             self._flights = None
 
 
-class Mirror:
+class WorkerIndex:
     """One worker's part of the index."""
 
     def __init__(self, index: "Index") -> None:
         self.incarnation = ""  # of the worker's process, if known
         self._index = index
         self._table = Table(index._pages)
-        self.parents = Parents(self._table)
+        self.parents = ParentBits(self._table)
         self._flights = index._flights
         self._cause = 0  # of the latest removal
         self._closed = False
@@ -81,11 +81,11 @@ class Mirror:
         if history := self._index.history:
             history.missed(self.incarnation)
 
-    def expect(self, keys: list[Key], start: int) -> Expected:
+    def expect(self, keys: list[Key], start: int) -> ExpectedBlocks:
         """`keys` is a whole chain, whose first `start` blocks are settled. It must not change until the release."""
         if self._closed or start >= len(keys):
-            return Expected(None)
-        expected = Expected(self._flights)
+            return ExpectedBlocks(None)
+        expected = ExpectedBlocks(self._flights)
         self._flights.add(expected, self, keys, start)
         return expected
 
@@ -93,7 +93,7 @@ class Mirror:
         """Small parts, whose sum is the digest of what it holds. Nothing may be applied between them."""
         return self._table.digests()
 
-    def take_over(self, other: "Mirror") -> None:
+    def take_over(self, other: "WorkerIndex") -> None:
         """Hold the blocks of `other` in place of its own, and close that. What is expected stays."""
         if not self._closed:
             self._table, other._table = other._table, self._table
@@ -109,7 +109,7 @@ class Mirror:
         if self._table.count and (history := self._index.history):
             history.lost(self._table, self.incarnation)
             self._table = Table(self._index._pages)
-        self.parents = Parents(self._table)
+        self.parents = ParentBits(self._table)
         self._table.clear()
         self._flights.remove_all(self)
 
@@ -118,16 +118,16 @@ class Index:
     def __init__(self) -> None:
         self.history: RemovalHistory | None = None
         self._pages = Pages()
-        self._flights: Flights[Mirror] = Flights()
+        self._flights: InFlightChains[WorkerIndex] = InFlightChains()
 
     @property
     def used_bytes(self) -> int:
         return self._pages.used_bytes
 
-    def mirror(self) -> Mirror:
-        return Mirror(self)
+    def mirror(self) -> WorkerIndex:
+        return WorkerIndex(self)
 
-    def match(self, mirrors: Sequence[Mirror], keys: list[Key]) -> list[Match]:
+    def match(self, mirrors: Sequence[WorkerIndex], keys: list[Key]) -> list[Match]:
         """For distinct mirrors of this index. Equal matches are one object."""
         blocks, in_memory, settled, stored = search(self._pages, [mirror._table for mirror in mirrors], keys)
         on_device = settled.copy()

@@ -13,7 +13,7 @@ CHANGE_BYTES = WORD.itemsize
 BATCH_BYTES = 1024 * CHANGE_BYTES
 
 
-class Parents:
+class ParentBits:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._changes = bytearray()

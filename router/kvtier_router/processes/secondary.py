@@ -14,7 +14,7 @@ import uvloop
 
 from kvtier.runtime.logs import start_logging
 from kvtier.v1.relay_pb2 import RouterQuestion
-from kvtier_router.admin.local_router import ThisRouter
+from kvtier_router.admin.local_router import LocalRouter
 from kvtier_router.frontends.http.monitoring import page_route, probe_routes
 from kvtier_router.process import RouterProcess, RouterSetup, running_process
 from kvtier_router.processes.admin_calls import AdminProxy
@@ -38,7 +38,7 @@ class _Secondary:
     _primary: Channel
     _life: asyncio.Task[None]
     _process: RouterProcess
-    _this: ThisRouter
+    _this: LocalRouter
 
     def __init__(self, setup: RouterSetup, shared: SharedState, router_id: str, number: int) -> None:
         self._setup = setup
@@ -62,7 +62,7 @@ class _Secondary:
         settings = _own_settings(self._setup.settings, start)
         setup = dataclasses.replace(self._setup, settings=settings)
         async with running_process(setup, shared.limits, self._prefix) as process:
-            self._process, self._this = process, ThisRouter(process.fleet, setup.access.tenants, process.pipeline)
+            self._process, self._this = process, LocalRouter(process.fleet, setup.access.tenants, process.pipeline)
             process.pipeline.dispatcher.poison_requests = shared.poison_requests
             health = Health(shared, self._number, process.fleet)
             process.start(self._keep_reporting(health))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
-from kvtier_router.admin.local_router import ThisRouter
+from kvtier_router.admin.local_router import LocalRouter
 from kvtier_router.admin.purging import FORGET_S
 from kvtier_router.admin.reports import ANSWER_S
 from kvtier_router.admin.tenants.verbs import RELOAD_S
@@ -25,7 +25,7 @@ def request_prefix(router_id: str, number: int) -> str:
     return f"{router_id}-{number:02}"
 
 
-class WholeRouter(ThisRouter):
+class WholeRouter(LocalRouter):
     """Answers for all of a router's processes. It runs in the primary. `secondaries` are by number."""
 
     def __init__(self, fleet: Fleet, tenants: Tenants, pipeline: Pipeline, secondaries: Mapping[int, Channel]) -> None:

@@ -8,14 +8,14 @@ from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
-from kvtier_router.fleet.snapshot import Group
+from kvtier_router.fleet.snapshot import WorkerGroup
 from kvtier_router.request import AfterTool, InMessage, Request
 from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.tenancy.tenant_cache import partition_for
 from kvtier_router.tenancy.tenants import Tenant
 
 
-async def prepare(tenant: Tenant, request: Request, group: Group, mode: CacheMode) -> PreparedRequest:
+async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode) -> PreparedRequest:
     model, tokenizer = group.model, group.tokenizer
     root = model.root(tenant.salt, request.cache_salt)
     # The router's own caches are shared exactly as far as blocks are, and follow the same rules.

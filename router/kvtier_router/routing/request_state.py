@@ -9,7 +9,7 @@ from kvtier.core.modes import CacheMode
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import ServedModel
-from kvtier_router.fleet.snapshot import Group, Roster
+from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.request import Request
 from kvtier_router.routing.policy import Choice
@@ -65,15 +65,15 @@ class PreparedRequest:
 
 @dataclass(slots=True, repr=False)
 class RequestState:
-    """A request in progress. `job` and `choice` belong to its latest attempt. The first token fixes the weights."""
+    """A request in progress. `prepared` and `choice` are of its latest attempt. The first token fixes the weights."""
 
     request_id: str
     request: Request
     model_name: str
-    prepare: Callable[[Group], Awaitable[PreparedRequest]]
+    prepare: Callable[[WorkerGroup], Awaitable[PreparedRequest]]
     tokenizer: ModelTokenizer | None = None  # if the frontend has relied on one
     only_worker: str = ""  # a name or an address, if no other worker may take it
-    job: PreparedRequest = field(init=False)
+    prepared: PreparedRequest = field(init=False)
     choice: Choice = field(init=False)
     report: inference.CacheReport = field(init=False)  # from the first token on
     answer: list[int] = field(default_factory=list)
@@ -86,34 +86,34 @@ class RequestState:
 
     @property
     def tokens(self) -> int:
-        return self.job.prompt_tokens + len(self.answer)
+        return self.prepared.prompt_tokens + len(self.answer)
 
     def packed_tokens(self) -> bytes:
-        return self.job.packed_tokens + pack_tokens(self.answer)
+        return self.prepared.packed_tokens + pack_tokens(self.answer)
 
-    def groups(self, roster: Roster) -> list[Group]:
-        groups = roster.groups.get(self.model_name, [])
+    def groups(self, snapshot: FleetSnapshot) -> list[WorkerGroup]:
+        groups = snapshot.groups.get(self.model_name, [])
         if self.answer:
-            return [group for group in groups if group.model == self.job.model]
+            return [group for group in groups if group.model == self.prepared.model]
         return [group for group in groups if self.tokenizer in (None, group.tokenizer)]
 
-    def eligible_workers(self, group: Group, roster: Roster) -> list[WorkerView]:
+    def eligible_workers(self, group: WorkerGroup, snapshot: FleetSnapshot) -> list[WorkerView]:
         """The workers to choose from. A stalled one may only be slow, so it is better than none."""
         # If none has room for a prompt, the largest refuses it and names its limit.
         needed = self.tokens if self.answer else min(self.tokens, group.device_tokens)
         views: list[WorkerView] = []
         for kind in (group.ready, group.stalled):
             if self.only_worker:
-                kind = [view for view in kind if self.only_worker in (view.name, roster.addresses[view])]
+                kind = [view for view in kind if self.only_worker in (view.name, snapshot.addresses[view])]
             views = views or [view for view in kind if view.device_tokens >= needed and view not in self.skipped]
         if self.answer and views:  # an answer ends where the pool is full, so a move must not shorten it needlessly
-            whole = min(self.job.prompt_tokens + self.job.max_tokens - 1, self.job.model.context_tokens)
+            whole = min(self.prepared.prompt_tokens + self.prepared.max_tokens - 1, self.prepared.model.context_tokens)
             needed = min(whole, max(view.device_tokens for view in views))
             return [view for view in views if view.device_tokens >= needed]
         return views
 
     def worker_request(self, request_id: str, packed_tokens: bytes, choice: Choice) -> pb.WorkerGenerateRequest:
-        prepared = self.job
+        prepared = self.prepared
         tenant, model, sampling = prepared.tenant, prepared.model, prepared.request.sampling
         return pb.WorkerGenerateRequest(
             request_id=request_id,

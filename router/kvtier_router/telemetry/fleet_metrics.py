@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from kvtier_router.dispatch.dispatcher import Dispatcher
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.snapshot import Roster
+from kvtier_router.fleet.snapshot import FleetSnapshot
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.routing.request_state import FailoverCause
 from kvtier_router.telemetry.exposition import Family, label_text
@@ -31,11 +31,11 @@ _Samples = Iterable[tuple[dict[str, str], float]]
 
 
 def fleet_lines(fleet: Fleet, dispatcher: Dispatcher, now: float) -> Iterator[str]:
-    roster, repairs = fleet.roster(), fleet.repairs()
-    views = list(roster.addresses)
+    snapshot, repairs = fleet.snapshot(), fleet.repairs()
+    views = list(snapshot.addresses)
     yield from _lines(
         Family("kvtier_worker_state", "1 for the state of each worker that this router knows of."),
-        (({"address": a, "state": state}, state == _state(roster, a)) for a in repairs for state in _STATES),
+        (({"address": a, "state": state}, state == _state(snapshot, a)) for a in repairs for state in _STATES),
     )
     yield from _lines(
         Family("kvtier_index_repairs_total", "Drifts that a worker's digest showed."),
@@ -52,10 +52,10 @@ def fleet_lines(fleet: Fleet, dispatcher: Dispatcher, now: float) -> Iterator[st
     )
 
 
-def _state(roster: Roster, address: str) -> str:
-    if not (session := roster.sessions.get(address)):
+def _state(snapshot: FleetSnapshot, address: str) -> str:
+    if not (session := snapshot.sessions.get(address)):
         return "out"
-    return "draining" if session.view.draining else "stalled" if session.view in roster.stalled else "serving"
+    return "draining" if session.view.draining else "stalled" if session.view in snapshot.stalled else "serving"
 
 
 def _worker_lines(views: list[WorkerView], now: float) -> Iterator[str]:

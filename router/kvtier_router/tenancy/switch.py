@@ -8,13 +8,13 @@ from kvtier_router.request import Request
 
 
 @dataclass(frozen=True, slots=True)
-class Switch:
+class CacheSwitch:
     mode: CacheMode = CacheMode.ON
     percent: float = 100
 
-    def within(self, mode: CacheMode, percent: float) -> "Switch":
+    def within(self, mode: CacheMode, percent: float) -> "CacheSwitch":
         """The stricter of each."""
-        return Switch(max(self.mode, mode), min(self.percent, percent))
+        return CacheSwitch(max(self.mode, mode), min(self.percent, percent))
 
     def decide(self, tenant_id: str, request: Request) -> tuple[CacheMode, str | None]:
         """The request's mode, and its group if a rollout is under way. Raising `percent` only moves traffic in."""

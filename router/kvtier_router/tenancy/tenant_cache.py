@@ -50,14 +50,14 @@ class TenantCache(Generic[_V]):
         self._budget_bytes = budget_bytes
         self._clock = clock
         self._lock = threading.Lock()
-        self._shelves: dict[str, _TenantEntries] = {}
+        self._tenants: dict[str, _TenantEntries] = {}
         self._sweep_due = False
         self.size_bytes = 0
 
     def get(self, partition: CachePartition, texts: Sequence[str]) -> list[_V | None]:
         found: list[_V | None] = [None] * len(texts)
         with self._lock:
-            if held := self._shelves.get(partition.tenant):
+            if held := self._tenants.get(partition.tenant):
                 now = self._clock()
                 for index, text in enumerate(texts):
                     if (entry := held.entries.get((partition.scope, text))) and now - entry.used_at < MAX_IDLE_S:
@@ -82,13 +82,13 @@ class TenantCache(Generic[_V]):
     def clear(self, tenant: str | None) -> None:
         """Drop a tenant's entries, or with None all."""
         with self._lock:
-            for name in [name for name in self._shelves if tenant in (None, name)]:
-                self.size_bytes -= self._shelves.pop(name).size_bytes
+            for name in [name for name in self._tenants if tenant in (None, name)]:
+                self.size_bytes -= self._tenants.pop(name).size_bytes
 
     def sweep(self) -> None:
         """Drop what would expire before the next sweep. A timer calls this while anything is held."""
         with self._lock:
-            oldest, tenants = self._clock() - MAX_IDLE_S + _SWEEP_S, list(self._shelves)
+            oldest, tenants = self._clock() - MAX_IDLE_S + _SWEEP_S, list(self._tenants)
         while tenants:
             with self._lock:
                 self._sweep_some(tenants, oldest)
@@ -103,22 +103,22 @@ class TenantCache(Generic[_V]):
         for _ in range(_SWEEP_STEPS):
             if not tenants:
                 return
-            held = self._shelves.get(tenants[-1])
+            held = self._tenants.get(tenants[-1])
             if held and next(iter(held.entries.values())).used_at <= oldest:
                 self._drop_oldest(tenants[-1])
             else:
                 tenants.pop()
 
     def _plan_sweep(self) -> None:
-        if self._shelves and not self._sweep_due:
+        if self._tenants and not self._sweep_due:
             self._sweep_due = True
             timer = threading.Timer(_SWEEP_S, self.sweep)
             timer.daemon = True
             timer.start()
 
     def _add(self, tenant: str, entry: _Entry) -> None:
-        if (held := self._shelves.get(tenant)) is None:
-            held = self._shelves[tenant] = _TenantEntries()
+        if (held := self._tenants.get(tenant)) is None:
+            held = self._tenants[tenant] = _TenantEntries()
             self.size_bytes += held.size_bytes
         earlier = held.entries.pop(entry.key, None)
         size_bytes = entry.size_bytes - (earlier.size_bytes if earlier else 0)
@@ -127,21 +127,21 @@ class TenantCache(Generic[_V]):
         self.size_bytes += size_bytes
 
     def _make_room(self) -> None:
-        largest = [(-held.size_bytes, tenant) for tenant, held in self._shelves.items()]
+        largest = [(-held.size_bytes, tenant) for tenant, held in self._tenants.items()]
         heapq.heapify(largest)
         while self.size_bytes > self._budget_bytes * _LOW_WATER:
             _, tenant = heapq.heappop(largest)
             self._drop_oldest(tenant)
-            if held := self._shelves.get(tenant):
+            if held := self._tenants.get(tenant):
                 heapq.heappush(largest, (-held.size_bytes, tenant))
 
     def _drop_oldest(self, tenant: str) -> None:
-        held = self._shelves[tenant]
+        held = self._tenants[tenant]
         size_bytes = held.entries.popitem(last=False)[1].size_bytes
         held.size_bytes -= size_bytes
         self.size_bytes -= size_bytes
         if not held.entries:
-            self.size_bytes -= self._shelves.pop(tenant).size_bytes
+            self.size_bytes -= self._tenants.pop(tenant).size_bytes
 
 
 def partition_for(max_age_s: float, scope: bytes, tenant: str, now: float) -> CachePartition:

@@ -17,7 +17,7 @@ from kvtier.core.text import read_bytes
 from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1.worker_pb2 import OwnerPolicy
-from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants_file import TenantEntry, TenantsFile, parse_tenants_file, version_of
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Tenant:
     owner: str  # of its blocks: itself, or its group
     generation: str
     salt: bytes = field(repr=False)
-    switch: Switch
+    switch: CacheSwitch
     policy: OwnerPolicy = field(default_factory=OwnerPolicy)
     requests_per_minute: float = math.inf
     max_concurrent: float = math.inf
@@ -42,12 +42,12 @@ class Tenant:
 class Tenants:
     """The tenants in force. With no file there is one, and no call needs a key. `switch` is the router's own."""
 
-    def __init__(self, path: Path | None, salt_secret: bytes, switch: Switch | None = None) -> None:
+    def __init__(self, path: Path | None, salt_secret: bytes, switch: CacheSwitch | None = None) -> None:
         self.path = path
         self.file: TenantsFile | None = None  # the one in force, as are the next three
         self.version = ""
         self.retired: frozenset[tuple[str, str]] = frozenset()  # (owner, generation)
-        self.switch = self._own_switch = switch or Switch()  # for the whole fleet
+        self.switch = self._own_switch = switch or CacheSwitch()  # for the whole fleet
         self.problem = ""  # with the file that is on the disk now
         self.on_retired: Callable[[str, str], None] = lambda owner, generation: None
         self.retired_changed = Notifier()
@@ -134,7 +134,7 @@ class Tenants:
         self.switch = self.fleet_switch(file)
         self._by_digest = {digest: by_id[entry.id] for entry in file.tenants for digest in entry.api_key_sha256}
 
-    def fleet_switch(self, file: TenantsFile) -> Switch:
+    def fleet_switch(self, file: TenantsFile) -> CacheSwitch:
         return self._own_switch.within(file.cache_mode, file.cache_percent)
 
     def _tenant(self, file: TenantsFile, entry: TenantEntry) -> Tenant:

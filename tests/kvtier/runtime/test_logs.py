@@ -4,7 +4,7 @@ import sys
 
 PROGRAM = """
 import logging, subprocess, sys, warnings
-from kvtier import logs
+from kvtier.runtime import logs
 
 logs.start_logging("100%", sys.argv[1])
 log = logging.getLogger("kvtier.test")

@@ -167,7 +167,7 @@ def test_a_hand_over_begins_with_what_the_device_alone_holds():
     rig.wire.peers["source"] = source
     (handovers,) = at_once(choose_handovers([source.host.directory, source.store.device], {}, 1, 8, source.now))
     rig.store.handle_peer(ReceiveHandover(0, "source", handovers, 60), rig.now)
-    while not rig.wire.adopted:
+    while not rig.wire.received:
         rig.turn()
         source.turn()
     assert (cached_blocks(rig, 0), cached_blocks(rig, 22)) == (3, 5)

@@ -70,18 +70,18 @@ def test_a_hand_over_passes_on_that_blocks_must_stay_off_the_disk():
 
 
 def test_lending_from_the_device_writes_nothing_that_must_stay_off_the_disk():
-    source, lender, borrower = rig_of(host=400), rig_of(host=24, disk=400), rig_of()
+    source, lender, receiver = rig_of(host=400), rig_of(host=24, disk=400), rig_of()
     source.ask(prompt())
-    lender.wire.peers["source"], borrower.wire.peers["lender"] = source, lender
+    lender.wire.peers["source"], receiver.wire.peers["lender"] = source, lender
     lender.ask(prompt(), peer=Peer("source", 5, writes=False), mode=CacheMode.READ_ONLY)
     fill(lender, range(1, 8))
     assert tiers_of(lender, 0) == [Tier.DEVICE] * 5
-    request_id = borrower.submit(prompt(), peer=Peer("lender", 5))
-    while request_id not in borrower.finished:
-        borrower.turn()
+    request_id = receiver.submit(prompt(), peer=Peer("lender", 5))
+    while request_id not in receiver.finished:
+        receiver.turn()
         lender.turn()
     lender.settle()
-    assert borrower.reports[request_id].cached[Tier.PEER] == 5 * BLOCK
+    assert receiver.reports[request_id].cached[Tier.PEER] == 5 * BLOCK
     assert not any(tiers & Tier.DISK for tiers in tiers_of(lender, 0))
 
 

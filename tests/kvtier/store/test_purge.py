@@ -66,7 +66,7 @@ def test_running_requests_answer_right_and_write_nothing_back_even_when_preempte
     rig.assert_nothing_lost()
 
 
-def test_a_peer_that_has_not_purged_brings_nothing_back_by_an_earlier_fetch_or_gift():
+def test_a_peer_that_has_not_purged_brings_nothing_back_by_an_earlier_fetch_or_handover():
     source, rig = Rig(**SHAPE), Rig(**SHAPE)
     source.ask(prompt(90))
     rig.wire.peers["source"], rig.wire.hangs = source, True
@@ -76,7 +76,7 @@ def test_a_peer_that_has_not_purged_brings_nothing_back_by_an_earlier_fetch_or_g
     purge(rig, TENANT)
     rig.wire.hangs = False
     rig.settle()
-    assert len(rig.wire.pulls) == 2 and not rig.entries()
+    assert len(rig.wire.fetches) == 2 and not rig.entries()
     rig.assert_nothing_lost()
 
 

@@ -100,7 +100,7 @@ async def test_verify_finds_and_repairs_a_wrong_index_in_any_router(routers, wor
     connection = routers[1].fleet.connections[1]
     mirror = connection.session.view.mirror
     await until(lambda: len(mirror) == 5)
-    connection._next_repair_s = float("inf")  # as after a recent repair
+    connection._next_repair_at = float("inf")  # as after a recent repair
     mirror.apply(b"x" * 32, 1)
     await stop(workers[0], routers)
     verdicts = {(item.router, item.worker): item for item in (await admin.Verify()).verdicts}
@@ -153,7 +153,7 @@ async def test_without_any_worker_nothing_is_confirmed(admin_rig):
 
 async def test_a_purge_clears_the_owners_text_from_every_router(routers, admin):
     def held(router):
-        return [set(cache._shelves) for cache in (router.fleet.tokenizers[0]._cache, keys(router))]
+        return [set(cache._tenants) for cache in (router.fleet.tokenizers[0]._cache, keys(router))]
 
     def keys(router):
         return router.pipeline.dispatcher._keys._runs

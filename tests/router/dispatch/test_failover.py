@@ -224,7 +224,7 @@ async def test_a_slow_step_on_the_only_worker_fails_nothing():
         pipeline = Pipeline(fleet, wait_s=0)
         task, _, gate = await held(pipeline, [worker])
         worker.announce(load=STALLED)
-        await until(lambda: fleet.roster().stalled)
+        await until(lambda: fleet.snapshot().stalled)
         await ticks()
         assert ids(await ask(pipeline)) == ANSWER
         gate.set()
@@ -251,7 +251,7 @@ async def test_a_request_that_stalls_every_worker_stays_on_the_third():
             worker.fault = lambda *_, worker=worker: worker.announce(load=STALLED) or gate
         pipeline = Pipeline(fleet)
         task = asyncio.create_task(ask(pipeline))
-        await until(lambda: len(fleet.roster().stalled) == 3)
+        await until(lambda: len(fleet.snapshot().stalled) == 3)
         await ticks()
         gate.set()
         assert (ids(await task), pipeline.dispatcher.failovers) == (ANSWER, {"stalled": 2})
@@ -306,7 +306,7 @@ async def test_the_wait_for_a_worker_is_bounded_and_only_for_one_that_was_there(
         await until(lambda: fleet.sessions)
         monkeypatch.setattr("kvtier_router.fleet.snapshot.REMEMBER_S", 0.01)
         worker.break_watch()
-        await until(lambda: not fleet.roster().groups)
+        await until(lambda: not fleet.snapshot().groups)
 
 
 async def test_a_draining_worker_finishes_its_stream_takes_no_other_and_is_a_source():

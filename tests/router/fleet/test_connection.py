@@ -155,7 +155,7 @@ async def test_a_second_repair_waits_its_turn_and_updates_go_on_meanwhile():
             lose_an_update(worker)
             await worker.report(view)
         assert connection.repairs == 1
-        connection._next_repair_s = 0
+        connection._next_repair_at = 0
         await worker.report(view)
         assert (connection.repairs, worker.watches) == (2, 3)
 

@@ -9,7 +9,7 @@ from grpc import StatusCode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.fleet.connection import ServedModel
-from kvtier_router.fleet.snapshot import Group, ranked
+from kvtier_router.fleet.snapshot import WorkerGroup, ranked
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Chat, Request
 from tests.router.asking import PROMPT, ask, ids
@@ -30,7 +30,9 @@ def request_of(prompt):
 
 def on_new(workers, *later_turns):
     """Which of 2,000 conversations go to the new weights."""
-    groups = [Group(ServedModel("x", key, 4, 512, 258, b"t"), None, ready=[None] * n) for key, n in workers.items()]
+    groups = [
+        WorkerGroup(ServedModel("x", key, 4, 512, 258, b"t"), None, ready=[None] * n) for key, n in workers.items()
+    ]
     return {n for n in range(2000) if ranked(groups, request_of(chat(n, *later_turns)))[0].model.fingerprint == b"new"}
 
 

@@ -13,7 +13,7 @@ from grpc import StatusCode
 
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.tenancy.limits import RequestLimits
-from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenant
 from tests.router.frontends.scripted_http import BODIES, HELLO, MAX_BODY_BYTES, serving
 from tests.waiting import until
@@ -220,7 +220,7 @@ async def test_a_body_that_is_still_arriving_counts_against_the_limits(api):
 
     def is_full():
         try:
-            with limits.running(Tenant("other", "other", "", b"", Switch())):
+            with limits.running(Tenant("other", "other", "", b"", CacheSwitch())):
                 return False
         except Refusal:
             return True

@@ -3,7 +3,7 @@ import pytest
 from kvtier.runtime.refusal import Refusal
 from kvtier.runtime.shared_table import SharedTable
 from kvtier_router.tenancy.limits import RequestLimits
-from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenant
 
 
@@ -13,7 +13,7 @@ def table(request):
 
 
 def tenant(name, **limits):
-    return Tenant(name, name, "", b"", Switch(), **limits)
+    return Tenant(name, name, "", b"", CacheSwitch(), **limits)
 
 
 def wait_s(limits, who, now):

@@ -1,7 +1,7 @@
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier_router.request import Chat, Request
-from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.switch import CacheSwitch
 
 
 def chat(*turns, **options):
@@ -10,7 +10,7 @@ def chat(*turns, **options):
 
 
 def treated(percent, *later_turns):
-    decisions = [Switch(percent=percent).decide("acme", chat(number, *later_turns)) for number in range(2000)]
+    decisions = [CacheSwitch(percent=percent).decide("acme", chat(number, *later_turns)) for number in range(2000)]
     assert set(decisions) <= {(CacheMode.ON, "treatment"), (CacheMode.OFF, "control")}
     return {number for number, (mode, _) in enumerate(decisions) if mode == CacheMode.ON}
 
@@ -21,9 +21,11 @@ def test_a_rollout_takes_its_share_keeps_conversations_whole_and_only_grows():
 
 
 def test_requests_with_one_routing_hint_share_a_group():
-    assert len({Switch(percent=50).decide("acme", chat(number, routing_hint="user-7")) for number in range(50)}) == 1
+    assert (
+        len({CacheSwitch(percent=50).decide("acme", chat(number, routing_hint="user-7")) for number in range(50)}) == 1
+    )
 
 
 def test_a_request_can_only_make_the_mode_stricter():
-    assert Switch(CacheMode.READ_ONLY).decide("acme", chat(1)) == (CacheMode.READ_ONLY, None)
-    assert Switch(percent=50).decide("acme", chat(1, cache_mode=CacheMode.OFF)) == (CacheMode.OFF, None)
+    assert CacheSwitch(CacheMode.READ_ONLY).decide("acme", chat(1)) == (CacheMode.READ_ONLY, None)
+    assert CacheSwitch(percent=50).decide("acme", chat(1, cache_mode=CacheMode.OFF)) == (CacheMode.OFF, None)

@@ -8,7 +8,7 @@ from kvtier.core.errors import SetupError
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.datadir import read_secret
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.tenancy.switch import Switch
+from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenants
 from tests.waiting import until
 
@@ -102,8 +102,11 @@ def test_a_group_shares_a_salt_that_no_tenant_of_that_name_gets(tmp_path):
 
 def test_the_strictest_switch_applies(tmp_path):
     (tmp_path / "file").write_text(FILE + "    cache_percent: 20%\ncache_mode: read-only\ncache_percent: 50\n")
-    for router, expected in [(Switch(), (CacheMode.READ_ONLY, 20)), (Switch(CacheMode.OFF, 5), (CacheMode.OFF, 5))]:
-        assert Tenants(tmp_path / "file", b"secret", router).authenticate("key").switch == Switch(*expected)
+    for router, expected in [
+        (CacheSwitch(), (CacheMode.READ_ONLY, 20)),
+        (CacheSwitch(CacheMode.OFF, 5), (CacheMode.OFF, 5)),
+    ]:
+        assert Tenants(tmp_path / "file", b"secret", router).authenticate("key").switch == CacheSwitch(*expected)
 
 
 async def test_a_changed_file_is_reloaded_and_a_broken_one_keeps_the_last_good(tmp_path, monkeypatch, caplog):

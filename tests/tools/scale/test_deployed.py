@@ -7,7 +7,7 @@ import pytest
 
 from kvtier.core.errors import SetupError
 from kvtier.runtime.datadir import read_secret
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.scale.deployed import DeployedService
 from kvtier_tools.scale.plan import Service
@@ -54,7 +54,7 @@ def test_with_a_tenants_file_that_is_read_only_it_takes_a_tenant_made_for_it_and
 
 @pytest.mark.parametrize("arrives", [True, False])
 def test_no_tenant_is_left_if_the_call_that_adds_it_is_broken_off(tmp_path, monkeypatch, arrives):
-    tenants, call = write_tenants(tmp_path / "tenants", "acme"), Link.call
+    tenants, call = write_tenants(tmp_path / "tenants", "acme"), AdminClient.call
     with router(tmp_path, f"--tenants={tenants}") as deployed:
         for fault in (KeyboardInterrupt(), AdminError(Exit.UNREACHABLE, "no answer")):
 
@@ -65,7 +65,7 @@ def test_no_tenant_is_left_if_the_call_that_adds_it_is_broken_off(tmp_path, monk
                     raise fault
                 return answer
 
-            monkeypatch.setattr(Link, "call", broken)
+            monkeypatch.setattr(AdminClient, "call", broken)
             with pytest.raises(type(fault)), (service := deployed()).tenant(1):
                 pass
             assert [tenant["id"] for tenant in json.loads(tenants.read_text())["tenants"]] == ["acme"]

@@ -108,6 +108,7 @@ def a_nan_in_one_split_reaches_its_own_row_alone():
         a_nan_in_one_split_reaches_its_own_row_alone,
     ],
 )
+@pytest.mark.triton
 def test_the_kernels_match_the_reference_in_the_interpreter(case):
     result = in_interpreter(case)
     assert result.returncode == 0, result.stderr

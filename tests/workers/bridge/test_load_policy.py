@@ -245,7 +245,7 @@ def test_a_slow_peer_is_forgiven_once_then_left_alone_and_its_meter_is_forgotten
         rig.ttft_s(request_id := rig.submit(short, salt=salt, peer=HINT))
         ids.append(request_id)
     assert [rig.reports[request_id].miss_reason for request_id in ids] == ["recompute_faster"] * 3
-    assert len(rig.wire.pulls) == 2
+    assert len(rig.wire.fetches) == 2
     rig.peer_s = 1.5 * BLOCK_S
     rig.pass_time(MAX_PROBE_GAP_S)
     ask(rig, salt=3, peer=HINT)

@@ -49,7 +49,7 @@ class Driver:
         self.compute = stream_type()
         self._local, self._lock, self._running = threading.local(), threading.RLock(), False
         self._call = cuda_batch.SIGNATURE(self._batch)
-        self._lanes = []
+        self._streams = []
         fakes = {
             "Stream": stream_type,
             "stream": self._on,
@@ -62,9 +62,9 @@ class Driver:
             monkeypatch.setattr(torch.cuda, name, fake)
         monkeypatch.setattr(cuda_batch, "load_driver", lambda: self)
         monkeypatch.setattr(pinning, "_clear_last_error", lambda: None)
-        lane = shard_copier._CudaLane
+        stream = shard_copier._CudaStream
         monkeypatch.setattr(
-            shard_copier, "_CudaLane", lambda *given: self._lanes.append(lane(*given)) or self._lanes[-1]
+            shard_copier, "_CudaStream", lambda *given: self._streams.append(stream(*given)) or self._streams[-1]
         )
 
     def cuGetProcAddress_v2(self, name, address, version, flags, status):
@@ -91,9 +91,9 @@ class Driver:
 
     def launched(self):
         """Waits until the copiers' threads have launched all that they were given."""
-        for lane in self._lanes:
+        for stream in self._streams:
             with contextlib.suppress(RuntimeError):  # it is closed
-                lane._thread.submit(int).result()
+                stream._thread.submit(int).result()
 
     def run(self, *, force=False):
         with self._lock:

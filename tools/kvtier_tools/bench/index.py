@@ -29,7 +29,7 @@ from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_serv
 from kvtier_router.fleet.connection import Connection, WorkerAccess
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.fleet.watch_input import apply_events, apply_report
-from kvtier_router.index.index import Index, Mirror
+from kvtier_router.index.index import Index, WorkerIndex
 from kvtier_router.index.removals import RemovalHistory
 from kvtier_router.text.tokenizing import ModelTokenizer
 from kvtier_tools.bench.children import answering_child
@@ -73,7 +73,7 @@ def run_index_bench(options: IndexOptions) -> dict[str, Any]:
     return result
 
 
-def _renew(mirrors: list[Mirror], entries: int, generation: int) -> None:
+def _renew(mirrors: list[WorkerIndex], entries: int, generation: int) -> None:
     """Add as many keys, all unique, and remove those of the generation before in step."""
     new, old = random.Random(f"entries {generation}"), random.Random(f"entries {generation - 1}")
     batch = min(_BATCH_KEYS, max(1, entries // len(mirrors)))
@@ -84,7 +84,9 @@ def _renew(mirrors: list[Mirror], entries: int, generation: int) -> None:
             mirror.apply(old.randbytes(size_bytes), 0)
 
 
-def _measure_lookups(index: Index, mirrors: list[Mirror], prompt_blocks: int, lookups: int) -> list[dict[str, Any]]:
+def _measure_lookups(
+    index: Index, mirrors: list[WorkerIndex], prompt_blocks: int, lookups: int
+) -> list[dict[str, Any]]:
     """How long `Index.match` takes, for the ways in which a fleet can hold a prompt."""
     rng, ballast, cases = random.Random("lookups"), np.zeros(_EVICTING_BYTES // 8), []
     for shape in (FIRST_BLOCKS, WHOLE, MIXED, IN_FLIGHT):
@@ -102,7 +104,7 @@ def _measure_lookups(index: Index, mirrors: list[Mirror], prompt_blocks: int, lo
 
 
 @contextlib.contextmanager
-def _holding(shape: str, mirrors: list[Mirror], blocks: int, rng: random.Random) -> Iterator[list[Key]]:
+def _holding(shape: str, mirrors: list[WorkerIndex], blocks: int, rng: random.Random) -> Iterator[list[Key]]:
     """The keys of a new prompt, which the mirrors hold meanwhile."""
     joined, flights = rng.randbytes(blocks * KEY_BYTES), []
     for mirror in mirrors:
@@ -129,14 +131,14 @@ def _percentiles(times_ms: list[float]) -> dict[str, float]:
     return {f"p{rank}_ms": round(float(np.percentile(times_ms, rank)), 3) for rank in (50, 99)}
 
 
-def _lookup_ms(index: Index, mirrors: list[Mirror], keys: list[Key]) -> float:
+def _lookup_ms(index: Index, mirrors: list[WorkerIndex], keys: list[Key]) -> float:
     keys = keys.copy()  # a router has just made or collected its keys, so they are never cold
     started_at = time.perf_counter()
     index.match(mirrors, keys)
     return (time.perf_counter() - started_at) * 1000
 
 
-async def _measure_events(mirrors: list[Mirror], blocks: int) -> list[dict[str, Any]]:
+async def _measure_events(mirrors: list[WorkerIndex], blocks: int) -> list[dict[str, Any]]:
     """The rate of block events, from the bytes of each message on, as a connection handles it."""
     rng, slicer, cases = random.Random("events"), TimeSlicer(), []
     views = [WorkerView("", 1, 1, "own-", mirror) for mirror in mirrors]
@@ -156,7 +158,9 @@ async def _measure_events(mirrors: list[Mirror], blocks: int) -> list[dict[str, 
     return cases
 
 
-async def _measure_snapshot(index: Index, mirrors: list[Mirror], prompt_blocks: int, blocks: int) -> dict[str, Any]:
+async def _measure_snapshot(
+    index: Index, mirrors: list[WorkerIndex], prompt_blocks: int, blocks: int
+) -> dict[str, Any]:
     """Lookups fall due steadily while a worker joins, has its digest checked and is dropped."""
     tokenizer = ModelTokenizer(Tokenizer(models.BPE()).to_str(), "", {})
     stalls_ms, delays_ms = [], []

@@ -9,7 +9,7 @@ from kvtier.core.errors import SetupError, quoted
 from kvtier.runtime.tls import read_authority
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.bench.report import progress
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.scale.generator import Caller, LoadTarget
 from kvtier_tools.scale.plan import Service
@@ -22,7 +22,7 @@ _OWN_KEY = f"add one with `kvtier admin tenants add {TENANT_PREFIX}`, and give i
 class DeployedService:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._link = Link(service.router, service.admin_token, tls=service.tls, tls_ca=service.tls_ca)
+        self._link = AdminClient(service.router, service.admin_token, tls=service.tls, tls_ca=service.tls_ca)
         self.unpurged: list[str] = []  # a line for each tenant that may still have blocks
 
     def statuses(self) -> list[pb.WorkerStatus]:

@@ -10,7 +10,7 @@ import ray
 from kvtier.core.errors import SetupError
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.bench.report import progress
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.scale.actors import NOTICE_S, Actors, answers_of_living, first_answers
 from kvtier_tools.scale.generator import Caller, LoadTarget
@@ -104,7 +104,7 @@ class Fleet:
         return [name for name, _ in starting]
 
     def _serving(self, router: str) -> list[pb.WorkerStatus]:
-        link = Link(router, self._admin_token)
+        link = AdminClient(router, self._admin_token)
         with link:
             return [worker for worker in link.call("Status", pb.StatusRequest()).workers if worker.state == "serving"]
 

@@ -14,7 +14,7 @@ from kvtier.core.units import MIB
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class LinkSpeed:
     bytes_per_s: float
     latency_s: float = 0.0
 
@@ -26,11 +26,11 @@ class Hardware:
     decode_step_s: float  # the least that a step with a decode takes: the weights are read once
     decode_pair_s: float  # what each token of context adds to a decode
     token_bytes: int
-    host_read: Link
-    host_write: Link
-    disk_read: Link
-    disk_write: Link
-    peer: Link
+    host_read: LinkSpeed
+    host_write: LinkSpeed
+    disk_read: LinkSpeed
+    disk_write: LinkSpeed
+    peer: LinkSpeed
     on_cpu: bool = False  # it decides the default size of a step
 
     def step_s(self, prefills: list[tuple[int, int]], decodes: int, decode_context_tokens: int) -> float:
@@ -63,13 +63,13 @@ REFERENCE = Hardware(
     decode_step_s=0.015,
     decode_pair_s=0.0,
     token_bytes=128 * 1024,
-    host_read=Link(50e9),
-    host_write=Link(50e9),
-    disk_read=Link(6e9),
-    disk_write=Link(6e9),
-    peer=Link(10e9),
+    host_read=LinkSpeed(50e9),
+    host_write=LinkSpeed(50e9),
+    disk_read=LinkSpeed(6e9),
+    disk_write=LinkSpeed(6e9),
+    peer=LinkSpeed(10e9),
 )
-_NO_TIME = Link(math.inf)
+_NO_TIME = LinkSpeed(math.inf)
 INSTANT = Hardware(0.0, 0.0, 0.0, 0.0, 1, _NO_TIME, _NO_TIME, _NO_TIME, _NO_TIME, _NO_TIME)
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=100)]
@@ -119,10 +119,10 @@ def read_profile(path: Path) -> Hardware:
     return Hardware(
         **msgspec.structs.asdict(compute),
         token_bytes=profile.model.token_bytes,
-        host_read=Link(host.read_bytes_per_s, host.latency_s),
-        host_write=Link(host.write_bytes_per_s, host.latency_s),
-        disk_read=Link(disk.read_bytes_per_s, disk.latency_s),
-        disk_write=Link(disk.write_bytes_per_s, disk.latency_s),
+        host_read=LinkSpeed(host.read_bytes_per_s, host.latency_s),
+        host_write=LinkSpeed(host.write_bytes_per_s, host.latency_s),
+        disk_read=LinkSpeed(disk.read_bytes_per_s, disk.latency_s),
+        disk_write=LinkSpeed(disk.write_bytes_per_s, disk.latency_s),
         peer=REFERENCE.peer,
         on_cpu=profile.device.startswith("cpu"),
     )

@@ -6,13 +6,13 @@ from functools import partial
 
 from kvtier.disk_process import messages as m
 from kvtier_tools.simulator.clock import Clock
-from kvtier_tools.simulator.hardware import Hardware, Link
+from kvtier_tools.simulator.hardware import Hardware, LinkSpeed
 
 
 class Pipe:
     """One direction of a link. Transfers take turns, and their latencies overlap."""
 
-    def __init__(self, clock: Clock, link: Link, block_bytes: int) -> None:
+    def __init__(self, clock: Clock, link: LinkSpeed, block_bytes: int) -> None:
         self._clock = clock
         self._latency_s = link.latency_s
         self._block_s = block_bytes / link.bytes_per_s

@@ -9,7 +9,7 @@ from functools import partial
 from kvtier.core.blocks import Block
 from kvtier.store.peers import messages as m
 from kvtier_tools.simulator.clock import Clock
-from kvtier_tools.simulator.hardware import Link
+from kvtier_tools.simulator.hardware import LinkSpeed
 from kvtier_tools.simulator.links import Pipe
 
 
@@ -30,7 +30,7 @@ class _Transfer:
 class Network:
     """Each worker has one link in each direction, which all its peers share."""
 
-    def __init__(self, clock: Clock, link: Link, block_bytes: int) -> None:
+    def __init__(self, clock: Clock, link: LinkSpeed, block_bytes: int) -> None:
         self._clock = clock
         self._new_pipe = partial(Pipe, clock, link, block_bytes)
         self._ports: dict[str, _Port] = {}

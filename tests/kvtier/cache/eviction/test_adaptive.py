@@ -72,7 +72,7 @@ def test_blocks_that_were_favoured_do_not_keep_newcomers_out():
 
 def test_a_scan_is_admitted_even_among_better_blocks_so_that_it_can_be_retained():
     cache = trained(200)
-    retentions = Retentions(cache.directory, {})
+    retentions = Retentions(cache.directory)
     scan = extended(random.Random(1), [], 120)
     cache.serve(scan)
     for entry in cache.directory.match(keys(scan)):

@@ -43,12 +43,12 @@ def test_a_prefix_comes_from_a_peers_host_or_disk_through_any_pool_and_keeps_its
         rig.assert_nothing_lost()
 
 
-def test_only_the_hinted_blocks_that_the_worker_lacks_are_pulled_and_in_long_runs():
+def test_only_the_hinted_blocks_that_the_worker_lacks_are_fetched_and_in_long_runs():
     _, receiver = pair()
     receiver.ask(PROMPT[: 5 * BLOCK + 1])
     report = fetch(receiver, peer=Peer("source", 75))
     assert (report.cached[Tier.DEVICE], report.cached[Tier.PEER]) == (5 * BLOCK, 70 * BLOCK)
-    assert [len(pull.keys) for pull in receiver.wire.pulls] == [32, 32, 6]
+    assert [len(fetch.keys) for fetch in receiver.wire.fetches] == [32, 32, 6]
 
 
 def test_a_peer_that_holds_less_than_the_hint_says_has_not_failed():
@@ -88,19 +88,19 @@ def test_blocks_of_a_memory_only_or_read_only_request_stay_off_the_disk(options)
 def test_with_the_cache_off_no_peer_is_asked():
     _, receiver = pair()
     assert fetch(receiver, mode=CacheMode.OFF).cached[Tier.PEER] == 0
-    assert not receiver.wire.pulls
+    assert not receiver.wire.fetches
 
 
 def test_a_peer_that_failed_is_left_alone_and_then_tried_by_one_request():
     rig = Rig(**SHAPE)
     short = PROMPT[: 2 * BLOCK + 1]
     assert [fetch(rig, short, salt=salt).miss_reason for salt in range(3)] == ["load_failed"] * 3
-    assert len(rig.wire.pulls) == 1
+    assert len(rig.wire.fetches) == 1
     rig.now += FIRST_GAP_S
     for salt in range(3, 8):
         rig.submit(short, salt=salt, peer=HINT)
     rig.settle()
-    assert len(rig.wire.pulls) == 2
+    assert len(rig.wire.fetches) == 2
 
 
 def test_pauses_double_until_a_peer_serves_and_their_table_is_bounded():

@@ -28,7 +28,7 @@ def hand_over(source, receiver, handovers=None):
     receiver.store.handle_peer(ReceiveHandover(0, "source", handovers or handovers_of(source)[0], 60), receiver.now)
     receiver.step_service()
     receiver.settle()
-    return receiver.wire.adopted.pop().blocks
+    return receiver.wire.received.pop().blocks
 
 
 def test_retained_chains_go_first_then_those_that_were_hit_then_the_recent_and_the_last_keeps_its_head():
@@ -109,7 +109,7 @@ def test_a_receiver_stops_at_a_failure_and_takes_nothing_while_it_drains():
     source, receiver = Rig(**SHAPE), Rig(**SHAPE)
     source.ask(prompt(90))
     receiver.wire.failure_rate = 1.0
-    assert hand_over(source, receiver) == 0 and len(receiver.wire.pulls) == 2
+    assert hand_over(source, receiver) == 0 and len(receiver.wire.fetches) == 2
     receiver.wire.failure_rate = 0.0
     receiver.store.refuse_handovers()
     assert hand_over(source, receiver) == 0

@@ -71,6 +71,7 @@ def the_check_passes_right_kernels_and_no_others(root):
 @pytest.mark.parametrize(
     ("case", "errors"), [(every_model_matches_transformers, 0), (the_check_passes_right_kernels_and_no_others, 4)]
 )
+@pytest.mark.triton
 def test_the_fused_pass_in_the_interpreter(case, errors, tmp_path):
     result = in_interpreter(case, str(tmp_path))
     assert result.returncode == 0, result.stderr

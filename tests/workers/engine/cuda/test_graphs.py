@@ -103,6 +103,7 @@ def serve_with_every_kernel(folder, data_dir):
 
 
 @needs_triton
+@pytest.mark.triton
 def test_an_engine_serves_from_graphs_of_the_real_kernels_in_the_interpreter(tmp_path):
     folder = tiny.save_model(tmp_path / "model", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     result = in_interpreter(serve_with_every_kernel, str(folder), str(tmp_path))

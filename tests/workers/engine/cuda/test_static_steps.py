@@ -66,6 +66,7 @@ def replay_the_kernels(folder):
 
 
 @needs_triton
+@pytest.mark.triton
 def test_replayed_steps_match_transformers_with_the_kernels_in_the_interpreter(tmp_path):
     model_type, options = MODELS["qwen2, a window in one layer"]
     result = in_interpreter(replay_the_kernels, str(tiny.save_model(tmp_path, model_type, **options)))

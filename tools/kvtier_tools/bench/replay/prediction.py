@@ -16,11 +16,11 @@ from kvtier_tools.bench.replay.player import Played, Target, ask
 from kvtier_tools.probes.disk import measure_disk
 from kvtier_tools.settings import UpSettings
 from kvtier_tools.simulator.fleet import simulate
-from kvtier_tools.simulator.hardware import REFERENCE, Hardware, Link
+from kvtier_tools.simulator.hardware import REFERENCE, Hardware, LinkSpeed
 from kvtier_tools.simulator.spec import FleetSpec, PolicyName, SimRequest
 from kvtier_tools.traces.scaling import Arrival
 from kvtier_workers.checkpoint import find_model
-from kvtier_workers.messages import Loaded
+from kvtier_workers.messages import CacheSpec
 from kvtier_workers.service.tiers.budgets import Budgets
 from kvtier_workers.settings import EngineSettings, WorkerSettings
 
@@ -59,17 +59,17 @@ class Predictor:
         return replace(
             REFERENCE,
             token_bytes=self._shape.token_bytes,
-            host_read=Link(host.read_bytes_per_s, host.latency_s),
-            host_write=Link(host.write_bytes_per_s, host.latency_s),
-            disk_read=Link(disk.read_bytes_per_s, disk.latency_s),
-            disk_write=Link(disk.write_bytes_per_s, disk.latency_s),
+            host_read=LinkSpeed(host.read_bytes_per_s, host.latency_s),
+            host_write=LinkSpeed(host.write_bytes_per_s, host.latency_s),
+            disk_read=LinkSpeed(disk.read_bytes_per_s, disk.latency_s),
+            disk_write=LinkSpeed(disk.write_bytes_per_s, disk.latency_s),
             on_cpu=self._device.type == "cpu",
         )
 
     def fleet(self, policy: PolicyName, device_tokens: int, speeds: dict[str, Any]) -> FleetSpec:
         settings, size = self._settings, self._settings.block_size
         engine = settings.model_dump(include={*EngineSettings.model_fields, "data_dir"})
-        model = Loaded(b"", b"", "", self._shape.layout.block_bytes, 0, device_tokens // size, 0, 0, "", "", {})
+        model = CacheSpec(b"", b"", "", self._shape.layout.block_bytes, 0, device_tokens // size, 0)
         budgets = Budgets.plan(WorkerSettings.model_validate(engine), model)
         return FleetSpec(
             workers=settings.workers,

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from kvtier.core.errors import quoted
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.receipts import SECRET_NAME, SecretName, show_receipt
 from kvtier_tools.cli.admin.verbs import Yes, confirm
@@ -19,7 +19,7 @@ _Worker = Annotated[str, Argument(help="A name or an address, as `kvtier admin w
 
 @prompts.with_prompt
 def pin(
-    client: Link,
+    client: AdminClient,
     options: prompts.PromptOptions,
     ttl: Annotated[str, Option("--ttl", "--for", metavar="TIME", help="Like 90s, 30m, 12h or 7d; at most 30d.")] = "1h",
 ) -> None:
@@ -30,7 +30,7 @@ def pin(
 
 @prompts.with_prompt
 def unpin(
-    client: Link,
+    client: AdminClient,
     options: prompts.PromptOptions,
     every: Annotated[bool, Option("--all", help="All of the tenant's pins.")] = False,
 ) -> None:
@@ -43,7 +43,7 @@ def unpin(
 
 @prompts.with_prompt
 def purge(
-    client: Link,
+    client: AdminClient,
     options: prompts.PromptOptions,
     from_token: Annotated[
         int, Option(min=0, max=2**32 - 1, help="With a prompt: spare the blocks before this token.")
@@ -72,7 +72,7 @@ def purge(
 
 
 def drain(
-    client: Link,
+    client: AdminClient,
     worker: _Worker,
     wait: Annotated[str, Option(metavar="TIME", help="For its requests to end, and its handover.")] = "60s",
 ) -> None:
@@ -81,7 +81,7 @@ def drain(
     show_receipt(client, client.call("Drain", pb.DrainRequest(worker=worker, wait_s=wait_s), wait_s + 30))
 
 
-def undrain(client: Link, worker: _Worker) -> None:
+def undrain(client: AdminClient, worker: _Worker) -> None:
     """Put a drained worker back into service."""
     show_receipt(client, client.call("Drain", pb.DrainRequest(worker=worker, undrain=True)))
 

@@ -26,7 +26,7 @@ _EXITS = {
 
 
 @dataclass
-class Link:
+class AdminClient:
     """A router's address, token and TLS options, and calls to it. A failed call raises `AdminError`."""
 
     router: str = DEFAULT_ROUTER

@@ -8,11 +8,13 @@ from typer import Argument
 from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.output import TIERS, by_tier, jsonable, paragraph, print_json, seconds, table, utc
 
 
-def explain(client: Link, request_id: Annotated[str, Argument(help="From the cache report, or x-request-id.")]) -> None:
+def explain(
+    client: AdminClient, request_id: Annotated[str, Argument(help="From the cache report, or x-request-id.")]
+) -> None:
     """Say why a request missed, and what each worker held and would have taken."""
     answer: pb.Explanation = client.call("Explain", pb.ExplainRequest(request_id=request_id.strip()))
     report = answer.report
@@ -40,7 +42,7 @@ def explain(client: Link, request_id: Annotated[str, Argument(help="From the cac
 
 
 @prompts.with_prompt
-def lookup(client: Link, options: prompts.PromptOptions) -> None:
+def lookup(client: AdminClient, options: prompts.PromptOptions) -> None:
     """Show where a prompt is cached now, and where it would go."""
     answer: pb.LookupResponse = client.call("Lookup", pb.LookupRequest(prompt=options.one()), 120)
     held = (item.match.device + item.match.host + item.match.disk for item in answer.candidates)

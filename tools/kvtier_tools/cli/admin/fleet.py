@@ -7,12 +7,12 @@ from typer import Option
 
 from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.output import TIERS, cache_switch, jsonable, percent, print_json, seconds, table
 
 
-def status(client: Link) -> None:
+def status(client: AdminClient) -> None:
     """Show the routers, their version of the tenants file, and whether all is well (else exit status 3)."""
     response = client.call("Status", pb.StatusRequest())
     problems = problems_of(response)
@@ -30,7 +30,7 @@ def status(client: Link) -> None:
         raise AdminError(Exit.UNCONFIRMED, "; ".join(problems))
 
 
-def workers(client: Link) -> None:
+def workers(client: AdminClient) -> None:
     """Show each worker's state, queue and tiers."""
     response = client.call("Status", pb.StatusRequest())
     if client.as_json:
@@ -41,7 +41,9 @@ def workers(client: Link) -> None:
     print(table(headings, map(_detail_row, response.workers), left=4))
 
 
-def verify(client: Link, worker: Annotated[str, Option(help="A name or an address. Default: all.")] = "") -> None:
+def verify(
+    client: AdminClient, worker: Annotated[str, Option(help="A name or an address. Default: all.")] = ""
+) -> None:
     """Compare every router's index with what the workers hold (exit status 3 if they differ)."""
     response = client.call("Verify", pb.VerifyRequest(worker=worker), 600)
     if client.as_json:

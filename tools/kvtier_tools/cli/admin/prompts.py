@@ -12,7 +12,7 @@ from typer import Option
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.prompt_file import read_prompt
 
@@ -76,7 +76,7 @@ def with_prompt(run: Callable[..., None]) -> Callable[..., None]:
     """Replace the second parameter of `run`, a `PromptOptions`, by one option for each of its fields."""
 
     @functools.wraps(run)
-    def command(client: Link, **options: Any) -> None:
+    def command(client: AdminClient, **options: Any) -> None:
         fields = {name: options.pop(name) for name in PromptOptions.__dataclass_fields__}
         run(client, PromptOptions(**fields), **options)
 

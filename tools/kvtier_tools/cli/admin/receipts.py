@@ -10,7 +10,7 @@ from typer import BadParameter, Option
 
 from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.output import by_tier, jsonable, paragraph, print_json, table, utc
 
@@ -35,7 +35,9 @@ SecretName = Annotated[
 ]
 
 
-def show_receipt(client: Link, receipt: pb.Receipt, secret_name: str = SECRET_NAME, api_key: str | None = None) -> None:
+def show_receipt(
+    client: AdminClient, receipt: pb.Receipt, secret_name: str = SECRET_NAME, api_key: str | None = None
+) -> None:
     """A Secret has stdout to itself, so that it can be piped to `kubectl apply -f -`."""
     pending = receipt.HasField("tenants") and not receipt.tenants.written
     secret = _secret(secret_name, receipt.tenants) if pending else None

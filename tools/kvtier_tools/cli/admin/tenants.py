@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from kvtier.core.errors import quoted
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.output import cache_switch, print_json, seconds, table
 from kvtier_tools.cli.admin.receipts import SECRET_NAME, SecretName, show_receipt
@@ -26,7 +26,7 @@ class _Mode(enum.StrEnum):
     OFF = enum.auto()
 
 
-def list_tenants(client: Link) -> None:
+def list_tenants(client: AdminClient) -> None:
     """Show the tenants that are in force on this router."""
     response = client.call("ListTenants", pb.ListTenantsRequest())
     if client.as_json:
@@ -36,7 +36,7 @@ def list_tenants(client: Link) -> None:
 
 
 def add(
-    client: Link,
+    client: AdminClient,
     tenant: _Id,
     group: Annotated[str, Option(help="Share this group's cache.")] = "",
     key_sha256: _Digest = None,
@@ -47,7 +47,7 @@ def add(
 
 
 def rotate(
-    client: Link,
+    client: AdminClient,
     tenant: _Id,
     keep_old: Annotated[bool, Option("--keep-old", help="Earlier keys work until a rotation without this.")] = False,
     key_sha256: _Digest = None,
@@ -60,7 +60,7 @@ def rotate(
     _with_key(client, request, key_sha256, secret_name)
 
 
-def remove(client: Link, tenant: _Id, secret_name: SecretName = SECRET_NAME, yes: Yes = False) -> None:
+def remove(client: AdminClient, tenant: _Id, secret_name: SecretName = SECRET_NAME, yes: Yes = False) -> None:
     """Remove a tenant, and purge its blocks unless they are a group's."""
     confirm(f"Remove {quoted(tenant)} with its keys and its cache?", yes=yes)
     show_receipt(
@@ -69,7 +69,7 @@ def remove(client: Link, tenant: _Id, secret_name: SecretName = SECRET_NAME, yes
 
 
 def cache(
-    client: Link,
+    client: AdminClient,
     mode: Annotated[_Mode | None, Argument(show_default=False, help="Default: leave it as it is.")] = None,
     percent: Annotated[float | None, Option(help="The share of traffic that uses the cache, for a rollout.")] = None,
     tenant: Annotated[str | None, Option(help="Default: the whole fleet.")] = None,
@@ -84,7 +84,7 @@ def cache(
     show_receipt(client, client.call("SwitchCache", request), secret_name)
 
 
-def _with_key(client: Link, request: pb.EditTenantRequest, digest: str | None, secret_name: str) -> None:
+def _with_key(client: AdminClient, request: pb.EditTenantRequest, digest: str | None, secret_name: str) -> None:
     """The key never leaves this machine."""
     api_key = f"kvt-{secrets.token_hex(24)}" if digest is None else None
     request.api_key_sha256 = hashlib.sha256(api_key.encode()).hexdigest() if api_key else digest or ""

@@ -15,7 +15,7 @@ from typer import Option
 
 from kvtier.core.errors import one_line
 from kvtier.v1 import admin_pb2 as pb
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.fleet import narrow_worker_table, problems_of, worker_table
 from kvtier_tools.cli.admin.output import TIERS, jsonable, percent, print_json, seconds, table
@@ -109,7 +109,7 @@ def _quantile(buckets: list[tuple[tuple[float, float], int]], rank: float) -> fl
 
 
 def top(
-    client: Link,
+    client: AdminClient,
     interval_s: Annotated[float, Option(help="Between looks.")] = 2,
     window_s: Annotated[float, Option(help="Rates and times are of the last so many seconds.")] = 60,
     count: Annotated[int | None, Option("--count", "-n", min=1, help="Stop after so many looks.")] = None,

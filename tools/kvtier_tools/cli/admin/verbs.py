@@ -11,7 +11,7 @@ from typer import Context, Option
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.runtime.addresses import DEFAULT_ROUTER
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
@@ -49,7 +49,7 @@ def verb(run: Callable[..., None]) -> Callable[..., None]:
     def command(context: Context, **options: Any) -> None:
         if context.invoked_subcommand:  # a group's own verb runs only without a subcommand
             return
-        own = {name: value for name, value in options.items() if name not in Link.__dataclass_fields__}
+        own = {name: value for name, value in options.items() if name not in AdminClient.__dataclass_fields__}
         try:
             run(_client(context), **own)
         except AdminError as error:
@@ -65,19 +65,19 @@ def verb(run: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _client(context: Any) -> Link:
+def _client(context: Any) -> AdminClient:
     """A flag wins over a variable, wherever it stands."""
     from_variables: dict[str, Any] = {}
     typed: dict[str, Any] = {}
     while context:
         for name, value in context.params.items():
-            if name in Link.__dataclass_fields__ and value not in (None, ""):
+            if name in AdminClient.__dataclass_fields__ and value not in (None, ""):
                 source = typed if context.get_parameter_source(name).name == "COMMANDLINE" else from_variables
                 source.setdefault(name, Path(value) if name in ("token_file", "data_dir", "tls_ca") else value)
         context = context.parent
     if typed.keys() & _TOKEN_OPTIONS:
         from_variables = {name: value for name, value in from_variables.items() if name not in _TOKEN_OPTIONS}
-    client = Link(**from_variables | typed)
+    client = AdminClient(**from_variables | typed)
     if client.timeout_s is not None and not 0 < client.timeout_s <= _MAX_TIMEOUT_S:
         raise AdminError(Exit.USAGE, f"--timeout-s must be above 0 and at most {_MAX_TIMEOUT_S}")
     return client

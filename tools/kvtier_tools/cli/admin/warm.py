@@ -20,7 +20,7 @@ from kvtier.core.errors import SetupError, one_line
 from kvtier.core.text import MARK_DAMAGE, encoding_of
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin import prompts
-from kvtier_tools.cli.admin.client import Link
+from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.output import jsonable, print_json, table
 from kvtier_tools.cli.admin.prompts import PromptOptions
@@ -73,7 +73,7 @@ class _Results:
 
 @prompts.with_prompt
 def warm(
-    client: Link,
+    client: AdminClient,
     options: PromptOptions,
     file: Annotated[
         Path | None,
@@ -107,7 +107,7 @@ def warm(
         raise AdminError(Exit.UNCONFIRMED if results.warmed else none_warmed, message)
 
 
-def _warm_all(client: Link, base: pb.WarmRequest, lines: Iterator[_Line], concurrency: int) -> _Results:
+def _warm_all(client: AdminClient, base: pb.WarmRequest, lines: Iterator[_Line], concurrency: int) -> _Results:
     results, calls = _Results(), dict[Future[pb.WarmResponse], int]()
 
     def collect_finished() -> None:
@@ -131,7 +131,7 @@ def _warm_all(client: Link, base: pb.WarmRequest, lines: Iterator[_Line], concur
     return results
 
 
-def _show(client: Link, results: _Results) -> None:
+def _show(client: AdminClient, results: _Results) -> None:
     warmed = sorted(results.warmed, key=lambda item: item["line"])
     if client.as_json:
         print_json({"warmed": warmed, "failed": results.failed})
