@@ -30,7 +30,7 @@ both_schedulers = pytest.mark.parametrize("overlap", [False, True], ids=["sync",
 
 
 def tiers_process():
-    return part(os.getpid(), "standalone_tiers")
+    return part(os.getpid(), "vllm.standalone.tiers")
 
 
 @contextlib.contextmanager
@@ -381,7 +381,7 @@ def test_random_traffic_through_small_tiers_never_sees_wrong_kv_and_holds_no_slo
 def test_what_cannot_work_is_refused_at_the_start(standalone, options, message):
     with pytest.raises(SetupError, match=re.escape(message)):
         standalone(**options)
-    assert not [child for child in psutil.Process().children() if "standalone_tiers" in " ".join(child.cmdline())]
+    assert not [child for child in psutil.Process().children() if "vllm.standalone.tiers" in " ".join(child.cmdline())]
 
 
 def test_a_model_for_which_vllm_turns_prefix_caching_off_is_refused(standalone):

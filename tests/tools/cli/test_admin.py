@@ -184,7 +184,7 @@ def test_warm_names_a_line_that_is_not_text_and_does_not_guess_at_it(router, tmp
     assert result.exit_code == 3 and result.stderr.startswith("line 2: ")
     assert {item.prompt.text for item in router.requests} == {"a", "b"}
     path.write_bytes("a".encode("utf-16")[:-1] + b"\0b")
-    assert "is not UTF-8 text" in router.run("warm", path).stderr
+    assert "line 1: the prompt is not valid Unicode; save the file as UTF-8" in router.run("warm", path).stderr
 
 
 def test_warm_goes_on_after_a_bad_line_and_names_it(router, tmp_path):

@@ -1,5 +1,6 @@
 """What adaptive eviction learns, and what must hold whatever it has learnt."""
 
+import gc
 import itertools
 import random
 import tracemalloc
@@ -180,11 +181,14 @@ def test_memory_stops_growing_though_nothing_that_is_named_ever_arrives(monkeypa
     monkeypatch.setattr(adaptive, "_MIN_HISTORY_BYTES", 0)
     monkeypatch.setattr(adaptive, "_MAX_LEARNERS", 8)
     rng, directory = random.Random(0), Directory(Tier.HOST, 100, lambda _: None, eviction="adaptive")
-    sizes = []
+    files = ("*/kvtier/cache/*", random.__file__)  # threads of earlier tests allocate too
+    sizes, ours = [], [tracemalloc.Filter(True, pattern) for pattern in files]
     tracemalloc.start()
     for now in range(900):
         directory.use(str(now % tenants), [rng.randbytes(32) for _ in range(20)], now)
         if now in (299, 899):
-            sizes.append(tracemalloc.get_traced_memory()[0])
+            gc.collect()
+            traces = tracemalloc.take_snapshot().filter_traces(ours).traces
+            sizes.append(sum(trace.size for trace in traces))
     tracemalloc.stop()
     assert sizes[1] - sizes[0] < 30_000  # the 600 runs alone would take eight times that
