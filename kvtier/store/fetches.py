@@ -26,7 +26,7 @@ class _Read:
     source: BlockSource
     host: Directory
     left: int = 0  # blocks that are not delivered yet
-    arrived: deque[Lease | m.FetchEndReason | None] = field(default_factory=deque)  # or why one is missing
+    arrived: list[Lease | m.FetchEndReason | None] = field(default_factory=list)  # or why one is missing
     wanted: bool = True
 
     def arrive(self, entry: Entry | None, reason: m.FetchEndReason | None) -> None:
@@ -36,7 +36,7 @@ class _Read:
     def drop(self) -> None:
         self.wanted = False
         while self.arrived:
-            if isinstance(lease := self.arrived.popleft(), Lease):
+            if isinstance(lease := self.arrived.pop(), Lease):
                 lease.release()
 
 
@@ -136,7 +136,7 @@ class Fetches:
             read.left -= 1
             if not read.left:
                 fetch.reads.popleft()
-            if not isinstance(arrived := read.arrived.popleft(), Lease):
+            if not isinstance(arrived := read.arrived.pop(0), Lease):
                 read.drop()
                 fetch.end_reason, fetch.broken = arrived, True
                 break
@@ -144,7 +144,8 @@ class Fetches:
             arrived.release()
             tiers.append(read.source.tier)
             fetch.delivered += 1
-            self._read_ahead(fetch, now)
+            if not (fetch.reads and fetch.reads[0].arrived):
+                self._read_ahead(fetch, now)
         return lease, tiers
 
     def _read_ahead(self, fetch: _Fetching, now: float) -> None:

@@ -89,8 +89,10 @@ class _HostSource:
         return "skipped" if Tier.HOST in self._fetch.skip else None
 
     def read(self, index: int, most: int, on_block: OnBlock) -> int:
-        on_block(self._directory.get(self._fetch.keys[index]), None)
-        return 1
+        entries = self._directory.match(self._fetch.keys[index : index + most])
+        for entry in entries:
+            on_block(entry, None)
+        return len(entries)
 
     def is_reading(self) -> bool:
         return False
