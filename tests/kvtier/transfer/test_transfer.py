@@ -178,6 +178,7 @@ async def test_a_peer_that_has_restarted_is_reached_without_a_failure(node):
     for name in "ab":
         await (source := node(port=port)).offer(chain(name, 3))
         assert await receiver.fetch(chain(name, 3), source.address) == 3
+        await until(lambda: not receiver.tiers.store.busy)  # the frame that ends the transfer follows its last block
         source.tiers.leave_peers()
     assert not count(receiver)
 
