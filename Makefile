@@ -21,7 +21,7 @@ PROTOC = $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1)
 # on the core that another test needs.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=$(JOBS)
 
-.PHONY: demo test test-e2e test-triton test-deploy test-faults test-gpu test-vllm \
+.PHONY: demo test test-e2e test-triton test-deploy test-faults test-gpu vllm-env test-vllm \
 	gpu-report gpu-wheels test-gpu-report lint proto check-proto lock
 
 demo: $(VENV)/installed
@@ -46,8 +46,10 @@ test-gpu: $(VENV)/installed
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no CUDA device")'
 	$(BIN)/pytest -m gpu
 
-test-vllm:
+vllm-env:
 	$(or $(VLLM_PYTHON),$(PYTHON)) tests/with_vllm/install.py $(VLLM_VENV) $(if $(VLLM_PYTHON),,$(VLLM_VERSION))
+
+test-vllm: vllm-env
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
 		env -u PYTHONDONTWRITEBYTECODE VLLM_SERVES=$(if $(VLLM_PYTHON),yes) $(VLLM_VENV)/bin/python -m pytest tests/with_vllm
 
