@@ -33,20 +33,26 @@ def locked(folder: Path) -> Iterator[int]:
         tempfile.TemporaryFile(dir=folder).close()
         fd = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        deadline = time.monotonic() + _LOCK_WAIT_S
-        while True:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise SetupError(
-                        f"the data folder {folder} is in use by another kvtier; stop it or choose another --data-dir"
-                    ) from None
-                time.sleep(0.05)
+        if not take_lock(fd, _LOCK_WAIT_S):
+            raise SetupError(
+                f"the data folder {folder} is in use by another kvtier; stop it or choose another --data-dir"
+            )
         yield fd
     finally:
         os.close(fd)
+
+
+def take_lock(fd: int, wait_s: float, poll_s: float = 0.05) -> bool:
+    """Whether the file's exclusive lock was had in time. `flock` has no timeout, so this polls."""
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(poll_s)
 
 
 @contextlib.contextmanager

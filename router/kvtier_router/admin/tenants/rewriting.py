@@ -3,11 +3,9 @@
 import codecs
 import contextlib
 import errno
-import fcntl
 import os
 import stat
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +14,7 @@ from grpc import StatusCode
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.core.text import decode, encoding_of, read_bytes
+from kvtier.runtime.datadir import take_lock
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_router.admin.tenants.yaml_text import CannotEdit, YamlText
@@ -108,15 +107,8 @@ def _if_writable(write: Callable[[], object]) -> bool:
 def _locked(target: Path) -> Iterator[None]:
     """The lock is on a file beside it, because each edit replaces the file itself."""
     with target.with_name(f".{target.name}.lock").open("ab") as lock:
-        deadline = time.monotonic() + _LOCK_WAIT_S
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise Refusal(StatusCode.ABORTED, "other edits hold the tenants file; try again") from None
-                time.sleep(_POLL_S)
+        if not take_lock(lock.fileno(), _LOCK_WAIT_S, _POLL_S):
+            raise Refusal(StatusCode.ABORTED, "other edits hold the tenants file; try again")
         yield
 
 
