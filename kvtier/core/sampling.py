@@ -15,6 +15,14 @@ class Sampling(Struct, frozen=True):
     seed: int = 0
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_p: float = 0.0
+    min_tokens: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias)
+    stop_token_ids: tuple[int, ...] = ()
 
     def problem(self) -> str | None:
         if self.max_tokens < 1:

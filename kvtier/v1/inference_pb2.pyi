@@ -27,7 +27,7 @@ FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("model", "prompt", "chat", "tokens", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "logprobs", "cache_salt", "cache_mode", "retention", "prompt_cache_key", "json_schema", "route", "prompt_version")
+    __slots__ = ("model", "prompt", "chat", "tokens", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "logprobs", "cache_salt", "cache_mode", "retention", "prompt_cache_key", "json_schema", "route", "prompt_version", "sampling", "prompt_logprobs")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,8 @@ class GenerateRequest(_message.Message):
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
     chat: Chat
@@ -66,7 +68,34 @@ class GenerateRequest(_message.Message):
     json_schema: str
     route: str
     prompt_version: str
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., cache_mode: _Optional[_Union[CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[Retention, _Mapping]]] = ..., prompt_cache_key: _Optional[str] = ..., json_schema: _Optional[str] = ..., route: _Optional[str] = ..., prompt_version: _Optional[str] = ...) -> None: ...
+    sampling: SamplingOptions
+    prompt_logprobs: bool
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., cache_mode: _Optional[_Union[CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[Retention, _Mapping]]] = ..., prompt_cache_key: _Optional[str] = ..., json_schema: _Optional[str] = ..., route: _Optional[str] = ..., prompt_version: _Optional[str] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ...) -> None: ...
+
+class SamplingOptions(_message.Message):
+    __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "min_tokens", "logit_bias", "stop_token_ids")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    min_p: float
+    min_tokens: int
+    logit_bias: _containers.ScalarMap[int, float]
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Retention(_message.Message):
     __slots__ = ("ttl_s", "tokens")
@@ -77,18 +106,24 @@ class Retention(_message.Message):
     def __init__(self, ttl_s: _Optional[float] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Chat(_message.Message):
-    __slots__ = ("messages",)
+    __slots__ = ("messages", "continue_final_message", "reasoning_effort")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REASONING_EFFORT_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
-    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ...) -> None: ...
+    continue_final_message: bool
+    reasoning_effort: str
+    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., continue_final_message: bool = ..., reasoning_effort: _Optional[str] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content")
+    __slots__ = ("role", "content", "thought")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
+    THOUGHT_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
+    thought: str
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., thought: _Optional[str] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -97,20 +132,24 @@ class TokenIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("text", "token_ids", "logprobs", "finish_reason", "prompt_tokens", "cache")
+    __slots__ = ("text", "token_ids", "logprobs", "finish_reason", "prompt_tokens", "cache", "thought", "prompt_logprobs")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
+    THOUGHT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
     finish_reason: FinishReason
     prompt_tokens: int
     cache: CacheReport
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., prompt_tokens: _Optional[int] = ..., cache: _Optional[_Union[CacheReport, _Mapping]] = ...) -> None: ...
+    thought: str
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., prompt_tokens: _Optional[int] = ..., cache: _Optional[_Union[CacheReport, _Mapping]] = ..., thought: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ...) -> None: ...
 
 class TokenLogprobs(_message.Message):
     __slots__ = ("logprob", "top")
@@ -129,7 +168,7 @@ class Alternative(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class CacheReport(_message.Message):
-    __slots__ = ("request_id", "worker", "cached_tokens", "by_tier", "written_tokens", "queue_ms", "load_ms", "prefill_ms", "ttft_ms", "miss_reason", "cache_mode", "rollout_group", "divergence")
+    __slots__ = ("request_id", "worker", "cached_tokens", "by_tier", "written_tokens", "queue_ms", "load_ms", "prefill_ms", "ttft_ms", "miss_reason", "cache_mode", "rollout_group", "divergence", "ignored_fields")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +182,7 @@ class CacheReport(_message.Message):
     CACHE_MODE_FIELD_NUMBER: _ClassVar[int]
     ROLLOUT_GROUP_FIELD_NUMBER: _ClassVar[int]
     DIVERGENCE_FIELD_NUMBER: _ClassVar[int]
+    IGNORED_FIELDS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     worker: str
     cached_tokens: int
@@ -156,7 +196,8 @@ class CacheReport(_message.Message):
     cache_mode: str
     rollout_group: str
     divergence: Divergence
-    def __init__(self, request_id: _Optional[str] = ..., worker: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., by_tier: _Optional[_Union[TierTokens, _Mapping]] = ..., written_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., load_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., ttft_ms: _Optional[float] = ..., miss_reason: _Optional[str] = ..., cache_mode: _Optional[str] = ..., rollout_group: _Optional[str] = ..., divergence: _Optional[_Union[Divergence, _Mapping]] = ...) -> None: ...
+    ignored_fields: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, request_id: _Optional[str] = ..., worker: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., by_tier: _Optional[_Union[TierTokens, _Mapping]] = ..., written_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., load_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., ttft_ms: _Optional[float] = ..., miss_reason: _Optional[str] = ..., cache_mode: _Optional[str] = ..., rollout_group: _Optional[str] = ..., divergence: _Optional[_Union[Divergence, _Mapping]] = ..., ignored_fields: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Divergence(_message.Message):
     __slots__ = ("from_token", "to_token", "parts")

@@ -23,7 +23,7 @@ REMOVAL_CAUSE_EXPIRED: RemovalCause
 REMOVAL_CAUSE_PURGED: RemovalCause
 
 class WorkerGenerateRequest(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer")
+    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer", "sampling", "prompt_logprobs")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,8 @@ class WorkerGenerateRequest(_message.Message):
     POLICY_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: bytes
     token_ids: bytes
@@ -68,7 +70,9 @@ class WorkerGenerateRequest(_message.Message):
     policy: OwnerPolicy
     answered_tokens: int
     peer: PeerHint
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ...) -> None: ...
+    sampling: _inference_pb2.SamplingOptions
+    prompt_logprobs: bool
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ..., sampling: _Optional[_Union[_inference_pb2.SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ...) -> None: ...
 
 class PeerHint(_message.Message):
     __slots__ = ("address", "blocks")
@@ -99,18 +103,20 @@ class OwnerPolicy(_message.Message):
     def __init__(self, max_age_s: _Optional[float] = ..., memory_only: bool = ..., retention_quota_tokens: _Optional[int] = ...) -> None: ...
 
 class WorkerGenerateResponse(_message.Message):
-    __slots__ = ("token_id", "logprobs", "finish_reason", "cache", "watch_sequence")
+    __slots__ = ("token_id", "logprobs", "finish_reason", "cache", "watch_sequence", "prompt_logprobs")
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     WATCH_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     token_id: int
     logprobs: _inference_pb2.TokenLogprobs
     finish_reason: _inference_pb2.FinishReason
     cache: _inference_pb2.CacheReport
     watch_sequence: int
-    def __init__(self, token_id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cache: _Optional[_Union[_inference_pb2.CacheReport, _Mapping]] = ..., watch_sequence: _Optional[int] = ...) -> None: ...
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
+    def __init__(self, token_id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cache: _Optional[_Union[_inference_pb2.CacheReport, _Mapping]] = ..., watch_sequence: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ...) -> None: ...
 
 class MultiplexRequest(_message.Message):
     __slots__ = ("cancels", "starts")
@@ -322,7 +328,7 @@ class GetTokenizerRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetTokenizerResponse(_message.Message):
-    __slots__ = ("tokenizer_json", "chat_template", "special_tokens")
+    __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "tool_chat_template", "response_template", "sampling_defaults")
     class SpecialTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -330,13 +336,26 @@ class GetTokenizerResponse(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class SamplingDefaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     tokenizer_json: str
     chat_template: str
     special_tokens: _containers.ScalarMap[str, str]
-    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    tool_chat_template: str
+    response_template: str
+    sampling_defaults: _containers.ScalarMap[str, float]
+    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., tool_chat_template: _Optional[str] = ..., response_template: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class BlockCounts(_message.Message):
     __slots__ = ("blocks",)

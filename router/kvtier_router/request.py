@@ -19,11 +19,16 @@ _MAX_LABEL_CHARS = 128
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """What the chat template gets, in the shapes that transformers documents. `content` is always a string."""
+    """What the chat template gets, in the shapes that transformers documents.
+
+    `content` is always a string. An answer's thought is its `reasoning_content`.
+    """
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = field(default_factory=list)
     continue_last: bool = False  # the last message is the start of the answer
+    effort: str = ""  # "none" turns thoughts off, "on" turns them on, and a level does so too
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

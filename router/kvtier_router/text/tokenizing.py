@@ -64,6 +64,10 @@ class ModelTokenizer:
         chat_template: str,
         special_tokens: Mapping[str, str],
         cache_bytes: int = CACHE_BYTES,
+        *,
+        tool_chat_template: str = "",
+        response_template: str = "",
+        sampling_defaults: Mapping[str, float] | None = None,
     ) -> None:
         self._tokenizer = tokenizer = Tokenizer.from_str(tokenizer_json)
         tokenizer.no_truncation()
@@ -71,6 +75,9 @@ class ModelTokenizer:
         if resize := getattr(tokenizer.model, "_resize_cache", None):
             resize(0)  # the library's own cache of words would be shared by all owners
         self.chat_template = chat_template
+        self.tool_chat_template = tool_chat_template
+        self.response_template = response_template
+        self.sampling_defaults = dict(sampling_defaults or {})
         self._renderer = ChatRenderer(chat_template, special_tokens)
         vocab = tokenizer.get_vocab()
         self.vocab_size: int = max(vocab.values(), default=0) + 1
