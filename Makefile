@@ -90,11 +90,11 @@ lock:
 		sed -E 's/\+.*//; s/^triton==.*/&; sys_platform == "linux"/'; } > requirements/lock.txt
 	rm -r .venv-lock
 
-$(VENV)/installed: requirements/lock.txt pyproject.toml
+$(VENV)/installed: requirements/lock.txt requirements/templates.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: set PYTHON to Python 3.11 or later")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements/lock.txt
-	$(BIN)/pip install --quiet --no-deps --editable .
+	$(BIN)/pip install --quiet --no-deps --editable . -r requirements/templates.txt
 	touch $@
 
 # Today's typer brings pydantic along, which such a machine lacks.

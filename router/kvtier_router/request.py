@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpc import StatusCode
 from msgspec import Struct
 
 from kvtier.core.errors import quoted
 from kvtier.core.modes import CacheMode, retention_problem
 from kvtier.core.sampling import Sampling
+from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import inference_pb2 as pb
 
 DEFAULT_MAX_TOKENS = 128
@@ -92,6 +94,18 @@ class Request:
         if self.grammar and self.sampling.ignore_eos:
             return "ignore_eos cannot be combined with structured output, which ends with the end token"
         return self.sampling.problem() or retention_problem([retention.ttl_s for retention in self.retention])
+
+
+class ContextOverflow(Refusal):
+    """A prompt that is too long. Agents shorten their history on it, so each API has its own words for it."""
+
+    def __init__(self, context_tokens: int, prompt_tokens: int, *, exact: bool = True) -> None:
+        """Unless it is `exact`, the prompt has at least `prompt_tokens`."""
+        count = f"{'' if exact else 'at least '}{prompt_tokens}"
+        message = f"the prompt has {count} tokens; the model's context length is {context_tokens}"
+        super().__init__(StatusCode.INVALID_ARGUMENT, message)
+        self.context_tokens = context_tokens
+        self.prompt_tokens = prompt_tokens
 
 
 class Delta(Struct, frozen=True, gc=False):
