@@ -1,28 +1,38 @@
-"""The one path of a request, for every frontend: limits → cache mode → tokens → a worker → text."""
+"""The one path of a request, for every frontend: limits → cache mode → tokens → a worker → pieces of an answer."""
 
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass
 
-from kvtier.core.keys import TOKEN_BYTES, reusable_blocks, unpack_tokens
+from kvtier.core.keys import reusable_blocks
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
+from kvtier_router.answers.delta import Choice, Delta
+from kvtier_router.answers.reader import AnswerReader
 from kvtier_router.dispatch.dispatcher import Dispatcher, GeneratedToken
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.snapshot import ranked
-from kvtier_router.request import Chat, Delta, Request
+from kvtier_router.fleet.snapshot import WorkerGroup, ranked
+from kvtier_router.fleet.view import WorkerView
+from kvtier_router.request import Request
 from kvtier_router.routing.policy import Choose, choose
-from kvtier_router.routing.preparing import prepare
-from kvtier_router.routing.request_state import PreparedRequest, RequestState
+from kvtier_router.routing.preparing import prepare, tokenize
+from kvtier_router.routing.request_state import RequestState
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import FirstToken, RequestRecord, RequestStatus
 from kvtier_router.telemetry.recorder import Telemetry
 from kvtier_router.tenancy.limits import RequestLimits
 from kvtier_router.tenancy.tenants import Tenant
-from kvtier_router.text.stream import ByteDetokenizer, Detokenizer, StopFilter
-from kvtier_router.text.tokenizing import ModelTokenizer
 
-_TAIL_BYTES = 8 * TOKEN_BYTES
+_MAX_IGNORED_FIELDS = 32
+_MAX_FIELD_CHARS = 100
+
+
+@dataclass(slots=True)
+class Placement:
+    """Shared by the choices of one prompt, so that the later ones go where the first was prefilled."""
+
+    worker: WorkerView | None = None
 
 
 class Pipeline:
@@ -39,23 +49,23 @@ class Pipeline:
     ) -> None:
         self._fleet = fleet
         self.dispatcher = Dispatcher(fleet, wait_s, policy)
-        self._limits = limits or RequestLimits(4096)
+        self.limits = limits or RequestLimits(4096)
         self.stall_s = stall_s
         self.telemetry = telemetry or Telemetry()
 
-    def models(self) -> list[str]:
-        return self._fleet.snapshot().names()
+    def models(self) -> dict[str, int]:
+        """The context length of each. During a rollout it is the shortest that a request may meet."""
+        snapshot = self._fleet.snapshot()
+        return {name: min(group.model.context_tokens for group in snapshot.groups[name]) for name in snapshot.names()}
 
-    def only_model(self) -> str:
-        return self._fleet.find("")[0].model.name
+    def group(self, request: Request) -> WorkerGroup:
+        """The group that would serve the request."""
+        return ranked(self._fleet.find(request.model), request)[0]
 
-    def tokenizer(self, request: Request) -> ModelTokenizer:
-        """The tokenizer of the group that is to serve the request. Pass it to `generate`, which then keeps to it."""
-        return ranked(self._fleet.find(request.model), request)[0].tokenizer
-
-    def receiving(self, tenant: Tenant) -> contextlib.AbstractContextManager[None]:
-        """Reading a body and compiling its schema take memory and time too, so they count as a running request."""
-        return self._limits.running(tenant)
+    async def tokenize(self, tenant: Tenant, request: Request, group: WorkerGroup) -> bytes:
+        if problem := request.problem():
+            raise invalid(problem)
+        return await tokenize(tenant, request, group, tenant.switch.decide(tenant.id, request)[0])
 
     def recording(self, api: str, headers: Mapping[str, str]) -> contextlib.AbstractContextManager[RequestRecord]:
         """Wrap all of a frontend's work on a request in this, so that a refused one has an id and is counted too."""
@@ -66,12 +76,13 @@ class Pipeline:
         self,
         tenant: Tenant,
         request: Request,
-        tokenizer: ModelTokenizer | None = None,
         record: RequestRecord | None = None,
+        placement: Placement | None = None,
     ) -> AsyncGenerator[Delta, None]:
         """Close the generator when done with it: that cancels the work and frees its load.
 
-        Without a record from `recording`, the request is in no metric, log or trace.
+        Without a record from `recording`, the request is in no metric, log or trace. With a `placement` it is one of
+        several choices, and the caller counts it against the limits.
         """
         record = record or RequestRecord(self.dispatcher.new_request_id(), time.monotonic())
         if problem := request.problem():
@@ -81,51 +92,51 @@ class Pipeline:
         record.labels = Labels(
             tenant.id, model_name, request.route, request.prompt_version, str(mode), rollout_group or ""
         )
-        with self._limits.admitted(tenant, time.monotonic()):
+        with contextlib.nullcontext() if placement else self.limits.admitted(tenant, time.monotonic()):
             state = RequestState(
-                record.request_id, request, model_name, lambda group: prepare(tenant, request, group, mode), tokenizer
+                record.request_id, request, model_name, lambda group: prepare(tenant, request, group, mode)
             )
-            stops = StopFilter(request.stop)
+            state.preferred_worker = placement.worker if placement else None
             async with contextlib.aclosing(self.dispatcher.stream(state)) as tokens:
                 async for token in tokens:
                     record.token(now := time.monotonic(), state.choice.worker)
                     if not record.first:
-                        prepared, prompt_tokens = state.prepared, state.prepared.prompt_tokens
-                        report = token.cache
+                        prepared, report = state.prepared, token.cache
                         report.ttft_ms, report.cache_mode = round((now - record.arrived_at) * 1000, 3), str(mode)
                         if rollout_group:
                             report.rollout_group = rollout_group
+                        if placement:
+                            placement.worker = state.choice.worker
                         record.first = _first_token(state, report, now)
-                        detokenizer = _detokenizer(prepared)
-                    if finish_reason := token.finish_reason:
-                        text = _last_text(token, detokenizer, stops)
-                    else:
-                        text = stops.add(detokenizer.add(token.token_id))
-                    if matched := stops.matched:
-                        finish_reason = pb.FINISH_REASON_STOP
-                    delta = Delta(
-                        text, token.token_id, token.logprobs, finish_reason, prompt_tokens, report, matched, token.more
-                    )
-                    if finish_reason:
+                        choice = _choice(state, token)
+                        reader = AnswerReader(request, prepared.tokenizer, prepared.packed_tokens, prepared.plan)
+                    if token.finish_reason:
+                        ends = token.finish_reason == pb.FINISH_REASON_STOP
+                        pieces = reader.finish(token.token_id, is_end_token=ends)
                         break
-                    yield delta
+                    pieces, ends = reader.add(token.token_id), False
+                    if reader.has_stopped:
+                        break
+                    yield Delta(choice, pieces, token.token_id, token.logprobs, token.finish_reason, None, token.more)
         self.dispatcher.poison_requests.clear(prepared)
-        record.status = RequestStatus.OK
-        yield delta  # after the load is freed, so that the caller's next request does not see it
+        record.status, choice.thought_tokens = RequestStatus.OK, reader.thought_tokens
+        reason = pb.FINISH_REASON_STOP if reader.has_stopped else token.finish_reason
+        # After the load is freed, so that the caller's next request does not see it.
+        yield Delta(choice, pieces, token.token_id, token.logprobs, reason, reader.matched_stop, is_end_token=ends)
 
 
-def _detokenizer(prepared: PreparedRequest) -> Detokenizer:
-    """A continued text needs its end to place the first space; a chat's answer starts afresh."""
-    tokenizer, prompt = prepared.tokenizer, prepared.request.prompt
-    if tokenizer.token_texts:
-        return ByteDetokenizer(tokenizer.decode, tokenizer.token_texts)
-    afresh = isinstance(prompt, Chat) and not prompt.continue_last
-    return Detokenizer(tokenizer.decode, () if afresh else unpack_tokens(prepared.packed_tokens[-_TAIL_BYTES:]))
-
-
-def _last_text(token: GeneratedToken, detokenizer: Detokenizer, stops: StopFilter) -> str:
-    text = "" if token.finish_reason == pb.FINISH_REASON_STOP else detokenizer.add(token.token_id)
-    return stops.add(text + detokenizer.flush()) + stops.flush()
+def _choice(state: RequestState, token: GeneratedToken) -> Choice:
+    prepared = state.prepared
+    if ignored := prepared.request.ignored_fields:
+        token.cache.ignored_fields[:] = [name[:_MAX_FIELD_CHARS] for name in ignored[:_MAX_IGNORED_FIELDS]]
+    return Choice(
+        state.model_name,
+        prepared.tokenizer,
+        prepared.packed_tokens,
+        prepared.prompt_tokens,
+        token.cache,
+        token.prompt_logprobs,
+    )
 
 
 def _first_token(state: RequestState, report: pb.CacheReport, now: float) -> FirstToken:

@@ -1,18 +1,19 @@
-"""A request and its answer, in no protocol's shape."""
+"""A request, in no protocol's shape."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from grpc import StatusCode
-from msgspec import Struct
 
 from kvtier.core.errors import quoted
 from kvtier.core.modes import CacheMode, retention_problem
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import Refusal
-from kvtier.v1 import inference_pb2 as pb
+
+Json = dict[str, Any]
 
 DEFAULT_MAX_TOKENS = 128
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _MAX_STOPS = 64
 _MAX_STOP_CHARS = 1024
 _MAX_SALT_CHARS = 4096
@@ -26,11 +27,62 @@ class Chat:
     `content` is always a string. An answer's thought is its `reasoning_content`.
     """
 
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    messages: list[Json]
+    tools: list[Json] = field(default_factory=list)
     continue_last: bool = False  # the last message is the start of the answer
-    effort: str = ""  # "none" turns thoughts off, "on" turns them on, and a level does so too
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    effort: str = ""  # "none" turns thoughts off, and "on" or one of EFFORTS turns them on
+    template_kwargs: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str | None
+    parameters: Json | None
+    strict: bool = False
+
+    def for_template(self) -> Json:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """What a chat's answer may be: calls of which tools, and text in which shape."""
+
+    tools: tuple[Tool, ...] = ()
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: list[str] | None = None  # if only these tools may be called
+    parallel: bool = True
+    schema: Json | None = None
+    streamed: bool = False
+
+    def callable_tools(self) -> dict[str, Tool]:
+        names = None if self.names is None else set(self.names)
+        return {tool.name: tool for tool in self.tools if self.mode != "none" and (names is None or tool.name in names)}
+
+    @property
+    def needs_grammar(self) -> bool:
+        strict = any(tool.strict for tool in self.callable_tools().values())
+        return self.schema is not None or self.mode == "required" or strict
+
+    @property
+    def is_constrained(self) -> bool:
+        """A grammar also keeps the model to the tools that it may call, although the parser would do."""
+        return self.needs_grammar or (self.names is not None and self.mode == "auto")
+
+    def problem(self) -> str | None:
+        names = {tool.name for tool in self.tools}
+        if len(names) < len(self.tools):
+            return "two tools have the same name"
+        if unknown := [name for name in self.names or () if name not in names]:
+            return f"tool_choice names {quoted(unknown[0])}, which is not among the tools"
+        if self.mode == "required" and not self.callable_tools():
+            return "tool_choice requires a call, but there are no tools that it allows"
+        return None
+
+
+FREE_TEXT = Output()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +119,10 @@ class Request:
     cache_mode: CacheMode = CacheMode.ON
     retention: list[Retention] = field(default_factory=list)
     routing_hint: str = ""
-    grammar: str = ""  # made by `kvtier_router.text.grammars`
+    output: Output = FREE_TEXT
+    grammar: str = ""  # made from `output`, once the model is known
+    left_to_model: frozenset[str] = frozenset()  # fields of `sampling` for which the model's default holds, if it has one
+    ignored_fields: tuple[str, ...] = ()
     route: str = ""  # this and the next are the caller's labels
     prompt_version: str = ""
 
@@ -91,8 +146,11 @@ class Request:
         for name, label in (("route", self.route), ("prompt_version", self.prompt_version)):
             if len(label) > _MAX_LABEL_CHARS or not label.isprintable():
                 return f"{name} is {quoted(label)}; it must be at most {_MAX_LABEL_CHARS} printable characters"
-        if self.grammar and self.sampling.ignore_eos:
-            return "ignore_eos cannot be combined with structured output, which ends with the end token"
+        if self.output is not FREE_TEXT:
+            if self.sampling.ignore_eos and self.output.needs_grammar:
+                return "ignore_eos cannot be combined with structured output, which ends with the end token"
+            if problem := self.output.problem():
+                return problem
         return self.sampling.problem() or retention_problem([retention.ttl_s for retention in self.retention])
 
 
@@ -106,16 +164,4 @@ class ContextOverflow(Refusal):
         super().__init__(StatusCode.INVALID_ARGUMENT, message)
         self.context_tokens = context_tokens
         self.prompt_tokens = prompt_tokens
-
-
-class Delta(Struct, frozen=True, gc=False):
-    """One token of an answer, and the text that is certain now."""
-
-    text: str
-    token_id: int
-    logprobs: pb.TokenLogprobs | None
-    finish_reason: pb.FinishReason
-    prompt_tokens: int
-    cache: pb.CacheReport
-    matched_stop: str | None
-    more: bool = False  # the next one follows without a wait, so the two can be written together
+        self.exact = exact

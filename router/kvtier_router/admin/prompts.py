@@ -11,12 +11,9 @@ from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.snapshot import WorkerGroup, ranked
-from kvtier_router.frontends.anthropic.messages import read_message
-from kvtier_router.frontends.json_input import parse_object
-from kvtier_router.frontends.openai.chat_completions import read_chat_completion
-from kvtier_router.frontends.openai.completions import read_completion
-from kvtier_router.pipeline import Pipeline
-from kvtier_router.request import Request
+from kvtier_router.frontends.readers import READERS, route_of
+from kvtier_router.text.json_input import parse_object
+from kvtier_router.request import FREE_TEXT, Request
 from kvtier_router.routing.preparing import prepare
 from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.tenancy.tenants import Tenant, Tenants
@@ -63,10 +60,9 @@ def find_tenant(tenants: Tenants, name: str) -> Tenant:
 class PromptReader:
     """Prepares the prompts of admin calls, without adding to the router's caches."""
 
-    def __init__(self, fleet: Fleet, tenants: Tenants, pipeline: Pipeline) -> None:
+    def __init__(self, fleet: Fleet, tenants: Tenants) -> None:
         self._fleet = fleet
         self._tenants = tenants
-        self._pipeline = pipeline
 
     async def read(self, prompt: pb.Prompt) -> PreparedPrompt:
         tenant = find_tenant(self._tenants, prompt.tenant)
@@ -90,6 +86,7 @@ class PromptReader:
         body = parse_object(getattr(prompt, kind).encode())
         if prompt.model:
             body["model"] = prompt.model
-        if kind == "anthropic_body":
-            return read_message(body, self._pipeline).request
-        return (read_chat_completion if "messages" in body else read_completion)(body, self._pipeline).request
+        first, *others = READERS["/v1/messages" if kind == "anthropic_body" else route_of(body)](body).requests
+        if others:
+            raise invalid(f"the body has a batch of {len(others) + 1} prompts; give one")
+        return dataclasses.replace(first, output=FREE_TEXT)

@@ -141,7 +141,7 @@ class AdminService(AdminServicer):
         self._guard = _CallGuard(fleet.router_id, self._tokens, access.audit)
         this = this or LocalRouter(fleet, tenants, pipeline)
         self._routers = RouterRelay(fleet, this.answer)
-        self._prompts = PromptReader(fleet, tenants, pipeline)
+        self._prompts = PromptReader(fleet, tenants)
         self._warmer = Warmer(fleet, pipeline.dispatcher)
         self._purger = FleetPurger(fleet, self._routers)
         self._tenant_verbs = TenantVerbs(tenants, self._tokens, self._routers, self._purger, may_write=edit_tenants)

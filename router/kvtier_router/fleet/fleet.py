@@ -172,8 +172,7 @@ class Fleet:
         async with self._fetching:
             if (tokenizer := self._tokenizers.get(digest)) is None:
                 files = await fetch()
-                parts = (files.tokenizer_json, files.chat_template, files.special_tokens)
-                tokenizer = self._tokenizers[digest] = await asyncio.to_thread(ModelTokenizer, *parts)
+                tokenizer = self._tokenizers[digest] = await asyncio.to_thread(ModelTokenizer.of, files)
             return tokenizer
 
 

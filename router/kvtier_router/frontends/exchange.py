@@ -1,36 +1,41 @@
-"""What each HTTP API parses a body into: a request for the pipeline, and a formatter for its answer."""
+"""What each HTTP API parses a body into: requests for the pipeline, and a formatter for the answer."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from kvtier_router.pipeline import Pipeline
-from kvtier_router.request import Delta, Request
-from kvtier_router.text.tokenizing import ModelTokenizer
-
-Json = dict[str, Any]
+from kvtier_router.answers.delta import Delta
+from kvtier_router.request import Json, Request
 
 
 class AnswerFormatter(Protocol):
-    """Formats one answer: by one call of `whole`, or by a call of `events` for each delta."""
+    """Formats one answer: by one call of `whole`, or by a call of `events` for each delta until it `is_done`."""
+
+    is_done: bool
 
     def whole(self, deltas: list[Delta]) -> Json: ...
 
     def events(self, delta: Delta) -> bytes:
         """Server-sent events; empty while all new text is held back."""
 
+    def keep_alive(self, request_id: str) -> bytes:
+        """What a stream can say when it has nothing to say."""
+
+    def failure(self, request_id: str, error: Json) -> bytes:
+        """For a stream whose status is already out."""
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Exchange:
-    request: Request
+    requests: list[Request]  # one for each prompt
     answer: AnswerFormatter
     streamed: bool
-    schema: Json | None = None  # to be compiled into the request's grammar
-    tokenizer: ModelTokenizer | None = None  # if the schema or the answer's format depends on it
+    n: int = 1  # choices for each prompt
+    is_large: bool = False  # formatting the answer could hold up the event loop
 
 
-Reader = Callable[[Json, Pipeline], Exchange]
+Reader = Callable[[Json], Exchange]
 
 
 def cache_report(message: Any) -> Json:

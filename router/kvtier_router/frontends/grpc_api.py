@@ -10,7 +10,7 @@ import grpc
 import msgspec
 from grpc import StatusCode
 
-from kvtier.core.errors import one_line
+from kvtier.core.errors import one_line, quoted
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.grpc_server import Context, bearer
@@ -19,11 +19,12 @@ from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import InferenceServicer
 from kvtier_router.frontends.failures import as_refusal
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.request import DEFAULT_MAX_TOKENS, Chat, Delta, Request, Retention
+from kvtier_router.request import DEFAULT_MAX_TOKENS, EFFORTS, FREE_TEXT, Chat, Json, Output, Request, Retention
+from kvtier_router.answers.delta import Delta
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.tenancy.tenants import Tenants
-from kvtier_router.text.grammars import json_grammar
+from kvtier_router.text.dialect import THOUGHT
 
 
 class GrpcApi(InferenceServicer):
@@ -49,12 +50,12 @@ class GrpcApi(InferenceServicer):
     async def _answer(self, request: pb.GenerateRequest, context: Context, record: RequestRecord) -> None:
         tenant = self._tenants.authenticate(bearer(context))
         record.labels = Labels(tenant.id)
-        with self._pipeline.receiving(tenant):
-            asked = await _request(request)
-        async with contextlib.aclosing(self._pipeline.generate(tenant, asked, None, record)) as deltas:
+        with self._pipeline.limits.running(tenant):  # reading a request takes memory and time too
+            asked = _request(request, await asyncio.to_thread(_schema, request.json_schema) if request.json_schema else None)
+        async with contextlib.aclosing(self._pipeline.generate(tenant, asked, record)) as deltas:
             first = True
             async for delta in deltas:
-                await self._write(context, _response(delta, with_report=first or bool(delta.finish_reason)))
+                await self._write(context, _response(delta, first=first))
                 first = False
 
     async def _write(self, context: Context, response: pb.GenerateResponse) -> None:
@@ -67,18 +68,27 @@ class GrpcApi(InferenceServicer):
             raise asyncio.CancelledError from None
 
 
-def _grammar(json_schema: str) -> str:
+def _schema(json_schema: str) -> Json:
     try:
-        schema = msgspec.json.decode(json_schema, type=dict[str, Any])
+        return msgspec.json.decode(json_schema, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
         raise invalid(f"json_schema is not a JSON object: {one_line(error)[:200]}") from None
-    return json_grammar(schema)
 
 
-async def _request(request: pb.GenerateRequest) -> Request:
+def _chat(chat: pb.Chat) -> Chat:
+    if chat.reasoning_effort not in ("", "none", *EFFORTS):
+        raise invalid(f"reasoning_effort is {quoted(chat.reasoning_effort)}; it must be none, {', '.join(EFFORTS)}")
+    messages = [
+        {"role": each.role, "content": each.content} | ({THOUGHT: each.thought} if each.thought else {})
+        for each in chat.messages
+    ]
+    return Chat(messages, [], chat.continue_final_message, chat.reasoning_effort)
+
+
+def _request(request: pb.GenerateRequest, schema: Json | None) -> Request:
     prompt: str | Chat | list[int] = request.prompt
     if request.HasField("chat"):
-        prompt = Chat([{"role": message.role, "content": message.content} for message in request.chat.messages])
+        prompt = _chat(request.chat)
     elif request.HasField("tokens"):
         prompt = list(request.tokens.ids)
     sampling = Sampling(
@@ -99,18 +109,21 @@ async def _request(request: pb.GenerateRequest) -> Request:
         cache_mode=CacheMode.from_wire(request.cache_mode),
         retention=[Retention(item.ttl_s, item.tokens or None) for item in request.retention],
         routing_hint=request.prompt_cache_key,
-        grammar=await asyncio.to_thread(_grammar, request.json_schema) if request.json_schema else "",
+        output=FREE_TEXT if schema is None else Output(schema=schema),
         route=request.route,
         prompt_version=request.prompt_version,
     )
 
 
-def _response(delta: Delta, *, with_report: bool) -> pb.GenerateResponse:
+def _response(delta: Delta, *, first: bool) -> pb.GenerateResponse:
+    choice, with_report = delta.choice, first or bool(delta.finish_reason)
     return pb.GenerateResponse(
         text=delta.text,
+        thought=delta.thought,
         token_ids=[delta.token_id],
         logprobs=[delta.logprobs] if delta.logprobs else None,
+        prompt_logprobs=choice.prompt_logprobs if first else None,
         finish_reason=delta.finish_reason,
-        prompt_tokens=delta.prompt_tokens if with_report else None,
-        cache=delta.cache if with_report else None,
+        prompt_tokens=choice.prompt_tokens if with_report else None,
+        cache=choice.cache if with_report else None,
     )

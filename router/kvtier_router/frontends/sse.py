@@ -8,13 +8,13 @@ TEXT = msgspec.Raw(b"\0")  # the place of the text in a `TextEvent`; no JSON has
 
 
 class TextEvent:
-    """A template for an event that is sent for each token, and differs only in one string."""
+    """A template for an event that is sent for each token, and differs only in its text."""
 
     def __init__(self, event: bytes) -> None:
-        self._before, self._after = event.split(bytes(TEXT))
+        self._around = event.split(bytes(TEXT))
 
     def of(self, text: str) -> bytes:
-        return self._before + _one_line(text) + self._after
+        return _one_line(text).join(self._around)
 
 
 def data_event(data: dict[str, Any]) -> bytes:

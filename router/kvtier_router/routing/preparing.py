@@ -1,41 +1,101 @@
-"""Prepares a request for one group of workers: its tokens, the root of its keys, and its retention."""
+"""Prepares a request for one group of workers: its tokens, the root of its keys, its retention and its grammar."""
 
+import asyncio
+import dataclasses
 import math
 import time
 
-from kvtier.core.keys import TOKEN_BYTES, pack_tokens
+import msgspec
+
+from kvtier.core.errors import quoted
+from kvtier.core.keys import TOKEN_BYTES, Key, pack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
+from kvtier_router.answers.plan import AnswerPlan, plan_answer
 from kvtier_router.fleet.snapshot import WorkerGroup
-from kvtier_router.request import AfterTool, InMessage, Request
+from kvtier_router.request import AfterTool, Chat, ContextOverflow, InMessage, Request
 from kvtier_router.routing.request_state import PreparedRequest
-from kvtier_router.tenancy.tenant_cache import partition_for
+from kvtier_router.tenancy.tenant_cache import CachePartition, partition_for
 from kvtier_router.tenancy.tenants import Tenant
+from kvtier_router.text.tokenizing import Encoded, ModelTokenizer
+
+_MIN_COUNTED_TOKENS = 1 << 20
 
 
 async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode) -> PreparedRequest:
     model, tokenizer = group.model, group.tokenizer
     root = model.root(tenant.salt, request.cache_salt)
-    # The router's own caches are shared exactly as far as blocks are, and follow the same rules.
-    max_age_s = tenant.policy.max_age_s or math.inf
-    partition = partition_for(max_age_s if mode == CacheMode.ON else 0, root, tenant.owner, time.monotonic())
+    partition = _partition(tenant, root, mode)
     wanted = request.retention if mode == CacheMode.ON else []
     positions = [item.end for item in wanted if isinstance(item.end, InMessage | AfterTool)]
     if isinstance(request.prompt, list):
+        _check_length(len(request.prompt), model.context_tokens)
         if problem := prompt_problem(request.prompt, model.vocab_size, model.context_tokens):
             raise invalid(problem)
         packed, position_tokens = pack_tokens(request.prompt), []
     else:
-        encoded = await tokenizer.encode(
-            partition.scope, request.prompt, positions, model.context_tokens, partition.tenant
-        )
+        encoded = await _encode(tenant, request.prompt, tokenizer, partition, positions, model.context_tokens)
         packed, position_tokens = encoded.packed, encoded.position_tokens
-        if problem := length_problem(len(packed) // TOKEN_BYTES, model.context_tokens):
-            raise invalid(problem)
+        _check_length(len(packed) // TOKEN_BYTES, model.context_tokens)
     prompt_tokens = len(packed) // TOKEN_BYTES  # retention ends there, also if an answer is appended for another worker
     ends = {None: prompt_tokens} | dict(zip(positions, position_tokens, strict=True))
     lengths = [min(item.end, prompt_tokens) if isinstance(item.end, int) else ends[item.end] for item in wanted]
     retention = [pb.Retention(ttl_s=item.ttl_s, tokens=n) for item, n in zip(wanted, lengths, strict=True) if n]
-    return PreparedRequest(tenant, request, model, tokenizer, mode, root, partition, packed, retention)
+    if request.output.is_constrained:
+        plan = await asyncio.to_thread(plan_answer, request, tokenizer, packed)
+    else:
+        plan = plan_answer(request, tokenizer, packed)
+    request = _for_model(request, tokenizer, plan)
+    return PreparedRequest(tenant, request, model, tokenizer, mode, root, partition, packed, retention, plan)
+
+
+async def tokenize(tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode) -> bytes:
+    """A prompt's packed tokens. It may be longer than the context, for clients count in order to find that out."""
+    if isinstance(request.prompt, list):
+        return pack_tokens(request.prompt)
+    partition = _partition(tenant, group.model.root(tenant.salt, request.cache_salt), mode)
+    limit = max(2 * group.model.context_tokens, _MIN_COUNTED_TOKENS)
+    return (await _encode(tenant, request.prompt, group.tokenizer, partition, [], limit)).packed
+
+
+def _partition(tenant: Tenant, root: Key, mode: CacheMode) -> CachePartition:
+    """The router's own caches are shared exactly as far as blocks are, and follow the same rules."""
+    max_age_s = tenant.policy.max_age_s or math.inf
+    return partition_for(max_age_s if mode == CacheMode.ON else 0, root, tenant.owner, time.monotonic())
+
+
+async def _encode(
+    tenant: Tenant,
+    prompt: str | Chat,
+    tokenizer: ModelTokenizer,
+    partition: CachePartition,
+    positions: list[InMessage | AfterTool],
+    limit: int,
+) -> Encoded:
+    return await tokenizer.encode(partition.scope, prompt, positions, limit, partition.tenant)
+
+
+def _check_length(prompt_tokens: int, context_tokens: int) -> None:
+    if prompt_tokens > context_tokens:
+        raise ContextOverflow(context_tokens, prompt_tokens)
+    if problem := length_problem(prompt_tokens, context_tokens):
+        raise invalid(problem)
+
+
+def _for_model(request: Request, tokenizer: ModelTokenizer, plan: AnswerPlan | None) -> Request:
+    """With the model's sampling defaults, the grammar, and the fields that this model cannot honour."""
+    sampling, chat, ignored = request.sampling, request.prompt, list[str]()
+    if defaults := {name: value for name, value in tokenizer.sampling_defaults.items() if name in request.left_to_model}:
+        sampling = msgspec.structs.replace(sampling, **defaults | {"top_k": int(defaults.get("top_k", sampling.top_k))})
+    if isinstance(chat, Chat) and (chat.effort or chat.template_kwargs):
+        ignored += tokenizer.dialect(chat).ignored_fields(chat)
+    if plan:
+        ignored += [f"the schema of the tool {quoted(name)}" for name in plan.unenforced]
+    grammar = plan.grammar if plan else request.grammar
+    if not (defaults or ignored or grammar):
+        return request
+    return dataclasses.replace(
+        request, sampling=sampling, grammar=grammar, ignored_fields=(*request.ignored_fields, *ignored)
+    )

@@ -6,6 +6,7 @@ holds only keywords which it enforces, and any other that could constrain an ans
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,6 +16,7 @@ from kvtier.core.errors import one_line, quoted
 from kvtier.runtime.refusal import Refusal, invalid
 
 _MAX_CHARS = 256 * 1024
+_MAX_LARK_CHARS = 1024 * 1024
 _MAX_VALUES = 20_000
 _MAX_DEPTH = 64  # of the schema's JSON; a nested object takes two levels
 _MAX_REF_LEVELS = 600  # the compiler recurses through references on the native stack, and overflowing it is fatal
@@ -43,11 +45,53 @@ _ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"}), (
 
 def json_grammar(schema: dict[str, Any]) -> str:
     """Refuses a schema that cannot be enforced. It can take a while, so keep it off the event loop."""
+    return _checked(LLMatcher.grammar_from_json_schema, _with_layout(enforceable(schema)))
+
+
+def lark_grammar(lark: str) -> str:
+    """The same for a grammar in llguidance's Lark dialect."""
+    if len(lark) > _MAX_LARK_CHARS:
+        raise invalid(f"the schemas are too large together: their grammar has more than {_MAX_LARK_CHARS} characters")
+    return _checked(LLMatcher.grammar_from_lark, lark)
+
+
+def enforceable(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema without its annotations, if it is within the limits and has no keyword that would go unenforced."""
     _check_size(schema)
-    enforced = _Keywords(schema).enforced
+    return _Keywords(schema).enforced
+
+
+def json_rule(enforceable_schema: dict[str, Any]) -> str:
+    return f"%json {_with_layout(enforceable_schema)}"
+
+
+def moved(schema: Any, address: str) -> Any:
+    """A copy whose references hold once it lies at `address` within another schema."""
+    if isinstance(schema, list):
+        return [moved(item, address) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword == "$ref":
+            copy[keyword] = address + value[1:]
+        elif keyword in _SCHEMA_MAPS:
+            copy[keyword] = {name: moved(item, address) for name, item in value.items()}
+        elif keyword in _SCHEMAS:
+            copy[keyword] = moved(value, address)
+    return copy
+
+
+def _with_layout(schema: dict[str, Any]) -> str:
     try:
-        text = json.dumps(enforced | {"x-guidance": _LAYOUT}, ensure_ascii=False, allow_nan=False)
-        grammar = LLMatcher.grammar_from_json_schema(text)
+        return json.dumps(schema | {"x-guidance": _LAYOUT}, ensure_ascii=False, allow_nan=False)
+    except ValueError as error:
+        raise _unenforceable(one_line(error)) from None
+
+
+def _checked(make: Callable[[str], str], text: str) -> str:
+    try:
+        grammar = make(text)
     except ValueError as error:
         raise _unenforceable(one_line(error)) from None
     _, problems = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))

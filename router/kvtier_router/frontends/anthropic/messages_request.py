@@ -1,20 +1,30 @@
 """The parameters of Anthropic's `/v1/messages`, and the chat that they describe."""
 
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+import json
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from kvtier.core.errors import quoted
 from kvtier.runtime.refusal import invalid
-from kvtier_router.frontends.exchange import Json
-from kvtier_router.frontends.json_input import shallow
-from kvtier_router.frontends.parameters import MAX_INT64, CacheControl, Hint, Parameters
-from kvtier_router.frontends.tool_choice import Tool, ToolChoice
-from kvtier_router.request import AfterTool, Chat, ChatPosition, InMessage, Request, Retention
+from kvtier_router.frontends.parameters import MAX_INT64, CacheControl, Effort, Hint, Parameters, template_variables
+from kvtier_router.frontends.transcript import Transcript, unwrap_thought
+from kvtier_router.request import AfterTool, Chat, InMessage, Json, Output, Request, Retention, Tool
+from kvtier_router.text.json_input import shallow
 
 
 class _Text(Struct, tag="text"):
     text: str
+    cache_control: CacheControl | None = None
+
+
+class _Thinking(Struct, tag="thinking"):
+    thinking: str = ""
+    signature: str | None = None
+    cache_control: CacheControl | None = None
+
+
+class _RedactedThinking(Struct, tag="redacted_thinking"):
     cache_control: CacheControl | None = None
 
 
@@ -25,16 +35,24 @@ class _ToolUse(Struct, tag="tool_use"):
     cache_control: CacheControl | None = None
 
 
+class _ToolReference(Struct, tag="tool_reference"):
+    tool_name: str
+    cache_control: CacheControl | None = None
+
+
 class _ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[_Text] | None = None
+    content: str | list[_Text | _ToolReference] | None = None
     is_error: bool | None = None
     cache_control: CacheControl | None = None
 
 
+_Block = _Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
+
+
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Text | _ToolUse | _ToolResult]
+    content: str | list[_Block]
 
 
 class _Tool(Struct):
@@ -45,7 +63,15 @@ class _Tool(Struct):
     strict: bool | None = None
     cache_control: CacheControl | None = None
     defer_loading: bool | None = None
-    input_examples: Annotated[list[Any], Meta(max_length=0)] | None = None
+    input_examples: list[dict[str, Any]] | None = None
+
+    def offered(self) -> Tool:
+        description = self.description
+        for example in self.input_examples or ():
+            text = json.dumps(shallow(example, "an input example"), ensure_ascii=False)
+            description = f"{description or ''}\nExample: {text}".lstrip()
+        schema = shallow(self.input_schema, f"the schema of the tool {quoted(self.name)}")
+        return Tool(self.name, description, schema, bool(self.strict))
 
 
 class _ToolChoice(Struct):
@@ -58,134 +84,136 @@ class _Format(Struct, tag="json_schema"):
     schema: dict[str, Any]
 
 
-class _OutputConfig(Struct, forbid_unknown_fields=True):
+class _OutputConfig(Struct):
     format: _Format | None = None
-    effort: Literal["high"] | None = None  # the API's default
+    effort: Effort | None = None
+
+
+class _ThinkingConfig(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    display: str | None = None
 
 
 class _Metadata(Struct):
     user_id: Hint | None = None
 
 
-class MessageParameters(Parameters, kw_only=True):
-    HARMLESS: ClassVar[frozenset[str]] = frozenset(
-        {"diagnostics", "inference_geo", "service_tier", "speed", "user_profile_id", "workspace_id"}
-    )
-    NEUTRAL: ClassVar[dict[str, tuple[object, ...]]] = {"thinking": ({"type": "disabled"},), "mcp_servers": ([],)}
-
+class CountParameters(Parameters, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    max_tokens: Annotated[int, Meta(ge=0, le=MAX_INT64)]  # 0 only fills the cache
+    max_tokens: Annotated[int, Meta(ge=0, le=MAX_INT64)] = 0
     system: str | list[_Text] = ""
     stop_sequences: list[str] = []  # noqa: RUF012 (msgspec copies it)
     tools: list[_Tool] = []  # noqa: RUF012
     tool_choice: _ToolChoice | None = None
+    thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None  # the beta's name for `output_config.format`
+    chat_template_kwargs: dict[str, Any] | None = None
     metadata: _Metadata | None = None
 
-    def chat_request(self, tools: list[Tool]) -> Request:
-        transcript = _Transcript()
-        for index, tool in enumerate(self.tools):
-            transcript.add_breakpoint(tool.cache_control, AfterTool(index))
+    @property
+    def omits_thoughts(self) -> bool:
+        return bool(self.thinking and self.thinking.display == "omitted")
+
+    def chat_request(self) -> Request:
+        """A deferred tool stands in the result that refers to it, so that loading it keeps the cached prefix."""
+        blocks = _Blocks({tool.name: tool.offered() for tool in self.tools if tool.defer_loading})
+        listed: list[Tool] = []
+        for tool in self.tools:
+            if not tool.defer_loading:
+                listed.append(tool.offered())
+            if tool.cache_control and listed:
+                blocks.transcript.retain(tool.cache_control.ttl_s, AfterTool(len(listed) - 1))
         if self.system:
-            transcript.add("system", self.system)
+            blocks.add("system", self.system)
         for message in self.messages:
-            transcript.add(message.role, message.content)
-        chat = transcript.chat([tool.for_template() for tool in tools])
-        if chat.continue_last and (self.schema() is not None or self.choice().mode == "required"):
-            raise invalid("a last message from the assistant cannot be combined with an output format or a forced call")
+            blocks.add(message.role, message.content)
+        messages, breakpoints, continues = blocks.finish()
+        tools = [tool.for_template() for tool in listed]
+        chat = Chat(messages, tools, continues, self._effort(), template_variables(self.chat_template_kwargs))
         user = (self.metadata and self.metadata.user_id) or ""
-        sampling = self.sampling(max(self.max_tokens, 1))
-        return self.request(chat, sampling, self.stop_sequences, transcript.breakpoints, user)
+        output = self._output((*listed, *blocks.loaded.values()))
+        return self.request(chat, self.sampling(max(self.max_tokens, 1)), self.stop_sequences, breakpoints, user, output)
 
-    def offered_tools(self) -> list[Tool]:
-        if any(tool.defer_loading for tool in self.tools):
-            raise invalid("a tool's defer_loading is not supported; leave it out")
-        return [Tool(tool.name, tool.description, tool.input_schema, bool(tool.strict)) for tool in self.tools]
+    def _effort(self) -> str:
+        if self.thinking and self.thinking.type == "disabled":
+            return "none"
+        return (self.output_config and self.output_config.effort) or ("on" if self.thinking else "")
 
-    def choice(self) -> ToolChoice:
+    def _output(self, tools: tuple[Tool, ...]) -> Output:
         choice = self.tool_choice or _ToolChoice("auto")
-        if choice.type == "any" or choice.type == "tool":
-            return ToolChoice("required", [choice.name] if choice.type == "tool" else None)
-        return ToolChoice(choice.type, parallel=not choice.disable_parallel_tool_use)
-
-    def schema(self) -> Json | None:
-        output = (self.output_config and self.output_config.format) or self.output_format
-        return output.schema if output else None
-
-
-@dataclass(slots=True)
-class _Turn:
-    fields: Json
-    texts: list[str] = field(default_factory=list)
-    chars: int = 0
-
-    def write(self, text: str) -> None:
-        self.texts.append(text)
-        self.chars += len(text)
+        given = (self.output_config and self.output_config.format) or self.output_format
+        return Output(
+            tools,
+            "required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            [choice.name] if choice.type == "tool" else None,
+            not choice.disable_parallel_tool_use,
+            given.schema if given else None,
+            self.stream,
+        )
 
 
-class _Transcript:
+class MessageParameters(CountParameters, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=0, le=MAX_INT64)]  # 0 only fills the cache
+
+
+class _Blocks:
     """Blocks to a template's messages: a tool's result is a message of its own, and neighbours of one role are one."""
 
-    def __init__(self) -> None:
-        self.breakpoints: list[Retention] = []
-        self._turns: list[_Turn] = []
+    def __init__(self, deferred: dict[str, Tool]) -> None:
+        self.transcript = Transcript()
+        self.loaded: dict[str, Tool] = {}
+        self._deferred = deferred
 
-    def add_breakpoint(self, control: CacheControl | None, position: ChatPosition) -> None:
-        if control:
-            self.breakpoints.append(Retention(control.ttl_s, position))
-
-    def add(self, role: str, content: str | list[_Text] | list[_Text | _ToolUse | _ToolResult]) -> None:
-        if self._turns and (last := self._turns[-1]).fields["role"] == role and last.chars:
-            last.write("\n\n")
-        if isinstance(content, str):
-            self._turn(role).write(content)
-            return
-        for block in content:
-            if isinstance(block, _Text):
-                self._add_text(self._turn(role), block)
-            elif isinstance(block, _ToolUse) and role == "assistant":
-                self._add_call(block)
-            elif isinstance(block, _ToolResult) and role == "user":
+    def add(self, role: str, content: str | list[_Text] | list[_Block]) -> None:
+        transcript = self.transcript
+        blocks = [_Text(content)] if isinstance(content, str) else content
+        for index, block in enumerate(blocks):
+            if isinstance(block, _ToolResult) and role == "user":
                 self._add_result(block)
-            else:
+            elif isinstance(block, _Text):
+                transcript.resume(role, paragraph=not index)
+                self._add_text(block.text, block.cache_control)
+                continue
+            elif isinstance(block, _ToolResult) or role != "assistant":
                 raise invalid(f"a {block.__struct_config__.tag} block cannot be in a message with the role {role}")
+            else:
+                transcript.resume(role, paragraph=not index)
+                if isinstance(block, _ToolUse):
+                    transcript.add_call(block.id, block.name, block.input)
+                elif isinstance(block, _Thinking):
+                    transcript.add_thought(block.thinking or unwrap_thought(block.signature))
+            if block.cache_control:
+                transcript.retain(block.cache_control.ttl_s)
 
-    def chat(self, tools: list[Json]) -> Chat:
-        messages = [turn.fields | {"content": "".join(turn.texts)} for turn in self._turns]
+    def finish(self) -> tuple[list[Json], list[Retention], bool]:
+        """The messages, the breakpoints, and whether the last message is the start of the answer."""
+        messages, breakpoints = self.transcript.messages(), self.transcript.breakpoints
         if not messages or messages[-1]["role"] != "assistant":
-            return Chat(messages, tools)
+            return messages, breakpoints, False
         if "tool_calls" in messages[-1]:
             raise invalid("the last message has a tool_use block; a message with its tool_result must follow")
         if messages[-1]["content"]:
-            return Chat(messages, tools, continue_last=True)
-        self.breakpoints = [
-            Retention(each.ttl_s) if each.end == InMessage(len(messages) - 1, 0) else each for each in self.breakpoints
-        ]
-        return Chat(messages[:-1], tools)  # an empty start of the answer is no start
+            return messages, breakpoints, True
+        messages.pop()  # an empty start of the answer is no start
+        gone = (InMessage(len(messages), 0), InMessage(len(messages)))
+        return messages, [Retention(each.ttl_s) if each.end in gone else each for each in breakpoints], False
 
-    def _turn(self, role: str) -> _Turn:
-        if not self._turns or self._turns[-1].fields["role"] != role:
-            self._turns.append(_Turn({"role": role}))
-        return self._turns[-1]
-
-    def _add_text(self, turn: _Turn, block: _Text) -> None:
-        turn.write(block.text)
-        if block.cache_control:
-            self.add_breakpoint(block.cache_control, InMessage(len(self._turns) - 1, turn.chars))
-
-    def _add_call(self, block: _ToolUse) -> None:
-        function = {"name": block.name, "arguments": shallow(block.input, "the input of a tool_use block")}
-        call = {"id": block.id, "type": "function", "function": function}
-        self._turn("assistant").fields.setdefault("tool_calls", []).append(call)
-        self.add_breakpoint(block.cache_control, InMessage(len(self._turns) - 1))
+    def _add_text(self, text: str, control: CacheControl | None) -> None:
+        self.transcript.add_text(text)
+        if control:
+            self.transcript.retain_text(control.ttl_s)
 
     def _add_result(self, block: _ToolResult) -> None:
-        turn = _Turn({"role": "tool", "tool_call_id": block.tool_use_id})
-        self._turns.append(turn)
+        self.transcript.begin("tool", tool_call_id=block.tool_use_id)
         if block.is_error:
-            turn.write("Error: ")  # templates have no field for it
-        for text in [_Text(block.content)] if isinstance(block.content, str) else block.content or ():
-            self._add_text(turn, text)
-        self.add_breakpoint(block.cache_control, InMessage(len(self._turns) - 1))
+            self.transcript.add_text("Error: ")  # templates have no field for it
+        for part in [_Text(block.content)] if isinstance(block.content, str) else block.content or ():
+            self._add_text(part.text if isinstance(part, _Text) else self._load(part.tool_name), part.cache_control)
+
+    def _load(self, name: str) -> str:
+        """Only the first reference to a tool has its definition."""
+        if name in self.loaded or name not in self._deferred:
+            return name
+        tool = self.loaded[name] = self._deferred[name]
+        return json.dumps(tool.for_template(), ensure_ascii=False)

@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -12,26 +14,21 @@ from grpc import StatusCode
 
 from kvtier.core.errors import quoted
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.frontends.anthropic.messages import read_message
-from kvtier_router.frontends.exchange import Exchange, Json, Reader
+from kvtier_router.fan_out import generate_choices
+from kvtier_router.frontends.tokens import TOKEN_READERS, TokenReader
+from kvtier_router.frontends.exchange import Reader
 from kvtier_router.frontends.http.body import read_body
 from kvtier_router.frontends.http.delivery import send_stream, send_whole
 from kvtier_router.frontends.http.errors import error_response, errors_in_api_shape, json_response
-from kvtier_router.frontends.json_input import parse_object
-from kvtier_router.frontends.openai.chat_completions import read_chat_completion
-from kvtier_router.frontends.openai.completions import read_completion
+from kvtier_router.frontends.readers import READERS
 from kvtier_router.pipeline import Pipeline
-from kvtier_router.request import Request
+from kvtier_router.request import Json, Request
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.tenancy.tenants import Tenant, Tenants
-from kvtier_router.text.grammars import json_grammar
+from kvtier_router.text.json_input import parse_object
 
-_READERS: dict[str, Reader] = {
-    "/v1/completions": read_completion,
-    "/v1/chat/completions": read_chat_completion,
-    "/v1/messages": read_message,
-}
+_Read = TypeVar("_Read")
 _INLINE_BYTES = 1 << 20  # a larger body could hold up the event loop, so a thread reads it
 
 
@@ -48,7 +45,8 @@ def http_app(tenants: Tenants, pipeline: Pipeline, max_body_bytes: int) -> web.A
     """Run it with `handler_cancellation=True`, so that a client's leaving ends its request at once."""
     api = _HttpApi(tenants, pipeline, max_body_bytes)
     app = web.Application(middlewares=[errors_in_api_shape], handler_args={"auto_decompress": False, "logger": log})
-    app.add_routes(web.post(path, functools.partial(api.generate, reader)) for path, reader in _READERS.items())
+    app.add_routes(web.post(path, functools.partial(api.generate, reader)) for path, reader in READERS.items())
+    app.add_routes(web.post(path, functools.partial(api.tokens, reader)) for path, reader in TOKEN_READERS.items())
     app.add_routes([web.get("/v1/models", api.models), web.get("/v1/models/{name:.+}", api.model)])
     return app
 
@@ -67,46 +65,64 @@ class _HttpApi:
                 return error_response(http, error, record)
 
     async def _answer(self, reader: Reader, http: web.Request, record: RequestRecord) -> web.StreamResponse:
-        tenant = self._authenticate(http)
+        pipeline, tenant = self._pipeline, self._authenticate(http)
         record.labels = Labels(tenant.id)
-        with self._pipeline.receiving(tenant):
+        with pipeline.limits.running(tenant):  # a body takes memory and time too
             exchange = await self._read(reader, http)
-            request = _labelled(exchange.request, http)
-            if exchange.schema is not None:
-                request = dataclasses.replace(request, grammar=await asyncio.to_thread(json_grammar, exchange.schema))
+        requests = [_labelled(request, http) for request in exchange.requests]
+        if len(requests) == exchange.n == 1:
+            deltas = pipeline.generate(tenant, requests[0], record)
+        else:
+            deltas = generate_choices(pipeline, tenant, requests, exchange.n, record)
         send = send_stream if exchange.streamed else send_whole
-        async with contextlib.aclosing(self._pipeline.generate(tenant, request, exchange.tokenizer, record)) as deltas:
-            return await send(http, exchange.answer, deltas, record, self._pipeline.stall_s)
+        async with contextlib.aclosing(deltas):
+            return await send(http, exchange, deltas, record, pipeline.stall_s)
+
+    async def tokens(self, reader: TokenReader, http: web.Request) -> web.Response:
+        tenant = self._authenticate(http)
+        with self._pipeline.limits.running(tenant):
+            request, answer = await self._read(reader, http)
+            group = self._pipeline.group(request)
+            packed = await self._pipeline.tokenize(tenant, request, group)
+            return json_response(await asyncio.to_thread(answer, packed, group))
 
     async def models(self, http: web.Request) -> web.Response:
         self._authenticate(http)
-        names = self._pipeline.models()
-        ends = {"first_id": names[0] if names else None, "last_id": names[-1] if names else None}
-        return json_response({"object": "list", "data": list(map(_model, names)), "has_more": False, **ends})
+        models = [_model(*each) for each in self._pipeline.models().items()]
+        ends = {"first_id": models[0]["id"] if models else None, "last_id": models[-1]["id"] if models else None}
+        return json_response({"object": "list", "data": models, "has_more": False, **ends})
 
     async def model(self, http: web.Request) -> web.Response:
         self._authenticate(http)
-        if (name := http.match_info["name"]) not in self._pipeline.models():
+        if (name := http.match_info["name"]) not in (models := self._pipeline.models()):
             raise Refusal(StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; /v1/models lists those served")
-        return json_response(_model(name))
+        return json_response(_model(name, models[name]))
 
-    async def _read(self, reader: Reader, http: web.Request) -> Exchange:
+    async def _read(self, reader: Callable[[Json], _Read], http: web.Request) -> _Read:
         body = await read_body(http, self._max_body_bytes, self._pipeline.stall_s)
 
-        def read() -> Exchange:
-            return reader(parse_object(body), self._pipeline)
+        def read() -> _Read:
+            return reader(parse_object(body))
 
         return read() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(read)
 
     def _authenticate(self, http: web.Request) -> Tenant:
-        return self._tenants.authenticate(credential(http))
+        """Some clients send both headers, one of them with a key that was meant for another service."""
+        first, *others = credentials(http)
+        try:
+            return self._tenants.authenticate(first)
+        except Refusal:
+            if not others:
+                raise
+            return self._tenants.authenticate(others[0])
 
 
-def credential(http: web.Request) -> str:
+def credentials(http: web.Request) -> list[str]:
+    """At least one, which may be empty."""
     scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
-    key = http.headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")
+    keys = [http.headers.get("x-api-key"), bearer.strip() if scheme.lower() == "bearer" else ""]
     # aiohttp hands over bytes that are not UTF-8 as lone surrogates, which cannot be hashed.
-    return key.encode(errors="backslashreplace").decode()
+    return [key.encode(errors="backslashreplace").decode() for key in keys if key] or [""]
 
 
 def _labelled(request: Request, http: web.Request) -> Request:
@@ -117,8 +133,9 @@ def _labelled(request: Request, http: web.Request) -> Request:
     return dataclasses.replace(request, route=request.route or route, prompt_version=request.prompt_version or version)
 
 
-def _model(name: str) -> Json:
+def _model(name: str, context_tokens: int) -> Json:
     """Both SDKs call the same path, so it has the fields of both. The epoch stands for the unknown date."""
     openai = {"object": "model", "created": 0, "owned_by": "kvtier"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    return {"id": name, **openai, **anthropic}
+    context = dict.fromkeys(("max_model_len", "context_length", "max_input_tokens"), context_tokens)  # as clients name it
+    return {"id": name, **openai, **anthropic, **context}

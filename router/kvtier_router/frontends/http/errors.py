@@ -9,9 +9,9 @@ from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
 from kvtier.core.errors import quoted
-from kvtier_router.frontends.exchange import Json
+from kvtier.runtime.refusal import Refusal
 from kvtier_router.frontends.failures import as_refusal
-from kvtier_router.frontends.sse import data_event, typed_event
+from kvtier_router.request import ContextOverflow, Json
 from kvtier_router.telemetry.record import RequestRecord
 
 _STATUSES = {
@@ -30,7 +30,8 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 _OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+_PROMPT_FIELDS = {"/v1/completions": "prompt", "/v1/chat/completions": "messages", "/v1/responses": "input"}
 
 
 @web.middleware
@@ -56,7 +57,7 @@ def error_response(http: web.Request, error: Exception, record: RequestRecord) -
     else:
         refusal = as_refusal(error)
         record.fail(refusal.code)
-        response = _response(http, _STATUSES.get(refusal.code, 500), refusal.message, request_id)
+        response = _response(http, _STATUSES.get(refusal.code, 500), refusal, request_id)
         if response.status in (429, 503):
             response.headers["Retry-After"] = str(max(1, math.ceil(refusal.retry_after_s or 1)))
         elif response.status == 401:
@@ -64,12 +65,11 @@ def error_response(http: web.Request, error: Exception, record: RequestRecord) -
     return response
 
 
-def error_event(http: web.Request, error: Exception, record: RequestRecord) -> bytes:
+def stream_error(http: web.Request, error: Exception, record: RequestRecord) -> Json:
     """For a stream whose status is already out."""
     refusal = as_refusal(error)
     record.fail(refusal.code)
-    details = _details(http, _STATUSES.get(refusal.code, 500), refusal.message)
-    return typed_event("error", error=details) if _is_anthropic(http) else data_event({"error": details})
+    return _details(http, _STATUSES.get(refusal.code, 500), refusal)
 
 
 def json_response(body: Json, request_id: str = "", status: int = 200) -> web.Response:
@@ -82,22 +82,33 @@ def id_headers(request_id: str) -> dict[str, str]:
     return {"x-request-id": request_id, "request-id": request_id}
 
 
-def _response(http: web.Request, status: int, message: str, request_id: str) -> web.Response:
-    body: Json = {"error": _details(http, status, message)}
+def _response(http: web.Request, status: int, cause: str | Refusal, request_id: str) -> web.Response:
+    body: Json = {"error": _details(http, status, cause)}
     if _is_anthropic(http):
         body = {"type": "error", **body, "request_id": request_id}
     return json_response(body, request_id, status)
 
 
-def _details(http: web.Request, status: int, message: str) -> Json:
-    message = message.encode(errors="backslashreplace").decode()
+def _details(http: web.Request, status: int, cause: str | Refusal) -> Json:
+    """Clients know a prompt that is too long by these very words, and some read the numbers in them."""
+    overflow = cause if isinstance(cause, ContextOverflow) else None
+    message = str(cause).encode(errors="backslashreplace").decode()
     if _is_anthropic(http):
+        if overflow:
+            message = f"prompt is too long: {overflow.prompt_tokens} tokens > {overflow.context_tokens} maximum"
         return {"type": _ANTHROPIC_TYPES.get(status, "invalid_request_error"), "message": message}
-    kind = _OPENAI_TYPES.get(status, "invalid_request_error")
-    return {"message": message, "type": kind, "param": None, "code": _OPENAI_CODES.get(status)}
+    code, param = _OPENAI_CODES.get(status) if isinstance(cause, Refusal) else None, None
+    if overflow:
+        code, param = "context_length_exceeded", _PROMPT_FIELDS.get(http.path)
+        message = (
+            f"This model's maximum context length is {overflow.context_tokens} tokens. However, your messages "
+            f"resulted in {'' if overflow.exact else 'at least '}{overflow.prompt_tokens} tokens, so the input "
+            "exceeds the context window. Please reduce the length of the messages."
+        )
+    return {"message": message, "type": _OPENAI_TYPES.get(status, "invalid_request_error"), "param": param, "code": code}
 
 
 def _is_anthropic(http: web.Request) -> bool:
-    if http.path.endswith("/completions"):
+    if http.path in _PROMPT_FIELDS:
         return False
     return http.path.startswith("/v1/messages") or "anthropic-version" in http.headers

@@ -1,4 +1,4 @@
-"""The routes that watch a router: `/metrics`, `/healthz` and `/readyz`."""
+"""The routes that watch a router: `/metrics`, `/healthz`, and `/readyz`, which vLLM's clients know as `/health`."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
@@ -10,7 +10,7 @@ from kvtier.core.steps import Steps
 from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier_router.dispatch.dispatcher import Dispatcher
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.frontends.http.app import credential
+from kvtier_router.frontends.http.app import credentials
 from kvtier_router.telemetry.exposition import CONTENT_TYPE
 from kvtier_router.telemetry.page import MetricsPage
 from kvtier_router.telemetry.recorder import Telemetry
@@ -27,7 +27,7 @@ def page_route(read: Callable[[str], Awaitable[Iterator[bytes]]]) -> web.RouteDe
     slicer = TimeSlicer()
 
     async def metrics(http: web.Request) -> web.StreamResponse:
-        pieces = await read(credential(http))
+        pieces = await read(credentials(http)[0])
         response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
         with contextlib.suppress(ConnectionError):
             await response.prepare(http)
@@ -69,4 +69,4 @@ def probe_routes(workers: WorkerCount, min_workers: int, silent: Callable[[], li
         text = f"workers serving: {serving}; needed: {min_workers}\n"
         return web.Response(text=text, status=200 if serving >= min_workers else 503)
 
-    return [web.get("/healthz", healthz), web.get("/readyz", readyz)]
+    return [web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/health", readyz)]

@@ -5,29 +5,26 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from kvtier.runtime.refusal import invalid
-from kvtier_router.frontends.exchange import Json
-from kvtier_router.frontends.json_input import parse_object, shallow
-from kvtier_router.frontends.openai.parameters import OpenAiParameters
-from kvtier_router.frontends.parameters import MAX_INT64, TTL_S, CacheControl, Int64
-from kvtier_router.frontends.tool_choice import Tool, ToolChoice
-from kvtier_router.request import AfterTool, Chat, InMessage, Request, Retention
+from kvtier_router.frontends.openai.parameters import Breakpoint, ChoicesParameters
+from kvtier_router.frontends.parameters import MAX_INT64, CacheControl, Effort, Int64, template_variables
+from kvtier_router.frontends.transcript import Transcript, arguments_of, without_attribution
+from kvtier_router.request import FREE_TEXT, AfterTool, Chat, Json, Output, Request, Retention, Tool
 
-_KEPT_BREAKPOINTS = 4  # OpenAI's clients leave those of earlier turns in place, and count on the latest winning
-
-
-class _Breakpoint(Struct):
-    mode: Literal["explicit"]
-    ttl: Literal["30m", "12h"] | None = None
+_SYSTEM_ROLES = ("system", "developer")
 
 
 class _TextPart(Struct, tag="text"):
     text: str
     cache_control: CacheControl | None = None
-    prompt_cache_breakpoint: _Breakpoint | None = None
+    prompt_cache_breakpoint: Breakpoint | None = None
 
 
 class _RefusalPart(Struct, tag="refusal"):
     refusal: str
+
+
+class _ThinkingPart(Struct, tag="thinking"):
+    thinking: str = ""
 
 
 class _CalledFunction(Struct):
@@ -39,15 +36,12 @@ class _Call(Struct, tag="function"):
     id: str
     function: _CalledFunction
 
-    def for_template(self) -> Json:
-        name = "the arguments string of a tool call"
-        arguments = shallow(parse_object(self.function.arguments.encode() or b"{}", name), name)
-        return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
-
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart | _RefusalPart] | None = None
+    content: str | list[_TextPart | _RefusalPart | _ThinkingPart] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
     name: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
@@ -73,7 +67,7 @@ class _NamedChoice(Struct, tag="function"):
 
 
 class _AllowedTools(Struct):
-    mode: Literal["required"]
+    mode: Literal["auto", "required"]
     tools: list[_NamedChoice]
 
 
@@ -91,13 +85,28 @@ class _ObjectFormat(Struct, tag="json_object"):
 
 class _NamedSchema(Struct):
     schema: dict[str, Any] = {}
+    name: str | None = None
+    strict: bool | None = None  # every schema is enforced
 
 
 class _SchemaFormat(Struct, tag="json_schema"):
     json_schema: _NamedSchema
 
 
-class ChatParameters(OpenAiParameters, kw_only=True):
+class _Thinking(Struct):
+    """DeepSeek's and GLM's APIs have this, as Anthropic's does."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class _Reasoning(Struct):
+    """As OpenRouter has it."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+
+
+class ChatParameters(ChoicesParameters, kw_only=True):
     messages: list[_Message]
     max_completion_tokens: Int64 | None = None
     logprobs: bool = False
@@ -106,74 +115,91 @@ class ChatParameters(OpenAiParameters, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | _NamedChoice | _AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: _TextFormat | _ObjectFormat | _SchemaFormat | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: _Reasoning | None = None
+    thinking: _Thinking | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
-    def chat_request(self, tools: list[Tool]) -> Request:
+    def chat_request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise invalid("add_generation_prompt must be the opposite of continue_final_message; leave it out")
+        if self.max_tokens == 0:
+            raise invalid("max_tokens is 0; it must be at least 1")
         limits = (self.max_completion_tokens, self.max_tokens, MAX_INT64)
         max_tokens = next(limit for limit in limits if limit is not None)
         sampling = self.sampling(max_tokens, self.top_logprobs if self.logprobs else None)
-        messages = [_for_template(message, index) for index, message in enumerate(self.messages)]
-        chat = Chat(messages, [tool.for_template() for tool in tools])
-        return self.openai_request(chat, sampling, self._breakpoints())
+        messages, breakpoints = self._transcript()
+        if self.continue_final_message and not (messages and messages[-1]["content"] and "tool_calls" not in messages[-1]):
+            raise invalid("continue_final_message needs a last message that has text, and no tool calls")
+        output = self._output()
+        tools, variables = [tool.for_template() for tool in output.tools], template_variables(self.chat_template_kwargs)
+        chat = Chat(messages, tools, self.continue_final_message, self._effort(), variables)
+        return self.openai_request(chat, sampling, breakpoints, output)
 
-    def offered_tools(self) -> list[Tool]:
+    def _effort(self) -> str:
+        reasoning = self.reasoning or _Reasoning()
+        if (self.thinking and self.thinking.type == "disabled") or reasoning.enabled is False:
+            return "none"
+        return self.reasoning_effort or reasoning.effort or ("on" if self.thinking or reasoning.enabled else "")
+
+    def _output(self) -> Output:
+        choice, form = self.tool_choice, self.response_format
+        if not (self.tools or form) and choice == "auto":
+            return FREE_TEXT
+        mode, names = choice, None
+        if isinstance(mode, _NamedChoice):
+            mode, names = "required", [mode.function.name]
+        elif isinstance(mode, _AllowedChoice):
+            mode, names = mode.allowed_tools.mode, [tool.function.name for tool in mode.allowed_tools.tools]
         functions = (tool.function for tool in self.tools)
-        return [Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions]
+        tools = tuple(Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions)
+        schema = {"type": "object"} if isinstance(form, _ObjectFormat) else None
+        schema = form.json_schema.schema if isinstance(form, _SchemaFormat) else schema
+        return Output(tools, mode, names, self.parallel_tool_calls, schema, self.stream)
 
-    def choice(self) -> ToolChoice:
-        choice = self.tool_choice
-        if isinstance(choice, str):
-            return ToolChoice(choice, parallel=self.parallel_tool_calls)
-        named = [choice] if isinstance(choice, _NamedChoice) else choice.allowed_tools.tools
-        if not named:
-            raise invalid("tool_choice requires a call, but allows no tool")
-        return ToolChoice("required", [tool.function.name for tool in named])
-
-    def schema(self) -> Json | None:
-        if isinstance(self.response_format, _SchemaFormat):
-            return self.response_format.json_schema.schema
-        return {"type": "object"} if isinstance(self.response_format, _ObjectFormat) else None
-
-    def _breakpoints(self) -> list[Retention]:
-        found = [
-            Retention(tool.cache_control.ttl_s, AfterTool(index))
-            for index, tool in enumerate(self.tools)
-            if tool.cache_control
-        ]
+    def _transcript(self) -> tuple[list[Json], list[Retention]]:
+        if not any(tool.cache_control for tool in self.tools) and all(map(_is_plain, self.messages)):
+            return [
+                {"role": "system", "content": without_attribution(str(each.content))}
+                if each.role in _SYSTEM_ROLES
+                else {"role": each.role, "content": each.content}
+                for each in self.messages
+            ], []
+        transcript = Transcript()
+        for index, tool in enumerate(self.tools):
+            if tool.cache_control:
+                transcript.retain(tool.cache_control.ttl_s, AfterTool(index))
         for index, message in enumerate(self.messages):
-            if isinstance(message.content, list):
-                chars = 0
-                for part in message.content:
-                    chars += len(_text(part))
-                    if isinstance(part, _TextPart) and (ttl_s := _ttl_s(part)):
-                        found.append(Retention(ttl_s, InMessage(index, chars)))
-            if message.cache_control:
-                found.append(Retention(message.cache_control.ttl_s, InMessage(index)))
-        return found[-_KEPT_BREAKPOINTS:]
+            if message.content is None and message.role != "assistant":
+                raise invalid(f"messages[{index}] has no content")
+            _add_message(transcript, message)
+        return transcript.messages(), transcript.breakpoints
 
 
-def _for_template(message: _Message, index: int) -> Json:
-    content = message.content
-    if isinstance(content, list):
-        content = "".join(map(_text, content))
-    elif content is None and message.role != "assistant":
-        raise invalid(f"messages[{index}] has no content")
-    fields: Json = {"role": "system" if message.role == "developer" else message.role, "content": content or ""}
-    if message.name:
-        fields["name"] = message.name
-    if message.tool_calls:
-        fields["tool_calls"] = [call.for_template() for call in message.tool_calls]
-    if message.tool_call_id:
-        fields["tool_call_id"] = message.tool_call_id
-    return fields
+def _is_plain(message: _Message) -> bool:
+    """Most are, and need none of a transcript's work."""
+    return isinstance(message.content, str) and message == _Message(message.role, message.content)
 
 
-def _text(part: _TextPart | _RefusalPart) -> str:
-    return part.text if isinstance(part, _TextPart) else part.refusal
-
-
-def _ttl_s(part: _TextPart) -> float | None:
-    if part.prompt_cache_breakpoint:
-        return TTL_S[part.prompt_cache_breakpoint.ttl or "30m"]
-    return part.cache_control.ttl_s if part.cache_control else None
+def _add_message(transcript: Transcript, message: _Message) -> None:
+    fields = {"name": message.name, "tool_call_id": message.tool_call_id}
+    role = "system" if message.role in _SYSTEM_ROLES else message.role
+    transcript.begin(role, **{name: value for name, value in fields.items() if value})
+    transcript.add_thought(message.reasoning_content or message.reasoning or "")
+    for part in [_TextPart(message.content)] if isinstance(message.content, str) else message.content or ():
+        if isinstance(part, _RefusalPart):
+            transcript.add_text(part.refusal)
+        elif isinstance(part, _ThinkingPart):
+            transcript.add_thought(part.thinking)
+        else:
+            transcript.add_text(part.text)
+            if control := part.prompt_cache_breakpoint or part.cache_control:
+                transcript.retain_text(control.ttl_s)
+    for call in message.tool_calls or ():
+        transcript.add_call(call.id, call.function.name, arguments_of(call.function.arguments))
+    if message.cache_control:
+        transcript.retain(message.cache_control.ttl_s)

@@ -10,7 +10,7 @@ import msgspec
 
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.frontends.exchange import Json
-from kvtier_router.frontends.json_input import parse_object, typed
+from kvtier_router.text.json_input import parse_object, typed
 
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")  # templates leave those of earlier turns out
 _CACHE_OPTIONS = ("cache_control", "prompt_cache_breakpoint")

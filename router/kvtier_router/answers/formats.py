@@ -1,0 +1,129 @@
+"""The format of one model's answers: its response template, and the tokens that are delimiters in it."""
+
+import dataclasses
+import functools
+import json
+import re
+from typing import Any
+
+import regex
+from transformers.utils.chat_parsing.response_templates import ResponseTemplateField, load_response_template
+
+from kvtier_router.answers.syntax import (
+    BARE_CALL,
+    CALL_SYNTAXES,
+    CallSyntax,
+    ThoughtSyntax,
+    call_syntax,
+    thought_syntax,
+)
+
+CALLS = "tool_calls"
+THOUGHTS = ("reasoning_content", "thinking", "reasoning")
+_STARTS = frozenset("<[")  # of the delimiters in formats.yaml
+
+
+class AnswerFormat:
+    """A response template in the shape that the parser needs. The syntaxes, where known, are for grammars."""
+
+    def __init__(
+        self,
+        template: dict[str, Any],
+        thought: ThoughtSyntax | None,
+        calls: CallSyntax | None,
+        added_tokens: dict[str, int],
+        special_ids: frozenset[int],
+        starts: frozenset[str] | None = None,
+    ) -> None:
+        self.thought = thought
+        self.calls = calls
+        self.starts = starts  # if known: text without these characters starts no delimiter
+        loaded = load_response_template(template)
+        self.call_field: ResponseTemplateField | None = loaded.fields.get(CALLS)
+        self.regions = dataclasses.replace(loaded, fields={name: _region(each) for name, each in loaded.fields.items()})
+        self.is_plain = bool(loaded.implicit) and loaded.fields.keys() <= {loaded.implicit, CALLS}
+        self.delimiters = _delimiters(template, loaded.fields, added_tokens)  # by token id
+        self.spelled = _any_of(list(self.delimiters.values()))
+        self.special = _any_of([text for token, text in self.delimiters.items() if token in special_ids])
+        self.longest_delimiter = max(map(len, self.delimiters.values()), default=0)
+        self._vocabulary = added_tokens, special_ids
+
+    @functools.cached_property
+    def with_bare_call(self) -> "AnswerFormat":
+        return _built_in(self.thought, BARE_CALL, *self._vocabulary, starts=None)
+
+
+def answer_format(
+    chat_template: str, response_template: str, added_tokens: dict[str, int], special_ids: frozenset[int]
+) -> AnswerFormat:
+    thought, calls = thought_syntax(chat_template, added_tokens), call_syntax(chat_template)
+    if not response_template:
+        return _built_in(thought, calls, added_tokens, special_ids, _STARTS)
+    template = json.loads(response_template)
+    fields = load_response_template(template).fields
+    own_thought = next((fields[name] for name in THOUGHTS if name in fields), None)
+    candidates = [calls, *CALL_SYNTAXES] if calls else CALL_SYNTAXES
+    calls = next((each for each in candidates if CALLS in fields and _reads(fields[CALLS], each)), None)
+    return AnswerFormat(template, own_thought and _written_as(own_thought, thought), calls, added_tokens, special_ids)
+
+
+def _built_in(
+    thought: ThoughtSyntax | None,
+    calls: CallSyntax | None,
+    added_tokens: dict[str, int],
+    special_ids: frozenset[int],
+    starts: frozenset[str] | None,
+) -> AnswerFormat:
+    fields = {"content": calls.text_field if calls else {}}
+    if thought:
+        fields[THOUGHTS[0]] = thought.field
+    if calls:
+        fields[CALLS] = calls.field
+    # Of the prompt, the parser needs to see only a thought that the template has opened.
+    anchor = rf"(?={re.escape(thought.open)}\s*\Z)" if thought else r"\Z"
+    spec = {"start_anchor_pattern": anchor, "fields": fields}
+    return AnswerFormat(spec, thought, calls, added_tokens, special_ids, starts)
+
+
+def _reads(field: ResponseTemplateField, syntax: CallSyntax) -> bool:
+    """Whether a response template's field for calls is for this syntax."""
+    opening = field.open_re and field.open_re.search(syntax.example("f"))
+    if not opening or (field.content == "xml-inline") != bool(syntax.text_argument):
+        return False
+    name = opening.groupdict().get("name")
+    return opening.start() <= len(syntax.before[0]) and (name == "f" if name else "$call" in syntax.call[0])
+
+
+def _written_as(field: ResponseTemplateField, recognized: ThoughtSyntax | None) -> ThoughtSyntax | None:
+    if recognized and field.close_re and field.close_re.search(recognized.close):
+        return recognized
+    if field.open_literals and field.close_literals:
+        return ThoughtSyntax([], field.open_literals[0], field.close_literals[0], {"open": field.open_literals, "close": field.close_literals})
+    return None
+
+
+def _region(field: ResponseTemplateField) -> ResponseTemplateField:
+    """A field as raw text. The parser hands over at a call, whose delimiters `OpenCall` needs to see."""
+    raw = dataclasses.replace(field, content="text", transform=None, join=None, repeats=False, optional=True)
+    if field.name != CALLS or not field.open_re:
+        return raw
+    ahead = regex.compile(f"(?={field.open_re.pattern})", regex.DOTALL)
+    return dataclasses.replace(raw, open_re=ahead, open_literals=None, close_re=None)
+
+
+def _delimiters(
+    template: dict[str, Any], fields: dict[str, ResponseTemplateField], added_tokens: dict[str, int]
+) -> dict[int, str]:
+    spelled = json.dumps(template["fields"], ensure_ascii=False).replace("\\", "")
+    patterns = [pattern for field in fields.values() for pattern in (field.open_re, field.close_re) if pattern]
+
+    def is_delimiter(text: str) -> bool:
+        if len(text) < 2 or text[0].isalnum() or text[0].isspace():
+            return False
+        return text in spelled or any((found := pattern.search(text)) and found[0] == text for pattern in patterns)
+
+    return {token: text for text, token in added_tokens.items() if is_delimiter(text)}
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

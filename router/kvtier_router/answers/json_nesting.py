@@ -1,0 +1,67 @@
+"""Where a growing JSON text stands: in which string, and in which brackets."""
+
+import json
+import re
+
+import regex
+
+from kvtier_router.request import Json
+
+_CLOSERS = {"{": "}", "[": "]"}
+
+
+class JsonNesting:
+    """A scanner that only moves forward. `options` are those of a response template, and may add other quotes."""
+
+    def __init__(self, options: Json) -> None:
+        self._quotes: dict[str, str] = {'"': '"', **dict(options.get("string_delims", ()))}
+        self._outside = regex.compile("|".join(map(regex.escape, self._quotes)) + r"|[][{}]")
+        self._inside = {close: regex.compile(regex.escape(close)) for close in self._quotes.values()}
+        self._inside['"'] = regex.compile(r'"|\\.', regex.DOTALL)
+        self.restart(0)
+
+    def restart(self, at: int) -> None:
+        self._at = at
+        self._quote = ""  # that closes the open string
+        self._closers: list[str] = []
+
+    def value_end(self, text: str) -> int | None:
+        return self._at if self._advance(text, len(text), stop_at_end=True) else None
+
+    def in_string(self, text: str, at: int) -> bool:
+        self._advance(text, at)
+        return bool(self._quote)
+
+    def open_string(self, text: str, end: int | None) -> tuple[int, str]:
+        """How far the open string is certain, and what would close it and all around it. ValueError if there is none."""
+        if end is not None:
+            self._advance(text, end)
+        if not self._quote:
+            raise ValueError
+        return self._at, self._quote + "".join(reversed(self._closers))
+
+    def with_quoted_keys(self, text: str) -> str:
+        others = [f"{re.escape(start)}.*?{re.escape(end)}" for start, end in self._quotes.items() if start != '"']
+        pattern = "|".join([*others, r'"(?:[^"\\]|\\.)*+"', r'(?<=[{,])\s*(?P<key>[^][{}",:<]++):'])
+        return re.sub(pattern, lambda m: f"{json.dumps(m['key'].strip())}:" if m["key"] else m[0], text, flags=re.S)
+
+    def _advance(self, text: str, end: int, *, stop_at_end: bool = False) -> bool:
+        """Whether it stopped at the end of the outermost value."""
+        while self._at < end:
+            pattern = self._inside[self._quote] if self._quote else self._outside
+            found = pattern.search(text, self._at, end, partial=True)
+            if not found or found.partial:
+                self._at = found.start() if found else end
+                break
+            self._at, token = found.end(), found[0]
+            if self._quote:
+                self._quote = "" if token == self._quote else self._quote
+            elif token in self._quotes:
+                self._quote = self._quotes[token]
+            elif token in _CLOSERS:
+                self._closers.append(_CLOSERS[token])
+            else:
+                del self._closers[-1:]
+                if stop_at_end and not self._closers:
+                    return True
+        return False

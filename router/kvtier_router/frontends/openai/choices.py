@@ -1,0 +1,119 @@
+"""An answer with `choices`, as completions and chat completions have: the envelope around them, and their usage."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from kvtier.v1 import inference_pb2 as pb
+from kvtier_router.answers.delta import Choice, Delta
+from kvtier_router.frontends.exchange import cache_report
+from kvtier_router.frontends.openai.parameters import ChoicesParameters
+from kvtier_router.frontends.sse import TextEvent, data_event
+from kvtier_router.request import Json
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class ChoiceWriter(Protocol):
+    """Makes the JSON of one choice: by one call of `whole`, or by a call of `change` for each delta."""
+
+    def whole(self, deltas: list[Delta]) -> Json: ...
+
+    def change(self, delta: Delta) -> Json | None: ...
+
+    def repeated(self, kind: type) -> Json | None:
+        """The change for a later delta that has only one piece of this kind, with `sse.TEXT` for its text."""
+
+
+class ChoicesAnswer:
+    """`id_prefix` and `kind` name the envelope. If `max_tokens` is 0, the one token that was drawn is not counted."""
+
+    def __init__(
+        self, id_prefix: str, kind: str, given: ChoicesParameters, prompts: int, writer: Callable[[Choice], ChoiceWriter]
+    ) -> None:
+        self._id_prefix = id_prefix
+        self._head: Json = {"id": "", "object": kind, "created": int(time.time()), "model": ""}
+        self._given = given
+        self._new_writer = writer
+        self._writers: dict[int, ChoiceWriter] = {}
+        self._choices: dict[int, Choice] = {}
+        self._repeated: dict[tuple[int, type], TextEvent | None] = {}
+        self._unfinished = prompts * given.n
+        self._tokens = 0
+        self.is_done = False
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        self._tokens = len(deltas)
+        by_index: dict[int, list[Delta]] = {}
+        for delta in deltas:
+            by_index.setdefault(delta.choice.index, []).append(delta)
+        choices = [{"index": index} | self._writer(own[0]).whole(own) for index, own in sorted(by_index.items())]
+        return self._head | {"choices": choices, "usage": self._usage()} | self._report()
+
+    def events(self, delta: Delta) -> bytes:
+        self._tokens += 1
+        index = delta.choice.index
+        if len(delta.pieces) == 1 and not delta.finish_reason and index in self._writers:
+            key = index, type(piece := delta.pieces[0])
+            if key not in self._repeated:
+                change = self._writers[index].repeated(key[1])
+                self._repeated[key] = change and TextEvent(data_event(self._chunk(index, change)))  # type: ignore[assignment]
+            if event := self._repeated[key]:
+                return event.of(piece if type(piece) is str else piece.text)  # type: ignore[union-attr]
+        if (change := self._writer(delta).change(delta)) is None:
+            return b""
+        chunk = self._chunk(index, change)
+        self._unfinished -= bool(delta.finish_reason)
+        if self._unfinished:
+            return data_event(chunk)
+        self.is_done = True
+        if not self._given.include_usage:
+            return data_event(chunk | self._report()) + _DONE
+        return data_event(chunk) + data_event(chunk | {"choices": [], "usage": self._usage()} | self._report()) + _DONE
+
+    def keep_alive(self, request_id: str) -> bytes:
+        return b": keep-alive\n\n"
+
+    def failure(self, request_id: str, error: Json) -> bytes:
+        return data_event({"error": error})
+
+    def _writer(self, delta: Delta) -> ChoiceWriter:
+        choice = delta.choice
+        if choice.index not in self._writers:
+            if not self._writers:
+                self._head |= {"id": self._id_prefix + choice.cache.request_id, "model": choice.model}
+            self._choices[choice.index] = choice
+            first = self._choices[choice.index - choice.index % self._given.n]
+            choice.prompt_logprobs = first.prompt_logprobs
+            self._writers[choice.index] = self._new_writer(choice)
+        return self._writers[choice.index]
+
+    def _chunk(self, index: int, change: Json) -> Json:
+        return self._head | {"choices": [{"index": index} | change]} | ({"usage": None} if self._given.include_usage else {})
+
+    def _report(self) -> Json:
+        return {"kvtier": cache_report(self._choices[0].cache)}
+
+    def _usage(self) -> Json:
+        """Each prompt counts once."""
+        prompts = [choice for index, choice in self._choices.items() if not index % self._given.n]
+        prompt_tokens = sum([choice.prompt_tokens for choice in prompts])
+        tokens = 0 if self._given.max_tokens == 0 else self._tokens
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": tokens,
+            "total_tokens": prompt_tokens + tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": sum([choice.cache.cached_tokens for choice in prompts]),
+                "cache_write_tokens": sum([choice.cache.written_tokens for choice in prompts]),
+            },
+            "completion_tokens_details": {
+                "reasoning_tokens": sum([choice.thought_tokens for choice in self._choices.values()])
+            },
+        }
+
+
+def finish_reason(delta: Delta) -> str | None:
+    if not delta.finish_reason:
+        return None
+    return "length" if delta.finish_reason == pb.FINISH_REASON_LENGTH else "stop"
