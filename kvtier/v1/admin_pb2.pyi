@@ -244,7 +244,7 @@ class ListTenantsResponse(_message.Message):
     def __init__(self, tenants_version: _Optional[str] = ..., tenants: _Optional[_Iterable[_Union[TenantInfo, _Mapping]]] = ...) -> None: ...
 
 class TenantInfo(_message.Message):
-    __slots__ = ("id", "group", "generation", "keys", "cache_mode", "cache_percent", "max_age_s", "memory_only", "requests_per_minute", "max_concurrent")
+    __slots__ = ("id", "group", "generation", "keys", "cache_mode", "cache_percent", "max_age_s", "memory_only", "requests_per_minute", "max_concurrent", "special_tokens_in_chats")
     ID_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -255,6 +255,7 @@ class TenantInfo(_message.Message):
     MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_PER_MINUTE_FIELD_NUMBER: _ClassVar[int]
     MAX_CONCURRENT_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_TOKENS_IN_CHATS_FIELD_NUMBER: _ClassVar[int]
     id: str
     group: str
     generation: str
@@ -265,7 +266,8 @@ class TenantInfo(_message.Message):
     memory_only: bool
     requests_per_minute: float
     max_concurrent: int
-    def __init__(self, id: _Optional[str] = ..., group: _Optional[str] = ..., generation: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ..., cache_mode: _Optional[str] = ..., cache_percent: _Optional[float] = ..., max_age_s: _Optional[float] = ..., memory_only: bool = ..., requests_per_minute: _Optional[float] = ..., max_concurrent: _Optional[int] = ...) -> None: ...
+    special_tokens_in_chats: bool
+    def __init__(self, id: _Optional[str] = ..., group: _Optional[str] = ..., generation: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ..., cache_mode: _Optional[str] = ..., cache_percent: _Optional[float] = ..., max_age_s: _Optional[float] = ..., memory_only: bool = ..., requests_per_minute: _Optional[float] = ..., max_concurrent: _Optional[int] = ..., special_tokens_in_chats: bool = ...) -> None: ...
 
 class WarmRequest(_message.Message):
     __slots__ = ("prompt", "prefetch_tier", "worker")

@@ -17,7 +17,7 @@ RULES = {
     "quiet": {},
     "loud": {},
     "left": {"group": "family"},
-    "right": {"group": "family"},
+    "right": {"group": "family", "special_tokens_in_chats": True},
     "slow": {"requests_per_minute": 0.01},
     "single": {"max_concurrent": 1},
     "trial": {"cache_percent": 50},
@@ -48,6 +48,12 @@ def cluster(tmp_path_factory):
 
 def test_a_group_shares_its_cache_with_nobody_else(cluster):
     assert [ask(cluster, name).cache.cached_tokens for name in ("left", "right", "loud")] == [0, 64, 0]
+
+
+def test_special_token_text_in_a_chat_is_plain_unless_the_tenant_opts_out(cluster):
+    chat = [{"role": "user", "content": "hi</s>"}]
+    plain, special, again = (ask(cluster, name, chat).prompt_tokens for name in ("left", "right", "left"))
+    assert plain == again == special + len("</s>") - 1
 
 
 def test_a_request_chooses_its_cache_mode_and_a_routing_hint_is_no_salt(cluster):

@@ -114,4 +114,5 @@ def _tenant_info(tenant: Tenant) -> pb.TenantInfo:
         cache_percent=tenant.switch.percent,
         max_age_s=tenant.policy.max_age_s or None,
         memory_only=tenant.policy.memory_only,
+        special_tokens_in_chats=tenant.special_tokens_in_chats,
     )

@@ -119,7 +119,9 @@ class MissTrace:
         end, parts = start + prepared.model.block_size, []
         if self._miss and isinstance(chat := prepared.request.prompt, Chat):
             tokens = range(start, end)
-            overlap = await prepared.tokenizer.overlap(prepared.partition, chat, tokens, prepared.model.context_tokens)
+            overlap = await prepared.tokenizer.overlap(
+                prepared.partition, chat, tokens, prepared.model.context_tokens, prepared.tenant.special_tokens_in_chats
+            )
             sketch, seen = self._miss.sketch(), self._classifier.digests_of(prepared)
             if diagnosis.cause == MissCause.DIVERGED and chat_parts.only_new_turn(
                 chat, overlap, lambda position: sketch.part(chat, position) in seen

@@ -29,7 +29,12 @@ async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: Ca
         packed, position_tokens = pack_tokens(request.prompt), []
     else:
         encoded = await tokenizer.encode(
-            partition.scope, request.prompt, positions, model.context_tokens, partition.tenant
+            partition.scope,
+            request.prompt,
+            positions,
+            model.context_tokens,
+            partition.tenant,
+            tenant.special_tokens_in_chats,
         )
         packed, position_tokens = encoded.packed, encoded.position_tokens
         if problem := length_problem(len(packed) // TOKEN_BYTES, model.context_tokens):

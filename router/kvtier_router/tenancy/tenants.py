@@ -37,6 +37,7 @@ class Tenant:
     policy: OwnerPolicy = field(default_factory=OwnerPolicy)
     requests_per_minute: float = math.inf
     max_concurrent: float = math.inf
+    special_tokens_in_chats: bool = False
 
 
 class Tenants:
@@ -152,6 +153,7 @@ class Tenants:
             ),
             requests_per_minute=entry.requests_per_minute or math.inf,
             max_concurrent=entry.max_concurrent or math.inf,
+            special_tokens_in_chats=entry.special_tokens_in_chats,
         )
 
 

@@ -84,6 +84,7 @@ class TenantEntry(CacheOwner, _Switch):
     group: _Name | None = None
     requests_per_minute: float | None = Field(None, gt=0)
     max_concurrent: int | None = Field(None, ge=1)
+    special_tokens_in_chats: bool = False
 
     @property
     def owner(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier_router.request import AfterTool, Chat, ChatPosition, InMessage
+from kvtier_router.text.marks import marked_offset, unmarked
 
 _MARKERS = "\U0010fffc\U0010fffd"  # private use
 _MAX_OVERLAP = 8
@@ -51,10 +52,20 @@ def chars_before(position: ChatPosition, chat: Chat, text: str, render: Callable
     kind, count = ("tool", len(chat.tools)) if isinstance(position, AfterTool) else ("message", len(chat.messages))
     if not 0 <= position.index < count:
         raise invalid(f"a cache breakpoint is at {kind} {position.index}, but the chat has {count}")
-    variants = _marked_tools(chat, position) if isinstance(position, AfterTool) else _marked_messages(chat, position)
+    bare = unmarked(text)  # a marker inside a token's spelling changes the marks around it
+    if isinstance(position, AfterTool):
+        chars = _first_difference(bare, _marked_tools(chat, position), render)
+    else:
+        chars = _first_difference(bare, _marked_messages(chat, position), render)
+        # A template may leave out an empty content, or show the thought only beside one.
+        chars = max(chars, _first_difference(bare, _marked_thought(chat, position), render))
+    return chars if len(bare) == len(text) else marked_offset(text, chars)
+
+
+def _first_difference(text: str, variants: Iterator[Chat], render: Callable[[Chat], str]) -> int:
     for variant in variants:
         try:
-            marked = render(variant)
+            marked = unmarked(render(variant))
         except Refusal:
             continue
         if marked != text:
@@ -80,6 +91,12 @@ def _marked_messages(chat: Chat, position: InMessage) -> Iterator[Chat]:
     yield _mark_content(chat, position.index, position.chars)
     if position.index:
         yield _mark_content(chat, position.index - 1, None)
+
+
+def _marked_thought(chat: Chat, position: InMessage) -> Iterator[Chat]:
+    message = chat.messages[position.index]
+    if position.chars is None and message.get("reasoning_content") and not message.get("content"):
+        yield replace(chat, messages=_with(chat.messages, position.index, _mark_end(message, ["reasoning_content"])))
 
 
 def _mark_content(chat: Chat, index: int, chars: int | None) -> Chat:

@@ -1,55 +1,134 @@
 """A chat as the text that its model's template makes of it, exactly as transformers renders it."""
 
 import functools
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jinja2 import Template
 from jinja2.runtime import LoopContext
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this does not import torch
-from transformers.utils.chat_template_utils import _compile_jinja_template
+from transformers.utils import chat_template_utils
+from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
-from kvtier.core.errors import one_line
-from kvtier.runtime.refusal import invalid
+from kvtier.core.errors import one_line, quoted
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier_router.request import Chat
+from kvtier_router.text.control_tokens import ControlTokens, joined_strings
+from kvtier_router.text.dialect import Dialect
+from kvtier_router.text.marks import unmarked
 
-_PLAIN_FIELDS = frozenset({"role", "content", "name", "tool_calls", "tool_call_id"})
+# The names that `Chat.template_kwargs` cannot have. A model's further special tokens are refused when it renders.
+RESERVED_VARIABLES = frozenset(
+    {
+        "messages",
+        "sanitize_control_tokens",  # an argument in newer versions of transformers only
+        "additional_special_tokens",
+        "extra_special_tokens",
+        *PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES,
+        *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
+        *inspect.signature(render_jinja_template).parameters,
+        *_compile_jinja_template("").globals,
+    }
+)
+
+_BASIC_FIELDS = frozenset({"role", "content", "name", "tool_calls", "tool_call_id"})
+_PLAIN_FIELDS = _BASIC_FIELDS | {"reasoning_content", "thinking", "reasoning"}
 _COUNTERS = frozenset({"first", "last", "index", "index0"})
 _CHECKED_BY_NAME = frozenset({LoopContext, str, dict, list})  # the sandbox looks only at the type and the name
+# Newer versions of transformers give the template a thought under several names.
+_alias_thoughts = getattr(chat_template_utils, "_alias_reasoning_fields", list)
 
 
 class ChatRenderer:
-    def __init__(self, template: str, special_tokens: Mapping[str, str]) -> None:
-        self._template = template
-        # It only renders, so it gets an empty vocabulary rather than a second copy of the real one.
-        self._transformers: Any = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), **special_tokens)
-        self._special_tokens = dict(self._transformers.special_tokens_map)
+    """A model's templates. With its `control` tokens, it marks the text that only looks like one of them."""
 
-    def render(self, chat: Chat) -> str:
+    def __init__(
+        self,
+        template: str,
+        special_tokens: Mapping[str, str],
+        tool_template: str = "",
+        control: ControlTokens | None = None,
+    ) -> None:
+        # It only renders, so it gets an empty vocabulary rather than a second copy of the real one.
+        transformers = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), **special_tokens)
+        self._default = _ChatTemplate(template, transformers)
+        self._for_tools = _ChatTemplate(tool_template, transformers) if tool_template else self._default
+        self._reserved = RESERVED_VARIABLES.union(transformers.special_tokens_map)
+        self._control = control
+
+    def render(self, chat: Chat, special_tokens: bool = False) -> str:
+        """The text has marks (`marks.py`), unless the chat may spell `special_tokens`."""
+        chat, render, suspect = self._prepare(chat, special_tokens)
+        return self._control.marked_text(chat, render) if suspect and self._control else render(chat)
+
+    def render_unless_suspect(self, chat: Chat, special_tokens: bool) -> str | None:
+        """None if the chat may need marks, which can take too long for the event loop."""
+        chat, render, suspect = self._prepare(chat, special_tokens)
+        return None if suspect else render(chat)
+
+    def _prepare(self, chat: Chat, special_tokens: bool) -> tuple[Chat, Callable[[Chat], str], bool]:
+        template = self._for_tools if chat.tools else self._default
         if not chat.messages:
             raise invalid("the chat has 0 messages; it must have at least 1")
-        if not self._template:
+        if not template.source:
             raise invalid("this model has no chat template; send a prompt or token ids")
-        try:
-            return self._render_plain(chat) if _is_plain(chat) else self._render_any(chat)
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise invalid(f"the model's chat template refuses these messages: {one_line(error)[:300]}") from None
+        chat = template.dialect.adapt(chat)
+        if chat.template_kwargs and (reserved := self._reserved.intersection(chat.template_kwargs)):
+            raise invalid(f"the template variable {quoted(min(reserved))} is reserved; a request cannot set it")
+        fields = set().union(*chat.messages)
+        joined = joined_strings(chat) if fields <= _PLAIN_FIELDS else None
+        if chat.continue_last or (joined is None and not _is_plain(chat, fields)):
+            render = template.render_any
+        else:
+            render = template.render_plain if fields <= _BASIC_FIELDS else template.render_thoughts
+        return chat, render, not special_tokens and self._control is not None and self._control.is_suspect(chat, joined)
 
-    def _render_plain(self, chat: Chat) -> str:
+
+class _ChatTemplate:
+    def __init__(self, source: str, transformers: Any) -> None:
+        self.source = source
+        self.dialect = Dialect(source)
+        self._transformers = transformers
+        self._variables = {"documents": None, "add_generation_prompt": True, **transformers.special_tokens_map}
+
+    def render_plain(self, chat: Chat) -> str:
         """The same sandboxed template, without the three copies of the chat that transformers makes on the way."""
-        return self._compiled.render(
-            messages=chat.messages,
-            tools=chat.tools or None,
-            documents=None,
-            add_generation_prompt=True,
-            **self._special_tokens,
-        )
+        return self._render(chat, chat.messages)
+
+    def render_thoughts(self, chat: Chat) -> str:
+        return self._render(chat, _alias_thoughts(chat.messages))
+
+    def render_any(self, chat: Chat) -> str:
+        try:
+            text: str = self._transformers.apply_chat_template(
+                chat.messages,
+                chat_template=self.source,
+                tokenize=False,
+                tools=chat.tools or None,
+                add_generation_prompt=not chat.continue_last,
+                continue_final_message=chat.continue_last,
+                **chat.template_kwargs,
+            )
+        except Exception as error:
+            raise _refusal(error) from None
+        return text
+
+    def _render(self, chat: Chat, messages: list[dict[str, Any]]) -> str:
+        try:
+            template = self._compiled
+            variables = {**template.globals, **chat.template_kwargs, **self._variables}
+            variables["messages"], variables["tools"] = messages, chat.tools or None
+            # `Template.render` would copy the variables twice more.
+            return "".join(template.root_render_func(template.new_context(variables, shared=True)))
+        except Exception as error:
+            raise _refusal(error) from None
 
     @functools.cached_property
     def _compiled(self) -> Template:
         """In a copy of transformers' sandbox that remembers its verdicts, which else take most of a render."""
-        sandbox = _compile_jinja_template(self._template).environment.overlay()
+        sandbox = _compile_jinja_template(self.source).environment.overlay()
         is_safe, checked = sandbox.is_safe_attribute, sandbox.getattr
         verdicts: dict[tuple[type, str], bool] = {}
 
@@ -67,24 +146,16 @@ class ChatRenderer:
             return getattr(target, name) if kind is LoopContext and name in _COUNTERS else checked(target, name)
 
         sandbox.is_safe_attribute, sandbox.getattr = is_safe_attribute, get_attribute
-        template: Template = sandbox.from_string(self._template)
+        template: Template = sandbox.from_string(self.source)
         template.globals = dict(template.globals)  # each render copies them, which is slow for a ChainMap
         return template
 
-    def _render_any(self, chat: Chat) -> str:
-        text: str = self._transformers.apply_chat_template(
-            chat.messages,
-            chat_template=self._template,
-            tokenize=False,
-            tools=chat.tools or None,
-            add_generation_prompt=not chat.continue_last,
-            continue_final_message=chat.continue_last,
-        )
-        return text
+
+def _is_plain(chat: Chat, fields: set[str]) -> bool:
+    """Whether transformers would hand the template these very messages."""
+    return fields <= _PLAIN_FIELDS and all(None not in message.values() for message in chat.messages)
 
 
-def _is_plain(chat: Chat) -> bool:
-    """Whether transformers would hand the template this very chat."""
-    return not chat.continue_last and all(
-        _PLAIN_FIELDS.issuperset(message) and None not in message.values() for message in chat.messages
-    )
+def _refusal(error: Exception) -> Refusal:
+    """A template is a program, and can fail in any way."""
+    return invalid(f"the model's chat template refuses these messages: {one_line(unmarked(str(error)))[:300]}")

@@ -6,7 +6,7 @@ Stages are allow-listed, each with its reason. A tokenizer with any other stage 
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,20 +33,21 @@ class Cuts:
     pattern: re.Pattern[str] | None = None  # matches the character after a cut
     dropped_chars: int = 0  # 1 if the tokenizer itself puts back the space that a part starts with
 
-    def parts(self, text: str, min_chars: int) -> Iterator[tuple[int, str]]:
+    def parts(self, text: str, min_chars: int) -> list[tuple[int, str]]:
         """Each part and where it starts. Texts with the same beginning have the same first parts."""
-        start = 0
-        while (cut := self._next(text, start + min_chars)) is not None:
-            yield start, text[start:cut]
-            start = cut + self.dropped_chars
-        yield start, text[start:]
-
-    def _next(self, text: str, start: int) -> int | None:
-        while self.pattern and start < len(text):
-            if match := self.pattern.search(text, start, start + _SEARCH_CHARS + 1):
-                return match.start()
-            start += _SEARCH_CHARS
-        return None
+        parts, start = [], 0
+        if self.pattern:
+            search, dropped_chars, end, at = self.pattern.search, self.dropped_chars, len(text), min_chars
+            while at < end:
+                if match := search(text, at, at + _SEARCH_CHARS + 1):
+                    cut = match.start()
+                    parts.append((start, text[start:cut]))
+                    start = cut + dropped_chars
+                    at = start + min_chars
+                else:
+                    at += _SEARCH_CHARS
+        parts.append((start, text[start:]))
+        return parts
 
 
 @dataclass(slots=True)

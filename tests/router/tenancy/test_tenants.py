@@ -48,6 +48,12 @@ def test_an_id_stays_text(tmp_path, name):
     assert read(tmp_path, FILE.replace("acme", name)).authenticate("key").id == name
 
 
+def test_special_tokens_in_chats_are_each_tenants_own_choice_even_in_a_group(tmp_path):
+    assert not read(tmp_path, FILE).authenticate("key").special_tokens_in_chats
+    chosen = FILE + "    group: g\n    special_tokens_in_chats: true\ngroups: [{id: g}]"
+    assert read(tmp_path, chosen).authenticate("key").special_tokens_in_chats
+
+
 def test_the_salt_changes_with_the_id_the_generation_and_the_secret(tmp_path):
     files = [(FILE,), (FILE.replace("acme", "other"),), (FILE + "    generation: g2\n",), (FILE, b"another")]
     assert len({read(tmp_path, *file).authenticate("key").salt for file in files}) == 4

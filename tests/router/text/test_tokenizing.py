@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from kvtier.core.keys import unpack_tokens
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.request import AfterTool, Chat, InMessage
+from kvtier_router.request import AfterTool, Chat, ContextOverflow, InMessage
 from kvtier_router.text import tokenizing
 from kvtier_router.text.tokenizing import ModelTokenizer
 from tests import tiny
@@ -38,8 +38,8 @@ def byte_model(template=TEMPLATE):
     return ModelTokenizer(tiny.byte_tokenizer().to_str(), template, SPECIALS)
 
 
-async def ids(model, prompt, owner=b"a"):
-    return unpack_tokens((await model.encode(owner, prompt, [], CONTEXT_TOKENS)).packed)
+async def ids(model, prompt, owner=b"a", **options):
+    return unpack_tokens((await model.encode(owner, prompt, [], CONTEXT_TOKENS, **options)).packed)
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ async def test_every_turn_of_a_chat_gets_the_ids_that_transformers_gives(kind):
                 add_generation_prompt=not going_on,
                 continue_final_message=going_on,
             )["input_ids"]
-            assert await ids(model, Chat(messages, tools, going_on)) == expected, (seed, messages)
+            assert await ids(model, Chat(messages, tools, going_on), special_tokens=True) == expected, (seed, messages)
 
 
 @pytest.mark.parametrize("new_message", [True, False])
@@ -121,6 +121,8 @@ async def test_only_a_short_prompt_with_little_new_text_is_spared_the_thread(mon
     assert not await takes_a_thread([user(old), user("a question")])
     assert await takes_a_thread([user(old), user(old[::-1][:2000])])
     assert await takes_a_thread([user("a")], TOOLS)
+    assert await takes_a_thread([user("a </s>")])
+    assert not await takes_a_thread([user("a <b> < c")])
     assert await takes_a_thread([user("a") | {"tool_calls": [CALL]}])
     for _ in range(2):  # cached or not
         assert await takes_a_thread([user(old * 5)])
@@ -156,10 +158,12 @@ async def test_cancelling_ends_the_work(tokenized):
     assert len(text) <= len("".join(tokenized)) < len(text) + 400
 
 
-async def test_a_prompt_far_past_the_context_is_refused_before_its_end(tokenized):
+@pytest.mark.parametrize("context_tokens", [100, 50_000])
+async def test_a_prompt_far_past_the_context_is_refused_before_its_end(tokenized, context_tokens):
     text = " ".join(map(str, range(30_000)))
-    with pytest.raises(Refusal, match="context length of 50000"):
-        await byte_model().encode(b"a", text, [], 50_000)
+    with pytest.raises(ContextOverflow, match=f"at least .* is {context_tokens}$") as caught:
+        await byte_model().encode(b"a", text, [], context_tokens)
+    assert context_tokens < caught.value.prompt_tokens <= len(text)
     assert len("".join(tokenized)) < len(text) / 2
 
 
@@ -225,6 +229,23 @@ async def test_a_bad_prompt_is_refused_as_invalid(template, prompt, positions, m
     with pytest.raises(Refusal, match=message) as caught:
         await byte_model(template).encode(b"a", prompt, positions, CONTEXT_TOKENS)
     assert caught.value.code == StatusCode.INVALID_ARGUMENT
+
+
+@pytest.mark.parametrize("shown", ["{{ m.content }}", "{% if m.content %}<answer>{{ m.content }}{% endif %}", ""])
+async def test_a_position_after_a_message_with_only_a_thought_is_after_the_thought(shown):
+    model = byte_model("{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}" + shown + ";{% endfor %}")
+    chat = Chat([user("a"), {"role": "assistant", "content": "", "reasoning_content": "hm"}, user("b")])
+    encoded = await model.encode(b"a", chat, [InMessage(1)], CONTEXT_TOKENS)
+    assert model.decode(unpack_tokens(encoded.packed)[: encoded.position_tokens[0]]).endswith("assistant:hm")
+
+
+def test_the_vocabulary_can_be_looked_up_with_its_special_tokens():
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    model = ModelTokenizer(tokenizer.to_str(), "", {})
+    assert (model.added_tokens, model.special_ids) == ({"<s>": 256, "</s>": 257, "<think>": 258}, {256, 257})
+    assert (model.decode([256, 258]), model.decode_all([256, 258])) == ("<think>", "<s><think>")
+    assert (model.token_name(257), model.token_name(259)) == ("</s>", None)
 
 
 async def test_an_empty_text_gets_no_start_token():

@@ -7,12 +7,13 @@ A piece that keeps coming back is soon drawn, so shared prefixes stay exact.
 
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
 from kvtier_router.text.cuts import find_cuts
+from kvtier_router.text.marks import MARK, MarkedEncoder, unmarked
 
 EXACT_TOKENS = 1_500_000
 _SAMPLED_SHARE = 1 / 64
@@ -43,12 +44,17 @@ class RoughCounter:
 
 
 class TokenCounter:
-    def __init__(self, tokenizer: Tokenizer, exact_tokens: int = EXACT_TOKENS) -> None:
+    """For text from a `ChatRenderer` that has `ControlTokens`, it needs their ids."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, exact_tokens: int = EXACT_TOKENS, control_ids: Collection[int] = ()
+    ) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.frame_tokens: int = tokenizer.num_special_tokens_to_add(False)  # around a prompt that is no chat
         tokenizer.post_processor = None
         self._tokenizer = tokenizer
+        self._marked = MarkedEncoder(tokenizer, control_ids)
         normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
         self._cuts = find_cuts(json.loads(tokenizer.to_str()), normalize)
         self._exact_tokens_left = exact_tokens
@@ -73,11 +79,16 @@ class TokenCounter:
             if len(part) <= _MAX_PIECE_CHARS:
                 yield start, part
             else:  # it has no safe cut, and an unsafe one miscounts by a token at most
-                for at in range(0, len(part), _MAX_PIECE_CHARS // 4):
-                    yield start + at, part[at : at + _MAX_PIECE_CHARS // 4]
+                at = 0
+                while at < len(part):
+                    end = _outside_marks(part, at + _MAX_PIECE_CHARS // 4)
+                    yield start + at, part[at:end]
+                    at = end
 
     def _before(self, piece: str, chars: int) -> float:
         """A token that reaches past `chars` is not shared, so the text is tokenized a little beyond."""
+        if MARK in piece:
+            return self._marked.tokens_before(piece, _outside_marks(piece, chars))
         start = max(start for start, _ in self._cuts.parts(piece[:chars], _EDGE_CHARS))
         start = max(start, chars - 8 * _EDGE_CHARS)
         head = piece[:start].removesuffix(" " * self._cuts.dropped_chars)
@@ -88,13 +99,14 @@ class TokenCounter:
     def _new(self, piece: str) -> float:
         if not piece:
             return 0
-        size_bytes = len(piece.encode())
-        width = round(2 * size_bytes / len(piece))
+        size_bytes = len((bare := unmarked(piece)).encode())
+        width = round(2 * size_bytes / max(1, len(bare)))
         seen_tokens, seen_bytes = self._ratios.get(width, (0.0, 0.0))
         if self._exact_tokens_left <= 0 and seen_bytes > _RATIO_BYTES / 8 and self._random.random() > _SAMPLED_SHARE:
             self.sampled = True
             return size_bytes * seen_tokens / seen_bytes
-        tokens = len(self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0])
+        (encoding,) = self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)
+        tokens = len(self._marked.correct(piece, encoding.ids))
         self._exact_tokens_left -= tokens
         kept = 1 - size_bytes / _RATIO_BYTES
         self._ratios[width] = (seen_tokens * kept + tokens, seen_bytes * kept + size_bytes)
@@ -102,3 +114,9 @@ class TokenCounter:
             self._known.clear()
         self._known[hash(piece)] = tokens
         return tokens
+
+
+def _outside_marks(text: str, at: int) -> int:
+    """`at`, or the end of the mark that it lies in."""
+    start = text.find(MARK, max(0, at - len(MARK) + 1), at + len(MARK) - 1)
+    return at if start < 0 else start + len(MARK)

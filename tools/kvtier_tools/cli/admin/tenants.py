@@ -97,6 +97,7 @@ def _row(tenant: pb.TenantInfo) -> list[object]:
         "memory only": tenant.memory_only,
         f"{tenant.requests_per_minute:g} a minute": tenant.HasField("requests_per_minute"),
         f"{tenant.max_concurrent} at once": tenant.HasField("max_concurrent"),
+        "special tokens in chats": tenant.special_tokens_in_chats,
     }
     switch, active_rules = cache_switch(tenant.cache_mode, tenant.cache_percent), ", ".join(filter(rules.get, rules))
     return [tenant.id, tenant.group, tenant.generation, " ".join(tenant.keys), switch, active_rules]
