@@ -1,7 +1,7 @@
 """What the client returns. Later releases may add fields."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvtier.v1 import inference_pb2 as pb
 
@@ -34,6 +34,7 @@ class CacheReport:
     cache_mode: str
     rollout_group: str | None
     divergence: Divergence | None = None
+    ignored_fields: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,8 @@ class Chunk:
     finish_reason: str | None
     prompt_tokens: int | None
     cache: CacheReport | None
+    thought: str = ""
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # in the first chunk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,20 +65,25 @@ class Completion:
     finish_reason: str
     prompt_tokens: int
     cache: CacheReport
+    thought: str = ""  # no part of `text`
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # for each of the prompt's tokens but the first
 
 
 def read_chunk(response: pb.GenerateResponse) -> Chunk:
     return Chunk(
         text=response.text,
         token_ids=list(response.token_ids),
-        logprobs=[
-            TokenLogprobs(logprob=token.logprob, top={other.token_id: other.logprob for other in token.top})
-            for token in response.logprobs
-        ],
+        logprobs=[_read_logprobs(token) for token in response.logprobs],
         finish_reason=_FINISH_REASONS.get(response.finish_reason, "other") if response.finish_reason else None,
         prompt_tokens=response.prompt_tokens or None,
         cache=_read_report(response.cache) if response.HasField("cache") else None,
+        thought=response.thought,
+        prompt_logprobs=[_read_logprobs(token) for token in response.prompt_logprobs],
     )
+
+
+def _read_logprobs(token: pb.TokenLogprobs) -> TokenLogprobs:
+    return TokenLogprobs(logprob=token.logprob, top={other.token_id: other.logprob for other in token.top})
 
 
 def _read_report(report: pb.CacheReport) -> CacheReport:
@@ -93,6 +101,7 @@ def _read_report(report: pb.CacheReport) -> CacheReport:
         cache_mode=report.cache_mode,
         rollout_group=report.rollout_group or None,
         divergence=_read_divergence(report.divergence) if report.HasField("divergence") else None,
+        ignored_fields=list(report.ignored_fields),
     )
 
 
@@ -110,4 +119,6 @@ def join_chunks(chunks: Sequence[Chunk]) -> Completion:
         finish_reason=last.finish_reason,
         prompt_tokens=last.prompt_tokens,
         cache=last.cache,
+        thought="".join(chunk.thought for chunk in chunks),
+        prompt_logprobs=[token for chunk in chunks for token in chunk.prompt_logprobs],
     )

@@ -10,17 +10,23 @@ import grpc
 from kvtier.answers import Chunk, Completion, join_chunks, read_chunk
 from kvtier.core.errors import quoted
 from kvtier.core.modes import CacheMode
+from kvtier.core.units import MIB
 from kvtier.runtime.addresses import DEFAULT_ROUTER
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import InferenceStub
 
 _Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 _Tls = bool | str | Path
-_CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1)]  # a new client does not inherit an old one's back-off
+_CHANNEL_OPTIONS = [
+    ("grpc.use_local_subchannel_pool", 1),  # a new client does not inherit an old one's back-off
+    ("grpc.max_receive_message_length", 32 * MIB),  # for a prompt's log-probabilities
+]
+_SAMPLING_OPTIONS = frozenset(pb.SamplingOptions.DESCRIPTOR.fields_by_name)
+_CHAT_OPTIONS = ("reasoning_effort", "continue_final_message")
 
 
 class _Options(TypedDict, total=False):
-    """Fields of `GenerateRequest`. None leaves a field at its default."""
+    """Fields of `GenerateRequest`, its `SamplingOptions` and its `Chat`. None leaves a field at its default."""
 
     model: str | None
     max_tokens: int | None
@@ -31,6 +37,16 @@ class _Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     logprobs: int | None
+    prompt_logprobs: bool | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    min_p: float | None
+    min_tokens: int | None
+    logit_bias: Mapping[int, float] | None
+    stop_token_ids: Sequence[int] | None
+    reasoning_effort: str | None  # this and the next are for chats
+    continue_final_message: bool | None
     cache_salt: str | None
     cache_mode: str | None  # "on", "read_only" or "off"
     retention: Sequence[Mapping[str, float]] | None  # each {"ttl_s": ...}, and "tokens" for less than the whole prompt
@@ -72,7 +88,10 @@ class Client:
         self._stub = InferenceStub(self._channel)
 
     def generate(self, prompt: _Prompt, **options: Unpack[_Options]) -> Completion:
-        """Answer text, token ids, or chat messages given as `{"role": ..., "content": ...}`."""
+        """Answer text, token ids, or chat messages given as `{"role": ..., "content": ...}`.
+
+        An earlier answer's message may also have its `thought`.
+        """
         return join_chunks(list(self.stream(prompt, **options)))
 
     def stream(self, prompt: _Prompt, **options: Unpack[_Options]) -> Generator[Chunk, None, None]:
@@ -172,12 +191,22 @@ def _request(prompt: Any, options: _Options) -> pb.GenerateRequest:
         fields["tokens"] = {"ids": prompt}
     request = pb.GenerateRequest()
     for name, value in fields.items():
+        if name in _CHAT_OPTIONS and "chat" not in fields:
+            if value:
+                raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} needs a prompt of chat messages")
+            continue
         try:
-            request.MergeFrom(pb.GenerateRequest(**{name: _on_the_wire(name, value)}))
+            request.MergeFrom(pb.GenerateRequest(**_placed(name, _on_the_wire(name, value))))
         except (TypeError, ValueError) as error:
             reason = "it is not valid Unicode" if isinstance(error, UnicodeError) else error
             raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} is {quoted(value)}: {reason}") from None
     return request
+
+
+def _placed(name: str, value: Any) -> dict[str, Any]:
+    if name in _CHAT_OPTIONS:
+        return {"chat": {name: value}}
+    return {"sampling": {name: value}} if name in _SAMPLING_OPTIONS else {name: value}
 
 
 def _on_the_wire(name: str, value: Any) -> Any:
@@ -185,6 +214,8 @@ def _on_the_wire(name: str, value: Any) -> Any:
         return [value]
     if name == "cache_mode" and value is not None:
         return int(CacheMode.parse(value))
+    if name == "logit_bias" and value is not None:
+        return dict(value)
     if name == "json_schema" and value is not None:
         return json.dumps(value)
     return value

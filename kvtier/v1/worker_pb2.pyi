@@ -182,7 +182,7 @@ class WatchResponse(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[BlockEvent, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("worker", "incarnation", "sequence", "model", "device_tokens", "max_running", "peer_host", "peer_port", "multiplex")
+    __slots__ = ("worker", "incarnation", "sequence", "model", "device_tokens", "max_running", "peer_host", "peer_port", "multiplex", "sampling_options")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -192,6 +192,7 @@ class Hello(_message.Message):
     PEER_HOST_FIELD_NUMBER: _ClassVar[int]
     PEER_PORT_FIELD_NUMBER: _ClassVar[int]
     MULTIPLEX_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     worker: str
     incarnation: str
     sequence: int
@@ -201,7 +202,8 @@ class Hello(_message.Message):
     peer_host: str
     peer_port: int
     multiplex: bool
-    def __init__(self, worker: _Optional[str] = ..., incarnation: _Optional[str] = ..., sequence: _Optional[int] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., device_tokens: _Optional[int] = ..., max_running: _Optional[int] = ..., peer_host: _Optional[str] = ..., peer_port: _Optional[int] = ..., multiplex: bool = ...) -> None: ...
+    sampling_options: bool
+    def __init__(self, worker: _Optional[str] = ..., incarnation: _Optional[str] = ..., sequence: _Optional[int] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., device_tokens: _Optional[int] = ..., max_running: _Optional[int] = ..., peer_host: _Optional[str] = ..., peer_port: _Optional[int] = ..., multiplex: bool = ..., sampling_options: bool = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "fingerprint", "block_size", "context_tokens", "vocab_size", "tokenizer_digest", "adapters")

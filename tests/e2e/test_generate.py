@@ -137,7 +137,7 @@ def test_the_longest_prompt_that_a_worker_announces_fits(client, cluster):
         ("x", {"json_schema": {"type": "nothing"}}, "INVALID_ARGUMENT", "nothing"),
         ("x", {"temperature": -1}, "INVALID_ARGUMENT", "temperature is -1.0.*at least 0"),
         ("x", {"temperature": math.nan}, "INVALID_ARGUMENT", "temperature is nan"),
-        ("x", {"top_p": 0}, "INVALID_ARGUMENT", "top_p is 0.0.*at most 1"),
+        ("x", {"top_p": 2}, "INVALID_ARGUMENT", "top_p is 2.0.*at most 1"),
         ("x", {"top_k": -2}, "INVALID_ARGUMENT", "top_k is -2"),
         ("x", {"max_tokens": 0}, "INVALID_ARGUMENT", "max_tokens is 0.*at least 1"),
         ("x", {"logprobs": 21}, "INVALID_ARGUMENT", "logprobs is 21.*20"),

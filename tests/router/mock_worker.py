@@ -38,7 +38,7 @@ class MockWorker(WorkerServicer):
         self.updates = asyncio.Queue()
         self.watches = 0
         self.watchable = True
-        self.multiplex = True
+        self.multiplex = self.sampling_options = True
         self.fault = lambda request, sent: None
         self.requests, self.running = [], set()
 
@@ -70,7 +70,7 @@ class MockWorker(WorkerServicer):
         hello = pb.Hello(
             worker=self.worker, sequence=10, model=self.model, device_tokens=self.device_tokens, max_running=8
         )
-        hello.multiplex = self.multiplex
+        hello.multiplex, hello.sampling_options = self.multiplex, self.sampling_options
         await context.write(pb.WatchResponse(hello=hello))
         for key in self.snapshot:
             await context.write(pb.WatchResponse(snapshot=pb.BlockEvent(keys=key, tiers=4)))
@@ -128,6 +128,8 @@ class MockWorker(WorkerServicer):
                 response = pb.WorkerGenerateResponse(token_id=token)
                 if not sent:
                     response.cache.request_id, response.cache.worker = request.request_id, self.worker
+                    for scored in tokens[1:] if request.prompt_logprobs else ():
+                        response.prompt_logprobs.add(logprob=-scored)
                 if sent == count - 1:
                     response.finish_reason = inference.FINISH_REASON_LENGTH
                 await context.write(response)

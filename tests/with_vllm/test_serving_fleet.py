@@ -20,6 +20,7 @@ from tests.e2e.running import all_gone, kvtier, server, tiers, write_tenants
 from tests.e2e.test_worker_verbs import Operated
 from tests.waiting import wait_for
 from tests.with_vllm.serving import BLOCK, family, named, vllm_worker, wait_for_start
+from tests.workers import sampling_checks
 
 SCHEMA = {
     "type": "object",
@@ -156,6 +157,12 @@ def test_an_answer_that_broke_off_is_taken_over_and_a_bad_grammar_is_refused(fle
             b.ask([*prompt(4), whole[0] ^ 1], answered_tokens=1, **grammar)
         with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
             b.ask(prompt(4), grammar="start: (((")
+
+
+@pytest.mark.parametrize("check", sampling_checks.ALL)
+def test_sampling_options_are_honoured_as_by_our_own_engine(fleet, served_model, check):
+    with fleet.direct("a") as a:
+        check(a, served_model)
 
 
 def test_a_cancelled_request_leaves_no_load_and_holds_no_slot(fleet):

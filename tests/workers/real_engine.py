@@ -27,15 +27,22 @@ class RealEngine:
         self.engine = self.setup.attach(-1, 0)
         self.answers, self.ends, self.count = defaultdict(list), {}, 0
         self.launched_ahead = 0
+        self.first = {}
 
-    def submit(self, prompt, sampling, adapter=None, grammar=""):
+    def submit(self, prompt, sampling, adapter=None, grammar="", answered=()):
         self.count += 1
         request_id, digest = str(self.count), self.loaded.adapters[adapter] if adapter else b""
         root = Scope(self.loaded.cache.fingerprint, BLOCK, b"tenant", "", digest).root()
-        packed, owner = pack_tokens(prompt), Owner("t", "")
+        packed, owner = pack_tokens([*prompt, *answered]), Owner("t", "")
         self.engine.handle(
             m.Submit(
-                request_id, packed, sampling, m.CacheParams(root, owner, 0.0), adapter_digest=digest, grammar=grammar
+                request_id,
+                packed,
+                sampling,
+                m.CacheParams(root, owner, 0.0),
+                adapter_digest=digest,
+                grammar=grammar,
+                answered_tokens=len(answered),
             ),
             0.0,
         )
@@ -66,5 +73,6 @@ class RealEngine:
             if isinstance(message, m.Token):
                 self.answers[message.request_id].append(message.sampled.token_id)
                 self.ends[message.request_id] = message.finish_reason
+                self.first.setdefault(message.request_id, message)
             elif isinstance(message, m.Aborted):
                 self.ends[message.request_id] = message.cause

@@ -127,6 +127,7 @@ class Token(Message, frozen=True):
     sampled: SampledToken
     finish_reason: str | None  # "stop" or "length"
     report: Report | None  # with the first token
+    prompt_logprobs: bytes = b""  # with the first token, if asked for; see `bridge.prompt_logprobs`
 
 
 class Aborted(Message, frozen=True):

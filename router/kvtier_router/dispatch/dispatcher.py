@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from grpc import StatusCode
 from msgspec import Struct
@@ -13,7 +13,7 @@ from msgspec import Struct
 from kvtier.core.errors import quoted
 from kvtier.core.keys import Key, block_keys, reusable_blocks
 from kvtier.core.modes import CacheMode
-from kvtier.runtime.refusal import Refusal
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as admin
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
@@ -44,6 +44,10 @@ log = logging.getLogger(__name__)
 _MAX_SKIPPED = 8  # workers asked in a row, so that an overloaded fleet is not also flooded with refusals
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.02, 0.5
 _SLICE_TOKENS = 32  # of a slow client's backlog are passed on at once; then other requests may run
+_TOO_OLD = (
+    "the workers' release is too old for penalties, min_p, min_tokens, logit_bias, stop_token_ids, prompt_logprobs, "
+    "a top_p of 0, or constrained output beside thoughts or tool calls; upgrade them"
+)
 
 
 class GeneratedToken(Struct, gc=False):
@@ -52,6 +56,7 @@ class GeneratedToken(Struct, gc=False):
     more: bool  # the next one is here already
     finish_reason: inference.FinishReason = inference.FINISH_REASON_UNSPECIFIED
     logprobs: inference.TokenLogprobs | None = None
+    prompt_logprobs: Sequence[inference.TokenLogprobs] = ()  # with the first token: for all of the prompt's but one
 
 
 class Dispatcher:
@@ -114,6 +119,8 @@ class Dispatcher:
                             logprobs = arrived.logprobs if arrived.HasField("logprobs") else None
                             reason = arrived.finish_reason
                             token = GeneratedToken(arrived.token_id, state.report, bool(queued), reason, logprobs)
+                            if state.scores_prompt:
+                                token.prompt_logprobs = arrived.prompt_logprobs
                         state.answer.append(token.token_id)
                         yield token
                         if token.more and not len(state.answer) % _SLICE_TOKENS:
@@ -137,11 +144,16 @@ class Dispatcher:
         if len(state.skipped) >= _MAX_SKIPPED:
             return None
         snapshot = self._watchdog.snapshot()
-        for group in ranked(state.groups(snapshot), state.request):
+        groups = ranked(state.groups(snapshot), state.request)
+        if state.preferred_worker and not state.attempts:
+            groups = sorted(groups, key=lambda group: state.preferred_worker not in group.ready)
+        for group in groups:
             if not (group.ready or group.stalled):
                 break
             if group.model not in prepared_by_model:
                 prepared = prepared_by_model[group.model] = await state.prepare(group)
+                if problem := state.request.sampling.fit_problem(group.model.vocab_size, prepared.prompt_tokens):
+                    raise invalid(problem)
                 earlier = self.poison_requests.lost_workers(prepared, time.monotonic())
                 state.lost_workers = max(state.lost_workers, earlier)
                 self._abort_if_poison(state)
@@ -166,9 +178,10 @@ class Dispatcher:
         if len(siblings := group.views) > len(workers):
             others = {*workers, *(view for view, cause in state.skipped.items() if cause in WORKER_GONE)}
             sources = [view for view in siblings if view not in others]
-        choice = state.choice = self._choose(prepared, workers, keys, state.tokens, sources)
+        readable = [] if state.scores_prompt else keys
+        choice = state.choice = self._choose(prepared, workers, readable, state.tokens, sources)
         if not state.answer:
-            trace.routed(snapshot, group, keys)
+            trace.routed(snapshot, group, readable)
         state.attempts += 1  # a worker may still have an earlier one
         address = snapshot.addresses[choice.worker]
         if choice.worker in group.ready:  # it has recovered, so another hang is another loss
@@ -232,6 +245,9 @@ class Dispatcher:
 
     def _why_no_worker(self, state: RequestState) -> str:
         cause = state.failure.message if state.failure else self._fleet.problems()
+        views = [view for group in state.groups(self._fleet.snapshot()) for view in group.ready + group.stalled]
+        if views and not any(map(state.honoured_by, views)):
+            cause = _TOO_OLD
         if state.answer:
             return (
                 f"the answer broke off after {len(state.answer)} tokens ({cause}), and no worker with the same "

@@ -295,6 +295,7 @@ class Connection:
         )
         name, mirror = one_line(hello.worker), self._index.mirror()
         view = WorkerView(name, hello.device_tokens, hello.max_running, self._own_prefix, mirror, peer)
+        view.sampling_options = hello.sampling_options
         models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}
         generate = self._calls.start if hello.multiplex else self._calls.start_unshared
         return WorkerSession(models | {model.name: model}, tokenizer, view, generate)

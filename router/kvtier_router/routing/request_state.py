@@ -4,8 +4,12 @@ import enum
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from kvtier.core.keys import TOKEN_BYTES, Key, pack_tokens
 from kvtier.core.modes import CacheMode
+from kvtier.core.named_tokens import token_names
+from kvtier.runtime.wire_sampling import options_of
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import ServedModel
@@ -73,6 +77,7 @@ class RequestState:
     prepare: Callable[[WorkerGroup], Awaitable[PreparedRequest]]
     tokenizer: ModelTokenizer | None = None  # if the frontend has relied on one
     only_worker: str = ""  # a name or an address, if no other worker may take it
+    preferred_worker: WorkerView | None = None  # it gets the first attempt, if it is eligible
     prepared: PreparedRequest = field(init=False)
     choice: Choice = field(init=False)
     report: inference.CacheReport = field(init=False)  # from the first token on
@@ -83,6 +88,12 @@ class RequestState:
     waited_s: float = 0.0  # since a worker last had it
     lost_workers: int = 0  # workers that died or hung under it
     hung: set[str] = field(default_factory=set)  # the addresses of those that hung, so that each counts once
+    _names_tokens: bool | None = None  # whether its grammar does, once that has mattered
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether the next attempt asks for the prompt's log-probabilities, and so can hit nothing."""
+        return self.request.sampling.prompt_logprobs and not self.answer
 
     @property
     def tokens(self) -> int:
@@ -90,6 +101,15 @@ class RequestState:
 
     def packed_tokens(self) -> bytes:
         return self.prepared.packed_tokens + pack_tokens(self.answer)
+
+    def honoured_by(self, view: WorkerView) -> bool:
+        """An older worker would drop what it does not know, without a word."""
+        if view.sampling_options:
+            return True
+        if self._names_tokens is None:
+            self._names_tokens = bool(token_names(self.request.grammar))
+        sampling = self.request.sampling
+        return not (sampling.has_options or not sampling.top_p or self.scores_prompt or self._names_tokens)
 
     def groups(self, snapshot: FleetSnapshot) -> list[WorkerGroup]:
         groups = snapshot.groups.get(self.model_name, [])
@@ -105,7 +125,10 @@ class RequestState:
         for kind in (group.ready, group.stalled):
             if self.only_worker:
                 kind = [view for view in kind if self.only_worker in (view.name, snapshot.addresses[view])]
+            kind = [view for view in kind if view.sampling_options or self.honoured_by(view)]
             views = views or [view for view in kind if view.device_tokens >= needed and view not in self.skipped]
+        if self.preferred_worker and not self.attempts and self.preferred_worker in views:
+            return [self.preferred_worker]
         if self.answer and views:  # an answer ends where the pool is full, so a move must not shorten it needlessly
             whole = min(self.prepared.prompt_tokens + self.prepared.max_tokens - 1, self.prepared.model.context_tokens)
             needed = min(whole, max(view.device_tokens for view in views))
@@ -115,6 +138,8 @@ class RequestState:
     def worker_request(self, request_id: str, packed_tokens: bytes, choice: Choice) -> pb.WorkerGenerateRequest:
         prepared = self.prepared
         tenant, model, sampling = prepared.tenant, prepared.model, prepared.request.sampling
+        if sampling.min_tokens > prepared.max_tokens:
+            sampling = replace(sampling, min_tokens=prepared.max_tokens)
         return pb.WorkerGenerateRequest(
             request_id=request_id,
             fingerprint=model.fingerprint,
@@ -135,6 +160,8 @@ class RequestState:
             seed=sampling.seed,
             ignore_eos=sampling.ignore_eos,
             logprobs=sampling.logprobs,
+            sampling=options_of(sampling),
+            prompt_logprobs=self.scores_prompt,
             grammar=prepared.request.grammar,
             expected_cached_tokens=choice.cached_tokens,
             peer=pb.PeerHint(address=choice.peer.address, blocks=choice.peer.blocks) if choice.peer else None,

@@ -117,3 +117,10 @@ async def test_a_router_that_takes_no_output_can_start_no_more_requests(call, mo
     call.taking.set()
     await late
     assert "r2" in call.requests
+
+
+async def test_large_prompt_logprobs_do_not_share_a_message(call):
+    await call.send(0, 1, 2)
+    for handle in range(3):
+        call.requests.handle(m.Token(f"r{handle}", m.SampledToken(5), None, m.Report(), bytes(600_000)))
+    assert [(await call.written.get()).handles for _ in range(2)] == [[0, 1], [2]]

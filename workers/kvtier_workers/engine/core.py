@@ -169,18 +169,20 @@ class Engine:
         return sum(work.end - work.start for work in batch) / self._max_batch_tokens
 
     def _emit(self, sequence: Sequence, token: m.SampledToken, now: float) -> None:
-        report = None
+        report, prompt_logprobs = None, b""
         if not sequence.generated:
             report = sequence.report
             report.prefill_s = now - sequence.arrived_at - report.queue_s - report.load_s
+            prompt_logprobs, sequence.prompt_logprobs = b"".join(sequence.prompt_logprobs), []
         sequence.append(token.token_id)
         finish_reason = self._finish_reason(sequence)
-        self._outbox.append(m.Token(sequence.request_id, token, finish_reason, report))
+        self._outbox.append(m.Token(sequence.request_id, token, finish_reason, report, prompt_logprobs))
         if finish_reason:
             self._remove(sequence, now)
 
     def _finish_reason(self, sequence: Sequence) -> str | None:
-        if sequence.tokens[-1] in self._eos_token_ids and not sequence.sampling.ignore_eos:
+        token_id, sampling = sequence.tokens[-1], sequence.sampling
+        if (token_id in self._eos_token_ids and not sampling.ignore_eos) or token_id in sampling.stop_token_ids:
             return "stop"
         if len(sequence.tokens) >= sequence.max_length:
             return "length"

@@ -12,21 +12,25 @@ from kvtier_workers.engine.cuda.static_steps import StaticSteps
 from kvtier_workers.engine.model.adapters import Adapter
 from kvtier_workers.engine.model.loading import Model
 from kvtier_workers.engine.model.lora import AdapterHooks
+from kvtier_workers.engine.sampling.adjustments import Adjustments
 from kvtier_workers.engine.sampling.grammar_masks import GrammarMasks
+from kvtier_workers.engine.sampling.prompt_scores import ROWS_AT_ONCE, PromptScores
 from kvtier_workers.engine.sampling.sampler import Draws
 from kvtier_workers.engine.sequence import Sequence, Work
 from kvtier_workers.messages import SampledToken, SamplingError
 
 
 class LaunchedStep:
-    """A step on the device. Sampling is launched apart from the pass, since a grammar's mask needs the token before."""
+    """A step on the device. Sampling is launched apart from the pass, since masks and counts need the token before."""
 
     _draws: Draws
 
-    def __init__(self, batch: list[Work], logits: torch.Tensor, masks: GrammarMasks) -> None:
+    def __init__(self, batch: list[Work], logits: torch.Tensor, masks: GrammarMasks, adjustments: Adjustments) -> None:
+        self.prompt_scores: dict[Sequence, PromptScores] = {}
         self._sampling = [work for work in batch if work.samples]
         self._logits: torch.Tensor | None = logits
         self._masks = masks
+        self._adjustments = adjustments
         self._refused: dict[int, SamplingError] = {}
 
     @torch.inference_mode()
@@ -34,21 +38,30 @@ class LaunchedStep:
         """Call it once, when the sequences have the tokens of all earlier steps."""
         logits, self._logits = self._logits, None
         assert logits is not None
-        allowed = {}
+        allowed, adjusting = {}, {}
         for row, work in enumerate(self._sampling):
+            if work.sequence.adjusts and not work.sequence.ended:
+                adjusting[row] = work.sequence
             if work.sequence.grammar and not work.sequence.ended:
                 if isinstance(mask := self._masks.allowed(work.sequence), SamplingError):
                     self._refused[row] = mask
                 else:
                     allowed[row] = mask
-        self._draws = Draws(logits, [(work.sequence.sampling, work.end) for work in self._sampling], allowed)
+        adjusted = self._adjustments.apply(logits, adjusting) if adjusting else None
+        self._draws = Draws(logits, [(work.sequence.sampling, work.end) for work in self._sampling], allowed, adjusted)
 
     def ready(self) -> bool:
         return self._draws.ready()
 
     def read(self) -> list[SampledToken | SamplingError]:
-        """A token for each work that samples. It waits for the step, so the KV is complete on return."""
-        return [self._refused.get(row, token) for row, token in enumerate(self._draws.read())]
+        """A token for each work that samples. It waits for the step, so the KV is complete on return.
+
+        Sequences get the log-probabilities of their prompts' tokens in this step.
+        """
+        sampled = self._draws.read()
+        for sequence, scores in self.prompt_scores.items():
+            sequence.prompt_logprobs.append(scores.read())
+        return [self._refused.get(row, token) for row, token in enumerate(sampled)]
 
     def feed(self, token_ids: torch.Tensor, places: dict[Sequence, int]) -> None:
         """Put the tokens that this step draws for those sequences at those places, without reading them."""
@@ -78,6 +91,7 @@ class ModelRunner:
         self._adapters = {adapter.digest: adapter for adapter in model.adapters.values()}
         self._hooks = AdapterHooks(model.network, pool.device)
         self._masks = GrammarMasks(model.tokenizer_json, model.vocab_size, model.eos_token_ids)
+        self._adjustments = Adjustments(model.vocab_size, model.eos_token_ids)
 
     def run(self, batch: list[Work]) -> list[SampledToken | SamplingError]:
         """Compute the batch's KV, and a token for each work that samples. The KV is complete on return."""
@@ -90,8 +104,10 @@ class ModelRunner:
         """Queue the batch's pass without waiting. A token that a sequence lacks is the one that `previous` draws."""
         known: list[int] = []
         fed: dict[Sequence, int] = {}
-        rows = []
+        rows, scoring = [], []
         for work in batch:
+            if work.sequence.unscored:
+                scoring.append((work, len(known)))
             if work.start < len(work.sequence.tokens):
                 known += work.sequence.tokens[work.start : work.end]
             else:
@@ -104,8 +120,13 @@ class ModelRunner:
             assert previous
             previous.feed(token_ids, fed)
         spans = [Span(work.start, work.end, work.sequence.table.slots) for work in batch]
-        logits = self.logits(token_ids, spans, rows, [work.sequence.adapter_digest for work in batch])
-        return LaunchedStep(batch, logits, self._masks)
+        digests = [work.sequence.adapter_digest for work in batch]
+        logits, hidden = self._forward(token_ids, spans, rows, digests, every_row=bool(scoring))
+        step = LaunchedStep(batch, logits, self._masks, self._adjustments)
+        for work, row in scoring:
+            if scores := self._score(work, hidden[row:]):
+                step.prompt_scores[work.sequence] = scores
+        return step
 
     @torch.inference_mode()
     def logits(
@@ -118,20 +139,48 @@ class ModelRunner:
         """The logits that follow the given rows of the batch. Each span has an adapter's digest, empty for the base."""
         if isinstance(token_ids, list):
             token_ids = self._upload(token_ids)
-        digests = adapter_digests or []
-        if not any(digests) and self._static and self._static.takes(spans):
-            return self._output(self._static.hidden(token_ids, spans), rows)
-        if not any(digests) and self._cpu_pass:
-            return self._output(self._cpu_pass(token_ids, spans, rows), list(range(len(rows))))
+        return self._forward(token_ids, spans, rows, adapter_digests or [], every_row=False)[0]
+
+    def _forward(
+        self, token_ids: torch.Tensor, spans: list[Span], rows: list[int], digests: list[bytes], *, every_row: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits, and the input of the output layer, which is sure to have all rows only with `every_row`."""
+        if any(digests):
+            return self._adapted(token_ids, spans, rows, digests)
+        if self._static and self._static.takes(spans):
+            hidden = self._static.hidden(token_ids, spans)
+        elif self._cpu_pass and every_row:
+            hidden = self._cpu_pass(token_ids, spans, list(range(len(token_ids))))
+        elif self._cpu_pass:
+            hidden, rows = self._cpu_pass(token_ids, spans, rows), list(range(len(rows)))
+        else:
+            hidden = self._pass(token_ids, PagedStep(self._pool, spans, self._model.heads, self._backend))
+        return self._output(hidden, rows), hidden
+
+    def _adapted(
+        self, token_ids: torch.Tensor, spans: list[Span], rows: list[int], digests: list[bytes]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         step = PagedStep(self._pool, spans, self._model.heads, self._backend)
-        if not any(digests):
-            return self._output(self._pass(token_ids, step), rows)
         adapters: list[Adapter | None] = []
         for span, digest in zip(spans, digests, strict=True):
             # The service admits only digests that we announced. Falling back to the base would poison their keys.
             adapters += [self._adapters[digest] if digest else None] * (span.end - span.start)
         with self._hooks.applied(adapters, rows):
-            return self._output(self._hooked_pass(token_ids, step), rows)
+            hidden = self._hooked_pass(token_ids, step)
+            return self._output(hidden, rows), hidden
+
+    def _score(self, work: Work, hidden: torch.Tensor) -> PromptScores | None:
+        """`hidden` starts at the work's first token. What was scored before a preemption is not scored again."""
+        sequence = work.sequence
+        last = sequence.prompt_tokens - 1
+        start, end = last - sequence.unscored, min(work.end, last)
+        if start >= end:
+            return None
+        sequence.unscored = last - end
+        adapter = self._adapters[sequence.adapter_digest] if sequence.adapter_digest else None
+        rows, token_ids = hidden[start - work.start : end - work.start], sequence.tokens[start + 1 : end + 1]
+        with self._hooks.applied([adapter] * ROWS_AT_ONCE, list(range(ROWS_AT_ONCE))):  # it may adapt the output layer
+            return PromptScores(self._model.network.lm_head, rows, token_ids, sequence.sampling.logprobs or 0)
 
     def _output(self, hidden: torch.Tensor, rows: list[int]) -> torch.Tensor:
         if not rows:

@@ -38,10 +38,22 @@ class Sequence(CacheRequest):
         self.ended = False
         self.expected_cached = request.expected_cached_tokens  # the router's word, until the tiers have had theirs
         self.reported_hits = False
+        self.adjusts = bool(self.sampling.logit_bias or self.sampling.min_tokens) or self.sampling.has_penalties
+        self.unscored = self.prompt_tokens - 1 if self.sampling.prompt_logprobs else 0  # in no launched step yet
+        self.prompt_logprobs: list[bytes] = []  # a part for each chunk of the prompt, until the first token takes them
 
     @property
     def token_count(self) -> int:
         return len(self.tokens)
+
+    @property
+    def reusable_keys(self) -> list[Key]:
+        """None while it needs its prompt's logits, which the cache does not have."""
+        return [] if self.sampling.prompt_logprobs and not self.generated else super().reusable_keys
+
+    @property
+    def may_end(self) -> bool:
+        return len(self.tokens) - self.answer_start >= self.sampling.min_tokens
 
     @property
     def generated(self) -> int:

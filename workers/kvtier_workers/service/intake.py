@@ -12,6 +12,7 @@ from kvtier.core.sampling import Sampling, prompt_problem
 from kvtier.format.record import MAX_OWNER_BYTES
 from kvtier.runtime.grpc_server import DRAINING
 from kvtier.runtime.refusal import Refusal
+from kvtier.runtime.wire_sampling import with_options
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.drain import Drain
@@ -64,7 +65,8 @@ class Intake:
         if request.request_id in self._requests:
             return StatusCode.ALREADY_EXISTS, "a request with this id is running"
         problem = (
-            sampling.problem()
+            sampling.problem(request.answered_tokens)
+            or sampling.fit_problem(model.vocab_size, len(request.token_ids) // TOKEN_BYTES)
             or retention_problem([item.ttl_s for item in request.retention])
             or self._form_problem(request)
         )
@@ -117,7 +119,7 @@ def _submit(request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.Mod
 
 
 def _sampling(request: pb.WorkerGenerateRequest) -> Sampling:
-    return Sampling(
+    sampling = Sampling(
         max_tokens=request.max_tokens,
         temperature=request.temperature,
         top_p=request.top_p,
@@ -125,4 +127,6 @@ def _sampling(request: pb.WorkerGenerateRequest) -> Sampling:
         seed=request.seed,
         ignore_eos=request.ignore_eos,
         logprobs=request.logprobs if request.HasField("logprobs") else None,
+        prompt_logprobs=request.prompt_logprobs,
     )
+    return with_options(sampling, request.sampling) if request.HasField("sampling") else sampling

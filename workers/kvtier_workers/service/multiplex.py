@@ -7,6 +7,7 @@ from functools import partial
 
 from grpc import StatusCode
 
+from kvtier.core.units import MIB
 from kvtier.runtime.grpc_server import DRAINING, Context
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
@@ -17,6 +18,7 @@ from kvtier_workers.service.requests import Output, Requests
 log = logging.getLogger(__name__)
 
 _MAX_UNSENT = 16_384  # outputs; no message has more, and a router that lets so many wait can start no request
+_PROMPT_LOGPROBS_BYTES = MIB  # a message ends once it has so many
 
 
 class Multiplexer:
@@ -97,21 +99,23 @@ class Multiplexer:
             self._requests.end(request_id)
 
     def _take_message(self) -> pb.MultiplexResponse:
-        outputs = self._unsent[:_MAX_UNSENT]
-        del self._unsent[:_MAX_UNSENT]
-        self._has_room.set()
-        message = pb.MultiplexResponse()
+        message, room_bytes = pb.MultiplexResponse(), _PROMPT_LOGPROBS_BYTES
         handles: list[int] = []
         token_ids: list[int] = []
-        for handle, output in outputs:
+        for handle, output in self._unsent[:_MAX_UNSENT]:
+            if room_bytes < 0:
+                break
             if isinstance(output, Refusal):
                 code, draining = output.code.value[0], DRAINING in output.metadata
                 message.failures.add(handle=handle, code=code, details=str(output), draining=draining)
                 continue
             if output.report or output.finish_reason or output.sampled.logprob is not None:
                 message.details.add(index=len(handles), response=self._to_response(output))
+                room_bytes -= len(output.prompt_logprobs)
             handles.append(handle)
             token_ids.append(output.sampled.token_id)
+        del self._unsent[: len(handles) + len(message.failures)]
+        self._has_room.set()
         message.handles.extend(handles)
         message.token_ids.extend(token_ids)
         return message

@@ -128,6 +128,7 @@ class Servicer(WorkerServicer):
             top = [inference.Alternative(token_id=token_id, logprob=logprob) for token_id, logprob in sampled.top]
             response.logprobs.CopyFrom(inference.TokenLogprobs(logprob=sampled.logprob, top=top))
         if report := token.report:
+            response.MergeFromString(token.prompt_logprobs)
             self._parts.publisher.publish()
             response.watch_sequence = self._parts.publisher.sequence
             response.cache.CopyFrom(

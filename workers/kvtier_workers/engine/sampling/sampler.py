@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from kvtier.core.sampling import Sampling
 from kvtier_workers.attention.upload import upload
 from kvtier_workers.engine.sampling import token_weights
+from kvtier_workers.engine.sampling.adjustments import penalize
 from kvtier_workers.messages import SampledToken, SamplingError
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow, and changes nothing
@@ -27,14 +28,21 @@ Allowed = dict[int, torch.Tensor]  # for some rows: a flag on the CPU for each t
 
 
 class Draws:
-    """A token for each row, launched on the device. Log-probabilities take no account of `allowed`.
+    """A token for each row, launched on the device. Log-probabilities take no account of `allowed` or `adjusted`.
 
     `token_ids` stays on the device, for the next step. Even a row that gets no token has a valid id there.
     """
 
-    def __init__(self, logits: torch.Tensor, requests: Requests, allowed: Allowed | None = None) -> None:
+    def __init__(
+        self,
+        logits: torch.Tensor,
+        requests: Requests,
+        allowed: Allowed | None = None,
+        adjusted: torch.Tensor | None = None,
+    ) -> None:
+        scores = logits if adjusted is None else adjusted
         self._wanted = {row: each.logprobs for row, (each, _) in enumerate(requests) if each.logprobs is not None}
-        peaks, self.token_ids = _choose(logits, _masked(logits, allowed) if allowed else logits, requests)
+        peaks, self.token_ids = _choose(scores, _masked(scores, allowed) if allowed else scores, requests)
         self._results = [peaks, self.token_ids, *(self._logprobs(logits) if self._wanted else ())]
         self._copied: torch.cuda.Event | None = None
         if logits.is_cuda:  # each copy gets pinned memory of its own from torch's allocator
@@ -70,10 +78,14 @@ def sample(
 def rehearse(logits: torch.Tensor) -> None:
     """Sample in the way that takes most memory and every kernel, so that neither is new to a request."""
     rows, vocab_size = logits.shape
-    costly = Sampling(1, temperature=1.0, top_p=0.5, top_k=vocab_size - 1, logprobs=5)
+    costly = Sampling(1, temperature=1.0, top_p=0.5, top_k=vocab_size - 1, logprobs=5, min_p=1e-9)
     allowed = dict.fromkeys(range(rows), torch.ones(vocab_size, dtype=torch.bool))
+    counts = logits.new_zeros(2 * rows, vocab_size, dtype=torch.int32)  # the table of them is up to twice a batch
+    adjusted = penalize(logits.to(torch.float32, copy=True), counts[:rows], logits.new_ones(3, rows, 1).float())
     for others in ([], [Sampling(1), Sampling(1, temperature=1.0)]):  # with others, the costly rows are copied out
-        sample(logits, [(each, 0) for each in ([costly] * rows + others)[-rows:]], allowed)
+        requests = [(each, 0) for each in ([costly] * rows + others)[-rows:]]
+        sample(logits, requests, allowed)
+        Draws(logits, requests, allowed, adjusted).read()
 
 
 class _Rows:
@@ -100,7 +112,7 @@ def _masked(logits: torch.Tensor, allowed: Allowed) -> torch.Tensor:
 
 def _choose(logits: torch.Tensor, scores: torch.Tensor, requests: Requests) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's highest score, and its token."""
-    drawing = [row for row, (sampling, _) in enumerate(requests) if sampling.temperature >= _GREEDY_BELOW]
+    drawing = [row for row, (each, _) in enumerate(requests) if each.temperature >= _GREEDY_BELOW and each.top_p]
     if drawing and len(drawing) == len(requests):
         peaks = scores.amax(1)
         return peaks, _draw(logits, scores, peaks, requests)
@@ -120,6 +132,10 @@ def _draw(logits: torch.Tensor, scores: torch.Tensor, peaks: torch.Tensor, reque
     numbers = [(1 / min(each.temperature, _FLAT_ABOVE), _uniform(each.seed, at)) for each, at in requests]
     inverse_temperatures, uniforms = _columns(numbers, logits.device)
     weights = token_weights.weigh(scores - peaks[:, None].float(), inverse_temperatures.float())
+    if any(each.min_p for each, _ in requests):
+        token_weights.keep_min_p(
+            weights, upload(np.array([[each.min_p] for each, _ in requests], np.float64), logits.device)
+        )
     cuts = {
         row: (each.top_k if 0 < each.top_k < vocab_size else math.inf, each.top_p)
         for row, (each, _) in enumerate(requests)

@@ -15,8 +15,12 @@ _DIGIT_VALUES = 1 << 16
 
 def weigh(below_peak: torch.Tensor, inverse_temperatures: torch.Tensor) -> torch.Tensor:
     """It overwrites its float32 input. In a vocabulary of 128k, the likeliest token weighs 2**36."""
-    scale = 2.0 ** (_EXACT_BITS - below_peak.shape[1].bit_length())
-    return below_peak.mul_(inverse_temperatures).exp_().mul_(scale).floor_().double()
+    return below_peak.mul_(inverse_temperatures).exp_().mul_(_peak_weight(below_peak)).floor_().double()
+
+
+def keep_min_p(weights: torch.Tensor, min_p: torch.Tensor) -> None:
+    """Zero the weights below `min_p` times that of the likeliest token."""
+    weights.masked_fill_(weights < min_p * _peak_weight(weights), 0.0)
 
 
 def draw(weights: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
@@ -56,6 +60,10 @@ def keep_among_likeliest(
         return False
     weights.zero_().scatter_(1, ids, amounts.mul_(ranks <= last))
     return True
+
+
+def _peak_weight(rows: torch.Tensor) -> float:
+    return float(2 ** (_EXACT_BITS - rows.shape[1].bit_length()))
 
 
 def _keep_first(logits: torch.Tensor, weights: torch.Tensor, amounts: torch.Tensor, needed: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The connector in vLLM's scheduler. It has no thread: it does its work whenever vLLM calls it."""
+"""The connector in vLLM's scheduler. Apart from compiling grammars, it works only when vLLM calls it."""
 
 import time
 from collections import deque
@@ -13,6 +13,7 @@ from kvtier_workers import messages as m
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.scheduler.device_cache import VllmCache
+from kvtier_workers.vllm.scheduler.grammars import WorkerGrammars
 from kvtier_workers.vllm.scheduler.links import StoreLink
 from kvtier_workers.vllm.scheduler.loads import ANSWER_S, Loads
 from kvtier_workers.vllm.scheduler.rank_copier import RankCopier
@@ -34,6 +35,7 @@ class SchedulerHalf:
         self._link = link
         self._tickets = tickets
         self._worker = tickets if isinstance(tickets, WorkerTickets) else None
+        self._grammars = WorkerGrammars(config.model_config)
         self._inbox: deque[Any] = deque()
         self._outbox: list[object] = []
         self._changes: list[Change] = []
@@ -55,8 +57,9 @@ class SchedulerHalf:
 
     def add(self, request: Any) -> None:
         now = self._catch_up()
-        if worker := self._worker:  # its ticket was sent first, but may be held up behind a full socket
-            deadline = now + _TICKET_S
+        if worker := self._worker:
+            self._grammars.install(request)
+            deadline = now + _TICKET_S  # its ticket was sent first, but may be held up behind a full socket
             self._wait(lambda now: 0.0 if worker.has_seen(request) else min(deadline - now, ANSWER_S), self._catch_up)
         chain = RequestChain(request, self._tickets.take(request), self._block_size, self._device.drop_unlisted)
         self._chains[request.request_id] = chain

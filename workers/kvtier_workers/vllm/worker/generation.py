@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import json
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -17,12 +16,17 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from kvtier.core.errors import one_line
 from kvtier.core.keys import unpack_tokens
 from kvtier_workers import messages as m
+from kvtier_workers.bridge.prompt_logprobs import pack_prompt_logprobs
 from kvtier_workers.vllm.messages import TICKET, Reported, Ticket
+from kvtier_workers.vllm.scheduler.grammars import GRAMMAR, PLACEHOLDER
 
 log = logging.getLogger(__name__)
 
 _NO_PREFETCH = "vLLM fills its own pool only for a request; prefetch to the host, or warm the prompt"
-_DIVERGED = "vLLM cannot resume structured output, and did not repeat the answer so far; send the request again"
+_DIVERGED = (
+    "vLLM cannot resume structured output or a presence or frequency penalty, and did not repeat the answer so far; "
+    "send the request again"
+)
 
 
 class _CannotGoOnError(Exception):
@@ -33,6 +37,7 @@ class _CannotGoOnError(Exception):
 class _Running:
     request_id: str
     report: asyncio.Future[m.Report]
+    prompt_logprobs: bytes = b""  # until the first token takes them
 
 
 class Generations:
@@ -102,8 +107,9 @@ class Generations:
 
     async def _relay(self, submit: m.Submit, ticket: str) -> None:
         tokens = unpack_tokens(submit.packed_tokens)
-        # vLLM's grammar starts at the first token that it samples. So an answer that was begun elsewhere is made again.
-        repeated = submit.answered_tokens if submit.grammar else 0
+        # A grammar and these penalties start at the first token that vLLM samples, so their answer is made again.
+        counts_answer = submit.grammar or submit.sampling.presence_penalty or submit.sampling.frequency_penalty
+        repeated = submit.answered_tokens if counts_answer else 0
         prompt, expected = tokens[: len(tokens) - repeated], tokens[len(tokens) - repeated :][::-1]
         first = True
         async with contextlib.aclosing(self._tokens(submit, ticket, prompt, repeated)) as stream:
@@ -112,11 +118,13 @@ class Generations:
                     if expected.pop() != sampled.token_id or finish_reason:
                         raise _CannotGoOnError(_DIVERGED)
                     continue
-                report = await self._running[ticket].report if first else None
-                if report:
+                report, scores = None, b""
+                if first:
+                    running = self._running[ticket]
+                    report, scores, running.prompt_logprobs = await running.report, running.prompt_logprobs, b""
                     report.prefill_s = time.monotonic() - submit.cache.arrived_at - report.queue_s - report.load_s
                 first = False
-                self._answer(m.Token(submit.request_id, sampled, finish_reason, report))
+                self._answer(m.Token(submit.request_id, sampled, finish_reason, report, scores))
 
     async def _tokens(
         self, submit: m.Submit, ticket: str, prompt: list[int], repeated: int
@@ -135,6 +143,11 @@ class Generations:
                     if submit.grammar and answer.finish_reason == "error":
                         raise ValueError("the grammar cannot be enforced")
                     raise _CannotGoOnError(f"vLLM ended the request with {answer.finish_reason}")
+                if submit.sampling.prompt_logprobs and output.prompt_logprobs:
+                    scored = zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
+                    ranked = (_sampled(token_id, each, submit.sampling.logprobs) for token_id, each in scored)
+                    packed = pack_prompt_logprobs((each.logprob or 0.0, each.top) for each in ranked)
+                    self._running[ticket].prompt_logprobs = packed
                 for index, token_id in enumerate(answer.token_ids):
                     sampled = _sampled(token_id, answer.logprobs and answer.logprobs[index], submit.sampling.logprobs)
                     yield sampled, answer.finish_reason if index == len(answer.token_ids) - 1 else None
@@ -142,30 +155,31 @@ class Generations:
 
 def _sampling(submit: m.Submit, ticket: str, repeated: int, room: int) -> Any:
     sampling = submit.sampling
-    seed = sampling.seed + submit.answered_tokens - repeated  # an answer that goes on must not draw the same numbers
+    in_prompt = submit.answered_tokens - repeated  # of the answer's tokens
+    seed = sampling.seed + in_prompt  # an answer that goes on must not draw the same numbers
+    max_tokens = max(1, min(sampling.max_tokens + repeated, room))
+    temperature = sampling.temperature if sampling.top_p else 0.0  # vLLM takes no top_p of 0
     return SamplingParams(
-        max_tokens=max(1, min(sampling.max_tokens + repeated, room)),
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
+        max_tokens=max_tokens,
+        min_tokens=min(max(sampling.min_tokens - in_prompt, 0), max_tokens),
+        temperature=temperature,
+        top_p=sampling.top_p or 1.0,
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=dict(sampling.logit_bias) or None,
+        stop_token_ids=list(sampling.stop_token_ids),
         top_k=sampling.top_k,
-        seed=seed % 2**63 if sampling.temperature else None,
+        seed=seed % 2**63 if temperature else None,
         ignore_eos=sampling.ignore_eos,
         logprobs=sampling.logprobs,
-        structured_outputs=StructuredOutputsParams(grammar=_as_lark(submit.grammar)) if submit.grammar else None,
+        prompt_logprobs=sampling.logprobs if sampling.prompt_logprobs else None,
+        structured_outputs=StructuredOutputsParams(grammar=PLACEHOLDER) if submit.grammar else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
-        extra_args={"kv_transfer_params": {TICKET: ticket}},
+        extra_args={"kv_transfer_params": {TICKET: ticket}, GRAMMAR: submit.grammar},
     )
-
-
-def _as_lark(grammar: str) -> str:
-    """vLLM takes llguidance's Lark syntax, but not its JSON form."""
-    match json.loads(grammar) if grammar.lstrip().startswith("{") else grammar:
-        case {"grammars": [{"json_schema": schema}]}:
-            return f"start: %json {json.dumps(schema, ensure_ascii=False)}"
-        case {"grammars": [{"lark_grammar": str(lark)}]} | str(lark):
-            return lark
-    raise ValueError("the grammar has several parts")
 
 
 def _sampled(token_id: int, logprobs: Any, count: int | None) -> m.SampledToken:
