@@ -8,11 +8,15 @@ revision: ""
 servedModelName: ""
 # LoRA adapters, as NAME: hub name or folder.
 adapters: {}
+# The text of a Jinja template, to replace the model's. Give a file with --set-file chatTemplate=FILE.
+chatTemplate: ""
+# The same for the response template, as JSON text. It says how to find thoughts and tool calls in answers.
+responseTemplate: ""
 # kvtier or vllm.
 engine: kvtier
 
-# More groups of workers, as NAME: what differs from the five values above and from `worker`.
-# A group with a `model` of its own inherits no `revision`, `servedModelName` or `adapters`.
+# More groups of workers, as NAME: what differs from the values above and from `worker`.
+# A group with a `model` of its own inherits no `revision`, `servedModelName`, `adapters` or templates.
 groups: {}
 
 # Pods run REPOSITORY:TAG-cuda or -vllm. Routers and workers without a GPU run REPOSITORY:TAG-cpu.

@@ -54,6 +54,13 @@ def expand(text, variables):
     return re.sub(r"\$\$|\$\((\w+)\)", lambda found: variables.get(found[1], found[0]) if found[1] else "$", text)
 
 
+def downward_files(volume, metadata):
+    """The texts by file name that the kubelet would put into a volume, from the pod's annotations."""
+    fields = {f"metadata.annotations['{key}']": text for key, text in metadata.get("annotations", {}).items()}
+    items = volume.get("downwardAPI", {}).get("items", ())
+    return {item["path"]: fields[item["fieldRef"]["fieldPath"]] for item in items}
+
+
 class _Read(BaseException):
     pass
 

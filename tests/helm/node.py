@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.helm.chart import ROOT, by_name, expand
+from tests.helm.chart import ROOT, by_name, downward_files, expand
 from tests.helm.programs import need, run, unavailable
 from tests.waiting import wait_for
 
@@ -181,8 +181,11 @@ class Pod:
             return self._node.claim(claim["claimName"])
         if host := volume.get("hostPath"):
             return host["path"]
-        assert volume.keys() & {"emptyDir", "secret"}, volume
-        return _made(self._folder / volume["name"])
+        assert volume.keys() & {"emptyDir", "secret", "downwardAPI"}, volume
+        folder = _made(self._folder / volume["name"])
+        for name, text in downward_files(volume, self.metadata).items():
+            (folder / name).write_text(text)
+        return folder
 
 
 def _made(folder):

@@ -156,6 +156,7 @@ def test_tls_a_host_path_and_secrets_of_ones_own_serve_a_hit(namespace, node, ti
         CPU,
         model="/weights",
         servedModelName="it's $(HOME)",
+        chatTemplate="{{ messages[0].content * 7 }}\n",
         worker=SMALL | worker,
         auth={"credentialsSecret": "ours", "tenantsSecret": "people"},
         tls={"routerSecret": "router-tls", "workerSecret": "worker-tls"},
@@ -175,6 +176,8 @@ def test_tls_a_host_path_and_secrets_of_ones_own_serve_a_hit(namespace, node, ti
     exit_status, log = helm_test(node)
     assert exit_status == 0 and "it's $(HOME): 128 of 129 tokens were cached" in log, log
     assert "text_completion" in follow_notes(node, router).stdout
+    chat = router.exec("kvtier", "generate", "--json", "--max-tokens=1", "--api-key=k", "--chat", "--prompt=abc")
+    assert json.loads(chat.stdout)["prompt_tokens"] == 21
     assert "acme" in namespace.secret("people")["tenants.yaml"]
     assert (nvme / namespace.name / "kvtier-worker-main-0" / "disk" / "format.json").is_file()
     # Probes leave nothing in the logs but kvtier's own lines.

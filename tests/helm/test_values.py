@@ -24,7 +24,7 @@ from kvtier_workers.service.tiers import stopping
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm.worker.arguments import resolve
 from tests.deploy.test_monitoring import FOLDER, needs_promtool, promtool
-from tests.helm.chart import CHART, CPU, EVERYTHING, ROOT, VLLM, by_name, render, settings_of
+from tests.helm.chart import CHART, CPU, EVERYTHING, ROOT, VLLM, by_name, downward_files, render, settings_of
 from tests.helm.programs import need, run
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
@@ -189,6 +189,25 @@ def test_text_stays_text(text):
     assert by_name(objects.worker()["containers"][0]["env"])["NOTE"]["value"] == text
 
 
+def test_templates_reach_the_groups_of_their_model_as_files():
+    chat, response = " {{ messages }}\r\n<|猫|>\t" + "\n".join(TEXTS) + "\n\n", '{"fields": {}}\n'
+    groups = {"canary": {"chatTemplate": "new"}, "bare": {"chatTemplate": ""}, "other": {"model": "acme/other"}}
+    objects = render(model="acme/m", chatTemplate=chat, responseTemplate=response, groups=groups)
+
+    def templates(group):
+        pod = objects.one("StatefulSet", group)["spec"]["template"]
+        volumes, settings = by_name(pod["spec"]["volumes"]), settings_of(pod["spec"])
+        files = {
+            Path(mount["mountPath"], name): text
+            for mount in pod["spec"]["containers"][0]["volumeMounts"]
+            for name, text in downward_files(volumes.get(mount["name"], {}), pod["metadata"]).items()
+        }
+        return [path and files[path] for path in (settings.chat_template, settings.response_template)]
+
+    assert [templates("main"), templates("canary")] == [[chat, response], ["new", response]]
+    assert [templates("bare"), templates("other")] == [[None, response], [None, None]]
+
+
 def test_numbers_switches_and_lists_reach_the_settings():
     own = {"max_waiting": 0, "max_batch_tokens": 2_000_000, "disk_compression": False, "disk_dirs": ["/a", "/b"]}
     objects = render(
@@ -206,6 +225,7 @@ def test_numbers_switches_and_lists_reach_the_settings():
 
 def test_the_schema_offers_each_setting_that_the_chart_does_not_set_itself():
     named = {"processes", "model", "revision", "served_model_name", "adapters", "device_cache", "engine", "vllm_args"}
+    named |= {"chat_template", "response_template"}
     pointless = {
         "peer_host",
         "local_workers",

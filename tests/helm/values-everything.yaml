@@ -1,6 +1,9 @@
 model: acme/base-1.5
 revision: "1234567"
 adapters: {sql: acme/sql}
+chatTemplate: |
+  {% for message in messages %}{{ message.content }}{% endfor %}
+responseTemplate: '{"start_anchor": "assistant", "fields": {"content": {}}}'
 image: {repository: "registry.example:5000/kvtier", tag: "1.10", pullSecrets: [pull]}
 worker:
   runtimeClassName: nvidia

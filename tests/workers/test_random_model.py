@@ -27,7 +27,8 @@ def config_of(shape):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_id_of_the_vocabulary_decodes_and_any_text_comes_back(shape):
     config = config_of(shape)
-    tokenizer = Tokenizer.from_str(export_tokenizer(find_model(f"random:{shape}")).json)
+    folder = find_model(f"random:{shape}")
+    tokenizer = Tokenizer.from_str(export_tokenizer(load_tokenizer(folder), folder).json)
     assert sorted(tokenizer.get_vocab().values()) == list(range(config["vocab_size"]))
     assert all(tokenizer.decode([index], skip_special_tokens=False) for index in range(config["vocab_size"]))
     assert tokenizer.id_to_token(config["eos_token_id"]) == "<|im_end|>"

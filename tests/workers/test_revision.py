@@ -4,6 +4,7 @@ import json
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import filter_repo_objects
 
 from kvtier.core.errors import SetupError
 from kvtier_workers.checkpoint import find_model
@@ -38,11 +39,25 @@ def test_an_unknown_revision_is_named_and_never_replaced_by_main():
 
 @pytest.mark.parametrize("find", [find_model, local_folder])
 def test_files_that_were_never_needed_are_not_missed(snapshots, find):
-    names = ["config.json", "model.safetensors", "README.md", "onnx/config.json"]
+    names = ["config.json", "model.safetensors", "README.md", "onnx/config.json", "onnx/chat_template.jinja"]
     listing = {"format_version": 1, "files": {name: {"size": 0, "blob_id": OLD} for name in names}}
     (trees := snapshots.parent / "trees").mkdir()
     (trees / f"{NEW}.json").write_text(json.dumps(listing))
     assert find("acme/tiny") == snapshots / NEW
+
+
+def test_a_download_takes_the_templates_and_configs_but_no_other_format(snapshots, monkeypatch):
+    wanted = ["model.safetensors", "generation_config.json", "tekken.json", "additional_chat_templates/tool_use.jinja"]
+    others = ["original/params.json", "original/tokenizer.model", "model_fp8/model.safetensors", "pytorch_model.bin"]
+    fetched = []
+
+    def download(name, revision, **patterns):
+        fetched.extend(filter_repo_objects(wanted + others, **patterns))
+        return snapshots / NEW
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    find_model("acme/tiny")
+    assert fetched == wanted
 
 
 def test_a_folder_has_no_revisions(snapshots):

@@ -19,6 +19,7 @@ from kvtier_tools.server_process import ServerProcess
 from kvtier_tools.settings import UpSettings
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.settings import EngineSettings, WorkerSettings
+from kvtier_workers.templates import given_templates
 
 LOOPBACK = "127.0.0.1"
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
@@ -84,6 +85,7 @@ class LocalCluster:
         load_access(router, ip)
         router.identity()
         router.worker_identity()
+        given_templates(settings.chat_template, settings.response_template)
         ports = {free_port(ip, settings.grpc_port, "--grpc-port"): None}
         while len(ports) < 2:
             ports[free_port(ip, settings.http_port, "--http-port")] = None

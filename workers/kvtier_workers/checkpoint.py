@@ -10,13 +10,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier.core.text import read_text
 from kvtier.runtime.datadir import write_whole
 from kvtier_workers import random_model
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+NAMED_TEMPLATES = "additional_chat_templates"  # a subfolder
 _MODEL_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
@@ -73,12 +76,14 @@ def _download(name: str, setting: str, files: list[str], revision: str | None) -
     if not sys.stderr.isatty():
         disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    download = partial(snapshot_download, name, revision=revision, allow_patterns=files, ignore_patterns=["*/*"])
+    download = partial(snapshot_download, name, revision=revision, allow_patterns=files)
+    # A `*` matches slashes too. Subfolders hold other formats of the model, of which we want only named templates.
+    nested = [f"*/*{Path(pattern).suffix}" for pattern in files if not pattern.endswith(".jinja")]
     try:
-        return Path(download())
+        return Path(download(ignore_patterns=nested))
     except Exception as error:  # the hub client lets the errors of its HTTP library through
         with contextlib.suppress(Exception):
-            return Path(download(local_files_only=True))
+            return Path(download(local_files_only=True, ignore_patterns=["*/*"]))
         reason = str(error).strip().partition("\n")[0][:200]
         raise SetupError(
             f"{setting} is not a folder, and the model hub did not supply it ({reason}); "
@@ -102,6 +107,19 @@ def reading(what: str, folder: Path) -> Iterator[None]:
         raise
     except Exception as error:  # transformers reports a broken file in many ways
         raise SetupError(f"cannot load the model's {what} from {folder}: {one_line(error)[:400]}") from None
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    """One of a model's JSON files. Empty if the model lacks it."""
+    if not file.is_file():
+        return {}
+    try:
+        values = json.loads(read_text(file, "file"))
+    except ValueError as error:
+        raise SetupError(f"{file} is not JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise SetupError(f"{file} must hold a JSON object")
+    return values
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -47,6 +47,9 @@ class Loaded(Message, frozen=True):
     chat_template: str
     special_tokens: dict[str, str]
     adapters: dict[str, bytes] = field(default_factory=dict)  # name to digest
+    tool_chat_template: str = ""
+    response_template: str = ""
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
 
 
 class Attach(Message, frozen=True):

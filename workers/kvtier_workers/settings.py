@@ -113,6 +113,12 @@ class EngineSettings(BaseModel):
     adapters: Adapters = Field(
         {}, description="LoRA adapters that clients ask for by name: NAME=FOLDER,NAME=FOLDER. A hub name works too."
     )
+    chat_template: UserPath | None = Field(
+        None, description="A Jinja file to use instead of the model's chat template."
+    )
+    response_template: UserPath | None = Field(
+        None, description="A JSON file that says how to find thoughts and tool calls in answers. Default: the model's."
+    )
     dtype: Dtype = Field("auto", description="float32, float16 or bfloat16. auto is float32 on CPU, bfloat16 on CUDA.")
     device: str = Field("auto", description="cpu, cuda or cuda:N. auto takes CUDA where there is one.")
     block_size: int = Field(32, ge=1, le=4096, description="Tokens in a block.")

@@ -9,7 +9,7 @@
 {{- if not (kindIs "invalid" $own) }}
 {{- $group := mergeOverwrite (deepCopy $.Values.worker) (pick $.Values "engine") }}
 {{- if not $own.model }}
-{{- $group = mergeOverwrite $group (deepCopy (pick $.Values "model" "revision" "servedModelName" "adapters")) }}
+{{- $group = mergeOverwrite $group (deepCopy (pick $.Values "model" "revision" "servedModelName" "adapters" "chatTemplate" "responseTemplate")) }}
 {{- end }}
 {{- $group = mergeOverwrite $group $own (dict "name" $name) }}
 {{- include "kvtier.dropNulls" $group }}
@@ -30,6 +30,20 @@
 {{- include "kvtier.dropNulls" $value }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/*
+A group's templates by flag, as JSON. They travel in its pods' annotations, so a change is a rollout, and a pod that
+has not been replaced yet keeps the old ones.
+*/}}
+{{- define "kvtier.templates" -}}
+{{- $templates := dict }}
+{{- range $flag, $text := dict "chat-template" .chatTemplate "response-template" .responseTemplate }}
+{{- if $text }}
+{{- $_ := set $templates $flag $text }}
+{{- end }}
+{{- end }}
+{{- toJson $templates }}
 {{- end }}
 
 {{/* A group's --tensor-parallel-size, if its `vllmArgs` give one. */}}

@@ -45,8 +45,8 @@ imagePullSecrets:
 labels:
   {{- merge (fromYaml (last .)) ($own.podLabels | default dict) | toYaml | nindent 2 }}
 {{- with $own.podAnnotations }}
-annotations:
-  {{- toYaml . | nindent 2 }}
+{{- /* JSON, because a YAML block could lose or gain a line break at the end of a text. */}}
+annotations: {{ toJson . }}
 {{- end }}
 {{- end }}
 

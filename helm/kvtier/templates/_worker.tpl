@@ -25,6 +25,9 @@
 {{- end }}
 {{- $settings := merge (pick $group "model" "revision" "adapters") (dict "served_model_name" $group.servedModelName) }}
 {{- include "kvtier.flags" $settings }}
+{{- range $flag, $_ := include "kvtier.templates" $group | fromJson }}
+- --{{ $flag }}=/etc/kvtier/templates/{{ $flag }}
+{{- end }}
 {{- if ne (toString $group.deviceCache) "auto" }}
 {{- include "kvtier.flags" (dict "device_cache" $group.deviceCache) }}
 {{- end }}
@@ -73,6 +76,9 @@
 {{- if (first .).Values.tls.workerSecret }}
 {{ include "kvtier.secretMount" "worker-tls" }}
 {{- end }}
+{{- if include "kvtier.templates" $group | fromJson }}
+- {name: kvtier-templates, mountPath: /etc/kvtier/templates, readOnly: true}
+{{- end }}
 {{- if $group.modelCache.existingClaim }}
 - {name: model-cache, mountPath: /var/cache/kvtier}
 {{- end }}
@@ -106,6 +112,14 @@
 {{- else if eq $disk.type "ephemeral" }}
 - name: data
   emptyDir: {sizeLimit: {{ toJson $disk.size }}}
+{{- end }}
+{{- with include "kvtier.templates" $group | fromJson }}
+- name: kvtier-templates
+  downwardAPI:
+    items:
+      {{- range $flag, $_ := . }}
+      - {path: {{ $flag }}, fieldRef: {fieldPath: "metadata.annotations['kvtier/{{ $flag }}']"}}
+      {{- end }}
 {{- end }}
 {{- with $group.modelCache.existingClaim }}
 - name: model-cache

@@ -6,6 +6,9 @@
 {{- $taint := dict "key" $group.gpuResource "operator" "Exists" "effect" "NoSchedule" }}
 {{- $_ := set $group "tolerations" (append ($group.tolerations | default list) $taint) }}
 {{- end }}
+{{- range $flag, $text := include "kvtier.templates" $group | fromJson }}
+{{- $_ := set $group "podAnnotations" (set ($group.podAnnotations | default dict) (print "kvtier/" $flag) $text) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: StatefulSet

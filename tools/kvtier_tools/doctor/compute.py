@@ -18,6 +18,7 @@ from kvtier_workers.engine.cpu.weights import prepare_for_cpu
 from kvtier_workers.engine.cuda.pass_choice import choose_pass
 from kvtier_workers.engine.model.loading import Model
 from kvtier_workers.engine.runner import ModelRunner
+from kvtier_workers.templates import Templates
 
 _CPU_SAMPLE_BYTES = 192 * MIB  # more than a CPU's caches hold, yet quick
 _VRAM_SHARE = 0.4
@@ -95,8 +96,9 @@ def _sample_runner(shape: ModelShape, layers: int, blocks: int, device: torch.de
         eos_token_ids=frozenset(),
         pair_cost=0.0,
         tokenizer_json="",
-        chat_template="",
         special_tokens={},
+        templates=Templates(),
+        sampling_defaults={},
     )
     pool = hardware.allocate_device_pool(layout, blocks, device).normal_()
     return ModelRunner(model, pool, backend, forward=choose_pass(model, device))

@@ -83,6 +83,13 @@ def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
+def context_tokens(config: Any) -> int:
+    """The longest sequence. Linear and YaRN scaling stretch it; under `llama3` the config's length is the whole."""
+    length, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    trained = {"linear": length, "yarn": rope.get("original_max_position_embeddings") or length}
+    return int(max(length, trained.get(rope.get("rope_type", ""), 0) * (rope.get("factor") or 1)))
+
+
 def is_llama_like(config: Any) -> bool:
     """Whether its layers are those that our own passes compute: RMS norms, rotary attention and a SiLU gate."""
     return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and config.hidden_act == "silu"

@@ -79,9 +79,12 @@ class EngineSetup:
             cache,
             vocab_size=model.vocab_size,
             tokenizer_json=model.tokenizer_json,
-            chat_template=model.chat_template,
+            chat_template=model.templates.chat,
             special_tokens=model.special_tokens,
             adapters={name: adapter.digest for name, adapter in model.adapters.items()},
+            tool_chat_template=model.templates.tool_chat,
+            response_template=model.templates.response,
+            sampling_defaults=model.sampling_defaults,
         )
 
     def attach(self, host_fd: int, host_slots: int) -> Engine:

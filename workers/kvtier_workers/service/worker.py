@@ -37,6 +37,7 @@ from kvtier_workers.service.tiers.stopping import bounded_flush
 from kvtier_workers.service.tiers.tiers import Peering, Tiers
 from kvtier_workers.service.watch import Publisher
 from kvtier_workers.settings import WorkerSettings
+from kvtier_workers.templates import Templates, given_templates
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ class Worker:
         self._start_engine = start_engine
         self._token = read_secret(settings.worker_token_path())
         self._identity = settings.worker_identity()
+        self._given_templates = given_templates(settings.chat_template, settings.response_template)
         self._lock_fd = lock_fd
         self._host_fd: int
         self._server: GrpcServer
@@ -156,8 +158,15 @@ class Worker:
 
     def _offer_service(self, model: m.Loaded, budgets: Budgets) -> None:
         settings = self._settings
+        own = Templates(model.chat_template, model.tool_chat_template, model.response_template)
+        templates = own.replaced_by(self._given_templates)
         tokenizer = pb.GetTokenizerResponse(
-            tokenizer_json=model.tokenizer_json, chat_template=model.chat_template, special_tokens=model.special_tokens
+            tokenizer_json=model.tokenizer_json,
+            chat_template=templates.chat,
+            special_tokens=model.special_tokens,
+            tool_chat_template=templates.tool_chat,
+            response_template=templates.response,
+            sampling_defaults=model.sampling_defaults,
         )
         info = pb.ModelInfo(
             name=settings.served_model_name or settings.model,

@@ -75,9 +75,22 @@ def _options(config: Any) -> dict[str, Any]:
         "kv_dtype": cache.cache_dtype,
         "kv_dtype_skips": cache.kv_cache_dtype_skip_layers or None,
         "no_window": model.disable_sliding_window,
-        "length": model.max_model_len if length_bound else None,
+        "length": _keyed_length(model) if length_bound else None,
         "media": media and [media.mm_processor_kwargs, media.video_pruning_rate, media.video_pruning_method],
     }
+
+
+def yarn_base_tokens(model: Any) -> int | None:
+    """The max_position_embeddings of a model with YaRN, from vLLM's config of it."""
+    config = model.hf_text_config
+    is_yarn = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "yarn"
+    return getattr(config, "max_position_embeddings", None) if is_yarn else None
+
+
+def _keyed_length(model: Any) -> int:
+    """A context that a worker has stretched to YaRN's length has the same KV as before, and so the same keys."""
+    base_tokens = yarn_base_tokens(model) if model.original_max_model_len == -1 else None
+    return int(min(model.max_model_len, base_tokens or model.max_model_len))
 
 
 def canonical(value: Any) -> bytes:

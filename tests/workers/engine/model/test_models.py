@@ -16,6 +16,7 @@ from kvtier_workers.engine import architectures
 from kvtier_workers.engine.model.loading import load_model
 from kvtier_workers.engine.runner import ModelRunner
 from tests import tiny
+from tests.model_files import update_json
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -93,6 +94,36 @@ def test_logits_match_transformers_in_chunks_and_in_a_flat_batch(name, compiler,
 def test_what_would_be_computed_wrongly_is_refused(tiny_model, tmp_path, options, cause):
     with pytest.raises(SetupError, match=cause):
         load(edited(tiny_model, tmp_path, **options))
+
+
+@pytest.mark.parametrize(
+    ("scaling", "context_tokens"),
+    [
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 256),
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}, 192),
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}, 64),
+        ({"type": "yarn", "factor": 1.5}, 96),
+        ({"type": "linear", "factor": 2.0}, 128),
+        ({"rope_type": "llama3", **LLAMA3, "original_max_position_embeddings": 32}, 64),
+    ],
+)
+def test_rope_scaling_sets_the_context_and_logits_match_transformers_to_its_end(tmp_path, scaling, context_tokens):
+    folder = tiny.save_model(tmp_path, "qwen2", max_position_embeddings=64)
+    update_json(folder / "config.json", rope_parameters=None, rope_theta=1e4, rope_scaling=scaling)
+    model = load(folder)
+    assert model.context_tokens == context_tokens
+    tokens, blocks = tiny.random_tokens(context_tokens, 0), context_tokens // 8
+    backend = choose_backend(model.layout, model.heads, torch.device("cpu"))
+    runner = ModelRunner(model, torch.zeros(blocks, *model.layout.block_shape), backend)
+    logits = runner.logits(tokens, [Span(0, context_tokens, list(range(blocks)))], list(range(context_tokens)))
+    torch.testing.assert_close(logits, tiny.plain_logits(folder, tokens), atol=1e-4, rtol=0)
+
+
+def test_end_tokens_come_from_both_configs_and_the_tokenizer(tiny_model, tmp_path):
+    folder = edited(tiny_model, tmp_path, eos_token_id=5)
+    update_json(folder / "generation_config.json", eos_token_id=[6, 7], max_new_tokens=0, top_k=-1)
+    model = load(folder)
+    assert (model.eos_token_ids, model.sampling_defaults) == ({5, 6, 7, tiny.EOS}, {"top_k": 0})
 
 
 def test_an_option_outside_the_allow_list_is_refused():

@@ -43,8 +43,8 @@ class _Case:
 
 
 def run_router_bench(options: RouterOptions) -> dict[str, Any]:
-    tokenizer = load_tokenizer(find_model(options.model))
-    files, cases = _tokenizer_files(tokenizer, options.model), _cases(options, tokenizer)
+    tokenizer = load_tokenizer(model_folder := find_model(options.model))
+    files, cases = _tokenizer_files(tokenizer, model_folder, options.model), _cases(options, tokenizer)
     with tempfile.TemporaryDirectory(prefix="kvtier-") as folder:
         with before_mock_workers(options, Path(folder), files) as routers:
             results = [_measure_chats(case, routers, options.rounds) for case in cases]
@@ -56,14 +56,18 @@ def run_router_bench(options: RouterOptions) -> dict[str, Any]:
     return {"cases": results, "streams": streams}
 
 
-def _tokenizer_files(tokenizer: Any, model: str) -> pb.GetTokenizerResponse:
-    template = tokenizer.chat_template
-    if not (template := template.get("default") if isinstance(template, dict) else template):
+def _tokenizer_files(tokenizer: Any, folder: Path, model: str) -> pb.GetTokenizerResponse:
+    from kvtier_workers.engine.model.tokenizer import export_tokenizer
+
+    exported = export_tokenizer(tokenizer, folder)
+    if not exported.templates.chat:
         raise SetupError(f"--model {quoted(model)} has no chat template; choose a model for chat")
+    tokenizer.chat_template = exported.templates.chat
     return pb.GetTokenizerResponse(
-        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
-        chat_template=template,
-        special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+        tokenizer_json=exported.json,
+        chat_template=exported.templates.chat,
+        special_tokens=exported.special_tokens,
+        response_template=exported.templates.response,
     )
 
 

@@ -9,15 +9,16 @@ import torch
 import transformers
 
 from kvtier.core.errors import SetupError
-from kvtier_workers import checkpoint
+from kvtier_workers import checkpoint, generation_config
 from kvtier_workers.attention.batch import KvLayout, dtype_name
 from kvtier_workers.attention.plugin import ATTENTION_NAME
 from kvtier_workers.engine import architectures
 from kvtier_workers.engine.cpu.weights import prepare_for_cpu
 from kvtier_workers.engine.model import random_weights
 from kvtier_workers.engine.model.adapters import Adapter, load_adapter
-from kvtier_workers.engine.model.tokenizer import export_tokenizer
+from kvtier_workers.engine.model.tokenizer import export_tokenizer, load_tokenizer
 from kvtier_workers.random_model import is_random
+from kvtier_workers.templates import Templates
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ class Model:
     eos_token_ids: frozenset[int]
     pair_cost: float  # the arithmetic of one query-key pair, as a share of one token's linear layers
     tokenizer_json: str
-    chat_template: str
     special_tokens: dict[str, str]
+    templates: Templates
+    sampling_defaults: dict[str, float]
 
 
 def load_model(
@@ -50,7 +52,9 @@ def load_model(
         architectures.check_model_type(json.loads((folder / "config.json").read_bytes()).get("model_type"))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     options = architectures.effective_config(config)
-    tokenizer = export_tokenizer(folder)
+    tokenizer = export_tokenizer(load_tokenizer(folder), folder)
+    sampling_defaults = generation_config.sampling_defaults(folder)
+    eos_token_ids = generation_config.end_token_ids(folder, tokenizer.eos_token_id, config.vocab_size)
     with checkpoint.reading("weights", folder):
         files = [] if is_random(folder) else checkpoint.weight_files(folder)
         states = [checkpoint.file_state(file) for file in files]
@@ -77,12 +81,13 @@ def load_model(
         layout=KvLayout(config.num_hidden_layers, kv_heads, block_size, head_dim, dtype),
         heads=heads,
         vocab_size=config.vocab_size,
-        context_tokens=config.max_position_embeddings,
-        eos_token_ids=_eos_token_ids(network),
+        context_tokens=architectures.context_tokens(config),
+        eos_token_ids=eos_token_ids,
         pair_cost=2 * config.num_hidden_layers * heads * head_dim / linear_weights,
         tokenizer_json=tokenizer.json,
-        chat_template=tokenizer.chat_template,
         special_tokens=tokenizer.special_tokens,
+        templates=tokenizer.templates,
+        sampling_defaults=sampling_defaults,
     )
 
 
@@ -90,6 +95,7 @@ def _load_network(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
+        generation_config=transformers.GenerationConfig(),  # it would refuse files that only `generate` cannot use
         dtype=dtype,
         attn_implementation=ATTENTION_NAME,
         use_safetensors=True,
@@ -100,8 +106,3 @@ def _load_network(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     if missing := sorted(report["missing_keys"]):  # transformers fills these at random, under an unchanged fingerprint
         raise SetupError(f"the weights in {folder} lack {missing[0]}, and {len(missing) - 1} more")
     return network.eval().requires_grad_(False)
-
-
-def _eos_token_ids(network: Any) -> frozenset[int]:
-    ids = network.generation_config.eos_token_id
-    return frozenset([ids] if isinstance(ids, int) else ids or ())

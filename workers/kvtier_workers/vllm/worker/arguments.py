@@ -31,7 +31,7 @@ _REFUSED = {
     "--kv-offloading-size": "use --host-cache",
     "--kv-events-config": "the events carry tenants' tokens and salts, and routers need none of them",
     "--lora-modules": "use --adapters",
-    "--chat-template": "routers take the template from the model's folder; put it there as chat_template.jinja",
+    "--chat-template": "give it to the worker, before the `--`",
     "--tokenizer": "routers take the tokenizer from the model's folder; put it there",
     "--api-key": "routers check callers' keys; see --tenants",
     "--skip-tokenizer-init": "structured output needs the tokenizer",

@@ -14,11 +14,15 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier_workers import messages as m
 from kvtier_workers.checkpoint import file_state, find_adapter
+from kvtier_workers.engine.model.tokenizer import choose_tokenizer, export_tokenizer
+from kvtier_workers.generation_config import end_token_ids
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm import identity, support
 from kvtier_workers.vllm.messages import WORKER_KEY
 from kvtier_workers.vllm.scheduler.adapters import adapter_digest, adapter_states
+from kvtier_workers.vllm.worker import alignment
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +48,18 @@ class Launch:
             kv_connector_extra_config={WORKER_KEY: {"settings": own, "socket": socket_path, "host_pool": host_path}},
         )
         _adjust(arguments, settings, len(self._adapter_folders))
+        tokenizer, differs = choose_tokenizer(folder)
+        self._tokenizer = export_tokenizer(tokenizer, folder)
+        if differs:
+            alignment.use_tokenizer(arguments, tokenizer, folder, settings.data_dir / "tokenizer")
         try:
-            self.config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)  # for its batch sizes
+            self.config = alignment.engine_config(arguments, folder, UsageContext.OPENAI_API_SERVER)  # its batch sizes
         except (ValueError, NotImplementedError, RuntimeError, OSError) as error:
             raise SetupError(f"vLLM refuses its arguments: {one_line(error)[:600]}") from None
         support.check_config(self.config)
+        self._vocab_size = self.config.model_config.get_vocab_size()
+        self._end_token_ids = end_token_ids(folder, self._tokenizer.eos_token_id, self._vocab_size)
+        self._sampling_defaults = alignment.sampling_defaults(self.config.model_config, folder)
         self.adapters = {
             name: adapter_digest(path, self.config.lora_config) for name, path in self._adapter_folders.items()
         }
@@ -58,7 +69,23 @@ class Launch:
         self._logs_stats = not arguments.disable_log_stats
 
     def start(self) -> Any:
-        return AsyncLLM.from_vllm_config(self.config, disable_log_stats=not self._logs_stats)
+        engine = AsyncLLM.from_vllm_config(self.config, disable_log_stats=not self._logs_stats)
+        alignment.add_end_tokens(engine, self._end_token_ids)
+        return engine
+
+    def describe(self, cache: m.CacheSpec) -> m.Loaded:
+        tokenizer = self._tokenizer
+        return m.Loaded(
+            cache,
+            vocab_size=self._vocab_size,
+            tokenizer_json=tokenizer.json,
+            chat_template=tokenizer.templates.chat,
+            special_tokens=tokenizer.special_tokens,
+            adapters=self.adapters,
+            tool_chat_template=tokenizer.templates.tool_chat,
+            response_template=tokenizer.templates.response,
+            sampling_defaults=self._sampling_defaults,
+        )
 
     async def load_adapters(self, engine: Any) -> None:
         for lora in self.loras.values():

@@ -40,18 +40,15 @@ async def serve(service: AsyncLink, folder: Path) -> bool:
     settings = WorkerSettings.model_validate_json(start.settings_json)
     try:
         check_vllm()
-        from kvtier_workers.engine.model.tokenizer import export_tokenizer
         from kvtier_workers.vllm.worker.launch import Launch
         from kvtier_workers.vllm.worker.relay import EngineRelay
     except ImportError as error:
         raise SetupError(f"this vLLM is incompatible, or not wholly installed: {one_line(error)[:300]}") from None
     launch = Launch(settings, Path(start.model_folder), str(folder / "link"), f"/proc/{os.getpid()}/fd/{start.host_fd}")
-    tokenizer = export_tokenizer(Path(start.model_folder))
     engine, scheduler, model = await _start_vllm(launch, folder)
     shutil.rmtree(folder)
     await launch.load_adapters(engine)
-    texts = (tokenizer.json, tokenizer.chat_template, tokenizer.special_tokens)
-    service.send(m.Loaded(model, engine.model_config.get_vocab_size(), *texts, launch.adapters))
+    service.send(launch.describe(model))
     attach = await _expect(service, m.Attach)
     if stopped := await EngineRelay(engine, launch.loras, service, scheduler).run(attach, model.context_tokens):
         service.flush()
