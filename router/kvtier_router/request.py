@@ -121,7 +121,9 @@ class Request:
     routing_hint: str = ""
     output: Output = FREE_TEXT
     grammar: str = ""  # made from `output`, once the model is known
-    left_to_model: frozenset[str] = frozenset()  # fields of `sampling` for which the model's default holds, if it has one
+    left_to_model: frozenset[str] = (
+        frozenset()
+    )  # fields of `sampling` for which the model's default holds, if it has one
     ignored_fields: tuple[str, ...] = ()
     route: str = ""  # this and the next are the caller's labels
     prompt_version: str = ""

@@ -10,11 +10,9 @@ from kvtier_router.tenancy.tenants import Tenant
 PROMPT = list(range(20))
 
 
-def stream(
-    pipeline, prompt=PROMPT, tokens=12, *, tenant="a", model="", stop=(), sampling=(), tokenizer=None, **options
-):
+def stream(pipeline, prompt=PROMPT, tokens=12, *, tenant="a", model="", stop=(), sampling=(), **options):
     request = Request(model, prompt, Sampling(tokens, **dict(sampling)), list(stop), "", **options)
-    return pipeline.generate(Tenant(tenant, tenant, "", tenant.encode(), CacheSwitch()), request, tokenizer)
+    return pipeline.generate(Tenant(tenant, tenant, "", tenant.encode(), CacheSwitch()), request)
 
 
 async def rest(deltas):

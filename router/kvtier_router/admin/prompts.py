@@ -12,11 +12,11 @@ from kvtier.v1 import admin_pb2 as pb
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.snapshot import WorkerGroup, ranked
 from kvtier_router.frontends.readers import READERS, route_of
-from kvtier_router.text.json_input import parse_object
 from kvtier_router.request import FREE_TEXT, Request
 from kvtier_router.routing.preparing import prepare
 from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.tenancy.tenants import Tenant, Tenants
+from kvtier_router.text.json_input import parse_object
 
 _ONE_TOKEN = Sampling(max_tokens=1)
 

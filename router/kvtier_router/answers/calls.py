@@ -178,10 +178,10 @@ class OpenCall:
             if not (isinstance(call, dict) and call.keys() <= _CALL_KEYS):
                 raise ValueError
             tool, arguments = self._rules.tools[call["name"]], call.get("arguments", call.get("parameters", {}))
-            if spec.content == "xml-inline":
-                arguments = self._tagged(body, tool, arguments)
             if not isinstance(arguments, dict):
                 raise ValueError
+            if spec.content == "xml-inline":
+                arguments = self._tagged(body, tool, arguments)
             text = json.dumps(shallow(arguments, "a call"), ensure_ascii=False, allow_nan=False).replace(BREAK, "")
             text.encode()  # which fails for a lone surrogate
             calls.append((CallStart(tool.name, str(call.get("id") or captures.get("id") or "")), text))

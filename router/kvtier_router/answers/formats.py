@@ -64,7 +64,7 @@ def answer_format(
     own_thought = next((fields[name] for name in THOUGHTS if name in fields), None)
     candidates = [calls, *CALL_SYNTAXES] if calls else CALL_SYNTAXES
     calls = next((each for each in candidates if CALLS in fields and _reads(fields[CALLS], each)), None)
-    return AnswerFormat(template, own_thought and _written_as(own_thought, thought), calls, added_tokens, special_ids)
+    return AnswerFormat(template, _written_as(own_thought, thought), calls, added_tokens, special_ids)
 
 
 def _built_in(
@@ -94,11 +94,18 @@ def _reads(field: ResponseTemplateField, syntax: CallSyntax) -> bool:
     return opening.start() <= len(syntax.before[0]) and (name == "f" if name else "$call" in syntax.call[0])
 
 
-def _written_as(field: ResponseTemplateField, recognized: ThoughtSyntax | None) -> ThoughtSyntax | None:
+def _written_as(field: ResponseTemplateField | None, recognized: ThoughtSyntax | None) -> ThoughtSyntax | None:
+    if field is None:
+        return None
     if recognized and field.close_re and field.close_re.search(recognized.close):
         return recognized
     if field.open_literals and field.close_literals:
-        return ThoughtSyntax([], field.open_literals[0], field.close_literals[0], {"open": field.open_literals, "close": field.close_literals})
+        return ThoughtSyntax(
+            [],
+            field.open_literals[0],
+            field.close_literals[0],
+            {"open": field.open_literals, "close": field.close_literals},
+        )
     return None
 
 

@@ -36,7 +36,7 @@ calls:
       content: json
       transform: &named {name: "{name}", arguments: "{content}"}
     text_field:  # its `close` takes the headers out of the text
-      close_pattern: <\|start\|>assistant|<\|channel\|>(?:final|commentary)(?:\ ?<\|constrain\|>\w*|\ json)?<\|message\|>|<\|call\|>|<\|end\|>
+      close_pattern: <\|start\|>assistant(?!\ to=)|<\|channel\|>(?:final|commentary)(?:\ ?<\|constrain\|>\w*|\ json)?<\|message\|>|<\|call\|>|<\|end\|>
       content_args: {strip: false}
     text_open: "<|channel|>final<|message|>"
     call:

@@ -236,7 +236,9 @@ def _plain_strings(schema: Any, root: Json) -> tuple[list[str] | None, bool]:
             return strings, strings is not None
         case {"type": "string" | ["string", "null"] | ["null", "string"] as kind} if len(schema) == 1:
             return [], kind != "string"
-        case {"enum": [_, *_] as values} if schema.keys() <= {"enum", "type"} and schema.get("type", "string") == "string":
+        case {"enum": [_, *_] as values} if (
+            schema.keys() <= {"enum", "type"} and schema.get("type", "string") == "string"
+        ):
             if all(isinstance(value, str) and "<" not in value for value in values):
                 return values, False
         case {"const": str(value)} if schema.keys() <= {"const", "type"} and "<" not in value:

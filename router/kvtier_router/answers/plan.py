@@ -103,7 +103,7 @@ def _thought_state(form: AnswerFormat, chat: Chat, prefix: str) -> ThoughtState:
     end = prefix.rstrip()
     if end.endswith(form.thought.open):
         return "open"
-    return "over" if chat.effort == "none" or end.endswith(form.thought.close + form.thought.then) else "possible"
+    return "over" if chat.effort == "none" or end.endswith(form.thought.close) else "possible"
 
 
 def _format(tokenizer: ModelTokenizer, *, with_tools: bool) -> AnswerFormat:

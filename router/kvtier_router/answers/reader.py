@@ -14,7 +14,9 @@ _TAIL_BYTES = 8 * TOKEN_BYTES
 class AnswerReader:
     """Once it `has_stopped`, the answer is over although the model would go on."""
 
-    def __init__(self, request: Request, tokenizer: ModelTokenizer, packed_prompt: bytes, plan: AnswerPlan | None) -> None:
+    def __init__(
+        self, request: Request, tokenizer: ModelTokenizer, packed_prompt: bytes, plan: AnswerPlan | None
+    ) -> None:
         self._detokenizer = _detokenizer(request, tokenizer, packed_prompt)
         self._parser: AnswerParser | None = None
         self._delimiters: dict[int, str] = {}

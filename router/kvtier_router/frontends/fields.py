@@ -76,7 +76,7 @@ def unread_fields(given: Any, read: Any, path: str) -> Iterator[str]:
                 if not (len(item) == 2 and type(item.get("content")) is str and "role" in item):  # most messages
                     yield from unread_fields(item, made, path + "[]")
         return
-    names = _field_names(type(read))
+    names = _field_names(read.__class__)
     for name, value in given.items():
         if name not in names:
             if value is not None:

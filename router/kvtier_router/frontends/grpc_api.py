@@ -15,12 +15,13 @@ from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.grpc_server import Context, bearer
 from kvtier.runtime.refusal import Refusal, invalid
+from kvtier.runtime.wire_sampling import with_options
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import InferenceServicer
+from kvtier_router.answers.delta import Delta
 from kvtier_router.frontends.failures import as_refusal
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import DEFAULT_MAX_TOKENS, EFFORTS, FREE_TEXT, Chat, Json, Output, Request, Retention
-from kvtier_router.answers.delta import Delta
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.tenancy.tenants import Tenants
@@ -51,7 +52,9 @@ class GrpcApi(InferenceServicer):
         tenant = self._tenants.authenticate(bearer(context))
         record.labels = Labels(tenant.id)
         with self._pipeline.limits.running(tenant):  # reading a request takes memory and time too
-            asked = _request(request, await asyncio.to_thread(_schema, request.json_schema) if request.json_schema else None)
+            asked = _request(
+                request, await asyncio.to_thread(_schema, request.json_schema) if request.json_schema else None
+            )
         async with contextlib.aclosing(self._pipeline.generate(tenant, asked, record)) as deltas:
             first = True
             async for delta in deltas:
@@ -99,11 +102,12 @@ def _request(request: pb.GenerateRequest, schema: Json | None) -> Request:
         seed=request.seed if request.HasField("seed") else secrets.randbits(63),
         ignore_eos=request.ignore_eos,
         logprobs=request.logprobs if request.HasField("logprobs") else None,
+        prompt_logprobs=request.prompt_logprobs,
     )
     return Request(
         model=request.model,
         prompt=prompt,
-        sampling=sampling,
+        sampling=with_options(sampling, request.sampling),
         stop=list(request.stop),
         cache_salt=request.cache_salt,
         cache_mode=CacheMode.from_wire(request.cache_mode),

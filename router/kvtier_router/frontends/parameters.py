@@ -92,7 +92,9 @@ class Parameters(Struct, kw_only=True):
             repetition_penalty=self.repetition_penalty,
             min_p=self.min_p,
             min_tokens=self.min_tokens,
-            logit_bias=tuple({int(key): bias for key, bias in self.logit_bias.items()}.items()) if self.logit_bias else (),
+            logit_bias=tuple({int(key): bias for key, bias in self.logit_bias.items()}.items())
+            if self.logit_bias
+            else (),
             stop_token_ids=self.stop_token_ids,
         )
 

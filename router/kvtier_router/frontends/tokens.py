@@ -41,7 +41,12 @@ def _tokenize(body: Json) -> _Reading:
             packed = group.tokenizer.without_bos_eos(packed)
         tokens = unpack_tokens(packed)
         names = list(map(group.tokenizer.token_name, tokens)) if given.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": group.model.context_tokens, "tokens": tokens, "token_strs": names}
+        return {
+            "count": len(tokens),
+            "max_model_len": group.model.context_tokens,
+            "tokens": tokens,
+            "token_strs": names,
+        }
 
     if isinstance(given, _ChatParameters):
         return given.chat_request(), answer

@@ -80,7 +80,9 @@ class Transcript:
 
     def messages(self) -> list[Json]:
         return [
-            turn.fields | {"content": "".join(turn.texts)} | ({THOUGHT: "\n\n".join(turn.thoughts)} if turn.thoughts else {})
+            turn.fields
+            | {"content": "".join(turn.texts)}
+            | ({THOUGHT: "\n\n".join(turn.thoughts)} if turn.thoughts else {})
             for turn in self._turns
         ]
 
@@ -99,7 +101,9 @@ def arguments_of(text: str) -> Json:
 
 def new_call_id(prefix: str, start: CallStart) -> str:
     """It ends with the model's own id, if that is one that a template would want back."""
-    return f"{prefix}_{secrets.token_hex(12)}" + (f"_{start.models_id}" if _MODELS_ID.fullmatch(start.models_id) else "")
+    return f"{prefix}_{secrets.token_hex(12)}" + (
+        f"_{start.models_id}" if _MODELS_ID.fullmatch(start.models_id) else ""
+    )
 
 
 def wrap_thought(text: str) -> str:

@@ -74,7 +74,9 @@ async def _encode(
     positions: list[InMessage | AfterTool],
     limit: int,
 ) -> Encoded:
-    return await tokenizer.encode(partition.scope, prompt, positions, limit, partition.tenant)
+    return await tokenizer.encode(
+        partition.scope, prompt, positions, limit, partition.tenant, tenant.special_tokens_in_chats
+    )
 
 
 def _check_length(prompt_tokens: int, context_tokens: int) -> None:
@@ -87,7 +89,9 @@ def _check_length(prompt_tokens: int, context_tokens: int) -> None:
 def _for_model(request: Request, tokenizer: ModelTokenizer, plan: AnswerPlan | None) -> Request:
     """With the model's sampling defaults, the grammar, and the fields that this model cannot honour."""
     sampling, chat, ignored = request.sampling, request.prompt, list[str]()
-    if defaults := {name: value for name, value in tokenizer.sampling_defaults.items() if name in request.left_to_model}:
+    if defaults := {
+        name: value for name, value in tokenizer.sampling_defaults.items() if name in request.left_to_model
+    }:
         sampling = msgspec.structs.replace(sampling, **defaults | {"top_k": int(defaults.get("top_k", sampling.top_k))})
     if isinstance(chat, Chat) and (chat.effort or chat.template_kwargs):
         ignored += tokenizer.dialect(chat).ignored_fields(chat)

@@ -12,6 +12,7 @@ from kvtier.core.named_tokens import token_names
 from kvtier.runtime.wire_sampling import options_of
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
+from kvtier_router.answers.plan import AnswerPlan
 from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.fleet.view import WorkerView
@@ -57,6 +58,7 @@ class PreparedRequest:
     partition: CachePartition  # where the router caches its tokens and keys
     packed_tokens: bytes
     retention: list[inference.Retention]
+    plan: AnswerPlan | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -75,7 +77,6 @@ class RequestState:
     request: Request
     model_name: str
     prepare: Callable[[WorkerGroup], Awaitable[PreparedRequest]]
-    tokenizer: ModelTokenizer | None = None  # if the frontend has relied on one
     only_worker: str = ""  # a name or an address, if no other worker may take it
     preferred_worker: WorkerView | None = None  # it gets the first attempt, if it is eligible
     prepared: PreparedRequest = field(init=False)
@@ -107,15 +108,15 @@ class RequestState:
         if view.sampling_options:
             return True
         if self._names_tokens is None:
-            self._names_tokens = bool(token_names(self.request.grammar))
-        sampling = self.request.sampling
+            self._names_tokens = bool(token_names(self.prepared.request.grammar))
+        sampling = self.prepared.request.sampling
         return not (sampling.has_options or not sampling.top_p or self.scores_prompt or self._names_tokens)
 
     def groups(self, snapshot: FleetSnapshot) -> list[WorkerGroup]:
         groups = snapshot.groups.get(self.model_name, [])
         if self.answer:
             return [group for group in groups if group.model == self.prepared.model]
-        return [group for group in groups if self.tokenizer in (None, group.tokenizer)]
+        return groups
 
     def eligible_workers(self, group: WorkerGroup, snapshot: FleetSnapshot) -> list[WorkerView]:
         """The workers to choose from. A stalled one may only be slow, so it is better than none."""

@@ -61,12 +61,18 @@ class ChatRenderer:
     def render(self, chat: Chat, special_tokens: bool = False) -> str:
         """The text has marks (`marks.py`), unless the chat may spell `special_tokens`."""
         chat, render, suspect = self._prepare(chat, special_tokens)
-        return self._control.marked_text(chat, render) if suspect and self._control else render(chat)
+        text = self._control.marked_text(chat, render) if suspect and self._control else render(chat)
+        return self.dialect(chat).finish(chat, text) if chat.effort else text
 
     def render_unless_suspect(self, chat: Chat, special_tokens: bool) -> str | None:
         """None if the chat may need marks, which can take too long for the event loop."""
         chat, render, suspect = self._prepare(chat, special_tokens)
-        return None if suspect else render(chat)
+        if suspect:
+            return None
+        return self.dialect(chat).finish(chat, render(chat)) if chat.effort else render(chat)
+
+    def dialect(self, chat: Chat) -> Dialect:
+        return (self._for_tools if chat.tools else self._default).dialect
 
     def _prepare(self, chat: Chat, special_tokens: bool) -> tuple[Chat, Callable[[Chat], str], bool]:
         template = self._for_tools if chat.tools else self._default
@@ -88,8 +94,8 @@ class ChatRenderer:
 
 class _ChatTemplate:
     def __init__(self, source: str, transformers: Any) -> None:
-        self.source = source
-        self.dialect = Dialect(source)
+        self.dialect = Dialect(source, transformers.special_tokens_map)
+        self.source = self.dialect.source
         self._transformers = transformers
         self._variables = {"documents": None, "add_generation_prompt": True, **transformers.special_tokens_map}
 

@@ -190,7 +190,10 @@ def _fill_empty_answers(messages: list[Json]) -> list[Json]:
 
 
 def _each_call(messages: list[Json], change: Callable[[Json], Json]) -> list[Json]:
-    return [each | {"tool_calls": list(map(change, each["tool_calls"]))} if "tool_calls" in each else each for each in messages]
+    return [
+        each | {"tool_calls": list(map(change, each["tool_calls"]))} if "tool_calls" in each else each
+        for each in messages
+    ]
 
 
 def _short_ids(messages: list[Json]) -> list[Json]:
@@ -200,7 +203,9 @@ def _short_ids(messages: list[Json]) -> list[Json]:
         return found[1] if (found := _SHORT_ID.search(call_id)) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
     messages = _each_call(messages, lambda call: call | {"id": short(call["id"])})
-    return [each | {"tool_call_id": short(each["tool_call_id"])} if "tool_call_id" in each else each for each in messages]
+    return [
+        each | {"tool_call_id": short(each["tool_call_id"])} if "tool_call_id" in each else each for each in messages
+    ]
 
 
 def _text_arguments(messages: list[Json]) -> list[Json]:
@@ -250,4 +255,6 @@ def _text_into_thought(messages: list[Json]) -> list[Json]:
     def merged(message: Json) -> Json:
         return message | {"thinking": f"{message['thinking']}\n\n{message['content']}", "content": ""}
 
-    return [merged(each) if "tool_calls" in each and each["content"] and "thinking" in each else each for each in messages]
+    return [
+        merged(each) if "tool_calls" in each and each["content"] and "thinking" in each else each for each in messages
+    ]

@@ -25,6 +25,8 @@ _MAX_ENTRIES = {"properties": 2000, "required": 2000, "patternProperties": 32, "
 _MAX_JOINED_PATTERNS = 12  # on one string; the compiler's time is exponential in them
 _MAX_EXACT = 2**53  # the compiler holds numbers as doubles
 
+_TOKENS_UNCHECKED = "no tokenizer"  # how the warning starts that a grammar's token ids were not looked up
+
 # One line, with at most one space after a comma or a colon: a weak model has no whitespace to loop on.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -95,6 +97,7 @@ def _checked(make: Callable[[str], str], text: str) -> str:
     except ValueError as error:
         raise _unenforceable(one_line(error)) from None
     _, problems = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))
+    problems = [problem for problem in problems if not problem.startswith(_TOKENS_UNCHECKED)]
     if problems:  # a warning, too, means that something would go unenforced
         raise _unenforceable(one_line(problems[0]).partition(" Enable 'coerce_one_of'")[0])
     return grammar

@@ -17,7 +17,7 @@ import sys
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from msgspec import Struct
 from tokenizers import Tokenizer, decoders
@@ -25,6 +25,7 @@ from tokenizers import Tokenizer, decoders
 from kvtier.core.keys import TOKEN_BYTES, pack_tokens, unpack_tokens
 from kvtier.core.units import MIB
 from kvtier.runtime.refusal import invalid
+from kvtier.v1.worker_pb2 import GetTokenizerResponse
 from kvtier_router.request import Chat, ChatPosition, ContextOverflow
 from kvtier_router.tenancy.tenant_cache import CachePartition, TenantCache
 from kvtier_router.text.chat_places import ChatOverlap, chars_before, find_overlap
@@ -90,6 +91,7 @@ class ModelTokenizer:
         self.sampling_defaults = dict(sampling_defaults or {})
         control = ControlTokens(tokenizer, [chat_template, tool_chat_template], special_tokens)
         self._renderer = ChatRenderer(chat_template, special_tokens, tool_chat_template, control)
+        self.dialect = self._renderer.dialect
         added = tokenizer.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special_ids: frozenset[int] = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -105,6 +107,17 @@ class ModelTokenizer:
         self._marked = MarkedEncoder(tokenizer, control.ids)
         normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
         self._cuts = find_cuts(json.loads(tokenizer.to_str()), normalize) if self._bos_eos else Cuts()
+
+    @classmethod
+    def of(cls, files: GetTokenizerResponse) -> Self:
+        return cls(
+            files.tokenizer_json,
+            files.chat_template,
+            files.special_tokens,
+            tool_chat_template=files.tool_chat_template,
+            response_template=files.response_template,
+            sampling_defaults=files.sampling_defaults,
+        )
 
     async def encode(
         self,
@@ -139,6 +152,12 @@ class ModelTokenizer:
         """The parts that have these tokens, in a chat that has been encoded."""
         job = _job(partition.scope, partition.tenant, marked=not special_tokens)
         return await _run_in_slices(self._overlap(job, chat, tokens, context_tokens))
+
+    def without_bos_eos(self, packed: bytes) -> bytes:
+        """A text prompt's tokens, without those that the tokenizer puts around any text."""
+        if not self._bos_eos:
+            raise invalid("add_special_tokens cannot be false with this model's tokenizer; leave it out")
+        return packed[len(self._bos_eos[0]) : len(packed) - len(self._bos_eos[1])]
 
     def forget(self, tenant: str | None) -> None:
         """Drop what is cached for one tenant, or for all."""

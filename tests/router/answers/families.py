@@ -13,7 +13,7 @@ from tests import templates, tiny
 
 # The shapes of two families that `trl` does not have.
 HERMES_3 = (
-    "<|im_start|>system\n<tools>{% for t in tools %}{{ t.function.description + ' ' }}{{ t | tojson }}{% endfor %}</tools>"
+    "<|im_start|>system\n<tools>{% for t in tools or [] %}{{ t.function.description + ' ' }}{{ t | tojson }}{% endfor %}</tools>"
     " Answer in <tool_call></tool_call>.<|im_end|>\n{% for m in messages %}<|im_start|>{{ m.role }}"
     "{% for c in m.tool_calls or [] %}{{ '\\n<tool_call>\\n' }}{{ c.function | tojson }}{{ '\\n</tool_call>' }}"
     "{% else %}{{ '\\n' + m.content }}{% endfor %}<|im_end|>\n{% endfor %}"
@@ -78,7 +78,9 @@ class Family:
             message["thinking"] = message["reasoning_content"]
         if "tool_calls" in message and self.template.startswith("deepseekv3"):
             calls = [(call, call["function"]) for call in message["tool_calls"]]
-            message["tool_calls"] = [c | {"function": f | {"arguments": json.dumps(f["arguments"], ensure_ascii=False)}} for c, f in calls]
+            message["tool_calls"] = [
+                c | {"function": f | {"arguments": json.dumps(f["arguments"], ensure_ascii=False)}} for c, f in calls
+            ]
 
         def render(messages, **options):
             return _compile_jinja_template(self.source).render(
@@ -87,22 +89,41 @@ class Family:
 
         prompt, whole = render([user], add_generation_prompt=True), render([user, message], add_generation_prompt=False)
         text = whole[len(prompt) :] if whole.startswith(prompt) else whole.rpartition("<｜Assistant｜>")[2]
-        return text[: min(text.find(end) + len(end) for end in self.ends.split() if end in text)] if any(
-            end in text for end in self.ends.split()
-        ) else text + self.ends.split()[0]
+        return (
+            text[: min(text.find(end) + len(end) for end in self.ends.split() if end in text)]
+            if any(end in text for end in self.ends.split())
+            else text + self.ends.split()[0]
+        )
 
 
 _CHATML = "<|im_end|>", "<|im_start|> <|endoftext|>"
 _TAGS = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
-_GLM = "<|user|> <|observation|>", "[gMASK] <sop> <|system|> <|assistant|>", _TAGS + " <arg_key> </arg_key> <arg_value> </arg_value>"
+_GLM = (
+    "<|user|> <|observation|>",
+    "[gMASK] <sop> <|system|> <|assistant|>",
+    _TAGS + " <arg_key> </arg_key> <arg_value> </arg_value>",
+)
 _DEEPSEEK_TAGS = " ".join(
     f"<｜tool▁{name}｜>"
-    for name in ["sep", *(f"{part}▁{edge}" for part in ("call", "calls", "output", "outputs") for edge in ("begin", "end"))]
+    for name in [
+        "sep",
+        *(f"{part}▁{edge}" for part in ("call", "calls", "output", "outputs") for edge in ("begin", "end")),
+    ]
 )
-_DEEPSEEK = "<｜end▁of▁sentence｜>", "<｜begin▁of▁sentence｜>", f"<｜User｜> <｜Assistant｜> <think> </think> ｜DSML｜ {_DEEPSEEK_TAGS}"
-_GEMMA = "<turn|> <|tool_response>", '<|turn> <|think|> <|channel> <channel|> <|tool> <tool|> <|tool_call> <tool_call|> <tool_response|> <|"|>'
+_DEEPSEEK = (
+    "<｜end▁of▁sentence｜>",
+    "<｜begin▁of▁sentence｜>",
+    f"<｜User｜> <｜Assistant｜> <think> </think> ｜DSML｜ {_DEEPSEEK_TAGS}",
+)
+_GEMMA = (
+    "<turn|> <|tool_response>",
+    '<|turn> <|think|> <|channel> <channel|> <|tool> <tool|> <|tool_call> <tool_call|> <tool_response|> <|"|>',
+)
 _LLAMA = "<|eot_id|> <|eom_id|>", "<|start_header_id|> <|end_header_id|> <|python_tag|>"
-_MISTRAL = "</s>", "[INST] [/INST] [TOOL_CALLS] [ARGS] [THINK] [/THINK] [TOOL_RESULTS] [/TOOL_RESULTS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS]"
+_MISTRAL = (
+    "</s>",
+    "[INST] [/INST] [TOOL_CALLS] [ARGS] [THINK] [/THINK] [TOOL_RESULTS] [/TOOL_RESULTS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS]",
+)
 
 FAMILIES = {
     "qwen2.5": Family("qwen2_5", *_CHATML, "<tool_call> </tool_call>", thinks=False),
@@ -117,7 +138,9 @@ FAMILIES = {
     "nemotron3": Family("nemotron_3_nano", *_CHATML, _TAGS),
     "nemotron3-ultra": Family("nemotron_3_ultra", *_CHATML, _TAGS),
     "llama3.1": Family("llama3_1", *_LLAMA, thinks=False, keeps_text=False),
-    "gpt-oss": Family("gptoss", "<|return|> <|call|>", "<|start|> <|end|> <|channel|> <|message|> <|constrain|>", keeps_text=False),
+    "gpt-oss": Family(
+        "gptoss", "<|return|> <|call|>", "<|start|> <|end|> <|channel|> <|message|> <|constrain|>", keeps_text=False
+    ),
     "gemma4": Family("gemma4_v10", *_GEMMA, keeps_text=False),
     "glm4.5": Family("glm4moe", *_GLM),
     "glm5": Family("glm5_3", *_GLM),

@@ -13,7 +13,12 @@ from kvtier_router.request import Chat, Output, Request, Tool
 from tests.router.answers.families import FAMILIES
 from tests.router.answers.scripted import allows
 
-PLACE = {"type": "object", "properties": {"tags": {"type": "array", "items": {"type": "string"}}, "x": {"type": "number"}}, "required": ["tags", "x"], "additionalProperties": False}
+PLACE = {
+    "type": "object",
+    "properties": {"tags": {"type": "array", "items": {"type": "string"}}, "x": {"type": "number"}},
+    "required": ["tags", "x"],
+    "additionalProperties": False,
+}
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -27,7 +32,13 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"place": PLACE},
 }
-STOCK = {"code": "123", "count": 3, "note": '  é "a" <b> \\ {x:1}\n  two\n', "place": {"tags": ["a", "1"], "x": 1.5}, "unit": "kg"}
+STOCK = {
+    "code": "123",
+    "count": 3,
+    "note": '  é "a" <b> \\ {x:1}\n  two\n',
+    "place": {"tags": ["a", "1"], "x": 1.5},
+    "unit": "kg",
+}
 THOUGHT = 'Call {"name": "ping"}? No.\nStock it is.'
 USER = {"role": "user", "content": "Hello"}
 every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
@@ -38,9 +49,14 @@ def tools(strict=False):
 
 
 def message(family, *calls, text="", thought=THOUGHT):
-    made = [{"id": f"abcdefgh{n}", "type": "function", "function": {"name": name, "arguments": arguments}} for n, (name, arguments) in enumerate(calls)]
+    made = [
+        {"id": f"abcdefgh{n}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for n, (name, arguments) in enumerate(calls)
+    ]
     fields = {"tool_calls": made, "reasoning_content": family.thinks and thought}
-    return {"role": "assistant", "content": text if family.keeps_text or not calls else ""} | {key: value for key, value in fields.items() if value}
+    return {"role": "assistant", "content": text if family.keeps_text or not calls else ""} | {
+        key: value for key, value in fields.items() if value
+    }
 
 
 def said(family, answer):
@@ -110,7 +126,9 @@ async def test_an_answer_cut_at_any_token_has_only_whole_calls_and_the_rest_as_t
         pieces = read(tokens[:count])
         cut_thought, cut_text, cut_calls = parts(pieces)
         assert cut_calls == calls[: len(cut_calls)]
-        assert sum(isinstance(piece, Call) for piece in assemble(pieces)) == sum(type(p).__name__ == "CallStart" for p in pieces)
+        assert sum(isinstance(piece, Call) for piece in assemble(pieces)) == sum(
+            type(p).__name__ == "CallStart" for p in pieces
+        )
         if "a1" in family.vocabulary.decode(tokens[:count]) and tokens[count - 1] not in family.end_ids:
             assert cut_thought == thought and cut_text.startswith(text)
             assert cut_calls or "a1" in cut_text
@@ -136,11 +154,13 @@ async def test_the_next_turn_starts_with_the_tokens_of_the_answer(family):
     thought, text, ((name, arguments),) = parts(read(tokens))
     call_id = "call_0123456789abcdef_" + (found[-1].start.models_id or "x")
     call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-    answer = {"role": "assistant", "content": text, "tool_calls": [call]} | ({"reasoning_content": thought} if thought else {})
+    answer = {"role": "assistant", "content": text, "tool_calls": [call]} | (
+        {"reasoning_content": thought} if thought else {}
+    )
     result = {"role": "tool", "tool_call_id": call_id, "content": "7"}
     _, first = await prompt_of(family, [USER], Output(tools()))
     _, second = await prompt_of(family, [USER, answer, result], Output(tools()))
-    before = unpack_tokens(first) + tokens
+    before = unpack_tokens(first) + tokens[:-1]
     assert family.tokenizer.decode_all(unpack_tokens(second)[: len(before)]) == family.tokenizer.decode_all(before)
     assert unpack_tokens(second)[: len(before)] == before
 
@@ -173,5 +193,9 @@ async def test_a_forced_call_and_a_schema_start_after_the_thought(family):
     ]:
         read, plan = await reading(family, **options)
         candidates = [stock, ping, text] + ([] if family.template == "llama3_1" and "names" in options else [place])
-        assert [each for each in candidates if allows(family, plan.grammar, each)] == [each for each in allowed if each in candidates], options
-    assert parts(read([*family.ids(place), family.end_ids[0]])) == expected(message(family, text=json.dumps(STOCK["place"])))
+        assert [each for each in candidates if allows(family, plan.grammar, each)] == [
+            each for each in allowed if each in candidates
+        ], options
+    assert parts(read([*family.ids(place), family.end_ids[0]])) == expected(
+        message(family, text=json.dumps(STOCK["place"]))
+    )

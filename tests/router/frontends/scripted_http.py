@@ -12,8 +12,8 @@ from aiohttp import web
 
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
+from kvtier_router.answers.delta import Choice, Delta
 from kvtier_router.frontends.http.app import http_app
-from kvtier_router.request import Delta
 from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.tenancy.limits import RequestLimits
 from kvtier_router.tenancy.tenants import Tenants
@@ -22,18 +22,14 @@ from tests import tiny
 
 MAX_BODY_BYTES = 4 << 20
 KEY = "key-acme"
-_TOOLS = "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
-TEMPLATES = {
-    "org/plain": "No tools here. " + tiny.CHAT_TEMPLATE,
-    "hermes": _TOOLS + "<tool_call></tool_call>" + tiny.CHAT_TEMPLATE,
-    "llama": _TOOLS + '<|start_header_id|>"parameters"' + tiny.CHAT_TEMPLATE,
-    "other": _TOOLS + "[TOOL_CALLS]" + tiny.CHAT_TEMPLATE,
-}
+MODELS = {"hermes": 4096, "org/plain": 512}
+TOKENIZER = ModelTokenizer(tiny.byte_tokenizer().to_str(), "", {})
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {
     "/v1/completions": {"model": "hermes", "prompt": "Hello"},
     "/v1/chat/completions": {"model": "hermes", "messages": HELLO},
     "/v1/messages": {"model": "hermes", "messages": HELLO, "max_tokens": 500},
+    "/v1/responses": {"model": "hermes", "input": "Hello"},
 }
 REPORT = pb.CacheReport(
     request_id="r-1", worker="w", cached_tokens=64, by_tier={"host": 64}, written_tokens=32, cache_mode="on"
@@ -58,26 +54,17 @@ class ScriptedPipeline:
         self.requests = []
         self.started, self.closed = asyncio.Event(), asyncio.Event()
 
-    def receiving(self, tenant):
-        return self.limits.running(tenant)
-
     def recording(self, api, headers):
         return contextlib.nullcontext(RequestRecord(REPORT.request_id, 0.0))
 
     def models(self):
-        return sorted(TEMPLATES)
+        return MODELS
 
-    def only_model(self):
-        return "hermes"
-
-    def tokenizer(self, request):
-        return ModelTokenizer(tiny.byte_tokenizer().to_str(), TEMPLATES[request.model], {})
-
-    async def generate(self, tenant, request, tokenizer, record):
+    async def generate(self, tenant, request, record):
         if problem := request.problem():
             raise invalid(problem)
         self.requests.append(request)
-        self.relied_on = tokenizer
+        choice = Choice(request.model, TOKENIZER, b"", 100, REPORT)
         self.started.set()
         vocabulary = tiny.byte_tokenizer().get_vocab()
         logprobs = pb.TokenLogprobs(logprob=-0.5, top=[{"token_id": vocabulary["z"], "logprob": float("-inf")}])
@@ -90,8 +77,8 @@ class ScriptedPipeline:
                 if isinstance(step, asyncio.Event):
                     await step.wait()
                 else:
-                    yield Delta(str(step), vocabulary.get(step, 0), logprobs, 0, 100, REPORT, None, more)
-            yield Delta("", tiny.EOS, logprobs, self.finish_reason, 100, REPORT, self.matched_stop)
+                    yield Delta(choice, [str(step)], vocabulary.get(step, 0), logprobs, 0, None, more)
+            yield Delta(choice, [], tiny.EOS, logprobs, self.finish_reason, self.matched_stop, is_end_token=True)
         finally:
             self.closed.set()
 
@@ -126,11 +113,11 @@ class Served:
 
 
 @contextlib.asynccontextmanager
-async def serving(folder):
+async def serving(folder, pipeline=None):
     path = folder / "tenants.json"
     entry = {"id": "acme", "api_key_sha256": [hashlib.sha256(KEY.encode()).hexdigest()]}
     path.write_text(json.dumps({"tenants": [entry]}))
-    pipeline = ScriptedPipeline()
+    pipeline = pipeline or ScriptedPipeline()
     app = http_app(Tenants(path, bytes(32)), pipeline, MAX_BODY_BYTES)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()

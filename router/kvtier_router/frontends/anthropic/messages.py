@@ -19,7 +19,9 @@ _DELTAS = {
 
 def read_message(body: Json) -> Exchange:
     given = MessageParameters.of(body)
-    return Exchange([given.chat_request()], _Message(given.max_tokens, omits_thoughts=given.omits_thoughts), given.stream)
+    return Exchange(
+        [given.chat_request()], _Message(given.max_tokens, omits_thoughts=given.omits_thoughts), given.stream
+    )
 
 
 class _Message:
@@ -78,7 +80,11 @@ class _Message:
             case str():
                 return self._begin({"type": "text", "text": ""}) + self._adding.of(piece)
             case Thought(text):
-                start = b"" if self._open == "thinking" else self._begin({"type": "thinking", "thinking": "", "signature": ""})
+                start = (
+                    b""
+                    if self._open == "thinking"
+                    else self._begin({"type": "thinking", "thinking": "", "signature": ""})
+                )
                 if self._omits_thoughts:
                     self._omitted.append(text)
                     return start

@@ -133,7 +133,9 @@ class CountParameters(Parameters, kw_only=True):
         chat = Chat(messages, tools, continues, self._effort(), template_variables(self.chat_template_kwargs))
         user = (self.metadata and self.metadata.user_id) or ""
         output = self._output((*listed, *blocks.loaded.values()))
-        return self.request(chat, self.sampling(max(self.max_tokens, 1)), self.stop_sequences, breakpoints, user, output)
+        return self.request(
+            chat, self.sampling(max(self.max_tokens, 1)), self.stop_sequences, breakpoints, user, output
+        )
 
     def _effort(self) -> str:
         if self.thinking and self.thinking.type == "disabled":

@@ -15,12 +15,12 @@ from grpc import StatusCode
 from kvtier.core.errors import quoted
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.fan_out import generate_choices
-from kvtier_router.frontends.tokens import TOKEN_READERS, TokenReader
 from kvtier_router.frontends.exchange import Reader
 from kvtier_router.frontends.http.body import read_body
 from kvtier_router.frontends.http.delivery import send_stream, send_whole
 from kvtier_router.frontends.http.errors import error_response, errors_in_api_shape, json_response
 from kvtier_router.frontends.readers import READERS
+from kvtier_router.frontends.tokens import TOKEN_READERS, TokenReader
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Json, Request
 from kvtier_router.telemetry.labels import Labels
@@ -137,5 +137,7 @@ def _model(name: str, context_tokens: int) -> Json:
     """Both SDKs call the same path, so it has the fields of both. The epoch stands for the unknown date."""
     openai = {"object": "model", "created": 0, "owned_by": "kvtier"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    context = dict.fromkeys(("max_model_len", "context_length", "max_input_tokens"), context_tokens)  # as clients name it
+    context = dict.fromkeys(
+        ("max_model_len", "context_length", "max_input_tokens"), context_tokens
+    )  # as clients name it
     return {"id": name, **openai, **anthropic, **context}

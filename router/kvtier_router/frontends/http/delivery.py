@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Iterator
 
 from aiohttp import web
 
+from kvtier_router.answers.delta import Delta
 from kvtier_router.frontends.exchange import AnswerFormatter, Exchange
 from kvtier_router.frontends.http.errors import id_headers, json_response, stream_error
-from kvtier_router.answers.delta import Delta
 from kvtier_router.telemetry.record import RequestRecord
 
 KEEP_ALIVE_S = 10.0  # a silence is at most twice this, which is below the idle timeout of usual proxies
@@ -24,7 +24,9 @@ async def send_whole(
     received = [delta async for delta in deltas]
     whole = exchange.answer.whole
     is_large = exchange.is_large or len(received) > _INLINE_TOKENS
-    response = json_response(await asyncio.to_thread(whole, received) if is_large else whole(received), record.request_id)
+    response = json_response(
+        await asyncio.to_thread(whole, received) if is_large else whole(received), record.request_id
+    )
     with _dropping_on_failure(http):
         await response.prepare(http)
         if _takes_at_once(http.transport, response.content_length or 0):

@@ -105,7 +105,12 @@ def _details(http: web.Request, status: int, cause: str | Refusal) -> Json:
             f"resulted in {'' if overflow.exact else 'at least '}{overflow.prompt_tokens} tokens, so the input "
             "exceeds the context window. Please reduce the length of the messages."
         )
-    return {"message": message, "type": _OPENAI_TYPES.get(status, "invalid_request_error"), "param": param, "code": code}
+    return {
+        "message": message,
+        "type": _OPENAI_TYPES.get(status, "invalid_request_error"),
+        "param": param,
+        "code": code,
+    }
 
 
 def _is_anthropic(http: web.Request) -> bool:

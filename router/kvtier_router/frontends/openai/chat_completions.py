@@ -71,4 +71,8 @@ def _add_text(fields: Json, part: str | Thought) -> None:
 
 
 def _call(start: CallStart, arguments: str) -> Json:
-    return {"id": new_call_id("call", start), "type": "function", "function": {"name": start.name, "arguments": arguments}}
+    return {
+        "id": new_call_id("call", start),
+        "type": "function",
+        "function": {"name": start.name, "arguments": arguments},
+    }

@@ -133,7 +133,9 @@ class ChatParameters(ChoicesParameters, kw_only=True):
         max_tokens = next(limit for limit in limits if limit is not None)
         sampling = self.sampling(max_tokens, self.top_logprobs if self.logprobs else None)
         messages, breakpoints = self._transcript()
-        if self.continue_final_message and not (messages and messages[-1]["content"] and "tool_calls" not in messages[-1]):
+        if self.continue_final_message and not (
+            messages and messages[-1]["content"] and "tool_calls" not in messages[-1]
+        ):
             raise invalid("continue_final_message needs a last message that has text, and no tool calls")
         output = self._output()
         tools, variables = [tool.for_template() for tool in output.tools], template_variables(self.chat_template_kwargs)
@@ -150,11 +152,13 @@ class ChatParameters(ChoicesParameters, kw_only=True):
         choice, form = self.tool_choice, self.response_format
         if not (self.tools or form) and choice == "auto":
             return FREE_TEXT
-        mode, names = choice, None
-        if isinstance(mode, _NamedChoice):
-            mode, names = "required", [mode.function.name]
-        elif isinstance(mode, _AllowedChoice):
-            mode, names = mode.allowed_tools.mode, [tool.function.name for tool in mode.allowed_tools.tools]
+        mode: Literal["none", "auto", "required"]
+        if isinstance(choice, _NamedChoice):
+            mode, names = "required", [choice.function.name]
+        elif isinstance(choice, _AllowedChoice):
+            mode, names = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
+        else:
+            mode, names = choice, None
         functions = (tool.function for tool in self.tools)
         tools = tuple(Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions)
         schema = {"type": "object"} if isinstance(form, _ObjectFormat) else None

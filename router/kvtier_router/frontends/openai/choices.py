@@ -29,7 +29,12 @@ class ChoicesAnswer:
     """`id_prefix` and `kind` name the envelope. If `max_tokens` is 0, the one token that was drawn is not counted."""
 
     def __init__(
-        self, id_prefix: str, kind: str, given: ChoicesParameters, prompts: int, writer: Callable[[Choice], ChoiceWriter]
+        self,
+        id_prefix: str,
+        kind: str,
+        given: ChoicesParameters,
+        prompts: int,
+        writer: Callable[[Choice], ChoiceWriter],
     ) -> None:
         self._id_prefix = id_prefix
         self._head: Json = {"id": "", "object": kind, "created": int(time.time()), "model": ""}
@@ -89,7 +94,11 @@ class ChoicesAnswer:
         return self._writers[choice.index]
 
     def _chunk(self, index: int, change: Json) -> Json:
-        return self._head | {"choices": [{"index": index} | change]} | ({"usage": None} if self._given.include_usage else {})
+        return (
+            self._head
+            | {"choices": [{"index": index} | change]}
+            | ({"usage": None} if self._given.include_usage else {})
+        )
 
     def _report(self) -> Json:
         return {"kvtier": cache_report(self._choices[0].cache)}

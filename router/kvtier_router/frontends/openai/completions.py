@@ -73,7 +73,11 @@ class _Completion:
         text = "".join([delta.text for delta in deltas])
         if prompt is not None:
             text = (prompt if isinstance(prompt, str) else self._choice.tokenizer.decode_all(prompt)) + text
-        return {"text": text, "logprobs": self._logprobs(deltas, with_prompt=prompt is not None), "finish_reason": reason}
+        return {
+            "text": text,
+            "logprobs": self._logprobs(deltas, with_prompt=prompt is not None),
+            "finish_reason": reason,
+        }
 
     def change(self, delta: Delta) -> Json | None:
         is_empty = not (delta.pieces or delta.finish_reason) and self._unechoed is None and delta.logprobs is None
@@ -90,7 +94,9 @@ class _Completion:
         if with_prompt:
             tokens = unpack_tokens(self._choice.packed_prompt)
             positions += zip(tokens, [None, *self._choice.prompt_logprobs], strict=True)
-        positions += [(delta.token_id, delta.logprobs) for delta in deltas if self._given.echo or not delta.is_end_token]
+        positions += [
+            (delta.token_id, delta.logprobs) for delta in deltas if self._given.echo or not delta.is_end_token
+        ]
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token_id, logprobs in positions:
             text, logprob, top = token_text(self._choice.tokenizer, token_id), None, None

@@ -47,7 +47,7 @@ class _Response:
     def __init__(self, given: ResponseParameters, echoed: Json) -> None:
         self._given = given
         self._tools = given.client_tools()
-        self._response = echoed | {
+        self._response: Json = echoed | {
             "id": "",
             "object": "response",
             "created_at": int(time.time()),
@@ -118,7 +118,11 @@ class _Response:
                 self._write(text)
             case CallStart(name):
                 tool = self._tools[name]
-                item = {"type": "custom_tool_call", "input": ""} if tool.is_custom else {"type": "function_call", "arguments": ""}
+                item = (
+                    {"type": "custom_tool_call", "input": ""}
+                    if tool.is_custom
+                    else {"type": "function_call", "arguments": ""}
+                )
                 item |= {"call_id": new_call_id("call", piece), "name": tool.name}
                 self._open(item | ({"namespace": tool.namespace} if tool.namespace else {}))
             case Arguments(text):

@@ -186,20 +186,27 @@ class ResponseParameters(OpenAiParameters, kw_only=True):
         if any(isinstance(tool, _Custom) and _grammar(tool) for _, tool in self._tools()):
             self.ignore("tools[].format")
         output = self._output()
-        effort, variables = (self.reasoning and self.reasoning.effort) or "", template_variables(self.chat_template_kwargs)
+        effort, variables = (
+            (self.reasoning and self.reasoning.effort) or "",
+            template_variables(self.chat_template_kwargs),
+        )
         chat = Chat(transcript.messages(), [tool.for_template() for tool in output.tools], False, effort, variables)
         sampling = self.sampling(self.max_output_tokens, self.top_logprobs if self.with_logprobs else None)
         return self.openai_request(chat, sampling, transcript.breakpoints, output)
 
     def client_tools(self) -> dict[str, ClientTool]:
         """By the name that the model knows."""
-        return {
-            _full_name(space and space.name, tool.name): ClientTool(tool.name, space and space.name, type(tool) is _Custom)
-            for space, tool in self._tools()
-        }
+        tools = [
+            ClientTool(tool.name, space.name if space else None, type(tool) is _Custom) for space, tool in self._tools()
+        ]
+        return {_full_name(tool.namespace, tool.name): tool for tool in tools}
 
     def _tools(self) -> Iterator[tuple[_Namespace | None, _Function | _Custom]]:
-        added = [tool for item in self.input if isinstance(item, _AdditionalTools) for tool in item.tools] if isinstance(self.input, list) else []
+        added = (
+            [tool for item in self.input if isinstance(item, _AdditionalTools) for tool in item.tools]
+            if isinstance(self.input, list)
+            else []
+        )
         for tool in self.tools + added:
             if isinstance(tool, _Namespace):
                 yield from ((tool, inner) for inner in tool.tools)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.frontends.exchange import Json
+from kvtier_router.request import Json
 from kvtier_router.text.json_input import parse_object, typed
 
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")  # templates leave those of earlier turns out

@@ -58,13 +58,13 @@ def _prompt(record: Record, number: int) -> Prompt:
     adapted = False
     try:
         given = reader.of(body)
-        request = given.chat_request(given.offered_tools())
+        request = given.chat_request()
     except Refusal:
         adapted = True
         body = hosted.anthropic_body(body) if anthropic else hosted.openai_body(body)
         size_bytes = len(msgspec.json.encode(body))
         given = reader.of(body)
-        request = given.chat_request(given.offered_tools())
+        request = given.chat_request()
     assert isinstance(request.prompt, Chat)
     if not request.prompt.messages:
         raise ValueError("it has no messages")
