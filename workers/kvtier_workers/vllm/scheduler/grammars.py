@@ -33,13 +33,13 @@ class WorkerGrammars:
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
-        from kvtier_workers.engine.model.tokenizer import export_tokenizer
+        from kvtier_workers.engine.model.tokenizer import load_tokenizer
 
-        tokenizer = export_tokenizer(Path(self._model_config.model))
-        return Grammars(tokenizer.json, self._model_config.get_vocab_size())
+        tokenizer = load_tokenizer(Path(self._model_config.model))
+        return Grammars(tokenizer.backend_tokenizer.to_str(), self._model_config.get_vocab_size())
 
 
-class _VllmGrammar(StructuredOutputGrammar):  # type: ignore[misc]
+class _VllmGrammar(StructuredOutputGrammar):
     """vLLM applies `min_tokens` itself, and as we do: an end token is allowed early only if nothing else is."""
 
     def __init__(self, grammar: Grammar) -> None:
