@@ -41,7 +41,7 @@ class AnswerGrammar:
     def compile(self, thought_state: ThoughtState, answers: list[str]) -> str:
         start = self._rule(" | ".join(answers))
         if (thought := self._form.thought) and thought_state != "over":
-            rest = f"{self._until(thought.close)} {self._fixed(thought.then) or _SPACE + '?'}"
+            rest = f"{self._musings()} {self._until(thought.close)} {self._fixed(thought.then) or _SPACE + '?'}"
             if thought_state == "possible":
                 rest = self._rule(f"{self._opening(thought.open)} {rest}") + "?"
             start = f"{rest} {start}"
@@ -84,6 +84,14 @@ class AnswerGrammar:
     def _syntax(self) -> CallSyntax:
         assert self._form.calls
         return self._form.calls
+
+    def _musings(self) -> str:
+        """Within a thought a model may write calls, which mean nothing there."""
+        if not (syntax := self._form.calls) or syntax.text_open:
+            return ""
+        spelled = "".join([*syntax.before, *syntax.call, syntax.after, syntax.text_argument, syntax.quote])
+        tokens = [self._fixed(text) for text in self._token_ids if text in spelled]
+        return f"({self._terminal(_ANY)}? ({' | '.join(tokens)}))*" if tokens else ""
 
     def _whole_call(self, schemas: dict[str, Json]) -> str:
         syntax = self._syntax

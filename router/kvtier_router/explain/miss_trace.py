@@ -102,7 +102,7 @@ class MissTrace:
         if report.cached_tokens >= reusable_tokens:
             return None
         if not miss:
-            return Diagnosis(MissCause.OFF)
+            return Diagnosis(MissCause.SCORED if self._state.scores_prompt else MissCause.OFF)
         if report.miss_reason:
             return Diagnosis(_FROM_WORKER.get(report.miss_reason, MissCause.STALE))
         depth, now = report.cached_tokens // prepared.model.block_size, time.monotonic()

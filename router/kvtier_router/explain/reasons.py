@@ -101,6 +101,11 @@ class MissCause(enum.Enum):
         "the cache was off for this request",
         "See cache_mode and cache_percent on the request, the tenant and the router",
     )
+    SCORED = (
+        MissReason.DISABLED,
+        "the request asked for the prompt's log-probabilities",
+        "Those need the whole prompt computed",
+    )
     READ_ONLY = (
         MissReason.DISABLED,
         "no worker had cached them, and read_only requests add nothing",

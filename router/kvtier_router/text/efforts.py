@@ -13,6 +13,8 @@ _USUAL_LEVELS = ["low", "medium", "high"]
 _EMPTY_THOUGHTS = {
     "<think>\n": "\n</think>\n\n",
     "<think>": "</think>",
+    "[/INST]": "[THINK][/THINK]",
+    "[/TOOL_RESULTS]": "[THINK][/THINK]",
     "<|start|>assistant": "<|channel|>analysis<|message|><|end|><|start|>assistant",
 }
 
@@ -31,8 +33,9 @@ class Efforts:
             self._levels = [level for level in levels if render({_LEVEL: level})]
             self._takes_none = "none" in spelled and bool(render({_LEVEL: "none"}))
         self._is_off_by_default = self._takes_none and render({}) == render({_LEVEL: "none"})
+        self._mentions_thoughts = any(mark in source for mark in ("</think>", "[THINK]", "<|channel|>analysis"))
+        self._must_close = self._mentions_thoughts and not (self._switches or self._takes_none)
         self._can_close = bool(self.empty_thought(render({})))
-        self._mentions_thoughts = "</think>" in source or "[THINK]" in source
 
     def variables(self, effort: str) -> Json:
         variables: Json = dict.fromkeys(self._switches, effort != "none")
@@ -45,11 +48,11 @@ class Efforts:
         return variables
 
     def empty_thought(self, prompt: str) -> str:
-        return next((rest for end, rest in _EMPTY_THOUGHTS.items() if prompt.endswith(end)), "")
+        return next((rest for end, rest in _EMPTY_THOUGHTS.items() if self._must_close and prompt.endswith(end)), "")
 
     def honours(self, effort: str) -> bool:
         if effort in EFFORTS:
             return bool(self._levels or self._flags)
         if effort == "on":
             return bool(self._switches or self._levels or self._can_close)
-        return bool(self._switches or self._takes_none or self._can_close or not self._mentions_thoughts)
+        return self._can_close or not self._must_close

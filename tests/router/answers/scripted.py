@@ -1,25 +1,34 @@
 """The real HTTP application and pipeline on loopback, before a worker that says what a test writes."""
 
 import contextlib
+import functools
 import json
 
 import grpc
-from llguidance import LLMatcher, LLTokenizer
 
 from kvtier.core.keys import unpack_tokens
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.pipeline import Pipeline
+from kvtier_workers.bridge.grammar import Grammars
 from tests.router.answers.families import FAMILIES
 from tests.router.frontends.scripted_http import serving
 from tests.router.mock_worker import MockWorker, serving_fleet
 
 
+@functools.cache
+def _grammars(family):
+    return Grammars(family.files.tokenizer_json, family.vocabulary.get_vocab_size())
+
+
 def allows(family, grammar, text):
-    """`text` is a whole answer, without its end token."""
-    tokenizer = LLTokenizer(family.files.tokenizer_json, eos_token=family.end_ids[0])
-    matcher = LLMatcher(tokenizer, grammar, log_level=0)
-    return matcher.consume_tokens(family.ids(text)) and matcher.is_accepting()
+    """Whether an engine would let the model say this whole answer, and then end."""
+    state = _grammars(family).compile(grammar, family.end_ids[:1])
+    for token in [*family.ids(text), family.end_ids[0]]:
+        if not state.allowed()[token]:
+            return False
+        state.consume(token)
+    return True
 
 
 class ScriptedWorker(MockWorker):

@@ -175,6 +175,15 @@ async def test_strict_tools_allow_text_and_good_calls_and_nothing_else(family):
     for answer in answers(family):
         assert allows(family, plan.grammar, without_end(family, answer)), answer
         assert parts(read(family.ids(said(family, answer)))) == expected(answer)
+    if family.thinks and family.template != "gptoss":
+        musing = (
+            without_end(family, message(family, ("ping", {}), thought="Hm"))
+            .split("Hm")[1]
+            .split(plan.form.thought.close)[1]
+        )
+        answer = message(family, ("stock", STOCK), thought=f"Not {musing.strip()} but stock.")
+        assert allows(family, plan.grammar, without_end(family, answer))
+        assert parts(read(family.ids(said(family, answer)))) == expected(answer)
     wrong = [{"count": 10}, {"unit": "g"}, {"place": {"x": 1}}, {"zother": 1}]
     for call in [*(("stock", STOCK | change) for change in wrong), ("stock", {"code": "a"}), ("other", {})]:
         assert not allows(family, plan.grammar, without_end(family, message(family, call))), call

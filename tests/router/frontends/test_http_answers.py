@@ -8,7 +8,7 @@ from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.request import AfterTool, Chat, InMessage, Retention
-from tests.router.frontends.scripted_http import BODIES, HELLO, TEMPLATES, serving
+from tests.router.frontends.scripted_http import BODIES, HELLO, MODELS, serving
 
 EPHEMERAL = {"type": "ephemeral"}
 
@@ -151,7 +151,7 @@ async def test_openais_cache_options_become_retention(api):
     assert await ask(prompt_cache_options={"ttl": "30m"}) == ([Retention(1800)], CacheMode.ON)
     assert await ask(**explicit) == ([], CacheMode.OFF)
     assert await ask(marked, **explicit) == ([Retention(43_200, InMessage(0, 3))], CacheMode.ON)
-    assert api.request.prompt.messages == [{"role": "system", "content": "abcd"}]
+    assert api.request.prompt.messages == [{"role": "system", "content": "abc\nd"}]
     assert [each.end.index for each in (await ask(marked * 10))[0]] == [6, 7, 8, 9]
 
 
@@ -168,9 +168,10 @@ async def test_every_route_passes_on_the_salt_the_mode_and_the_hint(api, path):
 
 async def test_both_sdks_list_and_fetch_models(api):
     for client in (api.openai, api.anthropic):
-        assert [model.id async for model in client.models.list()] == sorted(TEMPLATES)
+        assert [model.id async for model in client.models.list()] == list(MODELS)
         model = await client.models.retrieve("org/plain")
         assert type(model).model_validate(model.to_dict()).id == "org/plain"
+        assert model.max_model_len == model.max_input_tokens == 512
         with pytest.raises((openai.NotFoundError, anthropic.NotFoundError)):
             await client.models.retrieve("absent")
 

@@ -15,10 +15,10 @@ from kvtier.runtime.refusal import Refusal
 from kvtier_router.tenancy.limits import RequestLimits
 from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenant
-from tests.router.frontends.scripted_http import BODIES, HELLO, MAX_BODY_BYTES, serving
+from tests.router.frontends.scripted_http import BODIES, HELLO, KEY, MAX_BODY_BYTES, serving
 from tests.waiting import until
 
-COMPLETIONS, CHAT, MESSAGES = BODIES
+COMPLETIONS, CHAT, MESSAGES, RESPONSES = BODIES
 every_route = pytest.mark.parametrize("path", BODIES)
 
 
@@ -77,12 +77,24 @@ async def test_a_wrong_value_is_refused_by_name(api, path):
         ("temperature", 10**400),
         ("cache_mode", "never" * 500),
         ("cache_control", {"type": "ephemeral", "ttl": "x" * 5000}),
-        ("n", 2),
-        ("presence_penalty", 0.5),
-        ("logit_bias", {"1": 5}),
-        ("echo", True),
-        ("thinking", {"type": "enabled", "budget_tokens": 1024}),
-        ("unheard_of", 1),
+        ("n", 0),
+        ("presence_penalty", 3),
+        ("logit_bias", {"a": 5}),
+        ("logit_bias", {"1": 500}),
+        ("stop_token_ids", [-1]),
+        ("thinking", {"type": "sometimes"}),
+        ("guided_json", {"type": "object"}),
+        ("chat_template", "{{ messages }}"),
+        ("chat_template_kwargs", {"messages": []}),
+        ("chat_template_kwargs", {"chat_template": "x"}),
+        ("previous_response_id", "resp_1"),
+        ("cachesalt", "s"),
+        ("cache-salt", "s"),
+        ("cacheSalt", "s"),
+        ("cache_slat", "s"),
+        ("salt", "s"),
+        ("cache_mod", "off"),
+        ("temprature", 0),
     ]:
         assert name in error_of(await api.post(path, **{name: value}), 400)
     assert api.pipeline.requests == []
@@ -93,9 +105,10 @@ async def test_content_that_cannot_be_served_is_refused(api):
         return {"messages": [{"role": "user", "content": [part]}]}
 
     deep = json.loads('{"a":' * 200 + "1" + "}" * 200)
-    call = {"type": "function", "id": "c", "function": {"name": "f", "arguments": "{"}}
+    call = {"type": "function", "id": "c", "function": {"name": "f", "arguments": json.dumps(deep)}}
     for path, fields, reason in [
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "batch"),
+        (COMPLETIONS, {"prompt": ["a"] * 1025, "n": 2}, "2050 choices"),
+        (COMPLETIONS, {"prompt": ["a", [1]]}, "prompt"),
         (COMPLETIONS, {"prompt": [1, -1]}, "prompt"),
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),
         (CHAT, user({"type": "image_url", "image_url": {"url": "data:,"}}), "image_url"),
@@ -108,6 +121,13 @@ async def test_content_that_cannot_be_served_is_refused(api):
         (MESSAGES, {"tools": [{"name": "f", "input_schema": deep}]}, "nested"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
+        (CHAT, {"add_generation_prompt": False}, "continue_final_message"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "hosted tool 'web_search'"),
+        (RESPONSES, {"tools": [{"type": ["x"]}]}, "hosted tool"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        (RESPONSES, {"truncation": "auto"}, "truncation"),
+        (RESPONSES, {"max_output_tokens": 0}, "at least 1"),
     ]:
         assert reason in error_of(await api.post(path, **fields), 400)
 
@@ -158,6 +178,14 @@ async def test_broken_http_gets_400(api):
 async def test_a_bad_key_is_refused_before_the_body_is_read(api, path, key):
     async with api.socket(path, "Content-Length: 1000", key=key) as (reader, _):
         assert await status_of(reader) == 401
+
+
+async def test_a_good_key_counts_beside_a_stale_one(api):
+    for good, stale in [("Authorization", "x-api-key"), ("x-api-key", "Authorization")]:
+        prefix = {"Authorization": "Bearer ", "x-api-key": ""}
+        headers = {good: prefix[good] + KEY, stale: prefix[stale] + "stale"}
+        assert (await api.post(CHAT, headers=headers)).status == 200
+    assert (await api.post(CHAT, headers={"Authorization": "Bearer a", "x-api-key": "b"})).status == 401
 
 
 async def test_listing_models_needs_a_key(api):

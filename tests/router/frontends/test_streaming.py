@@ -130,7 +130,8 @@ async def test_a_worker_that_leaves_the_fleet_finishes_its_answers_and_then_the_
 def texts(chunk):
     events = [json.loads(line[6:]) for line in chunk.decode().splitlines() if line.startswith("data: {")]
     parts = [event["choices"][0] if "choices" in event else event for event in events]
-    found = [part.get("text") or (delta := part.get("delta", {})).get("text") or delta.get("content") for part in parts]
+    deltas = [part.get("delta", part) for part in parts]
+    found = [delta if isinstance(delta, str) else delta.get("text") or delta.get("content") for delta in deltas]
     return list(filter(None, found))
 
 
