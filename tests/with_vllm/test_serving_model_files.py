@@ -23,7 +23,7 @@ def test_a_fine_tune_with_yarn_a_mislabelled_tokenizer_and_defaults_of_its_own(s
     update_json(folder / "config.json", rope_parameters=YARN)
     prompt = tiny.random_tokens(tiny.CONTEXT_TOKENS + 99, seed=0)
     greedy = tiny.plain_greedy(folder, prompt, 5)
-    update_json(folder / "config.json", eos_token_id=greedy[2])
+    update_json(folder / "config.json", eos_token_id=greedy[1])
     update_json(folder / "generation_config.json", repetition_penalty=9, top_k=-1)
     update_json(folder / "tokenizer_config.json", tokenizer_class="GemmaTokenizer", response_template=RESPONSE_TEMPLATE)
     (chat := tmp_path / "chat.jinja").write_text("{{ messages }}")
@@ -33,9 +33,10 @@ def test_a_fine_tune_with_yarn_a_mislabelled_tokenizer_and_defaults_of_its_own(s
         with grpc.insecure_channel(address) as channel:
             worker = Worker(channel, read_secret(secret_file(tmp_path, "token")))
             assert worker.hello.model.context_tokens == 1024  # the pool holds no more of YaRN's 2,048
-            assert [worker.ask(prompt)[0], worker.ask(prompt, ignore_eos=False)[0]] == [greedy, greedy[:3]]
+            assert [worker.ask(prompt)[0], worker.ask(prompt, ignore_eos=False)[0]] == [greedy, greedy[:2]]
             spaced, _ = worker.ask(prompt[:9], grammar='start: "a b"', ignore_eos=False)
             files = worker.stub.GetTokenizer(pb.GetTokenizerRequest(), **worker.options)
+    assert "Error parsing config" not in running.log.read_text()
     assert tiny.byte_tokenizer().decode(spaced) == "a b"
     assert (files.chat_template, json.loads(files.response_template)) == ("{{ messages }}", RESPONSE_TEMPLATE)
     assert dict(files.sampling_defaults) == {"repetition_penalty": 9, "top_k": 0, "top_p": 0.5}

@@ -11,7 +11,7 @@ from kvtier_workers.templates import Templates, given_templates, model_templates
 from tests import tiny
 from tests.model_files import RESPONSE_TEMPLATE, update_json
 
-CHAT = "{% for m in messages %}\n{% generation %}«{{ m | tojson }}»{% endgeneration %}{% break %}{% endfor %}\n"
+CHAT = "{% for m in messages %}\n{% generation %}«{{ m | tojson }}»{% endgeneration %}{% break %}{% endfor %}"
 
 
 @pytest.mark.parametrize("as_files", [True, False])
@@ -52,7 +52,7 @@ def test_a_given_chat_template_replaces_the_one_for_tools_too():
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
 def test_given_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
-    (chat := tmp_path / "chat").write_text(CHAT, encoding, newline=newline)
+    (chat := tmp_path / "chat").write_text(f"{CHAT}\n\n  \n", encoding, newline=newline)
     (response := tmp_path / "response").write_text(json.dumps(RESPONSE_TEMPLATE, indent=2), encoding, newline=newline)
     assert given_templates(chat, response) == Templates(CHAT, "", json.dumps(RESPONSE_TEMPLATE))
 

@@ -80,7 +80,8 @@ def _given_chat(file: Path) -> str:
     from jinja2 import TemplateSyntaxError, meta
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    text = _read(file, "chat template")
+    # Blank lines that an editor left after the last tag would end every prompt.
+    text = re.sub(r"(?<=[%#]\})\s+\Z", "", _read(file, "chat template"))
     if re.match(r'\s*(\{\s*"\w+"\s*:|"\{[{%#])', text):  # it may compile, and would put its quotes into each prompt
         raise SetupError(f"the chat template {file} is JSON; the file must hold the template's own Jinja text")
     try:

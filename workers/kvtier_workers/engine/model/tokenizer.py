@@ -85,7 +85,7 @@ def _as_labelled(folder: Path) -> Any:
 def _from_tekken(file: Path) -> Any:
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-    tokenizer = convert_tekken_tokenizer(str(file))
+    tokenizer: Any = convert_tekken_tokenizer(str(file))
     tokenizer.add_bos_token = True  # as `mistral_common` does for a plain prompt
     return tokenizer
 

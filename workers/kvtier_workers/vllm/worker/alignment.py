@@ -7,6 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from kvtier.core.errors import SetupError
 from kvtier_workers import generation_config
 from kvtier_workers.checkpoint import read_object
@@ -54,6 +56,8 @@ def use_tokenizer(arguments: Any, tokenizer: Any, model_folder: Path, copy_folde
     shutil.rmtree(copy_folder, ignore_errors=True)
     try:
         tokenizer.save_pretrained(copy_folder)
+        # vLLM wants a config here. The model's own type could make transformers choose the wrong class again.
+        transformers.LlamaConfig().save_pretrained(copy_folder)
     except OSError as error:
         raise SetupError(f"cannot write the tokenizer for vLLM to {copy_folder}: {error.strerror}") from None
     arguments.tokenizer = str(copy_folder)
