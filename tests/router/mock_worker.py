@@ -23,7 +23,7 @@ def continuation(tokens, count, fingerprint=b"f", seed=0):
     """Each token depends on the weights, the seed and every token before it."""
     answer = []
     for _ in range(count):
-        answer.append(_LETTERS[zlib.crc32(fingerprint + pack_tokens([seed, *tokens, *answer])) % len(_LETTERS)])
+        answer.append(_LETTERS[zlib.crc32(fingerprint + pack_tokens([seed % 2**32, *tokens, *answer])) % len(_LETTERS)])
     return answer
 
 

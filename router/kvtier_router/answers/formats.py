@@ -79,6 +79,8 @@ def _built_in(
         fields[THOUGHTS[0]] = thought.field
     if calls:
         fields[CALLS] = calls.field
+        if thought and (pattern := calls.field.get("open_pattern", "")).startswith(r"\A"):  # an answer starts after it
+            fields[CALLS] = calls.field | {"open_pattern": rf"(?:\A|(?<={re.escape(thought.close)})){pattern[2:]}"}
     # Of the prompt, the parser needs to see only a thought that the template has opened.
     anchor = rf"(?={re.escape(thought.open)}\s*\Z)" if thought else r"\Z"
     spec = {"start_anchor_pattern": anchor, "fields": fields}

@@ -172,7 +172,7 @@ calls:
   - name: Llama 3
     marks: ["<|start_header_id|>", '"parameters"']
     field:
-      open_pattern: (?:\A|(?<=</think>))[\s;]*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type|parameters|arguments)")
+      open_pattern: \A[\s;]*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type|parameters|arguments)")
       content: json
     before: ["", "<|python_tag|>"]
     call: ["$call"]

@@ -2,8 +2,7 @@
 
 import json
 import re
-
-import regex
+from collections.abc import Collection
 
 from kvtier_router.request import Json
 
@@ -15,9 +14,9 @@ class JsonNesting:
 
     def __init__(self, options: Json) -> None:
         self._quotes: dict[str, str] = {'"': '"', **dict(options.get("string_delims", ()))}
-        self._outside = regex.compile("|".join(map(regex.escape, self._quotes)) + r"|[][{}]")
-        self._inside = {close: regex.compile(regex.escape(close)) for close in self._quotes.values()}
-        self._inside['"'] = regex.compile(r'"|\\.', regex.DOTALL)
+        self._outside = _scanner(self._quotes, r"[][{}]")
+        self._inside = {close: _scanner([close]) for close in self._quotes.values()}
+        self._inside['"'] = re.compile(r'"|\\.|(?P<partial>\\)', re.DOTALL)
         self.restart(0)
 
     def restart(self, at: int) -> None:
@@ -49,8 +48,8 @@ class JsonNesting:
         """Whether it stopped at the end of the outermost value."""
         while self._at < end:
             pattern = self._inside[self._quote] if self._quote else self._outside
-            found = pattern.search(text, self._at, end, partial=True)
-            if not found or found.partial:
+            found = pattern.search(text, self._at, end)
+            if not found or found["partial"]:
                 self._at = found.start() if found else end
                 break
             self._at, token = found.end(), found[0]
@@ -65,3 +64,9 @@ class JsonNesting:
                 if stop_at_end and not self._closers:
                     return True
         return False
+
+
+def _scanner(quotes: Collection[str], *others: str) -> re.Pattern[str]:
+    """It also finds the beginning of a quote at the end of the text, as `partial`."""
+    beginnings = "|".join(re.escape(quote[:size]) for quote in quotes for size in range(1, len(quote))) or "(?!)"
+    return re.compile("|".join([*map(re.escape, quotes), *others, rf"(?P<partial>{beginnings})\Z"]))

@@ -21,7 +21,7 @@ def data_event(data: dict[str, Any]) -> bytes:
     return b"data: %b\n\n" % _one_line(data)
 
 
-def typed_event(kind: str, **data: Any) -> bytes:
+def typed_event(kind: str, /, **data: Any) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (kind.encode(), _one_line({"type": kind, **data}))
 
 

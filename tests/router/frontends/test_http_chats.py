@@ -126,7 +126,7 @@ async def test_an_overflow_has_the_code_and_the_words_that_clients_match(api):
     ]:
         with pytest.raises(openai.BadRequestError, match="This model's maximum context length is 400 tokens") as error:
             await create(model="tiny", **fields)
-        assert error.value.code == "context_length_exceeded"
+        assert error.value.code == "context_length_exceeded" and "prompt is too long" in str(error.value)
     counted = await api.anthropic.messages.count_tokens(model="tiny", messages=long)
     with pytest.raises(anthropic.BadRequestError) as error:
         await api.anthropic.messages.create(model="tiny", messages=long, max_tokens=9)

@@ -51,10 +51,10 @@ def find_shape(name: str, block_size: int, dtype: torch.dtype) -> ModelShape:
             f"cannot read the config of --model {quoted(name)} ({reason}); "
             f"give {', '.join(SHAPES)}, a folder with a config.json, or a hub name"
         ) from None
-    if min(layout.block_shape) < 1 or config.max_position_embeddings < 4:
+    if min(layout.block_shape) < 1 or architectures.context_tokens(config) < 4:
         raise SetupError(f"the config of --model {quoted(name)} has no layers, heads or context")
     output_weights = config.vocab_size * config.hidden_size
-    return ModelShape(name, config, layout, heads, config.max_position_embeddings, two - one, output_weights)
+    return ModelShape(name, config, layout, heads, architectures.context_tokens(config), two - one, output_weights)
 
 
 def _config(name: str) -> Any:

@@ -102,8 +102,8 @@ def _details(http: web.Request, status: int, cause: str | Refusal) -> Json:
         code, param = "context_length_exceeded", _PROMPT_FIELDS.get(http.path)
         message = (
             f"This model's maximum context length is {overflow.context_tokens} tokens. However, your messages "
-            f"resulted in {'' if overflow.exact else 'at least '}{overflow.prompt_tokens} tokens, so the input "
-            "exceeds the context window. Please reduce the length of the messages."
+            f"resulted in {'' if overflow.exact else 'at least '}{overflow.prompt_tokens} tokens, so the prompt "
+            "is too long and exceeds the context window. Please reduce the length of the messages."
         )
     return {
         "message": message,

@@ -199,7 +199,7 @@ class _Response:
         place = {"item_id": self._item["id"], "output_index": self._index}
         return place | {"content_index": 0} if "content" in self._item else place
 
-    def _emit(self, name: str, **fields: Any) -> None:
+    def _emit(self, name: str, /, **fields: Any) -> None:
         if self._given.stream:
             self._events.append(typed_event(f"response.{name}", sequence_number=next(self._numbers), **fields))
 
