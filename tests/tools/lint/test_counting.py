@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from kvtier.core.keys import Key, block_keys, reusable_blocks
-from kvtier_router.text.chat_rendering import ChatRenderer
+from kvtier.v1.worker_pb2 import GetTokenizerResponse
 from kvtier_router.text.tokenizing import ModelTokenizer
+from kvtier_tools.lint import model
 from kvtier_tools.lint.analysis import analyse
-from kvtier_tools.lint.counting import TokenCounter
 from kvtier_tools.lint.log.prompts import read_prompts
 from kvtier_tools.lint.model import Model
 from kvtier_tools.lint.prefixes import Prefixes
@@ -30,8 +30,8 @@ def tokenizer_json():
 
 
 def lint(log, tokenizer_json, template=tiny.CHAT_TEMPLATE, block_size=16, **options):
-    counter = TokenCounter(Tokenizer.from_str(tokenizer_json), **options)
-    return analyse(io.BytesIO(log), Model("test", counter, ChatRenderer(template, SPECIAL)), block_size)
+    files = GetTokenizerResponse(tokenizer_json=tokenizer_json, chat_template=template, special_tokens=SPECIAL)
+    return analyse(io.BytesIO(log), Model("test", files, context_tokens=10**6, **options), block_size)
 
 
 @pytest.mark.parametrize("language", ["en", "zh"])
@@ -51,28 +51,29 @@ async def test_tokens_and_hits_are_those_of_the_routers_tokenizer_and_keys(token
     assert report.cached_tokens == pytest.approx(cached, abs=0.002 * tokens)
 
 
-def test_sampled_counts_are_close_and_declared(tokenizer_json):
+def test_sampled_counts_are_close_and_declared_and_an_exact_model_has_none(tokenizer_json, monkeypatch):
     writers = [Writer("en", 1), Writer("zh", 1)] * 100
     system = writers[0].lines(20)
     log = jsonl(body("openai", system, [write.lines(20)]) for write in writers).encode()
-    exact, sampled = lint(log, tokenizer_json), lint(log, tokenizer_json, exact_tokens=0)
+    monkeypatch.setattr(model, "EXACT_TOKENS", 0)
+    exact, sampled = lint(log, tokenizer_json, exact=True), lint(log, tokenizer_json)
     assert sampled.prompt_tokens == pytest.approx(exact.prompt_tokens, rel=0.02)
     assert sampled.hit_rate == pytest.approx(exact.hit_rate, abs=0.01)
     assert exact.notes == [] and "estimated from a sample" in sampled.notes[0]
 
 
 @pytest.mark.parametrize(
-    ("template", "note"),
+    ("template", "substitutes"),
     [
-        (tiny.CHAT_TEMPLATE, "ignores tools"),
-        ("", "no chat template"),
-        ("{{ messages[0].content }}{{ tools | tojson }}{{ messages[1:] | tojson }}", None),
+        (tiny.CHAT_TEMPLATE, ["tools_as_json"]),
+        ("", ["chatml"]),
+        ("{{ messages[0].content }}{{ tools | tojson }}{{ messages[1:] | tojson }}", []),
     ],
 )
-def test_shuffled_tools_are_found_whatever_the_template_does_with_them(tokenizer_json, template, note):
+def test_shuffled_tools_are_found_whatever_the_template_does_with_them(tokenizer_json, template, substitutes):
     report = lint(jsonl(support_log(["tool_order"])).encode(), tokenizer_json, template)
     assert [finding.kind for finding in report.findings] == ["tool_order"]
-    assert any(note in each for each in report.notes) if note else report.notes == []
+    assert [each.kind for each in report.substitutes] == substitutes
 
 
 def shared(first, second):

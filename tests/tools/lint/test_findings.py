@@ -7,7 +7,6 @@ import uuid
 import pytest
 
 from kvtier_tools.lint.analysis import analyse
-from kvtier_tools.lint.counting import RoughCounter
 from kvtier_tools.lint.log import sample
 from kvtier_tools.lint.model import Model
 from tests.tools.lint.logs import FAULTS, Writer, body, chat_log, jsonl, support_log
@@ -18,7 +17,7 @@ START = datetime.datetime(2025, 9, 28, 9, 5, 7, 123456, datetime.UTC)
 
 
 def lint(bodies):
-    return analyse(io.BytesIO(jsonl(bodies).encode()), Model(None, RoughCounter(), None), 32)
+    return analyse(io.BytesIO(jsonl(bodies).encode()), Model(), 32)
 
 
 def kinds(bodies):

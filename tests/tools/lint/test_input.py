@@ -6,7 +6,6 @@ import pytest
 
 from kvtier.core.errors import SetupError
 from kvtier_tools.lint.analysis import MAX_LISTED_SKIPS, analyse
-from kvtier_tools.lint.counting import RoughCounter
 from kvtier_tools.lint.log import records
 from kvtier_tools.lint.log.prompts import read_prompts
 from kvtier_tools.lint.model import Model
@@ -28,7 +27,7 @@ def read_size(request, monkeypatch):
 
 
 def lint(log):
-    return analyse(io.BytesIO(log.encode() if isinstance(log, str) else log), Model(None, RoughCounter(), None), 32)
+    return analyse(io.BytesIO(log.encode() if isinstance(log, str) else log), Model(), 32)
 
 
 def result(report):
@@ -72,11 +71,13 @@ BROKEN = {
     "prose": ("[INFO] 2025-03-09 started \x1b[31m", "not valid JSON"),
     "a number": ("7", "not a request"),
     "an answer": ('{"choices": []}', "not a request"),
-    "no messages": ('{"messages": []}', "no messages"),
-    "messages as text": ('{"messages": "Hi"}', "`messages`"),
+    "no messages": ('{"messages": []}', "0 messages"),
+    "messages as text": ('{"messages": "Hi"}', "$.messages"),
     "a wrong role": ('{"messages": [{"role": "\\u001b[2J", "content": "Hi"}]}', "role"),
     "a prompt of nothing": ('{"prompt": null}', "`prompt`"),
     "embeddings": ('{"model": "text-embedding-3-small", "input": "Hi"}', "embeddings"),
+    "counting": ('{"url": "/v1/messages/count_tokens", "body": {"messages": []}}', "only counts"),
+    "an empty prompt": ('{"prompt": []}', "prompt is empty"),
     "deep": ('{"messages": ' + "[" * 5000, "nested too deeply"),
     "another encoding": ('{"prompt": "你好"}'.encode("gbk"), "UTF-8"),
 }
@@ -173,14 +174,17 @@ def hosted_bodies(system):
             {"type": "function_call_output", "call_id": "c", "output": "a cat"},
         ],
     }
-    yield {"model": "gpt-5", "instructions": system, "input": "Hi"}
+    yield {"model": "gpt-5", "instructions": system, "input": "Hi", "previous_response_id": "resp_1"}
+    yield {"prompt": system, "suffix": "The end."}
+    yield {"messages": [{"role": "user", "content": system}], "reasoning_effort": "utmost", "cache_mode": "some"}
 
 
-@pytest.mark.parametrize("shape", range(4))
+@pytest.mark.parametrize("shape", range(6))
 def test_bodies_that_the_router_would_refuse_are_analysed(shape):
     report = lint(jsonl(list(hosted_bodies(f"Time: 10:0{n}\n{RULES}"))[shape] for n in range(5)))
     assert (report.requests, [each.kind for each in report.findings]) == (5, ["timestamp"])
-    assert report.prompt_tokens < 5 * 500 and "5 of the requests" in report.notes[0]
+    assert report.prompt_tokens < 5 * 500 and report.refused_count == 5
+    assert ("adapted_body", 5) in [(each.kind, each.requests) for each in report.substitutes]
 
 
 def test_images_match_only_if_they_are_the_same():

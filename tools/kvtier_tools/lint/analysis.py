@@ -1,7 +1,7 @@
 """A log to its report.
 
 first pass     a sample ──▶ search: fixes to try ──▶ trial: those that gain
-second pass    every request is played as it is, and with those fixes
+second pass    every request is played as it is, and with those fixes, and gets the router's verdict
 """
 
 import itertools
@@ -12,16 +12,17 @@ from kvtier.core.errors import SetupError, one_line
 from kvtier.core.units import format_bytes
 from kvtier_tools.lint.findings import Totals, rank_findings
 from kvtier_tools.lint.fixes import MARKS, fixed
-from kvtier_tools.lint.log.prompts import Prompt, read_prompts
+from kvtier_tools.lint.log.prompts import Prompt, Unusable, read_prompts
 from kvtier_tools.lint.log.records import Skipped
 from kvtier_tools.lint.log.sample import LogSample
-from kvtier_tools.lint.model import Model
+from kvtier_tools.lint.model import Model, Rendered
 from kvtier_tools.lint.prefixes import GENERATION_BYTES, Prefixes
-from kvtier_tools.lint.replay import play, prompt_bytes, usage
+from kvtier_tools.lint.replay import Usage, play, usage
 from kvtier_tools.lint.report import Report
 from kvtier_tools.lint.search import find_candidates
 from kvtier_tools.lint.sections import to_content, to_sections
 from kvtier_tools.lint.trial import Trial
+from kvtier_tools.lint.verdicts import MAX_LISTED, Verdicts
 
 MAX_LISTED_SKIPS = 20
 
@@ -30,7 +31,6 @@ MAX_LISTED_SKIPS = 20
 class _FirstPass:
     sample: LogSample = field(default_factory=LogSample)
     requests: int = 0
-    adapted: int = 0
     skipped_count: int = 0
     skipped: list[Skipped] = field(default_factory=list)
 
@@ -42,11 +42,13 @@ def analyse(file: IO[bytes], model: Model, block_size: int) -> Report:
     candidates = find_candidates([(prompt.cache, each) for prompt, each in zip(sample, sections, strict=True)])
     trial = Trial(sample, sections, seen.requests, model, block_size)
     trial.select(candidates)
-    totals = _replay(file, seen.requests, trial, model, block_size)
+    verdicts = Verdicts()
+    totals = _replay(file, seen, trial, model, block_size, verdicts)
     findings = rank_findings(trial, candidates, sample, totals)
     notes = {
-        f"{seen.adapted:,} of the requests have parameters or content that a kvtier router would refuse. They are "
-        "read without those; an image or a file counts as a few tokens.": seen.adapted,
+        f"Only the {MAX_LISTED} commonest of the ignored fields are listed.": verdicts.has_unlisted_fields,
+        "The chat template refuses some chats as lint fixed them. They are counted as ChatML, so the hit rate with "
+        "the findings fixed is rough.": totals.fixes_refused and findings,
         f"Faults were sought in {len(sample):,} requests from all over the log. Both hit rates are of the whole log; "
         "each finding's share is scaled up.": len(sample) < seen.requests,
         "The tokens of text that seldom recurs are estimated from a sample of it.": model.counter.sampled,
@@ -63,6 +65,10 @@ def analyse(file: IO[bytes], model: Model, block_size: int) -> Report:
         hit_rate=totals.cached_tokens / totals.tokens,
         hit_rate_fixed=(totals.cached_tokens + (totals.regained_tokens if findings else 0)) / totals.tokens,
         findings=findings,
+        refused_count=verdicts.refused_count,
+        refused=verdicts.refused(),
+        ignored_fields=verdicts.ignored(),
+        substitutes=verdicts.substitutes(),
         skipped_count=seen.skipped_count,
         skipped=seen.skipped,
         notes=[*model.notes, *(note for note, applies in notes.items() if applies)],
@@ -75,7 +81,6 @@ def _read_first_pass(file: IO[bytes]) -> _FirstPass:
         if isinstance(item, Prompt):
             seen.sample.add(item)
             seen.requests += 1
-            seen.adapted += item.adapted
         else:
             seen.skipped_count += 1
             if len(seen.skipped) < MAX_LISTED_SKIPS:
@@ -88,25 +93,47 @@ def _read_first_pass(file: IO[bytes]) -> _FirstPass:
     raise SetupError(f"the log has no usable request, of {seen.skipped_count:,}. Line {first.line}: {first.reason}")
 
 
-def _replay(file: IO[bytes], requests: int, trial: Trial, model: Model, block_size: int) -> Totals:
+def _replay(
+    file: IO[bytes], seen: _FirstPass, trial: Trial, model: Model, block_size: int, verdicts: Verdicts
+) -> Totals:
     """A log that is still being written is read only as far as the first time."""
     totals, as_it_is, with_fixes = Totals(), Prefixes(), Prefixes()
-    for prompt in itertools.islice((item for item in read_prompts(file) if isinstance(item, Prompt)), requests):
-        data = prompt_bytes(model, prompt.content)
-        match = play(as_it_is, prompt, data)
-        now = usage(model, block_size, prompt, data, match)
+    for prompt in itertools.islice(read_prompts(file), seen.requests + seen.skipped_count):
+        if isinstance(prompt, Unusable):
+            verdicts.refuse(prompt.line, prompt.reason)
+        if not isinstance(prompt, Prompt):
+            continue
+        rendered = model.render(prompt.content)
+        match = play(as_it_is, prompt, rendered.data)
+        now = usage(model, block_size, prompt, rendered.data, match)
+        _judge(prompt, rendered, now, model, verdicts)
         totals.tokens += now.tokens
         totals.cached_tokens += now.cached_tokens
         if not trial.fixes:
             continue
         sections = fixed(to_sections(prompt.content), trial.fixes, trial.off)
-        data = prompt_bytes(model, to_content(sections, prompt.content))
-        if gain_bytes := (fixed_match := play(with_fixes, prompt, data)).gain_over(match):
+        mended = model.render(to_content(sections, prompt.content))
+        totals.fixes_refused |= mended.substitute != rendered.substitute
+        if gain_bytes := (fixed_match := play(with_fixes, prompt, mended.data)).gain_over(match):
             totals.gaining_requests += gain_bytes > 0
-            then = usage(model, block_size, prompt, data, fixed_match)
+            then = usage(model, block_size, prompt, mended.data, fixed_match)
             # Respelling shortens a prompt, which a client's own fix need not do. So compare what is left to compute.
             totals.regained_tokens += now.tokens - now.cached_tokens - min(now.tokens, then.tokens - then.cached_tokens)
     if not totals.tokens:
         raise SetupError("the log was emptied while it was read; lint a copy of it")
     totals.forgot = as_it_is.forgot
     return totals
+
+
+def _judge(prompt: Prompt, rendered: Rendered, used: Usage, model: Model, verdicts: Verdicts) -> None:
+    if rendered.substitute:
+        verdicts.substitute(prompt.line, rendered.substitute)
+    if prompt.adapted:  # what is left of it says nothing about the body that was sent
+        verdicts.substitute(prompt.line, "adapted_body")
+        verdicts.refuse(prompt.line, prompt.refusal)
+        return
+    verdict = model.verdict(prompt.request, rendered, used.tokens)
+    if reason := prompt.refusal or used.refusal or verdict.refusal:
+        verdicts.refuse(prompt.line, reason)
+    for name in verdict.ignored_fields:
+        verdicts.ignore(prompt.line, name)

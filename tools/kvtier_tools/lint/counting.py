@@ -8,10 +8,11 @@ A piece that keeps coming back is soon drawn, so shared prefixes stay exact.
 import json
 import random
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
 
+from kvtier.runtime.refusal import Refusal
 from kvtier_router.text.cuts import find_cuts
 from kvtier_router.text.marks import MARK, MarkedEncoder, unmarked
 
@@ -28,6 +29,7 @@ _RATIO_BYTES = 64 * 1024  # a ratio rests on about so much of the latest text
 class Count:
     tokens: int
     shared_tokens: int
+    refusal: str = ""  # why the router cannot tokenize the text, whose tokens are then estimated
 
 
 class RoughCounter:
@@ -47,7 +49,7 @@ class TokenCounter:
     """For text from a `ChatRenderer` that has `ControlTokens`, it needs their ids."""
 
     def __init__(
-        self, tokenizer: Tokenizer, exact_tokens: int = EXACT_TOKENS, control_ids: Collection[int] = ()
+        self, tokenizer: Tokenizer, exact_tokens: float = EXACT_TOKENS, control_ids: Collection[int] = ()
     ) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -64,6 +66,12 @@ class TokenCounter:
         self.sampled = False
 
     def count(self, text: str, shared_chars: int) -> Count:
+        try:
+            return self._count(text, shared_chars)
+        except Refusal as refusal:
+            return replace(RoughCounter().count(text, shared_chars), refusal=refusal.message)
+
+    def _count(self, text: str, shared_chars: int) -> Count:
         tokens = shared_tokens = 0.0
         for start, piece in self._pieces(text):
             in_piece = self._known.get(hash(piece)) or self._new(piece)
@@ -76,9 +84,10 @@ class TokenCounter:
 
     def _pieces(self, text: str) -> Iterator[tuple[int, str]]:
         for start, part in self._cuts.parts(text, _PIECE_CHARS):
-            if len(part) <= _MAX_PIECE_CHARS:
+            if len(part) <= _MAX_PIECE_CHARS or self._exact_tokens_left > 0:
                 yield start, part
-            else:  # it has no safe cut, and an unsafe one miscounts by a token at most
+            else:  # it has no safe cut, and an unsafe one miscounts by a few tokens
+                self.sampled = True
                 at = 0
                 while at < len(part):
                     end = _outside_marks(part, at + _MAX_PIECE_CHARS // 4)
@@ -108,7 +117,7 @@ class TokenCounter:
         (encoding,) = self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)
         tokens = len(self._marked.correct(piece, encoding.ids))
         self._exact_tokens_left -= tokens
-        kept = 1 - size_bytes / _RATIO_BYTES
+        kept = max(0.0, 1 - size_bytes / _RATIO_BYTES)
         self._ratios[width] = (seen_tokens * kept + tokens, seen_bytes * kept + size_bytes)
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()

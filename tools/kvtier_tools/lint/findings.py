@@ -36,6 +36,7 @@ class Totals:
     regained_tokens: int = 0  # with every fix
     gaining_requests: int = 0
     forgot: bool = False
+    fixes_refused: bool = False  # by the chat template, in some chat
 
 
 def rank_findings(

@@ -1,103 +1,127 @@
-"""What the model makes of a prompt: its text, by the router's renderer, and the tokens of that.
+"""What a router that serves one model makes of a request: its text, the tokens of that, and whether it is refused."""
 
-Only the tokenizer's files are fetched, never weights, and what is cached needs no network.
-"""
-
-import contextlib
+import hashlib
 import json
-import logging
-import os
-import queue
-import threading
-from dataclasses import replace
-from pathlib import Path
+import math
+import sys
+from dataclasses import dataclass, replace
 from typing import Any
 
-from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
-from huggingface_hub.utils.tqdm import disable_progress_bars
+import msgspec
 from tokenizers import Tokenizer
 
-from kvtier.core.errors import SetupError, one_line, quoted
-from kvtier.core.text import read_text
+from kvtier.core.errors import quoted
+from kvtier.core.keys import pack_tokens
+from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.request import Chat
+from kvtier.v1.worker_pb2 import GetTokenizerResponse
+from kvtier_router.answers.plan import plan_answer
+from kvtier_router.request import Chat, Request
 from kvtier_router.text.chat_rendering import ChatRenderer
-from kvtier_tools.lint.counting import RoughCounter, TokenCounter
-from kvtier_workers.settings import DEFAULT_MODEL
+from kvtier_router.text.control_tokens import ControlTokens
+from kvtier_router.text.marks import unmarked
+from kvtier_router.text.tokenizing import ModelTokenizer
+from kvtier_tools.lint.counting import EXACT_TOKENS, RoughCounter, TokenCounter
 
-os.environ["TOKENIZERS_PARALLELISM"] = "false"
+_TAIL_CHARS = 128  # more than a template writes of an answer
+_MAX_PLANS = 1024
 
-_DEFAULT_WAIT_S = 10.0
-_NAMED_WAIT_S = 120.0
-_PROBE = [{"role": "user", "content": "Hello"}]
-_PROBE_TOOL = {"type": "function", "function": {"name": "a_probe", "description": "", "parameters": {"properties": {}}}}
-_TOKENIZER = "tokenizer.json"
-_OPTIONAL = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Rendered:
+    """A prompt as the cache sees it: packed token ids, or UTF-8 text that has the router's marks."""
+
+    data: bytes
+    substitute: str = ""  # its kind, if a router would not make this text
+    refusal: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    refusal: str = ""
+    ignored_fields: tuple[str, ...] = ()
 
 
 class Model:
-    """A model's chat template and token counter. `notes` gathers what it had to assume."""
+    """Without the `files` that a worker would give a router, it can only estimate."""
 
-    def __init__(self, name: str | None, counter: TokenCounter | RoughCounter, renderer: ChatRenderer | None) -> None:
+    def __init__(
+        self,
+        name: str | None = None,
+        files: GetTokenizerResponse | None = None,
+        *,
+        context_tokens: int | None = None,
+        vocab_size: int | None = None,
+        special_tokens_in_chats: bool = False,
+        exact: bool = False,
+    ) -> None:
         self.name = name
-        self.counter = counter
-        self.notes: dict[str, None] = {}
-        self._renderer = renderer
-        try:
-            self._shows_tools = bool(renderer and "a_probe" in renderer.render(Chat(_PROBE, [_PROBE_TOOL])))
-        except Refusal:
-            self._shows_tools = False
+        self.notes: list[str] = []
+        self.counter: TokenCounter | RoughCounter = RoughCounter()
+        self._files = files
+        self._context_tokens = context_tokens or sys.maxsize
+        self._vocab_size = vocab_size or sys.maxsize
+        self._special_tokens_in_chats = special_tokens_in_chats
+        self._plans: dict[bytes, Verdict] = {}
+        if files is None:
+            return
+        self._router_tokenizer = ModelTokenizer.of(files)
+        self._vocab_size = vocab_size or self._router_tokenizer.vocab_size
+        self._tokenizer = tokenizer = Tokenizer.from_str(files.tokenizer_json)
+        control = ControlTokens(tokenizer, [files.chat_template, files.tool_chat_template], files.special_tokens)
+        self._renderer = ChatRenderer(files.chat_template, files.special_tokens, files.tool_chat_template, control)
+        control_ids = () if special_tokens_in_chats else control.ids
+        self.counter = TokenCounter(tokenizer, math.inf if exact else EXACT_TOKENS, control_ids)
 
-    def text(self, prompt: str | Chat) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        if self._renderer is None:
-            return _plain_text(prompt)
+    def render(self, prompt: str | Chat | list[int]) -> Rendered:
+        if not isinstance(prompt, Chat):
+            data = prompt.encode() if isinstance(prompt, str) else pack_tokens(prompt)
+            return Rendered(data, "estimated_tokens" if self._files is None and isinstance(prompt, str) else "")
+        if self._files is None:
+            return Rendered(_chatml(prompt).encode(), "estimated_tokens")
         try:
-            if self._shows_tools or not prompt.tools:
-                return self._renderer.render(prompt)
-            self.notes["The chat template ignores tools, so they are counted as JSON before the first message."] = None
+            if not prompt.tools or self._renderer.dialect(prompt).shows_tools:
+                return Rendered(self._renderer.render(prompt, self._special_tokens_in_chats).encode())
             messages = [message | {"content": _with_calls(message)} for message in prompt.messages]
-            return _json_lines(prompt.tools) + self._renderer.render(replace(prompt, messages=messages, tools=[]))
-        except Refusal:
-            self.notes["The model has no chat template, or it refuses some chats. They are counted as ChatML."] = None
-            return _plain_text(prompt)
+            text = self._renderer.render(replace(prompt, messages=messages, tools=[]), self._special_tokens_in_chats)
+            return Rendered((_json_lines(prompt.tools) + text).encode(), "tools_as_json")
+        except Refusal as refusal:
+            return Rendered(_chatml(prompt).encode(), "chatml", refusal.message)
+
+    def verdict(self, request: Request, rendered: Rendered, tokens: int) -> Verdict:
+        """The checks that need the model, in the order of the router and then the worker."""
+        prompt, plan, ignored = request.prompt, Verdict(), list(request.ignored_fields)
+        if isinstance(prompt, list):
+            problem = prompt_problem(prompt, self._vocab_size, self._context_tokens)
+        elif rendered.substitute == "tools_as_json":  # a router would not count those
+            problem = None
+        else:
+            problem = rendered.refusal or length_problem(tokens, self._context_tokens)
+        if not problem and self._files is not None and isinstance(prompt, Chat):
+            plan = self._plan(request, prompt, rendered)
+            ignored += self._router_tokenizer.dialect(prompt).ignored_fields(prompt)
+        problem = problem or plan.refusal or request.sampling.fit_problem(self._vocab_size, tokens)
+        return Verdict(problem or "", (*ignored, *plan.ignored_fields))
+
+    def _plan(self, request: Request, chat: Chat, rendered: Rendered) -> Verdict:
+        """Compiling a grammar is slow, and a log repeats its schemas."""
+        asked = [request.output, bool(chat.tools), chat.continue_last, chat.effort, chat.template_kwargs]
+        if known := self._plans.get(key := hashlib.sha256(msgspec.json.encode(asked)).digest()):
+            return known
+        tail = unmarked(rendered.data.decode())[-_TAIL_CHARS:]
+        try:
+            plan = plan_answer(request, self._router_tokenizer, pack_tokens(self._tokenizer.encode(tail).ids))
+            names = plan.unenforced if plan else ()
+            verdict = Verdict("", tuple(f"the schema of the tool {quoted(name)}" for name in names))
+        except Refusal as refusal:
+            verdict = Verdict(refusal.message)
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        self._plans[key] = verdict
+        return verdict
 
 
-def load_model(name: str | None) -> Model:
-    """Only the default model may be missing, and then the result says so."""
-    if name is not None:
-        return _read(name, find_tokenizer(name, _NAMED_WAIT_S))
-    try:
-        return _read(DEFAULT_MODEL, find_tokenizer(DEFAULT_MODEL, _DEFAULT_WAIT_S))
-    except SetupError as error:
-        model = Model(None, RoughCounter(), None)
-        model.notes[f"Tokens are estimated from characters: {error}. Give --model a folder to count them."] = None
-        return model
-
-
-def _read(name: str, folder: Path) -> Model:
-    """`AutoTokenizer` would import torch."""
-    try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        config = _config(folder / "special_tokens_map.json") | _config(folder / "tokenizer_config.json")
-        template = config.get("chat_template") or ""
-        if (file := folder / "chat_template.jinja").is_file():
-            template = read_text(file, "chat template")
-        elif isinstance(template, list):
-            template = next((each["template"] for each in template if each["name"] == "default"), "")
-        tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-        special = {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
-        return Model(name, TokenCounter(tokenizer), ChatRenderer(template, special))
-    except Exception as error:  # the tokenizers library raises plain exceptions
-        raise SetupError(f"cannot load the tokenizer of {quoted(name)}: {one_line(error)[:300]}") from None
-
-
-def _config(path: Path) -> dict[str, Any]:
-    return dict(json.loads(read_text(path, "file"))) if path.is_file() else {}
-
-
-def _plain_text(chat: Chat) -> str:
+def _chatml(chat: Chat) -> str:
     turns = "".join(f"<|im_start|>{each['role']}\n{_with_calls(each)}<|im_end|>\n" for each in chat.messages)
     return f"{_json_lines(chat.tools)}{turns}<|im_start|>assistant\n"
 
@@ -108,44 +132,3 @@ def _with_calls(message: dict[str, Any]) -> str:
 
 def _json_lines(values: list[dict[str, Any]]) -> str:
     return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
-
-
-def find_tokenizer(model: str, wait_s: float) -> Path:
-    folder = Path(model).expanduser() if model.startswith("~/") else Path(model)
-    with contextlib.suppress(OSError):
-        if folder.is_dir():
-            if not (folder / _TOKENIZER).is_file():
-                raise SetupError(f"the model folder {quoted(model)} has no {_TOKENIZER}")
-            return folder
-    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise SetupError(f"--model {quoted(model)} is not a folder")
-    outcome: queue.SimpleQueue[Path | str] = queue.SimpleQueue()
-    # The hub client retries for a long time, and nothing can stop it; a daemon thread can be left behind.
-    threading.Thread(target=lambda: outcome.put(_fetch(model)), daemon=True).start()
-    try:
-        found = outcome.get(timeout=wait_s)
-    except queue.Empty:
-        found = f"no answer within {wait_s:.0f} s"
-    if isinstance(found, str):
-        raise SetupError(f"the model hub did not supply the tokenizer of {quoted(model)} ({found})")
-    return found
-
-
-def _fetch(name: str) -> Path | str:
-    """The folder, or why there is none. The tokenizer comes last, so that its presence vouches for the rest."""
-    disable_progress_bars()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    try:
-        if isinstance(cached := try_to_load_from_cache(name, _TOKENIZER), str) and (
-            Path(cached).with_name(_OPTIONAL[0]).is_file()
-        ):
-            return Path(cached).parent
-        # Listing first fails at once without a network, and mirrors refuse a missing file in ways of their own.
-        files = {file.rfilename for file in model_info(name).siblings or ()}
-        if _TOKENIZER not in files:
-            return f"it has no {_TOKENIZER}"
-        for file in files.intersection(_OPTIONAL):
-            hf_hub_download(name, file)
-        return Path(hf_hub_download(name, _TOKENIZER)).parent
-    except Exception as error:  # the hub client lets the errors of its HTTP library through
-        return one_line(str(error).strip().partition("\n")[0].partition(". ")[0])[:200]

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvtier.core.keys import TOKEN_BYTES, pack_tokens, reusable_blocks
+from kvtier.core.keys import TOKEN_BYTES, reusable_blocks
 from kvtier.core.modes import CacheMode
-from kvtier_router.request import Chat
 from kvtier_tools.lint.counting import Count
 from kvtier_tools.lint.log.prompts import Prompt
 from kvtier_tools.lint.model import Model
@@ -30,10 +29,7 @@ class Match:
 class Usage:
     tokens: int
     cached_tokens: int
-
-
-def prompt_bytes(model: Model, content: str | Chat | list[int]) -> bytes:
-    return pack_tokens(content) if isinstance(content, list) else model.text(content).encode()
+    refusal: str
 
 
 def play(prefixes: Prefixes, prompt: Prompt, data: bytes) -> Match:
@@ -51,4 +47,5 @@ def usage(model: Model, block_size: int, prompt: Prompt, data: bytes, match: Mat
         count = model.counter.count(data.decode(), len(data[: match.shared_bytes].decode(errors="ignore")))
     frame = model.counter.frame_tokens if isinstance(prompt.content, str) else 0
     tokens, shared_tokens = count.tokens + frame, count.shared_tokens and count.shared_tokens + frame
-    return Usage(tokens, block_size * min(shared_tokens // block_size, reusable_blocks(tokens, block_size)))
+    cached_blocks = min(shared_tokens // block_size, reusable_blocks(tokens, block_size))
+    return Usage(tokens, block_size * cached_blocks, count.refusal)

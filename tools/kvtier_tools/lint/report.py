@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kvtier.core.errors import one_line
 from kvtier_tools.lint.log.records import Skipped
 
+LISTED_LINES = 5
 _TITLES = {
     "timestamp": "A timestamp",
     "id": "An id or a nonce",
@@ -47,6 +48,31 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
+class Refused:
+    reason: str  # the router's, for the first of the requests
+    requests: int
+    lines: list[int]  # the first few
+
+
+@dataclass(frozen=True, slots=True)
+class Ignored:
+    field: str
+    requests: int
+    lines: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Substitute:
+    """What lint counted where it could not have the router's tokens."""
+
+    kind: str
+    description: str
+    fix: str
+    requests: int
+    lines: list[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Report:
     tokenizer: str | None
     estimated: bool  # there was no tokenizer
@@ -57,14 +83,33 @@ class Report:
     hit_rate: float
     hit_rate_fixed: float
     findings: list[Finding]
+    refused_count: int
+    refused: list[Refused]
+    ignored_fields: list[Ignored]
+    substitutes: list[Substitute]
     skipped_count: int
     skipped: list[Skipped]
     notes: list[str]
 
 
+def gate_failures(report: Report, percent: float) -> list[str]:
+    """Why the log does not pass `--fail-under percent`, as sentences. A rate on a substitute proves nothing."""
+    failures = [f"In {_where(each)}, {each.description}. {each.fix}" for each in report.substitutes]
+    if report.refused:
+        first = report.refused[0]
+        advice = "" if report.substitutes else " Change them, or take them out of the log."
+        refused = _count(report.refused_count, "request")
+        failures.insert(0, f"The router would refuse {refused} (line {first.lines[0]}: {first.reason}).{advice}")
+    if report.cached_tokens * 100 < percent * report.prompt_tokens:
+        estimated = "estimated " if report.substitutes else ""
+        rate = report.cached_tokens * 10_000 // report.prompt_tokens / 100  # rounded down, to stay below
+        failures.append(f"The {estimated}hit rate is {rate:g}%, below --fail-under {percent:g}.")
+    return failures
+
+
 def report_lines(report: Report) -> Iterator[str]:
     counted = "estimated without a tokenizer" if report.estimated else one_line(report.tokenizer)
-    about = "about " if report.estimated else ""
+    about = "about " if report.substitutes else ""
     yield (
         f"{_count(report.requests, 'request')}, {report.prompt_tokens:,} prompt tokens ({counted}), "
         f"blocks of {report.block_size}"
@@ -74,6 +119,7 @@ def report_lines(report: Report) -> Iterator[str]:
         yield f"Hit rate with {_count(len(report.findings), 'finding')} fixed: {about}{report.hit_rate_fixed:.1%}"
     else:
         yield "No findings."
+    yield from _verdict_lines(report)
     for rank, finding in enumerate(report.findings, 1):
         yield ""
         yield from _finding_lines(rank, finding)
@@ -85,6 +131,30 @@ def report_lines(report: Report) -> Iterator[str]:
         yield f"Skipped {unlisted:,} more."
     for note in report.notes:
         yield f"Note: {one_line(note)}"
+
+
+def _verdict_lines(report: Report) -> Iterator[str]:
+    if report.refused:
+        yield ""
+        yield f"The router would refuse {_count(report.refused_count, 'request')} as sent:"
+        yield from (f"   {_where(each)}: {each.reason}" for each in report.refused)
+        if unlisted := report.refused_count - sum(each.requests for each in report.refused):
+            yield f"   {unlisted:,} more, for other reasons"
+    if report.substitutes:
+        yield ""
+        yield "The hit rates are estimates, because they rest on substitutes:"
+    for substitute in report.substitutes:
+        yield f"   {_where(substitute)}: {substitute.description}"
+        yield f"   Fix: {substitute.fix}"
+    if report.ignored_fields:
+        yield ""
+        yield "The router would ignore these fields:"
+        yield from (f"   {_where(each)}: {each.field}" for each in report.ignored_fields)
+
+
+def _where(group: Refused | Ignored | Substitute) -> str:
+    lines = ", ".join(map(str, group.lines)) + ", ..." * (group.requests > len(group.lines) == LISTED_LINES)
+    return f"{_count(group.requests, 'request')} (line{'s' * (len(group.lines) > 1)} {lines})"
 
 
 def _finding_lines(rank: int, finding: Finding) -> Iterator[str]:

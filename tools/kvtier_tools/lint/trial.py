@@ -11,7 +11,7 @@ from kvtier_tools.lint.fixes import MARKS, Fix, MoveText, MoveValue, edited, fix
 from kvtier_tools.lint.log.prompts import Prompt
 from kvtier_tools.lint.model import Model
 from kvtier_tools.lint.prefixes import Prefixes
-from kvtier_tools.lint.replay import Match, play, prompt_bytes, usage
+from kvtier_tools.lint.replay import Match, play, usage
 from kvtier_tools.lint.search import Candidate
 from kvtier_tools.lint.sections import Section, to_content
 
@@ -41,7 +41,7 @@ class Trial:
 
     @functools.cached_property
     def _rates(self) -> list[float]:
-        texts = ((prompt, prompt_bytes(self._model, prompt.content)) for prompt in self._prompts)
+        texts = ((prompt, self._model.render(prompt.content).data) for prompt in self._prompts)
         return [
             usage(self._model, self._block_size, prompt, data, Match(len(data), 0)).tokens / max(1, len(data))
             for prompt, data in texts
@@ -115,7 +115,7 @@ class Trial:
 
     def _text(self, number: int, off: Collection[str]) -> bytes:
         sections = fixed(self._sections[number], self.fixes, off)
-        return prompt_bytes(self._model, to_content(sections, self._prompts[number].content))
+        return self._model.render(to_content(sections, self._prompts[number].content)).data
 
 
 def _anchors(fix: Fix) -> str:

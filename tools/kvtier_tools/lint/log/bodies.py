@@ -6,8 +6,12 @@ import msgspec
 
 _WRAPPED_IN = ("body", "params", "request")  # OpenAI's batches, Anthropic's, and most gateways' logs
 _PROMPT_FIELDS = ("messages", "prompt", "input")
-_ANTHROPIC_FIELDS = ("system", "stop_sequences", "anthropic_version", "thinking", "output_config")
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image", "document")
+_ANTHROPIC_FIELDS = ("system", "stop_sequences", "anthropic_version", "output_config")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "image", "document")
+_OPENAI_FIELDS = (
+    "max_completion_tokens", "n", "stop", "stream_options", "response_format", "reasoning_effort", "reasoning",
+    "logprobs", "user", "continue_final_message",
+)  # fmt: skip
 
 
 def unwrapped(value: Any) -> tuple[dict[str, Any], str]:
@@ -30,11 +34,21 @@ def is_anthropic(body: dict[str, Any]) -> bool:
         "tool_calls" in message or message.get("role") in ("tool", "developer") for message in messages
     ):
         return False
-    return (
-        any(name in body for name in _ANTHROPIC_FIELDS)
+    blocks = [block.get("type") for message in messages for block in _objects(message.get("content"))]
+    if (
+        any(body.get(name) is not None for name in _ANTHROPIC_FIELDS)
         or any("input_schema" in tool for tool in tools)
-        or "claude" in str(body.get("model"))
-        or any(block.get("type") in _ANTHROPIC_BLOCKS for each in messages for block in _objects(each.get("content")))
+        or any(kind in _ANTHROPIC_BLOCKS for kind in blocks)
+    ):
+        return True
+    # Others' chat completions have thoughts and serve Claude too, but only Anthropic's API needs `max_tokens`.
+    return (
+        ("thinking" in body or "thinking" in blocks or "claude" in str(body.get("model")))
+        and "max_tokens" in body
+        and "image_url" not in blocks
+        and not any(name in body for name in _OPENAI_FIELDS)
+        and not any("reasoning_content" in message or "reasoning" in message for message in messages)
+        and not (messages and messages[0].get("role") == "system")
     )
 
 

@@ -1,19 +1,22 @@
 """The requests of a log, as the router's own frontends read them."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 
 from kvtier.core.modes import CacheMode
+from kvtier.core.sampling import length_problem
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.frontends.anthropic.messages_request import MessageParameters
-from kvtier_router.frontends.openai.chat_request import ChatParameters
-from kvtier_router.request import Chat
+from kvtier_router.frontends.readers import READERS, route_of
+from kvtier_router.request import Chat, Json, Request
 from kvtier_tools.lint.log import hosted
 from kvtier_tools.lint.log.bodies import is_anthropic, unwrapped
 from kvtier_tools.lint.log.records import Record, Skipped, read_records
+
+_NO_MESSAGES = "the chat has 0 messages; it must have at least 1"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -21,10 +24,23 @@ class Prompt:
     line: int
     number: int  # among the usable ones, from 1
     cache: tuple[str, str]  # the model and the salt: only prompts with the same ones share blocks
-    mode: CacheMode
-    content: str | Chat | list[int]
+    request: Request
     size_bytes: int
-    adapted: bool  # the router would have refused the body as it was
+    refusal: str  # why the router would refuse the body, whatever its model
+    adapted: bool  # the router could not read the body as it was
+
+    @property
+    def content(self) -> str | Chat | list[int]:
+        return self.request.prompt
+
+    @property
+    def mode(self) -> CacheMode:
+        return self.request.cache_mode
+
+
+@dataclass(frozen=True, slots=True)
+class Unusable(Skipped):
+    """A request that the router would refuse, and that has no prompt to count."""
 
 
 def read_prompts(file: IO[bytes]) -> Iterator[Prompt | Skipped]:
@@ -34,48 +50,59 @@ def read_prompts(file: IO[bytes]) -> Iterator[Prompt | Skipped]:
             yield record
             continue
         try:
-            yield _prompt(record, number)
-            number += 1
+            for item in _prompts(record, number):
+                number += isinstance(item, Prompt)
+                yield item
         except UnicodeError:
             yield Skipped(record.line, "it is not valid Unicode; save the log as UTF-8")
         except RecursionError:
             yield Skipped(record.line, "it is nested too deeply")
-        except (ValueError, Refusal, msgspec.ValidationError) as error:
+        except ValueError as error:
             yield Skipped(record.line, str(error))
+        except Refusal as refusal:
+            yield Unusable(record.line, refusal.message)
 
 
-def _prompt(record: Record, number: int) -> Prompt:
+def _prompts(record: Record, number: int) -> Iterator[Prompt | Unusable]:
     body, url = unwrapped(record.value)
     size_bytes = len(msgspec.json.encode(body))
     cache = (str(body.get("model") or ""), str(body.get("cache_salt") or ""))
-    if "messages" not in body and "input" not in body:
-        mode = CacheMode.parse(body.get("cache_mode") or "on")
-        return Prompt(record.line, number, cache, mode, _completion(body["prompt"]), size_bytes, adapted=False)
-    if "messages" not in body and (url.endswith("/embeddings") or "embed" in cache[0]):
-        raise ValueError("it asks for embeddings, which use no KV cache")
-    anthropic = "messages" in body and (url.endswith("/messages") or is_anthropic(body))
-    reader = MessageParameters if anthropic else ChatParameters
-    adapted = False
+    route, unreadable = _route(body, url), ""
     try:
-        given = reader.of(body)
-        request = given.chat_request()
-    except Refusal:
-        adapted = True
-        body = hosted.anthropic_body(body) if anthropic else hosted.openai_body(body)
-        size_bytes = len(msgspec.json.encode(body))
-        given = reader.of(body)
-        request = given.chat_request()
-    assert isinstance(request.prompt, Chat)
-    if not request.prompt.messages:
-        raise ValueError("it has no messages")
-    return Prompt(record.line, number, cache, request.cache_mode, request.prompt, size_bytes, adapted)
+        requests = READERS[route](body).requests
+    except Refusal as refusal:
+        unreadable = refusal.message
+        requests, size_bytes = _adapted(route, body, refusal)
+    for request in requests:
+        content, problem = request.prompt, unreadable or request.problem() or ""
+        if isinstance(content, Chat) and not content.messages:
+            yield Unusable(record.line, problem or _NO_MESSAGES)
+        elif not content:
+            yield Unusable(record.line, problem or str(length_problem(0, 0)))
+        else:
+            own_bytes = size_bytes if len(requests) == 1 else len(msgspec.json.encode(content))
+            yield Prompt(record.line, number, cache, request, own_bytes, problem, bool(unreadable))
+            number += 1
 
 
-def _completion(prompt: Any) -> str | list[int]:
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]
-    if prompt and isinstance(prompt, str):
-        return prompt
-    if prompt and isinstance(prompt, list) and all(type(token) is int and 0 <= token < 2**32 for token in prompt):
-        return prompt
-    raise ValueError("its `prompt` is not one text or one list of token ids")
+def _route(body: Json, url: str) -> str:
+    """A gateway's URL may have any beginning."""
+    url = url.rstrip("/")
+    if url.endswith(("/count_tokens", "/input_tokens", "/tokenize")):
+        raise ValueError("it only counts tokens, which uses no KV cache")
+    if url.endswith("/embeddings") or (
+        "messages" not in body and "input" in body and "embed" in str(body.get("model"))
+    ):
+        raise ValueError("it asks for embeddings, which use no KV cache")
+    if named := [route for route in READERS if url.endswith(route.removeprefix("/v1"))]:
+        return max(named, key=len)
+    return "/v1/messages" if "messages" in body and is_anthropic(body) else route_of(body)
+
+
+def _adapted(route: str, body: Json, refusal: Refusal) -> tuple[list[Request], int]:
+    """The requests and the bytes of the nearest body that the router reads. Raises `refusal` if there is none."""
+    with contextlib.suppress(Refusal):
+        for adapted in hosted.adaptations(route, body):
+            with contextlib.suppress(Refusal):
+                return READERS[route](adapted).requests, len(msgspec.json.encode(adapted))
+    raise refusal
