@@ -7,8 +7,10 @@ import uuid
 import pytest
 
 from kvtier_tools.lint.analysis import analyse
+from kvtier_tools.lint.fixes import MARKS, MoveValue, fixed
 from kvtier_tools.lint.log import sample
 from kvtier_tools.lint.model import Model
+from kvtier_tools.lint.sections import Section
 from tests.tools.lint.logs import FAULTS, Writer, body, chat_log, jsonl, support_log
 
 LANGUAGES = pytest.mark.parametrize("language", ["en", "zh"])
@@ -311,3 +313,17 @@ def test_clean_logs_have_no_finding(language):
     reports = {name: lint(bodies) for name, bodies in clean_logs(language)}
     assert {name: report.findings for name, report in reports.items() if report.findings} == {}
     assert all(report.hit_rate_fixed == report.hit_rate for report in reports.values())
+
+
+def test_values_go_back_to_their_places_in_one_pass_when_a_move_is_off():
+    class Counted(str):
+        copies = 0
+
+        def replace(self, *arguments):
+            Counted.copies += 1
+            return Counted(str.replace(self, *arguments))
+
+    values = [str(number) for number in range(1000)]
+    section = Section("user", 1, 0, Counted(f"at {MARKS[0]}." * 1000), cuts=((MARKS[0], values),))
+    (restored,) = fixed([section], {MARKS[0]: MoveValue("id", ("system", 1), "at ", r"\d+", True)}, off=MARKS[0])
+    assert restored.text == "".join(f"at {value}." for value in values) and Counted.copies <= 1

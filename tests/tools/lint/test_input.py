@@ -93,6 +93,20 @@ def test_a_broken_line_is_reported_by_number_and_skipped(name):
     assert result(report) == result(lint(LOG))
 
 
+def test_lines_are_numbered_alike_whatever_ends_them():
+    for end in ("\r", "\r\n"):
+        report = lint("".join([*LINES[:2], "broken\n", *LINES[2:]]).replace("\n", end))
+        assert (report.requests, [each.line for each in report.skipped]) == (6, [3])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [('{"prompt": "a \\ud83d"}', "lone surrogate"), ('{"prompt": "a", "x": NaN}', "valid JSON")]
+)
+def test_json_that_only_python_reads_counts_as_refused(line, cause):
+    (refused,) = lint(LOG + line).refused
+    assert refused.lines == [7] and cause in refused.reason
+
+
 @pytest.mark.parametrize(("encoding", "damage"), [("utf-16-le", b"\x00\xd8"), ("utf-32-le", b"\xff" * 4)])
 def test_bytes_that_are_not_text_cost_a_log_in_any_encoding_one_line(encoding, damage):
     report = lint(('{"prompt": "a\0b"}\n' + LOG).encode(encoding).replace("a\0".encode(encoding), damage, 1))

@@ -187,8 +187,8 @@ def fixed(sections: list[Section], fixes: dict[str, Fix], off: Collection[str] =
         for mark, values in section.cuts:
             fix = fixes[mark]
             if mark in off:
-                for value in values:
-                    text = text.replace(mark, value, 1)
+                first, *rest = text.split(mark, len(values))
+                text = first + "".join(value + after for value, after in zip(values, rest, strict=False))
             elif isinstance(fix, Move) and fix.stays_in_section:
                 text = text.replace(mark, "") + "".join(values)
             else:

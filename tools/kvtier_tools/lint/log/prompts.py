@@ -1,6 +1,7 @@
 """The requests of a log, as the router's own frontends read them."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
@@ -12,10 +13,12 @@ from kvtier.core.sampling import length_problem
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.frontends.readers import READERS, route_of
 from kvtier_router.request import Chat, Json, Request
+from kvtier_router.text.json_input import parse_object
 from kvtier_tools.lint.log import hosted
 from kvtier_tools.lint.log.bodies import is_anthropic, unwrapped
 from kvtier_tools.lint.log.records import Record, Skipped, read_records
 
+_SMALL_BYTES = 500_000
 _NO_MESSAGES = "the chat has 0 messages; it must have at least 1"
 
 
@@ -54,9 +57,9 @@ def read_prompts(file: IO[bytes]) -> Iterator[Prompt | Skipped]:
                 number += isinstance(item, Prompt)
                 yield item
         except UnicodeError:
-            yield Skipped(record.line, "it is not valid Unicode; save the log as UTF-8")
+            yield Unusable(record.line, "it is not valid Unicode: it has a lone surrogate, or the log is not in UTF-8")
         except RecursionError:
-            yield Skipped(record.line, "it is nested too deeply")
+            yield Unusable(record.line, "it is nested too deeply")
         except ValueError as error:
             yield Skipped(record.line, str(error))
         except Refusal as refusal:
@@ -65,10 +68,13 @@ def read_prompts(file: IO[bytes]) -> Iterator[Prompt | Skipped]:
 
 def _prompts(record: Record, number: int) -> Iterator[Prompt | Unusable]:
     body, url = unwrapped(record.value)
-    size_bytes = len(msgspec.json.encode(body))
+    size_bytes = len(encoded := msgspec.json.encode(body))
     cache = (str(body.get("model") or ""), str(body.get("cache_salt") or ""))
     route, unreadable = _route(body, url), ""
     try:
+        # A log's parser takes NaN, which is null here, and any number of brackets. The router's does not.
+        if size_bytes > _SMALL_BYTES or b"null" in encoded:
+            parse_object(json.dumps(body).encode())
         requests = READERS[route](body).requests
     except Refusal as refusal:
         unreadable = refusal.message

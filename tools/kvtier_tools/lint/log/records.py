@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import gzip
+import io
 import json
 import re
 import sys
@@ -24,7 +25,7 @@ _LOOKAHEAD_CHARS = 256
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 _OPENING = re.compile(r'(?:\{\s*"requests"\s*:\s*)?\[(?=\s*[{\]])')  # with `requests`, it is Anthropic's batch
 _CLOSING = re.compile(r"\](?:\s*\})?")
-_SPREAD_OBJECT = re.compile(r"\{[ \t]*\r?\n[ \t]")
+_SPREAD_OBJECT = re.compile(r"\{[ \t]*\n[ \t]")
 _FIRST_KEY = re.compile(r'\{"\w{1,64}"')
 
 
@@ -83,7 +84,7 @@ def _texts(file: IO[bytes]) -> Iterator[str]:
     file.seek(0)
     read = gzip.GzipFile(fileobj=file, mode="rb").read1 if zipped else file.read
     data = read(_READ_BYTES)
-    decoder = codecs.getincrementaldecoder(encoding_of(data))(MARK_DAMAGE)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding_of(data))(MARK_DAMAGE), True)
     while data:
         yield decoder.decode(data)
         data = read(_READ_BYTES)
