@@ -9,6 +9,8 @@ VLLM_VERSION ?= 0.36.0
 VLLM_VENV := .venv-vllm-$(if $(VLLM_PYTHON),serving,$(VLLM_VERSION))
 BIN := $(VENV)/bin
 PROTO_VENV := .venv-proto
+CLIENTS_VENV := .venv-clients
+CLIENTS := openai-agents 'pydantic-ai-slim[openai,anthropic]' langchain langchain-openai langchain-anthropic litellm 'lm-eval[api]'
 # `make gpu-report` installs nothing from the network. It takes the project's environment if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
 GPU_VENV := .venv-gpu-machine
@@ -20,9 +22,14 @@ PROTOC = $(PROTO_VENV)/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1)
 # Tests start hundreds of processes, which must not each compile the source. Nor may one test's idle threads spin
 # on the core that another test needs.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=$(JOBS)
+LOOPBACK_ONLY = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - env -u PYTHONDONTWRITEBYTECODE
+# Makes an environment that sees the project's packages after its own.
+PACKAGES_OF = "$$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
+LAYERED_VENV = $(BIN)/python -m venv --clear --without-pip $(1) && \
+	printf 'import site; site.addsitedir("%s")\n' $(call PACKAGES_OF,$(VENV)) > $(call PACKAGES_OF,$(1))/project.pth
 
-.PHONY: demo test test-e2e test-triton test-deploy test-faults test-gpu vllm-env test-vllm \
-	gpu-report gpu-wheels test-gpu-report lint proto check-proto lock
+.PHONY: demo test test-e2e test-triton test-deploy test-faults test-gpu vllm-env test-vllm test-clients \
+	gpu-report gpu-wheels test-gpu-report lint proto check-proto lock lock-clients
 
 demo: $(VENV)/installed
 	$(BIN)/kvtier demo
@@ -50,8 +57,10 @@ vllm-env:
 	$(or $(VLLM_PYTHON),$(PYTHON)) tests/with_vllm/install.py $(VLLM_VENV) $(if $(VLLM_PYTHON),,$(VLLM_VERSION))
 
 test-vllm: vllm-env
-	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
-		env -u PYTHONDONTWRITEBYTECODE VLLM_SERVES=$(if $(VLLM_PYTHON),yes) $(VLLM_VENV)/bin/python -m pytest tests/with_vllm
+	$(LOOPBACK_ONLY) VLLM_SERVES=$(if $(VLLM_PYTHON),yes) $(VLLM_VENV)/bin/python -m pytest tests/with_vllm
+
+test-clients: $(CLIENTS_VENV)/installed
+	$(LOOPBACK_ONLY) OMP_WAIT_POLICY=PASSIVE SERVER_PYTHON=$(BIN)/python $(CLIENTS_VENV)/bin/python -m pytest tests/clients $(ARGS)
 
 gpu-report:
 	@site=$$(mktemp -d) && trap 'rm -r "$$site"' EXIT && trap 'exit 130' INT TERM && \
@@ -90,6 +99,13 @@ lock:
 		sed -E 's/\+.*//; s/^triton==.*/&; sys_platform == "linux"/'; } > requirements/lock.txt
 	rm -r .venv-lock
 
+lock-clients: $(VENV)/installed
+	$(call LAYERED_VENV,.venv-lock)
+	.venv-lock/bin/python -m pip install --quiet --no-compile --no-warn-conflicts $(CLIENTS)
+	{ echo '# Written by `make lock-clients`: the newest clients, and what they need beyond lock.txt.'; \
+		.venv-lock/bin/python -m pip freeze --path $(call PACKAGES_OF,.venv-lock); } > requirements/clients.txt
+	rm -r .venv-lock
+
 $(VENV)/installed: requirements/lock.txt requirements/templates.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: set PYTHON to Python 3.11 or later")'
 	$(PYTHON) -m venv $(VENV)
@@ -102,6 +118,11 @@ $(GPU_VENV)/installed: requirements/gpu-machine.txt requirements/gpu-wheels.txt 
 	$(PYTHON) -m venv --clear $(GPU_VENV)
 	$(GPU_VENV)/bin/pip install --quiet --no-compile $$(grep '^torch==' requirements/lock.txt) -r requirements/gpu-machine.txt
 	$(GPU_VENV)/bin/pip uninstall --quiet --yes -r requirements/gpu-wheels.txt
+	touch $@
+
+$(CLIENTS_VENV)/installed: requirements/clients.txt $(VENV)/installed
+	$(call LAYERED_VENV,$(CLIENTS_VENV))
+	$(CLIENTS_VENV)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts -r requirements/clients.txt
 	touch $@
 
 $(PROTO_VENV)/installed: requirements/proto.txt

@@ -13,6 +13,8 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith(("KVTIER_", "OTEL_"))]:
     del os.environ[variable]
 
+collect_ignore = ["clients"]  # they need an environment of their own: `make test-clients`
+
 # The slow suites, by marker and by how their tests' ids begin. Each has a make target; `make test` runs all the rest.
 SUITES = {
     "deploy": ("deploy/", "helm/", "release/test_helm_values.py"),
