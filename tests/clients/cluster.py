@@ -11,11 +11,11 @@ from tests.clients.models import CONTEXT_TOKENS
 from tests.e2e.running import write_tenants
 from tests.waiting import wait_for
 
-# The suite has a network of its own, so every port is free.
+# The suite has a network of its own, so these ports are free.
 ADDRESS = "127.0.0.1:8080"
 URL = f"http://{ADDRESS}"
 KEY = "key-agents"
-_FIRST_WORKER_PORT = 51000
+_FIRST_WORKER_PORT = 8081
 _PYTHON = os.environ.get("SERVER_PYTHON", sys.executable)  # the servers run without the clients' packages
 _WORKER = Path(__file__).with_name("scripted_worker.py")
 
@@ -44,7 +44,7 @@ def serving(models, folder):
             flags += [f"--device-cache={2 * CONTEXT_TOKENS}tokens", f"--host-cache={CONTEXT_TOKENS}tokens"]
             start(model.name, _WORKER, "worker", *flags, SCRIPT=model.script_file, PROMPTS=model.prompts_file)
         addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
-        flags = [f"--worker-addresses={addresses}", f"--min-workers={len(models)}"]
+        flags = [f"--worker-addresses={addresses}", f"--min-workers={len(models)}", "--grpc-port=0"]
         start("router", "-m", "kvtier_tools", "router", *flags, f"--tenants={write_tenants(folder / 't', 'agents')}")
         wait_for(is_ready, 300)
         yield
