@@ -47,6 +47,9 @@ class Loaded(Message, frozen=True):
     chat_template: str
     special_tokens: dict[str, str]
     adapters: dict[str, bytes] = field(default_factory=dict)  # name to digest
+    tool_chat_template: str = ""
+    response_template: str = ""
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
 
 
 class Attach(Message, frozen=True):
@@ -127,6 +130,7 @@ class Token(Message, frozen=True):
     sampled: SampledToken
     finish_reason: str | None  # "stop" or "length"
     report: Report | None  # with the first token
+    prompt_logprobs: bytes = b""  # with the first token, if asked for; see `bridge.prompt_logprobs`
 
 
 class Aborted(Message, frozen=True):
