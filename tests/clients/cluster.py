@@ -46,5 +46,5 @@ def serving(models, folder):
         addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
         flags = [f"--worker-addresses={addresses}", f"--min-workers={len(models)}", "--grpc-port=0"]
         start("router", "-m", "kvtier_tools", "router", *flags, f"--tenants={write_tenants(folder / 't', 'agents')}")
-        wait_for(is_ready, 300)
+        wait_for(is_ready, 180)
         yield
