@@ -142,7 +142,7 @@ def codex_request(model, items, turn):
 def test_ten_turns_like_codexs(model):
     shell = ("shell", {"command": "make test"}), {"type": "function_call", "name": "shell"}
     patch = ("apply_patch", {"input": PATCH}), {"type": "custom_tool_call", "name": "apply_patch", "input": PATCH}
-    goal = ("goals.get_goal", {}), {"type": "function_call", "name": "get_goal", "namespace": "goals"}
+    goal = ("goals__get_goal", {}), {"type": "function_call", "name": "get_goal", "namespace": "goals"}
     done = "That is done.", {"type": "message", "role": "assistant"}
     steps = [goal, shell, done, patch, shell, done, done, shell, patch, done]
     model.will_say(*script(*[step for step, _ in steps]))
