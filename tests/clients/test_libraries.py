@@ -10,7 +10,10 @@ from pydantic import BaseModel
 from tests.clients import loops
 from tests.clients.models import CONTEXT_TOKENS, call, text
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")  # the libraries keep their connections between tests
+pytestmark = [
+    pytest.mark.asyncio(loop_scope="session"),  # the libraries keep their connections between tests
+    pytest.mark.filterwarnings("ignore:Items? .* on TypedDict class"),  # pydantic, on LiteLLM's own types
+]
 
 THOUGHT = "The inventory will know."
 RESULT = "7 on shelf B"
@@ -64,7 +67,7 @@ def drops_thoughts(loop, api, stream):
 @pytest.mark.parametrize(("loop", "api"), [client[:2] for client in CLIENTS])
 async def test_a_tool_loop_ends_in_text_without_the_thought(model, loop, api, stream):
     assert await run(loop, api, model, text("It knew.", "Seven bolts."), None, stream) == "Seven bolts."
-    assert THOUGHT in model.prompts()[1] or drops_thoughts(loop, api, stream)
+    assert (THOUGHT not in model.prompts()[1]) == drops_thoughts(loop, api, stream)
 
 
 @whole_and_streamed
