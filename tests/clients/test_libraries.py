@@ -80,6 +80,11 @@ async def test_a_tool_loop_ends_in_an_output_that_is_held_to_its_schema(model, l
     assert await run(loop, api, model, would_rather_break_it, Stock, stream) == Stock(item="bolt", count=7)
 
 
+async def test_without_a_schema_the_model_says_what_it_would_rather(model):
+    would_rather = (text("It knew.", '{"count": "seven"}'), text("It knew.", '{"count": 7}'))
+    assert await run(loops.agents_sdk, "responses", model, would_rather, None, False) == '{"count": "seven"}'
+
+
 TOO_LONG = [{"role": "user", "content": "x" * CONTEXT_TOKENS}]
 
 
