@@ -110,7 +110,7 @@ class Router:
         await self.catch_up()
         request = Request(model, prompt, Sampling(tokens), [], salt, **options)
         (delta,) = await rest(self.pipeline.generate(who or tenant(), request))
-        return delta.cache
+        return delta.choice.cache
 
     async def reasons(self, *prompts, **options):
         return [(await self.ask(prompt, **options)).miss_reason for prompt in prompts]

@@ -23,7 +23,7 @@ from kvtier_router.text.json_input import shallow
 
 BREAK = "\ufdd2"  # inside a delimiter that the model only spelled. Unicode keeps this and the next for internal use
 _SENTINEL = "\ufdd0"
-# What is sent cannot be taken back, so a call with fewer characters of arguments is sent only once it is known to be good.
+# What is sent cannot be taken back, so a call with shorter arguments is sent only once it is known to be good.
 _HELD_CHARS = 128
 _GROWTH = 64  # a call is looked at again when it has grown by this part of its length, which keeps the cost linear
 _CALL_KEYS = frozenset({"name", "arguments", "parameters", "id", "type"})

@@ -237,7 +237,7 @@ def _members(schema: Any, root: Json) -> tuple[Json | None, list[str]] | None:
 
 
 def _plain_strings(schema: Any, root: Json) -> tuple[list[str] | None, bool]:
-    """The strings that a schema lists, [] if it takes any, or None if it is not so simple; and whether it takes null."""
+    """The strings that a schema lists, [] if it takes any, None if it is not so simple; and whether it takes null."""
     match schema := resolved(schema, root):
         case {"anyOf": [inner, {"type": "null"}] | [{"type": "null"}, inner]} if len(schema) == 1:
             strings, _ = _plain_strings(inner, root) if "anyOf" not in (resolved(inner, root) or {}) else (None, False)

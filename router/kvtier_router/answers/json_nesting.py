@@ -32,7 +32,7 @@ class JsonNesting:
         return bool(self._quote)
 
     def open_string(self, text: str, end: int | None) -> tuple[int, str]:
-        """How far the open string is certain, and what would close it and all around it. ValueError if there is none."""
+        """How far the open string is certain, and what would close it and all around it. ValueError if none is."""
         if end is not None:
             self._advance(text, end)
         if not self._quote:

@@ -1,4 +1,4 @@
-"""The routes that generate, and what reads the body of each. `kvtier admin` and `kvtier lint` read bodies with these."""
+"""The routes that generate, and what reads the body of each. `kvtier admin` and `kvtier lint` use these too."""
 
 from kvtier_router.frontends.anthropic.messages import read_message
 from kvtier_router.frontends.exchange import Reader

@@ -81,7 +81,7 @@ async def test_status_lists_every_router_and_worker_whoever_hangs_or_is_out(admi
 
 async def test_explain_goes_to_the_router_that_the_id_names(routers, workers, admin, monkeypatch):
     workers[0].faults["AskRouters"] = HANG
-    request_id = (await ask(routers[1].pipeline))[0].cache.request_id
+    request_id = (await ask(routers[1].pipeline))[0].choice.cache.request_id
     for spelling in (request_id, f" chatcmpl-{request_id}\n", f"msg_{request_id}", f"{request_id}.2"):
         assert (await admin.Explain(request_id=spelling)).report.request_id == request_id
     workers[0].faults.clear()

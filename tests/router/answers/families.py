@@ -13,7 +13,8 @@ from tests import templates, tiny
 
 # The shapes of two families that `trl` does not have.
 HERMES_3 = (
-    "<|im_start|>system\n<tools>{% for t in tools or [] %}{{ t.function.description + ' ' }}{{ t | tojson }}{% endfor %}</tools>"
+    "<|im_start|>system\n<tools>"
+    "{% for t in tools or [] %}{{ t.function.description + ' ' }}{{ t | tojson }}{% endfor %}</tools>"
     " Answer in <tool_call></tool_call>.<|im_end|>\n{% for m in messages %}<|im_start|>{{ m.role }}"
     "{% for c in m.tool_calls or [] %}{{ '\\n<tool_call>\\n' }}{{ c.function | tojson }}{{ '\\n</tool_call>' }}"
     "{% else %}{{ '\\n' + m.content }}{% endfor %}<|im_end|>\n{% endfor %}"
@@ -28,7 +29,8 @@ MISTRAL_NEMO = (
     '{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ "]</s>" if loop.last else ", " }}{% endfor %}'
     "{% elif m.role == 'tool' %}{% if m.tool_call_id | length != 9 %}{{ raise_exception('9 characters') }}{% endif %}"
     "[TOOL_RESULTS]{{ m.tool_call_id }} {{ m.content }}[/TOOL_RESULTS]"
-    "{% elif m.role == 'assistant' %}{{ m.content }}</s>{% else %}{{ raise_exception('no such role') }}{% endif %}{% endfor %}"
+    "{% elif m.role == 'assistant' %}{{ m.content }}</s>{% else %}{{ raise_exception('no such role') }}"
+    "{% endif %}{% endfor %}"
 )
 
 
@@ -71,7 +73,7 @@ class Family:
         return self.vocabulary.encode(text).ids
 
     def says(self, message, tools):
-        """The template is its own oracle: what a message adds to the prompt, up to the end token, is the model's text."""
+        """The template is its own oracle: the model says what a message adds to the prompt, up to an end token."""
         user = {"role": "user", "content": "Hello"}
         message = {"role": "assistant", "content": ""} | message
         if "reasoning_content" in message:
@@ -89,11 +91,8 @@ class Family:
 
         prompt, whole = render([user], add_generation_prompt=True), render([user, message], add_generation_prompt=False)
         text = whole[len(prompt) :] if whole.startswith(prompt) else whole.rpartition("<｜Assistant｜>")[2]
-        return (
-            text[: min(text.find(end) + len(end) for end in self.ends.split() if end in text)]
-            if any(end in text for end in self.ends.split())
-            else text + self.ends.split()[0]
-        )
+        ends = [text.find(end) + len(end) for end in self.ends.split() if end in text]
+        return text[: min(ends)] if ends else text + self.ends.split()[0]
 
 
 _CHATML = "<|im_end|>", "<|im_start|> <|endoftext|>"
@@ -122,7 +121,8 @@ _GEMMA = (
 _LLAMA = "<|eot_id|> <|eom_id|>", "<|start_header_id|> <|end_header_id|> <|python_tag|>"
 _MISTRAL = (
     "</s>",
-    "[INST] [/INST] [TOOL_CALLS] [ARGS] [THINK] [/THINK] [TOOL_RESULTS] [/TOOL_RESULTS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS]",
+    "[INST] [/INST] [TOOL_CALLS] [ARGS] [THINK] [/THINK] "
+    "[TOOL_RESULTS] [/TOOL_RESULTS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS]",
 )
 
 FAMILIES = {

@@ -74,7 +74,7 @@ async def test_an_answer_resumes_where_it_broke_off_under_its_first_report(after
         assert unpack_tokens(second.token_ids) == PROMPT + ids(deltas)[:after]
         assert (second.answered_tokens, second.max_tokens) == (after, 12 - after)
         assert [item.tokens for item in second.retention] == [20, 8, 20]
-        reports = {(delta.cache.request_id, delta.prompt_tokens) for delta in deltas}
+        reports = {(delta.choice.cache.request_id, delta.choice.prompt_tokens) for delta in deltas}
         assert reports == {(first.request_id, 20)}
         assert (pipeline.dispatcher.failovers, loads(fleet)) == ({"died": 1}, [0, 0])
 
@@ -214,7 +214,7 @@ async def test_a_stream_leaves_a_worker_that_hangs_and_new_requests_avoid_it(cau
             worker.announce(draining=cause == "draining")
             worker.break_watch()
         assert (ids(await task), pipeline.dispatcher.failovers) == (ANSWER, {cause: 1})
-        assert worker.worker not in {(await ask(pipeline, [number]))[0].cache.worker for number in range(4)}
+        assert worker.worker not in {(await ask(pipeline, [number]))[0].choice.cache.worker for number in range(4)}
         await until(lambda: not worker.running)
         assert not any(loads(fleet))
 
@@ -316,7 +316,7 @@ async def test_a_draining_worker_finishes_its_stream_takes_no_other_and_is_a_sou
         task, worker, gate = await held(pipeline, workers)
         worker.announce(draining=True)
         await until(lambda: fleet.serving == 1)
-        assert worker.worker not in {(await ask(pipeline, [number]))[0].cache.worker for number in range(3)}
+        assert worker.worker not in {(await ask(pipeline, [number]))[0].choice.cache.worker for number in range(3)}
         assert [[view.name for view in sources] for sources in offered] == [[], *[[worker.worker]] * 3]
         await ticks()
         gate.set()

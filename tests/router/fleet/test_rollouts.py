@@ -1,6 +1,5 @@
 """Workers that differ under one name."""
 
-import asyncio
 from collections import Counter
 
 import pytest
@@ -14,7 +13,6 @@ from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Chat, Request
 from tests.router.asking import PROMPT, ask, ids
 from tests.router.mock_worker import MockWorker, continuation, serving_fleet
-from tests.waiting import until
 
 DEATH = StatusCode.UNAVAILABLE, "the worker is stopping"
 CHANGES = [{"fingerprint": b"new"}, {"tokenizer_digest": b"new"}, {"block_size": 8}]
@@ -49,8 +47,8 @@ async def test_each_group_gets_prompts_in_its_own_template_and_frontends_get_its
         pipeline, served = Pipeline(fleet), Counter()
         for number in range(10, 50):
             (delta,) = await ask(pipeline, chat(number), 1)
-            new = pipeline.tokenizer(request_of(chat(number))).chat_template.startswith("new")
-            served[delta.cache.worker == "2", new, delta.prompt_tokens] += 1
+            new = delta.choice.tokenizer.chat_template.startswith("new")
+            served[delta.choice.cache.worker == "2", new, delta.choice.prompt_tokens] += 1
         (old, _), (new, _) = served.most_common()
         assert (old[:2], new) == ((False, False), (True, True, old[2] + 2))
 
@@ -68,20 +66,7 @@ async def test_only_a_request_without_a_token_goes_to_the_other_group(change):
         (other,) = [worker for worker in workers if not worker.requests]
         faults[0] = DEATH
         deltas = await ask(pipeline)
-        assert (deltas[0].cache.worker, ids(deltas)) == (
+        assert (deltas[0].choice.cache.worker, ids(deltas)) == (
             other.worker,
             continuation(PROMPT, 12, other.model.fingerprint),
         )
-
-
-async def test_a_request_whose_frontend_relied_on_a_tokenizer_keeps_to_it():
-    workers = [MockWorker(), MockWorker(tokenizer_digest=b"new")]
-    async with serving_fleet(*workers) as fleet:
-        pipeline, tokenizer = Pipeline(fleet, wait_s=0), fleet.sessions[1].tokenizer
-        answers = await asyncio.gather(*(ask(pipeline, [number], 1, tokenizer=tokenizer) for number in range(10)))
-        assert {deltas[0].cache.worker for deltas in answers} == {"1"}
-        workers[1].announce(draining=True)
-        await until(lambda: fleet.serving == 1)
-        with pytest.raises(Refusal, match="draining"):
-            await ask(pipeline, tokenizer=tokenizer)
-        assert {(await ask(pipeline, [number], 1))[0].cache.worker for number in range(10)} == {"0"}

@@ -256,7 +256,8 @@ def test_tokenizing_a_chat_imports_no_torch():
     script = (
         "import asyncio, sys; from kvtier_router.text.tokenizing import Chat, ModelTokenizer\n"
         "model = ModelTokenizer(sys.stdin.read(), '{{ messages[0].content }}', {})\n"
-        "for last in (False, True): asyncio.run(model.encode(b'a', Chat([{'role': 'user', 'content': 'a'}], [], last), [], 9))\n"
+        "messages = [{'role': 'user', 'content': 'a'}]\n"
+        "for last in (False, True): asyncio.run(model.encode(b'a', Chat(messages, [], last), [], 9))\n"
         "print('torch' in sys.modules)"
     )
     tokenizer_json = tiny.byte_tokenizer().to_str()
