@@ -53,7 +53,7 @@ async def tiers_of(pipeline, seed):
 async def test_a_simulated_worker_answers_text_and_hits_in_every_tier(tmp_path):
     async with serving(tmp_path, eviction="lru") as (pipeline, fleet, _):
         deltas = await ask(pipeline, "Grüße", 3)
-        assert ("".join(delta.text for delta in deltas), deltas[0].prompt_tokens) == ("aaa", 7)
+        assert ("".join(delta.text for delta in deltas), deltas[0].choice.prompt_tokens) == ("aaa", 7)
 
         async def evict_with(*seeds):
             for seed in seeds:
