@@ -2,16 +2,19 @@
 
 import contextlib
 import json
+import urllib.request
 
 import anthropic
 import openai
 import pytest
 
+from kvtier import Client
 from kvtier.core.errors import SetupError
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.settings import DEFAULT_MODEL
 from tests import tiny
-from tests.e2e.running import cluster_of, write_tenants
+from tests.e2e.running import cluster_of, metrics, write_tenants
+from tests.waiting import wait_for
 
 TOOL_TEMPLATE = "{% for tool in tools or [] %}<tool_call>{{ tool.function.name }}{% endfor %}" + tiny.CHAT_TEMPLATE
 SCHEMA = {
@@ -94,7 +97,7 @@ def test_the_pipelines_refusals_reach_a_streaming_client_as_statuses(cluster):
     with clients(cluster) as (gpt, claude):
         with pytest.raises(openai.NotFoundError, match="absent"):
             gpt.chat.completions.create(model="absent", messages=user("x"), stream=True)
-        with pytest.raises(anthropic.BadRequestError, match="context length"):
+        with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
             claude.messages.create(model="tiny", messages=user("x" * 600), max_tokens=1, stream=True)
 
 
@@ -153,3 +156,38 @@ def test_a_chats_second_turn_hits_the_blocks_of_the_first_turn_and_of_its_answer
         usage = claude.messages.create(messages=second, **options | {"max_tokens": 1}).usage
         assert usage.cache_read_input_tokens == stored
         assert usage.input_tokens + stored + usage.cache_creation_input_tokens == two.usage.prompt_tokens
+
+
+def test_n_choices_prefill_their_prompt_once(cluster):
+    def cached():
+        return sum(metrics(cluster.http_address, "kvtier_cached_tokens_total", "tier").values())
+
+    before, prompt = cached(), tiny.random_tokens(65, 77)
+    with clients(cluster) as (gpt, _):
+        answer = gpt.completions.create(model="tiny", prompt=prompt, n=4, max_tokens=6, seed=1)
+    assert (answer.usage.prompt_tokens, answer.usage.prompt_tokens_details.cached_tokens) == (65, 0)
+    assert len({choice.text for choice in answer.choices}) == 4
+    wait_for(lambda: cached() - before == 3 * 64)
+
+
+def test_sampling_options_reach_the_engine_over_http_and_grpc(cluster):
+    a, b = (tiny.byte_tokenizer().token_to_id(letter) for letter in "ab")
+    bias = {a: 100, b: 90}
+    with clients(cluster) as (gpt, _):
+        options = {"model": "tiny", "prompt": "x", "max_tokens": 4, "temperature": 0, "logit_bias": bias}
+        assert gpt.completions.create(**options).choices[0].text == "aaaa"
+        assert (
+            gpt.completions.create(**options, extra_body={"stop_token_ids": [a], "min_tokens": 2}).choices[0].text
+            == "bb"
+        )
+    with Client(cluster.grpc_address, api_key="key-a") as client:
+        answer = client.generate(
+            "xyz", logit_bias=bias, stop_token_ids=[a], min_tokens=2, logprobs=0, prompt_logprobs=True
+        )
+    assert (answer.text, len(answer.prompt_logprobs)) == ("bb", 2)
+    assert (
+        urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        .open(f"http://{cluster.http_address}/health")
+        .status
+        == 200
+    )

@@ -1,7 +1,7 @@
 {{- /* ingress-nginx can refuse a dot in a Prefix. A whole method matches however a controller reads the other type. */}}
 {{- $methods := list "/kvtier.v1.Inference/Generate" "/grpc.health.v1.Health/Check" "/grpc.health.v1.Health/Watch" }}
 {{- $methods = append $methods "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" }}
-{{- $paths := dict "http" (list "/v1") "grpc" $methods }}
+{{- $paths := dict "http" (list "/v1" "/tokenize" "/detokenize") "grpc" $methods }}
 {{- range $protocol, $ingress := .Values.ingress }}
 {{- if $ingress.enabled }}
 ---

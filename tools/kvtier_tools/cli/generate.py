@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 from typer import Option
 
@@ -42,7 +42,7 @@ def generate(
     tls_ca: Annotated[Path | None, Option(envvar="KVTIER_TLS_CA", help="Use TLS, and trust this authority.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print text, token ids and the cache report as JSON.")] = False,
 ) -> None:
-    """Ask a router for an answer. The text streams to stdout, and the cache report goes to stderr."""
+    """Ask a router for an answer. The text streams to stdout, and a thought and the cache report to stderr."""
     if (prompt is None) == (prompt_file is None):
         raise SetupError("give either --prompt or --prompt-file")
     try:
@@ -75,12 +75,21 @@ def generate(
 
 
 def _stream(client: Client, request: Any, options: dict[str, Any]) -> None:
-    terminal = sys.stdout.isatty()
+    thinking = False
     for chunk in client.stream(request, **options):
-        text = _CONTROL.sub(lambda control: repr(control[0])[1:-1], chunk.text) if terminal else chunk.text
-        print(text, end="\n" if chunk.finish_reason else "", flush=True)
+        _write(sys.stderr, chunk.thought)
+        thinking = thinking or bool(chunk.thought)
+        if thinking and (chunk.text or chunk.finish_reason):
+            _write(sys.stderr, "\n\n")
+            thinking = False
+        _write(sys.stdout, chunk.text + ("\n" if chunk.finish_reason else ""))
         if chunk.finish_reason and chunk.cache and chunk.prompt_tokens:
             print(_summary(chunk.cache, chunk.prompt_tokens), file=sys.stderr)
+
+
+def _write(file: TextIO, text: str) -> None:
+    file.write(_CONTROL.sub(lambda control: repr(control[0])[1:-1], text) if file.isatty() else text)
+    file.flush()
 
 
 def _summary(cache: CacheReport, prompt_tokens: int) -> str:
