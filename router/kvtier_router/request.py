@@ -69,6 +69,8 @@ class Output:
     @property
     def is_constrained(self) -> bool:
         """A grammar also keeps the model to the tools that it may call, although the parser would do."""
+        if not self.tools:
+            return self.schema is not None
         return self.needs_grammar or (self.names is not None and self.mode == "auto")
 
     def problem(self) -> str | None:
@@ -121,9 +123,7 @@ class Request:
     routing_hint: str = ""
     output: Output = FREE_TEXT
     grammar: str = ""  # made from `output`, once the model is known
-    left_to_model: frozenset[str] = (
-        frozenset()
-    )  # fields of `sampling` for which the model's default holds, if it has one
+    left_to_model: frozenset[str] = frozenset()  # fields of `sampling` that take the model's default, if it has one
     ignored_fields: tuple[str, ...] = ()
     route: str = ""  # this and the next are the caller's labels
     prompt_version: str = ""

@@ -92,7 +92,7 @@ def apply_report(view: WorkerView, update: pb.Update) -> None:
         if not view.tiers and _has_evicted(update):
             view.mirror.note_earlier_removals()
         # Copies, for a part of an update would keep all of it in memory.
-        view.tiers = [copy.copy(tier) for tier in update.tiers[: len(Tier)]]
+        view.tiers = [copy.deepcopy(tier) for tier in update.tiers[: len(Tier)]]
         view.pinned_blocks = update.pinned_blocks
     requests = (
         (item.request_id, Prefill(min(item.prefill_from, item.prefill_to), item.prefill_to))

@@ -183,7 +183,7 @@ class _SharedCall:
         tokens: list[Any] = message.token_ids[:]
         finished = []
         for detail in message.details:
-            response = tokens[detail.index] = copy.copy(detail.response)  # a part would keep the whole in memory
+            response = tokens[detail.index] = copy.deepcopy(detail.response)  # a part would keep the whole in memory
             if response.finish_reason:
                 finished.append(handles[detail.index])
         for handle, token in zip(handles, tokens, strict=True):

@@ -56,6 +56,8 @@ _ADVICE = {
 
 def check_unknown(given: Json, kind: type[Struct]) -> list[str]:
     """The names of the top-level fields to ignore."""
+    if _field_names(kind).issuperset(given):
+        return []
     if len(unknown := given.keys() - _field_names(kind)) > _MAX_UNKNOWN:
         raise invalid(f"the request has {len(unknown)} unknown fields; the limit is {_MAX_UNKNOWN}")
     for name in unknown - _HARMLESS:
@@ -71,7 +73,7 @@ def check_unknown(given: Json, kind: type[Struct]) -> list[str]:
 def unread_fields(given: Any, read: Any, path: str) -> Iterator[str]:
     """The names of what is inside `given`, and had no field in the list or Struct that was made of it."""
     if type(read) is list:
-        if read and isinstance(read[0], Struct):
+        if read and isinstance(read[0], Struct) and not read[0].__struct_config__.forbid_unknown_fields:
             for item, made in zip(given, read, strict=True):
                 if not (len(item) == 2 and type(item.get("content")) is str and "role" in item):  # most messages
                     yield from unread_fields(item, made, path + "[]")

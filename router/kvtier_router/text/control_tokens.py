@@ -203,7 +203,13 @@ def _suspects(
         """Templates change the case of some strings."""
         return f"(?i:{_tree(rests, how.escape)}|{_tree(rests, how.escape, partly=True)}(?:{cut}){bare})"
 
-    starts = _starts(tokens, lambda rests: whole_or_cut(rests, cut, f"|{how.not_a_list}(?:{cut})"), how.escape)
+    def after_first(rests: Collection[str]) -> str:
+        """In code and markup, one look at the next character rules out most places."""
+        nexts = "".join(sorted({re.escape(_first_char(text[0], how)) for text in (*rests, *removed) if text}))
+        guard = "" if "" in rests else rf"(?i:(?![^{nexts}{how.edge}\s\\]))"
+        return guard + "(?:" + whole_or_cut(rests, cut, f"|{how.not_a_list}(?:{cut})") + ")"
+
+    starts = _starts(tokens, after_first, how.escape)
     firsts = sorted({token[0] for token in tokens})
     patterns = [(_first_char(first, how), start) for first, start in zip(firsts, starts, strict=True)]
     if endings:

@@ -2,7 +2,7 @@
 
 from kvtier_router.answers.delta import Arguments, Call, CallEnd, CallStart, Delta, Thought, assemble
 from kvtier_router.frontends.exchange import Exchange
-from kvtier_router.frontends.openai.chat_request import ChatParameters
+from kvtier_router.frontends.openai.chat_request import chat_parameters
 from kvtier_router.frontends.openai.choices import ChoicesAnswer, finish_reason
 from kvtier_router.frontends.openai.logprobs import content_logprobs
 from kvtier_router.frontends.sse import TEXT
@@ -13,7 +13,7 @@ _FIELDS = {str: ("content",), Thought: ("reasoning_content", "reasoning")}  # cl
 
 
 def read_chat_completion(body: Json) -> Exchange:
-    given = ChatParameters.of(body)
+    given = chat_parameters(body)
     kind = "chat.completion.chunk" if given.stream else "chat.completion"
     answer = ChoicesAnswer("chatcmpl-", kind, given, 1, lambda _: _ChatChoice(with_logprobs=given.logprobs))
     return Exchange([given.chat_request()], answer, given.stream, given.n)

@@ -1,16 +1,19 @@
 """The parameters of OpenAI's `/v1/chat/completions`, and the chat that they describe."""
 
+import contextlib
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
-from kvtier.runtime.refusal import invalid
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier_router.frontends.openai.parameters import Breakpoint, ChoicesParameters
 from kvtier_router.frontends.parameters import MAX_INT64, CacheControl, Effort, Int64, template_variables
 from kvtier_router.frontends.transcript import Transcript, arguments_of, without_attribution
 from kvtier_router.request import FREE_TEXT, AfterTool, Chat, Json, Output, Request, Retention, Tool
 
 _SYSTEM_ROLES = ("system", "developer")
+_Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
 class _TextPart(Struct, tag="text"):
@@ -37,8 +40,13 @@ class _Call(Struct, tag="function"):
     function: _CalledFunction
 
 
+class _PlainMessage(Struct, forbid_unknown_fields=True, gc=False):
+    role: _Role
+    content: str
+
+
 class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: _Role
     content: str | list[_TextPart | _RefusalPart | _ThinkingPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -166,13 +174,6 @@ class ChatParameters(ChoicesParameters, kw_only=True):
         return Output(tools, mode, names, self.parallel_tool_calls, schema, self.stream)
 
     def _transcript(self) -> tuple[list[Json], list[Retention]]:
-        if not any(tool.cache_control for tool in self.tools) and all(map(_is_plain, self.messages)):
-            return [
-                {"role": "system", "content": without_attribution(str(each.content))}
-                if each.role in _SYSTEM_ROLES
-                else {"role": each.role, "content": each.content}
-                for each in self.messages
-            ], []
         transcript = Transcript()
         for index, tool in enumerate(self.tools):
             if tool.cache_control:
@@ -184,9 +185,23 @@ class ChatParameters(ChoicesParameters, kw_only=True):
         return transcript.messages(), transcript.breakpoints
 
 
-def _is_plain(message: _Message) -> bool:
-    """Most are, and need none of a transcript's work."""
-    return isinstance(message.content, str) and message == _Message(message.role, message.content)
+class _PlainChatParameters(ChatParameters, kw_only=True):
+    """Most chats have only roles and texts, and need none of a transcript's work."""
+
+    messages: list[_PlainMessage]  # type: ignore[assignment]
+
+    def _transcript(self) -> tuple[list[Json], list[Retention]]:
+        for message in self.messages:
+            if message.role in _SYSTEM_ROLES:
+                message.role, message.content = "system", without_attribution(message.content)
+        return msgspec.to_builtins(self.messages), []
+
+
+def chat_parameters(body: Json) -> ChatParameters:
+    if not body.get("tools"):
+        with contextlib.suppress(Refusal):
+            return _PlainChatParameters.of(body)
+    return ChatParameters.of(body)
 
 
 def _add_message(transcript: Transcript, message: _Message) -> None:

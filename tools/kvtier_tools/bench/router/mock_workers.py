@@ -66,7 +66,7 @@ class _Worker(WorkerServicer):
         self._hello = pb.Hello(
             worker=name, incarnation=secrets.token_hex(8), model=model, device_tokens=CONTEXT_TOKENS, max_running=64
         )
-        self._hello.multiplex = True
+        self._hello.multiplex = self._hello.sampling_options = True
         self._held: set[Key] = set()
         self._unwritten: list[Key] = []
         self._subscribers: set[asyncio.Queue[pb.Update]] = set()
