@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import json
+import logging
 import re
 from typing import Any
 
 import regex
 from transformers.utils.chat_parsing.response_templates import ResponseTemplateField, load_response_template
 
+from kvtier.core.errors import one_line
 from kvtier_router.answers.syntax import (
     BARE_CALL,
     CALL_SYNTAXES,
@@ -17,6 +19,8 @@ from kvtier_router.answers.syntax import (
     call_syntax,
     thought_syntax,
 )
+
+log = logging.getLogger(__name__)
 
 CALLS = "tool_calls"
 THOUGHTS = ("reasoning_content", "thinking", "reasoning")
@@ -59,8 +63,11 @@ def answer_format(
     thought, calls = thought_syntax(chat_template, added_tokens), call_syntax(chat_template)
     if not response_template:
         return _built_in(thought, calls, added_tokens, special_ids, _STARTS)
-    template = json.loads(response_template)
-    fields = load_response_template(template).fields
+    try:
+        fields = load_response_template(template := json.loads(response_template)).fields
+    except Exception as error:  # a worker's newer transformers took it, and a wrong value fails in many ways
+        log.warning("a model's response template is left out, for this router cannot read it: %s", one_line(error))
+        return _built_in(thought, calls, added_tokens, special_ids, _STARTS)
     own_thought = next((fields[name] for name in THOUGHTS if name in fields), None)
     candidates = [calls, *CALL_SYNTAXES] if calls else CALL_SYNTAXES
     calls = next((each for each in candidates if CALLS in fields and _reads(fields[CALLS], each)), None)

@@ -68,6 +68,7 @@ async def test_a_message_has_its_thought_and_calls_and_takes_them_back(api, disp
         assert [(block.name, block.input) for block in calls] == CALLS
         assert (thought.thinking, text.text) == ("" if display == "omitted" else THOUGHT, "Let me see.")
         assert message.stop_reason == "tool_use" and thought.signature
+        assert len("Perhaps No.") < whole.usage.output_tokens_details.thinking_tokens < message.usage.output_tokens
         result = {"type": "tool_result", "tool_use_id": calls[0].id, "content": "cold"}
         turns = [*HELLO, {"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
         await api.anthropic.messages.create(**options | {"messages": turns})
@@ -278,6 +279,15 @@ async def test_a_response_template_gives_any_model_thoughts_and_calls(tmp_path):
     assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == [
         ("f", '{"city": "Oslo END"}')
     ]
+
+
+async def test_a_response_template_that_this_router_cannot_read_gives_way_to_the_familys_format(tmp_path, caplog):
+    template = json.dumps({"start_anchor": "assistant", "fields": {"content": {"content": "from-a-later-version"}}})
+    async with serving_family(tmp_path, "qwen3", response_template=template) as api:
+        api.worker.script = ANSWER
+        message = (await api.openai.chat.completions.create(**CHAT)).choices[0].message
+    assert (message.reasoning, len(message.tool_calls)) == (THOUGHT, 2)
+    assert "response template is left out" in caplog.text
 
 
 async def test_a_chat_with_tools_gets_the_template_for_tools(tmp_path):

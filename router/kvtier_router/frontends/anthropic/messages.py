@@ -143,6 +143,7 @@ class _Message:
             "cache_read_input_tokens": read,
             "cache_creation_input_tokens": written,
             "output_tokens": min(self._tokens, self._max_tokens),
+            "output_tokens_details": {"thinking_tokens": min(choice.thought_tokens, self._max_tokens)},
         }
 
 

@@ -137,7 +137,5 @@ def _model(name: str, context_tokens: int) -> Json:
     """Both SDKs call the same path, so it has the fields of both. The epoch stands for the unknown date."""
     openai = {"object": "model", "created": 0, "owned_by": "kvtier"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    context = dict.fromkeys(
-        ("max_model_len", "context_length", "max_input_tokens"), context_tokens
-    )  # as clients name it
+    context = dict.fromkeys(("max_model_len", "context_length", "max_input_tokens"), context_tokens)
     return {"id": name, **openai, **anthropic, **context}

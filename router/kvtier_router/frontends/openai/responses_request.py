@@ -164,8 +164,9 @@ class ResponseParameters(OpenAiParameters, kw_only=True):
     def of(cls, body: Json) -> Self:
         for tool in tools if isinstance(tools := body.get("tools"), list) else ():
             if isinstance(tool, dict) and tool.get("type") not in _OWN_TOOLS:
-                name = quoted(str(tool["type"]))
-                raise invalid(f"the hosted tool {name} is not supported; send only function and custom tools")
+                name = str(tool["type"])
+                hint = ' (in Codex, set web_search = "disabled")' if name == "web_search" else ""
+                raise invalid(f"the hosted tool {quoted(name)} is not supported; send function or custom tools{hint}")
         if isinstance(items := body.get("input"), list):  # a message need not say that it is one
             body = body | {"input": [{"type": "message"} | item if isinstance(item, dict) else item for item in items]}
         return super().of(body)
