@@ -64,6 +64,8 @@ def typed_value(text: str, types: frozenset[str]) -> Any:
             value = ast.literal_eval(text.strip())
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return text
+        if type(value) not in (list, dict) and text.strip() not in _PYTHON_CONSTANTS:  # Python reads 1,000 as a pair
+            return text
     name = _type_name(value)
     fits = name in types or (name == "integer" and "number" in types)
     return value if "string" not in types or (fits and name != "string") else text

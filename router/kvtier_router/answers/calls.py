@@ -26,7 +26,8 @@ _SENTINEL = "\ufdd0"
 # What is sent cannot be taken back, so a call with shorter arguments is sent only once it is known to be good.
 _HELD_CHARS = 128
 _GROWTH = 64  # a call is looked at again when it has grown by this part of its length, which keeps the cost linear
-_CALL_KEYS = frozenset({"name", "arguments", "parameters", "id", "type"})
+_ARGUMENT_KEYS = frozenset({"arguments", "parameters"})
+_CALL_KEYS = _ARGUMENT_KEYS | {"name", "id", "type"}
 _CLOSING_TAG = re.compile(r"</[^<>]*>")
 _MALFORMED = (ValueError, KeyError, TypeError, RecursionError, Refusal)
 
@@ -168,15 +169,17 @@ class OpenCall:
         """At least one call, each with its arguments as JSON. Raises one of `_MALFORMED`."""
         captures = {name: text for name, text in (self._opening.groupdict() | captures).items() if text is not None}
         spec = self._field
-        if spec.content_args.get("unquoted_keys") and self._json:  # transformers takes only \w+ for a key
-            body = self._json.with_quoted_keys(body)
-            spec = dataclasses.replace(spec, content_args=spec.content_args | {"unquoted_keys": False})
+        # transformers takes only \w+ for a key, and copies the whole text for each string.
+        if spec.content_args.get("unquoted_keys") and self._json:
+            body, spec = self._json.as_json(body), dataclasses.replace(spec, content_args={})
         value = process_field(body, spec, captures)
         calls = []
         for item in value if isinstance(value, list) and value else [value]:
             call = item.get("function", item) if isinstance(item, dict) else None
             if not (isinstance(call, dict) and call.keys() <= _CALL_KEYS):
                 raise ValueError
+            if call.keys().isdisjoint(_ARGUMENT_KEYS) and not self._opening[0].strip("; \n"):
+                raise ValueError  # without a delimiter, a name alone may be the answer
             tool, arguments = self._rules.tools[call["name"]], call.get("arguments", call.get("parameters", {}))
             if not isinstance(arguments, dict):
                 raise ValueError
@@ -218,4 +221,6 @@ class OpenCall:
             return typed_value(text, types)
         if not types <= {"string", "null"} or "string" not in types:
             raise ValueError
-        return text[: -len(self._value_close) - 2].rstrip() + _SENTINEL  # its end may be a part of the closing tag
+        # Its end may be a part of the closing tag, or all of it and a part of the next tag.
+        end = text.rfind(self._value_close.strip())
+        return text[: end if end >= 0 else -len(self._value_close) - 2].rstrip() + _SENTINEL

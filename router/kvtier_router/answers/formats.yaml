@@ -25,7 +25,7 @@ thoughts:
   - marks: ["</think>"]
     open: "<think>"
     close: "</think>"
-    field: {open: "<think>", close: "</think>"}
+    field: {open_pattern: '\A\s*<think>', close: "</think>"}  # later, the model only speaks of the tag
 
 calls:
   - name: gpt-oss
@@ -35,8 +35,9 @@ calls:
         (?:(?:\A|<\|start\|>assistant)\ to=(?:functions\.)?(?P<name>[^\s<]+)<\|channel\|>\w+|<\|channel\|>\w+\ to=(?:functions\.)?(?P<name>[^\s<]+))\s*(?:<\|constrain\|>)?\w*<\|message\|>
       content: json
       transform: &named {name: "{name}", arguments: "{content}"}
-    text_field:  # its `close` takes the headers out of the text
-      close_pattern: <\|start\|>assistant(?!\ to=)|<\|channel\|>(?:final|commentary)(?:\ ?<\|constrain\|>\w*|\ json)?<\|message\|>|<\|call\|>|<\|end\|>
+    text_field:  # its `close` takes the headers out of the text, also one that is cut off
+      close_pattern: >-
+        <\|start\|>assistant(?!\ to=)|<\|channel\|>(?:final|commentary)(?:\ ?<\|constrain\|>\w*|\ json)?<\|message\|>|<\|call\|>|<\|end\|>|(?:<\|(?:start|channel|constrain)\|>\w*(?:\ to=[^\s<]*)?(?:\ \w*)?)+\Z
       content_args: {strip: false}
     text_open: "<|channel|>final<|message|>"
     call:
@@ -123,7 +124,7 @@ calls:
   - name: Qwen3-Coder
     marks: ["<tool_call>", "<function="]
     field:
-      open_pattern: (?:<tool_call>\s*)?<function=(?P<name>[^\s<>]+)>
+      open_pattern: <tool_call>\s*<function=(?P<name>[^\s<>]+)>|<function=(?P<name>[^\s<>]+)>(?=\s*(?:<parameter=|</function>))
       close_pattern: </function>\s*</tool_call>
       content: xml-inline
       content_args:

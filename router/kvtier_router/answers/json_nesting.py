@@ -39,10 +39,17 @@ class JsonNesting:
             raise ValueError
         return self._at, self._quote + "".join(reversed(self._closers))
 
-    def with_quoted_keys(self, text: str) -> str:
-        others = [f"{re.escape(start)}.*?{re.escape(end)}" for start, end in self._quotes.items() if start != '"']
-        pattern = "|".join([*others, r'"(?:[^"\\]|\\.)*+"', r'(?<=[{,])\s*(?P<key>[^][{}",:<]++):'])
-        return re.sub(pattern, lambda m: f"{json.dumps(m['key'].strip())}:" if m["key"] else m[0], text, flags=re.S)
+    def as_json(self, text: str) -> str:
+        """With JSON's quotes around bare keys, and in place of the other quotes."""
+        others = [f"{re.escape(start)}(.*?){re.escape(end)}" for start, end in self._quotes.items() if start != '"']
+        pattern = "|".join([*others, r'"(?:[^"\\]|\\.)*+"', r'(?<=[{,])\s*+(?P<key>[^][{}",:<]++):'])
+
+        def quoted(found: re.Match[str]) -> str:
+            if found["key"]:
+                return f"{json.dumps(found['key'].strip())}:"
+            return json.dumps(found[found.lastindex], ensure_ascii=False) if found.lastindex else found[0]
+
+        return re.sub(pattern, quoted, text, flags=re.DOTALL)
 
     def _advance(self, text: str, end: int, *, stop_at_end: bool = False) -> bool:
         """Whether it stopped at the end of the outermost value."""

@@ -72,7 +72,8 @@ class AnswerParser:
                 break
             if cut_off:  # the template could not tell before, so this may lie within an unfinished thought
                 pieces += self._after(call, call.abandon())
-        return [*pieces, self._space] if self._space and not (self.in_thought or self.is_done) else pieces
+        is_dropped = self.in_thought or self.is_done or self._after_delimiter
+        return [*pieces, self._space] if self._space and not is_dropped else pieces
 
     def _feed(self, text: str, *, at_once: bool = False) -> list[Piece]:
         if self.is_done:
@@ -123,7 +124,8 @@ class AnswerParser:
         if not self._is_idle:
             text = self._form.special.sub("", text)
         text = text.replace(BREAK, "")
-        if self._after_delimiter and self._strips and not (text := text.lstrip()):
+        before_json = self._text_is_json and not (self._has_text or self.in_thought)
+        if (self._after_delimiter or before_json) and not (text := text.lstrip()):
             return []
         self._after_delimiter = False
         text, self._space = self._space + text, ""
@@ -143,7 +145,10 @@ class AnswerParser:
         if not call.is_call:
             pieces[-1] = space + str(pieces[-1])
             self._has_text = True
+        elif self._has_text:
+            self._space = "\n"  # between that and more text
         self._after_delimiter = call.is_call
         self.is_done = call.is_call and self._rules.only_one
         self._regions = ResponseParser(self._form.regions, prefix="")
-        return pieces + self._feed(call.rest, at_once=True) if call.rest else pieces
+        rest = BREAK + call.rest if self._has_text else call.rest  # which keeps it from passing for the answer's start
+        return pieces + self._feed(rest, at_once=True) if rest else pieces

@@ -1,14 +1,12 @@
 """An answer's tokens to its pieces: detokenize → parse → stop strings, which apply to the text alone."""
 
-from kvtier.core.keys import TOKEN_BYTES, unpack_tokens
+from kvtier.core.keys import unpack_tokens
 from kvtier_router.answers.delta import Piece
 from kvtier_router.answers.parser import AnswerParser
 from kvtier_router.answers.plan import AnswerPlan
 from kvtier_router.request import Chat, Request
-from kvtier_router.text.stream import ByteDetokenizer, Detokenizer, StopFilter
+from kvtier_router.text.stream import TAIL_BYTES, ByteDetokenizer, Detokenizer, StopFilter
 from kvtier_router.text.tokenizing import ModelTokenizer
-
-_TAIL_BYTES = 8 * TOKEN_BYTES
 
 
 class AnswerReader:
@@ -89,4 +87,4 @@ def _detokenizer(request: Request, tokenizer: ModelTokenizer, packed_prompt: byt
     if tokenizer.token_texts:
         return ByteDetokenizer(tokenizer.decode, tokenizer.token_texts)
     afresh = isinstance(request.prompt, Chat) and not request.prompt.continue_last
-    return Detokenizer(tokenizer.decode, () if afresh else unpack_tokens(packed_prompt[-_TAIL_BYTES:]))
+    return Detokenizer(tokenizer.decode, () if afresh else unpack_tokens(packed_prompt[-TAIL_BYTES:]))

@@ -1,5 +1,6 @@
 """How model families write thoughts and calls, from `formats.yaml`, and which of those ways a chat template has."""
 
+import json
 from importlib.resources import files
 from typing import Any
 
@@ -37,11 +38,13 @@ class CallSyntax(Struct, frozen=True, forbid_unknown_fields=True):
     json_argument: str = ""
     not_in_text: list[str] = []  # of such an argument
 
-    def example(self, name: str) -> str:
-        """One call without arguments."""
-        call = self.call[0].replace("$call", f'{{"name": "$name", "{self.arguments_key}": $arguments}}')
-        call = call.replace("$name", name).replace("$arguments", "" if self.text_argument else "{}")
-        return self.before[0] + call + self.after + self.end
+    def examples(self, name: str, key: str, value: str) -> list[str]:
+        """One call with one argument, in each spelling."""
+        arguments = f"{{{key}:{self.quote}{value}{self.quote}}}" if self.quote else json.dumps({key: value})
+        arguments = self.text_argument.replace("$key", key).replace("$value", value) or arguments
+        whole = f'{{"name": "$name", "{self.arguments_key}": $arguments}}'
+        calls = [each.replace("$call", whole).replace("$name", name) for each in self.call]
+        return [self.before[0] + call.replace("$arguments", arguments) + self.after + self.end for call in calls]
 
 
 class _Known(Struct):

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from kvtier.core.keys import TOKEN_BYTES
+
 _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = 6
+TAIL_BYTES = _CONTEXT_TOKENS * TOKEN_BYTES  # of a packed prompt, which a detokenizer needs `before`
 _MAX_PENDING_TOKENS = 64  # a character has at most 4 bytes, so by then the bytes are just not text
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenizers import AddedToken
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -42,6 +42,7 @@ class Family:
     added: str = ""
     thinks: bool = True
     keeps_text: bool = True  # beside a call
+    response_template: str = ""  # a name in `trl`
 
     @property
     def source(self):
@@ -58,7 +59,10 @@ class Family:
     def files(self):
         special = {"bos_token": "<s>", "eos_token": self.ends.split()[0]}
         return pb.GetTokenizerResponse(
-            tokenizer_json=self.vocabulary.to_str(), chat_template=self.source, special_tokens=special
+            tokenizer_json=self.vocabulary.to_str(),
+            chat_template=self.source,
+            special_tokens=special,
+            response_template=self.response_template and templates.real_response(self.response_template),
         )
 
     @functools.cached_property
@@ -149,4 +153,18 @@ FAMILIES = {
     "deepseek-v4": Family("deepseekv4_1_flash", *_DEEPSEEK),
     "mistral": Family("mistral_large_4", *_MISTRAL),
     "mistral-nemo": Family(MISTRAL_NEMO, *_MISTRAL, thinks=False, keeps_text=False),
+}
+WITH_RESPONSE_TEMPLATE = {
+    f"{name}-own": replace(FAMILIES[name], response_template=template)
+    for name, template in {
+        "qwen3": "qwen3",
+        "qwen3.5": "qwen3_5",
+        "nemotron3": "nemotron_3",
+        "llama3.1": "llama3",
+        "gpt-oss": "gptoss",
+        "gemma4": "gemma4",
+        "glm5": "glm4moe",
+        "deepseek-r1": "deepseekv3",
+        "deepseek-v3.1": "deepseekv3_v5",
+    }.items()
 }

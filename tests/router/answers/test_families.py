@@ -10,7 +10,7 @@ from kvtier_router.answers.delta import Arguments, Call, Thought, assemble
 from kvtier_router.answers.plan import plan_answer
 from kvtier_router.answers.reader import AnswerReader
 from kvtier_router.request import Chat, Output, Request, Tool
-from tests.router.answers.families import FAMILIES
+from tests.router.answers.families import FAMILIES, WITH_RESPONSE_TEMPLATE
 from tests.router.answers.scripted import allows
 
 PLACE = {
@@ -41,7 +41,8 @@ STOCK = {
 }
 THOUGHT = 'Call {"name": "ping"}? No.\nStock it is.'
 USER = {"role": "user", "content": "Hello"}
-every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+ALL = FAMILIES | WITH_RESPONSE_TEMPLATE
+every_family = pytest.mark.parametrize("family", ALL.values(), ids=ALL)
 
 
 def tools(strict=False):
@@ -147,6 +148,16 @@ async def test_long_arguments_are_streamed_as_they_come(family):
 
 
 @every_family
+async def test_a_streamed_call_is_whole_wherever_its_strings_end(family):
+    read, _ = await reading(family, streamed=True)
+    for chars in range(120, 400, 31):
+        for arguments in ({"code": "x" * chars, "note": "y"}, {"code": "y", "note": "x" * chars}):
+            pieces = read(family.ids(said(family, message(family, ("stock", arguments)))))
+            assert parts(pieces)[1:] == ("", [("stock", arguments)])
+            assert max(len(piece.text) for piece in pieces if isinstance(piece, Arguments)) < 100
+
+
+@every_family
 async def test_the_next_turn_starts_with_the_tokens_of_the_answer(family):
     read, _ = await reading(family)
     tokens = family.ids(said(family, message(family, ("stock", STOCK), text="Let me see.")))
@@ -208,3 +219,14 @@ async def test_a_forced_call_and_a_schema_start_after_the_thought(family):
     assert parts(read([*family.ids(place), family.end_ids[0]])) == expected(
         message(family, text=json.dumps(STOCK["place"]))
     )
+
+
+@every_family
+async def test_white_space_that_a_grammar_allows_changes_nothing(family):
+    read, plan = await reading(family, schema=PLACE)
+    for answer in (message(family, ("ping", {})), message(family, text=json.dumps(STOCK["place"]))):
+        text, close = without_end(family, answer), plan.form.thought.close if family.thinks else "\0"
+        for spaced in (text, "\n" + text, text + "\n", text.replace(close, close + "\n")):
+            if spaced == text or allows(family, plan.grammar, spaced):
+                thought, *rest = parts(read([*family.ids(spaced), family.end_ids[0]]))
+                assert (thought.strip(), *rest) == expected(answer), spaced

@@ -56,6 +56,9 @@ def parse(*arguments, **options):
             ]
         ),
         (HERMES, " a < b <tool \n"),
+        (HERMES, "Use the <think> tag."),
+        (LLAMA, '{"name": "f"}'),
+        (LLAMA, '{"name": "Bob"} ; {"name": "f", "parameters": {}}'),
         (XML, "<tool_call>\n<function=f>\n<parameter=a>\nx\n</function>\n</tool_call>"),
         (XML, "<tool_call>\n<function=f>\n<parameter=a>\nx\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>"),
         (XML, "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n"),
@@ -85,10 +88,35 @@ def test_a_closing_tag_inside_a_string_closes_nothing():
     ]
 
 
+def test_a_tag_that_is_only_mentioned_hides_no_call():
+    call = "<tool_call>\n<function=f>\n</function>\n</tool_call>"
+    assert parse(XML, f"Write <function=g> or <think>.\n{call}") == ["Write <function=g> or <think>.", ("f", {})]
+
+
+def test_text_on_both_sides_of_a_call_stays_apart():
+    call = '<tool_call>{"name": "f"}</tool_call>'
+    assert parse(HERMES, f"a\n{call}\n{call}\nb") == ["a", ("f", {}), ("f", {}), "\nb"]
+    assert parse(HERMES, f"a\n{call}\n") == ["a", ("f", {})]
+
+
+def test_a_response_template_with_the_same_tags_but_other_calls_is_taken_as_it_is():
+    transform = {"name": "{content.tool}", "arguments": "{content.with}"}
+    fields = {
+        "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "transform": transform},
+        "thinking": {"open_pattern": r"(?:<think>)?(?=[\s\S]*?</think>)", "close": "</think>"},
+        "content": {},
+    }
+    own = answer_format(templates.real("qwen3"), json.dumps({"start_anchor": "\n", "fields": fields}), {}, frozenset())
+    call = '<tool_call>{"tool": "f", "with": {"n": 1}}</tool_call>'
+    assert parse(own, f"<think>Hm.</think>{call}") == [Thought("Hm."), ("f", {"n": 1})]
+    assert parse(own, f"Or {call}", cut_off=True, prefix="assistant\n<think>") == [Thought(f"Or {call}")]
+
+
 def test_gemmas_keys_need_not_be_words():
     assert parse(GEMMA, '<|tool_call>call:f{-i:true,a:<|"|>,b:"<|"|>}<tool_call|>') == [
         ("f", {"-i": True, "a": ',b:"'})
     ]
+    assert parse(GEMMA, '<|tool_call>call:f{a:[<|"|><|"|>,<|"|>\x01<|"|>]}<tool_call|>') == [("f", {"a": ["", "\x01"]})]
 
 
 def test_a_thought_that_the_template_opened_may_be_cut_off():
@@ -147,6 +175,8 @@ async def test_gpt_oss_is_read_as_the_model_itself_writes():
     call = "<|channel|>commentary to=functions.ping <|constrain|>json<|message|>{}<|call|>"
     preamble = "<|channel|>commentary<|message|>Asking.<|end|><|start|>assistant"
     assert parts(read(family.ids(thought + preamble + call))) == ("User greets me.", "Asking.", [("ping", {})])
+    tokens = family.ids(thought + call.partition("{")[0])
+    assert {parts(read(tokens[:count]))[1] for count in range(1, len(tokens))} == {""}
 
 
 @pytest.mark.parametrize(
@@ -154,6 +184,7 @@ async def test_gpt_oss_is_read_as_the_model_itself_writes():
     [
         ({"type": "string"}, "3", "3"),
         ({"type": "integer"}, "3", 3),
+        ({"type": "integer"}, "1,000", "1,000"),
         ({"type": "boolean"}, "True", True),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, '"3"', '"3"'),
