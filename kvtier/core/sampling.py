@@ -8,7 +8,7 @@ _MAX_LOGPROBS = 20
 _MAX_PROMPT_LOGPROBS = 1 << 20  # with their alternatives; they are one message of up to 12 MiB
 _MAX_BIASES, _MAX_BIAS = 1024, 100
 _MAX_STOP_TOKENS = 64
-_RANGES = {
+RANGES = {
     "top_p": (0, 1),
     "min_p": (0, 1),
     "presence_penalty": (-2, 2),
@@ -57,7 +57,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
             return "prompt_logprobs needs logprobs, the number of alternatives for each token, which may be 0"
         if self.prompt_logprobs and answered_tokens:
             return "prompt_logprobs cannot be combined with answered_tokens"
-        for name, (least, most) in _RANGES.items():
+        for name, (least, most) in RANGES.items():
             if not least <= (value := getattr(self, name)) <= most:
                 return f"{name} is {value}; it must be at least {least} and at most {most}"
         max_tokens = self.max_tokens + answered_tokens

@@ -54,12 +54,16 @@ async def generate_choices(
 
     with contextlib.ExitStack() as places:
         places.enter_context(pipeline.limits.admitted(tenant, time.monotonic()))
-        lanes = [asyncio.create_task(lane())]
+        extra_places: list[contextlib.ExitStack] = []
+        with contextlib.suppress(Refusal):
+            while 1 + len(extra_places) < min(left, MAX_AT_ONCE):
+                place = places.enter_context(contextlib.ExitStack())
+                place.enter_context(pipeline.limits.running(tenant))
+                extra_places.append(place)
+        lanes = [asyncio.create_task(lane()) for _ in range(1 + len(extra_places))]
+        for task in lanes:
+            task.add_done_callback(lambda _: extra_places.pop().close() if extra_places else None)
         try:
-            with contextlib.suppress(Refusal):
-                while len(lanes) < min(left, MAX_AT_ONCE):
-                    places.enter_context(pipeline.limits.running(tenant))
-                    lanes.append(asyncio.create_task(lane()))
             while True:
                 if isinstance(delta := await queue.get(), Exception):
                     raise delta

@@ -36,6 +36,7 @@ def test_the_defaults_are_what_the_file_itself_sets(tmp_path, config, defaults):
         ("top_k", -2),
         ("min_p", "low"),
         ("repetition_penalty", 0),
+        ("repetition_penalty", 1000),
         ("presence_penalty", 3),
         ("do_sample", "maybe"),
     ],

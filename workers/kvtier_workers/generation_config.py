@@ -11,9 +11,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvtier.config.yamlfile import first_problem
 from kvtier.core.errors import SetupError, quoted
+from kvtier.core.sampling import RANGES
 from kvtier_workers.checkpoint import read_object
 
 _FILE = "generation_config.json"
+
+
+def _in_range(name: str) -> Any:
+    least, most = RANGES[name]
+    return Field(None, ge=least, le=most)
 
 
 class _Defaults(BaseModel):
@@ -21,12 +27,12 @@ class _Defaults(BaseModel):
 
     do_sample: bool | None = None
     temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
+    top_p: float | None = _in_range("top_p")
     top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    min_p: float | None = _in_range("min_p")
+    repetition_penalty: float | None = _in_range("repetition_penalty")
+    presence_penalty: float | None = _in_range("presence_penalty")
+    frequency_penalty: float | None = _in_range("frequency_penalty")
 
 
 DEFAULT_KEYS = frozenset(_Defaults.model_fields)

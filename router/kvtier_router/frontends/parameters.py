@@ -67,7 +67,8 @@ class Parameters(Struct, kw_only=True):
     @classmethod
     def of(cls, body: Json) -> Self:
         given = {name: value for name, value in body.items() if value is not None}
-        ignored = check_unknown(given, cls)
+        for name in (ignored := check_unknown(given, cls)):
+            del given[name]
         read = typed(given, cls)
         inner = (name for name in unread_fields(given, read, "") if not name.startswith("."))
         read.ignored_fields = (*ignored, *dict.fromkeys(itertools.islice(inner, _MAX_UNREAD)))

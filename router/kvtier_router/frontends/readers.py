@@ -16,6 +16,6 @@ READERS: dict[str, Reader] = {
 
 
 def route_of(openai_body: Json) -> str:
-    if "messages" in openai_body:
+    if openai_body.get("messages") is not None:
         return "/v1/chat/completions"
-    return "/v1/responses" if "input" in openai_body else "/v1/completions"
+    return "/v1/completions" if openai_body.get("input") is None else "/v1/responses"

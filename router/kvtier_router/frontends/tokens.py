@@ -34,7 +34,7 @@ def _count_tokens(body: Json) -> _Reading:
 
 
 def _tokenize(body: Json) -> _Reading:
-    given = _ChatParameters.of(body) if "messages" in body else _TextParameters.of(body)
+    given = _TextParameters.of(body) if body.get("messages") is None else _ChatParameters.of(body)
 
     def answer(packed: bytes, group: WorkerGroup) -> Json:
         if isinstance(given, _TextParameters) and not given.add_special_tokens:

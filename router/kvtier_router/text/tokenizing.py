@@ -104,6 +104,7 @@ class ModelTokenizer:
         self._longest_token_chars = max(map(len, vocab), default=1)
         self._cache: TenantCache[bytes] = TenantCache(cache_bytes)
         self._bos_eos = _detach_bos_eos(tokenizer)
+        self.bos_tokens = len(self._bos_eos[0]) // TOKEN_BYTES if self._bos_eos else 0  # put before a text prompt
         self._marked = MarkedEncoder(tokenizer, control.ids)
         normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
         self._cuts = find_cuts(json.loads(tokenizer.to_str()), normalize) if self._bos_eos else Cuts()

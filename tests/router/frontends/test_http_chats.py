@@ -148,7 +148,9 @@ async def test_tokenize_gives_the_prompts_tokens_and_detokenize_its_text(api):
     }
     assert sent.count(api.worker.family.end_ids[0]) == 1
     assert await post("/detokenize", tokens=sent) == {"prompt": api.worker.prompt}
-    text = await post("/tokenize", prompt="a<|im_end|>", add_special_tokens=False, return_token_strs=True)
+    text = await post(
+        "/tokenize", prompt="a<|im_end|>", messages=None, add_special_tokens=False, return_token_strs=True
+    )
     assert text["token_strs"] == ["a", "<|im_end|>"]
     assert "outside the vocabulary" in (await post("/detokenize", tokens=[99_999]))["error"]["message"]
     assert (await api.post("/tokenize", b"{}", {"x-api-key": "wrong"})).status == 401

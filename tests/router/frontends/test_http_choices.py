@@ -83,3 +83,33 @@ async def test_echo_puts_the_prompt_before_the_answer(tmp_path):
             for more in ({}, {"echo": True}, {"echo": True, "max_tokens": 0})
         ]
     assert (echoed, alone) == ("ab" + plain, "ab")
+
+
+async def test_a_finished_choice_gives_up_its_place(tmp_path):
+    worker, gate = MockWorker(), asyncio.Event()
+    worker.fault = lambda request, sent: unpack_tokens(request.token_ids) == [6] and gate
+    async with serving_workers(tmp_path, worker, limits=RequestLimits(3)) as api:
+        batch = asyncio.create_task(api.post("/v1/completions", model="tiny", prompt=PROMPTS, max_tokens=1))
+        await until(lambda: len(worker.requests) == 3 and len(worker.running) == 1)
+        await api.openai.models.list()
+        assert (await api.post("/v1/completions", model="tiny")).status == 200
+        gate.set()
+        assert (await batch).status == 200
+
+
+async def test_the_sdk_can_follow_choices_that_begin_out_of_order(tmp_path):
+    worker, gate = MockWorker(), asyncio.Event()
+    worker.fault = lambda request, sent: worker.requests.index(request) == 1 and gate
+    options = {"model": "tiny", "messages": HELLO, "n": 3, "max_tokens": 4, "seed": 1, "logprobs": True}
+    async with serving_workers(tmp_path, worker) as api:
+        async with api.openai.chat.completions.stream(**options) as stream:
+            async for event in stream:
+                if event.type == "chunk" and event.chunk.choices[0].index == 2 and event.chunk.choices[0].finish_reason:
+                    gate.set()
+            streamed = stream.current_completion_snapshot
+        whole = await api.openai.chat.completions.create(**options)
+    first, second = (
+        [(each.message.role, each.message.content, each.logprobs.content) for each in answer.choices]
+        for answer in (streamed, whole)
+    )
+    assert first == second

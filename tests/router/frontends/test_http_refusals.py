@@ -88,6 +88,8 @@ async def test_a_wrong_value_is_refused_by_name(api, path):
         ("chat_template_kwargs", {"messages": []}),
         ("chat_template_kwargs", {"chat_template": "x"}),
         ("previous_response_id", "resp_1"),
+        ("extra_body", {"cache_salt": "s"}),
+        ("repeat_penalty", 1.1),
         ("cachesalt", "s"),
         ("cache-salt", "s"),
         ("cacheSalt", "s"),
@@ -135,6 +137,8 @@ async def test_content_that_cannot_be_served_is_refused(api):
 async def test_neutral_and_harmless_values_are_accepted(api):
     neutral = {"n": 1, "frequency_penalty": 0.0, "logit_bias": {}, "store": True, "stop": None, "unheard_of": None}
     assert (await api.post(CHAT, **neutral, top_k=-1)).status == 200
+    assert (await api.post(CHAT, add_special_tokens=False, reasoning_format="raw", left_to_model=1)).status == 200
+    assert api.pipeline.requests[-1].ignored_fields == ("left_to_model", "reasoning_format")
     assert (await api.post(MESSAGES, thinking={"type": "disabled"}, service_tier="auto")).status == 200
 
 

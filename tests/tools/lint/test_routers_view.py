@@ -196,3 +196,14 @@ def test_a_schema_is_compiled_once_however_often_it_is_sent(monkeypatch):
     monkeypatch.setattr(lint_model, "plan_answer", lambda *given: plans.append(1) or plan_answer(*given))
     forced = [chat_turns(f"Day {day}.", [], tool_choice=choice) for day in range(5) for choice in ("required", "none")]
     assert lint(forced, Model("m", FAMILIES["qwen3"].files)).refused == [] and len(plans) == 2
+
+
+def test_a_null_field_does_not_choose_the_route():
+    nulls = {"prompt": None, "input": None, "messages": None}
+    report = lint([nulls | {"prompt": RULES}, nulls | {"input": RULES}], qwen3())
+    assert (report.requests, report.refused) == (2, [])
+
+
+def test_a_prompt_that_is_scored_hits_nothing_but_is_cached():
+    plain, scored = {"prompt": RULES}, {"prompt": RULES, "echo": True, "logprobs": 1}
+    assert lint([plain, scored], qwen3()).cached_tokens == 0 < lint([scored, plain], qwen3()).cached_tokens

@@ -34,7 +34,8 @@ class Usage:
 
 def play(prefixes: Prefixes, prompt: Prompt, data: bytes) -> Match:
     cache = (prompt.cache, isinstance(prompt.content, list))
-    shared_bytes = 0 if prompt.mode == CacheMode.OFF else prefixes.match(cache, data)
+    reads = prompt.mode != CacheMode.OFF and not prompt.request.sampling.prompt_logprobs
+    shared_bytes = prefixes.match(cache, data) if reads else 0
     if prompt.mode == CacheMode.ON:
         prefixes.add(cache, data)
     return Match(len(data), shared_bytes)

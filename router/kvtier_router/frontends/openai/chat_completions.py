@@ -2,7 +2,7 @@
 
 from kvtier_router.answers.delta import Arguments, Call, CallEnd, CallStart, Delta, Thought, assemble
 from kvtier_router.frontends.exchange import Exchange
-from kvtier_router.frontends.openai.chat_request import chat_parameters
+from kvtier_router.frontends.openai.chat_request import ChatParameters, chat_parameters
 from kvtier_router.frontends.openai.choices import ChoicesAnswer, finish_reason
 from kvtier_router.frontends.openai.logprobs import content_logprobs
 from kvtier_router.frontends.sse import TEXT
@@ -10,19 +10,21 @@ from kvtier_router.frontends.transcript import new_call_id
 from kvtier_router.request import Json
 
 _FIELDS = {str: ("content",), Thought: ("reasoning_content", "reasoning")}  # clients know a thought by one of two names
+_OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
 
 def read_chat_completion(body: Json) -> Exchange:
     given = chat_parameters(body)
     kind = "chat.completion.chunk" if given.stream else "chat.completion"
-    answer = ChoicesAnswer("chatcmpl-", kind, given, 1, lambda _: _ChatChoice(with_logprobs=given.logprobs))
+    opening = _OPENING if given.n > 1 else None
+    answer = ChoicesAnswer("chatcmpl-", kind, given, 1, lambda _: _ChatChoice(given), opening)
     return Exchange([given.chat_request()], answer, given.stream, given.n)
 
 
 class _ChatChoice:
-    def __init__(self, *, with_logprobs: bool) -> None:
-        self._with_logprobs = with_logprobs
-        self._has_begun = False
+    def __init__(self, given: ChatParameters) -> None:
+        self._with_logprobs = given.logprobs
+        self._has_begun = given.n > 1
         self._calls = 0  # that were begun
         self._called = False
 

@@ -26,7 +26,10 @@ class ChoiceWriter(Protocol):
 
 
 class ChoicesAnswer:
-    """`id_prefix` and `kind` name the envelope. If `max_tokens` is 0, the one token that was drawn is not counted."""
+    """`id_prefix` and `kind` name the envelope. If `max_tokens` is 0, the one token that was drawn is not counted.
+
+    With an `opening`, a stream starts with that for each choice, in order: OpenAI's SDK lists them as it meets them.
+    """
 
     def __init__(
         self,
@@ -35,11 +38,13 @@ class ChoicesAnswer:
         given: ChoicesParameters,
         prompts: int,
         writer: Callable[[Choice], ChoiceWriter],
+        opening: Json | None = None,
     ) -> None:
         self._id_prefix = id_prefix
         self._head: Json = {"id": "", "object": kind, "created": int(time.time()), "model": ""}
         self._given = given
         self._new_writer = writer
+        self._opening = opening
         self._writers: dict[int, ChoiceWriter] = {}
         self._choices: dict[int, Choice] = {}
         self._repeated: dict[tuple[int, type], TextEvent | None] = {}
@@ -56,6 +61,11 @@ class ChoicesAnswer:
         return self._head | {"choices": choices, "usage": self._usage()} | self._report()
 
     def events(self, delta: Delta) -> bytes:
+        if opening := self._opening:
+            self._opening = None
+            self._writer(delta)
+            openings = [data_event(self._chunk(index, opening)) for index in range(self._unfinished)]
+            return b"".join(openings) + self.events(delta)
         self._tokens += 1
         index = delta.choice.index
         if len(delta.pieces) == 1 and not delta.finish_reason and index in self._writers:

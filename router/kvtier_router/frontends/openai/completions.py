@@ -1,5 +1,6 @@
 """OpenAI's `/v1/completions`."""
 
+import itertools
 from typing import Any
 
 from kvtier.core.keys import unpack_tokens
@@ -14,6 +15,7 @@ from kvtier_router.frontends.parameters import Int64, TokenId
 from kvtier_router.frontends.sse import TEXT
 from kvtier_router.request import Json
 from kvtier_router.text.json_input import typed
+from kvtier_router.text.stream import TAIL_BYTES, Detokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 _MAX_CHOICES = 2048
@@ -63,7 +65,8 @@ class _Completion:
         self._given = given
         self._choice = choice
         self._unechoed = prompt if given.echo else None
-        self._offset_chars = 0
+        self._answer: Detokenizer | None = None
+        self._offset_chars = 0  # of the answer's next token
 
     def whole(self, deltas: list[Delta]) -> Json:
         prompt, self._unechoed = self._unechoed, None
@@ -71,13 +74,10 @@ class _Completion:
         if self._given.max_tokens == 0:
             deltas, reason = [], "length"
         text = "".join([delta.text for delta in deltas])
-        if prompt is not None:
-            text = (prompt if isinstance(prompt, str) else self._choice.tokenizer.decode_all(prompt)) + text
-        return {
-            "text": text,
-            "logprobs": self._logprobs(deltas, with_prompt=prompt is not None),
-            "finish_reason": reason,
-        }
+        echoed = self._choice.tokenizer.decode_all(prompt) if isinstance(prompt, list) else prompt or ""
+        self._offset_chars += len(echoed)
+        logprobs = None if self._given.logprobs is None else self._logprobs(prompt, deltas)
+        return {"text": echoed + text, "logprobs": logprobs, "finish_reason": reason}
 
     def change(self, delta: Delta) -> Json | None:
         is_empty = not (delta.pieces or delta.finish_reason) and self._unechoed is None and delta.logprobs is None
@@ -86,26 +86,34 @@ class _Completion:
     def repeated(self, kind: type) -> Json | None:
         return {"text": TEXT, "logprobs": None, "finish_reason": None} if self._given.logprobs is None else None
 
-    def _logprobs(self, deltas: list[Delta], *, with_prompt: bool) -> Json | None:
+    def _logprobs(self, prompt: str | list[int] | None, deltas: list[Delta]) -> Json:
         """With `echo`, the end token has an entry too, for evaluations take the last one to be the answer's."""
-        if self._given.logprobs is None:
-            return None
-        positions: list[tuple[int, pb.TokenLogprobs | None]] = []
-        if with_prompt:
-            tokens = unpack_tokens(self._choice.packed_prompt)
-            positions += zip(tokens, [None, *self._choice.prompt_logprobs], strict=True)
-        positions += [
-            (delta.token_id, delta.logprobs) for delta in deltas if self._given.echo or not delta.is_end_token
-        ]
+        tokenizer, packed = self._choice.tokenizer, self._choice.packed_prompt
+        positions: list[tuple[int, pb.TokenLogprobs | None, int]] = []
+        if prompt is not None:
+            tokens = unpack_tokens(packed)
+            bos_tokens = min(tokenizer.bos_tokens, len(tokens) - 1) if isinstance(prompt, str) else 0
+            offsets = self._prompt_offsets(tokens, bos_tokens)
+            positions += zip(tokens, [None, *self._choice.prompt_logprobs], offsets, strict=True)
+        self._answer = self._answer or Detokenizer(tokenizer.decode, unpack_tokens(packed[-TAIL_BYTES:]))
+        for delta in deltas:
+            if self._given.echo or not delta.is_end_token:
+                positions.append((delta.token_id, delta.logprobs, self._offset_chars))
+                self._offset_chars += len(self._answer.add(delta.token_id))
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token_id, logprobs in positions:
-            text, logprob, top = token_text(self._choice.tokenizer, token_id), None, None
+        for token_id, logprobs, offset_chars in positions:
+            text, logprob, top = token_text(tokenizer, token_id), None, None
             if logprobs is not None:
-                chosen, *likeliest = scored(self._choice.tokenizer, token_id, logprobs)
+                chosen, *likeliest = scored(tokenizer, token_id, logprobs)
                 logprob, top = chosen.logprob, dict[str, float]()
                 for each in [*likeliest, chosen]:
                     top.setdefault(each.token, each.logprob)  # of tokens with one text, the likeliest
-            for column, value in zip(columns.values(), (text, logprob, top, self._offset_chars), strict=True):
+            for column, value in zip(columns.values(), (text, logprob, top, offset_chars), strict=True):
                 column.append(value)
-            self._offset_chars += len(text)
         return columns
+
+    def _prompt_offsets(self, tokens: list[int], bos_tokens: int) -> list[int]:
+        """Tokens that the tokenizer added take no room, and the parts of a character all start where it does."""
+        detokenizer = Detokenizer(self._choice.tokenizer.decode_all)
+        ends = itertools.accumulate((len(detokenizer.add(token)) for token in tokens[bos_tokens:-1]), initial=0)
+        return [0] * bos_tokens + [min(chars, self._offset_chars) for chars in ends]

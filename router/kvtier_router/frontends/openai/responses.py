@@ -67,6 +67,7 @@ class _Response:
         self._texts: list[str] = []  # that it has so far
         self._arguments = ""  # of a custom tool's call, as JSON
         self._logprobs: list[Json] = []
+        self._held_logprobs: list[Json] = []
         self.is_done = False
 
     def whole(self, deltas: list[Delta]) -> Json:
@@ -79,9 +80,11 @@ class _Response:
         if self._tokens == 1:
             self._response["model"] = delta.choice.model
             self._start(delta.choice.cache.request_id)
-        logprobs = content_logprobs([delta]) if delta.logprobs is not None else []
+        if delta.logprobs is not None:
+            self._hold_logprobs(delta)
         for piece in delta.pieces:
-            self._add(piece, logprobs)
+            self._add(piece)
+            self._held_logprobs = []
         if delta.finish_reason:
             self._finish(delta)
         return self._take()
@@ -104,14 +107,21 @@ class _Response:
             self._emit("created", response=self._response)
             self._emit("in_progress", response=self._response)
 
-    def _add(self, piece: Piece, logprobs: list[Json]) -> None:
+    def _hold_logprobs(self, delta: Delta) -> None:
+        """They wait for the text that their token is a part of. A delimiter is part of none, nor is its header."""
+        for entry in content_logprobs([delta]):
+            if delta.pieces or entry["token"].isspace() or entry["token"] not in delta.choice.tokenizer.added_tokens:
+                self._held_logprobs.append(entry)
+            else:
+                self._held_logprobs = []
+
+    def _add(self, piece: Piece) -> None:
         match piece:
             case str():
                 if self._item.get("type") != "message":
                     self._open({"type": "message", "role": "assistant", "content": []})
-                self._write(piece, logprobs=logprobs)
-                self._logprobs += logprobs
-                logprobs.clear()
+                self._write(piece, logprobs=self._held_logprobs)
+                self._logprobs += self._held_logprobs
             case Thought(text):
                 if self._item.get("type") != "reasoning":
                     self._open({"type": "reasoning", "summary": [], "content": []})

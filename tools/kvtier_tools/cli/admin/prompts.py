@@ -62,7 +62,7 @@ class PromptOptions:
             text = json.dumps({"model": ""} | body, ensure_ascii=False)
         except (ValueError, RecursionError) as error:
             raise SetupError(str(error)) from None
-        anthropic = "messages" in body and (url.endswith("/messages") or is_anthropic(body))
+        anthropic = body.get("messages") is not None and (url.endswith("/messages") or is_anthropic(body))
         return self._with(anthropic_body=text) if anthropic else self._with(openai_body=text)
 
     def _with(self, **prompt: Any) -> pb.Prompt:

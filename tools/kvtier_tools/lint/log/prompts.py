@@ -96,13 +96,12 @@ def _route(body: Json, url: str) -> str:
     url = url.rstrip("/")
     if url.endswith(("/count_tokens", "/input_tokens", "/tokenize")):
         raise ValueError("it only counts tokens, which uses no KV cache")
-    if url.endswith("/embeddings") or (
-        "messages" not in body and "input" in body and "embed" in str(body.get("model"))
-    ):
+    route = route_of(body)
+    if url.endswith("/embeddings") or (route == "/v1/responses" and "embed" in str(body.get("model"))):
         raise ValueError("it asks for embeddings, which use no KV cache")
-    if named := [route for route in READERS if url.endswith(route.removeprefix("/v1"))]:
+    if named := [each for each in READERS if url.endswith(each.removeprefix("/v1"))]:
         return max(named, key=len)
-    return "/v1/messages" if "messages" in body and is_anthropic(body) else route_of(body)
+    return "/v1/messages" if route == "/v1/chat/completions" and is_anthropic(body) else route
 
 
 def _adapted(route: str, body: Json, refusal: Refusal) -> tuple[list[Request], int]:
