@@ -124,7 +124,7 @@ def test_the_longest_prompt_that_a_worker_announces_fits(client, cluster):
         ("", {}, "INVALID_ARGUMENT", "empty"),
         ([], {}, "INVALID_ARGUMENT", "empty"),
         ([1] * 513, {}, "INVALID_ARGUMENT", "513 tokens.*context length is 512"),
-        pytest.param("x" * 20_000_000, {}, "INVALID_ARGUMENT", "20000000 characters.*512", id="huge"),
+        pytest.param("x" * 20_000_000, {}, "INVALID_ARGUMENT", "at least [0-9]+ tokens.*512", id="huge"),
         ([1] * 257, {}, "INVALID_ARGUMENT", "257 tokens.*pool holds 256"),
         ([1, 258], {}, "INVALID_ARGUMENT", "258 at position 1.*0 to 257"),
         ([-1], {}, "INVALID_ARGUMENT", "-1 at position 0"),
