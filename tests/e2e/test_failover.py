@@ -72,7 +72,7 @@ class Router:
             deltas = stream(self.pipeline, PROMPTS[number], 200, tenant=tenant, **KINDS[number % 3])
             start = [await anext(deltas) for _ in range(10)]
             if number == 2:
-                fault(self.cluster.workers[int(start[0].cache.worker[-1])])
+                fault(self.cluster.workers[int(start[0].choice.cache.worker[-1])])
             return start + await rest(deltas)
 
         return await asyncio.gather(*map(answer, range(len(PROMPTS))))
