@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 TEXT = msgspec.Raw(b"\0")  # the place of the text in a `TextEvent`; no JSON has this byte
+_encode = msgspec.json.encode
 
 
 class TextEvent:
@@ -14,7 +15,7 @@ class TextEvent:
         self._around = event.split(bytes(TEXT))
 
     def of(self, text: str) -> bytes:
-        return _one_line(text).join(self._around)
+        return (_encode(text) if text.isascii() else _one_line(text)).join(self._around)
 
 
 def data_event(data: dict[str, Any]) -> bytes:
@@ -27,7 +28,7 @@ def typed_event(kind: str, /, **data: Any) -> bytes:
 
 def _one_line(data: object) -> bytes:
     """JSON allows three raw characters at which clients that use `str.splitlines` would cut an event."""
-    line = msgspec.json.encode(data)
+    line = _encode(data)
     if line.isascii():
         return line
     return (

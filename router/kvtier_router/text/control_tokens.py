@@ -128,6 +128,8 @@ class _Marker:
 
     def copy(self, value: Any) -> Any:
         if isinstance(value, str):
+            if len(value) <= _SEARCH_CHARS and not self._pattern.search("\0" + value):
+                return value
             matches = itertools.islice(_matches(self._pattern, "\0" + value), MAX_MARKS + 1)
             places = [match.end() - 1 for match in matches]
             self.marks += len(places)

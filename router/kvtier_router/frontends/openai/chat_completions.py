@@ -57,7 +57,7 @@ class _ChatChoice:
         return {"delta": change} | self._rest([delta]) if change or delta.finish_reason or self._with_logprobs else None
 
     def repeated(self, kind: type) -> Json | None:
-        if self._with_logprobs or kind not in _FIELDS:
+        if self._with_logprobs:
             return None
         return {"delta": dict.fromkeys(_FIELDS[kind], TEXT), "logprobs": None, "finish_reason": None}
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from kvtier.v1 import inference_pb2 as pb
-from kvtier_router.answers.delta import Choice, Delta
+from kvtier_router.answers.delta import Choice, Delta, Thought
 from kvtier_router.frontends.exchange import cache_report
 from kvtier_router.frontends.openai.parameters import ChoicesParameters
 from kvtier_router.frontends.sse import TextEvent, data_event
@@ -47,7 +47,8 @@ class ChoicesAnswer:
         self._opening = opening
         self._writers: dict[int, ChoiceWriter] = {}
         self._choices: dict[int, Choice] = {}
-        self._repeated: dict[tuple[int, type], TextEvent | None] = {}
+        self._text_events: dict[int, TextEvent] = {}
+        self._thought_events: dict[int, TextEvent] = {}
         self._unfinished = prompts * given.n
         self._tokens = 0
         self.is_done = False
@@ -61,20 +62,35 @@ class ChoicesAnswer:
         return self._head | {"choices": choices, "usage": self._usage()} | self._report()
 
     def events(self, delta: Delta) -> bytes:
-        if opening := self._opening:
-            self._opening = None
-            self._writer(delta)
-            openings = [data_event(self._chunk(index, opening)) for index in range(self._unfinished)]
-            return b"".join(openings) + self.events(delta)
         self._tokens += 1
+        pieces = delta.pieces
+        if len(pieces) == 1 and not delta.finish_reason:
+            index = delta.choice.index
+            if type(piece := pieces[0]) is str:
+                if event := self._text_events.get(index):
+                    return event.of(piece)
+            elif type(piece) is Thought and (event := self._thought_events.get(index)):
+                return event.of(piece.text)
+        return self._begin(delta) + self._change(delta)
+
+    def keep_alive(self, request_id: str) -> bytes:
+        return b": keep-alive\n\n"
+
+    def failure(self, request_id: str, error: Json) -> bytes:
+        return data_event({"error": error})
+
+    def _begin(self, delta: Delta) -> bytes:
+        """What comes before the first change of a choice. Most of its later events differ only in their text."""
+        if (index := delta.choice.index) in self._writers:
+            return b""
+        opening, writer = None if self._writers else self._opening, self._writer(delta)
+        for kind, events in ((str, self._text_events), (Thought, self._thought_events)):
+            if change := writer.repeated(kind):
+                events[index] = TextEvent(data_event(self._chunk(index, change)))
+        return b"".join(data_event(self._chunk(each, opening)) for each in range(self._unfinished)) if opening else b""
+
+    def _change(self, delta: Delta) -> bytes:
         index = delta.choice.index
-        if len(delta.pieces) == 1 and not delta.finish_reason and index in self._writers:
-            key = index, type(piece := delta.pieces[0])
-            if key not in self._repeated:
-                change = self._writers[index].repeated(key[1])
-                self._repeated[key] = change and TextEvent(data_event(self._chunk(index, change)))  # type: ignore[assignment]
-            if event := self._repeated[key]:
-                return event.of(piece if type(piece) is str else piece.text)  # type: ignore[union-attr]
         if (change := self._writer(delta).change(delta)) is None:
             return b""
         chunk = self._chunk(index, change)
@@ -85,12 +101,6 @@ class ChoicesAnswer:
         if not self._given.include_usage:
             return data_event(chunk | self._report()) + _DONE
         return data_event(chunk) + data_event(chunk | {"choices": [], "usage": self._usage()} | self._report()) + _DONE
-
-    def keep_alive(self, request_id: str) -> bytes:
-        return b": keep-alive\n\n"
-
-    def failure(self, request_id: str, error: Json) -> bytes:
-        return data_event({"error": error})
 
     def _writer(self, delta: Delta) -> ChoiceWriter:
         choice = delta.choice
