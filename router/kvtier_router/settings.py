@@ -72,6 +72,7 @@ class FrontendSettings(TelemetrySettings):
         Size(32 * MIB), description="The largest request, over HTTP or gRPC."
     )
     stall_timeout_s: float = Field(30, gt=0, le=86_400, description="Drop a client that takes no output for so long.")
+    drain_s: float = Field(30, ge=0, le=86_400, description="How long a stopping router goes on with its answers.")
     worker_stall_s: float = Field(
         30, gt=0, description="Move requests off a worker whose engine finishes no step for so long."
     )
