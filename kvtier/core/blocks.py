@@ -53,6 +53,12 @@ class Policy(Struct, frozen=True, gc=False):
     memory_only: bool = False
     retention_quota_blocks: int | None = None
 
+    def within(self, other: "Policy") -> "Policy":
+        """The stricter of each rule."""
+        quotas = [rules.retention_quota_blocks for rules in (self, other) if rules.retention_quota_blocks is not None]
+        max_age_s = min(self.max_age_s, other.max_age_s)
+        return Policy(max_age_s, self.memory_only or other.memory_only, min(quotas, default=None))
+
 
 class Change(Struct, frozen=True, array_like=True, gc=False):
     """A block entered a tier, or left it for the cause given."""

@@ -3,6 +3,7 @@
 from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.cache.retention import Retentions
+from kvtier.cache.rules import OwnerRules
 from kvtier.core.blocks import Policy, RemovalCause, Tier
 from kvtier.core.keys import Key
 from kvtier.store.disk.tier import DiskTier
@@ -20,7 +21,7 @@ class LocalTiers:
         self.directories = {Tier.HOST: host.directory, Tier.DISK: disk.directory}  # fastest first
         self.retentions = {Tier.HOST: Retentions(host.directory), Tier.DISK: disk.retentions}
         self.sources: list[OpenSource] = [lambda fetch: _HostSource(self, fetch), disk.source]
-        self.policies: dict[str, Policy] = {}  # of the tenants that have any but the default
+        self.rules = OwnerRules(self._apply_policy)
         host.directory.drop = self._drop_from_host
 
     @property
@@ -54,19 +55,16 @@ class LocalTiers:
         elif not self.staging:
             self.retentions[Tier.HOST].keep(entry, ttl_s)
 
-    def set_policy(self, tenant: str, policy: Policy) -> None:
-        self.policies.pop(tenant, None)
-        if policy != Policy():
-            self.policies[tenant] = policy
-        self.host.directory.limit_age(tenant, policy.max_age_s)
-        self.disk.set_policy(tenant, policy)
-        for retentions in self.retentions.values():
-            retentions.set_quota(tenant, policy.retention_quota_blocks)
-
     def expire(self, wall_now: float) -> None:
         self.disk.space.expire(wall_now)
         self.retentions[Tier.HOST].expire(wall_now)
         self.host.expire(wall_now)
+
+    def _apply_policy(self, tenant: str, policy: Policy) -> None:
+        self.host.directory.limit_age(tenant, policy.max_age_s)
+        self.disk.set_policy(tenant, policy)
+        for retentions in self.retentions.values():
+            retentions.set_quota(tenant, policy.retention_quota_blocks)
 
     def _drop_from_host(self, entry: Entry, cause: RemovalCause) -> None:
         self.retentions[Tier.HOST].drop(entry.block.key)

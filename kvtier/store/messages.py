@@ -123,6 +123,12 @@ class Retire(Message, frozen=True):
     owners: frozenset[Owner]
 
 
+class Rules(Message, frozen=True):
+    """All owners that have any rule, in place of those named before. No request's own rules relax these."""
+
+    policies: dict[str, Policy]
+
+
 class Flush(Message, frozen=True):
     """Offer as long a prefix of this stretch of a chain as the device has."""
 
@@ -138,6 +144,6 @@ class Done(Message, frozen=True):
     blocks: int
 
 
-Command = Purge | EndPurge | Retire | Flush
+Command = Purge | EndPurge | Retire | Rules | Flush
 FromEngine = Touch | Fetch | EndFetch | Offer | EndOffer | Release | Done
 ToEngine = Found | Grant

@@ -6,10 +6,10 @@ No wait is unbounded: a stalled fetch ends as a miss, and an offer that finds no
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from kvtier.core.blocks import Change, Owner, Peer, Tier
+from kvtier.core.blocks import Change, Owner, Peer, Policy, Tier
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence, PurgeTarget
@@ -99,7 +99,7 @@ class Store:
     def handle(self, message: m.FromEngine, now: float) -> None:
         match message:
             case m.Touch():
-                self.tiers.set_policy(message.tenant, message.policy)
+                self.tiers.rules.carry(message.tenant, message.policy)
                 for directory in self.tiers.directories.values():
                     directory.use(message.tenant, message.keys, message.used_at, again=message.again)
                 self.tiers.renew(message.keys)
@@ -147,6 +147,11 @@ class Store:
                 self._incidents.note(Incident.PEER_REFUSED, f"turned away a caller from {message.problem}")
             case _:
                 self._server.handle(message)
+
+    def apply_rules(self, policies: Mapping[str, Policy]) -> None:
+        """All owners that have any rule, in place of the last set. `advance` drops what they no longer allow."""
+        self.tiers.rules.push(policies)
+        self.commands.send(m.Rules(dict(policies)))
 
     def refuse_handovers(self) -> None:
         self._handovers.accepts = False

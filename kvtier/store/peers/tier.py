@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvtier.cache.entry import Entry
-from kvtier.core.blocks import Block, Peer, Policy, Tier
+from kvtier.core.blocks import Block, Peer, Tier
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence
@@ -120,7 +120,7 @@ class PeerTier:
 
     def _is_too_old(self, block: Block) -> bool:
         """The peer may not have heard of its owner's present limit."""
-        max_age_s = self._tiers.policies.get(block.owner.tenant, Policy()).max_age_s
+        max_age_s = self._tiers.rules.of(block.owner.tenant).max_age_s
         return min(block.expires_at, block.created_at + max_age_s) <= self.wall_now
 
     def _end(self, fetch: _Fetching, problem: str, now: float) -> None:

@@ -170,3 +170,46 @@ def test_memory_only_writes_nothing_to_disk_and_removes_what_is_there():
     rig.ask(PROMPT)
     rig.ask([0] * 9, policy=Policy(memory_only=True))
     assert (blocks_of(rig), rig.stored) == ([6, 6, 0], {})
+
+
+@pytest.mark.parametrize(("policy", "left"), [(Policy(max_age_s=10), [0, 0, 0]), (Policy(memory_only=True), [4, 4, 0])])
+def test_pushed_rules_reach_an_idle_tenant_in_every_tier_and_no_other(policy, left):
+    rig = Rig(device=12, disk=40)
+    for tenant in ("t", "other"):
+        rig.ask(PROMPT, tenant=tenant)
+    wait(rig, 50)
+    rig.store.apply_rules({"t": policy} | {str(number): policy for number in range(100)})
+    rig.settle()
+    assert (blocks_of(rig), blocks_of(rig, "other"), len(rig.stored)) == (left, [4, 4, 4], 4 + left[2])
+
+
+def test_pushed_rules_reach_records_that_are_listed_later():
+    rig = Rig(disk=40)
+    rig.ask(PROMPT)
+    rig.disk.lost()
+    rig.store.apply_rules({"t": Policy(memory_only=True)})
+    rig.open_disk()
+    rig.settle()
+    assert not rig.stored
+
+
+def test_a_request_with_laxer_rules_does_not_undo_pushed_ones_but_a_later_push_does():
+    rig = Rig(device=12, disk=40)
+    rig.store.apply_rules({"t": Policy(max_age_s=10, memory_only=True)})
+    rig.ask(PROMPT, policy=Policy(max_age_s=1000))
+    assert blocks_of(rig) == [4, 4, 0]
+    wait(rig, 11)
+    assert blocks_of(rig) == [0, 0, 0]
+    rig.store.apply_rules({})
+    rig.ask(PROMPT)
+    wait(rig, 2000)
+    assert blocks_of(rig) == [4, 4, 4]
+
+
+def test_a_push_with_laxer_rules_does_not_undo_those_of_a_request():
+    rig = Rig(device=12, disk=40)
+    rig.submit(PROMPT, max_tokens=20, policy=Policy(memory_only=True))
+    rig.turn()
+    rig.store.apply_rules({"t": Policy(max_age_s=1000)})
+    rig.settle()
+    assert blocks_of(rig) == [9, 9, 0]

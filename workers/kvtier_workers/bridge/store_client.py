@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import HitPlan
+from kvtier.cache.rules import OwnerRules
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Meters
 from kvtier.core.keys import Key
@@ -35,6 +36,7 @@ class StoreClient:
         self.transfers = Transfers(copier, send)
         self.load_policy = LoadPolicy(meters, block_size)
         self.fence = PurgeFence()
+        self._rules = OwnerRules(lambda tenant, policy: device.limit_age(tenant, policy.max_age_s))
         self._device = device
         self._send = send
         self._is_up = is_up if copier else lambda: False
@@ -42,7 +44,7 @@ class StoreClient:
 
     def add(self, request: CacheRequest) -> None:
         self._requests[request.request_id] = request
-        self._device.limit_age(request.tenant, request.params.policy.max_age_s)
+        self._rules.carry(request.tenant, request.params.policy)
         self._apply_fence(request)
 
     def remove(self, request: CacheRequest) -> None:
@@ -65,6 +67,8 @@ class StoreClient:
                 del self.fence.targets[message.command_id]
             case m.Retire():
                 self.fence.retired = message.owners
+            case m.Rules():
+                self._rules.push(message.policies)
             case m.Flush():
                 entries = self._device.match(message.keys)
                 self.save(entries, (), message.used_at)

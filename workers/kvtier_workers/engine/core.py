@@ -75,7 +75,7 @@ class Engine:
                 self.store.handle(message, now)
                 if not self.scheduler.decoding:
                     self.transfers.copy()
-            case tiers.Purge() | tiers.EndPurge() | tiers.Retire() | tiers.Flush():
+            case tiers.Purge() | tiers.EndPurge() | tiers.Retire() | tiers.Rules() | tiers.Flush():
                 self.store.handle(message, now)
 
     def plan(self, now: float, wall_now: float) -> list[Work]:

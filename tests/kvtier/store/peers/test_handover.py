@@ -16,7 +16,8 @@ def prompt(blocks, tail=()):
 
 
 def steps_of(rig, peers=1, blocks=1000):
-    return choose_handovers([rig.host.directory, rig.disk.directory], rig.store.tiers.policies, peers, blocks, rig.now)
+    tiers = [rig.host.directory, rig.disk.directory]
+    return choose_handovers(tiers, rig.store.tiers.rules.policies, peers, blocks, rig.now)
 
 
 def handovers_of(rig, **options):

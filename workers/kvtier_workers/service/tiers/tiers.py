@@ -5,14 +5,14 @@ import contextlib
 import logging
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Change, Tier
+from kvtier.core.blocks import Change, Policy, Tier
 from kvtier.core.incidents import Incidents
 from kvtier.core.steps import Steps
 from kvtier.core.units import format_bytes
@@ -130,6 +130,11 @@ class Tiers:
         else:
             self.store.handle(message, time.monotonic())
 
+    def apply_rules(self, policies: Mapping[str, Policy]) -> None:
+        """All owners that have any rule, in place of the last set. What they no longer allow is dropped in steps."""
+        self.store.apply_rules(policies)
+        self.advance()
+
     def stats(self) -> pb.Update:
         tiers = self._stats.report(self._disk.space, has_peers=self.transport is not None)
         return pb.Update(tiers=tiers, pinned_blocks=self.pinner.blocks)
@@ -175,7 +180,7 @@ class Tiers:
     async def choose_handovers(self, peers: int, blocks: int) -> list[list[HandoverRun]]:
         """The loop runs in between: a large disk tier takes seconds, and routers drop a worker that is silent."""
         tiers = (self.host.directory, self._disk.directory, self.store.device)
-        steps = choose_handovers(tiers, self.store.tiers.policies, peers, blocks, time.monotonic())
+        steps = choose_handovers(tiers, self.store.tiers.rules.policies, peers, blocks, time.monotonic())
         handovers: list[list[HandoverRun]] = await self._slicer.run(steps)
         return handovers
 

@@ -257,6 +257,9 @@ class SchedulerHalf:
                 self._store.handle(message, now)
                 if self._worker and isinstance(message, tiers.Purge):
                     self._worker.apply_fence(self._store.fence, list(self._worker.waiting.values()))
+            case tiers.Rules():
+                self._store.handle(message, now)
+                self._device.catch_up(time.time())
             case vm.Ticket() if self._worker:
                 self._worker.add(message)
                 self._worker.apply_fence(self._store.fence, [message])
