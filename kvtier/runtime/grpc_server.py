@@ -20,6 +20,7 @@ MAX_REQUEST_BYTES = 32 * MIB
 # Those that the event loop has not yet picked up. By default gRPC cancels some of a burst above 1,000, which our own
 # limits would have served, or refused with a reason.
 _MAX_PENDING_CALLS = 16_384
+_PROBE_BYTES = 1024
 # The trailing metadata of a call that a worker refuses or cuts because it drains. The status is that of a death.
 DRAINING = ("kvtier-draining", "1")
 
@@ -52,6 +53,7 @@ class GrpcServer:
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_client)
         self._service_name = service_name
         self._also = also
+        self._probes: grpc.aio.Server | None = None
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         names = [service_name, *also, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -70,6 +72,17 @@ class GrpcServer:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self.server.start()
 
+    async def answer_probes(self, ip: str, port: int) -> None:
+        """Serve the health check alone on a second port. It has no TLS, which the kubelet's probe cannot speak."""
+        probes = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", _PROBE_BYTES)])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, probes)
+        try:
+            probes.add_insecure_port(join_address(ip, port))
+        except RuntimeError:
+            raise cannot_listen(ip, port, "--health-port") from None
+        await probes.start()
+        self._probes = probes
+
     async def set_serving(self, serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
         for name in ("", self._service_name):
@@ -77,6 +90,8 @@ class GrpcServer:
 
     async def stop(self, grace_s: float) -> None:
         await self._health.enter_graceful_shutdown()
+        if self._probes:
+            await self._probes.stop(None)
         await self.server.stop(grace_s)
 
 

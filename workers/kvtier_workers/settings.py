@@ -179,6 +179,9 @@ class WorkerSettings(ServerSettings, EngineSettings):
     )
     grpc_port: Port = Field(50061, description="The port that routers call; 0 picks a free one.")
     peer_port: Port = Field(0, description="The port that other workers fetch blocks from; 0 picks a free one.")
+    health_port: int | None = Field(
+        None, ge=1, le=65535, description="A port with only the gRPC health check, for probes that cannot speak TLS."
+    )
     peer_host: str | None = Field(
         None,
         pattern=r"^[A-Za-z0-9_.:-]{1,253}$",

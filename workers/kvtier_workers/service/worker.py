@@ -68,6 +68,8 @@ def open_worker(settings: WorkerSettings, start_engine: StartEngine) -> Iterator
     port = free_port(ip, settings.grpc_port, "--grpc-port")
     if settings.peer_fetch and settings.peer_port and free_port(ip, settings.peer_port, "--peer-port") == port:
         raise SetupError(f"--grpc-port and --peer-port are both {port}; they must differ")
+    if settings.health_port and free_port(ip, settings.health_port, "--health-port") in (port, settings.peer_port):
+        raise SetupError(f"--health-port is {settings.health_port}; it must differ from --grpc-port and --peer-port")
     with locked(settings.data_dir) as lock_fd:
         yield Worker(settings, start_engine, ip, port, lock_fd)
 
@@ -106,6 +108,8 @@ class Worker:
             parts.callback(tidier.cancel)
             await self._server.start(ip, port, self._identity)
             await self._server.set_serving(True)
+            if self._settings.health_port:
+                await self._server.answer_probes(ip, self._settings.health_port)
             log.info("serving on %s", join_address(ip, port))
             try:
                 done, _ = await asyncio.wait([relay, ticker, tidier], return_when=asyncio.FIRST_COMPLETED)
