@@ -1,7 +1,9 @@
 """The data folder: its lock, its secrets, and files that appear whole or not at all."""
 
 import contextlib
+import errno
 import fcntl
+import itertools
 import os
 import secrets
 import tempfile
@@ -16,10 +18,33 @@ _LOCK_WAIT_S = 1.0  # the processes of a killed owner need a moment to go
 _MIN_SECRET_CHARS = 16
 
 
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder durable. Syncing a file does not sync its name."""
+    try:
+        fd = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # one may be allowed to write in a folder, but not to list it
+        return
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have no such call
+            raise
+    finally:
+        os.close(fd)
+
+
+def make_folder(folder: Path) -> None:
+    """A private folder, with its parents, that outlasts a power cut."""
+    missing = list(itertools.takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    for made in missing:
+        sync_folder(made.parent)
+
+
 @contextlib.contextmanager
 def _writing_in(folder: Path) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        make_folder(folder)
         yield
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
@@ -71,6 +96,14 @@ def _draft(path: Path, data: bytes) -> Iterator[Path]:
 def write_whole(path: Path, data: bytes) -> None:
     with _draft(path, data) as draft:
         draft.replace(path)
+    sync_folder(path.parent)
+
+
+def remove_file(path: Path) -> None:
+    """A power cut does not bring it back."""
+    with contextlib.suppress(FileNotFoundError):
+        path.unlink()
+        sync_folder(path.parent)
 
 
 def secret_file(data_dir: Path, name: str) -> Path:
@@ -78,9 +111,10 @@ def secret_file(data_dir: Path, name: str) -> Path:
     path = data_dir / "secrets" / name
     with _writing_in(data_dir):
         if not path.exists():
-            path.parent.mkdir(exist_ok=True, mode=0o700)
+            make_folder(path.parent)
             with _draft(path, secrets.token_hex(32).encode() + b"\n") as draft, contextlib.suppress(FileExistsError):
                 os.link(draft, path)
+            sync_folder(path.parent)
     return path
 
 

@@ -1,7 +1,10 @@
+import os
+import stat
+
 import pytest
 
 from kvtier.core.errors import SetupError
-from kvtier.runtime.datadir import locked, read_secret, secret_file
+from kvtier.runtime.datadir import locked, read_secret, remove_file, secret_file, write_whole
 
 
 def test_a_secret_is_made_once_and_is_private(tmp_path):
@@ -29,3 +32,23 @@ def test_a_folder_has_one_owner_at_a_time(tmp_path):
         pass
     with locked(tmp_path) as fd:
         assert fd >= 0
+
+
+def test_every_new_or_removed_name_is_synced_with_its_folder(tmp_path, monkeypatch):
+    durable, fsync = {}, os.fsync
+
+    def note(fd):
+        fsync(fd)
+        if stat.S_ISDIR((status := os.fstat(fd)).st_mode):
+            durable[status.st_ino] = [entry.name for entry in os.scandir(fd)]
+
+    def is_durable(path):
+        return path.name in durable.get(path.parent.stat().st_ino, ())
+
+    monkeypatch.setattr(os, "fsync", note)
+    secret = secret_file(data_dir := tmp_path / "a/b", "salt-secret")
+    assert all(map(is_durable, [secret, secret.parent, data_dir, data_dir.parent]))
+    write_whole(marks := data_dir / "purges.json", b"[]")
+    assert is_durable(marks)
+    remove_file(marks)
+    assert not is_durable(marks)
