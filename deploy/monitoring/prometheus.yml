@@ -5,7 +5,7 @@ global:
 rule_files: [alerts.yml, thresholds.yml]
 scrape_configs:
   - job_name: kvtier
-    # With --metrics-token-file:
+    # With tenants, give the path of --metrics-token-file, or of secrets/metrics-token in the data folder:
     # authorization: {credentials_file: /etc/kvtier/metrics-token}
     static_configs:
       - targets: ["127.0.0.1:8080"]  # every router, and not a load balancer before them

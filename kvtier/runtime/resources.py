@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 import re
+import resource
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,18 @@ from kvtier.core.units import format_bytes
 PROC = Path("/proc/self")
 # The files that hold a quota and its period, in cgroup v2 and v1. No limit is written `max`, or -1.
 _LIMIT_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+_ENOUGH_FILES = 1 << 20, 10_240  # the second is what macOS allows
+
+
+def raise_file_limit() -> None:
+    """Each connection is an open file, and the usual soft limit of 1,024 is only there for old programs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for enough in _ENOUGH_FILES:
+        wanted = enough if hard == resource.RLIM_INFINITY else min(enough, hard)
+        with contextlib.suppress(ValueError, OSError):
+            if soft != resource.RLIM_INFINITY and soft < wanted:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return
 
 
 def cgroup_folders(controller: str, proc: Path = PROC) -> list[Path]:

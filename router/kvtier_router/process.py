@@ -10,7 +10,7 @@ from typing import Any
 
 from aiohttp import web
 
-from kvtier.runtime.addresses import cannot_listen, free_port, is_loopback, join_address
+from kvtier.runtime.addresses import cannot_listen, free_port, join_address
 from kvtier.runtime.grpc_server import GrpcServer
 from kvtier.v1 import admin_pb2
 from kvtier.v1 import inference_pb2 as pb
@@ -61,7 +61,7 @@ class RouterProcess:
         self.fleet = Fleet(
             settings.worker_addresses, settings.worker_dns, to_workers, settings.worker_stall_s, request_prefix
         )
-        exposed = bool(settings.tenants) and not is_loopback(setup.ip)
+        exposed = bool(settings.tenants)
         telemetry = exit_stack.enter_context(running_telemetry(settings, settings.log_format, exposed=exposed))
         self.pipeline = Pipeline(
             self.fleet, settings.stall_timeout_s, limits, settings.worker_wait_s, telemetry, setup.policy

@@ -4,8 +4,10 @@ import logging
 
 from kvtier.core.errors import SetupError
 from kvtier.runtime.addresses import bind_address
+from kvtier.runtime.datadir import secret_file
 from kvtier.runtime.grpc_server import run_until_signal
 from kvtier.runtime.logs import start_logging
+from kvtier.runtime.resources import raise_file_limit
 from kvtier_router.admin.access import load_access
 from kvtier_router.admin.service import AdminService
 from kvtier_router.frontends.http.monitoring import metrics_route, probe_routes
@@ -23,7 +25,9 @@ def run_router(settings: RouterSettings, policy: Choose = choose) -> None:
         raise SetupError("the router has no workers; give --worker-addresses HOST:PORT,... or --worker-dns NAME:PORT")
     start_logging("router", settings.log_format)
     ip = bind_address(settings.bind)
-    setup = RouterSetup(settings, ip, load_access(settings, ip), policy)
+    raise_file_limit()
+    access = load_access(settings, ip)
+    setup = RouterSetup(_with_metrics_token(settings, access.warnings), ip, access, policy)
     for warning in setup.access.warnings:
         log.warning("%s", warning)
     if settings.processes == 1:
@@ -32,6 +36,16 @@ def run_router(settings: RouterSettings, policy: Choose = choose) -> None:
         from kvtier_router.processes.primary import run_primary
 
         run_primary(setup)
+
+
+def _with_metrics_token(settings: RouterSettings, warnings: list[str]) -> RouterSettings:
+    if not settings.tenants or settings.metrics_token_file or settings.public_metrics:
+        return settings
+    try:
+        return settings.model_copy(update={"metrics_token_file": secret_file(settings.data_dir, "metrics-token")})
+    except SetupError:
+        warnings.append("nobody can read /metrics: the data folder is not writable, and --metrics-token-file not given")
+        return settings
 
 
 async def _serve(setup: RouterSetup) -> None:

@@ -42,6 +42,8 @@ def served(tiny_model, tmp_path_factory):
         options = {"max_tokens": 2, "route": "chat", "prompt_version": "v1", "cache_salt": "a secret salt"}
         answers = [client.generate("a secret prompt. " * 4, prompt_cache_key=str(n), **options) for n in range(8)]
 
+        opener.addheaders = [("Authorization", f"Bearer {(folder / 'secrets' / 'metrics-token').read_text().strip()}")]
+
         def page_with_blocks():
             with opener.open(f"http://{cluster.http_address}/metrics") as response:
                 page = Page(response.read().decode())

@@ -74,8 +74,9 @@ def tiers(answer):
     return {tier: tokens for tier, tokens in answer.cache.by_tier.items() if tokens}
 
 
-def metrics(http_address, name, label):
+def metrics(http_address, name, label, token=""):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    opener.addheaders = [("Authorization", f"Bearer {token}")] if token else []
     with opener.open(f"http://{http_address}/metrics") as page:
         families = text_string_to_metric_families(page.read().decode())
     return {item.labels[label]: item.value for family in families for item in family.samples if item.name == name}

@@ -34,6 +34,7 @@ def cluster(tmp_path_factory):
     (model / "chat_template.jinja").write_text(TOOL_TEMPLATE)
     tenants = write_tenants(folder / "tenants.json", "a", "b")
     with cluster_of(model, folder / "data", tenants=tenants, device_cache="512tokens") as running:
+        running.metrics_token = (folder / "data" / "secrets" / "metrics-token").read_text().strip()
         yield running
 
 
@@ -160,7 +161,7 @@ def test_a_chats_second_turn_hits_the_blocks_of_the_first_turn_and_of_its_answer
 
 def test_n_choices_prefill_their_prompt_once(cluster):
     def cached():
-        return sum(metrics(cluster.http_address, "kvtier_cached_tokens_total", "tier").values())
+        return sum(metrics(cluster.http_address, "kvtier_cached_tokens_total", "tier", cluster.metrics_token).values())
 
     before, prompt = cached(), tiny.random_tokens(65, 77)
     with clients(cluster) as (gpt, _):

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterator
 
@@ -89,14 +90,10 @@ def _callers_trace_id(record: RequestRecord) -> str:
 
 @contextlib.contextmanager
 def running_telemetry(settings: TelemetrySettings, log_format: LogFormat, *, exposed: bool) -> Iterator[Telemetry]:
-    """`exposed` is whether there are tenants, and they can reach the router from other machines."""
+    """`exposed` is whether there are tenants, who must not read about each other."""
     token = read_secret(settings.metrics_token_file) if settings.metrics_token_file else ""
     if exposed and not (token or settings.public_metrics):
-        log.warning(
-            "/metrics names no tenants or routes, for any tenant could read it; "
-            "give --metrics-token-file FILE, or --public-metrics if that is intended"
-        )
-        settings = settings.model_copy(update={"metrics_max_tenants": 0})
+        token = secrets.token_hex(32)  # that nobody knows
     if not settings.request_log and log_format == "json":
         settings = settings.model_copy(update={"request_log": "all"})
     if not (settings.otlp_endpoint or _variables_ask_for_traces()):

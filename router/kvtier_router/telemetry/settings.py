@@ -23,10 +23,10 @@ def _url(text: str) -> str:
 
 
 class TelemetrySettings(BaseModel):
-    metrics_token_file: UserPath | None = Field(None, description="A secret that /metrics asks for as a bearer token.")
-    public_metrics: bool = Field(
-        False, description="Name tenants and their routes in /metrics beyond loopback, although it has no token."
+    metrics_token_file: UserPath | None = Field(
+        None, description="The bearer token for /metrics. Default with tenants: made once in the data folder."
     )
+    public_metrics: bool = Field(False, description="Let anyone read /metrics, although it names tenants and routes.")
     metrics_max_tenants: int = Field(200, ge=0, description="Tenants that /metrics names; the rest count as (other).")
     metrics_max_routes: int = Field(1000, ge=0, description="Pairs of a route and a prompt version in /metrics.")
     metrics_tenant_routes: int = Field(100, ge=0, description="How many of those one tenant may have.")

@@ -60,6 +60,8 @@ class Caller:
         return response.status, await response.text()
 
     async def page(self, **options):
+        if (made := self._folder / "secrets" / "metrics-token").exists():
+            options.setdefault("headers", {"authorization": f"Bearer {read_secret(made)}"})
         return Page((await self.get("/metrics", raise_for_status=True, **options))[1])
 
 

@@ -222,13 +222,11 @@ async def test_a_token_guards_the_page(tmp_path):
 
 
 @pytest.mark.parametrize("public", [False, True])
-async def test_a_page_that_tenants_can_read_names_them_only_if_told_to(tmp_path, caplog, public):
+async def test_with_tenants_the_page_is_open_only_if_told_to_be(tmp_path, public):
     async with observed(tmp_path, exposed=True, public_metrics=public) as router:
         await router.post(route="payroll")
-        page = await router.page()
-    assert page.total("kvtier_answered_requests_total") == 1
-    assert ("acme" in page.text, "payroll" in page.text) == (public, public)
-    assert ("--metrics-token-file" in caplog.text) != public
+        response = await router.session.get("/metrics")
+        assert (response.status, "payroll" in await response.text()) == ((200, True) if public else (401, False))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from kvtier.runtime.datadir import locked, read_secret
 from kvtier.runtime.grpc_server import GrpcServer, run_until_signal
 from kvtier.runtime.host_memory import create_host_file, discard_host_file
 from kvtier.runtime.logs import start_logging
+from kvtier.runtime.resources import raise_file_limit
 from kvtier.transfer.handshake import Handshake
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -64,6 +65,7 @@ def run_worker(settings: WorkerSettings) -> None:
 @contextlib.contextmanager
 def open_worker(settings: WorkerSettings, start_engine: StartEngine) -> Iterator["Worker"]:
     """A worker that has its data folder and its port, and is ready to run."""
+    raise_file_limit()
     ip = bind_address(settings.bind)
     port = free_port(ip, settings.grpc_port, "--grpc-port")
     if settings.peer_fetch and settings.peer_port and free_port(ip, settings.peer_port, "--peer-port") == port:
