@@ -1,6 +1,7 @@
 """A block as one tier holds it."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvtier.core.blocks import Block
 
@@ -20,8 +21,11 @@ class Entry(Struct, eq=False, gc=False):
     bonus: float = 0.0  # the learnt part of its priority
     spare: bool = False
     leaving: bool = False
-    off_disk: bool = False  # it came from a peer, and may not be written
 
     @property
     def tenant(self) -> str:
         return self.block.owner.tenant
+
+    def allow_disk(self) -> None:
+        if self.block.memory_only:
+            self.block = replace(self.block, memory_only=False)

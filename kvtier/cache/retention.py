@@ -13,6 +13,7 @@ from kvtier.cache.expiry import Deadlines
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS
 
+MAX_PIN_S = 30 * 86_400.0
 PINNABLE = 0.2  # of a tier; with all that retention may take, some room is always left to evict from
 _RETAINABLE = 0.75
 _SAVED_AHEAD = 0.25  # of the time to live: the disk learns a later deadline, so that most hits need no write
@@ -82,7 +83,7 @@ Save = Callable[[Entry, float, float], None]
 
 
 @dataclass(slots=True)
-class _Retention:
+class Retained:
     lease: Lease
     ttl_s: float
     ends_at: float = 0.0
@@ -95,7 +96,7 @@ class Retentions:
         self._quotas_blocks: dict[str, int] = {}
         self._save = save
         self.pins = Pins(directory, self._save_again)
-        self._retained: dict[Key, _Retention] = {}
+        self._retained: dict[Key, Retained] = {}
         self._deadlines = Deadlines()
         self._blocks: Counter[str] = Counter()
         self._sizes: Counter[str] = Counter()
@@ -111,7 +112,16 @@ class Retentions:
         """Retain a block if the quota allows. Asking for a shorter time than it has changes nothing."""
         if ttl_s and (retention := self._retain(entry, ttl_s)):
             retention.ttl_s = max(retention.ttl_s, ttl_s)
-            self._extend(retention)
+            self._extend(retention, self._wall_now + retention.ttl_s)
+
+    def of(self, key: Key) -> Retained | None:
+        return self._retained.get(key)
+
+    def take_over(self, entry: Entry, ends_at: float, ttl_s: float) -> None:
+        """As `keep`, for a retention that has already run for a while on another worker."""
+        if ends_at > self._wall_now and (retention := self._retain(entry, ttl_s)):
+            retention.ttl_s = max(retention.ttl_s, ttl_s)
+            self._extend(retention, ends_at)
 
     def restore(self, entry: Entry, ends_at: float, ttl_s: float) -> None:
         if ends_at > self._wall_now and not ttl_s:
@@ -123,7 +133,7 @@ class Retentions:
     def renew(self, keys: Iterable[Key]) -> None:
         for key in keys if self._retained else ():
             if retention := self._retained.get(key):
-                self._extend(retention)
+                self._extend(retention, self._wall_now + retention.ttl_s)
 
     def expire(self, wall_now: float) -> None:
         """Also tells the time for the calls that follow."""
@@ -143,19 +153,19 @@ class Retentions:
             self._deadlines.discard(key)
             retention.lease.release()
 
-    def _retain(self, entry: Entry, ttl_s: float) -> _Retention | None:
+    def _retain(self, entry: Entry, ttl_s: float) -> Retained | None:
         key = entry.block.key
         if key not in self._retained and self._within_quota(entry.tenant, 1, entry.size):
-            self._retained[key] = _Retention(Lease(self._directory, [entry]), ttl_s)
+            self._retained[key] = Retained(Lease(self._directory, [entry]), ttl_s)
             self._count(entry, 1)
         return self._retained.get(key)
 
-    def _extend(self, retention: _Retention) -> None:
+    def _extend(self, retention: Retained, ends_at: float) -> None:
         (entry,) = retention.lease.entries
         # A quota shrinks as tenants arrive. What is above it runs out, instead of being renewed for ever.
-        if self._wall_now + retention.ttl_s <= retention.ends_at or not self._within_quota(entry.tenant, 0, 0):
+        if ends_at <= retention.ends_at or not self._within_quota(entry.tenant, 0, 0):
             return
-        retention.ends_at = self._wall_now + retention.ttl_s
+        retention.ends_at = ends_at
         self._deadlines.set(entry.block.key, retention.ends_at)
         if retention.ends_at > retention.saved_ends_at:
             retention.saved_ends_at = retention.ends_at + retention.ttl_s * _SAVED_AHEAD

@@ -4,6 +4,7 @@ import math
 from enum import IntEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvtier.core.keys import Key
 
@@ -35,7 +36,8 @@ class Owner(Struct, frozen=True, array_like=True, gc=False):
 class Block(Struct, frozen=True, array_like=True, gc=False):
     """A full block's identity and its place in a chain. The first block has depth 0 and no parent.
 
-    The Unix times travel with its bytes from tier to tier, so no copy makes a block younger.
+    The Unix times travel with its bytes from tier to tier, so no copy makes a block younger. So does `memory_only`,
+    which keeps it off every disk. A copy without that mark shows that some request has allowed the disk.
     """
 
     key: Key
@@ -44,6 +46,11 @@ class Block(Struct, frozen=True, array_like=True, gc=False):
     owner: Owner
     created_at: float = 0.0
     expires_at: float = math.inf
+    memory_only: bool = False
+
+    def shifted(self, by_s: float) -> "Block":
+        """As a clock that is so far ahead would describe it."""
+        return replace(self, created_at=self.created_at + by_s, expires_at=self.expires_at + by_s)
 
 
 class Policy(Struct, frozen=True, gc=False):

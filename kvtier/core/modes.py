@@ -4,7 +4,7 @@ from enum import IntEnum
 
 from kvtier.core.errors import quoted
 
-_MAX_RETENTION_S = 86_400.0
+MAX_RETENTION_S = 86_400.0
 _MAX_RETENTIONS = 8
 
 
@@ -38,6 +38,6 @@ def retention_problem(ttls_s: list[float]) -> str | None:
     if len(ttls_s) > _MAX_RETENTIONS:
         return f"there are {len(ttls_s)} cache breakpoints; the limit is {_MAX_RETENTIONS}"
     for ttl_s in ttls_s:
-        if not 0 < ttl_s <= _MAX_RETENTION_S:
-            return f"a retention is {ttl_s} s; it must be above 0 and at most {_MAX_RETENTION_S:.0f} s"
+        if not 0 < ttl_s <= MAX_RETENTION_S:
+            return f"a retention is {ttl_s} s; it must be above 0 and at most {MAX_RETENTION_S:.0f} s"
     return None

@@ -22,6 +22,7 @@ class LocalTiers:
         self.retentions = {Tier.HOST: Retentions(host.directory), Tier.DISK: disk.retentions}
         self.sources: list[OpenSource] = [lambda fetch: _HostSource(self, fetch), disk.source]
         self.rules = OwnerRules(self._apply_policy)
+        self.wall_now = 0.0
         host.directory.drop = self._drop_from_host
 
     @property
@@ -46,7 +47,7 @@ class LocalTiers:
 
     def may_write(self, entry: Entry) -> bool:
         """Whether the disk may have this block."""
-        return not entry.off_disk and self.disk.takes(entry.tenant)
+        return not entry.block.memory_only and self.disk.takes(entry.tenant)
 
     def write_through(self, entry: Entry, ttl_s: float = 0.0) -> None:
         """Pass a block of the host pool down. The lowest tier that may have it retains it, at no faster one's cost."""
@@ -56,6 +57,7 @@ class LocalTiers:
             self.retentions[Tier.HOST].keep(entry, ttl_s)
 
     def expire(self, wall_now: float) -> None:
+        self.wall_now = wall_now
         self.disk.space.expire(wall_now)
         self.retentions[Tier.HOST].expire(wall_now)
         self.host.expire(wall_now)

@@ -113,7 +113,7 @@ class Offers:
 
     def _wants(self, block: Block, used_at: float, *, retained: bool) -> bool:
         disk, host = self._disk, self._host
-        for_disk = disk.takes(block.owner.tenant) and block.key not in disk.directory
+        for_disk = not block.memory_only and disk.takes(block.owner.tenant) and block.key not in disk.directory
         if for_disk and not disk.space.declines(block, used_at, retained=retained):
             return True  # the way there leads through the host pool
         if self._tiers.staging:
@@ -124,5 +124,7 @@ class Offers:
         for block, source, slot in zip(blocks, sources, slots, strict=True):
             entry = self._host.publish(block, slot, offer.used_at)
             if source:
-                entry.hits, entry.off_disk = max(entry.hits, source.hits), source.off_disk
+                entry.hits = max(entry.hits, source.hits)
+                if not source.block.memory_only:  # a later offer may have lifted the mark
+                    entry.allow_disk()
             self._tiers.write_through(entry, self._filling.pop(block.key))

@@ -83,7 +83,7 @@ class TierOverlap:
         else:
             entry = self.device.add(block, now)
             if source := self._host.directory.get(block.key):
-                entry.hits, entry.off_disk = source.hits, source.off_disk
+                entry.hits = source.hits
         self._tell_both(block)
 
     def device_used(self, keys: list[Key], used_at: float, *, hit: bool) -> None:
@@ -95,11 +95,11 @@ class TierOverlap:
                     entry.leaving = False
                     self._tell_both(entry.block)
 
-    def allow_disk(self, keys: list[Key]) -> None:
-        """A request that may write has offered these blocks."""
-        for key in keys:
+    def allow_disk(self, blocks: list[Block]) -> None:
+        """Those of these blocks that may go to disk lift the marks of their other copies."""
+        for key in [block.key for block in blocks if not block.memory_only]:
             for entry in filter(None, (self.device.get(key), self._host.directory.get(key))):
-                entry.off_disk = False
+                entry.allow_disk()
 
     def device_spilled(self, blocks: list[Block]) -> None:
         for block in blocks:

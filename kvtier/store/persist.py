@@ -33,7 +33,8 @@ def persist(store: Store, *, with_device: bool) -> Steps[None]:
             on_device = []
             for entry in batch:
                 if in_host := host.directory.get(entry.block.key):
-                    disk.write(in_host)
+                    if store.tiers.may_write(in_host):
+                        disk.write(in_host)
                 elif with_device:
                     on_device.append(entry)
             yield from store.flush_all(list(_stretches(on_device)))

@@ -91,7 +91,7 @@ class Store:
     @property
     def is_expiring(self) -> bool:
         """Whether `advance` has more to do at once."""
-        return self.tiers.is_expiring
+        return self.tiers.is_expiring or self._handovers.is_behind
 
     def device_changed(self, change: Change, now: float) -> None:
         self._overlap.device_changed(change, now)
@@ -111,10 +111,12 @@ class Store:
             case m.EndFetch():
                 self._fetches.end(message.fetch_id, now, too_slow=message.too_slow)
             case m.Offer(spill=True):
+                self._overlap.allow_disk(message.blocks)
                 self._overlap.device_spilled(message.blocks)
                 self._offers.begin(message, now)
             case m.Offer():
                 keys = [block.key for block in message.blocks]
+                self._overlap.allow_disk(message.blocks)
                 self._overlap.device_used(keys, message.used_at, hit=False)
                 if not self._server.has_asked_for(keys, message.used_at):
                     self._touch(keys, message.used_at)
@@ -204,7 +206,7 @@ class Store:
 
     def advance(self, now: float, wall_now: float) -> None:
         """Drop what is too old, then hand out slots: to fetches first, because a request is waiting for them."""
-        self._now, self._peers.wall_now = now, wall_now
+        self._now = now
         self.tiers.expire(wall_now)
         self._fetches.advance(now)
         self._offers.advance(now)
@@ -215,7 +217,6 @@ class Store:
             self.tiers.host.evict()
 
     def _touch(self, keys: list[Key], used_at: float) -> None:
-        self._overlap.allow_disk(keys)
         self.tiers.touch(keys, used_at)
         self.tiers.renew(keys)
 

@@ -32,10 +32,15 @@ class Wire:
         self._rig = rig
         self.peers, self.queues, self.reads, self.fetches, self.received = {}, {}, {}, [], []
         self.hangs, self.failure_rate, self.forge = False, 0.0, None
+        self._births = {}
 
     @property
     def works(self):
         return bool(self.queues) and not self.hangs
+
+    def birth_of(self, block):
+        """When it was computed, by that rig's clock. A transfer changes `created_at`."""
+        return self._births.get((block.key, round(block.created_at, 6)), block.created_at)
 
     def send(self, message):
         if isinstance(message, m.PeerFetch):
@@ -45,7 +50,8 @@ class Wire:
         elif isinstance(message, m.HandoverReceived):
             self.received.append(message)
         elif transfer := self.reads.get(message.read_id):
-            transfer.ready += zip(message.blocks, message.slots, strict=True)
+            births = [self.birth_of(block.shifted(self._rig.store.tiers.wall_now)) for block in message.blocks]
+            transfer.ready += zip(message.blocks, message.slots, births, strict=True)
             transfer.all_lent = message.last
 
     def step(self):
@@ -65,7 +71,7 @@ class Wire:
         source.step_service()
         transfer.idle_steps = 0 if transfer.ready else transfer.idle_steps + 1
         if transfer.ready:
-            block, slot = transfer.ready.popleft()
+            block, slot, birth = transfer.ready.popleft()
             rig.host_bytes[transfer.fetch.slots[transfer.delivered]] = list(source.host_bytes[slot])
             if self.forge and (changes := self.forge(block)):
                 block = replace(block, **changes)
@@ -73,6 +79,9 @@ class Wire:
             transfer.delivered += 1
             source.store.handle_peer(m.Sent(transfer.read_id, 1), source.now)
             rig.store.handle_peer(m.PeerFetched(transfer.fetch.fetch_id, [block], last=False), rig.now)
+            for entry in rig.host.directory:
+                if (entry.block.key, entry.slot) == (block.key, transfer.fetch.slots[transfer.delivered - 1]):
+                    self._births[block.key, round(entry.block.created_at, 6)] = birth
         if transfer.all_lent and not transfer.ready:
             self._end(transfer, "")
         elif transfer.idle_steps > _PATIENCE_STEPS:

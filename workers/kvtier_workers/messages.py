@@ -73,6 +73,7 @@ class CacheParams(Struct, frozen=True, array_like=True):
     policy: Policy = Policy()
     retention: tuple[tuple[int, float], ...] = ()  # (blocks of the prompt, seconds)
     peer: Peer | None = None
+    memory_only: bool = False  # the request's own wish, beside its owner's policy
 
 
 class Submit(Message, frozen=True):

@@ -9,12 +9,17 @@
 
 In a handover the receiver gets a `ReceiveHandover`, fetches what it lacks, and answers `HandoverReceived`.
 
+Workers' clocks need not agree. So a block's times travel counted from the moment of its sending, and the receiver
+counts them from the moment of its asking, which was earlier. A transfer can thus only make a block older.
+
 Fetches from one address are served in order. None can be taken back: the transport ends each with a last
 `PeerFetched`, within a deadline of its own. A source that lacks a block ends the run there, which is no failure.
 The store's side is `Store(to_peers=...)` and `Store.handle_peer`, then `advance`. Neither answers within a call.
 """
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
@@ -66,6 +71,18 @@ class EndPeerRead(Message, frozen=True):
     read_id: int
 
 
+_Seconds = Annotated[int, Meta(ge=0)]
+
+
+class Hold(Struct, frozen=True, array_like=True):
+    """For how much longer so many consecutive blocks are pinned and retained. A hit renews the latter to `ttl_s`."""
+
+    blocks: Annotated[int, Meta(ge=1)]
+    pinned_s: _Seconds
+    retained_s: _Seconds
+    ttl_s: _Seconds
+
+
 class HandoverRun(Struct, frozen=True, array_like=True):
     """Consecutive blocks that a draining worker offers. Their ancestors are among those offered before them."""
 
@@ -75,6 +92,7 @@ class HandoverRun(Struct, frozen=True, array_like=True):
     tenant: str
     idle_s: float
     writes: bool  # if not, they stay off the disk
+    holds: list[Hold] = []  # from the first block on
 
 
 class ReceiveHandover(Message, frozen=True):

@@ -54,6 +54,7 @@ class PeerBlockServer:
         self._device = device
         self._flush = flush
         self._fence = fence
+        self._tiers = tiers
         self._host = tiers.host
         self._disk = tiers.disk
         self._send = send
@@ -137,7 +138,8 @@ class PeerBlockServer:
             entries += slot.lease.entries
         read.ended = not read.coming[0].reading if read.coming else not read.keys
         if entries or read.ended:
-            self._send(m.PeerBlocks(read_id, [e.block for e in entries], [e.slot for e in entries], read.ended))
+            blocks = [entry.block.shifted(-self._tiers.wall_now) for entry in entries]
+            self._send(m.PeerBlocks(read_id, blocks, [entry.slot for entry in entries], read.ended))
 
     def _on_read(self, slot: _Slot, entry: Entry | None) -> None:
         self._reads -= 1

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block, Peer, Tier
 from kvtier.core.incidents import Incident, Incidents
@@ -31,6 +33,7 @@ class BlockRun:
     depth: int
     tenant: str
     used_at: float
+    writes: bool  # if not, they stay off the disk
 
 
 @dataclass(slots=True)
@@ -39,6 +42,7 @@ class _Fetching:
     run: BlockRun
     slots: deque[int]
     on_block: OnBlock
+    asked_wall_at: float
     arrived: int = 0
     stopped: bool = False  # a block was refused, so those after it are of no use
     problem: str = ""
@@ -48,7 +52,6 @@ class PeerTier:
     def __init__(
         self, tiers: LocalTiers, send: Callable[[m.PeerFetch], None], incidents: Incidents, fence: PurgeFence
     ) -> None:
-        self.wall_now = 0.0
         self._backoff = PeerBackoff()
         self._tiers = tiers
         self._host = tiers.host
@@ -82,7 +85,7 @@ class PeerTier:
             slots.append(self._host.take(run.tenant))
             self._spare_slots -= 1
         fetch_id = next(self._ids)
-        self._fetches[fetch_id] = _Fetching(address, run, deque(slots), on_block)
+        self._fetches[fetch_id] = _Fetching(address, run, deque(slots), on_block, self._tiers.wall_now)
         self._fetches_from[address] += 1
         self._send(m.PeerFetch(fetch_id, address, keys[: len(slots)], slots))
         return len(slots)
@@ -90,7 +93,10 @@ class PeerTier:
     def handle(self, fetched: m.PeerFetched, now: float) -> None:
         self._answers += 1
         fetch = self._fetches[fetched.fetch_id]
-        for block in fetched.blocks:
+        for sent in fetched.blocks:
+            block = sent.shifted(fetch.asked_wall_at - max(sent.created_at, 0.0))
+            if not fetch.run.writes:
+                block = replace(block, memory_only=True)
             if not (fetch.stopped or self._is_next(block, fetch)):
                 fetch.problem = "it sent a block of another chain or tenant"
             fetch.stopped |= bool(fetch.problem) or self._is_too_old(block) or self._fence.may_block(block.owner)
@@ -121,7 +127,7 @@ class PeerTier:
     def _is_too_old(self, block: Block) -> bool:
         """The peer may not have heard of its owner's present limit."""
         max_age_s = self._tiers.rules.of(block.owner.tenant).max_age_s
-        return min(block.expires_at, block.created_at + max_age_s) <= self.wall_now
+        return min(block.expires_at, block.created_at + max_age_s) <= self._tiers.wall_now
 
     def _end(self, fetch: _Fetching, problem: str, now: float) -> None:
         self._fetches_from -= Counter([fetch.address])
@@ -162,7 +168,7 @@ class _PeerSource:
             return 0
         keys = fetch.keys[index : min(index + _RUN_BLOCKS, peer.blocks)]
         parent = fetch.keys[index - 1] if index else fetch.parent
-        run = BlockRun(keys, parent, fetch.depth + index, fetch.tenant, fetch.used_at)
+        run = BlockRun(keys, parent, fetch.depth + index, fetch.tenant, fetch.used_at, peer.writes)
         return self._peers.fetch(peer.address, run, partial(self._on_block, on_block))
 
     def is_reading(self) -> bool:
@@ -180,7 +186,5 @@ class _PeerSource:
 
     def _on_block(self, on_block: OnBlock, entry: Entry | None, reason: FetchEndReason | None) -> None:
         on_block(entry, reason)
-        if entry and self._peer.writes:
+        if entry:
             self._peers._tiers.write_through(entry)
-        elif entry:
-            entry.off_disk = True

@@ -165,7 +165,7 @@ def test_a_peer_gets_a_chain_whose_head_is_on_the_device_alone(shape):
 def test_a_hand_over_begins_with_what_the_device_alone_holds():
     source, rig = split_chain(host=50), rig_of(host=200)
     rig.wire.peers["source"] = source
-    (handovers,) = at_once(choose_handovers([source.host.directory, source.store.device], {}, 1, 8, source.now))
+    (handovers,) = at_once(choose_handovers(source.store.tiers, source.store.device, 1, 8, source.now))
     rig.store.handle_peer(ReceiveHandover(0, "source", handovers, 60), rig.now)
     while not rig.wire.received:
         rig.turn()

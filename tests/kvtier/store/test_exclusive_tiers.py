@@ -1,6 +1,7 @@
 """What must survive a tier's giving up its copies: restarts, pins, bounds, and what has to stay off the disk."""
 
 import pytest
+from msgspec.structs import replace
 
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Change, Peer, Policy, RemovalCause, Tier
@@ -65,7 +66,7 @@ def test_a_hand_over_passes_on_that_blocks_must_stay_off_the_disk():
     source.ask(prompt())
     rig.wire.peers["source"] = source
     rig.ask(prompt(), peer=Peer("source", 5, writes=False), mode=CacheMode.READ_ONLY)
-    (handovers,) = at_once(choose_handovers([rig.host.directory, rig.store.device], {}, 1, 8, rig.now))
+    (handovers,) = at_once(choose_handovers(rig.store.tiers, rig.store.device, 1, 8, rig.now))
     assert [handover.writes for handover in handovers] == [False]
 
 
@@ -92,9 +93,8 @@ def test_a_spilled_block_keeps_off_the_disk_though_the_device_evicts_it_first(of
     disk = DiskTier(host, space, to_disk.append)
     disk.handle(disk_messages.Opened([100]))
     store = Store(LocalTiers(host, disk, staging=False), sent.append, device_blocks=4)
-    (block,) = chain("a", 1)
+    block = replace(chain("a", 1)[0], memory_only=off_disk)
     store.device_changed(Change(block, Tier.DEVICE), 0.0)
-    store.device.get(block.key).off_disk = off_disk
     store.handle(Offer(0, [block], [0.0], 0.0, spill=True), 0.0)
     store.advance(0.0, 0.0)
     store.device_changed(Change(block, Tier.DEVICE, RemovalCause.EVICTED), 0.0)  # changes travel before the release

@@ -44,7 +44,8 @@ class Purges:
                 blocks = [entry.block for entry in rig.entries()]
                 blocks += [] if purged.problem else [block for block, _ in rig.stored.values()]
                 for block in blocks:
-                    assert block.created_at > begun_s or not target.has_chain(block.owner, self._chain(block))
+                    is_newer = rig.wire.birth_of(block) > begun_s + 1e-6
+                    assert is_newer or not target.has_chain(block.owner, self._chain(block))
 
     def _chain(self, block):
         yield block.key
@@ -94,6 +95,7 @@ def random_traffic(rigs, capacity, rng):
             options = {
                 "mode": rng.choice([CacheMode.ON] * 4 + list(CacheMode)),
                 "policy": rng.choice([Policy()] * 6 + [Policy(max_age_s=0.5), Policy(memory_only=True)]),
+                "memory_only": rng.random() < 0.2,
                 "retention": rng.choice([(), ((rng.randrange(9), rng.uniform(0.1, 20)),)]),
             }
             if rig.wire.peers:
@@ -108,8 +110,9 @@ def random_traffic(rigs, capacity, rng):
         elif roll < 0.116:
             rig.now += 10  # every deadline passes
         elif roll < 0.12 and (giver := rig.wire.peers.get("peer")):
-            tiers = [giver.host.directory, giver.disk.directory, giver.store.device]
-            (handovers,) = at_once(choose_handovers(tiers, {}, 1, rng.randrange(30), giver.now))
+            (handovers,) = at_once(
+                choose_handovers(giver.store.tiers, giver.store.device, 1, rng.randrange(30), giver.now)
+            )
             rig.store.handle_peer(ReceiveHandover(turn, "peer", handovers, 1.0), rig.now)
         elif 0.12 < roll < 0.14:
             operate(rig, purges, rng.choice(stems)[: rng.randint(1, capacity)], rng)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import HitPlan, Span, plan_hit
 from kvtier.core.blocks import Block, Tier
 from kvtier.core.keys import Key, reusable_blocks
@@ -20,6 +21,7 @@ class CacheRequest:
         self.tenant = params.owner.tenant
         self.keys: list[Key] = []
         self.writes = params.mode == CacheMode.ON
+        self.memory_only = params.memory_only or params.policy.memory_only
         self.purged_keys: frozenset[Key] = frozenset()  # in its lifetime; its answer may yet reach one
         self.load: Load | None = None
         self.admitted_at: float | None = None  # the first time; it may be preempted and admitted again
@@ -40,7 +42,14 @@ class CacheRequest:
     def block(self, depth: int) -> Block:
         params, parent = self.params, self.keys[depth - 1] if depth else None
         expires_at = params.arrived_wall_at + params.policy.max_age_s
-        return Block(self.keys[depth], parent, depth, params.owner, params.arrived_wall_at, expires_at)
+        return Block(
+            self.keys[depth], parent, depth, params.owner, params.arrived_wall_at, expires_at, self.memory_only
+        )
+
+    def allow_disk(self, entries: Iterable[Entry]) -> None:
+        """Before it saves blocks that it has hit. Had it missed them, it would have computed them without a mark."""
+        for entry in () if self.memory_only else entries:
+            entry.allow_disk()
 
     def add_keys(self, keys: list[Key]) -> None:
         self.keys += keys

@@ -178,6 +178,7 @@ class Scheduler:
         sealed = sequence.table.sealed
         self._pool.directory.touch(sequence.keys[: len(sealed)], now)
         if sequence.writes:  # offering the whole chain also mends it below, where a tier has lost or declined a part
+            sequence.allow_disk(sealed)
             self._store.save(sealed, sequence.params.retention, now)
         if not sequence.launched:
             sequence.table.release()

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from grpc import StatusCode
 from msgspec.structs import replace
 
-from kvtier.cache.retention import PINNABLE
+from kvtier.cache.retention import MAX_PIN_S, PINNABLE
 from kvtier.core.blocks import Tier
 from kvtier.core.keys import KEY_BYTES, TOKEN_BYTES, block_keys, split_keys
 from kvtier.core.modes import CacheMode
@@ -23,7 +23,6 @@ from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.tiers.stats import block_counts, tier_tokens
 from kvtier_workers.service.tiers.tiers import Tiers
 
-_MAX_PIN_S = 30 * 86_400.0
 _MAX_CALLS = 64
 _CALL_S = 50.0
 
@@ -38,8 +37,8 @@ class Placement:
 
     async def pin(self, request: pb.WorkerPinRequest) -> pb.BlockCounts:
         pinner, most_keys = self._tiers.pinner, self._tiers.budgets.context_tokens // self._block_size
-        if not 0 <= request.ttl_s <= _MAX_PIN_S:
-            raise invalid(f"ttl_s is {request.ttl_s}; it must be from 0 to {_MAX_PIN_S:.0f}, which is 30 days")
+        if not 0 <= request.ttl_s <= MAX_PIN_S:
+            raise invalid(f"ttl_s is {request.ttl_s}; it must be from 0 to {MAX_PIN_S:.0f}, which is 30 days")
         if len(request.keys) % KEY_BYTES or len(request.keys) > most_keys * KEY_BYTES:
             raise invalid(f"keys has {len(request.keys)} bytes; give at most {most_keys} keys of {KEY_BYTES} bytes")
         keys = split_keys(request.keys)

@@ -27,17 +27,23 @@ def fetch(rig, prompt=PROMPT, peer=HINT, **options):
     return rig.reports[request_id]
 
 
-def blocks_of(directory):
-    return {entry.block for entry in directory}
+def ages_of(rig):
+    return {entry.block.key: rig.now - entry.block.created_at for entry in rig.disk.directory}
+
+
+def wait(rig, seconds):
+    rig.now += seconds
+    rig.settle()
 
 
 @pytest.mark.parametrize("small", [{}, {"host": 3}, {"host": 4, "staging": True}, {"host": 1, "staging": True}])
 def test_a_prefix_comes_from_a_peers_host_or_disk_through_any_pool_and_keeps_its_age(small):
     source, receiver = pair(small, small, policy=Policy(max_age_s=500))
-    receiver.now += 100
+    wait(source, 100)
     report = fetch(receiver)
     assert (report.cached[Tier.PEER], report.miss_reason) == (BLOCKS * BLOCK, None)
-    assert blocks_of(receiver.disk.directory) == blocks_of(source.disk.directory)
+    assert ages_of(receiver).keys() == ages_of(source).keys()
+    assert all(100 < age < 102 for age in ages_of(receiver).values())
     for rig in (source, receiver):
         rig.settle()
         rig.assert_nothing_lost()
@@ -70,9 +76,22 @@ def test_a_block_that_is_not_the_one_asked_for_ends_the_fetch(forged):
 
 
 def test_blocks_older_than_the_owners_present_limit_are_not_taken():
-    _, receiver = pair()
-    receiver.now += 100
+    source, receiver = pair()
+    wait(source, 100)
     assert fetch(receiver, policy=Policy(max_age_s=50)).cached[Tier.PEER] == 0
+
+
+@pytest.mark.parametrize("ahead_s", [-3600, 0, 3600])
+def test_a_fetched_block_ends_when_it_would_have_whatever_the_two_clocks_say(ahead_s):
+    source, receiver = Rig(**SHAPE), Rig(**SHAPE)
+    source.now, receiver.now, receiver.wire.peers["source"] = 10_000 + ahead_s, 10_000, source
+    source.ask(PROMPT, policy=Policy(max_age_s=100))
+    wait(source, 60)
+    assert fetch(receiver).cached[Tier.PEER] == BLOCKS * BLOCK
+    wait(receiver, 38)
+    assert len(receiver.disk.directory) == BLOCKS
+    wait(receiver, 2)
+    assert not receiver.entries()
 
 
 @pytest.mark.parametrize(

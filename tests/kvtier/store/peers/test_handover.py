@@ -2,11 +2,12 @@
 
 import pytest
 
-from kvtier.core.blocks import Policy
+from kvtier.core.blocks import Policy, Tier
 from kvtier.core.steps import at_once
+from kvtier.store.overlap import DeviceView
 from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.peers.messages import ReceiveHandover
-from tests.workers.rig import BLOCK, Rig
+from tests.workers.rig import BLOCK, Rig, keys_of
 
 SHAPE = {"device": 100, "host": 200, "disk": 400, "batch_tokens": 256}
 
@@ -16,8 +17,7 @@ def prompt(blocks, tail=()):
 
 
 def steps_of(rig, peers=1, blocks=1000):
-    tiers = [rig.host.directory, rig.disk.directory]
-    return choose_handovers(tiers, rig.store.tiers.rules.policies, peers, blocks, rig.now)
+    return choose_handovers(rig.store.tiers, DeviceView(), peers, blocks, rig.now)
 
 
 def handovers_of(rig, **options):
@@ -115,3 +115,86 @@ def test_a_receiver_stops_at_a_failure_and_takes_nothing_while_it_drains():
     receiver.store.refuse_handovers()
     assert hand_over(source, receiver) == 0
     receiver.assert_nothing_lost()
+
+
+def wait(rig, seconds):
+    rig.now += seconds
+    rig.settle()
+
+
+def pin(rig, blocks, seconds):
+    rig.do(rig.pinner.pin("t", keys_of(prompt(blocks)), rig.now + seconds, rig.now))
+
+
+def held_depths(directory):
+    return sorted(entry.block.depth for entry in directory if entry.holders)
+
+
+def test_pinned_chains_go_before_retained_ones():
+    rig = Rig(**SHAPE)
+    rig.ask(prompt(4))
+    pin(rig, 4, 600)
+    rig.ask(prompt(4), tenant="retained", retention=((4, 600.0),))
+    assert [handover.tenant for handover in handovers_of(rig, blocks=4)[0]] == ["t"]
+
+
+@pytest.mark.parametrize("has_blocks", [0, 20, 50])
+@pytest.mark.parametrize("shape", [{}, {"disk": 0}, {"host": 2, "staging": True}])
+def test_pins_and_retentions_run_on_for_what_is_left_of_them_on_a_receiver_with_another_clock(shape, has_blocks):
+    source, receiver = Rig(**SHAPE), Rig(**SHAPE | shape)
+    source.ask(prompt(50), retention=((40, 300.0),))
+    pin(source, 35, 1000)
+    wait(source, 100)
+    wait(receiver, 50_000)
+    receiver.ask(prompt(has_blocks))
+    assert hand_over(source, receiver) == 50 - has_blocks
+    if receiver.disk_blocks:
+        assert len(receiver.retained) == 40  # so they outlast a restart
+    tier = receiver.disk.directory if receiver.disk_blocks else receiver.host.directory
+    for seconds, blocks in ((190, 40), (20, 35), (680, 35), (20, 0)):
+        wait(receiver, seconds)
+        assert held_depths(tier) == list(range(blocks))
+    receiver.assert_nothing_lost()
+
+
+def test_a_hit_renews_a_retention_that_was_handed_over_to_its_whole_time():
+    source, receiver = Rig(**SHAPE), Rig(**SHAPE)
+    source.ask(prompt(5), retention=((5, 300.0),))
+    wait(source, 250)
+    hand_over(source, receiver)
+    receiver.ask(prompt(5))
+    wait(receiver, 290)
+    assert len(held_depths(receiver.disk.directory)) == 5
+
+
+def test_a_receiver_holds_the_heads_of_chains_as_far_as_its_own_quotas_allow():
+    source, receiver = Rig(**SHAPE), Rig(**SHAPE | {"disk": 50})
+    source.ask(prompt(30), retention=((30, 3000.0),))
+    pin(source, 30, 100)
+    receiver.store.apply_rules({"t": Policy(retention_quota_blocks=4)})
+    hand_over(source, receiver)
+    assert held_depths(receiver.disk.directory) == list(range(10))
+    wait(receiver, 101)
+    assert held_depths(receiver.disk.directory) == list(range(4))
+
+
+def test_a_full_exclusive_disk_takes_a_pinned_chain_however_long_it_was_idle():
+    source, receiver = Rig(**SHAPE), Rig(device=20, host=20, disk=60)
+    source.ask(prompt(10))
+    pin(source, 10, 5000)
+    wait(source, 1000)
+    for salt in range(1, 15):
+        receiver.ask(prompt(10), salt=salt)
+    hand_over(source, receiver)
+    assert held_depths(receiver.disk.directory) == list(range(10))
+
+
+def test_a_handover_to_a_worker_whose_disk_hangs_ends_with_its_pins_in_the_host_tier():
+    source, receiver = Rig(**SHAPE), Rig(**SHAPE)
+    source.ask(prompt(5))
+    pin(source, 5, 5000)
+    receiver.disk_hangs, receiver.wire.peers["source"] = True, source
+    receiver.store.handle_peer(ReceiveHandover(0, "source", handovers_of(source)[0], 10), receiver.now)
+    wait(receiver, 0)
+    wait(receiver, 11)
+    assert (receiver.wire.received[0].blocks, len(receiver.store.tiers.retentions[Tier.HOST].pins)) == (5, 5)

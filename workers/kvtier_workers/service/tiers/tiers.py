@@ -179,8 +179,7 @@ class Tiers:
 
     async def choose_handovers(self, peers: int, blocks: int) -> list[list[HandoverRun]]:
         """The loop runs in between: a large disk tier takes seconds, and routers drop a worker that is silent."""
-        tiers = (self.host.directory, self._disk.directory, self.store.device)
-        steps = choose_handovers(tiers, self.store.tiers.rules.policies, peers, blocks, time.monotonic())
+        steps = choose_handovers(self.store.tiers, self.store.device, peers, blocks, time.monotonic())
         handovers: list[list[HandoverRun]] = await self._slicer.run(steps)
         return handovers
 

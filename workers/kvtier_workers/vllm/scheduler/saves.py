@@ -46,6 +46,7 @@ class Saves:
     def end_admission(self, chain: RequestChain, slots: list[int], now: float) -> None:
         """Offering the whole chain mends it below, where a tier has lost or declined a part."""
         if chain.writes:
+            chain.allow_disk(chain.admission.sealed)
             self._offer_sealed(chain, 0, slots, now)
         self._device.drop_unlisted(chain.request.block_hashes[chain.admission.settled :])
 
