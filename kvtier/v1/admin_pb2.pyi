@@ -39,7 +39,7 @@ class StatusResponse(_message.Message):
     def __init__(self, routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ...) -> None: ...
 
 class RouterStatus(_message.Message):
-    __slots__ = ("id", "host", "problem", "version", "uptime_s", "tenants_version", "tenants_problem", "cache_mode", "cache_percent", "serving_workers", "traffic", "processes")
+    __slots__ = ("id", "host", "problem", "version", "uptime_s", "tenants_version", "tenants_problem", "cache_mode", "cache_percent", "serving_workers", "traffic", "processes", "pending_tenants_version")
     ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class RouterStatus(_message.Message):
     SERVING_WORKERS_FIELD_NUMBER: _ClassVar[int]
     TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    PENDING_TENANTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     id: str
     host: str
     problem: str
@@ -64,7 +65,8 @@ class RouterStatus(_message.Message):
     serving_workers: int
     traffic: Traffic
     processes: int
-    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., problem: _Optional[str] = ..., version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., tenants_version: _Optional[str] = ..., tenants_problem: _Optional[str] = ..., cache_mode: _Optional[str] = ..., cache_percent: _Optional[float] = ..., serving_workers: _Optional[int] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., processes: _Optional[int] = ...) -> None: ...
+    pending_tenants_version: str
+    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., problem: _Optional[str] = ..., version: _Optional[str] = ..., uptime_s: _Optional[float] = ..., tenants_version: _Optional[str] = ..., tenants_problem: _Optional[str] = ..., cache_mode: _Optional[str] = ..., cache_percent: _Optional[float] = ..., serving_workers: _Optional[int] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., processes: _Optional[int] = ..., pending_tenants_version: _Optional[str] = ...) -> None: ...
 
 class Traffic(_message.Message):
     __slots__ = ("requests", "failed", "hit_requests", "prompt_tokens", "cached_tokens", "miss_reasons", "ttft_bounds_s", "ttft_counts", "ttft_sum_s", "in_flight")
@@ -308,16 +310,18 @@ class UnpinRequest(_message.Message):
     def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class PurgeRequest(_message.Message):
-    __slots__ = ("tenant", "prefix", "all", "from_token")
+    __slots__ = ("tenant", "prefix", "all", "from_token", "in_place")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     ALL_FIELD_NUMBER: _ClassVar[int]
     FROM_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    IN_PLACE_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     prefix: Prompt
     all: bool
     from_token: int
-    def __init__(self, tenant: _Optional[str] = ..., prefix: _Optional[_Union[Prompt, _Mapping]] = ..., all: bool = ..., from_token: _Optional[int] = ...) -> None: ...
+    in_place: bool
+    def __init__(self, tenant: _Optional[str] = ..., prefix: _Optional[_Union[Prompt, _Mapping]] = ..., all: bool = ..., from_token: _Optional[int] = ..., in_place: bool = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("worker", "undrain", "wait_s")
@@ -330,7 +334,7 @@ class DrainRequest(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., undrain: bool = ..., wait_s: _Optional[float] = ...) -> None: ...
 
 class EditTenantRequest(_message.Message):
-    __slots__ = ("action", "id", "api_key_sha256", "keep_old_keys", "group")
+    __slots__ = ("action", "id", "api_key_sha256", "keep_old_keys", "group", "force", "in_place")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ACTION_UNSPECIFIED: _ClassVar[EditTenantRequest.Action]
@@ -346,22 +350,28 @@ class EditTenantRequest(_message.Message):
     API_KEY_SHA256_FIELD_NUMBER: _ClassVar[int]
     KEEP_OLD_KEYS_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    IN_PLACE_FIELD_NUMBER: _ClassVar[int]
     action: EditTenantRequest.Action
     id: str
     api_key_sha256: str
     keep_old_keys: bool
     group: str
-    def __init__(self, action: _Optional[_Union[EditTenantRequest.Action, str]] = ..., id: _Optional[str] = ..., api_key_sha256: _Optional[str] = ..., keep_old_keys: bool = ..., group: _Optional[str] = ...) -> None: ...
+    force: bool
+    in_place: bool
+    def __init__(self, action: _Optional[_Union[EditTenantRequest.Action, str]] = ..., id: _Optional[str] = ..., api_key_sha256: _Optional[str] = ..., keep_old_keys: bool = ..., group: _Optional[str] = ..., force: bool = ..., in_place: bool = ...) -> None: ...
 
 class SwitchCacheRequest(_message.Message):
-    __slots__ = ("tenant", "mode", "percent")
+    __slots__ = ("tenant", "mode", "percent", "force")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     PERCENT_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     mode: _inference_pb2.CacheMode
     percent: float
-    def __init__(self, tenant: _Optional[str] = ..., mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., percent: _Optional[float] = ...) -> None: ...
+    force: bool
+    def __init__(self, tenant: _Optional[str] = ..., mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., percent: _Optional[float] = ..., force: bool = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("id", "at_s", "summary", "confirmed", "workers", "routers", "tenants")
@@ -401,13 +411,17 @@ class Confirmation(_message.Message):
     def __init__(self, name: _Optional[str] = ..., problem: _Optional[str] = ..., blocks: _Optional[_Mapping[str, int]] = ..., requests: _Optional[int] = ...) -> None: ...
 
 class TenantsChange(_message.Message):
-    __slots__ = ("written", "version", "file_name", "content")
+    __slots__ = ("written", "version", "file_name", "content", "base_version", "base_checksum")
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FILE_NAME_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
+    BASE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    BASE_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     written: bool
     version: str
     file_name: str
     content: str
-    def __init__(self, written: bool = ..., version: _Optional[str] = ..., file_name: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
+    base_version: str
+    base_checksum: str
+    def __init__(self, written: bool = ..., version: _Optional[str] = ..., file_name: _Optional[str] = ..., content: _Optional[str] = ..., base_version: _Optional[str] = ..., base_checksum: _Optional[str] = ...) -> None: ...

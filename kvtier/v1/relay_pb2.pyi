@@ -7,20 +7,30 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RouterQuestion(_message.Message):
-    __slots__ = ("id", "status", "explain", "verify", "reload", "forget")
+    __slots__ = ("id", "status", "explain", "verify", "reload", "forget", "returned_file")
     ID_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     VERIFY_FIELD_NUMBER: _ClassVar[int]
     RELOAD_FIELD_NUMBER: _ClassVar[int]
     FORGET_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FILE_FIELD_NUMBER: _ClassVar[int]
     id: str
     status: _admin_pb2.StatusRequest
     explain: _admin_pb2.ExplainRequest
     verify: _admin_pb2.VerifyRequest
     reload: str
     forget: Forget
-    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[_admin_pb2.StatusRequest, _Mapping]] = ..., explain: _Optional[_Union[_admin_pb2.ExplainRequest, _Mapping]] = ..., verify: _Optional[_Union[_admin_pb2.VerifyRequest, _Mapping]] = ..., reload: _Optional[str] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ...) -> None: ...
+    returned_file: ReturnedFile
+    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[_admin_pb2.StatusRequest, _Mapping]] = ..., explain: _Optional[_Union[_admin_pb2.ExplainRequest, _Mapping]] = ..., verify: _Optional[_Union[_admin_pb2.VerifyRequest, _Mapping]] = ..., reload: _Optional[str] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., returned_file: _Optional[_Union[ReturnedFile, _Mapping]] = ...) -> None: ...
+
+class ReturnedFile(_message.Message):
+    __slots__ = ("base_version", "version")
+    BASE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    base_version: str
+    version: str
+    def __init__(self, base_version: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Forget(_message.Message):
     __slots__ = ("owner", "prefix", "generation")

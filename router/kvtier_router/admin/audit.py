@@ -34,7 +34,7 @@ _MAX_CHARS = 256
 _MAX_NAMES = 50
 _AUDITED_FIELDS = {
     "tenant", "model", "worker", "id", "group", "action", "keep_old_keys", "all", "from_token", "ttl_s", "wait_s",
-    "undrain", "prefetch_tier", "mode", "percent",
+    "undrain", "prefetch_tier", "mode", "percent", "force",
 }  # fmt: skip
 
 

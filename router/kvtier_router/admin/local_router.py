@@ -10,6 +10,7 @@ from kvtier_router.admin.verifying import verdicts
 from kvtier_router.admin.workers import workers_named
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
+from kvtier_router.tenancy.file_history import PendingChange
 from kvtier_router.tenancy.tenants import Tenants
 
 
@@ -37,6 +38,10 @@ class LocalRouter:
             case "reload":
                 await self._tenants.reload(question.reload)
                 return RouterReply(status=self._status())
+            case "returned_file":
+                returned = question.returned_file
+                self._tenants.history.change = PendingChange(returned.base_version, returned.version)
+                return RouterReply()
             case "forget":
                 owner = question.forget.owner if question.forget.HasField("owner") else None
                 if question.forget.prefix:
@@ -66,6 +71,7 @@ class LocalRouter:
             uptime_s=round(time.monotonic() - self._started_at, 3),
             tenants_version=tenants.version,
             tenants_problem=tenants.problem,
+            pending_tenants_version=tenants.history.pending_version,
             cache_mode=str(tenants.switch.mode),
             cache_percent=tenants.switch.percent,
             serving_workers=self._fleet.serving,

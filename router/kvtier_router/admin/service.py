@@ -203,7 +203,7 @@ class AdminService(AdminServicer):
             if request.from_token:
                 raise invalid("from_token goes only with a prefix")
             if request.HasField("tenant"):
-                return await self._tenant_verbs.purge(request.tenant)
+                return await self._tenant_verbs.purge(request.tenant, in_place=request.in_place)
             if request.all:
                 return await self._purger.everything()
             raise invalid("say what to purge: a tenant, a prefix or all")

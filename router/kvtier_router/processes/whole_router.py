@@ -9,7 +9,7 @@ from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
 from kvtier_router.admin.local_router import LocalRouter
 from kvtier_router.admin.purging import FORGET_S
 from kvtier_router.admin.reports import ANSWER_S
-from kvtier_router.admin.tenants.verbs import RELOAD_S
+from kvtier_router.admin.tenants.agreement import RELOAD_S
 from kvtier_router.admin.verifying import VERIFY_S
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline

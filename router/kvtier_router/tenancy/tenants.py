@@ -6,25 +6,36 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from grpc import StatusCode
 
 from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier.core.keys import tenant_salt
-from kvtier.core.text import read_bytes
 from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1.worker_pb2 import OwnerPolicy
+from kvtier_router.tenancy.file_history import FileHistory
 from kvtier_router.tenancy.switch import CacheSwitch
-from kvtier_router.tenancy.tenants_file import TenantEntry, TenantsFile, parse_tenants_file, version_of
+from kvtier_router.tenancy.tenants_file import (
+    ParsedFile,
+    TenantEntry,
+    TenantsFile,
+    parse_tenants_file,
+    read_content,
+    version_of,
+)
 
 log = logging.getLogger(__name__)
 
 RELOAD_EVERY_S = 0.5
 _OPEN_TENANT = "(default)"  # no id has a bracket, so no tenant can be given the blocks of open access
 _MAX_NAMED = 5
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +51,20 @@ class Tenant:
     special_tokens_in_chats: bool = False
 
 
+class _Loaded(NamedTuple):
+    parsed: ParsedFile
+    by_id: dict[str, Tenant]
+    by_digest: dict[str, Tenant]
+
+
 class Tenants:
     """The tenants in force. With no file there is one, and no call needs a key. `switch` is the router's own."""
 
     def __init__(self, path: Path | None, salt_secret: bytes, switch: CacheSwitch | None = None) -> None:
         self.path = path
-        self.file: TenantsFile | None = None  # the one in force, as are the next three
+        self.history = FileHistory()
+        self.parsed: ParsedFile | None = None  # the file in force, as are the next four
+        self.file: TenantsFile | None = None
         self.version = ""
         self.retired: frozenset[tuple[str, str]] = frozenset()  # (owner, generation)
         self.switch = self._own_switch = switch or CacheSwitch()  # for the whole fleet
@@ -57,10 +76,11 @@ class Tenants:
         self._by_id = {_OPEN_TENANT: self._open}
         self._by_digest: dict[str, Tenant] = {}
         self._reloading = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, "tenants")  # its own, so that no other work can keep a removed key alive
         self._loaded: bytes | str = b""
         if path:
-            self._loaded = read_bytes(path, "tenants file")
-            self._adopt(*self._read(self._loaded, path))
+            self._loaded = read_content(path)
+            self._adopt(self._read(self._loaded, path))
 
     def authenticate(self, api_key: str | None) -> Tenant:
         if not self.path:
@@ -87,7 +107,7 @@ class Tenants:
 
     async def version_on_disk(self) -> str:
         """Empty if there is none."""
-        content = await asyncio.to_thread(_content, self.path) if self.path else ""
+        content = await self._in_thread(_content, self.path) if self.path else ""
         return version_of(content) if isinstance(content, bytes) else ""
 
     async def follow(self) -> None:
@@ -100,40 +120,56 @@ class Tenants:
         """Any version but the expected one must read the same twice, so that half a save is not taken for it."""
         if not self.path:
             return
-        content = await asyncio.to_thread(_content, self.path)
+        content = await self._in_thread(_content, self.path)
         if content == self._loaded and not self._reloading.locked():
             return
         if isinstance(content, str) or version_of(content) != expected_version:
             await asyncio.sleep(RELOAD_EVERY_S)
         async with self._reloading:
-            if content == self._loaded or content != await asyncio.to_thread(_content, self.path):
+            if content == self._loaded or content != await self._in_thread(_content, self.path):
                 return
             try:
                 if isinstance(content, str):
                     raise SetupError(content)
-                self._adopt(*await asyncio.to_thread(self._read, content, self.path))
+                self._adopt(await self._in_thread(self._read, content, self.path))
                 log.info("reloaded the tenants file, version %s", self.version)
             except SetupError as error:
                 self.problem = one_line(error)
                 log.error("keeping the last good tenants: %s", self.problem)
             self._loaded = content
 
-    def _read(self, content: bytes, path: Path) -> tuple[TenantsFile, str, dict[str, Tenant]]:
-        file = parse_tenants_file(content, path)
-        return file, version_of(content), {entry.id: self._tenant(file, entry) for entry in file.tenants}
+    async def _in_thread(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
-    def _adopt(self, file: TenantsFile, version: str, by_id: dict[str, Tenant]) -> None:
-        for owner, _ in sorted(self.retired & {(tenant.owner, tenant.generation) for tenant in by_id.values()}):
+    def _read(self, content: bytes, path: Path) -> _Loaded:
+        parsed = parse_tenants_file(content, path, self.parsed)
+        file, unchanged = parsed.file, self._unchanged(parsed.file)
+        by_id = {entry.id: unchanged.get(id(entry)) or self._tenant(file, entry) for entry in file.tenants}
+        by_digest = {digest: by_id[entry.id] for entry in file.tenants for digest in entry.api_key_sha256}
+        for owner, _ in sorted(self.retired.intersection((each.owner, each.generation) for each in by_id.values())):
             log.warning("the tenants file brings back a retired generation of %s; purge it again", owner)
+        return _Loaded(parsed, by_id, by_digest)
+
+    def _unchanged(self, file: TenantsFile) -> dict[int, Tenant]:
+        """The tenants in force whose group and fleet switch are the same in `file`, by the identity of their entry."""
+        if not (old := self.file) or self.fleet_switch(file) != self.switch:
+            return {}
+        groups = {group.id: group for group in old.groups}
+        same = {None, *(new.id for new in file.groups if (group := groups.get(new.id)) is new or group == new)}
+        return {id(entry): self._by_id[entry.id] for entry in old.tenants if entry.group in same}
+
+    def _adopt(self, loaded: _Loaded) -> None:
+        file = loaded.parsed.file
         if (retired := file.retired_generations()) != self.retired:
             for item in file.retired:
                 if (item.owner, item.generation) not in self.retired:
                     self.on_retired(item.owner, item.generation)
             self.retired = retired
             self.retired_changed.notify()
-        self.file, self.version, self.problem, self._by_id = file, version, "", by_id
+        self.parsed, self.file, self.version, self.problem = loaded.parsed, file, loaded.parsed.version, ""
+        self._by_id, self._by_digest = loaded.by_id, loaded.by_digest
+        self.history.loaded(self.version)
         self.switch = self.fleet_switch(file)
-        self._by_digest = {digest: by_id[entry.id] for entry in file.tenants for digest in entry.api_key_sha256}
 
     def fleet_switch(self, file: TenantsFile) -> CacheSwitch:
         return self._own_switch.within(file.cache_mode, file.cache_percent)
@@ -169,6 +205,6 @@ def _some(names: Collection[str]) -> str:
 def _content(path: Path) -> bytes | str:
     """The file's bytes, or a message that says why it cannot be read."""
     try:
-        return read_bytes(path, "tenants file")
+        return read_content(path)
     except SetupError as error:
         return str(error)

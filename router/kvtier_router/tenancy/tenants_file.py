@@ -1,11 +1,15 @@
 """The tenants file: its shape and its checks. This is a released format (docs/operating/tenants.md)."""
 
 import functools
+import gzip
 import hashlib
+import io
 import re
+import zlib
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -19,12 +23,17 @@ from pydantic import (
     model_validator,
 )
 
-from kvtier.config.yamlfile import first_problem, parse_mapping
+from kvtier.config.yamlfile import as_mapping, first_problem, yaml_errors
 from kvtier.core.errors import SetupError, quoted
 from kvtier.core.modes import CacheMode
+from kvtier.core.text import decode, read_bytes
+from kvtier.core.units import MIB
+from kvtier_router.tenancy.yaml_document import YamlDocument
 
 MAX_RETIRED = 1000
 _MAX_NAME_BYTES = 128
+_MAX_INFLATED_BYTES = 64 * MIB
+GZIP_START = b"\x1f\x8b"
 # No id has a slash, so no tenant can be given the blocks of a group.
 _GROUP_PREFIX = "group/"
 Mode = Annotated[CacheMode, PlainValidator(CacheMode.parse), PlainSerializer(str)]
@@ -142,17 +151,60 @@ class TenantsFile(_Switch):
         return None
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class ParsedFile:
+    """One version of the tenants file. It shares its unchanged entries with the version before."""
+
+    file: TenantsFile
+    version: str
+    document: YamlDocument
+
+
 def version_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def parse_tenants_file(content: bytes, path: Path) -> TenantsFile:
+def read_content(path: Path) -> bytes:
+    return inflated(read_bytes(path, "tenants file"), path)
+
+
+def inflated(stored: bytes, path: Path) -> bytes:
+    """The file's content. It may be stored with gzip, to fit in a Kubernetes Secret."""
+    if not stored.startswith(GZIP_START):
+        return stored
     try:
-        file = TenantsFile.model_validate(parse_mapping(content, path, "tenants file"))
+        content = gzip.GzipFile(fileobj=io.BytesIO(stored)).read(_MAX_INFLATED_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise SetupError(f"the tenants file {path} is a damaged gzip file: {error}") from None
+    if len(content) > _MAX_INFLATED_BYTES:
+        raise SetupError(f"the tenants file {path} inflates to over {_MAX_INFLATED_BYTES // MIB} MiB, the limit")
+    return content
+
+
+def parse_tenants_file(content: bytes, path: Path, earlier: ParsedFile | None = None) -> ParsedFile:
+    """With an `earlier` version, only what has changed since is parsed."""
+    if earlier and earlier.version == version_of(content):
+        return earlier
+    source = f"the tenants file {path}"
+    text = decode(content, source)
+    with yaml_errors(text, source):
+        document = YamlDocument.parse(text, earlier.document if earlier else None)
+    data = as_mapping(document.data, source)
+    try:
+        file = TenantsFile.model_validate(data | _checked_before(document, earlier) if earlier else data)
     except ValidationError as error:
         location, reason = first_problem(error)
         where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
-        raise SetupError(f"the tenants file {path}, at {where}: {reason}") from None
+        raise SetupError(f"{source}, at {where}: {reason}") from None
     if problem := file.problem():
-        raise SetupError(f"the tenants file {path} {problem}")
-    return file
+        raise SetupError(f"{source} {problem}")
+    return ParsedFile(file, version_of(content), document)
+
+
+def _checked_before(document: YamlDocument, earlier: ParsedFile) -> dict[str, list[Any]]:
+    """The document's lists, with the earlier version's entry in place of each item that it shares with that."""
+    lists = {}
+    for key in document.lists.keys() & earlier.document.lists.keys():
+        entries = dict(zip(map(id, earlier.document.data[key]), getattr(earlier.file, key), strict=True))
+        lists[key] = [entries.get(id(item), item) for item in document.data[key]]
+    return lists

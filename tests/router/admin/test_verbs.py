@@ -257,7 +257,7 @@ async def test_a_router_with_its_own_copy_of_the_file_is_named(admin_rig, worker
 
 async def test_a_file_that_may_not_be_written_is_returned_and_takes_effect_once_installed(admin_rig, workers, tenants):
     router, before = await admin_rig.router(*workers, tenants=tenants, edit_tenants=False), tenants.read_text()
-    removal = await router.admin.EditTenant(action="ACTION_REMOVE", id="a")
+    removal = await router.admin.EditTenant(action="ACTION_REMOVE", id="a", in_place=True)
     assert not workers[0].purges("owner")
     purge = await router.admin.Purge(tenant="a")
     for receipt in (removal, purge):

@@ -50,14 +50,14 @@ class DeployedService:
     @contextlib.contextmanager
     def _added(self) -> Iterator[str]:
         name, key = f"{TENANT_PREFIX}-{secrets.token_hex(4)}", secrets.token_hex(24)
-        add = pb.EditTenantRequest(action="ACTION_ADD", id=name, api_key_sha256=_digest(key))
+        add = pb.EditTenantRequest(action="ACTION_ADD", id=name, api_key_sha256=_digest(key), in_place=True)
         progress(f"adding the tenant {name}")
         receipt, refused = None, False  # a call that is broken off may still have added it
         try:
             try:
                 receipt = self._link.call("EditTenant", add, _CHANGE_S)
             except AdminError as error:
-                refused = error.status == Exit.DENIED
+                refused = error.status == Exit.DENIED or str(error).startswith("ABORTED")
                 raise
             if refused := not receipt.tenants.written:
                 raise SetupError(f"the router cannot write its tenants file to add a tenant for the test; {_OWN_KEY}")
@@ -66,7 +66,7 @@ class DeployedService:
             yield key
         finally:
             if not refused:
-                remove = pb.EditTenantRequest(action="ACTION_REMOVE", id=name)
+                remove = pb.EditTenantRequest(action="ACTION_REMOVE", id=name, in_place=True)
                 self._purge(name, "EditTenant", remove, "tenants remove", surely_there=receipt is not None)
 
     @contextlib.contextmanager
@@ -83,7 +83,7 @@ class DeployedService:
         try:
             yield key
         finally:
-            self._purge(tenant.id, "Purge", pb.PurgeRequest(tenant=tenant.id), "purge --tenant")
+            self._purge(tenant.id, "Purge", pb.PurgeRequest(tenant=tenant.id, in_place=True), "purge --tenant")
 
     def _purge(self, name: str, method: str, request: object, verb: str, *, surely_there: bool = True) -> None:
         try:

@@ -26,7 +26,7 @@ def rotate(file: TenantsFile, text: YamlText, *, name: str, digest: str, keep_ol
     old, path = entry.api_key_sha256, ("tenants", index, "api_key_sha256")
     if keep_old and digest in old:
         return
-    if isinstance(text.data["tenants"][index]["api_key_sha256"], str):
+    if isinstance(text.document.data["tenants"][index]["api_key_sha256"], str):
         text.set(("tenants", index), "api_key_sha256", [*old, digest] if keep_old else [digest])
         return
     text.append(path, digest)
@@ -47,7 +47,7 @@ def remove(file: TenantsFile, text: YamlText, *, name: str) -> None:
 def renew(file: TenantsFile, text: YamlText, *, name: str) -> None:
     """Give the tenant, or its group, a new generation."""
     index, entry = _find(file, name)
-    path = ("groups", file.groups.index(file.rules_of(entry))) if entry.group else ("tenants", index)
+    path = ("groups", [group.id for group in file.groups].index(entry.group)) if entry.group else ("tenants", index)
     text.set(path, "generation", _new_generation())
     _retire(file, text, entry)
 
@@ -75,7 +75,7 @@ def _retire(file: TenantsFile, text: YamlText, entry: TenantEntry) -> None:
     record = {"owner": entry.owner}
     if generation := file.rules_of(entry).generation:
         record["generation"] = generation
-    if "retired" not in text.data:
+    if "retired" not in text.document.data:
         text.set((), "retired", [record])
         return
     text.append(("retired",), record)

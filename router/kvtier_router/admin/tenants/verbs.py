@@ -1,8 +1,8 @@
 """The verbs that change the tenants file, and put the change in force on every router."""
 
 import asyncio
-import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from grpc import StatusCode
@@ -11,20 +11,18 @@ from kvtier.core.errors import quoted
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
-from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
 from kvtier_router.admin.prompts import find_tenant
 from kvtier_router.admin.purging import FleetPurger, Retired
 from kvtier_router.admin.routers import RouterRelay
 from kvtier_router.admin.tenants import edits
+from kvtier_router.admin.tenants.agreement import FileAgreement
 from kvtier_router.admin.tenants.rewriting import Edit, EditResult, edit_tenants_file
 from kvtier_router.admin.tokens import AdminTokens
 from kvtier_router.admin.workers import receipt
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.tenancy.tenants_file import TenantEntry, checked_digest, checked_name
 
-RELOAD_S = 10.0
 _EDIT_S = 120.0
-_SUPERSEDED_S = 30.0
 _Action = pb.EditTenantRequest
 
 
@@ -36,15 +34,17 @@ class TenantVerbs:
     ) -> None:
         self._tenants = tenants
         self._tokens = tokens
-        self._routers = routers
+        self._agreement = FileAgreement(tenants, routers)
         self._purger = purger
         self._may_write = may_write
-        self._editing = asyncio.Lock()  # so that waiting edits take no threads
+        self._editing = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, "tenants-edit")  # its own, so that no other work can delay a revocation
 
     async def edit(self, request: pb.EditTenantRequest) -> pb.Receipt:
         name, instead = _checked(checked_name, request.id, "the tenant's id"), "start every router with --tenants FILE"
+        write = partial(self._write, instead=instead, force=request.force, in_place=request.in_place)
         if request.action == _Action.ACTION_REMOVE:
-            return await self._remove(name, await self._write(partial(edits.remove, name=name), instead))
+            return await self._remove(name, await write(partial(edits.remove, name=name)))
         if request.action not in (_Action.ACTION_ADD, _Action.ACTION_ROTATE):
             raise invalid("the action must be to add, to rotate or to remove")
         digest = _checked(checked_digest, request.api_key_sha256, "api_key_sha256")
@@ -58,7 +58,7 @@ class TenantVerbs:
             edit = partial(edits.rotate, name=name, digest=digest, keep_old=request.keep_old_keys)
             summary = f"The tenant {quoted(name)} has a new key, and keeps its cache. Its earlier keys "
             summary += "work until the next rotation." if request.keep_old_keys else "no longer work."
-        return await self._receipt(summary, await self._write(edit, instead))
+        return await self._receipt(summary, await write(edit))
 
     async def switch(self, request: pb.SwitchCacheRequest) -> pb.Receipt:
         if request.mode not in (0, *CacheMode):
@@ -72,6 +72,7 @@ class TenantVerbs:
         edited = await self._write(
             partial(edits.switch, name=request.tenant, mode=mode, percent=percent),
             "restart the routers with --cache-mode or --cache-percent, or with --tenants FILE",
+            force=request.force,
         )
         own = edits.entry_of(edited.after, request.tenant) if request.tenant else edited.after
         whose = f"the tenant {quoted(request.tenant)}" if request.tenant else "the fleet"
@@ -82,18 +83,23 @@ class TenantVerbs:
             summary += f" {stricter} make it {_describe_switch(applied.mode, applied.percent)} all the same."
         return await self._receipt(summary, edited)
 
-    async def purge(self, name: str) -> pb.Receipt:
+    async def purge(self, name: str, *, in_place: bool = False) -> pb.Receipt:
         if not self._tenants.path:
             summary = (
                 "Purged the blocks of the only tenant. Without a tenants file it has no generation to change, so a "
                 "worker that is away keeps its blocks, and they can be hit again."
             )
             return await self._purger.owner(summary, find_tenant(self._tenants, name).owner)
-        edited = await self._write(partial(edits.renew, name=name))
-        entry = edits.entry_of(edited.before, name)
-        summary = f"Purged the blocks of the tenant {quoted(name)}."
-        if entry.group:
-            summary = f"Purged the blocks of the whole group {quoted(entry.group)}, which {quoted(name)} is in."
+        try:
+            edited = await self._write(partial(edits.renew, name=name), in_place=in_place)
+        except Refusal as refusal:  # such as a full disk, which must not keep blocks from being purged
+            file = self._tenants.file
+            assert file
+            entry = edits.entry_of(file, name)
+            summary = f"{_purged(entry)} It keeps its generation, because the tenants file was not changed"
+            cause = refusal.message.partition(". ")[0]
+            return await self._purger.owner(f"{summary}: {cause}.", entry.owner, file.rules_of(entry).generation)
+        summary = _purged(entry := edits.entry_of(edited.before, name))
         if not edited.change.written:
             summary += " The new file gives it a new generation; until then, a worker that was away keeps its blocks."
         else:
@@ -113,18 +119,27 @@ class TenantVerbs:
         old = entry.owner, edited.before.rules_of(entry).generation
 
         async def retire() -> tuple[list[pb.Confirmation], Retired]:
-            routers = await self._reload_routers(edited.change.version)
+            routers = await self._agreement.put_in_force(edited.change.version)
             in_force = self._tenants.retired  # a later purge may have added to it
             return routers, in_force if old in in_force else edited.after.retired_generations()
 
         return await self._purger.owner(summary, *old, edited.change, retire if edited.change.written else None)
 
-    async def _write(self, edit: Edit, instead: str = "") -> EditResult:
+    async def _write(self, edit: Edit, instead: str = "", *, force: bool = False, in_place: bool = False) -> EditResult:
         if not (path := self._tenants.path):
             raise Refusal(StatusCode.FAILED_PRECONDITION, f"this router has no tenants file to change; {instead}")
         try:
             async with asyncio.timeout(_EDIT_S), self._editing:
-                return await asyncio.to_thread(edit_tenants_file, path, edit, may_write=self._may_write)
+                await self._tenants.reload()  # waits for a save that is under way
+                if not force:
+                    await self._agreement.check()
+                work = partial(edit_tenants_file, path, edit, may_write=self._may_write, earlier=self._tenants.parsed)
+                edited = await asyncio.get_running_loop().run_in_executor(self._thread, work)
+                if in_place:
+                    edited.change.content = ""
+                elif not edited.change.written:
+                    await self._agreement.announce(edited.change, force=force)
+                return edited
         except TimeoutError:
             message = f"editing the tenants file took over {_EDIT_S:g} s; list the tenants to see if it was done"
             raise Refusal(StatusCode.DEADLINE_EXCEEDED, message) from None
@@ -132,29 +147,13 @@ class TenantVerbs:
     async def _receipt(self, summary: str, edited: EditResult) -> pb.Receipt:
         if not edited.change.written:
             return receipt(f"In the new tenants file: {summary[0].lower()}{summary[1:]}", change=edited.change)
-        return receipt(summary, routers=await self._reload_routers(edited.change.version), change=edited.change)
-
-    async def _reload_routers(self, version: str) -> list[pb.Confirmation]:
-        """A router that has loaded a later edit of the file confirms too, because that edit includes this one."""
-        accepted, deadline = {version}, time.monotonic() + _SUPERSEDED_S
-        while True:
-            replies = await self._routers.ask(RouterQuestion(reload=version), RELOAD_S)
-            if all(reply.problem or reply.status.tenants_version in accepted for reply in replies.values()):
-                break
-            if (latest := await self._tenants.version_on_disk()) in ("", version) or time.monotonic() > deadline:
-                break
-            accepted.add(version := latest)
-        return [pb.Confirmation(name=name, problem=_not_in_force(reply, accepted)) for name, reply in replies.items()]
+        return receipt(summary, routers=await self._agreement.put_in_force(edited.change.version), change=edited.change)
 
 
-def _not_in_force(reply: RouterReply, versions: set[str]) -> str:
-    status = reply.status
-    if reply.problem or status.tenants_version in versions:
-        return reply.problem
-    if not status.tenants_version:
-        return f"on {status.host}, it has no tenants file"
-    cause = status.tenants_problem or "copy the new file to it"
-    return f"on {status.host}, its tenants file is version {status.tenants_version}; {cause}"
+def _purged(entry: TenantEntry) -> str:
+    if entry.group:
+        return f"Purged the blocks of the whole group {quoted(entry.group)}, which {quoted(entry.id)} is in."
+    return f"Purged the blocks of the tenant {quoted(entry.id)}."
 
 
 def _describe_switch(mode: CacheMode, percent: float) -> str:

@@ -4,13 +4,16 @@ The parser says where each node starts and ends, and new text is spliced in ther
 not used because it loses comments: those before `---`, inside `[...]` or `{...}`, and after a removed list item.
 """
 
+import copy
 import json
 import math
 import re
-from functools import cached_property
 from typing import Any
 
 import yaml
+
+from kvtier.config.yamlfile import load, with_parser
+from kvtier_router.tenancy.yaml_document import YamlDocument
 
 NodePath = tuple[str | int, ...]
 
@@ -25,6 +28,10 @@ class CannotEdit(Exception):
 class _Composer(yaml.BaseLoader):
     """Keeps an alias as a node with its own position, instead of resolving it to its anchor."""
 
+    def __init__(self, parser: Any) -> None:
+        super().__init__("")
+        vars(self).update(check_event=parser.check_event, peek_event=parser.peek_event, get_event=parser.get_event)
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         if not self.check_event(yaml.AliasEvent):
             return super().compose_node(parent, index)
@@ -33,19 +40,19 @@ class _Composer(yaml.BaseLoader):
 
 
 class YamlText:
-    """A document as `text`, and parsed as `data` with every scalar a string.
+    """Edits `document`, in which every scalar is a string.
 
-    Each edit changes both, then parses the new text and raises `CannotEdit` unless it equals `data`.
+    Each edit changes the text and a copy of the data, and raises `CannotEdit` unless the new text parses to that data.
+    It works on the text with its long lists folded, and all positions here are in that text.
     """
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.data: Any = yaml.load(text, yaml.BaseLoader)
-        self._newline = next(filter(None, _LINE_END.findall(text)), "\n")
+    def __init__(self, document: YamlDocument) -> None:
+        self.document = document
+        self._newline = found[0] if (found := _LINE_END.search(document.text)) and found[0] else "\n"
 
     def set(self, path: NodePath, key: str, value: object) -> None:
         """In the mapping at `path`. A value that is there already must not be a list or mapping of several lines."""
-        node, data = self._at(path)
+        node, data = self._open(path)
         data[key] = self._parsed(value)
         if old := _child(node, key):
             self._splice(old.start_mark.index, self._end(old), self._inline(value))
@@ -59,7 +66,7 @@ class YamlText:
 
     def append(self, path: NodePath, item: object) -> None:
         """To the list at `path`, in the style of its last item."""
-        node, data = self._at(path)
+        node, data = self._open(path)
         data.append(self._parsed(item))
         if node.flow_style:
             self._extend_flow(node, self._inline(item))
@@ -75,43 +82,54 @@ class YamlText:
 
     def remove(self, path: NodePath, index: int) -> None:
         """From the list at `path`, which must keep an item. Comments on the item's own lines go with it."""
-        node, data = self._at(path)
+        node, data = self._open(path, index)
         del data[index]
+        index = self._place(node, path, index)
         start, end = node.value[index].start_mark.index, self._end(node.value[index])
         if not node.flow_style:
             self._splice(self._dash(node, index).start(), self._line_end(end).end(), "")
-        elif comma := re.compile(r"\s*,\s*").match(self.text, end):
+        elif comma := re.compile(r"\s*,\s*").match(self._text, end):
             self._splice(start, comma.end(), "")
         else:
             before = self._end(node.value[index - 1])
-            self._splice(start if "#" in self.text[before:start] else before, end, "")
+            self._splice(start if "#" in self._text[before:start] else before, end, "")
 
-    @cached_property
-    def _root(self) -> Any:
-        return yaml.compose(self.text, _Composer)
-
-    def _at(self, path: NodePath) -> tuple[Any, Any]:
-        node, data = self._root, self.data
-        for step in path:
-            node, data = node.value[step] if isinstance(step, int) else _child(node, step), data[step]
+    def _open(self, path: NodePath, index: int = -1) -> tuple[Any, Any]:
+        """Start an edit of the collection at `path`, or of its item `index`. Returns its node and its data."""
+        key, item, *_ = *path, index, index
+        self._folded = self.document.folded(key, int(item))
+        self._text = self._folded.text
+        node = self._root = with_parser(self._text, lambda parser: _Composer(parser).get_single_node())
+        data = self._intended = dict(self.document.data)
+        for depth, step in enumerate(path):
+            node = node.value[self._place(node, path[:depth], step)] if isinstance(step, int) else _child(node, step)
             if not isinstance(node, yaml.CollectionNode):
                 raise CannotEdit
+            data[step] = copy.copy(data[step])
+            data = data[step]
         return node, data
+
+    def _place(self, node: Any, path: NodePath, index: int) -> int:
+        """Where item `index` of the list at `path` is in its node, which lacks the items that are folded."""
+        if len(path) > 1:
+            return index
+        start = self._folded.fold(self.document.lists[str(path[0])].starts[index])
+        return [item.start_mark.index for item in node.value].index(start)
 
     def _end(self, node: Any) -> int:
         """After the node's last character. A block's own end mark is at the next node, past any comments."""
         while isinstance(node, yaml.CollectionNode) and not node.flow_style:
             node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
-        return len(self.text[: node.end_mark.index].rstrip())
+        return len(self._text[: node.end_mark.index].rstrip())
 
     def _line_end(self, index: int) -> re.Match[str]:
-        found = _LINE_END.search(self.text, index)
+        found = _LINE_END.search(self._text, index)
         assert found
         return found
 
     def _dash(self, node: Any, index: int) -> re.Match[str]:
         after = self._end(node.value[index - 1]) if index else node.start_mark.index - node.start_mark.column
-        if not (found := _DASH_LINE.search(self.text, after)):
+        if not (found := _DASH_LINE.search(self._text, after)):
             raise CannotEdit
         return found
 
@@ -125,7 +143,7 @@ class YamlText:
             return
         first, last = node.value[-1] if isinstance(node, yaml.MappingNode) else [node.value[-1]] * 2
         start = first.start_mark
-        own_line = not self.text[start.index - start.column : start.index].strip()
+        own_line = not self._text[start.index - start.column : start.index].strip()
         gap = self._newline + " " * start.column if own_line else " "
         self._splice(self._end(last), self._end(last), f",{gap}{text}")
 
@@ -136,16 +154,18 @@ class YamlText:
         return listed.strip()[1:-1]
 
     def _parsed(self, value: object) -> object:
-        return yaml.load(f"[{self._inline(value)}]", yaml.BaseLoader)[0]
+        return load(f"[{self._inline(value)}]")[0][0]
 
     def _splice(self, start: int, end: int, new: str) -> None:
-        self.text = self.text[:start] + new + self.text[end:]
+        whole = self.document.text
+        text = whole[: self._folded.unfold(start)] + new + whole[self._folded.unfold(end) :]
         try:
-            if yaml.load(self.text, yaml.BaseLoader) != self.data:
-                raise CannotEdit
+            document = YamlDocument.parse(text, self.document)
         except yaml.YAMLError:
             raise CannotEdit from None
-        del self._root
+        if document.data != self._intended:
+            raise CannotEdit
+        self.document = document
 
 
 def _child(node: Any, key: str) -> Any:

@@ -1,6 +1,7 @@
 """What a change did, for people or as JSON, and the exit status that goes with it."""
 
 import base64
+import gzip
 import json
 import re
 import sys
@@ -9,12 +10,14 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from kvtier.core.errors import one_line
+from kvtier.core.units import MIB
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.output import by_tier, jsonable, paragraph, print_json, table, utc
 
 SECRET_NAME = "kvtier-tenants"
+_MAX_APPLY_BYTES = 190_000  # `kubectl apply` copies the Secret, in base64, into an annotation of 256 KiB at most
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 
@@ -63,15 +66,36 @@ def _text(receipt: pb.Receipt, api_key: str | None) -> str:
     if rows:
         lines += ["", table(["", "confirmed", "blocks"], rows, left=3)]
     if receipt.HasField("tenants"):
-        version = one_line(receipt.tenants.version)
-        pending = f"Apply the Secret below. It is in force once `kvtier admin status` shows the version {version}."
-        lines += ["", f"The tenants file is now at version {version}." if receipt.tenants.written else pending]
+        written = f"The tenants file is now at version {one_line(receipt.tenants.version)}."
+        lines += ["", written if receipt.tenants.written else paragraph(_how_to_install(receipt.tenants))]
     if api_key:
         lines += ["", f"API key, shown only now: {api_key}"]
     return "\n".join(lines)
 
 
+def _how_to_install(change: pb.TenantsChange) -> str:
+    text = (
+        f"Apply the Secret below, which replaces version {change.base_version} of the tenants file. It is in force "
+        f"once `kvtier admin status` shows the version {change.version}."
+    )
+    if (size_bytes := len(_stored(change.content))) > MIB:
+        return f"{text} Kubernetes will refuse it: it has {size_bytes:,} bytes with gzip, and a Secret holds 1 MiB."
+    if size_bytes > _MAX_APPLY_BYTES:
+        return f"{text} At this size it needs `kubectl apply --server-side --force-conflicts`."
+    return text
+
+
+def _stored(text: str) -> bytes:
+    content = text.encode()
+    return gzip.compress(content, compresslevel=6, mtime=0) if len(content) > _MAX_APPLY_BYTES else content
+
+
 def _secret(name: str, change: pb.TenantsChange) -> dict[str, object]:
-    """In base64, because the file's version is a hash of its exact bytes."""
-    data = {change.file_name: base64.b64encode(change.content.encode()).decode()}
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "type": "Opaque", "data": data}
+    """In base64, because the file's version is a hash of its exact bytes.
+
+    The Helm chart's admission policy reads the annotations.
+    """
+    annotations = {"kvtier/version": change.version, "kvtier/base-checksum": change.base_checksum}
+    metadata = {"name": name, "annotations": annotations}
+    data = {change.file_name: base64.b64encode(_stored(change.content)).decode()}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": "Opaque", "data": data}

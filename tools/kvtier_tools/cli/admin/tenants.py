@@ -18,6 +18,9 @@ from kvtier_tools.cli.admin.verbs import Yes, confirm
 _EDIT_S = 900  # a removal purges
 _Id = Annotated[str, Argument(metavar="ID", help="The tenant's id.")]
 _Digest = Annotated[str | None, Option(help="The SHA-256 of a key of your own. Default: make a key, and print it.")]
+_Force = Annotated[
+    bool, Option("--force", help="Even if an earlier change is not in force yet, or routers have different files.")
+]
 
 
 class _Mode(enum.StrEnum):
@@ -41,9 +44,11 @@ def add(
     group: Annotated[str, Option(help="Share this group's cache.")] = "",
     key_sha256: _Digest = None,
     secret_name: SecretName = SECRET_NAME,
+    force: _Force = False,
 ) -> None:
     """Add a tenant, and print its API key."""
-    _with_key(client, pb.EditTenantRequest(action="ACTION_ADD", id=tenant, group=group), key_sha256, secret_name)
+    request = pb.EditTenantRequest(action="ACTION_ADD", id=tenant, group=group, force=force)
+    _with_key(client, request, key_sha256, secret_name)
 
 
 def rotate(
@@ -52,20 +57,22 @@ def rotate(
     keep_old: Annotated[bool, Option("--keep-old", help="Earlier keys work until a rotation without this.")] = False,
     key_sha256: _Digest = None,
     secret_name: SecretName = SECRET_NAME,
+    force: _Force = False,
     yes: Yes = False,
 ) -> None:
     """Give a tenant a new API key. Its cache stays."""
     confirm(f"End the present keys of {quoted(tenant)}?", yes=yes or keep_old)
-    request = pb.EditTenantRequest(action="ACTION_ROTATE", id=tenant, keep_old_keys=keep_old)
+    request = pb.EditTenantRequest(action="ACTION_ROTATE", id=tenant, keep_old_keys=keep_old, force=force)
     _with_key(client, request, key_sha256, secret_name)
 
 
-def remove(client: AdminClient, tenant: _Id, secret_name: SecretName = SECRET_NAME, yes: Yes = False) -> None:
+def remove(
+    client: AdminClient, tenant: _Id, secret_name: SecretName = SECRET_NAME, force: _Force = False, yes: Yes = False
+) -> None:
     """Remove a tenant, and purge its blocks unless they are a group's."""
     confirm(f"Remove {quoted(tenant)} with its keys and its cache?", yes=yes)
-    show_receipt(
-        client, client.call("EditTenant", pb.EditTenantRequest(action="ACTION_REMOVE", id=tenant), _EDIT_S), secret_name
-    )
+    request = pb.EditTenantRequest(action="ACTION_REMOVE", id=tenant, force=force)
+    show_receipt(client, client.call("EditTenant", request, _EDIT_S), secret_name)
 
 
 def cache(
@@ -74,13 +81,16 @@ def cache(
     percent: Annotated[float | None, Option(help="The share of traffic that uses the cache, for a rollout.")] = None,
     tenant: Annotated[str | None, Option(help="Default: the whole fleet.")] = None,
     secret_name: SecretName = SECRET_NAME,
+    force: _Force = False,
 ) -> None:
     """The off switch: turn the cache on, off or read-only, for a tenant or for all. Blocks stay."""
     if mode is None and percent is None:
         raise AdminError(Exit.USAGE, "give on, read_only or off, or --percent; `kvtier admin status` shows the switch")
     if tenant == "":  # an unset variable in a script must not switch the whole fleet
         raise AdminError(Exit.USAGE, "--tenant is empty")
-    request = pb.SwitchCacheRequest(tenant=tenant, mode=mode and f"CACHE_MODE_{mode.name}", percent=percent)
+    request = pb.SwitchCacheRequest(
+        tenant=tenant, mode=mode and f"CACHE_MODE_{mode.name}", percent=percent, force=force
+    )
     show_receipt(client, client.call("SwitchCache", request), secret_name)
 
 
