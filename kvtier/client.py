@@ -50,6 +50,7 @@ class _Options(TypedDict, total=False):
     cache_salt: str | None
     cache_mode: str | None  # "on", "read_only" or "off"
     retention: Sequence[Mapping[str, float]] | None  # each {"ttl_s": ...}, and "tokens" for less than the whole prompt
+    memory_only: bool | None  # its blocks stay off every disk
     prompt_cache_key: str | None
     json_schema: Mapping[str, Any] | None
     route: str | None  # this and the next are your own labels, for metrics, logs and traces

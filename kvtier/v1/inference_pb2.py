@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvtier/v1/inference.proto\x12\tkvtier.v1\"\xd3\x04\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x1f\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0f.kvtier.v1.ChatH\x00\x12%\n\x06tokens\x18\x04 \x01(\x0b\x32\x13.kvtier.v1.TokenIdsH\x00\x12\x17\n\nmax_tokens\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12\x13\n\x0btemperature\x18\x06 \x01(\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05top_k\x18\x08 \x01(\x03\x12\x11\n\x04seed\x18\t \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x12\n\nignore_eos\x18\x0b \x01(\x08\x12\x15\n\x08logprobs\x18\x0c \x01(\x03H\x04\x88\x01\x01\x12\x12\n\ncache_salt\x18\r \x01(\t\x12(\n\ncache_mode\x18\x0e \x01(\x0e\x32\x14.kvtier.v1.CacheMode\x12\'\n\tretention\x18\x0f \x03(\x0b\x32\x14.kvtier.v1.Retention\x12\x18\n\x10prompt_cache_key\x18\x10 \x01(\t\x12\x13\n\x0bjson_schema\x18\x11 \x01(\t\x12\r\n\x05route\x18\x12 \x01(\t\x12\x16\n\x0eprompt_version\x18\x13 \x01(\t\x12,\n\x08sampling\x18\x14 \x01(\x0b\x32\x1a.kvtier.v1.SamplingOptions\x12\x17\n\x0fprompt_logprobs\x18\x15 \x01(\x08\x42\x07\n\x05inputB\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xaa\x02\n\x0fSamplingOptions\x12\x18\n\x10presence_penalty\x18\x01 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x02 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\x03\x12=\n\nlogit_bias\x18\x06 \x03(\x0b\x32).kvtier.v1.SamplingOptions.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_repetition_penalty\"*\n\tRetention\x12\r\n\x05ttl_s\x18\x01 \x01(\x01\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"j\n\x04\x43hat\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.kvtier.v1.ChatMessage\x12\x1e\n\x16\x63ontinue_final_message\x18\x02 \x01(\x08\x12\x18\n\x10reasoning_effort\x18\x03 \x01(\t\"=\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0f\n\x07thought\x18\x03 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\x91\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.kvtier.v1.TokenLogprobs\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.kvtier.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x05 \x01(\r\x12%\n\x05\x63\x61\x63he\x18\x06 \x01(\x0b\x32\x16.kvtier.v1.CacheReport\x12\x0f\n\x07thought\x18\x07 \x01(\t\x12\x31\n\x0fprompt_logprobs\x18\x08 \x03(\x0b\x32\x18.kvtier.v1.TokenLogprobs\"E\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12#\n\x03top\x18\x02 \x03(\x0b\x32\x16.kvtier.v1.Alternative\"0\n\x0b\x41lternative\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"\xff\x02\n\x0b\x43\x61\x63heReport\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12&\n\x07\x62y_tier\x18\x04 \x01(\x0b\x32\x15.kvtier.v1.TierTokens\x12\x16\n\x0ewritten_tokens\x18\x05 \x01(\r\x12\x10\n\x08queue_ms\x18\x06 \x01(\x01\x12\x0f\n\x07load_ms\x18\x07 \x01(\x01\x12\x12\n\nprefill_ms\x18\x08 \x01(\x01\x12\x0f\n\x07ttft_ms\x18\t \x01(\x01\x12\x18\n\x0bmiss_reason\x18\n \x01(\tH\x00\x88\x01\x01\x12\x12\n\ncache_mode\x18\x0b \x01(\t\x12\x1a\n\rrollout_group\x18\x0c \x01(\tH\x01\x88\x01\x01\x12)\n\ndivergence\x18\r \x01(\x0b\x32\x15.kvtier.v1.Divergence\x12\x16\n\x0eignored_fields\x18\x0e \x03(\tB\x0e\n\x0c_miss_reasonB\x10\n\x0e_rollout_group\"A\n\nDivergence\x12\x12\n\nfrom_token\x18\x01 \x01(\r\x12\x10\n\x08to_token\x18\x02 \x01(\r\x12\r\n\x05parts\x18\x03 \x03(\t\"F\n\nTierTokens\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\r\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x0c\n\x04\x64isk\x18\x03 \x01(\r\x12\x0c\n\x04peer\x18\x04 \x01(\r*h\n\tCacheMode\x12\x1a\n\x16\x43\x41\x43HE_MODE_UNSPECIFIED\x10\x00\x12\x11\n\rCACHE_MODE_ON\x10\x01\x12\x18\n\x14\x43\x41\x43HE_MODE_READ_ONLY\x10\x02\x12\x12\n\x0e\x43\x41\x43HE_MODE_OFF\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32R\n\tInference\x12\x45\n\x08Generate\x12\x1a.kvtier.v1.GenerateRequest\x1a\x1b.kvtier.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvtier/v1/inference.proto\x12\tkvtier.v1\"\xe8\x04\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x1f\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0f.kvtier.v1.ChatH\x00\x12%\n\x06tokens\x18\x04 \x01(\x0b\x32\x13.kvtier.v1.TokenIdsH\x00\x12\x17\n\nmax_tokens\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12\x13\n\x0btemperature\x18\x06 \x01(\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05top_k\x18\x08 \x01(\x03\x12\x11\n\x04seed\x18\t \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x12\n\nignore_eos\x18\x0b \x01(\x08\x12\x15\n\x08logprobs\x18\x0c \x01(\x03H\x04\x88\x01\x01\x12\x12\n\ncache_salt\x18\r \x01(\t\x12(\n\ncache_mode\x18\x0e \x01(\x0e\x32\x14.kvtier.v1.CacheMode\x12\'\n\tretention\x18\x0f \x03(\x0b\x32\x14.kvtier.v1.Retention\x12\x18\n\x10prompt_cache_key\x18\x10 \x01(\t\x12\x13\n\x0bjson_schema\x18\x11 \x01(\t\x12\r\n\x05route\x18\x12 \x01(\t\x12\x16\n\x0eprompt_version\x18\x13 \x01(\t\x12,\n\x08sampling\x18\x14 \x01(\x0b\x32\x1a.kvtier.v1.SamplingOptions\x12\x17\n\x0fprompt_logprobs\x18\x15 \x01(\x08\x12\x13\n\x0bmemory_only\x18\x16 \x01(\x08\x42\x07\n\x05inputB\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xaa\x02\n\x0fSamplingOptions\x12\x18\n\x10presence_penalty\x18\x01 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x02 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\x03\x12=\n\nlogit_bias\x18\x06 \x03(\x0b\x32).kvtier.v1.SamplingOptions.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x15\n\x13_repetition_penalty\"*\n\tRetention\x12\r\n\x05ttl_s\x18\x01 \x01(\x01\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"j\n\x04\x43hat\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.kvtier.v1.ChatMessage\x12\x1e\n\x16\x63ontinue_final_message\x18\x02 \x01(\x08\x12\x18\n\x10reasoning_effort\x18\x03 \x01(\t\"=\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0f\n\x07thought\x18\x03 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\x91\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.kvtier.v1.TokenLogprobs\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.kvtier.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x05 \x01(\r\x12%\n\x05\x63\x61\x63he\x18\x06 \x01(\x0b\x32\x16.kvtier.v1.CacheReport\x12\x0f\n\x07thought\x18\x07 \x01(\t\x12\x31\n\x0fprompt_logprobs\x18\x08 \x03(\x0b\x32\x18.kvtier.v1.TokenLogprobs\"E\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12#\n\x03top\x18\x02 \x03(\x0b\x32\x16.kvtier.v1.Alternative\"0\n\x0b\x41lternative\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"\xff\x02\n\x0b\x43\x61\x63heReport\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12&\n\x07\x62y_tier\x18\x04 \x01(\x0b\x32\x15.kvtier.v1.TierTokens\x12\x16\n\x0ewritten_tokens\x18\x05 \x01(\r\x12\x10\n\x08queue_ms\x18\x06 \x01(\x01\x12\x0f\n\x07load_ms\x18\x07 \x01(\x01\x12\x12\n\nprefill_ms\x18\x08 \x01(\x01\x12\x0f\n\x07ttft_ms\x18\t \x01(\x01\x12\x18\n\x0bmiss_reason\x18\n \x01(\tH\x00\x88\x01\x01\x12\x12\n\ncache_mode\x18\x0b \x01(\t\x12\x1a\n\rrollout_group\x18\x0c \x01(\tH\x01\x88\x01\x01\x12)\n\ndivergence\x18\r \x01(\x0b\x32\x15.kvtier.v1.Divergence\x12\x16\n\x0eignored_fields\x18\x0e \x03(\tB\x0e\n\x0c_miss_reasonB\x10\n\x0e_rollout_group\"A\n\nDivergence\x12\x12\n\nfrom_token\x18\x01 \x01(\r\x12\x10\n\x08to_token\x18\x02 \x01(\r\x12\r\n\x05parts\x18\x03 \x03(\t\"F\n\nTierTokens\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\r\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x0c\n\x04\x64isk\x18\x03 \x01(\r\x12\x0c\n\x04peer\x18\x04 \x01(\r*h\n\tCacheMode\x12\x1a\n\x16\x43\x41\x43HE_MODE_UNSPECIFIED\x10\x00\x12\x11\n\rCACHE_MODE_ON\x10\x01\x12\x18\n\x14\x43\x41\x43HE_MODE_READ_ONLY\x10\x02\x12\x12\n\x0e\x43\x41\x43HE_MODE_OFF\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32R\n\tInference\x12\x45\n\x08Generate\x12\x1a.kvtier.v1.GenerateRequest\x1a\x1b.kvtier.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,36 +33,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLINGOPTIONS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGOPTIONS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_CACHEMODE']._serialized_start=2101
-  _globals['_CACHEMODE']._serialized_end=2205
-  _globals['_FINISHREASON']._serialized_start=2207
-  _globals['_FINISHREASON']._serialized_end=2302
+  _globals['_CACHEMODE']._serialized_start=2122
+  _globals['_CACHEMODE']._serialized_end=2226
+  _globals['_FINISHREASON']._serialized_start=2228
+  _globals['_FINISHREASON']._serialized_end=2323
   _globals['_GENERATEREQUEST']._serialized_start=41
-  _globals['_GENERATEREQUEST']._serialized_end=636
-  _globals['_SAMPLINGOPTIONS']._serialized_start=639
-  _globals['_SAMPLINGOPTIONS']._serialized_end=937
-  _globals['_SAMPLINGOPTIONS_LOGITBIASENTRY']._serialized_start=866
-  _globals['_SAMPLINGOPTIONS_LOGITBIASENTRY']._serialized_end=914
-  _globals['_RETENTION']._serialized_start=939
-  _globals['_RETENTION']._serialized_end=981
-  _globals['_CHAT']._serialized_start=983
-  _globals['_CHAT']._serialized_end=1089
-  _globals['_CHATMESSAGE']._serialized_start=1091
-  _globals['_CHATMESSAGE']._serialized_end=1152
-  _globals['_TOKENIDS']._serialized_start=1154
-  _globals['_TOKENIDS']._serialized_end=1177
-  _globals['_GENERATERESPONSE']._serialized_start=1180
-  _globals['_GENERATERESPONSE']._serialized_end=1453
-  _globals['_TOKENLOGPROBS']._serialized_start=1455
-  _globals['_TOKENLOGPROBS']._serialized_end=1524
-  _globals['_ALTERNATIVE']._serialized_start=1526
-  _globals['_ALTERNATIVE']._serialized_end=1574
-  _globals['_CACHEREPORT']._serialized_start=1577
-  _globals['_CACHEREPORT']._serialized_end=1960
-  _globals['_DIVERGENCE']._serialized_start=1962
-  _globals['_DIVERGENCE']._serialized_end=2027
-  _globals['_TIERTOKENS']._serialized_start=2029
-  _globals['_TIERTOKENS']._serialized_end=2099
-  _globals['_INFERENCE']._serialized_start=2304
-  _globals['_INFERENCE']._serialized_end=2386
+  _globals['_GENERATEREQUEST']._serialized_end=657
+  _globals['_SAMPLINGOPTIONS']._serialized_start=660
+  _globals['_SAMPLINGOPTIONS']._serialized_end=958
+  _globals['_SAMPLINGOPTIONS_LOGITBIASENTRY']._serialized_start=887
+  _globals['_SAMPLINGOPTIONS_LOGITBIASENTRY']._serialized_end=935
+  _globals['_RETENTION']._serialized_start=960
+  _globals['_RETENTION']._serialized_end=1002
+  _globals['_CHAT']._serialized_start=1004
+  _globals['_CHAT']._serialized_end=1110
+  _globals['_CHATMESSAGE']._serialized_start=1112
+  _globals['_CHATMESSAGE']._serialized_end=1173
+  _globals['_TOKENIDS']._serialized_start=1175
+  _globals['_TOKENIDS']._serialized_end=1198
+  _globals['_GENERATERESPONSE']._serialized_start=1201
+  _globals['_GENERATERESPONSE']._serialized_end=1474
+  _globals['_TOKENLOGPROBS']._serialized_start=1476
+  _globals['_TOKENLOGPROBS']._serialized_end=1545
+  _globals['_ALTERNATIVE']._serialized_start=1547
+  _globals['_ALTERNATIVE']._serialized_end=1595
+  _globals['_CACHEREPORT']._serialized_start=1598
+  _globals['_CACHEREPORT']._serialized_end=1981
+  _globals['_DIVERGENCE']._serialized_start=1983
+  _globals['_DIVERGENCE']._serialized_end=2048
+  _globals['_TIERTOKENS']._serialized_start=2050
+  _globals['_TIERTOKENS']._serialized_end=2120
+  _globals['_INFERENCE']._serialized_start=2325
+  _globals['_INFERENCE']._serialized_end=2407
 # @@protoc_insertion_point(module_scope)

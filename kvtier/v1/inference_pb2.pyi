@@ -27,7 +27,7 @@ FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("model", "prompt", "chat", "tokens", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "logprobs", "cache_salt", "cache_mode", "retention", "prompt_cache_key", "json_schema", "route", "prompt_version", "sampling", "prompt_logprobs")
+    __slots__ = ("model", "prompt", "chat", "tokens", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "logprobs", "cache_salt", "cache_mode", "retention", "prompt_cache_key", "json_schema", "route", "prompt_version", "sampling", "prompt_logprobs", "memory_only")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class GenerateRequest(_message.Message):
     PROMPT_VERSION_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
     chat: Chat
@@ -70,7 +71,8 @@ class GenerateRequest(_message.Message):
     prompt_version: str
     sampling: SamplingOptions
     prompt_logprobs: bool
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., cache_mode: _Optional[_Union[CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[Retention, _Mapping]]] = ..., prompt_cache_key: _Optional[str] = ..., json_schema: _Optional[str] = ..., route: _Optional[str] = ..., prompt_version: _Optional[str] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ...) -> None: ...
+    memory_only: bool
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., cache_mode: _Optional[_Union[CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[Retention, _Mapping]]] = ..., prompt_cache_key: _Optional[str] = ..., json_schema: _Optional[str] = ..., route: _Optional[str] = ..., prompt_version: _Optional[str] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ..., memory_only: bool = ...) -> None: ...
 
 class SamplingOptions(_message.Message):
     __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "min_tokens", "logit_bias", "stop_token_ids")

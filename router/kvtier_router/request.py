@@ -120,6 +120,7 @@ class Request:
     cache_salt: str
     cache_mode: CacheMode = CacheMode.ON
     retention: list[Retention] = field(default_factory=list)
+    memory_only: bool = False
     routing_hint: str = ""
     output: Output = FREE_TEXT
     grammar: str = ""  # made from `output`, once the model is known

@@ -112,6 +112,7 @@ def _request(request: pb.GenerateRequest, schema: Json | None) -> Request:
         cache_salt=request.cache_salt,
         cache_mode=CacheMode.from_wire(request.cache_mode),
         retention=[Retention(item.ttl_s, item.tokens or None) for item in request.retention],
+        memory_only=request.memory_only,
         routing_hint=request.prompt_cache_key,
         output=FREE_TEXT if schema is None else Output(schema=schema),
         route=request.route,

@@ -154,6 +154,7 @@ class RequestState:
             policy=tenant.policy,
             cache_mode=f"CACHE_MODE_{prepared.cache_mode.name}",
             retention=prepared.retention,
+            memory_only=prepared.request.memory_only,
             max_tokens=prepared.max_tokens - len(self.answer),
             temperature=sampling.temperature,
             top_p=sampling.top_p,

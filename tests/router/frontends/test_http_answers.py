@@ -148,6 +148,11 @@ async def test_openais_cache_options_become_retention(api):
     explicit = {"prompt_cache_options": {"mode": "explicit"}}
     assert await ask() == ([], CacheMode.ON)
     assert await ask(prompt_cache_retention="24h") == ([Retention(86_400)], CacheMode.ON)
+    assert not api.request.memory_only
+    assert await ask(prompt_cache_retention="in_memory") == ([Retention(300)], CacheMode.ON)
+    assert api.request.memory_only
+    assert await ask(extra_body={"memory_only": True}) == ([], CacheMode.ON)
+    assert api.request.memory_only
     assert await ask(prompt_cache_options={"ttl": "30m"}) == ([Retention(1800)], CacheMode.ON)
     assert await ask(**explicit) == ([], CacheMode.OFF)
     assert await ask(marked, **explicit) == ([Retention(43_200, InMessage(0, 3))], CacheMode.ON)

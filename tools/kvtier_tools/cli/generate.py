@@ -36,6 +36,7 @@ def generate(
     cache_salt: Annotated[str | None, Option(help="Share blocks only with requests that send the same.")] = None,
     cache_mode: Annotated[str | None, Option(help="on, read_only or off.")] = None,
     retain_s: Annotated[float | None, Option(help="Keep the prompt cached for this long after each use.")] = None,
+    memory_only: Annotated[bool, Option("--memory-only", help="Keep its blocks off every disk.")] = False,
     route: Annotated[str | None, Option(help="A label for metrics: which part of the application asks.")] = None,
     prompt_version: Annotated[str | None, Option(help="A label for metrics: the version of the prompt.")] = None,
     tls: Annotated[bool, Option("--tls", help="Use TLS, and trust the usual authorities.")] = False,
@@ -55,7 +56,7 @@ def generate(
         "model": model, "max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k,
         "seed": seed, "stop": stop, "ignore_eos": ignore_eos, "logprobs": logprobs, "cache_salt": cache_salt,
         "cache_mode": cache_mode, "retention": None if retain_s is None else [{"ttl_s": retain_s}],
-        "route": route, "prompt_version": prompt_version,
+        "memory_only": memory_only, "route": route, "prompt_version": prompt_version,
     }  # fmt: skip
     if tls_ca:
         read_authority("--tls-ca", tls_ca)

@@ -100,7 +100,8 @@ def _submit(request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.Mod
         rules.retention_quota_tokens // model.block_size if rules.HasField("retention_quota_tokens") else None,
     )
     mode = CacheMode.from_wire(request.cache_mode)
-    peer = Peer(request.peer.address[:MAX_ADDRESS_CHARS], request.peer.blocks, writes=mode == CacheMode.ON)
+    writes = mode == CacheMode.ON and not request.memory_only
+    peer = Peer(request.peer.address[:MAX_ADDRESS_CHARS], request.peer.blocks, writes)
     cache = m.CacheParams(
         root=scope.root(),
         owner=Owner(request.owner, request.generation),
@@ -113,6 +114,7 @@ def _submit(request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.Mod
             for item in request.retention
         ),
         peer=peer if request.HasField("peer") else None,
+        memory_only=request.memory_only,
     )
     extras = (request.adapter_digest, request.grammar, request.answered_tokens)
     return m.Submit(request.request_id, request.token_ids, sampling, cache, *extras)

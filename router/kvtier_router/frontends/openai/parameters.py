@@ -54,6 +54,8 @@ class OpenAiParameters(Parameters, kw_only=True):
             retention.append(Retention(TTL_S["24h" if self.prompt_cache_retention == "24h" else "5m"]))
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         request = self.request(prompt, sampling, stop, retention, self.user, output)
+        if self.prompt_cache_retention == "in_memory":
+            request = dataclasses.replace(request, memory_only=True)
         # That is how OpenAI's clients turn caching off.
         return dataclasses.replace(request, cache_mode=CacheMode.OFF) if explicit and not breakpoints else request
 
