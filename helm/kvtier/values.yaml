@@ -126,6 +126,8 @@ auth:
   tenantsSecret: ""
   # No tenants and no API keys: whoever reaches a router is served.
   allowOpenAccess: false
+  # Leave out the ValidatingAdmissionPolicy that refuses a stale tenants Secret. Installing it needs cluster-wide rights.
+  skipAdmissionPolicy: false
 
 tls:
   # Between clients and routers. Its keys: tls.crt, tls.key, and for `kvtier admin` and Prometheus ca.crt.
