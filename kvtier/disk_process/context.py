@@ -8,6 +8,7 @@ from kvtier.disk_process.crash_tracker import CrashTracker
 from kvtier.disk_process.messages import Open
 from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.record_io import ReadClock
+from kvtier.disk_process.reserve import Reserve
 
 
 @dataclass(slots=True)
@@ -26,6 +27,10 @@ class DiskContext:
     pool: memoryview
     drives: list[Drive]
     no_reads: threading.Event = field(default_factory=threading.Event)
+    reserve: Reserve = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reserve = Reserve(self.settings.reserve_bytes)
 
     def slot(self, index: int) -> memoryview:
         return self.pool[index * self.settings.block_bytes : (index + 1) * self.settings.block_bytes]

@@ -19,15 +19,19 @@ from msgspec.structs import replace
 
 from kvtier.disk_process import lmdb_pages
 from kvtier.disk_process.data_file import DataFile
+from kvtier.disk_process.eraser import Eraser
 from kvtier.disk_process.layout import DATA_FILE, DELETE_RESERVE_BYTES
 from kvtier.disk_process.messages import Retain
+from kvtier.disk_process.reserve import SpareFile
 from kvtier.format.index_row import Stored, read_row, write_row
 from kvtier.format.record import RecordError
+from kvtier.runtime.datadir import make_folder, remove_file, sync_folder
 
 _MIN_MAP_BYTES = 1 << 17
 _READERS = 64
 _LARGE_BYTES = 1 << 18  # for smaller records, reading the trees' new pages again would cost more than `uncache` saves
 _LOCK_FILE_BYTES = 8192
+_KNOWN_VERSION: dict[str, Any] = {"lib_version": 0}
 _NO_WRITING = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_DAMAGE = (lmdb.MapFullError, lmdb.DiskError, lmdb.ReadonlyError, lmdb.LockError, lmdb.MemoryError)
 
@@ -45,6 +49,8 @@ class Environment:
         self.unwritable: str | None = None  # why it was opened for reading only
         self._path = folder / DATA_FILE
         self._map_bytes = max(file_bytes - DELETE_RESERVE_BYTES, _MIN_MAP_BYTES)
+        self._limit_bytes = self._map_bytes  # lower while the file may not grow
+        self._spare = SpareFile(folder)
         self._env: Any = None
         self._gate = threading.Condition()
         self._readers = 0
@@ -52,10 +58,15 @@ class Environment:
     def open(self, *, readahead: bool = False) -> None:
         """Read-ahead is off where we read the records ourselves: it would only fetch those around a tree's page."""
         self._prepare()
-        if self._path.exists() and not self._path.stat().st_size:  # LMDB would take it for a new one
+        self._map(readahead=readahead)
+        self._eraser = Eraser(self._path, self._page_bytes)
+        if not self.unwritable:
+            self._keep_spare()
+
+    def _map(self, *, readahead: bool = False) -> None:
+        exists = self._path.exists()
+        if exists and not self._path.stat().st_size:  # LMDB would take it for a new one
             raise lmdb.InvalidError("its file is truncated")
-        if self._path.exists() and not lmdb_pages.is_known(self._path):
-            readahead = True
         writable = not self.unwritable
         try:
             self._env = lmdb.open(
@@ -64,9 +75,10 @@ class Environment:
                 max_dbs=2,
                 max_readers=_READERS,
                 mode=0o700,
-                readahead=readahead,
+                readahead=readahead or (exists and not lmdb_pages.is_known(self._path)),
                 readonly=not writable,
                 lock=writable,
+                **({} if exists else _KNOWN_VERSION),
             )
         except lmdb.MemoryError:
             mmap.mmap(-1, self._map_bytes, mmap.MAP_PRIVATE, prot=0).close()  # raises if the limit is the system's
@@ -77,10 +89,17 @@ class Environment:
         self._check_file()
         self._blocks, self._index = (self._env.open_db(name, create=writable) for name in (b"blocks", b"index"))
 
+    def _keep_spare(self) -> None:
+        """It has the room that the budget allows for deletes, unless the file has taken that."""
+        if self._used_bytes() > self._map_bytes:
+            self._spare.give_up()
+        elif not self._spare.is_kept:
+            self._spare.keep()
+
     def _prepare(self) -> None:
         """Reset the lock file, with real bytes: LMDB maps it, and a hole on a full disk would mean SIGBUS."""
         try:
-            self.folder.mkdir(exist_ok=True, mode=0o700)
+            make_folder(self.folder)
             with os.fdopen(os.open(self.folder / "lock.mdb", os.O_RDWR | os.O_CREAT, 0o600), "wb") as lock:
                 lock.write(bytes(_LOCK_FILE_BYTES))
             (self.folder / "shrinking").unlink(missing_ok=True)
@@ -95,7 +114,7 @@ class Environment:
         """Start again with no file. Keeping the old one would break the budget."""
         with self._alone():
             self.close()
-            self._path.unlink(missing_ok=True)
+            remove_file(self._path)
             self.open()
 
     def scan(self, on_damaged: Callable[[int], None]) -> Iterator[Stored]:
@@ -103,7 +122,8 @@ class Environment:
         damaged = []
         with self._env.begin() as transaction:
             if self._known:
-                lmdb_pages.prefetch_tree(self._file.fd, transaction.get(b"index", b""), self._page_bytes)
+                tree = lmdb_pages.Tree.parse(transaction.get(b"index", b""))
+                lmdb_pages.Pages(self._file.fd, self._page_bytes).prefetch_tree(tree)
             unseen = self._count(transaction)
             for name, row in transaction.cursor(self._index):
                 if (unseen := unseen - 1) < 0:
@@ -153,6 +173,8 @@ class Environment:
                 transaction.put(name, record, db=self._blocks)
                 transaction.put(name, write_row(stored), db=self._index)
                 done.append(stored)
+        if self._limit_bytes == self._map_bytes:
+            self._keep_spare()
         if any(stored.size_bytes >= _LARGE_BYTES for stored in done):
             self._file.uncache()
         return done
@@ -174,25 +196,45 @@ class Environment:
         try:
             commit(items)
         except lmdb.MapFullError:
-            self._resize(max(self._map_bytes, self._used_bytes()) + DELETE_RESERVE_BYTES)
-            try:
-                for item in items:
-                    commit([item])
-            finally:
-                self._resize(self._map_bytes)
+            if half := len(items) // 2:
+                self._amend(items[:half], apply)
+                self._amend(items[half:], apply)
+                return
+            self._spare.give_up()
+            with self._limited_to(max(self._limit_bytes, self._used_bytes()) + DELETE_RESERVE_BYTES):
+                commit(items)
+
+    def erase(self) -> Iterator[bool]:
+        """Rid the file of all that was deleted. See `Eraser.steps`."""
+        if not self._known:
+            raise OSError(errno.ENOTSUP, "its file is not in the format of LMDB 0.9, so nothing in it can be erased")
+        if not self._path.exists():
+            raise lmdb.InvalidError("its file was deleted")
+        # LMDB reuses its page buffers without clearing them, so a later commit would write deleted bytes again.
+        with self._alone():
+            self.close()
+            self._map()
+        with self._env.begin() as transaction:
+            self._count(transaction)  # a record without a row could never be deleted
+        yield from self._eraser.steps()
+
+    def without_growing(self) -> contextlib.AbstractContextManager[None]:
+        """A `put` within this uses only the file's free pages, or finds it full. Deletes take the least they can."""
+        return self._limited_to(self._used_bytes())
 
     @contextlib.contextmanager
-    def without_growing(self) -> Iterator[None]:
-        """A `put` within this uses only the file's free pages, or finds it full."""
-        self._resize(self._used_bytes())
+    def _limited_to(self, limit_bytes: int) -> Iterator[None]:
+        before_bytes = self._limit_bytes
+        self._resize(limit_bytes)
         try:
             yield
         finally:
-            self._resize(self._map_bytes)
+            self._resize(before_bytes)
 
     def _resize(self, map_bytes: int) -> None:
         with self._alone():
             self._env.set_mapsize(map_bytes)
+        self._limit_bytes = map_bytes
 
     def _delete(self, transaction: Any, name: bytes) -> None:
         transaction.delete(name, db=self._blocks)
@@ -223,6 +265,7 @@ class Environment:
                 self._env.copyfd(copy.fileno(), compact=True)
                 os.fsync(copy.fileno())
             draft.replace(self._path)
+            sync_folder(self.folder)
         finally:
             self._reopen(readahead=False)
 
@@ -241,8 +284,14 @@ class Environment:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[Any]:
         self._check_file()
-        with self._env.begin(write=True) as transaction:
-            yield transaction
+        try:
+            with self._env.begin(write=True) as transaction:
+                yield transaction
+        except lmdb.Error as error:
+            if not isinstance(error, lmdb.MapFullError):  # which comes before any page is written
+                self._eraser.forget()
+            raise
+        self._eraser.note_commit(self._file.fd)
         # LMDB does not write last pages that a commit took and freed again. Such a file would pass for truncated.
         if os.fstat(self._file.fd).st_size < (used_bytes := self._used_bytes()):
             os.truncate(self._path, used_bytes)

@@ -4,20 +4,24 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
 
 from kvtier.core.errors import SetupError
-from kvtier.core.incidents import Incident
-from kvtier.disk_process.messages import Trouble
 from kvtier.format.record import FORMAT
-from kvtier.runtime.datadir import write_whole
+from kvtier.runtime.datadir import make_folder, write_whole
 
 
-def claim_folder(folder: Path, report: Callable[[Trouble], None]) -> None:
+class _Marker(msgspec.Struct):
+    format: Annotated[int, msgspec.Meta(ge=1)]
+
+
+def claim_folder(folder: Path) -> None:
     """Own the folder until this process ends. It need not be writable: its blocks can still be served."""
     try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        make_folder(folder)
         fd = os.open(folder, os.O_RDONLY)
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
@@ -27,13 +31,7 @@ def claim_folder(folder: Path, report: Callable[[Trouble], None]) -> None:
     except BlockingIOError:
         raise SetupError(f"the disk folder {folder} is in use by another worker, or is named twice") from None
     marker = folder / "format.json"
-    try:
-        found = int(json.loads(marker.read_bytes())["format"])
-    except FileNotFoundError:
-        found = 0
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        report(Trouble(Incident.ENVIRONMENT_DAMAGED, f"{marker} is damaged, and is written again"))
-        found = 0
+    found = _read_format(marker)
     if found > FORMAT:
         raise SetupError(
             f"the disk tier in {folder} has format {found}, and this kvtier reads format {FORMAT}; "
@@ -42,3 +40,17 @@ def claim_folder(folder: Path, report: Callable[[Trouble], None]) -> None:
     if found != FORMAT:
         with contextlib.suppress(OSError):  # its environments will say that they cannot be written
             write_whole(marker, json.dumps({"format": FORMAT}).encode() + b"\n")
+
+
+def _read_format(marker: Path) -> int:
+    """0 if there is no marker. One that cannot be read may be that of a newer format."""
+    try:
+        return msgspec.json.decode(marker.read_bytes(), type=_Marker).format
+    except FileNotFoundError:
+        return 0
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise SetupError(
+            f"cannot tell the disk tier's format from {marker}: {reason}. "
+            "Restore that file, or delete it if no newer kvtier has used the folder"
+        ) from None

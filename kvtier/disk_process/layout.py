@@ -1,6 +1,8 @@
 """How a byte budget becomes LMDB environments whose files, together, never outgrow it."""
 
+import contextlib
 import mmap
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +53,15 @@ def environments_in(folders: Sequence[Path]) -> int:
     """The most in one folder. A lower budget keeps them all, so that blocks go by their worth and not by their file."""
     paths = (path for folder in folders for path in folder.glob("env-[0-9]"))
     return 1 + max((int(path.name.removeprefix("env-")) for path in paths), default=0)
+
+
+def data_files(folder: Path) -> list[os.stat_result]:
+    files = []
+    with contextlib.suppress(OSError):  # the disk process reports a folder that it cannot use
+        for path in folder.glob(f"env-[0-9]/{DATA_FILE}"):
+            with contextlib.suppress(OSError):
+                files.append(path.stat())
+    return files
 
 
 def environment_folders(folders: Sequence[Path], layout: DiskLayout) -> list[Path]:

@@ -21,7 +21,8 @@ class Open(Message, frozen=True):
     host_fd: int
     value_bytes: int = 1  # of one number in a block; the codec splits numbers into byte planes
     compression: Compression = "auto"
-    reserve_bytes: int = 0  # with less free space on its file system, no file grows for a new block
+    reserve_bytes: int = 0  # free space that new blocks leave on a file system, if more than the usual
+    unused_folders: list[str] = []  # noqa: RUF012 (where an earlier run may have left files)
 
 
 class Start(Message, frozen=True):
@@ -111,9 +112,12 @@ class WriteDone(Message, frozen=True):
 
 
 class Delete(Message, frozen=True):
+    """The record's bytes are erased a little later. That can wait longer if it was only `evicted`."""
+
     environment: int
     namespace: bytes
     key: Key
+    evicted: bool = False
 
 
 class Retain(Message, frozen=True):
@@ -134,12 +138,15 @@ class Shrunk(Message, frozen=True):
 
 
 class Sync(Message, frozen=True):
+    """With `erase`, the file is also rid of every record that was ever deleted from it."""
+
     environment: int
     sync_id: int
+    erase: bool = False
 
 
 class Synced(Message, frozen=True):
-    """With `ok`, every delete and retention that was sent before the `Sync` is committed."""
+    """With `ok`, every delete and retention that was sent before the `Sync` is committed, and erased if it asked."""
 
     environment: int
     sync_id: int

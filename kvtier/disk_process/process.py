@@ -46,7 +46,7 @@ def serve(link: Link) -> None:
         return
     keep_scratch_memory()
     readers = Readers(context, writers)
-    for writer in writers:
+    for writer in writers.values():
         writer.start()
     for message in itertools.chain(early, itertools.chain.from_iterable(iter(link.receive, None))):
         if isinstance(message, m.Close):
@@ -55,15 +55,17 @@ def serve(link: Link) -> None:
             readers.submit(message)
         else:
             writers[message.environment].submit(message)
-    for writer in writers:
+    for writer in writers.values():
         writer.finish()
+    for writer in writers.values():
+        writer.join()
 
 
-def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[EnvironmentWriter]]:
+def _open(link: Link, start: m.Start) -> tuple[DiskContext, dict[int, EnvironmentWriter]]:
     settings = start.settings
     folders = [Path(folder) for folder in settings.folders]
     for folder in folders:
-        claim_folder(folder, link.send)
+        claim_folder(folder)
     layout = DiskLayout.plan(settings.budget_bytes, settings.block_bytes, environments_in(folders), len(folders))
     cores = usable_cores()
     drives = [Drive(packing := Packing(settings.compression, cores), ReadClock(packing)) for _ in folders]
@@ -71,9 +73,12 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[EnvironmentWrit
     context = DiskContext(settings, link.send, CrashTracker(start.tracker_fd, careful=start.careful), pool, drives)
     environments = [Environment(path, layout.file_bytes) for path in environment_folders(folders, layout)]
     capacities_bytes, unwritable, oversized = [], [], []
+    writers = {}
     for index, environment in enumerate(environments):
         with context.crash_tracker.inside(index):
             usable = index not in start.left_out and _take_stock(link, index, environment, start.damaged)
+        if usable:
+            writers[index] = EnvironmentWriter(context, index, environment)
         capacities_bytes.append(layout.capacity_bytes if usable else 0)
         if usable and environment.unwritable:
             text = f"cannot write to {environment.folder}, which only serves hits: {environment.unwritable}"
@@ -82,7 +87,7 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, list[EnvironmentWrit
         elif usable and environment.oversized:
             oversized.append(index)
     link.send(m.Opened(capacities_bytes, len(folders), unwritable, oversized))
-    return context, [EnvironmentWriter(context, index, environment) for index, environment in enumerate(environments)]
+    return context, writers
 
 
 def _take_stock(link: Link, index: int, environment: Environment, damaged: list[int]) -> bool:

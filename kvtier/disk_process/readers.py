@@ -17,7 +17,7 @@ _MAX_THREADS = 32
 
 
 class Readers:
-    def __init__(self, context: DiskContext, writers: list[EnvironmentWriter]) -> None:
+    def __init__(self, context: DiskContext, writers: dict[int, EnvironmentWriter]) -> None:
         self._context = context
         self._writers = writers
         self._reads: queue.SimpleQueue[m.Read] = queue.SimpleQueue()

@@ -1,6 +1,8 @@
 """The thread that changes one environment. Writes and deletes keep their order, and give way to reads."""
 
 import contextlib
+import math
+import mmap
 import threading
 import time
 from collections import deque
@@ -13,6 +15,7 @@ from kvtier.core.units import MIB
 from kvtier.disk_process import messages as m
 from kvtier.disk_process.context import DiskContext
 from kvtier.disk_process.environment import Environment, is_damage
+from kvtier.disk_process.layout import footprint_bytes
 from kvtier.disk_process.record_io import RecordIo
 from kvtier.format.index_row import Stored
 from kvtier.format.record import RecordError
@@ -21,6 +24,11 @@ _COMMIT_BYTES = 8 * MIB  # LMDB holds them in memory until the commit
 _COMMIT_MESSAGES = 4096
 _NEARLY_NO_BYTES = MIB
 _GIVE_WAY_S = 0.5  # before each commit; endless reads must not stop writes altogether
+_TREE_BYTES = 3 * mmap.PAGESIZE  # the pages that one change copies in the trees, roughly
+_ERASE_AFTER_S = 1.0
+_ERASE_EVICTED_AFTER_S = 30.0
+_ERASE_SLICE_S = 0.1
+_ERASE_REST = 10  # times as long as the last erasure took
 
 
 class EnvironmentWriter(threading.Thread):
@@ -36,6 +44,11 @@ class EnvironmentWriter(threading.Thread):
         self._damage: Exception | None = None
         self._undeleted: set[bytes] = set()  # deletes that failed are tried again with each commit
         self._unretained: dict[bytes, m.Retain] = {}  # likewise
+        self._unerased = False  # whether this process has deleted something since it last erased
+        # The last one may have been killed between a delete and its erasure.
+        self._erase_at = math.inf if environment.unwritable else time.monotonic() + 2 * _ERASE_AFTER_S
+        self._rested_at = 0.0
+        self._erase_slices = 0  # that the present erasure has had
         self._fileless = False
         self._closing = False
         self._wake = threading.Condition()
@@ -52,26 +65,34 @@ class EnvironmentWriter(threading.Thread):
                 self._wake.notify()
 
     def finish(self) -> None:
+        """The thread ends once it has done what is queued."""
         with self._wake:
             self._closing = True
             self._wake.notify()
-        self.join()
 
     def run(self) -> None:
-        while True:
+        while not self._closing or self._damage or self._changes:
             with self._wake:
-                self._wake.wait_for(lambda: self._damage or self._changes or self._closing)
-            if not (self._damage or self._changes):
-                return
+                idle_s = min(self._erase_at - time.monotonic(), threading.TIMEOUT_MAX)
+                self._wake.wait_for(lambda: self._damage or self._changes or self._closing, idle_s)
             self._context.no_reads.wait(_GIVE_WAY_S)
             with self._context.crash_tracker.inside(self._index):
-                if self._damage:
-                    self._set_aside()
-                elif isinstance(self._changes[0], m.Shrink):
-                    self._changes.popleft()
-                    self._shrink()
-                else:
-                    self._commit()
+                self._work()
+        if self._unerased:
+            with self._context.crash_tracker.inside(self._index):
+                self._erase(to_the_end=True)
+
+    def _work(self) -> None:
+        if self._damage:
+            self._set_aside()
+        elif self._changes and isinstance(self._changes[0], m.Shrink):
+            self._changes.popleft()
+            self._shrink()
+        elif self._changes:
+            self._commit()
+        if time.monotonic() >= self._erase_at and not self._damage:
+            self._amend()
+            self._erase(to_the_end=False)
 
     def _set_aside(self) -> None:
         text = f"{self.environment.folder} is emptied: {self._damage}"
@@ -115,22 +136,63 @@ class EnvironmentWriter(threading.Thread):
             elif isinstance(change, m.Sync):
                 syncs.append(change)
             else:
+                self._erase_within(_ERASE_EVICTED_AFTER_S if change.evicted else _ERASE_AFTER_S)
                 self._undeleted.add(change.namespace + change.key)
                 self._unretained.pop(change.key, None)
         if self._fileless:
             self._start_afresh()
+        ok = self._amend()
+        self._context.send(m.Alive(self._index), *(self._write(writes) if writes else ()))
+        if ok and any(sync.erase for sync in syncs):
+            ok = self._erase(to_the_end=True)
+        if syncs and self._damage:
+            self._set_aside()
+            ok = not self._fileless
+        if syncs:
+            self._context.send(*(m.Synced(self._index, sync.sync_id, ok) for sync in syncs))
+
+    def _amend(self) -> bool:
+        """Says whether every delete and retention is committed."""
+        if count := len(self._undeleted) + len(self._unretained):
+            listed_bytes = footprint_bytes(self._context.settings.block_bytes) // mmap.PAGESIZE * 8  # in the free list
+            try:
+                with self._growing(count * (_TREE_BYTES + listed_bytes)):
+                    if self._undeleted:
+                        self._unerased = True
+                        self.environment.delete(sorted(self._undeleted))
+                        self._undeleted.clear()
+                    if self._unretained:
+                        self.environment.retain(self._context.settings.namespace, list(self._unretained.values()))
+                        self._unretained.clear()
+            except (lmdb.Error, OSError) as error:
+                self._fail(error)
+        return not (self._undeleted or self._unretained or self._fileless)
+
+    def _erase_within(self, delay_s: float) -> None:
+        self._erase_at = min(self._erase_at, max(time.monotonic() + delay_s, self._rested_at))
+
+    def _erase(self, *, to_the_end: bool) -> bool:
+        """Says whether it is done. Unless `to_the_end`, it pauses for changes, later each time so that it does end."""
+        self._erase_slices += 1
+        started_at = time.monotonic()
+        alive_at, pause_at = started_at, started_at + _ERASE_SLICE_S * self._erase_slices
+        done = False
         try:
-            if self._undeleted:
-                self.environment.delete(sorted(self._undeleted))
-                self._undeleted.clear()
-            if self._unretained:
-                self.environment.retain(self._context.settings.namespace, list(self._unretained.values()))
-                self._unretained.clear()
+            for may_pause in () if self._fileless else self.environment.erase():
+                if (now := time.monotonic()) > alive_at + _ERASE_SLICE_S:
+                    self._context.send(m.Alive(self._index))
+                    alive_at = now
+                if may_pause and now > pause_at and not to_the_end and (self._changes or self._closing):
+                    return False
+            done = not (self._fileless or self._undeleted)
         except (lmdb.Error, OSError) as error:
-            self._fail(error)
-        ok = not (self._undeleted or self._unretained or self._fileless)
-        synced = [m.Synced(self._index, sync.sync_id, ok) for sync in syncs]
-        self._context.send(m.Alive(self._index), *(self._write(writes) if writes else ()), *synced)
+            if is_damage(error) or to_the_end or self._unerased:
+                self._fail(error)
+        now = time.monotonic()
+        self._rested_at = now + min(_ERASE_REST * (now - started_at), _ERASE_EVICTED_AFTER_S)
+        self._erase_at, self._erase_slices = math.inf if done else now + _ERASE_EVICTED_AFTER_S, 0
+        self._unerased &= not done
+        return done
 
     def _write(self, writes: list[m.Write]) -> list[m.WriteDone]:
         if self._damage:
@@ -147,9 +209,9 @@ class EnvironmentWriter(threading.Thread):
                 yield encoded
 
         started_at = time.monotonic()
-        at_reserve = self._is_at_reserve()
+        may_grow, size_bytes = True, footprint_bytes(self._context.settings.block_bytes) + _TREE_BYTES
         try:
-            with self.environment.without_growing() if at_reserve else contextlib.nullcontext():
+            with self._growing(len(writes) * size_bytes) as may_grow:
                 stored = self.environment.put(records)
         except (lmdb.Error, OSError) as error:
             full = isinstance(error, lmdb.MapFullError)
@@ -157,7 +219,7 @@ class EnvironmentWriter(threading.Thread):
                 return [done for write in writes for done in self._write([write])]
             if not full:
                 self._fail(error, writing=True)
-            elif at_reserve:
+            elif not may_grow:
                 self._stop_growing()
                 full = False
             return [m.WriteDone(write.block.key, None, full) for write in writes]
@@ -184,12 +246,14 @@ class EnvironmentWriter(threading.Thread):
         text = f"no room is left for {self.environment.folder}; new blocks replace old ones"
         self._context.send(m.OutOfSpace(self._index), m.Trouble(Incident.DISK_FULL, text))
 
-    def _is_at_reserve(self) -> bool:
-        try:
-            reserve_bytes = self._context.settings.reserve_bytes
-            return reserve_bytes > 0 and self.environment.free_bytes() < reserve_bytes
-        except OSError:  # the write will say what is wrong
-            return False
+    @contextlib.contextmanager
+    def _growing(self, size_bytes: int) -> Iterator[bool]:
+        """Says whether the file may grow by so much. If not, it is kept from growing meanwhile."""
+        with (
+            self._context.reserve.taking(self.environment.folder, size_bytes) as may_grow,
+            contextlib.nullcontext() if may_grow else self.environment.without_growing(),
+        ):
+            yield may_grow
 
     def _pause(self, error: Exception) -> None:
         kind = Incident.DISK_FULL if self._is_out_of_space(error) else Incident.DISK_UNWRITABLE

@@ -164,7 +164,7 @@ class DiskSpace:
     def remove(self, entry: Entry, cause: RemovalCause) -> None:
         """A read that is under way may fail for it, which is a miss."""
         self._unlist(entry, cause)
-        self._delete(entry.slot, self.namespace, entry.block.key, entry.size)
+        self._delete(entry.slot, self.namespace, entry.block.key, entry.size, evicted=cause == RemovalCause.EVICTED)
 
     def foreign_records(self) -> list[Stored]:
         return self._foreign.records()
@@ -182,7 +182,7 @@ class DiskSpace:
     def _evict_for(self, block: Block, used_at: float, *, retained: bool) -> bool:
         writable = [index for index, usage in enumerate(self.environments.all) if usage.writable]
         if foreign := self._foreign.take_deepest(writable):
-            self._delete_record(*foreign)
+            self._delete_record(*foreign, evicted=True)
             return True
         for environment in self._spared.keys() & writable:
             self._spared.pop(environment).release()
@@ -193,12 +193,12 @@ class DiskSpace:
         self.remove(victim, RemovalCause.EVICTED)
         return True
 
-    def _delete_record(self, environment: int, record: Stored) -> None:
-        self._delete(environment, record.namespace, record.block.key, record.size_bytes)
+    def _delete_record(self, environment: int, record: Stored, *, evicted: bool = False) -> None:
+        self._delete(environment, record.namespace, record.block.key, record.size_bytes, evicted=evicted)
 
-    def _delete(self, environment: int, namespace: bytes, key: Key, size_bytes: int) -> None:
+    def _delete(self, environment: int, namespace: bytes, key: Key, size_bytes: int, *, evicted: bool = False) -> None:
         self.environments.all[environment].free_bytes += size_bytes
-        self._send(Delete(environment, namespace, key))
+        self._send(Delete(environment, namespace, key, evicted))
 
     def _save_retention(self, entry: Entry, ends_at: float, ttl_s: float) -> None:
         self._send(Retain(entry.slot, entry.block.key, ends_at, ttl_s))

@@ -17,6 +17,7 @@ from kvtier.core.steps import Steps, outlast
 from kvtier.disk_process import messages as m
 from kvtier.store.disk.inventory import Inventory
 from kvtier.store.disk.space import DiskSpace
+from kvtier.store.disk.syncs import Syncs
 from kvtier.store.disk.write_budget import DailyWrites, WriteBacklog, is_precious
 from kvtier.store.messages import Fetch, FetchEndReason
 from kvtier.store.sources import OnBlock
@@ -25,46 +26,6 @@ _BEHIND_S = 2.0  # a write that takes longer shows that the disk does not keep u
 _FEW_WRITES = 256  # a small host pool may be all in flight: it would else lose blocks to any burst
 _SWEEP_S = 1.0
 _STEPS_AT_ONCE = 4  # enough for a small store
-
-
-@dataclass(slots=True)
-class _Waiting:
-    environments: set[int]
-    problem: str | None = None
-
-
-class Syncs:
-    """Waits until the disk process has committed what it was sent."""
-
-    def __init__(self, send: Callable[[m.Sync], None]) -> None:
-        self._send = send
-        self._ids = itertools.count()
-        self._waits: dict[int, _Waiting] = {}
-
-    def wait(self, environments: set[int]) -> Steps[str | None]:
-        """Returns why some change may not be committed."""
-        sync_id = next(self._ids)
-        waiting = self._waits[sync_id] = _Waiting(environments.copy())
-        for environment in environments:
-            self._send(m.Sync(environment, sync_id))
-        try:
-            while waiting.environments:
-                yield True
-        finally:
-            del self._waits[sync_id]
-        return waiting.problem
-
-    def hear(self, synced: m.Synced) -> None:
-        if waiting := self._waits.get(synced.sync_id):
-            waiting.environments.discard(synced.environment)
-            if not synced.ok:
-                waiting.problem = f"disk environment {synced.environment} cannot be written"
-
-    def give_up(self) -> None:
-        for waiting in self._waits.values():
-            waiting.environments, waiting.problem = set(), "the disk process hung or crashed, and is restarting"
-
-
 _FIRST_READS = 16
 _MOST_READS = 64
 
@@ -99,6 +60,8 @@ class DiskTier:
         self.space = space
         self.retentions = space.retentions
         self.daily_writes = DailyWrites()
+        self.is_off = False  # it has no budget, so it never opens
+        self.find_unused: Callable[[], str | None] = lambda: None  # a folder that has files, but is not in use
         self._max_writes = max(host.slot_count // 2, _FEW_WRITES)
         self._host = host
         self._send = send
@@ -178,13 +141,25 @@ class DiskTier:
         while keys := [key for key in keys if key in self.writing or host.get(key) in self._backlog]:
             yield True
 
-    def sync(self, *, left_out_too: bool = True) -> Steps[str | None]:
+    def commit(self) -> Steps[str | None]:
         """Wait until the deletes and retentions so far are committed. Returns why some may not be."""
+        return self._wait(erase=False)
+
+    def sync(self) -> Steps[str | None]:
+        """As `commit`, and until no file holds anything that was ever deleted. Returns why one still may."""
+        if not self.is_off and (problem := (yield from self._wait(erase=True))):
+            return problem
+        if left_out := self.space.environments.left_out:
+            return f"disk environment {left_out[0]} is out of use"
+        if folder := self.find_unused():
+            return f"{folder} holds the disk tier of an earlier run; delete that folder, or use it again"
+        return None
+
+    def _wait(self, *, erase: bool) -> Steps[str | None]:
         if not self.is_open:
             return "the disk process is not running"
-        left_out = self.space.environments.left_out
-        problem = yield from self._syncs.wait(set(range(len(self.space.environments.all))).difference(left_out))
-        return problem or (f"disk environment {left_out[0]} is out of use" if left_out and left_out_too else None)
+        environments = set(range(len(self.space.environments.all))).difference(self.space.environments.left_out)
+        return (yield from self._syncs.wait(environments, erase=erase))
 
     def advance(self, now: float, wall_now: float) -> None:
         self._now = now

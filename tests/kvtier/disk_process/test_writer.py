@@ -43,7 +43,8 @@ def writer(tmp_path):
 
     def apply(change):
         writer.submit(change)
-        while not isinstance((sent := answers.get(timeout=30))[0], m.Alive):
+        last = m.Synced if isinstance(change, m.Sync) else m.Alive
+        while not isinstance((sent := answers.get(timeout=30))[0], last):
             pass
         return sent[-1]
 
@@ -51,6 +52,7 @@ def writer(tmp_path):
     writer.start()
     yield writer
     writer.finish()
+    writer.join()
     environment.close()
     os.close(fd)
 

@@ -8,7 +8,7 @@ import os
 import psutil
 
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Tier
+from kvtier.core.blocks import RemovalCause, Tier
 from kvtier.core.incidents import Incidents
 from kvtier.disk_process.layout import footprint_bytes
 from kvtier.disk_process.messages import Open
@@ -61,6 +61,22 @@ class Disk:
         assert all(data == content(block, len(data)) for block, data in found)
         return len(found)
 
+    def remove(self, blocks, cause=RemovalCause.PURGED):
+        for block in blocks:
+            if entry := self.tier.directory.get(block.key):
+                self.tier.space.remove(entry, cause)
+
+    async def sync(self):
+        return await self.run(self.tier.sync())
+
+    async def run(self, steps):
+        try:
+            while True:
+                next(steps)
+                await asyncio.sleep(0.005)
+        except StopIteration as end:
+            return end.value
+
     def holds(self, blocks):
         return [block.key in self.tier.directory for block in blocks]
 
@@ -101,6 +117,16 @@ async def disk(
 async def save(folder, blocks, **options):
     async with disk(folder, **options) as store:
         await store.write(blocks)
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def traces(folder, blocks, *, by_key=True):
+    """How many of the blocks have their first bytes, or their key, anywhere in the files."""
+    data = b"".join(files_in(folder).values())
+    return sum(content(block)[:32] in data or (by_key and block.key in data) for block in blocks)
 
 
 def stored_bytes(folder):

@@ -10,9 +10,10 @@ import subprocess
 import lmdb
 import pytest
 
+from kvtier.core.errors import SetupError
 from kvtier.store.disk.recovery import Recovery
 from tests.chains import chain
-from tests.kvtier.store.disk.rig import content, disk, save, stored_bytes
+from tests.kvtier.store.disk.rig import content, disk, files_in, save, stored_bytes
 from tests.waiting import until
 
 BUDGET = 16 << 20  # four environments
@@ -131,8 +132,18 @@ async def test_flipped_bytes_in_lmdbs_own_pages_never_give_wrong_bytes_or_a_cras
         assert store.incidents().get("disk_crashed", 0) <= 3
 
 
-async def test_a_damaged_format_marker_costs_no_block(filled):
-    (filled / "format.json").write_bytes(bytes(14))
+@pytest.mark.parametrize("marker", [b'{"format": 2', bytes(14), b"", b"[]", b'{"format": 0}', b'{"format": 1.5}'])
+async def test_an_unreadable_format_marker_is_refused_and_nothing_is_changed(tmp_path, marker):
+    await save(tmp_path, ALL)
+    (tmp_path / "format.json").write_bytes(marker)
+    before = files_in(tmp_path)
+    with pytest.raises(SetupError, match=r"cannot tell the disk tier's format from .*format\.json"):
+        await save(tmp_path, [])
+    assert files_in(tmp_path) == before
+
+
+async def test_a_deleted_format_marker_costs_no_block(filled):
+    (filled / "format.json").unlink()
     async with disk(filled, BUDGET) as store:
         assert await store.hits(ALL) == 32
     assert (filled / "format.json").read_text() == '{"format": 1}\n'

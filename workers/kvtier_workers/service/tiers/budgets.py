@@ -11,7 +11,7 @@ import psutil
 from kvtier.config.sizes import Size
 from kvtier.core.errors import SetupError
 from kvtier.core.units import GIB, MIB, format_bytes
-from kvtier.disk_process.layout import DiskLayout, budget_for, budget_keeping, environments_in
+from kvtier.disk_process.layout import DiskLayout, budget_for, budget_keeping, data_files, environments_in
 from kvtier.runtime.file_systems import FileSystem, file_system_of
 from kvtier.runtime.host_memory import grow_host_file
 from kvtier.runtime.resources import usable_memory
@@ -173,7 +173,7 @@ def _survey(settings: WorkerSettings) -> Machine:
             system = file_system_of(folder)
         except OSError:
             system = FileSystem(-1, 0, 0, in_memory=False)
-        stored_bytes = sum(file.st_blocks * 512 for file in stored_layout.data_files(folder))
+        stored_bytes = sum(file.st_blocks * 512 for file in data_files(folder))
         folders.append(DiskFolder(systems.setdefault(system.device, system), stored_bytes))
     return Machine(usable_memory(), folders, settings.machine_workers or settings.local_workers, _process_bytes())
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from kvtier.disk_process.messages import Open
 from kvtier.store import messages as m
@@ -23,6 +24,12 @@ class TierSetup:
     host_fd: int
     lock_fd: int
 
+    @property
+    def _unused_folders(self) -> list[Path]:
+        folders = self.settings.disk_folders
+        used = {folder.resolve() for folder in folders} if self.budgets.disk_bytes else set()
+        return [folder for folder in (*folders, self.settings.data_dir / "disk") if folder.resolve() not in used]
+
     @contextlib.asynccontextmanager
     async def running(
         self,
@@ -40,6 +47,7 @@ class TierSetup:
             value_bytes=model.value_bytes,
             compression=settings.disk_compression,
             reserve_bytes=self.budgets.disk_reserve_bytes,
+            unused_folders=list(map(str, self._unused_folders)),
         )
         tiers = Tiers(self.name, self.budgets, disk, self.lock_fd, send, on_change, settings.eviction, peering, send)
         if settings.disk_writes_per_day:

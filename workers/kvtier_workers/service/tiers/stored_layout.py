@@ -6,23 +6,13 @@ written under is kept in the data folder.
 
 import contextlib
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvtier.disk_process.layout import DATA_FILE, share_holding
+from kvtier.disk_process.layout import data_files, share_holding
 from kvtier.runtime.datadir import write_whole
 
 _FILE = "disk-layout.json"
-
-
-def data_files(folder: Path) -> list[os.stat_result]:
-    files = []
-    with contextlib.suppress(OSError):  # the disk process reports a folder that it cannot use
-        for path in folder.glob(f"env-[0-9]/{DATA_FILE}"):
-            with contextlib.suppress(OSError):
-                files.append(path.stat())
-    return files
 
 
 def needed_share_bytes(data_dir: Path, folders: Sequence[Path], block_bytes: int) -> int:
