@@ -84,5 +84,5 @@ class Pinner:
 
     def _recorded(self, change: Pinned) -> Steps[Pinned]:
         if change.blocks[Tier.DISK]:
-            change.problem = yield from self._disk.sync(left_out_too=False)
+            change.problem = yield from self._disk.commit()
         return change

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
@@ -16,7 +17,7 @@ from kvtier.core.blocks import Change, Policy, Tier
 from kvtier.core.incidents import Incidents
 from kvtier.core.steps import Steps
 from kvtier.core.units import format_bytes
-from kvtier.disk_process.layout import footprint_bytes
+from kvtier.disk_process.layout import data_files, footprint_bytes
 from kvtier.disk_process.messages import Open, ToDisk
 from kvtier.runtime.host_memory import map_host_file
 from kvtier.runtime.notifier import Notifier
@@ -99,6 +100,8 @@ class Tiers:
             disk.namespace, record_bytes, self._supervisor.send, self.apply, self.catalog.add_all, eviction
         )
         self._disk = DiskTier(host, space, self._tell_disk, self.incidents)
+        self._disk.is_off = not disk.budget_bytes
+        self._disk.find_unused = lambda: next((name for name in disk.unused_folders if data_files(Path(name))), None)
         self.daily_writes = self._disk.daily_writes
         self.transport = self._listen(peering) if peering and budgets.host_slots else None
         to_peers = self.transport.send if self.transport else None
