@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 
 from kvtier.core.units import MIB
 from kvtier.runtime.addresses import cannot_listen, join_address
-from kvtier.runtime.tls import Identity
+from kvtier.runtime.tls import ServerIdentity
 
 MAX_REQUEST_BYTES = 32 * MIB
 # Those that the event loop has not yet picked up. By default gRPC cancels some of a burst above 1,000, which our own
@@ -40,15 +40,17 @@ class GrpcServer:
         also: Sequence[str] = (),
         *,
         share_port: bool = False,
+        interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     ) -> None:
         self.server = grpc.aio.server(
+            interceptors=interceptors,
             options=[
                 ("grpc.so_reuseport", int(share_port)),
                 ("grpc.max_receive_message_length", max_request_bytes),
                 ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # routers ping every 10 s
                 ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
                 ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
-            ]
+            ],
         )
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_client)
         self._service_name = service_name
@@ -59,18 +61,19 @@ class GrpcServer:
         names = [service_name, *also, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.server)
 
-    async def start(self, ip: str, port: int, identity: Identity | None) -> None:
+    async def start(self, ip: str, port: int, identity: ServerIdentity | None) -> int:
         try:
             if identity:
-                self.server.add_secure_port(join_address(ip, port), identity.server_credentials())
+                port = self.server.add_secure_port(join_address(ip, port), identity.server_credentials())
             else:
-                self.server.add_insecure_port(join_address(ip, port))
+                port = self.server.add_insecure_port(join_address(ip, port))
         except RuntimeError:
             raise cannot_listen(ip, port, "--grpc-port") from None
         await self.set_serving(False)
         for name in self._also:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self.server.start()
+        return port
 
     async def answer_probes(self, ip: str, port: int) -> None:
         """Serve the health check alone on a second port. It has no TLS, which the kubelet's probe cannot speak."""

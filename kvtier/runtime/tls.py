@@ -1,49 +1,100 @@
-"""Certificates from users' files. They are checked here, because gRPC would only say that it cannot bind or connect."""
+"""Certificates from users' files, which are read again when they change.
+
+They are checked here, because gRPC would only say that it cannot bind or connect.
+"""
 
 import base64
+import logging
 import ssl
-from dataclasses import dataclass
+import threading
+import time
 from pathlib import Path
+from typing import Protocol
 
 import grpc
 
 from kvtier.core.errors import SetupError
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True, slots=True)
-class Identity:
-    """A certificate and its key. With a `ca`, the other side must show a certificate from it."""
+CHECK_EVERY_S = 1.0  # at most, and only when a connection needs the files
 
-    cert: Path
-    key: Path
-    ca: Path | None
 
-    def context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.minimum_version = ssl.TLSVersion.TLSv1_2
-        context.load_cert_chain(self.cert, self.key, password="")
-        return context
+class ServerIdentity(Protocol):
+    def server_credentials(self) -> grpc.ServerCredentials: ...
 
-    def mutual_context(self, *, server_side: bool) -> ssl.SSLContext:
-        """Between workers, which reach each other by address: the authority is checked, and no name."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-        context.load_cert_chain(self.cert, self.key, password="")
-        context.load_verify_locations(self.ca)
-        return context
 
-    def certificate(self) -> bytes:
-        """As the other side sees it: the first of the file, in DER."""
-        return base64.b64decode(self.cert.read_bytes().partition(b"CERTIFICATE-----")[2].partition(b"-----")[0])
+class Certificates:
+    """One good reading of an identity's files."""
 
-    def server_credentials(self) -> grpc.ServerCredentials:
-        ca = self.ca.read_bytes() if self.ca else None
-        return grpc.ssl_server_credentials([(self.key.read_bytes(), self.cert.read_bytes())], ca, bool(ca))
+    def __init__(self, prefix: str, paths: dict[str, Path]) -> None:
+        self.pems = _read_all(prefix, paths)
+        self.listening = _context(prefix, paths, ssl.PROTOCOL_TLS_SERVER)
+        self.calling = _context(prefix, paths, ssl.PROTOCOL_TLS_CLIENT)
+        if self.pems != _read_all(prefix, paths):  # `ssl` takes only paths, so it has read them for itself
+            raise SetupError(f"the files of {prefix}-cert {paths['cert']} changed while they were read")
+        self.leaf = first_certificate(self.pems["cert"])
+
+    def server_configuration(self) -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(self.pems["key"], self.pems["cert"])], self.pems.get("ca"))
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
-        ca = self.ca.read_bytes() if self.ca else None
-        return grpc.ssl_channel_credentials(ca, self.key.read_bytes(), self.cert.read_bytes())
+        return grpc.ssl_channel_credentials(self.pems.get("ca"), self.pems["key"], self.pems["cert"])
+
+
+class Identity:
+    """A certificate and its key. With a `ca`, the other side must show a certificate from it.
+
+    A new connection gets what the files hold now, or else the last that was good. Any thread may use it.
+    """
+
+    def __init__(self, cert: Path, key: Path, ca: Path | None = None, prefix: str = "--tls") -> None:
+        self._prefix = prefix
+        self._paths = {"cert": cert, "key": key} | ({"ca": ca} if ca else {})
+        self._certificates = Certificates(prefix, self._paths)
+        self._checked_at = time.monotonic()
+        self._problem = ""
+        self._lock = threading.Lock()
+
+    def current(self) -> Certificates:
+        """The same object until the files have other, good contents. Contents count, as times and links may not."""
+        with self._lock:
+            if time.monotonic() - self._checked_at >= CHECK_EVERY_S:
+                self._checked_at = time.monotonic()
+                self._reload()
+            return self._certificates
+
+    def context(self) -> ssl.SSLContext:
+        """For an HTTP server."""
+
+        def use_current(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+            connection.context = self.current().listening
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.sni_callback = use_current  # it is called for a client that sends no name too
+        return context
+
+    def server_credentials(self) -> grpc.ServerCredentials:
+        served = self.current()
+
+        def if_renewed() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal served
+            before, served = served, self.current()
+            return None if served is before else served.server_configuration()
+
+        return grpc.dynamic_ssl_server_credentials(served.server_configuration(), if_renewed, "ca" in self._paths)
+
+    def _reload(self) -> None:
+        try:
+            if _read_all(self._prefix, self._paths) != self._certificates.pems:
+                self._certificates = Certificates(self._prefix, self._paths)
+                log.info("the %s files have changed; new connections use them", self._prefix)
+            self._problem = ""
+        except SetupError as error:
+            if str(error) != self._problem:
+                log.warning("%s; the last good certificates stay in use", error)
+            self._problem = str(error)
 
 
 def load_identity(prefix: str, **files: Path | None) -> Identity | None:
@@ -53,28 +104,46 @@ def load_identity(prefix: str, **files: Path | None) -> Identity | None:
         return None
     if missing := [name for name in files if name not in given]:
         raise SetupError(f"{prefix}-{next(iter(given))} also needs {prefix}-{missing[0]}")
-    for name, path in given.items():
-        _read(f"{prefix}-{name}", path)
-    identity = Identity(given["cert"], given["key"], given.get("ca"))
-    if identity.ca:
-        read_authority(f"{prefix}-ca", identity.ca)
+    return Identity(given["cert"], given["key"], given.get("ca"), prefix)
+
+
+def first_certificate(pem: bytes) -> bytes:
+    """In DER, as the other side sees it."""
+    return base64.b64decode(pem.partition(b"CERTIFICATE-----")[2].partition(b"-----")[0])
+
+
+def _context(prefix: str, paths: dict[str, Path], protocol: int) -> ssl.SSLContext:
+    """With a `ca` it is for peers, which reach each other by address: the authority is checked, and no name."""
+    context = ssl.SSLContext(protocol)
+    if ca := paths.get("ca"):
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+        _trust(context, f"{prefix}-ca", ca)
     try:
-        identity.context()
-    except ssl.SSLError:
+        context.load_cert_chain(paths["cert"], paths["key"], password="")
+    except OSError:
         raise SetupError(
-            f"{prefix}-cert {identity.cert} and {prefix}-key {identity.key} must be a PEM certificate "
+            f"{prefix}-cert {paths['cert']} and {prefix}-key {paths['key']} must be a PEM certificate "
             "and its own key, without a password"
         ) from None
-    return identity
+    return context
 
 
 def read_authority(name: str, path: Path) -> bytes:
     pem = _read(name, path)
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
-    except ssl.SSLError:
-        raise SetupError(f"{name} {path} holds no PEM certificate") from None
+    _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), name, path)
     return pem
+
+
+def _trust(context: ssl.SSLContext, name: str, path: Path) -> None:
+    try:
+        context.load_verify_locations(path)
+    except OSError:
+        raise SetupError(f"{name} {path} holds no PEM certificate, or a broken one") from None
+
+
+def _read_all(prefix: str, paths: dict[str, Path]) -> dict[str, bytes]:
+    return {name: _read(f"{prefix}-{name}", path) for name, path in paths.items()}
 
 
 def _read(name: str, path: Path) -> bytes:

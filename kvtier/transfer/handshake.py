@@ -23,35 +23,40 @@ class Handshake:
         self.block_bytes = block_bytes
         self._token = token.encode()
         self._namespace = namespace
-        self._certificate = identity.certificate() if identity else b""
-        self._client_tls = identity.mutual_context(server_side=False) if identity else None
-        self._server_tls = identity.mutual_context(server_side=True) if identity else None
+        self._identity = identity
 
     def greet(self, channel: Channel) -> None:
-        theirs = channel.open(self._client_tls, server_side=False)
+        ours, theirs = self._open(channel, server_side=False)
         channel.send(hello := f.Hello(f.VERSION, secrets.token_bytes(f.NONCE_BYTES)))
         try:
             challenge = _unless_refused(channel, f.Challenge)
         except ConnectionError:
             raise PeerError("it hung up at once; it is full, or the workers' --worker-tls flags differ") from None
-        session = self._session(hello.nonce + challenge.nonce, self._certificate, theirs)
+        session = self._session(hello.nonce + challenge.nonce, ours, theirs)
         channel.send(f.Proof(self._mac(b"client", session), self._namespace, self.block_bytes))
         if not hmac.compare_digest(_unless_refused(channel, f.Welcome).mac, self._mac(b"server", session)):
             raise PeerError(_WRONG_TOKEN)
 
     def admit(self, channel: Channel) -> None:
-        theirs = channel.open(self._server_tls, server_side=True)
+        ours, theirs = self._open(channel, server_side=True)
         hello = channel.receive(f.Hello)
         if hello.version != f.VERSION:
             _refuse(channel, f"the workers speak versions {hello.version} and {f.VERSION} of the peer protocol")
         channel.send(challenge := f.Challenge(secrets.token_bytes(f.NONCE_BYTES)))
-        session = self._session(hello.nonce + challenge.nonce, theirs, self._certificate)
+        session = self._session(hello.nonce + challenge.nonce, theirs, ours)
         proof = channel.receive(f.Proof)
         if not hmac.compare_digest(proof.mac, self._mac(b"client", session)):
             _refuse(channel, _WRONG_TOKEN)
         if (proof.namespace, proof.block_bytes) != (self._namespace, self.block_bytes):
             _refuse(channel, "the workers differ in weights, dtype or block size")
         channel.send(f.Welcome(self._mac(b"server", session)))
+
+    def _open(self, channel: Channel, *, server_side: bool) -> tuple[bytes, bytes]:
+        """Returns our certificate and theirs, if there is TLS."""
+        if not self._identity:
+            return b"", channel.open(None, server_side=server_side)
+        ours = self._identity.current()
+        return ours.leaf, channel.open(ours.listening if server_side else ours.calling, server_side=server_side)
 
     @staticmethod
     def _session(nonces: bytes, client: bytes, server: bytes) -> bytes:

@@ -184,7 +184,7 @@ class WatchResponse(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[BlockEvent, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("worker", "incarnation", "sequence", "model", "device_tokens", "max_running", "peer_host", "peer_port", "multiplex", "sampling_options")
+    __slots__ = ("worker", "incarnation", "sequence", "model", "device_tokens", "max_running", "peer_host", "peer_port")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -193,8 +193,6 @@ class Hello(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     PEER_HOST_FIELD_NUMBER: _ClassVar[int]
     PEER_PORT_FIELD_NUMBER: _ClassVar[int]
-    MULTIPLEX_FIELD_NUMBER: _ClassVar[int]
-    SAMPLING_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     worker: str
     incarnation: str
     sequence: int
@@ -203,9 +201,7 @@ class Hello(_message.Message):
     max_running: int
     peer_host: str
     peer_port: int
-    multiplex: bool
-    sampling_options: bool
-    def __init__(self, worker: _Optional[str] = ..., incarnation: _Optional[str] = ..., sequence: _Optional[int] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., device_tokens: _Optional[int] = ..., max_running: _Optional[int] = ..., peer_host: _Optional[str] = ..., peer_port: _Optional[int] = ..., multiplex: bool = ..., sampling_options: bool = ...) -> None: ...
+    def __init__(self, worker: _Optional[str] = ..., incarnation: _Optional[str] = ..., sequence: _Optional[int] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., device_tokens: _Optional[int] = ..., max_running: _Optional[int] = ..., peer_host: _Optional[str] = ..., peer_port: _Optional[int] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "fingerprint", "block_size", "context_tokens", "vocab_size", "tokenizer_digest", "adapters")

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerStub(object):
-    """What routers call. Every call needs `authorization: Bearer WORKER_TOKEN`.
+    """What routers call. Both sides prove that they hold the worker token, as `kvtier.worker_auth` describes.
     """
 
     def __init__(self, channel):
@@ -93,7 +93,7 @@ class WorkerStub(object):
 
 
 class WorkerServicer(object):
-    """What routers call. Every call needs `authorization: Bearer WORKER_TOKEN`.
+    """What routers call. Both sides prove that they hold the worker token, as `kvtier.worker_auth` describes.
     """
 
     def Generate(self, request, context):
@@ -241,7 +241,7 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker(object):
-    """What routers call. Every call needs `authorization: Bearer WORKER_TOKEN`.
+    """What routers call. Both sides prove that they hold the worker token, as `kvtier.worker_auth` describes.
     """
 
     @staticmethod

@@ -16,8 +16,8 @@ from kvtier.v1 import admin_pb2
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.admin_pb2_grpc import AdminServicer, add_AdminServicer_to_server
 from kvtier.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.admin.access import Access
-from kvtier_router.fleet.connection import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.frontends.grpc_api import GrpcApi
 from kvtier_router.frontends.http.app import http_app
@@ -55,9 +55,7 @@ class RouterProcess:
         self._setup = setup
         self.exit_stack = exit_stack
         settings = setup.settings
-        identity = settings.worker_identity()
-        credentials = identity.channel_credentials() if identity else None
-        to_workers = WorkerAccess(setup.access.worker_token, credentials, settings.worker_tls_name)
+        to_workers = WorkerAccess(setup.access.worker_token, settings.worker_identity(), settings.worker_tls_name)
         self.fleet = Fleet(
             settings.worker_addresses, settings.worker_dns, to_workers, settings.worker_stall_s, request_prefix
         )

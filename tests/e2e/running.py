@@ -9,10 +9,13 @@ import sys
 import urllib.request
 from unittest import mock
 
+import grpc
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtier.runtime.children import module_command
+from kvtier.runtime.datadir import read_secret
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.settings import UpSettings
 from tests.waiting import wait_for
@@ -124,3 +127,8 @@ def all_gone(processes):
             return False
 
     return wait_for(lambda: not any(map(alive, processes)), 30)
+
+
+def worker_channel(address, token_file):
+    """A blocking channel, to call a worker as a router would."""
+    return WorkerAccess(read_secret(token_file)).channel(address, grpc)

@@ -13,7 +13,7 @@ from kvtier.core.keys import split_keys
 from kvtier.runtime.datadir import read_secret
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
-from kvtier_router.fleet.connection import WorkerAccess
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.text.grammars import json_grammar
@@ -102,8 +102,7 @@ async def contents(cluster):
     for address in cluster.worker_addresses:
         held.append({})
         async with WorkerAccess(cluster.token).channel(address) as channel:
-            token = [("authorization", f"Bearer {cluster.token}")]
-            async for response in WorkerStub(channel).Watch(pb.WatchRequest(), metadata=token, wait_for_ready=True):
+            async for response in WorkerStub(channel).Watch(pb.WatchRequest(), wait_for_ready=True):
                 held[-1] |= dict.fromkeys(split_keys(response.snapshot.keys), response.snapshot.tiers)
                 if response.update.load.requests:
                     return None

@@ -3,14 +3,12 @@
 import json
 import shutil
 
-import grpc
 import pytest
 
 from kvtier import Client
-from kvtier.runtime.datadir import read_secret
 from kvtier.v1 import worker_pb2 as pb
 from tests import tiny
-from tests.e2e.running import cluster_of, kvtier
+from tests.e2e.running import cluster_of, kvtier, worker_channel
 from tests.e2e.test_peers import Worker
 from tests.model_files import RESPONSE_TEMPLATE, update_json
 
@@ -26,11 +24,11 @@ def test_routers_get_the_templates_and_defaults_and_an_answer_ends_at_the_tokeni
     (response := tmp_path / "response.json").write_text(json.dumps(RESPONSE_TEMPLATE))
     with (
         cluster_of(folder, tmp_path / "data", response_template=response) as cluster,
-        grpc.insecure_channel(cluster.worker_addresses[0]) as channel,
+        worker_channel(cluster.worker_addresses[0], tmp_path / "data/secrets/worker-token") as channel,
         Client(cluster.grpc_address) as client,
     ):
-        worker = Worker(channel, read_secret(tmp_path / "data/secrets/worker-token"))
-        files = worker.stub.GetTokenizer(pb.GetTokenizerRequest(), **worker.options)
+        worker = Worker(channel)
+        files = worker.stub.GetTokenizer(pb.GetTokenizerRequest())
         answer = client.generate(prompt, max_tokens=9)
     assert (files.chat_template, files.tool_chat_template) == (tiny.CHAT_TEMPLATE, "{{ tools }}")
     assert (json.loads(files.response_template), dict(files.sampling_defaults)) == (RESPONSE_TEMPLATE, {"top_k": 1})

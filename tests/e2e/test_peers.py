@@ -9,21 +9,20 @@ import pytest
 
 from kvtier.core.keys import pack_tokens
 from kvtier.runtime.addresses import join_address
-from kvtier.runtime.datadir import read_secret
 from kvtier.runtime.grpc_server import DRAINING
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from tests import tiny
-from tests.e2e.running import cluster_of, part
+from tests.e2e.running import cluster_of, part, worker_channel
 from tests.waiting import wait_for
 
 _IDS = itertools.count()
 
 
 class Worker:
-    def __init__(self, channel, token):
-        self.stub, self.options = WorkerStub(channel), {"metadata": [("authorization", f"Bearer {token}")]}
-        self.watch = self.stub.Watch(pb.WatchRequest(), **self.options)
+    def __init__(self, channel):
+        self.stub = WorkerStub(channel)
+        self.watch = self.stub.Watch(pb.WatchRequest())
         self.hello = next(self.watch).hello
         self.peer_address = join_address("127.0.0.1", self.hello.peer_port)
 
@@ -33,7 +32,7 @@ class Worker:
         request = pb.WorkerGenerateRequest(
             request_id=str(next(_IDS)), token_ids=pack_tokens(prompt), **model | sampling | fields
         )
-        return self.stub.Generate(request, timeout=120, **self.options)
+        return self.stub.Generate(request, timeout=120)
 
     def ask(self, prompt, **fields):
         responses = list(self.start(prompt, **fields))
@@ -49,7 +48,7 @@ class Worker:
         next(count for count in on_disk if count >= blocks)
 
     def hand_over(self, *peers):
-        self.stub.HandOver(pb.HandOverRequest(peers=peers), **self.options)
+        self.stub.HandOver(pb.HandOverRequest(peers=peers))
 
 
 def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_blocks(tiny_model, tmp_path):
@@ -57,8 +56,8 @@ def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_block
     with cluster_of(tiny_model, tmp_path, workers=2) as cluster, contextlib.ExitStack() as stack:
         cluster.router.terminate()
         cluster.router.wait(60)
-        token = read_secret(tmp_path / "secrets/worker-token")
-        a, b = (Worker(stack.enter_context(grpc.insecure_channel(x)), token) for x in cluster.worker_addresses)
+        token_file = tmp_path / "secrets/worker-token"
+        a, b = (Worker(stack.enter_context(worker_channel(x, token_file))) for x in cluster.worker_addresses)
         assert [a.peer_address, b.peer_address] == cluster.peer_addresses
 
         tokens, _ = a.ask(fetched)

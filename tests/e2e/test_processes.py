@@ -3,16 +3,15 @@
 import signal
 import socket
 
-import grpc
 import psutil
 import pytest
 
 from kvtier import Client, RequestError
-from kvtier.runtime.datadir import locked, read_secret
+from kvtier.runtime.datadir import locked
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from tests import tiny
-from tests.e2e.running import SMALL_FLAGS, all_gone, cluster_of, kvtier, part, server, tiers
+from tests.e2e.running import SMALL_FLAGS, all_gone, cluster_of, kvtier, part, server, tiers, worker_channel
 from tests.waiting import wait_for
 
 PROMPT = tiny.random_tokens(100, 0)
@@ -110,16 +109,13 @@ def test_a_worker_and_a_router_started_apart(long_model, tmp_path):
                 tmp_path / "router.log", "router", "--worker-addresses", address, "--http-port=0", *shared
             ) as router,
             Client(router.wait_for_line(r"gRPC on (\S+),")[1]) as client,
-            grpc.insecure_channel(address) as channel,
+            worker_channel(address, tmp_path / "secrets/worker-token") as channel,
         ):
             router.wait_for_line(" is in")
             stub = WorkerStub(channel)
-            for call in (stub.Watch(pb.WatchRequest()), stub.Generate(pb.WorkerGenerateRequest())):
-                assert call.code() == grpc.StatusCode.UNAUTHENTICATED
-            token = [("authorization", f"Bearer {read_secret(tmp_path / 'secrets/worker-token')}")]
-            assert stub.Generate(pb.WorkerGenerateRequest(), metadata=token).code().name == "FAILED_PRECONDITION"
+            assert stub.Generate(pb.WorkerGenerateRequest()).code().name == "FAILED_PRECONDITION"
 
-            watch = stub.Watch(pb.WatchRequest(), metadata=token, timeout=60)
+            watch = stub.Watch(pb.WatchRequest(), timeout=60)
             stream = client.stream(PROMPT, **ENDLESS)
             next(stream)
             assert any(response.update.load.requests for response in watch)

@@ -2,33 +2,20 @@ import asyncio
 import ssl
 import urllib.request
 
-import grpc
 import pytest
-import trustme
 
 from kvtier import AsyncClient, Client, RequestError
 from kvtier.core.blocks import Tier
 from kvtier.core.errors import SetupError
 from kvtier.core.keys import split_keys
 from kvtier.runtime.datadir import read_secret
-from kvtier.runtime.tls import load_identity
+from kvtier.runtime.tls import Identity, load_identity
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
-from kvtier_router.fleet.connection import WorkerAccess
+from kvtier.worker_auth.access import WorkerAccess
 from tests import tiny
+from tests.certificates import issue
 from tests.e2e.running import cluster_of, kvtier, part, server, tiers, write_tenants
-
-
-def issue(folder, name):
-    """A new authority, and a certificate from it."""
-    folder.mkdir()
-    authority, files = trustme.CA(), {kind: folder / f"{kind}.pem" for kind in ("cert", "key", "ca")}
-    certificate = authority.issue_cert(name)
-    for kind, blob in zip(
-        files, (certificate.cert_chain_pems[0], certificate.private_key_pem, authority.cert_pem), strict=True
-    ):
-        blob.write_to_path(files[kind])
-    return files
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +30,7 @@ def cluster(tiny_model, tmp_path_factory):
 
 
 def test_clients_use_tls_and_workers_demand_a_certificate(cluster, tmp_path):
-    public, inner, stranger = cluster.public, cluster.inner, issue(tmp_path / "stranger", "w.test")
+    public, stranger = cluster.public, issue(tmp_path / "stranger", "w.test")
     with Client(cluster.grpc_address, tls=public["ca"], api_key="key-a") as client:
         assert client.generate("x", max_tokens=1).token_ids
     assert (
@@ -60,14 +47,6 @@ def test_clients_use_tls_and_workers_demand_a_certificate(cluster, tmp_path):
         assert response.status == 200
 
     address = cluster.worker_addresses[0]
-    token = [("authorization", f"Bearer {read_secret(cluster.folder / 'secrets/worker-token')}")]
-    for files, code in [(inner, "OK"), (stranger, "UNAVAILABLE"), (None, "UNAVAILABLE")]:
-        own = (files["key"].read_bytes(), files["cert"].read_bytes()) if files else ()
-        credentials = grpc.ssl_channel_credentials(inner["ca"].read_bytes(), *own)
-        with grpc.secure_channel(address, credentials, [("grpc.ssl_target_name_override", "w.test")]) as channel:
-            call = WorkerStub(channel).GetTokenizer.future(pb.GetTokenizerRequest(), metadata=token, timeout=20)
-            assert call.code().name == code
-
     plain = ["--worker-addresses", address, "--data-dir", cluster.folder, "--grpc-port=0", "--http-port=0"]
     with server(tmp_path / "log", "router", *plain) as router:
         router.wait_for_line("check that the --worker-tls flags")
@@ -102,12 +81,11 @@ async def test_a_busy_holder_gives_a_prefix_to_its_sibling_under_tls_and_only_fo
 
 async def stored(cluster, worker, block_count):
     """Waits until so many blocks are where a peer can fetch them."""
-    credentials = grpc.ssl_channel_credentials(*(cluster.inner[kind].read_bytes() for kind in ("ca", "key", "cert")))
     token, keys = read_secret(cluster.folder / "secrets/worker-token"), set()
-    async with WorkerAccess(token, credentials, "w.test").channel(cluster.worker_addresses[worker]) as channel:
-        async for response in WorkerStub(channel).Watch(
-            pb.WatchRequest(), metadata=[("authorization", f"Bearer {token}")]
-        ):
+    async with WorkerAccess(token, Identity(**cluster.inner), "w.test").channel(
+        cluster.worker_addresses[worker]
+    ) as channel:
+        async for response in WorkerStub(channel).Watch(pb.WatchRequest()):
             events = [event for event in (response.snapshot, *response.update.events) if event.tiers > Tier.DEVICE]
             keys.update(key for event in events for key in split_keys(event.keys))
             if len(keys) >= block_count:

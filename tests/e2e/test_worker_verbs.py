@@ -8,11 +8,11 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvtier.core.keys import Scope, block_keys, pack_tokens, split_keys
-from kvtier.runtime.datadir import read_secret, secret_file
+from kvtier.runtime.datadir import secret_file
 from kvtier.runtime.grpc_server import DRAINING
 from kvtier.v1 import worker_pb2 as pb
 from tests import tiny
-from tests.e2e.running import SMALL_FLAGS, all_gone, part, server
+from tests.e2e.running import SMALL_FLAGS, all_gone, part, server, worker_channel
 from tests.e2e.test_peers import Worker
 from tests.waiting import wait_for
 
@@ -21,7 +21,7 @@ PROMPTS = [[1 + (index * step) % 50 for index in range(100)] for step in (3, 7, 
 
 class Operated(Worker):
     def call(self, name, request):
-        return getattr(self.stub, name)(request, timeout=120, **self.options)
+        return getattr(self.stub, name)(request, timeout=120)
 
     def refusal(self, name, request):
         with pytest.raises(grpc.RpcError) as caught:
@@ -51,7 +51,7 @@ class Operated(Worker):
 
     def stats(self):
         """From a new stream, so that they are those of now."""
-        watch = self.stub.Watch(pb.WatchRequest(), timeout=120, **self.options)
+        watch = self.stub.Watch(pb.WatchRequest(), timeout=120)
         update = next(response.update for response in watch if response.HasField("update"))
         watch.cancel()
         return {stats.tier: stats for stats in update.tiers}, update.pinned_blocks
@@ -65,8 +65,8 @@ def worker(model, folder, name="a"):
     with server(folder / f"{name}.log", "worker", *flags, *SMALL_FLAGS) as running:
         address = running.wait_for_line(r"serving on (\S+)")[1]
         children = psutil.Process(running.process.pid).children()
-        with grpc.insecure_channel(address) as channel:
-            operated = Operated(channel, read_secret(token_file))
+        with worker_channel(address, token_file) as channel:
+            operated = Operated(channel)
             operated.process, operated.health = running.process, health_pb2_grpc.HealthStub(channel)
             yield operated
     all_gone(children)
@@ -99,7 +99,7 @@ def test_purges_and_pins_outlast_a_kill_even_if_the_disk_could_not_confirm(tiny_
 
         disk = part(a.process.pid, "disk_process")
         disk.suspend()
-        purging = a.stub.Purge.future(pb.WorkerPurgeRequest(owner={"owner": "late"}), **a.options)
+        purging = a.stub.Purge.future(pb.WorkerPurgeRequest(owner={"owner": "late"}))
         wait_for(lambda: (tmp_path / "a/purges.json").exists() and a.stats()[0]["disk"].used_blocks == 16)
         assert a.cached(unconfirmed, owner="late") == 0 and not purging.done()
         a.process.kill()
@@ -119,7 +119,7 @@ def test_purges_and_pins_outlast_a_kill_even_if_the_disk_could_not_confirm(tiny_
 
         disk = part(a.process.pid, "disk_process")
         disk.suspend()
-        purging = a.stub.Purge.future(pb.WorkerPurgeRequest(all=True), **a.options)
+        purging = a.stub.Purge.future(pb.WorkerPurgeRequest(all=True))
         wait_for(lambda: not a.stats()[0]["device"].used_blocks)
         disk.kill()
         assert purging.code().name == "UNAVAILABLE" and "also after a restart" in purging.details()

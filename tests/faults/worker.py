@@ -3,15 +3,13 @@
 import contextlib
 import secrets
 
-import grpc
 import psutil
 
 from kvtier.core.blocks import Tier
 from kvtier.core.keys import pack_tokens
-from kvtier.runtime.datadir import read_secret
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
-from tests.e2e.running import all_gone, server
+from tests.e2e.running import all_gone, server, worker_channel
 from tests.waiting import wait_for
 
 BLOCK = 16
@@ -21,10 +19,9 @@ _SMALL = [f"--block-size={BLOCK}", "--device-cache=384tokens", "--host-cache=256
 
 
 class Worker:
-    def __init__(self, running, channel, data_dir):
+    def __init__(self, running, channel):
         self.service = psutil.Process(running.process.pid)
         self._stub = WorkerStub(channel)
-        self._token = [("authorization", f"Bearer {read_secret(data_dir / 'secrets/worker-token')}")]
         with self._watch() as responses:
             self._fingerprint = next(responses).hello.model.fingerprint
 
@@ -41,7 +38,7 @@ class Worker:
             ignore_eos=True,
             logprobs=5,
         )
-        return self._stub.Generate(request, metadata=self._token, timeout=HANG_S)
+        return self._stub.Generate(request, timeout=HANG_S)
 
     def wait_until_on_disk(self, blocks):
         on_disk = set()
@@ -77,7 +74,7 @@ class Worker:
 
     @contextlib.contextmanager
     def _watch(self):
-        responses = self._stub.Watch(pb.WatchRequest(), metadata=self._token, timeout=HANG_S)
+        responses = self._stub.Watch(pb.WatchRequest(), timeout=HANG_S)
         try:
             yield responses
         finally:
@@ -89,9 +86,9 @@ def started(model, data_dir, log, budget_bytes, load_policy="always"):
     flags = [*_SMALL, f"--disk-cache={budget_bytes}", f"--load-policy={load_policy}", "--grpc-port=0"]
     with (
         server(log, "worker", "--model", model, "--data-dir", data_dir, *flags) as running,
-        grpc.insecure_channel(running.wait_for_line(r"serving on (\S+)")[1]) as channel,
+        worker_channel(running.wait_for_line(r"serving on (\S+)")[1], data_dir / "secrets/worker-token") as channel,
     ):
-        worker = Worker(running, channel, data_dir)
+        worker = Worker(running, channel)
         try:
             yield worker
         finally:

@@ -12,15 +12,15 @@ from kvtier.core.blocks import Block, Change, Owner, Tier
 from kvtier.core.incidents import Incidents
 from kvtier.core.keys import Scope, block_keys, split_keys
 from kvtier.runtime.addresses import free_port
-from kvtier.runtime.datadir import read_secret
+from kvtier.runtime.datadir import read_secret, secret_file
 from kvtier.runtime.grpc_server import GrpcServer
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import admin_pb2
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.admin_pb2_grpc import AdminStub, add_AdminServicer_to_server
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.admin.access import load_access
 from kvtier_router.admin.service import AdminService
-from kvtier_router.fleet.connection import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.settings import RouterSettings
@@ -37,9 +37,7 @@ class ControlledWorker(MockWorker):
 
     def __init__(self, worker, **model):
         super().__init__(worker=worker, **model)
-        hello = pb.Hello(
-            worker=worker, incarnation="1", model=self.model, device_tokens=512, max_running=8, multiplex=True
-        )
+        hello = pb.Hello(worker=worker, incarnation="1", model=self.model, device_tokens=512, max_running=8)
         self.catalog, self.load = Catalog(), pb.Load()
         self.publisher = Publisher(self.catalog, hello, lambda: self.load, Incidents())
         self.relay = QuestionRelay(self.publisher)
@@ -137,14 +135,16 @@ class Rig:
         self.folder, self.stack = folder, stack
 
     async def worker(self, name, address="127.0.0.1:0", **model):
-        worker = await ControlledWorker(name, **model).start(address)
+        worker = ControlledWorker(name, **model)
+        worker.token = self.worker_token
+        await worker.start(address)
         self.stack.push_async_callback(lambda: worker.server.stop(None))
         self._run(worker.beat())
         return worker
 
     async def router(self, *workers, dns=(), **settings):
         settings = RouterSettings(**{"data_dir": self.folder} | settings)
-        router = Router(settings, [] if dns else [worker.address for worker in workers], list(dns))
+        router = Router(settings, [] if dns else [worker.address for worker in workers], list(dns), self.worker_token)
         server, port = GrpcServer("kvtier.v1.Admin"), free_port("127.0.0.1")
         add_AdminServicer_to_server(router.service, server.server)
         for chore in (router.fleet.run(), router.tenants.follow(), router.service.run()):
@@ -155,6 +155,10 @@ class Rig:
         router.channel = await self.stack.enter_async_context(channel)
         await until(lambda: len(router.fleet.sessions) == len(workers))
         return router
+
+    @property
+    def worker_token(self):
+        return read_secret(secret_file(self.folder, "worker-token"))
 
     def dead_address(self):
         """The test holds it, and does not listen."""
@@ -177,10 +181,10 @@ class Rig:
 
 
 class Router:
-    def __init__(self, settings, addresses, dns):
+    def __init__(self, settings, addresses, dns, worker_token):
         self._settings = settings
         access = load_access(settings, "127.0.0.1")
-        self.tenants, self.fleet = access.tenants, Fleet(addresses, dns, WorkerAccess("token"))
+        self.tenants, self.fleet = access.tenants, Fleet(addresses, dns, WorkerAccess(worker_token))
         self.id, self.pipeline = self.fleet.router_id, Pipeline(self.fleet, wait_s=0)
         self.service = AdminService(access, self.fleet, self.pipeline, edit_tenants=settings.edit_tenants)
 

@@ -12,7 +12,7 @@ from kvtier.core.sampling import Sampling
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.fleet.connection import WorkerAccess
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Request
@@ -49,7 +49,6 @@ class CachingWorker(MockWorker):
         hello = pb.Hello(
             worker=self.worker, incarnation=secrets.token_hex(4), model=self.model, device_tokens=10_000, max_running=8
         )
-        hello.multiplex = True
         self.catalog, self.held, self.chain = Catalog(), {}, []
         self.publisher = Publisher(self.catalog, hello, lambda: self.load, Incidents())
 

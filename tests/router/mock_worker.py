@@ -10,8 +10,9 @@ from kvtier.core.keys import pack_tokens, unpack_tokens
 from kvtier.runtime.grpc_server import DRAINING
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
-from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
-from kvtier_router.fleet.connection import WorkerAccess
+from kvtier.v1.worker_pb2_grpc import WorkerServicer
+from kvtier.worker_auth.access import WorkerAccess
+from kvtier.worker_auth.server import WorkerServer
 from kvtier_router.fleet.fleet import Fleet
 from tests import tiny
 from tests.waiting import until
@@ -38,15 +39,13 @@ class MockWorker(WorkerServicer):
         self.updates = asyncio.Queue()
         self.watches = 0
         self.watchable = True
-        self.multiplex = self.sampling_options = True
+        self.token, self.identity = "token", None
         self.fault = lambda request, sent: None
         self.requests, self.running = [], set()
 
     async def start(self, address="127.0.0.1:0"):
-        self.server = grpc.aio.server()
-        add_WorkerServicer_to_server(self, self.server)
-        self.port = self.server.add_insecure_port(address)
-        await self.server.start()
+        server, (ip, _, port) = WorkerServer(self, self.token, self.identity), address.rpartition(":")
+        self.server, self.port = server.server, await server.listen(ip, int(port))
         return self
 
     def announce(self, **fields):
@@ -70,7 +69,6 @@ class MockWorker(WorkerServicer):
         hello = pb.Hello(
             worker=self.worker, sequence=10, model=self.model, device_tokens=self.device_tokens, max_running=8
         )
-        hello.multiplex, hello.sampling_options = self.multiplex, self.sampling_options
         await context.write(pb.WatchResponse(hello=hello))
         for key in self.snapshot:
             await context.write(pb.WatchResponse(snapshot=pb.BlockEvent(keys=key, tiers=4)))

@@ -13,10 +13,10 @@ import pytest
 
 from kvtier import Client, RequestError
 from kvtier.runtime.addresses import free_port
-from kvtier.runtime.datadir import read_secret, secret_file
+from kvtier.runtime.datadir import secret_file
 from kvtier.v1 import worker_pb2 as pb
 from tests import tiny
-from tests.e2e.running import all_gone, kvtier, server, tiers, write_tenants
+from tests.e2e.running import all_gone, kvtier, server, tiers, worker_channel, write_tenants
 from tests.e2e.test_worker_verbs import Operated
 from tests.waiting import wait_for
 from tests.with_vllm.serving import BLOCK, family, named, vllm_worker, wait_for_start
@@ -62,8 +62,8 @@ class Fleet(SimpleNamespace):
 
     @contextlib.contextmanager
     def direct(self, name):
-        with grpc.insecure_channel(f"127.0.0.1:{self.ports[name]}") as channel:
-            yield Operated(channel, read_secret(secret_file(self.folder, "token")))
+        with worker_channel(f"127.0.0.1:{self.ports[name]}", secret_file(self.folder, "token")) as channel:
+            yield Operated(channel)
 
 
 @pytest.fixture(scope="module")

@@ -8,14 +8,13 @@ import subprocess
 import sys
 import urllib.request
 
-import grpc
 import pytest
 
 from kvtier.runtime.addresses import free_port
-from kvtier.runtime.datadir import read_secret, secret_file
+from kvtier.runtime.datadir import secret_file
 from tests import tiny
 from tests.adapters import save_adapter
-from tests.e2e.running import Server, all_gone
+from tests.e2e.running import Server, all_gone, worker_channel
 from tests.e2e.test_peers import Worker
 from tests.waiting import wait_for
 from tests.with_vllm.serving import BLOCK, VLLM_FLAGS, family, vllm_worker, wait_for_start
@@ -87,8 +86,8 @@ def test_a_hit_gives_the_tokens_of_a_miss(served_model, tmp_path, kind):
         flags, vllm_flags = [*flags, f"--adapters=sql={adapter}"], ["--dtype=bfloat16"]
     with vllm_worker(served_model, tmp_path, "a", *flags, vllm_flags=vllm_flags) as running:
         address = wait_for_start(running, r"serving on (\S+)")
-        with grpc.insecure_channel(address) as channel:
-            worker = Worker(channel, read_secret(secret_file(tmp_path, "token")))
+        with worker_channel(address, secret_file(tmp_path, "token")) as channel:
+            worker = Worker(channel)
             fields = {"adapter_digest": worker.hello.model.adapters["sql"]} if kind == "adapter" else {}
             cold, _ = worker.ask(PROMPT, **fields)
             running.process.send_signal(signal.SIGUSR1)

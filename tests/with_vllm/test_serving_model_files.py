@@ -3,12 +3,12 @@
 import json
 import shutil
 
-import grpc
 import pytest
 
-from kvtier.runtime.datadir import read_secret, secret_file
+from kvtier.runtime.datadir import secret_file
 from kvtier.v1 import worker_pb2 as pb
 from tests import tiny
+from tests.e2e.running import worker_channel
 from tests.e2e.test_peers import Worker
 from tests.model_files import RESPONSE_TEMPLATE, update_json
 from tests.with_vllm.serving import vllm_worker, wait_for_start
@@ -30,12 +30,12 @@ def test_a_fine_tune_with_yarn_a_mislabelled_tokenizer_and_defaults_of_its_own(s
     flags, vllm_flags = ["--grpc-port=0", f"--chat-template={chat}"], ['--override-generation-config={"top_p": 0.5}']
     with vllm_worker(folder, tmp_path, "a", *flags, vllm_flags=vllm_flags) as running:
         address = wait_for_start(running, r"serving on (\S+)")
-        with grpc.insecure_channel(address) as channel:
-            worker = Worker(channel, read_secret(secret_file(tmp_path, "token")))
+        with worker_channel(address, secret_file(tmp_path, "token")) as channel:
+            worker = Worker(channel)
             assert worker.hello.model.context_tokens == 1024  # the pool holds no more of YaRN's 2,048
             assert [worker.ask(prompt)[0], worker.ask(prompt, ignore_eos=False)[0]] == [greedy, greedy[:2]]
             spaced, _ = worker.ask(prompt[:9], grammar='start: "a b"', ignore_eos=False)
-            files = worker.stub.GetTokenizer(pb.GetTokenizerRequest(), **worker.options)
+            files = worker.stub.GetTokenizer(pb.GetTokenizerRequest())
     assert "Error parsing config" not in running.log.read_text()
     assert tiny.byte_tokenizer().decode(spaced) == "a b"
     assert (files.chat_template, json.loads(files.response_template)) == ("{{ messages }}", RESPONSE_TEMPLATE)

@@ -44,10 +44,6 @@ log = logging.getLogger(__name__)
 _MAX_SKIPPED = 8  # workers asked in a row, so that an overloaded fleet is not also flooded with refusals
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.02, 0.5
 _SLICE_TOKENS = 32  # of a slow client's backlog are passed on at once; then other requests may run
-_TOO_OLD = (
-    "the workers' release is too old for penalties, min_p, min_tokens, logit_bias, stop_token_ids, prompt_logprobs, "
-    "a top_p of 0, or constrained output beside thoughts or tool calls; upgrade them"
-)
 
 
 class GeneratedToken(Struct, gc=False):
@@ -245,9 +241,6 @@ class Dispatcher:
 
     def _why_no_worker(self, state: RequestState) -> str:
         cause = state.failure.message if state.failure else self._fleet.problems()
-        views = [view for group in state.groups(self._fleet.snapshot()) for view in group.ready + group.stalled]
-        if views and not any(map(state.honoured_by, views)):
-            cause = _TOO_OLD
         if state.answer:
             return (
                 f"the answer broke off after {len(state.answer)} tokens ({cause}), and no worker with the same "

@@ -68,4 +68,4 @@ def _can_move(attempt: Attempt, snapshot: FleetSnapshot) -> bool:
     if attempt.address not in state.hung and state.lost_workers + 1 >= MAX_LOST_WORKERS:
         return False
     ready = (view for group in state.groups(snapshot) for view in group.ready)
-    return any(view.device_tokens >= state.tokens and state.honoured_by(view) for view in ready)
+    return any(view.device_tokens >= state.tokens for view in ready)

@@ -7,11 +7,10 @@ differs, is repaired within the session by a new snapshot.
 import asyncio
 import contextlib
 import logging
-import re
 import time
 import weakref
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grpc
@@ -19,12 +18,12 @@ from google.protobuf.message import Message
 
 from kvtier.core.errors import one_line
 from kvtier.core.keys import Key, Scope
-from kvtier.core.units import MIB
 from kvtier.core.watch_digest import DIGEST_MODULUS
 from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.fleet.watch_input import BadStream, apply_events, apply_report, check_hello, peer_address
 from kvtier_router.fleet.worker_calls import WorkerCall, WorkerCalls
@@ -43,18 +42,6 @@ _FAILING_RETRIES = 10  # are skipped while the channel cannot connect; then a ca
 _HAND_OVER_S = 2.0
 _REPLY_S = 5.0
 _MAX_QUESTIONS = 256  # being answered at once
-_HANDSHAKE_FAILURE = re.compile("handshake|ssl|tls|certificate|verification|socket closed", re.IGNORECASE)
-_CHANNEL_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    ("grpc.max_receive_message_length", 256 * MIB),
-    # A frozen worker would otherwise hold its requests open for ever.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,21 +58,6 @@ class ServedModel:
 
     def root(self, tenant_salt: bytes, cache_salt: str) -> Key:
         return Scope(self.fingerprint, self.block_size, tenant_salt, cache_salt, self.adapter_digest).root()
-
-
-@dataclass(frozen=True, slots=True)
-class WorkerAccess:
-    """The token that a router sends to its workers, and the TLS identity that it expects of them."""
-
-    token: str = field(repr=False)
-    credentials: grpc.ChannelCredentials | None = None
-    tls_name: str | None = None
-
-    def channel(self, address: str) -> grpc.aio.Channel:
-        if not self.credentials:
-            return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        name = [("grpc.ssl_target_name_override", self.tls_name)] if self.tls_name else []
-        return grpc.aio.secure_channel(address, self.credentials, [*_CHANNEL_OPTIONS, *name])
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,10 +91,10 @@ class Connection:
         self._own_prefix = own_prefix
         self._router_id = own_prefix.partition("-")[0]
         self._get_tokenizer = get_tokenizer
-        self._metadata = [("authorization", f"Bearer {access.token}")]
+        self._access = access
         self._channel = access.channel(address)
         self._stub = WorkerStub(self._channel)
-        self._calls = WorkerCalls(self._stub, self._metadata)
+        self._calls = WorkerCalls(self._stub)
         self.session: WorkerSession | None = None
         self.problem = "not reached yet"
         self.siblings: Callable[[WorkerSession], list[WorkerSession]] = lambda _: []  # who receives its handover
@@ -147,7 +119,7 @@ class Connection:
     async def call(self, method: str, request: Message, timeout_s: float) -> Any:
         """A unary call of the Worker service. It fails only with AioRpcError."""
         try:
-            return await getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout_s)
+            return await getattr(self._stub, method)(request, timeout=timeout_s)
         except (asyncio.CancelledError, grpc.aio.UsageError):  # gRPC raises these for a closed channel
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -167,9 +139,7 @@ class Connection:
 
     async def _follow(self) -> None:
         while True:
-            call = self._stub.Watch(
-                pb.WatchRequest(router_id=self._router_id if self.answer else ""), metadata=self._metadata
-            )
+            call = self._stub.Watch(pb.WatchRequest(router_id=self._router_id if self.answer else ""))
             try:
                 await self._watch(call)
                 continue
@@ -177,10 +147,10 @@ class Connection:
                 details = one_line(error.details())
                 if error.code() != grpc.StatusCode.UNAVAILABLE:
                     self._end_session(details)
-                elif self.session or not _HANDSHAKE_FAILURE.search(details):
+                elif self.session or not (problem := self._access.handshake_problem(error.details() or "")):
                     self._end_session("unreachable or stopping", quiet=True)
                 else:
-                    self._end_session("it closes the connection; check that the --worker-tls flags of both sides agree")
+                    self._end_session(problem)
             except TimeoutError:
                 self._end_session(f"silent for {SILENCE_S:.0f} s")
             except Exception as error:  # whatever one worker sends, the router goes on
@@ -291,14 +261,12 @@ class Connection:
         )
         tokenizer = await self._get_tokenizer(
             info.tokenizer_digest,
-            lambda: self._stub.GetTokenizer(pb.GetTokenizerRequest(), metadata=self._metadata, timeout=3 * SILENCE_S),
+            lambda: self._stub.GetTokenizer(pb.GetTokenizerRequest(), timeout=3 * SILENCE_S),
         )
         name, mirror = one_line(hello.worker), self._index.mirror()
         view = WorkerView(name, hello.device_tokens, hello.max_running, self._own_prefix, mirror, peer)
-        view.sampling_options = hello.sampling_options
         models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}
-        generate = self._calls.start if hello.multiplex else self._calls.start_unshared
-        return WorkerSession(models | {model.name: model}, tokenizer, view, generate)
+        return WorkerSession(models | {model.name: model}, tokenizer, view, self._calls.start)
 
 
 async def _read(call: Any) -> pb.WatchResponse:

@@ -14,7 +14,8 @@ from kvtier.runtime.addresses import join_address, split_address
 from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.fleet.connection import Connection, QuestionHandler, WorkerAccess, WorkerSession
+from kvtier.worker_auth.access import WorkerAccess
+from kvtier_router.fleet.connection import Connection, QuestionHandler, WorkerSession
 from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.index.index import Index
 from kvtier_router.text.tokenizing import ModelTokenizer

@@ -59,7 +59,6 @@ class WorkerView:
         self.max_running = max_running
         self.mirror = mirror
         self.peer_address = peer_address  # empty if it neither serves nor fetches blocks
-        self.sampling_options = False  # see Hello
         self.draining = False
         self.stalled_s = 0.0
         self.speeds = Speeds()

@@ -11,7 +11,7 @@ import contextvars
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -84,28 +84,16 @@ class WorkerCall:
 class WorkerCalls:
     """The shared call is opened for the first request, and again for the first one after it broke."""
 
-    def __init__(self, stub: WorkerStub, metadata: Sequence[tuple[str, str]]) -> None:
+    def __init__(self, stub: WorkerStub) -> None:
         self._stub = stub
-        self._metadata = metadata
         self._shared: _SharedCall | None = None
         self._readers: set[asyncio.Task[None]] = set()
 
     def start(self, request: pb.WorkerGenerateRequest) -> WorkerCall:
         if not self._shared or self._shared.ended:
-            self._shared = _SharedCall(self._stub.Multiplex(metadata=self._metadata))
+            self._shared = _SharedCall(self._stub.Multiplex())
             self._run(self._shared.run())
         return self._shared.start(request)
-
-    def start_unshared(self, request: pb.WorkerGenerateRequest) -> WorkerCall:
-        """On a `Generate` call of its own, for a worker that a rolling upgrade has not given `Multiplex` yet."""
-        rpc = self._stub.Generate(request, metadata=self._metadata)
-        call = WorkerCall(request.max_tokens, rpc.cancel)
-
-        async def read() -> None:
-            call.fail(await _read_all(rpc, call.put))
-
-        self._run(read())
-        return call
 
     def close_when_idle(self) -> None:
         if self._shared:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from kvtier.core.keys import TOKEN_BYTES, Key, pack_tokens
 from kvtier.core.modes import CacheMode
-from kvtier.core.named_tokens import token_names
 from kvtier.runtime.wire_sampling import options_of
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
@@ -89,7 +88,6 @@ class RequestState:
     waited_s: float = 0.0  # since a worker last had it
     lost_workers: int = 0  # workers that died or hung under it
     hung: set[str] = field(default_factory=set)  # the addresses of those that hung, so that each counts once
-    _names_tokens: bool | None = None  # whether its grammar does, once that has mattered
 
     @property
     def scores_prompt(self) -> bool:
@@ -102,15 +100,6 @@ class RequestState:
 
     def packed_tokens(self) -> bytes:
         return self.prepared.packed_tokens + pack_tokens(self.answer)
-
-    def honoured_by(self, view: WorkerView) -> bool:
-        """An older worker would drop what it does not know, without a word."""
-        if view.sampling_options:
-            return True
-        if self._names_tokens is None:
-            self._names_tokens = bool(token_names(self.prepared.request.grammar))
-        sampling = self.prepared.request.sampling
-        return not (sampling.has_options or not sampling.top_p or self.scores_prompt or self._names_tokens)
 
     def groups(self, snapshot: FleetSnapshot) -> list[WorkerGroup]:
         groups = snapshot.groups.get(self.model_name, [])
@@ -126,7 +115,6 @@ class RequestState:
         for kind in (group.ready, group.stalled):
             if self.only_worker:
                 kind = [view for view in kind if self.only_worker in (view.name, snapshot.addresses[view])]
-            kind = [view for view in kind if view.sampling_options or self.honoured_by(view)]
             views = views or [view for view in kind if view.device_tokens >= needed and view not in self.skipped]
         if self.preferred_worker and not self.attempts and self.preferred_worker in views:
             return [self.preferred_worker]

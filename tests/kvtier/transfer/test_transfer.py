@@ -20,8 +20,8 @@ from kvtier.transfer.handshake import Handshake
 from kvtier.transfer.transport import Transport
 from kvtier_tools.bench.peer.node import LOOPBACK, PeerNode
 from kvtier_workers.service.tiers import tiers
+from tests.certificates import issue
 from tests.chains import chain
-from tests.e2e.test_tls import issue
 from tests.waiting import until
 
 BLOCK_BYTES = 50_000

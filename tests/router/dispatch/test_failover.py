@@ -12,7 +12,7 @@ from kvtier.runtime.grpc_server import DRAINING
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
-from kvtier_router.fleet.connection import WorkerAccess
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.worker_calls import WorkerCalls
 from kvtier_router.frontends.http.monitoring import metrics_route, probe_routes
 from kvtier_router.pipeline import Pipeline
@@ -148,7 +148,7 @@ async def test_a_request_that_never_reached_a_worker_is_not_counted_as_poison():
         deaf.bind(("127.0.0.1", 0))
         channel = WorkerAccess("token").channel(f"127.0.0.1:{deaf.getsockname()[1]}")
         async with channel, serving_fleet(MockWorker()) as fleet:
-            object.__setattr__(fleet.sessions[0], "generate", WorkerCalls(WorkerStub(channel), ()).start)
+            object.__setattr__(fleet.sessions[0], "generate", WorkerCalls(WorkerStub(channel)).start)
             with pytest.raises(Refusal, match="the worker 0 is unreachable"):
                 await ask(Pipeline(fleet, wait_s=0.2))
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 
 import pytest
-from grpc import StatusCode
 
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
@@ -15,19 +14,17 @@ from kvtier_router.routing.preparing import prepare
 from kvtier_router.routing.request_state import RequestState
 from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenant
-from kvtier_router.text.grammars import json_grammar
 from tests.router.asking import PROMPT
-from tests.router.dispatch.test_failover import DEATH, FULL, STALLED, fail, mocks
+from tests.router.dispatch.test_failover import DEATH, FULL, fail, mocks
 from tests.router.mock_worker import MockWorker, serving_fleet
 from tests.waiting import until
 
 TENANT = Tenant("a", "a", "", b"a", CacheSwitch())
 SCORING = {"logprobs": 0, "prompt_logprobs": True}
-NEW = [{"min_p": 0.1}, {"repetition_penalty": 1.1}, {"top_p": 0}, SCORING, {"grammar": "start: <[256]>"}]
 
 
-def state_of(grammar="", preferred=None, max_tokens=6, **sampling):
-    request = Request("tiny", PROMPT, Sampling(max_tokens, **sampling), [], "", grammar=grammar)
+def state_of(preferred=None, max_tokens=6, **sampling):
+    request = Request("tiny", PROMPT, Sampling(max_tokens, **sampling), [], "")
     return RequestState(
         "", request, "tiny", lambda group: prepare(TENANT, request, group, CacheMode.ON), preferred_worker=preferred
     )
@@ -74,32 +71,6 @@ async def test_options_are_fitted_to_the_model_before_a_worker_is_asked():
             await answer(Dispatcher(fleet, 0), stop_token_ids=(2**40,))
         await answer(Dispatcher(fleet, 0), max_tokens=99, min_tokens=99)
         assert [(request.sampling.min_tokens, request.max_tokens) for request in worker.requests] == [(24, 24)]
-
-
-async def test_an_older_worker_gets_only_what_it_knows(monkeypatch):
-    monkeypatch.setattr("kvtier_router.dispatch.watchdog.GRACE_S", 0.0)
-    old, new = mocks(2)
-    old.sampling_options = False
-    async with serving_fleet(old, new) as fleet:
-        dispatcher = Dispatcher(fleet, 0)
-        for options in NEW:
-            await answer(dispatcher, **options)
-        new.announce(load=STALLED)
-        await until(lambda: fleet.snapshot().stalled)
-        left = fail([new], gate := asyncio.Event(), 2)
-        stuck = asyncio.create_task(answer(dispatcher, min_p=0.1))
-        await until(lambda: not left)
-        await asyncio.sleep(0.25)
-        gate.set()
-        assert (len(await stuck), len(old.requests), dispatcher.failovers) == (6, 0, {})
-        new.announce(draining=True)
-        await until(lambda: fleet.serving == 1)
-        for options in NEW:
-            with pytest.raises(Refusal, match=r"release is too old.*upgrade") as refused:
-                await answer(dispatcher, **options)
-            assert refused.value.code == StatusCode.UNAVAILABLE
-        await answer(dispatcher, grammar=json_grammar({"const": "<[256]>"}))
-        assert len(old.requests) == 1
 
 
 async def test_a_preferred_worker_gets_the_request_unless_it_cannot_or_has_failed_it():

@@ -14,7 +14,8 @@ from kvtier.runtime.addresses import free_port
 from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
-from kvtier_router.fleet.connection import Connection, WorkerAccess
+from kvtier.worker_auth.access import WorkerAccess
+from kvtier_router.fleet.connection import Connection
 from kvtier_router.fleet.view import Prefill
 from kvtier_router.index.index import Index
 from kvtier_workers.service.watch import Publisher

@@ -103,17 +103,6 @@ async def test_a_worker_cannot_queue_more_tokens_than_were_asked_for():
             await anext(deltas)
 
 
-@pytest.mark.parametrize("first", [0, 1])
-async def test_an_answer_moves_between_workers_with_and_without_the_shared_call(first):
-    workers = [CountingWorker(), CountingWorker()]
-    workers[0].multiplex = False
-    async with serving_fleet(*workers) as fleet:
-        workers[first].fault = lambda request, sent: sent == 3 and (StatusCode.UNAVAILABLE, "stopping")
-        workers[1 - first].fault = lambda request, _: not request.answered_tokens and (StatusCode.RESOURCE_EXHAUSTED,)
-        assert ids(await ask(Pipeline(fleet))) == ANSWER
-        assert [worker.calls for worker in workers] == [0, 1]
-
-
 async def test_a_worker_that_leaves_the_fleet_finishes_its_answers_and_then_the_channel_closes():
     async with serving_fleet(worker := MockWorker()) as fleet:
         gate = asyncio.Event()

@@ -10,7 +10,7 @@ from kvtier.runtime.refusal import Refusal
 from kvtier.runtime.shared_table import SharedTable
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
-from kvtier_router.fleet.connection import WorkerAccess
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.processes.channel import AdminCall, Channel, Scrape

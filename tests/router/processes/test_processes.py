@@ -10,8 +10,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvtier.v1 import admin_pb2 as pb
+from tests.certificates import issue
 from tests.e2e.running import all_gone, kvtier, write_tenants
-from tests.e2e.test_tls import issue
 from tests.router.admin_rig import problems
 from tests.router.processes.rig import Forked, process_of
 from tests.waiting import until

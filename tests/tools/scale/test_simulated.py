@@ -8,7 +8,7 @@ import pytest
 
 from kvtier.core.errors import SetupError
 from kvtier.runtime.datadir import read_secret
-from kvtier_router.fleet.connection import WorkerAccess
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.routing.policy import choose

@@ -17,7 +17,7 @@ from kvtier.core.errors import SetupError, one_line
 from kvtier.core.keys import KEY_BYTES
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
-from kvtier_router.fleet.connection import WorkerAccess
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_tools.bench.endpoint import Endpoint, open_endpoints
 from kvtier_tools.bench.local import BLOCK_SIZE, DataFolder, blocks_for, budgets, data_folder, settle
 from kvtier_tools.bench.options import OWN_NAME, DecodeOptions
@@ -93,7 +93,7 @@ def _with_requests(client: AsyncClient, next_prompt: Callable[[], list[int]]) ->
 @contextlib.asynccontextmanager
 async def _with_snapshots(worker_address: str, token: str) -> AsyncIterator[Condition]:
     async def subscribe() -> None:
-        call = stub.Watch(pb.WatchRequest(), metadata=[("authorization", f"Bearer {token}")], timeout=_SNAPSHOT_S)
+        call = stub.Watch(pb.WatchRequest(), timeout=_SNAPSHOT_S)
         blocks = 0
         try:
             async for response in call:

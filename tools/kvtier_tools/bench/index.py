@@ -21,12 +21,14 @@ from kvtier.core.incidents import Incidents
 from kvtier.core.keys import KEY_BYTES, Key, split_keys
 from kvtier.core.units import MIB
 from kvtier.runtime.children import when_parent_dies
-from kvtier.runtime.grpc_server import Context, GrpcServer
+from kvtier.runtime.grpc_server import Context
 from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
-from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
-from kvtier_router.fleet.connection import Connection, WorkerAccess
+from kvtier.v1.worker_pb2_grpc import WorkerServicer
+from kvtier.worker_auth.access import WorkerAccess
+from kvtier.worker_auth.server import WorkerServer
+from kvtier_router.fleet.connection import Connection
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.fleet.watch_input import apply_events, apply_report
 from kvtier_router.index.index import Index, WorkerIndex
@@ -51,6 +53,7 @@ _LOAD = pb.Load(
 )
 _LOOKUP_EVERY_S = 0.002
 _SNAPSHOT_S = 300.0
+_TOKEN = "a mock worker has nothing to guard"
 _TICK_S = 0.1
 
 
@@ -168,7 +171,7 @@ async def _measure_snapshot(
         _holding(FIRST_BLOCKS, mirrors, prompt_blocks, random.Random("snapshot")) as keys,
         answering_child("the mock worker", __name__, blocks) as address,
     ):
-        connection = Connection(address, WorkerAccess(""), "own-", lambda *_: asyncio.sleep(0, tokenizer), index)
+        connection = Connection(address, WorkerAccess(_TOKEN), "own-", lambda *_: asyncio.sleep(0, tokenizer), index)
         visit = asyncio.create_task(_visit(connection))
         while not visit.done():
             due_at = time.perf_counter() + _LOOKUP_EVERY_S
@@ -222,10 +225,8 @@ async def _serve(blocks: int) -> None:
     catalog.add_all([Block(Key(rng.randbytes(KEY_BYTES)), None, 0, owner) for _ in range(blocks)], Tier.DISK)
     hello = pb.Hello(worker="mock", model=pb.ModelInfo(block_size=32), max_running=1)
     publisher = Publisher(catalog, hello, lambda: load, Incidents())
-    server = GrpcServer(pb.DESCRIPTOR.services_by_name["Worker"].full_name).server
-    add_WorkerServicer_to_server(_Worker(publisher), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
+    server = WorkerServer(_Worker(publisher), _TOKEN)
+    port = await server.listen("127.0.0.1", 0)
     print(json.dumps(f"127.0.0.1:{port}"), flush=True)
     while True:
         publisher.publish(even_if_unchanged=True)

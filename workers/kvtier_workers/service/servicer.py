@@ -1,7 +1,6 @@
-"""The `Worker` gRPC service."""
+"""The `Worker` gRPC service. Its server has checked that each caller holds the worker token."""
 
 import contextlib
-import hmac
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +8,7 @@ from typing import TypeVar
 
 from grpc import StatusCode
 
-from kvtier.runtime.grpc_server import Context, bearer
+from kvtier.runtime.grpc_server import Context
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
@@ -44,26 +43,22 @@ class Parts:
 
 
 class Servicer(WorkerServicer):
-    def __init__(self, token: str, hello: pb.Hello, tokenizer: pb.GetTokenizerResponse, parts: Parts) -> None:
-        self._token = token.encode()
+    def __init__(self, hello: pb.Hello, tokenizer: pb.GetTokenizerResponse, parts: Parts) -> None:
         self._hello = hello
         self._tokenizer = tokenizer
         self._parts = parts
         self._relay = QuestionRelay(parts.publisher)
 
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> pb.GetTokenizerResponse:
-        await self._authenticate(context)
         return self._tokenizer
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
-        await self._authenticate(context)
         async with contextlib.aclosing(self._parts.publisher.subscribe(request.router_id)) as responses:
             async for response in responses:
                 await context.write(response)
         await context.abort(StatusCode.UNAVAILABLE, "the worker is stopping, or this subscriber fell behind")
 
     async def HandOver(self, request: pb.HandOverRequest, context: Context) -> pb.HandOverResponse:
-        await self._authenticate(context)
         if not self._parts.drain.begun:
             await context.abort(StatusCode.FAILED_PRECONDITION, "the worker is not draining")
         self._parts.drain.name_peers([address[:MAX_ADDRESS_CHARS] for address in request.peers])
@@ -105,19 +100,12 @@ class Servicer(WorkerServicer):
         await self._answer(multiplexer.serve, context, context)
 
     async def _answer(self, call: Callable[[_In], Awaitable[_Out]], request: _In, context: Context) -> _Out:
-        await self._authenticate(context)
         try:
             return await call(request)
         except Refusal as refusal:
             await context.abort(refusal.code, str(refusal), refusal.metadata)
         finally:
             self._parts.publisher.publish()  # what the call has changed
-
-    async def _authenticate(self, context: Context) -> None:
-        if not hmac.compare_digest((bearer(context) or "").encode(), self._token):
-            await context.abort(
-                StatusCode.UNAUTHENTICATED, "wrong worker token; give both the same --worker-token-file"
-            )
 
     def _response(self, token: m.Token) -> pb.WorkerGenerateResponse:
         sampled = token.sampled

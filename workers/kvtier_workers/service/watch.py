@@ -86,7 +86,7 @@ class Publisher:
         self._subscribers.append(subscriber)
         try:
             first = pb.WatchResponse(hello=self._hello)
-            first.hello.sequence, first.hello.sampling_options = self.sequence, True
+            first.hello.sequence = self.sequence
             snapshot = self._catalog.snapshot()
             self._sent_incidents, self._stats_due_at = {}, 0.0
             self._send([])  # it ends the snapshot

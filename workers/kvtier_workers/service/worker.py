@@ -14,13 +14,13 @@ from kvtier.core.errors import SetupError
 from kvtier.core.keys import digest_fields
 from kvtier.runtime.addresses import bind_address, free_port, join_address
 from kvtier.runtime.datadir import locked, read_secret
-from kvtier.runtime.grpc_server import GrpcServer, run_until_signal
+from kvtier.runtime.grpc_server import run_until_signal
 from kvtier.runtime.host_memory import create_host_file, discard_host_file
 from kvtier.runtime.logs import start_logging
 from kvtier.runtime.resources import raise_file_limit
 from kvtier.transfer.handshake import Handshake
 from kvtier.v1 import worker_pb2 as pb
-from kvtier.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+from kvtier.worker_auth.server import WorkerServer
 from kvtier_workers import messages as m
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.service.drain import Drain
@@ -88,7 +88,7 @@ class Worker:
         self._given_templates = given_templates(settings.chat_template, settings.response_template)
         self._lock_fd = lock_fd
         self._host_fd: int
-        self._server: GrpcServer
+        self._server: WorkerServer
         self._engine: EngineHandle
         self._tiers: Tiers
         self._requests: Requests
@@ -108,7 +108,7 @@ class Worker:
             tidier = asyncio.create_task(self._purges.tidy())
             parts.callback(ticker.cancel)
             parts.callback(tidier.cancel)
-            await self._server.start(ip, port, self._identity)
+            await self._server.listen(ip, port)
             await self._server.set_serving(True)
             if self._settings.health_port:
                 await self._server.answer_probes(ip, self._settings.health_port)
@@ -191,7 +191,6 @@ class Worker:
             max_running=settings.max_running,
             peer_host=settings.peer_host,
             peer_port=self._tiers.transport.port if self._tiers.transport else 0,
-            multiplex=True,
         )
         self._publisher = Publisher(
             self._tiers.catalog, hello, self._requests.load, self._tiers.incidents, self._tiers.stats
@@ -203,9 +202,7 @@ class Worker:
         intake = Intake(hello, self._requests, self._drain, max_requests)
         placement = Placement(self._tiers, self._requests, intake)
         parts = Parts(self._requests, intake, self._publisher, self._drain, self._purges, placement)
-        servicer = Servicer(self._token, hello, tokenizer, parts)
-        self._server = GrpcServer(pb.DESCRIPTOR.services_by_name["Worker"].full_name)
-        add_WorkerServicer_to_server(servicer, self._server.server)
+        self._server = WorkerServer(Servicer(hello, tokenizer, parts), self._token, self._identity)
 
     async def _relay_engine(self) -> None:
         while messages := await self._engine.link.receive():

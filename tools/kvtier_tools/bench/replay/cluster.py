@@ -11,7 +11,7 @@ from kvtier import Client
 from kvtier.core.errors import SetupError
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
-from kvtier_router.fleet.connection import WorkerAccess
+from kvtier.worker_auth.access import WorkerAccess
 from kvtier_tools.bench.local import on_loopback, router_for
 from kvtier_tools.bench.replay.player import Target, ask
 
@@ -33,8 +33,7 @@ def router_each(workers: list[str], data_dir: Path) -> Iterator[list[str]]:
 
 async def worker_hello(address: str, token: str) -> pb.Hello:
     async with WorkerAccess(token).channel(address) as channel:
-        metadata = [("authorization", f"Bearer {token}")]
-        call = WorkerStub(channel).Watch(pb.WatchRequest(), metadata=metadata, timeout=_ANSWER_S)
+        call = WorkerStub(channel).Watch(pb.WatchRequest(), timeout=_ANSWER_S)
         try:
             hello: pb.Hello = (await call.read()).hello
         except grpc.aio.AioRpcError as error:

@@ -43,8 +43,9 @@ def before_mock_workers(
     options: RouterOptions, folder: Path, files: pb.GetTokenizerResponse
 ) -> Iterator[dict[str, Contender]]:
     (path := folder / "tokenizer.pb").write_bytes(files.SerializeToString())
+    arguments = path, options.workers, settings_in(folder).worker_token_path()
     with (
-        answering_child("the mock workers", "kvtier_tools.bench.router.mock_workers", path, options.workers) as workers,
+        answering_child("the mock workers", "kvtier_tools.bench.router.mock_workers", *arguments) as workers,
         router_for(workers["grpc"], folder) as (settings, pid),
         smg_router(options.smg, folder, workers["http"]) if options.smg else contextlib.nullcontext() as smg,
     ):

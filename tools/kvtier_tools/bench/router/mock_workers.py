@@ -1,7 +1,8 @@
 """A process of workers without a model: ours over gRPC, and OpenAI-style ones over HTTP for `smg`.
 
 A request gets its first token at once, and one more in each step of all workers.
-`python -m` this with a file that holds a GetTokenizerResponse, and a count. It prints its addresses as JSON.
+`python -m` this with a file that holds a GetTokenizerResponse, a count and the worker token's file.
+It prints its addresses as JSON.
 """
 
 import asyncio
@@ -21,10 +22,12 @@ from tokenizers import Tokenizer
 from kvtier.core.blocks import Tier
 from kvtier.core.keys import TOKEN_BYTES, Key, Scope, block_keys, digest_fields, reusable_blocks
 from kvtier.runtime.children import when_parent_dies
-from kvtier.runtime.grpc_server import MAX_REQUEST_BYTES, Context, GrpcServer
+from kvtier.runtime.datadir import read_secret
+from kvtier.runtime.grpc_server import MAX_REQUEST_BYTES, Context
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
-from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from kvtier.v1.worker_pb2_grpc import WorkerServicer
+from kvtier.worker_auth.server import WorkerServer
 from kvtier_tools.bench.router.chats import MODEL_NAME, question
 
 CONTEXT_TOKENS = 1 << 21
@@ -66,7 +69,6 @@ class _Worker(WorkerServicer):
         self._hello = pb.Hello(
             worker=name, incarnation=secrets.token_hex(8), model=model, device_tokens=CONTEXT_TOKENS, max_running=64
         )
-        self._hello.multiplex = self._hello.sampling_options = True
         self._held: set[Key] = set()
         self._unwritten: list[Key] = []
         self._subscribers: set[asyncio.Queue[pb.Update]] = set()
@@ -205,7 +207,7 @@ def _http_worker(words: list[str], steps: _Steps) -> web.Application:
     return app
 
 
-async def _serve(files: pb.GetTokenizerResponse, count: int) -> None:
+async def _serve(files: pb.GetTokenizerResponse, count: int, token: str) -> None:
     tokenizer = Tokenizer.from_str(files.tokenizer_json)
     digest = digest_fields(tokenizer=files.SerializeToString(deterministic=True))
     model = pb.ModelInfo(
@@ -222,11 +224,9 @@ async def _serve(files: pb.GetTokenizerResponse, count: int) -> None:
     addresses: dict[str, list[str]] = {"grpc": [], "http": []}
     async with contextlib.AsyncExitStack() as servers:
         for worker in workers:
-            server = GrpcServer(pb.DESCRIPTOR.services_by_name["Worker"].full_name).server
-            add_WorkerServicer_to_server(worker, server)
-            addresses["grpc"].append(f"{_LOOPBACK}:{server.add_insecure_port(f'{_LOOPBACK}:0')}")
-            await server.start()
-            servers.push_async_callback(server.stop, None)
+            server = WorkerServer(worker, token)
+            addresses["grpc"].append(f"{_LOOPBACK}:{await server.listen(_LOOPBACK, 0)}")
+            servers.push_async_callback(server.stop, 0)
             runner = web.AppRunner(_http_worker(words, steps), access_log=None)
             await runner.setup()
             servers.push_async_callback(runner.cleanup)
@@ -241,4 +241,5 @@ async def _serve(files: pb.GetTokenizerResponse, count: int) -> None:
 
 if __name__ == "__main__":
     when_parent_dies(lambda: os._exit(0))
-    uvloop.run(_serve(pb.GetTokenizerResponse.FromString(Path(sys.argv[1]).read_bytes()), int(sys.argv[2])))
+    tokenizer_files = pb.GetTokenizerResponse.FromString(Path(sys.argv[1]).read_bytes())
+    uvloop.run(_serve(tokenizer_files, int(sys.argv[2]), read_secret(Path(sys.argv[3]))))

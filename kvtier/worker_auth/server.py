@@ -1,0 +1,20 @@
+"""A worker's gRPC server, which serves only holders of the worker token."""
+
+from kvtier.runtime.grpc_server import GrpcServer
+from kvtier.runtime.tls import Identity
+from kvtier.v1 import worker_pb2 as pb
+from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from kvtier.worker_auth.proofs import ProofInterceptor
+from kvtier.worker_auth.token_certificate import token_certificate
+
+
+class WorkerServer(GrpcServer):
+    def __init__(self, servicer: WorkerServicer, token: str, identity: Identity | None = None) -> None:
+        interceptors = [ProofInterceptor(token)] if identity else []
+        super().__init__(pb.DESCRIPTOR.services_by_name["Worker"].full_name, interceptors=interceptors)
+        self._certified = identity or token_certificate(token)
+        add_WorkerServicer_to_server(servicer, self.server)
+
+    async def listen(self, ip: str, port: int) -> int:
+        """Returns the port, which is a free one for 0."""
+        return await self.start(ip, port, self._certified)
