@@ -3,6 +3,7 @@
 import json
 import os
 
+import psutil
 import pytest
 
 from kvtier import Client, RequestError
@@ -95,3 +96,17 @@ def test_a_tenants_key_can_do_nothing_and_the_read_only_token_can_only_look(clus
 def test_the_shell_completes_verbs():
     variables = {"_KVTIER_COMPLETE": "complete_bash", "COMP_WORDS": "kvtier admin un", "COMP_CWORD": "2"}
     assert set(kvtier(env=os.environ | variables).stdout.split()) == {"unpin", "undrain"}
+
+
+def test_an_operators_drain_outlasts_a_kill_and_a_restart_and_the_drain_of_a_stop_does_not(tiny_model, tmp_path):
+    cluster = cluster_of(tiny_model, tmp_path)
+    cluster.data_dir = tmp_path
+    with cluster:
+        admin(cluster, "drain", "worker-0")
+        psutil.Process(cluster.workers[0].pid).kill()
+    with cluster:  # it starts, though it has no worker that serves
+        with pytest.raises(RequestError, match="draining"):
+            ask(cluster, TEXT)
+        admin(cluster, "undrain", "worker-0")
+        assert ask(cluster, TEXT).cache.worker == "worker-0"
+    assert not (tmp_path / "worker-0" / "drained").exists()

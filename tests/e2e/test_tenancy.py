@@ -115,11 +115,16 @@ def test_shares_retention_age_and_memory_only_hold_across_a_restart(tiny_model, 
         flood(cluster, "loud", 40)
         assert tiers(ask(cluster, "quiet")) == {"device": 64}
         assert [tiers(ask(cluster, "private")) for _ in range(2)] == [{}, {"device": 64}]
+        assert [tiers(ask(cluster, "quiet", cache_salt="s", memory_only=True)) for _ in range(2)] == [
+            {},
+            {"device": 64},
+        ]
         ask(cluster, "brief")
         written_at = time.time()
     write_tenants(tenants, *rules)  # so that only what was stored can make the rules hold
     with cluster:
         wait_for(lambda: time.time() > written_at + 2)
         assert [tiers(ask(cluster, name)) for name in ("brief", "private")] == [{}, {}]
+        assert not tiers(ask(cluster, "quiet", cache_salt="s", cache_mode="read_only"))
         flood(cluster, "loud", 40)
         assert [tiers(ask(cluster, name)) for name in ("quiet", "loud")] == [{"disk": 64}, {"disk": 48}]

@@ -194,6 +194,46 @@ def test_a_new_maximum_age_applies_to_the_request_that_brings_it(worker):
     assert worker.run(PROMPT, policy=Policy(max_age_s=50)) == 0
 
 
+def test_pushed_rules_empty_vllms_cache_in_steps_and_nothing_is_hit_meanwhile(worker, monkeypatch):
+    other = tiny.random_tokens(6 * BLOCK + 5, seed=2)
+    for prompt in (PROMPT, other):
+        worker.run(prompt, arrived_wall_at=time.time() - 100)
+    monkeypatch.setattr("kvtier.cache.expiry.STEP_BLOCKS", 0)  # the sweep gets nowhere
+    worker.order(tiers.Rules({"acme": Policy(max_age_s=50)}), tiers.Flush(1, keys(other), 0.0))
+    assert tiers.Done(1, 0) in worker.heard and set(keys(PROMPT)) <= worker.listed
+    call = worker.rig.add(PROMPT, **worker.ticket())
+    worker.rig.until(lambda: call.done)
+    assert call.first_start == 0
+    monkeypatch.setattr("kvtier.cache.expiry.STEP_BLOCKS", 1)
+    worker.rig.settle()
+    worker.hear()
+    assert worker.listed == set(keys(PROMPT))
+
+
+def test_a_block_does_not_stay_longer_for_a_clock_that_steps_back(worker):
+    worker.run(PROMPT, policy=Policy(max_age_s=100))
+    later, earlier = time.monotonic() + 101, time.time() - 3600
+    with mock.patch("time.monotonic", return_value=later), mock.patch("time.time", return_value=earlier):
+        worker.order(m.Ping())
+    assert not worker.listed
+
+
+def test_only_an_ordinary_request_lifts_the_mark_of_blocks_that_must_stay_in_memory(worker, tmp_path):
+    def marks_after(prompt, **fields):
+        call = worker.rig.add(prompt, **worker.ticket(**fields))
+        if not worker.listed:
+            worker.order(m.Held(worker.last(m.Lookup).lookup_id, bytes(6)))
+        worker.rig.until(lambda: call.done)
+        worker.order(tiers.Flush(1, keys(PROMPT), 0.0))
+        return [block.memory_only for block in worker.last(tiers.Offer).blocks]
+
+    (tmp_path / "host").write_bytes(bytes(8 * worker.last(m.CacheSpec).block_bytes))
+    worker.order(m.Attach(8))
+    assert marks_after(PROMPT, memory_only=True) == [True] * 6
+    assert marks_after(PROMPT, mode=CacheMode.READ_ONLY) == [True] * 6
+    assert marks_after(PROMPT[: 2 * BLOCK + 1]) == [False] * 2 + [True] * 4
+
+
 def test_an_untested_vllm_gets_a_warning_and_an_incompatible_one_an_error(caplog):
     versions.check_version("0.36.2")
     assert not caplog.text

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import re
 import ssl
 import time
 from collections.abc import Callable, Container
@@ -18,6 +19,7 @@ from kvtier_router.settings import FrontendSettings, RouterSettings
 from kvtier_tools.server_process import ServerProcess
 from kvtier_tools.settings import UpSettings
 from kvtier_workers.checkpoint import find_model
+from kvtier_workers.service.drain_file import DrainFile
 from kvtier_workers.settings import EngineSettings, WorkerSettings
 from kvtier_workers.templates import given_templates
 
@@ -31,8 +33,8 @@ _POLL_S = 0.05
 class LocalCluster:
     """A router and its workers, as child processes.
 
-    Entering starts them and waits until every worker serves. Leaving stops them, with the disk tiers flushed.
-    It can be entered again, which is a restart on the same data folder.
+    Entering starts them and waits until every worker serves or is drained. Leaving stops them, with the disk tiers
+    flushed. It can be entered again, which is a restart on the same data folder.
     """
 
     def __init__(self, settings: UpSettings, on_line: Callable[[str], None]) -> None:
@@ -64,7 +66,12 @@ class LocalCluster:
         wait_until(self.is_ready, failures, "the workers are not ready", _READY_S)
 
     def is_ready(self) -> bool:
-        return get_page(self.http_address, "/readyz", tls=bool(self._settings.tls_cert)) is not None
+        """A worker that an operator has left drained counts, or nobody could reach the cluster to undrain it."""
+        status, text = _get(self.http_address, "/readyz", tls=bool(self._settings.tls_cert))
+        if counts := re.search(rb"serving: (\d+); draining: (\d+)", text):
+            drained = sum(DrainFile(worker.data_dir).is_drained for worker in self._worker_settings)
+            return int(counts[1]) + min(int(counts[2]), drained) >= len(self.workers)
+        return status == http.HTTPStatus.OK
 
     def restart_worker(self, index: int) -> None:
         """Stop it if it still runs, and start it again. It is not yet ready on return."""
@@ -135,6 +142,11 @@ def free_ports(count: int, taken: Container[int] = ()) -> list[int]:
 
 def get_page(address: str, path: str, *, tls: bool = False) -> bytes | None:
     """From a child of ours, or None unless it answers with 200. It blocks, so it works inside an event loop too."""
+    status, text = _get(address, path, tls=tls)
+    return text if status == http.HTTPStatus.OK else None
+
+
+def _get(address: str, path: str, *, tls: bool) -> tuple[int | None, bytes]:
     connection = http.client.HTTPConnection(address, timeout=5)
     if tls:  # its certificate need not name loopback, and we send no secret
         unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -142,9 +154,9 @@ def get_page(address: str, path: str, *, tls: bool = False) -> bytes | None:
         connection = http.client.HTTPSConnection(address, timeout=5, context=unverified)
     with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
         connection.request("GET", path)
-        if (response := connection.getresponse()).status == http.HTTPStatus.OK:
-            return response.read()
-    return None
+        response = connection.getresponse()
+        return response.status, response.read()
+    return None, b""
 
 
 def wait_until(

@@ -86,6 +86,10 @@ class Fleet:
         """Workers that take requests."""
         return sum(not session.view.draining for session in self.sessions)
 
+    @property
+    def draining(self) -> int:
+        return sum(session.view.draining for session in self.sessions)
+
     def snapshot(self) -> FleetSnapshot:
         """The same object until a worker comes, goes, drains or stalls. Threads may call this."""
         sessions = {address: session for address, c in self._connections.copy().items() if (session := c.session)}

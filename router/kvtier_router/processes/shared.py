@@ -45,6 +45,10 @@ class Health:
         self._shared.heartbeats[self._index] = time.monotonic()
         return 0 if self.silent() else int(min(self._shared.serving))
 
+    @property
+    def draining(self) -> int:
+        return self._fleet.draining
+
     def silent(self) -> list[int]:
         """The numbers of the processes that have had no heartbeat for `SILENT_S`."""
         since = time.monotonic() - SILENT_S

@@ -139,6 +139,13 @@ def test_a_block_that_a_running_request_holds_is_not_served_past_its_age():
     rig.assert_nothing_lost()
 
 
+def test_the_device_ages_its_blocks_by_the_services_clock_when_the_systems_steps_back():
+    rig = Rig()
+    rig.ask(PROMPT, policy=Policy(max_age_s=100))
+    rig.engine.plan(rig.now + 101, -3600.0)
+    assert blocks_of(rig)[0] == 0
+
+
 def test_a_new_maximum_age_applies_to_blocks_cached_before():
     rig = Rig(disk=40)
     rig.ask(PROMPT)

@@ -1,5 +1,6 @@
 """An engine's side of the store: loads, saves, the purge fence and the store's commands. Every engine has one."""
 
+import math
 from collections.abc import Callable
 
 from kvtier.cache.entry import Entry
@@ -37,6 +38,7 @@ class StoreClient:
         self.load_policy = LoadPolicy(meters, block_size)
         self.fence = PurgeFence()
         self._rules = OwnerRules(lambda tenant, policy: device.limit_age(tenant, policy.max_age_s))
+        self._wall_offset_s = -math.inf
         self._device = device
         self._send = send
         self._is_up = is_up if copier else lambda: False
@@ -44,8 +46,13 @@ class StoreClient:
 
     def add(self, request: CacheRequest) -> None:
         self._requests[request.request_id] = request
+        self._wall_offset_s = request.params.arrived_wall_at - request.params.arrived_at
         self._rules.carry(request.tenant, request.params.policy)
         self._apply_fence(request)
+
+    def age_clock(self, now: float, wall_now: float) -> float:
+        """The time by which the service has dated the requests. It does not step back with the system's clock."""
+        return max(wall_now, now + self._wall_offset_s)
 
     def remove(self, request: CacheRequest) -> None:
         del self._requests[request.request_id]

@@ -83,7 +83,7 @@ class Engine:
         if self.scheduler.launched:
             self._count_launched(now, watched=True)
         self.transfers.poll()
-        self.pool.expire(wall_now)
+        self.pool.expire(self.store.age_clock(now, wall_now))
         self.scheduler.arrange(now)
         while self._load_only and (loaded := next((s for s in self._load_only if s.reported_hits), None)):
             self._outbox.append(m.Token(loaded.request_id, m.SampledToken(0), "length", loaded.report))

@@ -1,6 +1,7 @@
 """Draining: the worker takes no new requests, gives those that it has some time, and hands its best blocks to peers.
 
-An operator's drain cuts no request and can be ended. The one before a stop does, and cannot.
+An operator's drain cuts no request, and lasts through restarts until it is ended. The one before a stop cuts requests,
+cannot be ended, and leaves no trace.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from kvtier.core.incidents import Incident
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.transfer.channel import FAILURES, describe
 from kvtier.v1 import worker_pb2 as pb
+from kvtier_workers.service.drain_file import DrainFile
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.tiers.tiers import Tiers
 from kvtier_workers.service.watch import Publisher
@@ -28,17 +30,28 @@ _MAX_WAIT_S = 3600.0
 
 class Drain:
     def __init__(
-        self, requests: Requests, publisher: Publisher, tiers: Tiers, handover_blocks: int, handover_timeout_s: float
+        self,
+        requests: Requests,
+        publisher: Publisher,
+        tiers: Tiers,
+        file: DrainFile,
+        handover_blocks: int,
+        handover_timeout_s: float,
     ) -> None:
         self._requests = requests
         self._publisher = publisher
         self._tiers = tiers
+        self._file = file
         self._blocks = handover_blocks
         self._timeout_s = handover_timeout_s
         self._peers: list[str] | None = None
         self._handing: asyncio.Task[None] | None = None
         self._handed_blocks = 0
         self._stopping = False
+        if file.is_drained:
+            log.warning("still drained from an earlier run; it takes no requests until `kvtier admin undrain`")
+            publisher.draining = True
+            tiers.store.refuse_handovers()
 
     @property
     def begun(self) -> bool:
@@ -60,6 +73,11 @@ class Drain:
                 self._begin()
             else:
                 self._end()
+        elif request.draining and not self._handing:  # a kill may have cut the earlier run's handover short
+            self._start_handover()
+        if problem := await self._file.save(is_drained=request.draining):
+            state = "drained" if request.draining else "no longer drained"
+            raise Refusal(StatusCode.UNAVAILABLE, f"the worker is {state}, but a restart may undo that: {problem}")
         if request.draining:
             await self._requests.changed.until(lambda: not (self.begun and self._has_work), request.wait_s)
         return pb.SetDrainingResponse(
@@ -95,8 +113,8 @@ class Drain:
         self._start_handover()
 
     def _end(self) -> None:
-        assert self._handing
-        self._handing.cancel()
+        if self._handing:
+            self._handing.cancel()
         self._handing = None
         self._tiers.store.accept_handovers()
         self._announce(draining=False)

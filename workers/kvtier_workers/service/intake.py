@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from grpc import StatusCode
 
@@ -23,7 +24,15 @@ MAX_ADDRESS_CHARS = 300  # more than any true one has
 
 
 class Intake:
-    def __init__(self, hello: pb.Hello, requests: Requests, drain: Drain, max_requests: int) -> None:
+    def __init__(
+        self,
+        hello: pb.Hello,
+        requests: Requests,
+        drain: Drain,
+        max_requests: int,
+        age_clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._age_clock = age_clock
         self._hello = hello
         self._requests = requests
         self._drain = drain
@@ -54,7 +63,7 @@ class Intake:
             raise self.stopping()
         if refusal := self._refusal(request, sampling):
             raise Refusal(*refusal)
-        return _submit(request, sampling, self._hello.model)
+        return _submit(request, sampling, self._hello.model, self._age_clock)
 
     def _refusal(self, request: pb.WorkerGenerateRequest, sampling: Sampling) -> tuple[StatusCode, str] | None:
         model = self._hello.model
@@ -91,7 +100,9 @@ class Intake:
         return prompt_problem(tokens, self._hello.model.vocab_size, self._hello.model.context_tokens)
 
 
-def _submit(request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.ModelInfo) -> m.Submit:
+def _submit(
+    request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.ModelInfo, age_clock: Callable[[], float]
+) -> m.Submit:
     scope = Scope(model.fingerprint, model.block_size, request.tenant_salt, request.cache_salt, request.adapter_digest)
     rules, prompt_tokens = request.policy, len(request.token_ids) // TOKEN_BYTES
     policy = Policy(
@@ -105,8 +116,8 @@ def _submit(request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.Mod
     cache = m.CacheParams(
         root=scope.root(),
         owner=Owner(request.owner, request.generation),
+        arrived_wall_at=age_clock(),
         arrived_at=time.monotonic(),
-        arrived_wall_at=time.time(),
         mode=mode,
         policy=policy,
         retention=tuple(

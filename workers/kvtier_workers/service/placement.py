@@ -45,7 +45,7 @@ class Placement:
         if not request.ttl_s:
             steps = pinner.unpin(request.owner, keys)
         elif pinner.can_hold(request.owner):
-            steps = pinner.pin(request.owner, keys, time.time() + request.ttl_s, time.monotonic())
+            steps = pinner.pin(request.owner, keys, self._tiers.clock.now() + request.ttl_s, time.monotonic())
         else:
             text = "a pin needs the host tier, or a working disk tier that the tenant may use; see --host-cache"
             raise Refusal(StatusCode.FAILED_PRECONDITION, text)

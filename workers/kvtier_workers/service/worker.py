@@ -24,6 +24,7 @@ from kvtier.worker_auth.server import WorkerServer
 from kvtier_workers import messages as m
 from kvtier_workers.checkpoint import find_model
 from kvtier_workers.service.drain import Drain
+from kvtier_workers.service.drain_file import DrainFile
 from kvtier_workers.service.engines import EngineHandle, StartEngine, start_own_engine
 from kvtier_workers.service.intake import Intake
 from kvtier_workers.service.liveness import EngineLiveness
@@ -197,9 +198,9 @@ class Worker:
         )
         max_requests = settings.max_running + settings.max_waiting
         handover = (budgets.blocks_in(settings.handover_size), settings.handover_timeout_s)
-        self._drain = Drain(self._requests, self._publisher, self._tiers, *handover)
+        self._drain = Drain(self._requests, self._publisher, self._tiers, DrainFile(settings.data_dir), *handover)
         self._purges = Purges(self._tiers, self._mark_file, self._publisher)
-        intake = Intake(hello, self._requests, self._drain, max_requests)
+        intake = Intake(hello, self._requests, self._drain, max_requests, self._tiers.clock.now)
         placement = Placement(self._tiers, self._requests, intake)
         parts = Parts(self._requests, intake, self._publisher, self._drain, self._purges, placement)
         self._server = WorkerServer(Servicer(hello, tokenizer, parts), self._token, self._identity)

@@ -53,6 +53,9 @@ class WorkerCount(Protocol):
     def serving(self) -> int:
         """How many take requests."""
 
+    @property
+    def draining(self) -> int: ...
+
 
 def probe_routes(workers: WorkerCount, min_workers: int, silent: Callable[[], list[int]] = list) -> list[web.RouteDef]:
     """`silent` gives the numbers of the router's processes that hang."""
@@ -66,7 +69,8 @@ def probe_routes(workers: WorkerCount, min_workers: int, silent: Callable[[], li
         if silent():
             return await healthz(http)
         serving = workers.serving
-        text = f"workers serving: {serving}; needed: {min_workers}\n"
+        draining = f"; draining: {workers.draining}" if workers.draining else ""
+        text = f"workers serving: {serving}{draining}; needed: {min_workers}\n"
         return web.Response(text=text, status=200 if serving >= min_workers else 503)
 
     return [web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/health", readyz)]

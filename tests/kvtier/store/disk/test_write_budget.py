@@ -14,6 +14,7 @@ from kvtier.store.disk.write_budget import DailyWrites
 from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.messages import Offer, Touch
 from kvtier.store.store import Store
+from kvtier_workers.service.tiers.age_clock import AgeClock
 from kvtier_workers.service.tiers.state_file import WorkerStateFile
 from tests.chains import chain
 
@@ -85,11 +86,11 @@ def test_a_skipped_block_is_written_once_a_request_has_hit_it():
 
 
 async def test_the_days_writes_outlast_a_restart(tmp_path):
-    state_file = WorkerStateFile(tmp_path, writes := DailyWrites(), Incidents())
+    state_file = WorkerStateFile(tmp_path, writes := DailyWrites(), AgeClock(), Incidents())
     state_file.start()
     writes.day, writes.written_bytes = 7, 123
     await state_file.close()
-    WorkerStateFile(tmp_path, writes := DailyWrites(), incidents := Incidents())
+    WorkerStateFile(tmp_path, writes := DailyWrites(), AgeClock(), incidents := Incidents())
     assert (writes.day, writes.written_bytes, incidents.counts["unclean_stop"]) == (7, 123, 0)
 
 

@@ -53,7 +53,7 @@ class TierSetup:
         if settings.disk_writes_per_day:
             tiers.daily_writes.limit_bytes = settings.disk_writes_per_day.amount
         mark_file = MarkFile(settings.data_dir, tiers.marks)
-        state_file = WorkerStateFile(settings.data_dir, tiers.daily_writes, tiers.incidents)
+        state_file = WorkerStateFile(settings.data_dir, tiers.daily_writes, tiers.clock, tiers.incidents)
         async with contextlib.AsyncExitStack() as parts:
             parts.push_async_callback(state_file.close)
             parts.push_async_callback(tiers.close)

@@ -39,6 +39,7 @@ from kvtier.transfer.handshake import Handshake
 from kvtier.transfer.transport import Transport
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers.messages import Changes, Held, Lookup
+from kvtier_workers.service.tiers.age_clock import AgeClock
 from kvtier_workers.service.tiers.budgets import Budgets
 from kvtier_workers.service.tiers.peer_inbox import PeerInbox
 from kvtier_workers.service.tiers.stats import TierStats
@@ -77,6 +78,7 @@ class Tiers:
     ) -> None:
         self.budgets = budgets
         self.catalog = Catalog()
+        self.clock = AgeClock()
         self.incidents = Incidents()
         self.incidents.now = time.monotonic()
         self._disk_settings = disk
@@ -200,11 +202,11 @@ class Tiers:
                 log.warning("--disk-cache allows %s more in %s, but the disk has only %s free", needed, folder, free)
 
     def advance(self) -> None:
-        now, wall_now = time.monotonic(), time.time()
+        now = time.monotonic()
         self.incidents.now = now
         self._supervisor.check()
-        self._disk.advance(now, wall_now)
-        self.store.advance(now, wall_now)
+        self._disk.advance(now, time.time())
+        self.store.advance(now, self.clock.now())
         self.catalog.settle()
         self._on_change()
         self._changed.notify()

@@ -36,6 +36,7 @@ class VllmCache:
         self._hashes: dict[Key, bytes] = {}
         self._keys: dict[int, Key] = {}
         self._unannounced: set[Key] = set()
+        self._tenant_blocks: Counter[str] = Counter()
         self._recalled = 0
         self._expiry = Expiry(self._entries)
         self._events: list[Any] = []
@@ -54,8 +55,22 @@ class VllmCache:
     def leases_alone_hold_slots(self) -> bool:
         return any(self._pool.blocks[slot].ref_cnt == count for slot, count in self._leased.items())
 
+    @property
+    def is_expiring(self) -> bool:
+        """Whether `catch_up` has more to do at once. Until it has not, vLLM may still have blocks that are too old."""
+        return self._expiry.is_behind
+
     def get(self, key: Key) -> Entry | None:
-        return self._entries.get(key)
+        entry = self._entries.get(key)
+        if entry and self._expiry.is_behind and self._expiry.has_passed(entry):
+            self._remove(key, RemovalCause.EXPIRED)
+            return None
+        return entry
+
+    def drop_expired(self, keys: list[Key]) -> None:
+        """Those of a chain, ahead of their turn."""
+        for key in filter(self._entries.__contains__, reversed(keys)):
+            self.get(key)
 
     def agrees(self, key: Key, block_hash: bytes) -> bool:
         """Whether vLLM's block of that hash is known to be the one of that key."""
@@ -71,6 +86,7 @@ class VllmCache:
         if self._slot(block_hash) is not None and _short(block_hash) not in self._keys:
             self._entries[block.key], self._hashes[block.key] = entry, block_hash
             self._keys[_short(block_hash)] = block.key
+            self._tenant_blocks[entry.tenant] += 1
             self._expiry.add(entry)
             if has_adapter and not self._exclusive:
                 self._unannounced.add(block.key)
@@ -119,7 +135,7 @@ class VllmCache:
     def match(self, keys: list[Key]) -> list[Entry]:
         entries = []
         for key in keys:
-            if key not in self._entries or (slot := self._slot(self._hashes[key])) is None:
+            if not self.get(key) or (slot := self._slot(self._hashes[key])) is None:
                 break
             entries.append(Entry(self._entries[key].block, slot, self._entries[key].used_at))
         return entries
@@ -146,7 +162,7 @@ class VllmCache:
         return len(blocks)
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
-        self._expiry.limit_age(tenant, max_age_s, has_blocks=bool(self._entries))
+        self._expiry.limit_age(tenant, max_age_s, has_blocks=tenant in self._tenant_blocks)
 
     def catch_up(self, wall_now: float) -> None:
         """Call it after each scheduling and while idle. The events stay in vLLM's queue, for its publisher."""
@@ -158,9 +174,8 @@ class VllmCache:
                 self._forget_gone([key for name in event.block_hashes if (key := self._keys.get(_short(name)))])
             elif isinstance(event, AllBlocksCleared):
                 self._forget_gone(sorted(self._entries, key=lambda key: -self._entries[key].block.depth))
-        self._expire(wall_now)
-        while self._expiry.is_behind:  # vLLM's lookups do not ask us, so no expired block may stay
-            self._expire(wall_now)
+        for entry in self._expiry.take_due(wall_now):
+            self._remove(entry.block.key, RemovalCause.EXPIRED)
 
     def lease(self, entries: list[Entry]) -> "VllmLease":
         return VllmLease(self._pool, self._leased, entries)
@@ -190,6 +205,9 @@ class VllmCache:
     def _remove(self, key: Key, cause: RemovalCause) -> None:
         entry, block_hash = self._entries.pop(key), self._hashes.pop(key)
         del self._keys[_short(block_hash)]
+        self._tenant_blocks[entry.tenant] -= 1
+        if not self._tenant_blocks[entry.tenant]:
+            del self._tenant_blocks[entry.tenant]
         self._expiry.discard(key)
         self._evict(block_hash)
         entry.listed = False
@@ -197,10 +215,6 @@ class VllmCache:
             self._unannounced.remove(key)
         else:
             self._notify(Change(entry.block, Tier.DEVICE, cause))
-
-    def _expire(self, wall_now: float) -> None:
-        for entry in self._expiry.take_due(wall_now):
-            self._remove(entry.block.key, RemovalCause.EXPIRED)
 
 
 class VllmLease:

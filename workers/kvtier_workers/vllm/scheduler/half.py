@@ -64,7 +64,7 @@ class SchedulerHalf:
         chain = RequestChain(request, self._tickets.take(request), self._block_size, self._device.drop_unlisted)
         self._chains[request.request_id] = chain
         self._store.add(chain)
-        self._device.catch_up(time.time())
+        self._follow_device()
         if self._worker and chain.params.mode == CacheMode.OFF:
             chain.leave_cache()
         if self._link.up:
@@ -163,7 +163,7 @@ class SchedulerHalf:
         """vLLM asks when it has no requests, and sleeps if not, until a call from its own client."""
         self._catch_up()
         self._spill()
-        return self._transfers.busy or self._link.needs_steps
+        return self._transfers.busy or self._link.needs_steps or self._device.is_expiring
 
     def clear(self) -> bool:
         """Returns once nothing stored can be hit. The rest of the purge may need steps."""
@@ -224,7 +224,7 @@ class SchedulerHalf:
                 self._inbox.append(message)
 
     def _catch_up(self, timeout_s: float = 0.0) -> float:
-        self._device.catch_up(time.time())
+        self._follow_device()
         self._receive(timeout_s)
         now = time.monotonic()
         while self._inbox:
@@ -243,6 +243,13 @@ class SchedulerHalf:
         self._flush()
         return now
 
+    def _follow_device(self) -> None:
+        """vLLM's lookups do not ask us. So while expiry is behind, what a waiting request could hit goes first."""
+        self._device.catch_up(self._store.age_clock(time.monotonic(), time.time()))
+        for chain in self._chains.values() if self._device.is_expiring else ():
+            if not chain.admission.admitted:
+                self._device.drop_expired(chain.keys)
+
     def _flush(self) -> None:
         if not (self._worker or self._link.up):
             self._changes.clear()
@@ -259,7 +266,7 @@ class SchedulerHalf:
                     self._worker.apply_fence(self._store.fence, list(self._worker.waiting.values()))
             case tiers.Rules():
                 self._store.handle(message, now)
-                self._device.catch_up(time.time())
+                self._follow_device()
             case vm.Ticket() if self._worker:
                 self._worker.add(message)
                 self._worker.apply_fence(self._store.fence, [message])
