@@ -4,6 +4,7 @@ They are checked here, because gRPC would only say that it cannot bind or connec
 """
 
 import base64
+import functools
 import logging
 import ssl
 import threading
@@ -17,7 +18,7 @@ from kvtier.core.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-CHECK_EVERY_S = 1.0  # at most, and only when a connection needs the files
+CHECK_EVERY_S = 1.0  # at most, and only when a connection or a metric needs the files
 
 
 class ServerIdentity(Protocol):
@@ -34,6 +35,23 @@ class Certificates:
         if self.pems != _read_all(prefix, paths):  # `ssl` takes only paths, so it has read them for itself
             raise SetupError(f"the files of {prefix}-cert {paths['cert']} changed while they were read")
         self.leaf = first_certificate(self.pems["cert"])
+        self._flag = prefix.removeprefix("--")
+
+    @functools.cached_property
+    def expires_at(self) -> dict[str, float]:
+        """By flag. A chain ends with its first link to end, and a bundle with the authority that signed the chain."""
+        from cryptography import x509  # clients import this module too
+
+        try:
+            chain = x509.load_pem_x509_certificates(self.pems["cert"])
+            bundle = x509.load_pem_x509_certificates(self.pems["ca"]) if "ca" in self.pems else []
+            signers = [ca for ca in bundle if any(link.issuer == ca.subject for link in chain)] or bundle
+        except (ValueError, x509.InvalidVersion):  # OpenSSL takes a few that this parser does not
+            return {}
+        ends = {f"{self._flag}-cert": min(link.not_valid_after_utc for link in chain)}
+        if signers:
+            ends[f"{self._flag}-ca"] = max(ca.not_valid_after_utc for ca in signers)
+        return {flag: end.timestamp() for flag, end in ends.items()}
 
     def server_configuration(self) -> grpc.ServerCertificateConfiguration:
         return grpc.ssl_server_certificate_configuration([(self.pems["key"], self.pems["cert"])], self.pems.get("ca"))

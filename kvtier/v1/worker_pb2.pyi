@@ -229,7 +229,7 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tokenizer_digest: _Optional[bytes] = ..., adapters: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("sequence", "events", "load", "incidents", "digest", "draining", "tiers", "pinned_blocks")
+    __slots__ = ("sequence", "events", "load", "incidents", "digest", "draining", "tiers", "pinned_blocks", "certificates_expire_at")
     class IncidentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +237,13 @@ class Update(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class CertificatesExpireAtEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
@@ -245,6 +252,7 @@ class Update(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
     PINNED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATES_EXPIRE_AT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     events: _containers.RepeatedCompositeFieldContainer[BlockEvent]
     load: Load
@@ -253,7 +261,8 @@ class Update(_message.Message):
     draining: bool
     tiers: _containers.RepeatedCompositeFieldContainer[TierStats]
     pinned_blocks: int
-    def __init__(self, sequence: _Optional[int] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., incidents: _Optional[_Mapping[str, int]] = ..., digest: _Optional[int] = ..., draining: bool = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., pinned_blocks: _Optional[int] = ...) -> None: ...
+    certificates_expire_at: _containers.ScalarMap[str, float]
+    def __init__(self, sequence: _Optional[int] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., incidents: _Optional[_Mapping[str, int]] = ..., digest: _Optional[int] = ..., draining: bool = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., pinned_blocks: _Optional[int] = ..., certificates_expire_at: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class TierStats(_message.Message):
     __slots__ = ("tier", "capacity_blocks", "used_blocks", "evicted_blocks", "read_bytes", "written_bytes", "failed_share")

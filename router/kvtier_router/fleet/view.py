@@ -65,6 +65,7 @@ class WorkerView:
         self.incidents: dict[str, int] = {}
         self.tiers: list[TierStats] = []
         self.pinned_blocks = 0
+        self.certificates_expire_at: dict[str, float] = {}
         self.heard_at = 0.0  # of its latest update, on the monotonic clock
         self.chosen_at = 0.0
         self._recent_tokens = 0.0  # as of `chosen_at`

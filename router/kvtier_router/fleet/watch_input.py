@@ -22,6 +22,7 @@ _STEP_BYTES = 128 * KEY_BYTES
 _AS_BYTE = [bytes([tiers]) for tiers in range(ANY + 1)]
 _MAX_REQUESTS = 8192  # a worker with more is no better a choice for their being counted
 _MAX_INCIDENT_KINDS = 256
+_MAX_CERTIFICATES = 2
 _MAX_S = 1e9  # keeps every sum and product of costs finite
 _HOST = re.compile(r"[\w.:%-]{1,253}", re.ASCII)
 _read_speeds = operator.attrgetter(*Speeds.__struct_fields__)
@@ -94,6 +95,7 @@ def apply_report(view: WorkerView, update: pb.Update) -> None:
         # Copies, for a part of an update would keep all of it in memory.
         view.tiers = [copy.deepcopy(tier) for tier in update.tiers[: len(Tier)]]
         view.pinned_blocks = update.pinned_blocks
+        view.certificates_expire_at = dict(itertools.islice(update.certificates_expire_at.items(), _MAX_CERTIFICATES))
     requests = (
         (item.request_id, Prefill(min(item.prefill_from, item.prefill_to), item.prefill_to))
         for item in itertools.islice(load.requests, _MAX_REQUESTS)

@@ -20,6 +20,7 @@ from kvtier_router.processes.forks import ForkedProcess, forked
 from kvtier_router.processes.secondary import run_secondary
 from kvtier_router.processes.shared import Health, SharedState
 from kvtier_router.processes.whole_router import WholeRouter, request_prefix
+from kvtier_router.telemetry.file_metrics import FileMetrics
 from kvtier_router.telemetry.page import MetricsPage
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,8 @@ class _Primary:
         whole = WholeRouter(fleet, setup.access.tenants, pipeline, channels)
         self._admin = AdminService(setup.access, fleet, pipeline, whole, edit_tenants=setup.settings.edit_tenants)
         pids = [fork.pid for fork in forks]
-        self._metrics = MetricsPage(fleet, pipeline.dispatcher, pipeline.telemetry, pids, whole.collect)
+        files = FileMetrics(setup.access.tenants, self._settings.identity(), self._settings.worker_identity())
+        self._metrics = MetricsPage(fleet, pipeline.dispatcher, pipeline.telemetry, pids, whole.collect, files)
         self._slicer = TimeSlicer()
         self._health = Health(shared, 1, fleet)
         self._stop_deadline_at = 0.0

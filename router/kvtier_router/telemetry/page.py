@@ -13,6 +13,7 @@ from kvtier.runtime.refusal import Refusal
 from kvtier_router.dispatch.dispatcher import Dispatcher
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.telemetry.exposition import Family
+from kvtier_router.telemetry.file_metrics import FileMetrics
 from kvtier_router.telemetry.fleet_metrics import fleet_lines
 from kvtier_router.telemetry.recorder import Telemetry
 
@@ -30,6 +31,7 @@ class MetricsPage:
         telemetry: Telemetry,
         secondaries: Sequence[int] = (),
         collect: Callable[[], Awaitable[None]] | None = None,
+        files: FileMetrics | None = None,
     ) -> None:
         self._fleet = fleet
         self._dispatcher = dispatcher
@@ -37,6 +39,7 @@ class MetricsPage:
         pids = ["self", *secondaries]
         self._processes = [ProcessCollector(pid=functools.partial(str, pid), registry=None) for pid in pids]
         self._collect = collect
+        self._files = files
 
     async def read(self, credential: str) -> Iterator[bytes]:
         """The page in small pieces, each made when it is asked for, so that a `TimeSlicer` can pause in between."""
@@ -48,7 +51,10 @@ class MetricsPage:
 
     def _pieces(self, now: float) -> Iterator[bytes]:
         lines = itertools.chain(
-            fleet_lines(self._fleet, self._dispatcher, now), self._telemetry.lines(now), self._process_lines()
+            fleet_lines(self._fleet, self._dispatcher, now),
+            self._telemetry.lines(now),
+            self._files.lines(self._fleet.snapshot().addresses) if self._files else (),
+            self._process_lines(),
         )
         while step := list(itertools.islice(lines, _STEP_LINES)):
             yield "".join(step).encode()

@@ -193,9 +193,7 @@ class Worker:
             peer_host=settings.peer_host,
             peer_port=self._tiers.transport.port if self._tiers.transport else 0,
         )
-        self._publisher = Publisher(
-            self._tiers.catalog, hello, self._requests.load, self._tiers.incidents, self._tiers.stats
-        )
+        self._publisher = Publisher(self._tiers.catalog, hello, self._requests.load, self._tiers.incidents, self._stats)
         max_requests = settings.max_running + settings.max_waiting
         handover = (budgets.blocks_in(settings.handover_size), settings.handover_timeout_s)
         self._drain = Drain(self._requests, self._publisher, self._tiers, DrainFile(settings.data_dir), *handover)
@@ -214,6 +212,12 @@ class Worker:
                 elif not isinstance(message, m.Ping):
                     self._tiers.hear(message, self._engine.link.send)
             self._tiers.advance()
+
+    def _stats(self) -> pb.Update:
+        stats = self._tiers.stats()
+        if self._identity:
+            stats.certificates_expire_at.update(self._identity.current().expires_at)
+        return stats
 
     def _publish(self) -> None:
         """While requests only decode, their blocks wait for the next tick: each update costs every router time."""
