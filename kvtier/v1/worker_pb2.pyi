@@ -23,7 +23,7 @@ REMOVAL_CAUSE_EXPIRED: RemovalCause
 REMOVAL_CAUSE_PURGED: RemovalCause
 
 class WorkerGenerateRequest(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer", "sampling", "prompt_logprobs", "memory_only")
+    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer", "sampling", "prompt_logprobs", "tenant", "memory_only")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,7 @@ class WorkerGenerateRequest(_message.Message):
     PEER_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: bytes
@@ -73,8 +74,9 @@ class WorkerGenerateRequest(_message.Message):
     peer: PeerHint
     sampling: _inference_pb2.SamplingOptions
     prompt_logprobs: bool
+    tenant: str
     memory_only: bool
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ..., sampling: _Optional[_Union[_inference_pb2.SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ..., memory_only: bool = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ..., sampling: _Optional[_Union[_inference_pb2.SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ..., tenant: _Optional[str] = ..., memory_only: bool = ...) -> None: ...
 
 class PeerHint(_message.Message):
     __slots__ = ("address", "blocks")

@@ -74,6 +74,12 @@ class CacheParams(Struct, frozen=True, array_like=True):
     retention: tuple[tuple[int, float], ...] = ()  # (blocks of the prompt, seconds)
     peer: Peer | None = None
     memory_only: bool = False  # the request's own wish, beside its owner's policy
+    tenant_id: str = ""  # if the owner is its group
+
+    @property
+    def caller(self) -> str:
+        """The tenant whose share of the worker it uses."""
+        return self.tenant_id or self.owner.tenant
 
 
 class Submit(Message, frozen=True):
@@ -113,6 +119,7 @@ class SamplingError(Struct, frozen=True):
 
     reason: str
     bad_request: bool = False
+    overloaded: bool = False  # it may be sent again
 
 
 class Report(Struct):

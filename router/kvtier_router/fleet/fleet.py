@@ -83,8 +83,9 @@ class Fleet:
 
     @property
     def serving(self) -> int:
-        """Workers that take requests."""
-        return sum(not session.view.draining for session in self.sessions)
+        """Workers that take requests, and whose engines run."""
+        snapshot = self.snapshot()
+        return sum(not (view.draining or view in snapshot.stalled) for view in snapshot.addresses)
 
     @property
     def draining(self) -> int:

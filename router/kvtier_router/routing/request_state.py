@@ -137,6 +137,7 @@ class RequestState:
             answered_tokens=len(self.answer),
             tenant_salt=tenant.salt,
             cache_salt=prepared.request.cache_salt,
+            tenant=tenant.id,
             owner=tenant.owner,
             generation=tenant.generation,
             policy=tenant.policy,

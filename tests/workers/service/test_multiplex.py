@@ -17,7 +17,7 @@ from kvtier_workers.service.intake import Intake
 from kvtier_workers.service.requests import Requests
 from tests.waiting import until
 
-HELLO = pb.Hello(model={"block_size": 4, "context_tokens": 64, "vocab_size": 99}, device_tokens=64)
+HELLO = pb.Hello(model={"block_size": 4, "context_tokens": 64, "vocab_size": 99}, device_tokens=64, max_running=8)
 
 
 class Call:
@@ -124,3 +124,29 @@ async def test_large_prompt_logprobs_do_not_share_a_message(call):
     for handle in range(3):
         call.requests.handle(m.Token(f"r{handle}", m.SampledToken(5), None, m.Report(), bytes(600_000)))
     assert [(await call.written.get()).handles for _ in range(2)] == [[0, 1], [2]]
+
+
+def refusals(call):
+    messages = [call.written.get_nowait() for _ in range(call.written.qsize())]
+    failures = [failure for message in messages for failure in message.failures]
+    assert {failure.code for failure in failures} <= {StatusCode.RESOURCE_EXHAUSTED.value[0]}
+    return [failure.handle for failure in failures]
+
+
+async def test_a_full_worker_refuses_the_newest_request_of_the_tenant_with_most_waiting(call):
+    await call.send(*range(51), owner="group", tenant="noisy")
+    await call.send(*range(100, 126), owner="group", tenant="quiet")
+    await call.send(51, owner="group", tenant="noisy")
+    await call.send()
+    assert refusals(call) == [50, *range(49, 24, -1), 125, 51]
+    assert (len(call.requests), call.cancelled()) == (50, [f"r{handle}" for handle in range(49, 24, -1)])
+
+
+async def test_answers_under_way_are_not_cut_for_another_tenant_which_still_gets_in(call):
+    await call.send(*range(50), tenant="noisy")
+    for handle in range(50):
+        call.requests.handle(m.Token(f"r{handle}", m.SampledToken(5), None, m.Report()))
+    await call.send(100, 101, tenant="quiet")
+    await call.send(50, tenant="noisy")
+    await call.send()
+    assert (refusals(call), call.cancelled(), "r100" in call.requests) == ([101, 50], [], True)

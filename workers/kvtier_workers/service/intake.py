@@ -17,7 +17,7 @@ from kvtier.runtime.wire_sampling import with_options
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.drain import Drain
-from kvtier_workers.service.requests import Requests
+from kvtier_workers.service.requests import Requests, full_message
 
 _MAX_REQUEST_ID_CHARS = 128
 MAX_ADDRESS_CHARS = 300  # more than any true one has
@@ -55,6 +55,8 @@ class Intake:
         """For a request that the engine gave up, or that has lost its engine."""
         if not aborted:
             return self.stopping()
+        if aborted.cause.overloaded:
+            return Refusal(StatusCode.RESOURCE_EXHAUSTED, aborted.cause.reason)
         code = StatusCode.INVALID_ARGUMENT if aborted.cause.bad_request else StatusCode.INTERNAL
         return Refusal(code, aborted.cause.reason)
 
@@ -63,14 +65,15 @@ class Intake:
             raise self.stopping()
         if refusal := self._refusal(request, sampling):
             raise Refusal(*refusal)
-        return _submit(request, sampling, self._hello.model, self._age_clock)
+        submit = _submit(request, sampling, self._hello.model, self._age_clock)
+        if not self._requests.make_room(submit.cache.caller, self._max_requests, self._hello.max_running):
+            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, full_message(self._max_requests))
+        return submit
 
     def _refusal(self, request: pb.WorkerGenerateRequest, sampling: Sampling) -> tuple[StatusCode, str] | None:
         model = self._hello.model
         if request.fingerprint != model.fingerprint or request.adapter_digest not in (b"", *model.adapters.values()):
             return StatusCode.FAILED_PRECONDITION, "the worker serves another model than the one asked for"
-        if len(self._requests) >= self._max_requests:
-            return StatusCode.RESOURCE_EXHAUSTED, f"the worker has {self._max_requests} requests, its limit; try later"
         if request.request_id in self._requests:
             return StatusCode.ALREADY_EXISTS, "a request with this id is running"
         problem = (
@@ -125,6 +128,7 @@ def _submit(
             for item in request.retention
         ),
         peer=peer if request.HasField("peer") else None,
+        tenant_id=request.tenant,
         memory_only=request.memory_only,
     )
     extras = (request.adapter_digest, request.grammar, request.answered_tokens)

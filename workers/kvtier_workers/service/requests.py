@@ -14,6 +14,7 @@ from kvtier.runtime.notifier import Notifier
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.load_book import LoadBook
+from kvtier_workers.service.seats import Seats
 
 Output = m.Token | m.Aborted | None  # None says that the engine is gone
 
@@ -24,12 +25,17 @@ class _Request:
     finished: bool = False
 
 
+def full_message(limit: int) -> str:
+    return f"the worker has {limit} requests, its limit, and this tenant has its share of them; try later"
+
+
 class Requests:
     def __init__(self, send: Callable[[m.ToEngine], None], speeds: Speeds, incidents: Incidents) -> None:
         self._send = send
         self._book = LoadBook(speeds)
         self._incidents = incidents
         self._requests: dict[str, _Request] = {}
+        self._seats = Seats()
         self.stalled_s = 0.0
         self.closed = False
         self.changed = Notifier()  # a request has ended, or all have
@@ -45,16 +51,28 @@ class Requests:
     def load_changed(self) -> bool:
         return self._book.changed
 
+    def make_room(self, tenant: str, limit: int, max_running: int) -> bool:
+        """Whether the tenant may start a request. At the limit, one of the tenant with most waiting is refused."""
+        if len(self._seats) < limit:
+            return True
+        if request_id := self._seats.to_refuse_for(tenant):
+            self._send(m.Cancel(request_id))
+            self.handle(m.Aborted(request_id, m.SamplingError(full_message(limit), overloaded=True)))
+            return True
+        return len(self._seats) < limit + max_running and self._seats.may_exceed(tenant)
+
     def start(self, submit: m.Submit, expected_cached_tokens: int, deliver: Callable[[Output], None]) -> None:
         """The request has its seat until `end`, which `deliver` may call."""
         expected = min(expected_cached_tokens, len(submit.packed_tokens) // TOKEN_BYTES)
         submit = msgspec.structs.replace(submit, expected_cached_tokens=expected)
         self._requests[submit.request_id] = _Request(deliver)
+        self._seats.add(submit.request_id, submit.cache.caller, waiting=not submit.answered_tokens)
         self._book.add(submit)
         self._send(submit)
 
     def end(self, request_id: str) -> None:
         self._book.remove(request_id)
+        self._seats.remove(request_id)
         if not self._requests.pop(request_id).finished:
             self._send(m.Cancel(request_id))
         self.changed.notify()
@@ -72,12 +90,15 @@ class Requests:
     def handle(self, message: m.Token | m.Aborted | m.Progress) -> None:
         if isinstance(message, m.Progress):
             self._book.note(message)
-        elif request := self._requests.get(message.request_id):
-            if isinstance(message, m.Token) and message.report and message.report.miss_reason:
-                self._incidents.note(Incident(message.report.miss_reason), "a request computed blocks that were cached")
+        elif (request := self._requests.get(message.request_id)) and not request.finished:
+            if isinstance(message, m.Token) and (report := message.report):
+                self._seats.answered(message.request_id)
+                if report.miss_reason:
+                    self._incidents.note(Incident(report.miss_reason), "a request computed blocks that were cached")
             if isinstance(message, m.Aborted) or message.finish_reason:
                 request.finished = True
                 self._book.remove(message.request_id)
+                self._seats.remove(message.request_id)
             request.deliver(message)
 
     def close(self) -> None:
