@@ -1,5 +1,6 @@
 """Tokens to streamed text: whole characters only, and never a part of a stop string."""
 
+import bisect
 from collections.abc import Callable, Mapping, Sequence
 
 from kvtier.core.keys import TOKEN_BYTES
@@ -68,41 +69,50 @@ class ByteDetokenizer(Detokenizer):
 
 
 class StopFilter:
-    """Passes text on up to the stop string that is completed first. Text that may begin one is held back."""
+    """Passes text on up to the stop string that is completed first. Text that may begin one is held back.
+
+    A character costs two binary searches on average, however many and however alike the stop strings are.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._first_chars = frozenset(stop[0] for stop in stops)
+        self._last_chars = frozenset(stop[-1] for stop in stops)
+        self._longest = max(map(len, stops), default=0)
+        self._endings: list[str] = []  # reversed and sorted; none begins another, so only one can match at a place
+        for ending in sorted(stop[::-1] for stop in stops):
+            if not (self._endings and ending.startswith(self._endings[-1])):
+                self._endings.append(ending)
         self._held = ""
-        self._begun = [0] * len(stops)  # for each, the characters of it that the text ends with
         self.matched: str | None = None
 
     def add(self, text: str) -> str:
-        if not self._held and (not self._stops or self._first_chars.isdisjoint(text)):
+        if not self._held and self._first_chars.isdisjoint(text):
             return text
-        # No stop string can start before its own beginning so far, so no text is searched twice in vain.
-        searches = [(stop, len(self._held) - begun) for stop, begun in zip(self._stops, self._begun, strict=True)]
-        text = self._held + text
-        found = [(start + len(stop), start, stop) for stop, at in searches if (start := text.find(stop, at)) >= 0]
-        if found:
-            _, start, self.matched = min(found)
-            self.flush()
-            return text[:start]
-        self._begun = [len(text) - _partial_start(text, stop, at) for stop, at in searches]
-        start = len(text) - max(self._begun)
+        old, text = len(self._held), self._held + text
+        if (end := self._first_end(text, old)) is not None:
+            self.matched = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+            self._held = ""
+            return text[: end - len(self.matched)]
+        start = max(len(text) - self._longest, 0)  # text that is passed on here is never looked at again
+        while start < len(text) and not (text[start] in self._first_chars and self._begins_one(text[start:])):
+            start += 1
         self._held = text[start:]
         return text[:start]
 
     def flush(self) -> str:
-        held, self._held, self._begun = self._held, "", [0] * len(self._stops)
+        held, self._held = self._held, ""
         return held
 
+    def _first_end(self, text: str, old: int) -> int | None:
+        """Where the first stop string ends that is not within the `old` characters."""
+        for end in range(old + 1, len(text) + 1):
+            if text[end - 1] in self._last_chars:
+                backwards = text[max(end - self._longest, 0) : end][::-1]
+                if backwards.startswith(self._endings[bisect.bisect_right(self._endings, backwards) - 1]):
+                    return end
+        return None
 
-def _partial_start(text: str, stop: str, earliest: int) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    start = max(earliest, len(text) - len(stop) + 1)
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
-            return start
-        start += 1
-    return len(text)
+    def _begins_one(self, text: str) -> bool:
+        at = bisect.bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

@@ -1,3 +1,5 @@
+import cProfile
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -74,3 +76,18 @@ def test_after_each_part_exactly_the_longest_beginning_of_a_stop_string_is_held_
 @pytest.mark.parametrize(("text", "sent"), [("the EN", "the "), ("the EX", "the EX")])
 def test_only_what_may_begin_a_stop_string_is_held_back(text, sent):
     assert StopFilter(["END"]).add(text) == sent
+
+
+def test_the_work_for_a_character_does_not_grow_with_the_stop_strings():
+    def calls(stops):
+        stream, profile = StopFilter(stops), cProfile.Profile()
+        profile.runcall(lambda: [stream.add(part) for part in ["a"] * 3000 + ["b", "a" * 1023] * 3])
+        return sum(entry.callcount for entry in profile.getstats())
+
+    many = ["a" * (1022 - number) + "c" + "a" * number + "a" for number in range(64)]
+    assert calls(many) < 2 * calls(["aca"])
+
+
+def test_of_stop_strings_that_end_together_the_longest_counts():
+    stream = StopFilter(["c", "bc", "abc", "xabcd"])
+    assert (stream.add("xab") + stream.add("cd"), stream.matched) == ("x", "abc")
