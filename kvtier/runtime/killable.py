@@ -5,6 +5,7 @@ has died. Arguments and results travel as msgpack, and are checked against the f
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import inspect
@@ -63,7 +64,7 @@ class KillableProcess:
     """Calls functions in one child, which starts at the first call and again after it was killed.
 
     `call` blocks, and is for one thread at a time. Each new child first runs `setup(*arguments)`, which can leave
-    state in its module. A call may use `memory_bytes` more than the child had then.
+    state in its module. A call may use `memory_bytes` more than the child had then, unless it names another cap.
     """
 
     def __init__(self, memory_bytes: int, setup: Callable[..., None] | None = None, *arguments: object) -> None:
@@ -90,7 +91,12 @@ class KillableProcess:
             self._child = child
 
     def call(
-        self, function: Callable[..., _Result], *arguments: object, cpu_s: float, abandoned: Callable[[], bool] = bool
+        self,
+        function: Callable[..., _Result],
+        *arguments: object,
+        cpu_s: float,
+        memory_bytes: int | None = None,
+        abandoned: Callable[[], bool] = bool,
     ) -> _Result:
         """`function` is a module's own, with type hints. A ValueError that it raises is raised here.
 
@@ -98,7 +104,7 @@ class KillableProcess:
         """
         self.start()
         assert self._child
-        result: _Result = self._child.call(function, arguments, cpu_s, self._memory_bytes, abandoned)
+        result: _Result = self._child.call(function, arguments, cpu_s, memory_bytes or self._memory_bytes, abandoned)
         return result
 
     def close(self) -> None:
@@ -211,10 +217,16 @@ def _hints(function: Callable[..., Any]) -> tuple[Any, Any]:
 
 
 @functools.cache
-def _limit_memory(extra_bytes: int) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + extra_bytes
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+def _bytes_at_first_call() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+
+def _limit_memory(extra_bytes: int | None) -> None:
+    with contextlib.suppress(OSError, ValueError):  # only Linux has the file, and enforces the limit
+        _, most = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(
+            resource.RLIMIT_AS, (most if extra_bytes is None else _bytes_at_first_call() + extra_bytes, most)
+        )
 
 
 def _run(call: _Call) -> bytes:
@@ -241,9 +253,12 @@ def _serve(link: socket.socket) -> None:
         signal.signal(stop, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", bool)  # glibc keeps what a call has freed
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             link.sendall(_run(msgspec.msgpack.decode(_receive(link, bool), type=_Call)))
+            _limit_memory(None)
+            trim(0)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ from kvtier_router.answers.arguments import resolved
 from kvtier_router.answers.formats import AnswerFormat
 from kvtier_router.answers.syntax import CallSyntax
 from kvtier_router.request import Json
-from kvtier_router.text.grammars import json_rule, lark_grammar, moved
+from kvtier_router.text.budget import check_budget
+from kvtier_router.text.grammar_checks import Check
+from kvtier_router.text.grammars import check_lark_size, json_rule, lark_grammar, moved
 
 ThoughtState = Literal["open", "possible", "over"]
 ANY_ARGUMENTS = {"type": "object"}
@@ -35,17 +37,18 @@ class AnswerGrammar:
         self._token_ids = {text: token for token, text in form.delimiters.items()}
         self._rules: dict[str, str] = {}  # each body, and its name
         self._lines: list[str] = []
+        self._chars = 0
         self._referred: dict[tuple[int, int], str] = {}
         self.quoted: set[tuple[str, str]] = set()  # the tagged arguments that are written as JSON even if strings
 
-    def compile(self, thought_state: ThoughtState, answers: list[str]) -> str:
+    def compile(self, thought_state: ThoughtState, answers: list[str], check: Check) -> str:
         start = self._rule(" | ".join(answers))
         if (thought := self._form.thought) and thought_state != "over":
             rest = f"{self._musings()} {self._until(thought.close)} {self._fixed(thought.then) or _SPACE + '?'}"
             if thought_state == "possible":
                 rest = self._rule(f"{self._opening(thought.open)} {rest}") + "?"
             start = f"{rest} {start}"
-        return lark_grammar("\n".join([f"start: {start}", *self._lines]))
+        return lark_grammar("\n".join([f"start: {start}", *self._lines]), check)
 
     def json(self, schema: Json) -> str:
         return f"{self._fixed(self._form.calls.text_open if self._form.calls else '')} {self._rule(json_rule(schema))}"
@@ -217,7 +220,10 @@ class AnswerGrammar:
         return self._rule(body, prefix="TEXT")
 
     def _rule(self, body: str, options: str = "", prefix: str = "rule") -> str:
+        check_budget()
         if (name := self._rules.get(key := prefix + options + body)) is None:
+            self._chars += len(body)
+            check_lark_size(self._chars)  # early, as each argument's rule may hold the whole schema
             name = self._rules[key] = f"{prefix}{len(self._rules)}"
             self._lines.append(f"{name}{options}: {body}")
         return name

@@ -10,6 +10,7 @@ from kvtier_router.answers.calls import CallRules
 from kvtier_router.answers.formats import AnswerFormat, answer_format
 from kvtier_router.answers.grammar import ANY_ARGUMENTS, AnswerGrammar, ThoughtState
 from kvtier_router.request import Chat, Json, Output, Request, Tool
+from kvtier_router.text.grammar_checks import Check, validate
 from kvtier_router.text.grammars import enforceable, json_grammar
 from kvtier_router.text.tokenizing import ModelTokenizer
 
@@ -30,11 +31,13 @@ class AnswerPlan:
     unenforced: tuple[str, ...] = ()  # the tools whose schema the grammar leaves out
 
 
-def plan_answer(request: Request, tokenizer: ModelTokenizer, packed_prompt: bytes) -> AnswerPlan | None:
-    """None if the answer is nothing but text. If its output `is_constrained`, keep this off the event loop."""
+def plan_answer(
+    request: Request, tokenizer: ModelTokenizer, packed_prompt: bytes, check: Check = validate
+) -> AnswerPlan | None:
+    """None if the answer is nothing but text. `planner.py` calls this under limits."""
     chat, output = request.prompt, request.output
     if not isinstance(chat, Chat):
-        return None if output.schema is None else AnswerPlan(None, _NO_CALLS, "", json_grammar(output.schema))
+        return None if output.schema is None else AnswerPlan(None, _NO_CALLS, "", json_grammar(output.schema, check))
     if output.tools and not tokenizer.dialect(chat).shows_tools:
         raise invalid("tools are not supported by this model: its chat template ignores them")
     form = _format(tokenizer, with_tools=bool(chat.tools))
@@ -54,10 +57,10 @@ def plan_answer(request: Request, tokenizer: ModelTokenizer, packed_prompt: byte
         return AnswerPlan(form, CallRules(tools, not output.parallel, output.streamed), prefix)
     if chat.continue_last:
         raise invalid("an answer that continues the last message cannot have an output format, a forced call or strict")
-    return _constrained(form, output, prefix, _thought_state(form, chat, prefix))
+    return _constrained(form, output, prefix, _thought_state(form, chat, prefix), check)
 
 
-def _constrained(form: AnswerFormat, output: Output, prefix: str, thought: ThoughtState) -> AnswerPlan:
+def _constrained(form: AnswerFormat, output: Output, prefix: str, thought: ThoughtState, check: Check) -> AnswerPlan:
     tools, forced = output.callable_tools(), output.mode == "required"
     if tools and not form.calls:
         if not forced:
@@ -68,18 +71,21 @@ def _constrained(form: AnswerFormat, output: Output, prefix: str, thought: Thoug
         form = form.with_bare_call
     schema = None if forced else output.schema
     if not tools and schema is not None and thought == "over" and not (form.calls and form.calls.text_open):
-        return AnswerPlan(None if form.is_plain else form, _NO_CALLS, prefix, json_grammar(schema), text_is_json=True)
+        only_json = json_grammar(schema, check)
+        return AnswerPlan(None if form.is_plain else form, _NO_CALLS, prefix, only_json, text_is_json=True)
     grammar = AnswerGrammar(form)
     answers = [] if forced else [grammar.text() if schema is None else grammar.json(enforceable(schema))]
-    schemas, unenforced = _schemas(form, tools, forced=forced)
+    schemas, unenforced = _schemas(form, tools, check, forced=forced)
     many = output.parallel and not forced
     if tools:
         answers.append(grammar.calls(schemas, many=many, after_text=not forced and schema is None))
     rules = CallRules(tools, not output.parallel and not forced, output.streamed, frozenset(grammar.quoted))
-    return AnswerPlan(form, rules, prefix, grammar.compile(thought, answers), schema is not None, unenforced)
+    return AnswerPlan(form, rules, prefix, grammar.compile(thought, answers, check), schema is not None, unenforced)
 
 
-def _schemas(form: AnswerFormat, tools: dict[str, Tool], *, forced: bool) -> tuple[dict[str, Json], tuple[str, ...]]:
+def _schemas(
+    form: AnswerFormat, tools: dict[str, Tool], check: Check, *, forced: bool
+) -> tuple[dict[str, Json], tuple[str, ...]]:
     """A strict tool is held to its schema, or refused. A forced one is held to it if that can be done."""
     schemas, unenforced = dict.fromkeys(tools, ANY_ARGUMENTS), []
     for name, tool in tools.items():
@@ -88,7 +94,7 @@ def _schemas(form: AnswerFormat, tools: dict[str, Tool], *, forced: bool) -> tup
         try:
             schema = enforceable({"type": "object", **(tool.parameters or _NO_ARGUMENTS)})
             alone = AnswerGrammar(form)
-            alone.compile("over", [alone.calls({name: schema}, many=False, after_text=False)])
+            alone.compile("over", [alone.calls({name: schema}, many=False, after_text=False)], check)
             schemas[name] = schema
         except Refusal as refusal:
             if tool.strict:

@@ -123,10 +123,11 @@ class MissTrace:
                 prepared.partition, chat, tokens, prepared.model.context_tokens, prepared.tenant.special_tokens_in_chats
             )
             sketch, seen = self._miss.sketch(), self._classifier.digests_of(prepared)
-            if diagnosis.cause == MissCause.DIVERGED and chat_parts.only_new_turn(
-                chat, overlap, lambda position: sketch.part(chat, position) in seen
-            ):
-                return Diagnosis(MissCause.NEW)
-            parts = [chat_parts.name_of(chat, position) for position in overlap.positions]
+            if overlap:
+                if diagnosis.cause == MissCause.DIVERGED and chat_parts.only_new_turn(
+                    chat, overlap, lambda position: sketch.part(chat, position) in seen
+                ):
+                    return Diagnosis(MissCause.NEW)
+                parts = [chat_parts.name_of(chat, position) for position in overlap.positions]
         report.divergence.CopyFrom(inference.Divergence(from_token=start, to_token=end, parts=parts))
         return diagnosis

@@ -1,6 +1,5 @@
 """Prepares a request for one group of workers: its tokens, the root of its keys, its retention and its grammar."""
 
-import asyncio
 import dataclasses
 import math
 import time
@@ -13,7 +12,8 @@ from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
-from kvtier_router.answers.plan import AnswerPlan, plan_answer
+from kvtier_router.answers.plan import AnswerPlan
+from kvtier_router.answers.planner import plan_fairly
 from kvtier_router.fleet.snapshot import WorkerGroup
 from kvtier_router.request import AfterTool, Chat, ContextOverflow, InMessage, Request
 from kvtier_router.routing.request_state import PreparedRequest
@@ -43,10 +43,7 @@ async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: Ca
     ends = {None: prompt_tokens} | dict(zip(positions, position_tokens, strict=True))
     lengths = [min(item.end, prompt_tokens) if isinstance(item.end, int) else ends[item.end] for item in wanted]
     retention = [pb.Retention(ttl_s=item.ttl_s, tokens=n) for item, n in zip(wanted, lengths, strict=True) if n]
-    if request.output.is_constrained:
-        plan = await asyncio.to_thread(plan_answer, request, tokenizer, packed)
-    else:
-        plan = plan_answer(request, tokenizer, packed)
+    plan = await plan_fairly(tenant.owner, request, tokenizer, packed)
     request = _for_model(request, tokenizer, plan)
     return PreparedRequest(tenant, request, model, tokenizer, mode, root, partition, packed, retention, plan)
 

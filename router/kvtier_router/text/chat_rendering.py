@@ -1,11 +1,12 @@
 """A chat as the text that its model's template makes of it, exactly as transformers renders it."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jinja2 import Template
+from jinja2 import Template, nodes, pass_context
 from jinja2.runtime import LoopContext
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this does not import torch
@@ -15,6 +16,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template, rend
 from kvtier.core.errors import one_line, quoted
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier_router.request import Chat
+from kvtier_router.text.budget import check_budget, exceed_budget
 from kvtier_router.text.control_tokens import ControlTokens, joined_strings
 from kvtier_router.text.dialect import Dialect
 from kvtier_router.text.marks import unmarked
@@ -35,6 +37,8 @@ RESERVED_VARIABLES = frozenset(
 
 _BASIC_FIELDS = frozenset({"role", "content", "name", "tool_calls", "tool_call_id"})
 _PLAIN_FIELDS = _BASIC_FIELDS | {"reasoning_content", "thinking", "reasoning"}
+_CHECK = "kvtier_check_budget"
+_LARGEST_FACTOR = 1024
 _COUNTERS = frozenset({"first", "last", "index", "index0"})
 _CHECKED_BY_NAME = frozenset({LoopContext, str, dict, list})  # the sandbox looks only at the type and the name
 # Newer versions of transformers give the template a thought under several names.
@@ -98,6 +102,8 @@ class _ChatTemplate:
         self.source = self.dialect.source
         self._transformers = transformers
         self._variables = {"documents": None, "add_generation_prompt": True, **transformers.special_tokens_map}
+        with contextlib.suppress(Exception):  # each render will say so
+            _ = self._compiled  # now, since it would use up a request's budget
 
     def render_plain(self, chat: Chat) -> str:
         """The same sandboxed template, without the three copies of the chat that transformers makes on the way."""
@@ -107,10 +113,12 @@ class _ChatTemplate:
         return self._render(chat, _alias_thoughts(chat.messages))
 
     def render_any(self, chat: Chat) -> str:
+        """transformers prepares the chat. Under a key of our own, its cache of templates then gives it ours."""
         try:
+            _compile_jinja_template(key := "{{ '' }}" + self.source).render = self._compiled.render
             text: str = self._transformers.apply_chat_template(
                 chat.messages,
-                chat_template=self.source,
+                chat_template=key,
                 tokenize=False,
                 tools=chat.tools or None,
                 add_generation_prompt=not chat.continue_last,
@@ -133,7 +141,10 @@ class _ChatTemplate:
 
     @functools.cached_property
     def _compiled(self) -> Template:
-        """In a copy of transformers' sandbox that remembers its verdicts, which else take most of a render."""
+        """In a copy of transformers' sandbox that remembers its verdicts, which else take most of a render.
+
+        Each turn of a loop and each call of a macro checks the budget, so no input keeps a thread for long.
+        """
         sandbox = _compile_jinja_template(self.source).environment.overlay()
         is_safe, checked = sandbox.is_safe_attribute, sandbox.getattr
         verdicts: dict[tuple[type, str], bool] = {}
@@ -152,9 +163,24 @@ class _ChatTemplate:
             return getattr(target, name) if kind is LoopContext and name in _COUNTERS else checked(target, name)
 
         sandbox.is_safe_attribute, sandbox.getattr = is_safe_attribute, get_attribute
-        template: Template = sandbox.from_string(self.source)
+        sandbox.filters = sandbox.filters | {_CHECK: pass_context(functools.partial(check_budget))}
+        sandbox.intercepted_binops = frozenset({"*", "**"})
+        sandbox.binop_table = sandbox.binop_table | {
+            name: functools.partial(_multiplied, sandbox.binop_table[name]) for name in sandbox.intercepted_binops
+        }
+        tree = sandbox.parse(self.source)
+        for block in list(tree.find_all((nodes.For, nodes.Macro))):
+            check = nodes.Filter(nodes.Const(None), _CHECK, [], [], None, None)
+            block.body.insert(0, nodes.ExprStmt(check).set_lineno(block.lineno).set_environment(sandbox))
+        template: Template = sandbox.from_string(tree)
         template.globals = dict(template.globals)  # each render copies them, which is slow for a ChainMap
         return template
+
+
+def _multiplied(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    if any(isinstance(side, int) and abs(side) > _LARGEST_FACTOR for side in (left, right)):
+        exceed_budget()
+    return operation(left, right)
 
 
 def _is_plain(chat: Chat, fields: set[str]) -> bool:
@@ -164,4 +190,6 @@ def _is_plain(chat: Chat, fields: set[str]) -> bool:
 
 def _refusal(error: Exception) -> Refusal:
     """A template is a program, and can fail in any way."""
+    if isinstance(error, MemoryError):
+        raise error
     return invalid(f"the model's chat template refuses these messages: {one_line(unmarked(str(error)))[:300]}")

@@ -19,6 +19,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from kvtier.runtime.refusal import invalid
 from kvtier_router.request import Chat
+from kvtier_router.text.budget import check_budget
 from kvtier_router.text.marks import MARK
 
 MAX_MARKS = 500_000  # each is several tokens of the prompt
@@ -136,6 +137,7 @@ class _Marker:
             if self.marks > MAX_MARKS:
                 raise invalid(f"the chat spells special tokens more than {MAX_MARKS} times, which is the limit")
             return MARK.join([value[start:end] for start, end in itertools.pairwise([0, *places, len(value)])])
+        check_budget()
         if isinstance(value, dict):
             return {self.copy(key): self.copy(item) for key, item in value.items()}
         return [self.copy(item) for item in value] if isinstance(value, list | tuple) else value
@@ -152,6 +154,7 @@ def _matches(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
             end = max(end, match.end())
             yield match
         start = end
+        check_budget()
 
 
 def _marked(chat: Chat, marker: _Marker) -> Chat:

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 
 from kvtier.core.errors import one_line, quoted
 from kvtier.runtime.refusal import Refusal, invalid
+from kvtier_router.text.budget import check_budget
+from kvtier_router.text.grammar_checks import Check, validate
 
 _MAX_CHARS = 256 * 1024
 _MAX_LARK_CHARS = 1024 * 1024
@@ -24,8 +26,6 @@ _MAX_REF_LEVELS = 600  # the compiler recurses through references on the native 
 _MAX_ENTRIES = {"properties": 2000, "required": 2000, "patternProperties": 32, "allOf": 256, "pattern": 256}
 _MAX_JOINED_PATTERNS = 12  # on one string; the compiler's time is exponential in them
 _MAX_EXACT = 2**53  # the compiler holds numbers as doubles
-
-_TOKENS_UNCHECKED = "no tokenizer"  # how the warning starts that a grammar's token ids were not looked up
 
 # One line, with at most one space after a comma or a colon: a weak model has no whitespace to loop on.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -45,20 +45,25 @@ _ANNOTATIONS = {
 _ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"}), ("nullable", False)]
 
 
-def json_grammar(schema: dict[str, Any]) -> str:
-    """Refuses a schema that cannot be enforced. It can take a while, so keep it off the event loop."""
-    return _checked(LLMatcher.grammar_from_json_schema, _with_layout(enforceable(schema)))
+def json_grammar(schema: dict[str, Any], check: Check = validate) -> str:
+    """Refuses a schema that cannot be enforced. For a caller's schema, `check` must have a deadline."""
+    return _checked(LLMatcher.grammar_from_json_schema, _with_layout(enforceable(schema)), check)
 
 
-def lark_grammar(lark: str) -> str:
+def lark_grammar(lark: str, check: Check = validate) -> str:
     """The same for a grammar in llguidance's Lark dialect."""
-    if len(lark) > _MAX_LARK_CHARS:
+    check_lark_size(len(lark))
+    return _checked(LLMatcher.grammar_from_lark, lark, check)
+
+
+def check_lark_size(chars: int) -> None:
+    if chars > _MAX_LARK_CHARS:
         raise invalid(f"the schemas are too large together: their grammar has more than {_MAX_LARK_CHARS} characters")
-    return _checked(LLMatcher.grammar_from_lark, lark)
 
 
 def enforceable(schema: dict[str, Any]) -> dict[str, Any]:
     """The schema without its annotations, if it is within the limits and has no keyword that would go unenforced."""
+    check_budget()
     _check_size(schema)
     return _Keywords(schema).enforced
 
@@ -91,15 +96,13 @@ def _with_layout(schema: dict[str, Any]) -> str:
         raise _unenforceable(one_line(error)) from None
 
 
-def _checked(make: Callable[[str], str], text: str) -> str:
+def _checked(make: Callable[[str], str], text: str, check: Check) -> str:
     try:
-        grammar = make(text)
+        problem = check(grammar := make(text))
     except ValueError as error:
-        raise _unenforceable(one_line(error)) from None
-    _, problems = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))
-    problems = [problem for problem in problems if not problem.startswith(_TOKENS_UNCHECKED)]
-    if problems:  # a warning, too, means that something would go unenforced
-        raise _unenforceable(one_line(problems[0]).partition(" Enable 'coerce_one_of'")[0])
+        problem = one_line(error)
+    if problem:
+        raise _unenforceable(problem)
     return grammar
 
 

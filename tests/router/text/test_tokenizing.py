@@ -108,8 +108,8 @@ async def test_a_later_turn_tokenizes_little_more_than_its_new_text(tokenized, n
 
 
 async def test_only_a_short_prompt_with_little_new_text_is_spared_the_thread(monkeypatch):
-    steps, run_in_slices = [], tokenizing._run_in_slices
-    monkeypatch.setattr(tokenizing, "_run_in_slices", lambda work: steps.append(work) or run_in_slices(work))
+    steps, run_steps = [], tokenizing.run_steps
+    monkeypatch.setattr(tokenizing, "run_steps", lambda *work: steps.append(work) or run_steps(*work))
     model, old = byte_model(), " ".join(f"w{number}" for number in range(3000))
 
     async def takes_a_thread(*arguments):

@@ -192,8 +192,8 @@ def test_a_chat_completion_that_looks_like_anthropics_is_not_refused_for_that(mo
 
 
 def test_a_schema_is_compiled_once_however_often_it_is_sent(monkeypatch):
-    plans, plan_answer = [], lint_model.plan_answer
-    monkeypatch.setattr(lint_model, "plan_answer", lambda *given: plans.append(1) or plan_answer(*given))
+    plans, plan_here = [], lint_model.plan_here
+    monkeypatch.setattr(lint_model, "plan_here", lambda *given: plans.append(1) or plan_here(*given))
     forced = [chat_turns(f"Day {day}.", [], tool_choice=choice) for day in range(5) for choice in ("required", "none")]
     assert lint(forced, Model("m", FAMILIES["qwen3"].files)).refused == [] and len(plans) == 2
 

@@ -15,7 +15,7 @@ from kvtier.core.keys import pack_tokens
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1.worker_pb2 import GetTokenizerResponse
-from kvtier_router.answers.plan import plan_answer
+from kvtier_router.answers.planner import plan_here
 from kvtier_router.request import Chat, Request
 from kvtier_router.text.chat_rendering import ChatRenderer
 from kvtier_router.text.control_tokens import ControlTokens
@@ -110,7 +110,7 @@ class Model:
             return known
         tail = unmarked(rendered.data.decode())[-_TAIL_CHARS:]
         try:
-            plan = plan_answer(request, self._router_tokenizer, pack_tokens(self._tokenizer.encode(tail).ids))
+            plan = plan_here(request, self._router_tokenizer, pack_tokens(self._tokenizer.encode(tail).ids))
             names = plan.unenforced if plan else ()
             verdict = Verdict("", tuple(f"the schema of the tool {quoted(name)}" for name in names))
         except Refusal as refusal:
