@@ -29,7 +29,7 @@ def describe(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
     if isinstance(error, ssl.SSLError):
-        return f"TLS failed ({error.reason}); check that the --worker-tls flags of both workers agree"
+        return f"TLS failed ({error.reason}); check that both workers have the same token and --worker-tls flags"
     return (isinstance(error, OSError) and error.strerror) or str(error)
 
 
@@ -50,6 +50,10 @@ class Channel:
         secure.settimeout(self.timeout_s)
         secure.do_handshake()
         return secure.getpeercert(binary_form=True) or b""
+
+    def addresses(self) -> tuple[tuple[str, int], tuple[str, int]]:
+        """The IP address and port of our end, and of theirs."""
+        return self._socket.getsockname()[:2], self._socket.getpeername()[:2]
 
     def send(self, frame: object, data: memoryview | None = None) -> None:
         parts = [memoryview(framing.frame(frame)), *([data] if data else [])]

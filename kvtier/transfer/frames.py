@@ -27,7 +27,7 @@ from kvtier.core.keys import Key
 from kvtier.core.message import Message
 from kvtier.store.peers.messages import HandoverRun
 
-VERSION = 1
+VERSION = 2
 NONCE_BYTES = 32
 MAX_TAKE_S = 3600.0
 
@@ -37,10 +37,13 @@ Nonce = Annotated[bytes, Meta(min_length=NONCE_BYTES, max_length=NONCE_BYTES)]
 class Hello(Message, frozen=True):
     version: int
     nonce: Nonce
+    dialled: str = ""  # HOST:PORT, as the client was given it
+    reached: str = ""  # the IP:PORT that this stood for
 
 
 class Challenge(Message, frozen=True):
     nonce: Nonce
+    relayed: bool = False  # neither address is the server's, so the rest is under TLS
 
 
 class Proof(Message, frozen=True):

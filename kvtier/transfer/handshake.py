@@ -2,16 +2,23 @@
 
 A proof is an HMAC over both sides' nonces, so it cannot be replayed. With TLS it covers both certificates too, so the
 holder of another certificate from the same authority cannot relay it.
+
+Without TLS it covers the address that the client called. If that is not the server's own, something passes the bytes
+on: address translation, or a stranger at a worker's old address. Then both change to TLS with the token's certificates.
 """
 
 import hmac
 import secrets
 from typing import NoReturn, TypeVar
 
+import msgspec
+
 from kvtier.core.keys import digest_fields
+from kvtier.runtime.addresses import join_address
 from kvtier.runtime.tls import Identity
 from kvtier.transfer import frames as f
 from kvtier.transfer.channel import Channel, PeerError
+from kvtier.worker_auth.token_certificate import token_certificate
 
 _WRONG_TOKEN = "the worker tokens differ; give both workers the same --worker-token-file"
 
@@ -21,34 +28,47 @@ _Answer = TypeVar("_Answer", f.Challenge, f.Welcome)
 class Handshake:
     def __init__(self, token: str, namespace: bytes, block_bytes: int, identity: Identity | None = None) -> None:
         self.block_bytes = block_bytes
-        self._token = token.encode()
+        self._token = token
         self._namespace = namespace
         self._identity = identity
 
-    def greet(self, channel: Channel) -> None:
+    @property
+    def block_format(self) -> bytes:
+        """Two workers of one token can exchange blocks only if this is equal."""
+        sizes = f"{f.VERSION} {self.block_bytes}".encode()
+        return digest_fields(namespace=self._namespace, sizes=sizes)[:16]
+
+    def greet(self, channel: Channel, address: str) -> None:
         ours, theirs = self._open(channel, server_side=False)
-        channel.send(hello := f.Hello(f.VERSION, secrets.token_bytes(f.NONCE_BYTES)))
+        reached = join_address(*channel.addresses()[1])
+        channel.send(hello := f.Hello(f.VERSION, secrets.token_bytes(f.NONCE_BYTES), address, reached))
         try:
             challenge = _unless_refused(channel, f.Challenge)
         except ConnectionError:
             raise PeerError("it hung up at once; it is full, or the workers' --worker-tls flags differ") from None
-        session = self._session(hello.nonce + challenge.nonce, ours, theirs)
+        if challenge.relayed and not self._identity:
+            channel.open(token_certificate(self._token).context(server_side=False), server_side=False)
+        session = self._session(hello, challenge, ours, theirs)
         channel.send(f.Proof(self._mac(b"client", session), self._namespace, self.block_bytes))
         if not hmac.compare_digest(_unless_refused(channel, f.Welcome).mac, self._mac(b"server", session)):
             raise PeerError(_WRONG_TOKEN)
 
-    def admit(self, channel: Channel) -> None:
+    def admit(self, channel: Channel, own_host: str = "") -> None:
         ours, theirs = self._open(channel, server_side=True)
         hello = channel.receive(f.Hello)
         if hello.version != f.VERSION:
             _refuse(channel, f"the workers speak versions {hello.version} and {f.VERSION} of the peer protocol")
-        channel.send(challenge := f.Challenge(secrets.token_bytes(f.NONCE_BYTES)))
-        session = self._session(hello.nonce + challenge.nonce, theirs, ours)
+        ip, port = channel.addresses()[0]
+        direct = hello.reached == join_address(ip, port) or hello.dialled == join_address(own_host or ip, port)
+        channel.send(challenge := f.Challenge(secrets.token_bytes(f.NONCE_BYTES), not (direct or self._identity)))
+        if challenge.relayed:
+            channel.open(token_certificate(self._token).context(server_side=True), server_side=True)
+        session = self._session(hello, challenge, theirs, ours)
         proof = channel.receive(f.Proof)
         if not hmac.compare_digest(proof.mac, self._mac(b"client", session)):
             _refuse(channel, _WRONG_TOKEN)
         if (proof.namespace, proof.block_bytes) != (self._namespace, self.block_bytes):
-            _refuse(channel, "the workers differ in weights, dtype or block size")
+            _refuse(channel, "the workers differ in weights, dtype, block size or the layout of a block")
         channel.send(f.Welcome(self._mac(b"server", session)))
 
     def _open(self, channel: Channel, *, server_side: bool) -> tuple[bytes, bytes]:
@@ -59,11 +79,12 @@ class Handshake:
         return ours.leaf, channel.open(ours.listening if server_side else ours.calling, server_side=server_side)
 
     @staticmethod
-    def _session(nonces: bytes, client: bytes, server: bytes) -> bytes:
-        return digest_fields(peer_nonces=nonces, client_certificate=client, server_certificate=server)
+    def _session(hello: f.Hello, challenge: f.Challenge, client: bytes, server: bytes) -> bytes:
+        opening = msgspec.msgpack.encode([hello, challenge])
+        return digest_fields(peer_opening=opening, client_certificate=client, server_certificate=server)
 
     def _mac(self, role: bytes, session: bytes) -> bytes:
-        return hmac.digest(self._token, role + session, "sha256")
+        return hmac.digest(self._token.encode(), role + session, "sha256")
 
 
 def _unless_refused(channel: Channel, kind: type[_Answer]) -> _Answer:

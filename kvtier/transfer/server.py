@@ -24,9 +24,12 @@ _ACCEPT_PAUSE_S = 0.1
 
 
 class TransferServer:
-    def __init__(self, endpoint: Endpoint, listener: socket.socket, max_connections: int = MAX_CONNECTIONS) -> None:
+    def __init__(
+        self, endpoint: Endpoint, listener: socket.socket, own_host: str = "", max_connections: int = MAX_CONNECTIONS
+    ) -> None:
         self._endpoint = endpoint
         self._listener = listener
+        self._own_host = own_host.strip("[]")
         self._room = threading.Semaphore(max_connections)
         self._ids = itertools.count()
         self._inboxes: dict[int, queue.SimpleQueue[m.PeerBlocks | m.HandoverReceived]] = {}
@@ -62,7 +65,7 @@ class TransferServer:
     def _serve(self, connection: socket.socket, host: str) -> None:
         channel = self._endpoint.track(connection)
         try:
-            self._endpoint.handshake.admit(channel)
+            self._endpoint.handshake.admit(channel, self._own_host)
         except FAILURES as error:
             self._endpoint.deliver(m.CallerRefused(f"{host}: {describe(error)}"))
         else:

@@ -24,7 +24,7 @@ class Transport:
         self._host = host or ("" if ip in ("0.0.0.0", "::") else ip)
         self._endpoint = endpoint
         self._client = TransferClient(endpoint)
-        self._server = TransferServer(endpoint, listener, max_connections)
+        self._server = TransferServer(endpoint, listener, host, max_connections)
 
     def send(self, message: ToPeers) -> None:
         if self._endpoint.closed:

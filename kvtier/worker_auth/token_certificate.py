@@ -4,9 +4,13 @@ Every holder of the token derives the same authority from it, and signs a certif
 and each silent reconnection, proves both sides before it carries a byte of a call, and a relay sees only ciphertext.
 """
 
+import contextlib
 import datetime
 import functools
 import hashlib
+import os
+import ssl
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import grpc
@@ -33,6 +37,15 @@ class TokenCertificate:
     def channel_credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(self.ca, self.key, self.cert)
 
+    def context(self, *, server_side: bool) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+        context.load_verify_locations(cadata=self.ca.decode())
+        with _as_file(self.cert) as cert, _as_file(self.key) as key:
+            context.load_cert_chain(cert, key)
+        return context
+
 
 @functools.cache
 def token_certificate(token: str) -> TokenCertificate:
@@ -57,3 +70,15 @@ def _issue(
 ) -> bytes:
     builder = x509.CertificateBuilder(_AUTHORITY, subject, key.public_key(), x509.random_serial_number(), *_VALID)
     return builder.add_extension(extension, critical=True).sign(authority, hashes.SHA256()).public_bytes(Encoding.PEM)
+
+
+@contextlib.contextmanager
+def _as_file(pem: bytes) -> Iterator[str]:
+    """`ssl` loads a key only from a path. A pipe has one, and keeps the key off the disk."""
+    reading, writing = os.pipe()
+    try:
+        with os.fdopen(writing, "wb") as pipe:
+            pipe.write(pem)
+        yield f"/dev/fd/{reading}"
+    finally:
+        os.close(reading)

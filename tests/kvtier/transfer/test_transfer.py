@@ -6,6 +6,7 @@ import functools
 import socket
 
 import pytest
+from msgspec.structs import replace
 
 from kvtier.core.errors import SetupError
 from kvtier.core.incidents import Incident
@@ -96,17 +97,49 @@ class Relay:
         return writer.close()
 
 
+@pytest.fixture
+def unnoticed_relays(monkeypatch):
+    """A relay stands for the network itself, so it changes no address."""
+    monkeypatch.setattr(Channel, "addresses", lambda _: ((LOOPBACK, 1), (LOOPBACK, 1)))
+
+
 def count(node, kind=Incident.PEER_FAILED):
     return node.tiers.incidents.counts[kind]
 
 
 @pytest.mark.parametrize("slots", [1, 100])
+@pytest.mark.usefixtures("unnoticed_relays")
 async def test_blocks_arrive_intact_over_one_connection_that_never_carries_the_token(source, node, slots):
     receiver = node(slots)
     async with Relay(source.address) as relay:
         assert await receiver.fetch(BLOCKS, relay.address) == len(BLOCKS)
         assert await receiver.fetch(chain("unknown", 3), relay.address) == 0
     assert relay.connections == 1 and TOKEN.encode() not in relay.seen and not count(receiver)
+    assert BLOCKS[0].key in relay.seen  # a direct connection does not pay for TLS
+
+
+async def test_what_relays_a_connection_from_another_address_sees_no_key_or_block(source, node):
+    async with Relay(source.address) as relay:
+        assert await node().fetch(BLOCKS, relay.address) == len(BLOCKS)
+        assert await node(token="another").fetch(BLOCKS, relay.address) == 0
+    assert BLOCKS[0].key not in relay.seen
+
+
+async def test_a_proof_that_a_stranger_was_given_is_refused_by_the_real_worker(source, node):
+    def pass_on(listener):
+        with (
+            contextlib.closing(caller := Channel(listener.accept()[0], 30)),
+            contextlib.closing(real := Channel(socket.create_connection(split_address(source.address)), 30)),
+        ):
+            real.send(replace(caller.receive(frames.Hello), dialled=source.address, reached=source.address))
+            caller.send(real.receive(frames.Challenge))
+            real.send(caller.receive(frames.Proof))
+            return real.receive(frames.Welcome | frames.End)
+
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        fetching = node().fetch(BLOCKS[:3], join_address(*listener.getsockname()))
+        fetched, answer = await asyncio.gather(fetching, asyncio.to_thread(pass_on, listener))
+    assert fetched == 0 and isinstance(answer, frames.End)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +171,7 @@ async def test_a_listener_that_cannot_prove_the_token_is_not_believed(node, capl
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("flip", "checksum"), ("close", "closed"), ("stall", "in time")])
+@pytest.mark.usefixtures("unnoticed_relays")
 async def test_a_fault_within_a_block_keeps_those_before_it(source, impatient, node, caplog, fault, cause):
     receiver = node()
     async with Relay(source.address, fault, at=int(3.5 * BLOCK_BYTES)) as relay:
@@ -195,6 +229,18 @@ async def test_with_tls_both_sides_need_a_certificate_from_the_authority(node, t
     assert await node(identity=Identity(**ours)).fetch(BLOCKS, plain.address) == 0
     await until(lambda: count(source, Incident.PEER_REFUSED) >= 3)
     assert "--worker-tls" in caplog.text
+
+
+async def test_peers_that_keep_running_take_up_a_new_authority(node, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvtier.runtime.tls.CHECK_EVERY_S", 0)
+    files = issue(tmp_path / "tls", "worker.test")
+    source, early = (node(identity=Identity(**files)) for _ in range(2))
+    issue(tmp_path / "tls", "worker.test")
+    late = node(identity=Identity(**files))
+    await source.offer(BLOCKS)
+    await late.offer(others := chain("b", 3))
+    assert await late.fetch(BLOCKS, source.address) == len(BLOCKS)
+    assert await early.fetch(others, late.address) == len(others)
 
 
 async def test_oversized_malformed_silent_and_surplus_callers_are_turned_away():
