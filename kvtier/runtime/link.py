@@ -12,6 +12,7 @@ import msgspec
 from kvtier.runtime.framing import PREFIX_BYTES, body_bytes, frame
 
 _READ_BYTES = 1 << 18
+_FD_SETSIZE = 1024
 
 
 class _Decoder:
@@ -40,7 +41,8 @@ class Link:
         self._socket = socket.socket(fileno=fd)
         self._incoming = _Decoder(incoming)
         self._sending = threading.Lock()
-        self._selector = selectors.SelectSelector()  # unlike epoll, it can wait for less than a millisecond
+        # Only select() can wait for less than a millisecond, but it takes no high descriptor.
+        self._selector = selectors.SelectSelector() if fd < _FD_SETSIZE else selectors.PollSelector()
         self._selector.register(self._socket, selectors.EVENT_READ)
 
     def send(self, *messages: object) -> None:
