@@ -8,6 +8,7 @@ from typing import Any, Self, TypedDict, Unpack
 import grpc
 
 from kvtier.answers import Chunk, Completion, join_chunks, read_chunk
+from kvtier.core import keepalive
 from kvtier.core.errors import quoted
 from kvtier.core.modes import CacheMode
 from kvtier.core.units import MIB
@@ -160,7 +161,7 @@ def _failure(error: Any) -> RequestError:
 
 
 def _channel(api: Any, router: str, tls: _Tls) -> Any:
-    options = list(_CHANNEL_OPTIONS)
+    options = [*_CHANNEL_OPTIONS, *keepalive.CLIENT_OPTIONS]
     if router.startswith(("127.", "localhost:", "[::1]:")):
         options.append(("grpc.enable_http_proxy", 0))  # a proxy's loopback is not ours
     if not tls:

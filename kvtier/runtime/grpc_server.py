@@ -12,6 +12,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvtier.core import keepalive
 from kvtier.core.units import MIB
 from kvtier.runtime.addresses import cannot_listen, join_address
 from kvtier.runtime.tls import ServerIdentity
@@ -20,7 +21,15 @@ MAX_REQUEST_BYTES = 32 * MIB
 # Those that the event loop has not yet picked up. By default gRPC cancels some of a burst above 1,000, which our own
 # limits would have served, or refused with a reason.
 _MAX_PENDING_CALLS = 16_384
-_PROBE_BYTES = 1024
+_PROBE_OPTIONS = [  # anyone may connect, and a probe is one small call
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", 1024),
+    ("grpc.max_allowed_incoming_connections", 256),
+    ("grpc.max_concurrent_streams", 8),
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_connection_age_ms", 60_000),
+    ("grpc.max_connection_age_grace_ms", 10_000),
+]
 # The trailing metadata of a call that a worker refuses or cuts because it drains. The status is that of a death.
 DRAINING = ("kvtier-draining", "1")
 
@@ -41,15 +50,17 @@ class GrpcServer:
         *,
         share_port: bool = False,
         interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+        options: Sequence[tuple[str, int]] = (),
     ) -> None:
         self.server = grpc.aio.server(
             interceptors=interceptors,
             options=[
                 ("grpc.so_reuseport", int(share_port)),
                 ("grpc.max_receive_message_length", max_request_bytes),
-                ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # routers ping every 10 s
                 ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
                 ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+                *keepalive.SERVER_OPTIONS,
+                *options,
             ],
         )
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_client)
@@ -77,7 +88,7 @@ class GrpcServer:
 
     async def answer_probes(self, ip: str, port: int) -> None:
         """Serve the health check alone on a second port. It has no TLS, which the kubelet's probe cannot speak."""
-        probes = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", _PROBE_BYTES)])
+        probes = grpc.aio.server(options=_PROBE_OPTIONS)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, probes)
         try:
             probes.add_insecure_port(join_address(ip, port))

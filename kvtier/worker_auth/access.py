@@ -9,6 +9,7 @@ from typing import Any, Self
 import grpc
 from google.protobuf.message import Message
 
+from kvtier.core import keepalive
 from kvtier.core.units import MIB
 from kvtier.runtime.tls import Identity
 from kvtier.worker_auth import token_certificate
@@ -19,11 +20,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.max_receive_message_length", 256 * MIB),
-    # A frozen worker would otherwise hold its requests open for ever.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
+    *keepalive.CLIENT_OPTIONS,
 ]
 _NAME_OPTION = "grpc.ssl_target_name_override"
 _LAST_CALLS_S = 60.0  # on a connection that a stopping worker has told to leave

@@ -7,11 +7,20 @@ from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_serv
 from kvtier.worker_auth.proofs import ProofInterceptor
 from kvtier.worker_auth.token_certificate import token_certificate
 
+MAX_CONNECTIONS = 4096  # each process of each router has one
+HANDSHAKE_MS = 10_000
+IDLE_MS = 60_000  # without a call; a router always has its Watch
+
 
 class WorkerServer(GrpcServer):
     def __init__(self, servicer: WorkerServicer, token: str, identity: Identity | None = None) -> None:
         interceptors = [ProofInterceptor(token)] if identity else []
-        super().__init__(pb.DESCRIPTOR.services_by_name["Worker"].full_name, interceptors=interceptors)
+        options = [
+            ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
+            ("grpc.server_handshake_timeout_ms", HANDSHAKE_MS),
+            ("grpc.max_connection_idle_ms", IDLE_MS),
+        ]
+        super().__init__(pb.DESCRIPTOR.services_by_name["Worker"].full_name, interceptors=interceptors, options=options)
         self._certified = identity or token_certificate(token)
         add_WorkerServicer_to_server(servicer, self.server)
 

@@ -190,3 +190,27 @@ async def test_a_router_reaches_a_restarted_worker_after_both_have_moved_to_a_ne
     await started(stack, Identity(**files), port=worker.port)
     await until(lambda: fleet.sessions)
     assert await ask(Pipeline(fleet))
+
+
+async def test_silent_connections_are_capped_and_closed(stack, identity, monkeypatch):
+    async def connect(worker):
+        reader, writer = await asyncio.open_connection("127.0.0.1", worker.port)
+        stack.callback(writer.close)
+        return asyncio.create_task(reader.read())
+
+    with monkeypatch.context() as patch:
+        patch.setattr("kvtier.worker_auth.server.MAX_CONNECTIONS", 2)
+        patch.setattr("kvtier.worker_auth.server.HANDSHAKE_MS", 600_000)
+        worker = await started(stack, identity)
+    closed = [await connect(worker) for _ in range(5)]
+    await until(lambda: sum(each.done() for each in closed) == 3)
+    monkeypatch.setattr("kvtier.worker_auth.server.HANDSHAKE_MS", 100)
+    await asyncio.wait_for(await connect(await started(stack, identity)), 60)
+
+
+async def test_a_connection_with_a_certificate_and_no_call_is_closed(stack, files, monkeypatch):
+    monkeypatch.setattr("kvtier.worker_auth.server.IDLE_MS", 100)
+    address = f"127.0.0.1:{(await started(stack, identity := Identity(**files))).port}"
+    async with grpc.aio.secure_channel(address, identity.current().channel_credentials(), DIRECT) as channel:
+        await channel.channel_ready()
+        await until(lambda: channel.get_state() == grpc.ChannelConnectivity.IDLE)

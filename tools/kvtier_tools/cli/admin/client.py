@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
+from kvtier.core import keepalive
 from kvtier.core.errors import SetupError
 from kvtier.core.units import MIB
 from kvtier.runtime.addresses import DEFAULT_ROUTER, split_address
@@ -59,6 +60,7 @@ class AdminClient:
         except ValueError as error:
             raise AdminError(Exit.USAGE, f"--router: {error}") from None
         options = [("grpc.max_receive_message_length", 256 * MIB), ("grpc.max_reconnect_backoff_ms", 1000)]
+        options += keepalive.CLIENT_OPTIONS
         if self.router.startswith(_LOOPBACKS):
             options.append(("grpc.enable_http_proxy", 0))
         if not (self.tls or self.tls_ca):
