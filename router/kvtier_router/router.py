@@ -14,6 +14,7 @@ from kvtier_router.frontends.http.monitoring import metrics_route, probe_routes
 from kvtier_router.process import RouterSetup, running_process
 from kvtier_router.routing.policy import Choose, choose
 from kvtier_router.settings import RouterSettings
+from kvtier_router.telemetry.file_metrics import FileMetrics
 from kvtier_router.tenancy.limits import RequestLimits
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,8 @@ async def _serve(setup: RouterSetup) -> None:
         fleet, pipeline = process.fleet, process.pipeline
         admin = AdminService(setup.access, fleet, pipeline, edit_tenants=settings.edit_tenants)
         process.start(admin.run())
-        metrics = metrics_route(fleet, pipeline.dispatcher, pipeline.telemetry)
+        files = FileMetrics(setup.access.tenants, settings.identity(), settings.worker_identity())
+        metrics = metrics_route(fleet, pipeline.dispatcher, pipeline.telemetry, files)
         await process.listen(admin, [*probe_routes(fleet, settings.min_workers), metrics])
         process.announce()
         await process.run(fleet)

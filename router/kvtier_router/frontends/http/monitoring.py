@@ -12,15 +12,18 @@ from kvtier_router.dispatch.dispatcher import Dispatcher
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.frontends.http.app import credentials
 from kvtier_router.telemetry.exposition import CONTENT_TYPE
+from kvtier_router.telemetry.file_metrics import FileMetrics
 from kvtier_router.telemetry.page import MetricsPage
 from kvtier_router.telemetry.recorder import Telemetry
 
 _WRITE_BYTES = 1 << 16
 
 
-def metrics_route(fleet: Fleet, dispatcher: Dispatcher, telemetry: Telemetry | None = None) -> web.RouteDef:
+def metrics_route(
+    fleet: Fleet, dispatcher: Dispatcher, telemetry: Telemetry | None = None, files: FileMetrics | None = None
+) -> web.RouteDef:
     """For a router that is one process."""
-    return page_route(MetricsPage(fleet, dispatcher, telemetry or Telemetry()).read)
+    return page_route(MetricsPage(fleet, dispatcher, telemetry or Telemetry(), files=files).read)
 
 
 def page_route(read: Callable[[str], Awaitable[Iterator[bytes]]]) -> web.RouteDef:
