@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import socket
 import time
 import weakref
 from collections.abc import Awaitable, Callable
@@ -10,12 +9,12 @@ from collections.abc import Awaitable, Callable
 from grpc import StatusCode
 
 from kvtier.core.errors import quoted
-from kvtier.runtime.addresses import join_address, split_address
 from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.connection import Connection, QuestionHandler, WorkerSession
+from kvtier_router.fleet.discovery import WorkerName
 from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.index.index import Index
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -49,7 +48,7 @@ class Fleet:
         self.joined = Notifier()  # a worker has come into service
         self.index = Index()
         self._addresses = addresses
-        self._resolved: dict[str, set[str]] = {name: set() for name in dns_names}
+        self._dns_names = [WorkerName(name) for name in dns_names]
         self._access = access
         self._connections: dict[str, Connection] = {}
         self._departed: dict[str, float] = {}  # the names of workers that have left DNS, and when
@@ -139,9 +138,10 @@ class Fleet:
         try:
             async with asyncio.TaskGroup() as leaving:
                 while True:
-                    for name in self._resolved:
-                        await self._resolve(name)
-                    wanted = [*self._addresses, *sorted(set().union(*self._resolved.values()))]
+                    for name in self._dns_names:
+                        await name.look_up(self.snapshot().sessions)
+                    found = {address for name in self._dns_names for address in name.addresses}
+                    wanted = [*self._addresses, *sorted(found)]
                     for address in self._connections.keys() - wanted:
                         connection = self._connections.pop(address)
                         leaving.create_task(connection.close(_LEAVING_S))
@@ -159,16 +159,6 @@ class Fleet:
                     await asyncio.sleep(RESOLVE_EVERY_S)
         finally:
             await asyncio.gather(*(connection.close() for connection in self._connections.values()))
-
-    async def _resolve(self, name: str) -> None:
-        """A failed look-up keeps the last answer: DNS being down does not mean that the workers are."""
-        host, port = split_address(name)
-        try:
-            found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
-            return
-        # One family only, or a worker with both kinds of address would count twice.
-        self._resolved[name] = {join_address(str(item[4][0]), port) for item in found if item[0] == min(found)[0]}
 
     async def _tokenizer(
         self, digest: bytes, fetch: Callable[[], Awaitable[pb.GetTokenizerResponse]]

@@ -77,3 +77,30 @@ async def test_the_fleet_follows_dns_and_outlasts_its_failure(monkeypatch):
         lookups.clear()
         await until(lambda: len(lookups) > 3)
         assert len(fleet.sessions) == 1
+
+
+@pytest.mark.parametrize(("errno", "kept"), [(socket.EAI_AGAIN, ["127.0.0.1"]), (socket.EAI_NONAME, [])])
+async def test_a_long_dns_failure_keeps_only_workers_in_service_and_none_of_a_name_that_is_gone(
+    monkeypatch, caplog, errno, kept
+):
+    worker, failures, failing = await MockWorker().start(), [], False
+
+    def resolve(host, port, **_):
+        if failing:
+            failures.append(host)
+            raise socket.gaierror(errno, "as planted")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (ip, port)) for ip in ("127.0.0.1", "127.0.0.2")]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr("kvtier_router.fleet.fleet.RESOLVE_EVERY_S", 0.02)
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.2", worker.port))
+        async with fleet_of(worker, dns=[f"workers.test:{worker.port}"]) as fleet:
+            await until(lambda: fleet.sessions)
+            failing = True
+            await until(lambda: len(failures) > 3)
+            assert len(fleet.connections) == 2 and caplog.text.count("cannot look up") == 1
+            monkeypatch.setattr("kvtier_router.fleet.discovery.OUTAGE_S", 0)
+            await until(lambda: [connection.address.partition(":")[0] for connection in fleet.connections] == kept)
+            failing = False
+            await until(lambda: len(fleet.connections) == 2 and fleet.sessions)
