@@ -25,18 +25,17 @@ _WRONG_TOKEN = "the worker tokens differ; give both workers the same --worker-to
 _Answer = TypeVar("_Answer", f.Challenge, f.Welcome)
 
 
+def block_format(namespace: bytes, block_bytes: int) -> bytes:
+    """For routers, so that they pair no workers that the handshake would refuse."""
+    return digest_fields(namespace=namespace, sizes=f"{f.VERSION} {block_bytes}".encode())[:16]
+
+
 class Handshake:
     def __init__(self, token: str, namespace: bytes, block_bytes: int, identity: Identity | None = None) -> None:
         self.block_bytes = block_bytes
         self._token = token
         self._namespace = namespace
         self._identity = identity
-
-    @property
-    def block_format(self) -> bytes:
-        """Two workers of one token can exchange blocks only if this is equal."""
-        sizes = f"{f.VERSION} {self.block_bytes}".encode()
-        return digest_fields(namespace=self._namespace, sizes=sizes)[:16]
 
     def greet(self, channel: Channel, address: str) -> None:
         ours, theirs = self._open(channel, server_side=False)

@@ -59,6 +59,7 @@ def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_block
         token_file = tmp_path / "secrets/worker-token"
         a, b = (Worker(stack.enter_context(worker_channel(x, token_file))) for x in cluster.worker_addresses)
         assert [a.peer_address, b.peer_address] == cluster.peer_addresses
+        assert a.hello.block_format == b.hello.block_format != b""
 
         tokens, _ = a.ask(fetched)
         a.wait_for_disk(12)

@@ -249,7 +249,8 @@ class Connection:
 
     async def _hand_over(self, session: WorkerSession) -> None:
         """Name the peers for a draining worker's handover. An empty list is sent too, so that it need not wait."""
-        peers = [other.view.peer_address for other in self.siblings(session) if other.view.peer_address]
+        views = [other.view for other in self.siblings(session) if other.view.block_format == session.view.block_format]
+        peers = [view.peer_address for view in views if view.peer_address]
         with contextlib.suppress(grpc.aio.AioRpcError):
             await self.call("HandOver", pb.HandOverRequest(peers=peers), _HAND_OVER_S)
 
@@ -265,6 +266,7 @@ class Connection:
         )
         name, mirror = one_line(hello.worker), self._index.mirror()
         view = WorkerView(name, hello.device_tokens, hello.max_running, self._own_prefix, mirror, peer)
+        view.block_format = hello.block_format
         models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}
         return WorkerSession(models | {model.name: model}, tokenizer, view, self._calls.start)
 

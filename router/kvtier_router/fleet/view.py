@@ -59,6 +59,7 @@ class WorkerView:
         self.max_running = max_running
         self.mirror = mirror
         self.peer_address = peer_address  # empty if it neither serves nor fetches blocks
+        self.block_format = b""  # it exchanges blocks only with workers that have the same
         self.draining = False
         self.stalled_s = 0.0
         self.speeds = Speeds()

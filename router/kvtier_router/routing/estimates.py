@@ -47,12 +47,12 @@ class Estimator:
         self.now = max([worker.chosen_at for worker in workers])
         self.prompt_tokens = prompt_tokens
         self.block_size = block_size
-        self._source = _best_source(everyone, matches)
-        self._hits: dict[Match, tuple[HitPlan, int]] = {}  # most workers share their match with others
+        self._sources = _best_sources(everyone, matches)
+        self._hits: dict[tuple[Match, bytes], tuple[HitPlan, int]] = {}  # most workers share their match with others
 
     def estimate(self, worker: WorkerView, match: Match) -> Estimate:
         speeds, own, size, slowness = self.speeds, worker.speeds, self.block_size, self._slowness(worker)
-        hit, end = self._hits.get(match) or self._plan(match)
+        hit, end = self._hits.get((match, worker.block_format)) or self._plan(match, worker.block_format)
         cached_tokens, peer, load_s = hit.tokens, None, 0.0
         if (on_device := match.device * size) < cached_tokens:
             for tier, blocks in hit.blocks.items():
@@ -62,17 +62,17 @@ class Estimator:
             saved_s = speeds.prefill_s(cached_tokens, end) * slowness
             fetch_s = (end - cached_tokens) * (own.peer_token_s or speeds.peer_token_s) or saved_s * _UNTRIED_FETCH
             if fetch_s <= saved_s:
-                cached_tokens, peer, load_s = end, self._source, load_s + fetch_s
+                cached_tokens, peer, load_s = end, self._sources[worker.block_format], load_s + fetch_s
         prefill_s = speeds.prefill_s(cached_tokens, self.prompt_tokens) * slowness
         return Estimate(cached_tokens, peer, load_s, prefill_s, slowness)
 
-    def _plan(self, match: Match) -> tuple[HitPlan, int]:
+    def _plan(self, match: Match, block_format: bytes) -> tuple[HitPlan, int]:
         """A worker's own hit, and the tokens that it would have with the best peer's blocks too."""
         present = [(Tier.DEVICE, match.device), (Tier.HOST, match.host), (Tier.DISK, match.disk)]
         own = with_peer = plan_hit(self.prompt_tokens, self.block_size, present)
-        if self._source and (more := self._source.blocks - match.blocks) > 0:
+        if (source := self._sources.get(block_format)) and (more := source.blocks - match.blocks) > 0:
             with_peer = plan_hit(self.prompt_tokens, self.block_size, [*present, (Tier.PEER, more)])
-        self._hits[match] = own, with_peer.tokens
+        self._hits[match, block_format] = own, with_peer.tokens
         return own, with_peer.tokens
 
     def _slowness(self, worker: WorkerView) -> float:
@@ -85,14 +85,15 @@ class Estimator:
         return 1.0 if 1 / _SAME_SPEED <= ratio <= _SAME_SPEED else ratio
 
 
-def _best_source(workers: list[WorkerView], matches: list[Match]) -> Peer | None:
-    """The longest stored match; of equal ones, that with least on disk, and then the least busy."""
+def _best_sources(workers: list[WorkerView], matches: list[Match]) -> dict[bytes, Peer]:
+    """By block format, the longest stored match; of equal ones, that with least on disk, and then the least busy."""
     offers = [
-        (match.stored, -match.disk, -worker.chosen_at, worker.peer_address)
+        (match.stored, -match.disk, -worker.chosen_at, worker.peer_address, worker.block_format)
         for worker, match in zip(workers, matches, strict=True)
         if match.stored and worker.peer_address
     ]
-    return Peer(best[-1], best[0]) if (best := max(offers, default=None)) else None
+    best = {offer[-1]: offer for offer in sorted(offers)}
+    return {block_format: Peer(address, blocks) for blocks, _, _, address, block_format in best.values()}
 
 
 def _typical_speeds(workers: Sequence[WorkerView]) -> Speeds:

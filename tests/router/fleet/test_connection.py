@@ -183,8 +183,9 @@ async def test_a_snapshot_that_takes_too_long_is_given_up(monkeypatch):
 async def test_a_draining_worker_is_told_once_who_can_take_its_blocks(ports):
     worker = await PublishingWorker(worker="leaving", peer_port=7000).start()
     others = [await PublishingWorker(peer_port=port).start() for port in ports]
+    others.append(await PublishingWorker(peer_port=7002, block_format=b"another vLLM").start())
     async with fleet_of(worker, *others) as fleet:
-        await until(lambda: len(fleet.sessions) == 1 + len(ports))
+        await until(lambda: len(fleet.sessions) == 1 + len(others))
         worker.publisher.draining = True
         await worker.report(fleet.sessions[0].view)
         await until(lambda: worker.handed_to)

@@ -106,6 +106,20 @@ def test_an_idle_holder_keeps_the_request_and_a_draining_one_gives_its_blocks():
     assert choose(INDEX, [other], KEYS, TOKENS, 32, sources=[holder]).peer == Peer("holder:1", 100)
 
 
+def test_a_worker_fetches_only_from_a_peer_with_its_own_block_format():
+    long, short = worker("long", 100, Tier.HOST, peers=True), worker("short", 50, Tier.HOST, peers=True)
+    old, new, newest = (worker(name, peers=True) for name in ("old", "new", "newest"))
+    short.block_format, new.block_format, newest.block_format = b"new", b"new", b"newest"
+
+    def choice(*workers):
+        result = choose(INDEX, workers, KEYS, TOKENS, 32, sources=[long, short])
+        return result.worker, result.cached_tokens, result.peer
+
+    assert choice(newest) == (newest, 0, None)
+    assert choice(newest, new) == (new, 1600, Peer("short:1", 50))
+    assert choice(newest, new, old) == (old, 3200, Peer("long:1", 100))
+
+
 def test_a_quiet_fleet_with_one_system_prompt_uses_every_cache():
     workers, names = [worker("holder", 1, device_tokens=10_000), *(worker(n, device_tokens=10_000) for n in "bcd")], []
     for serial in range(40):

@@ -18,7 +18,7 @@ from kvtier.runtime.grpc_server import run_until_signal
 from kvtier.runtime.host_memory import create_host_file, discard_host_file
 from kvtier.runtime.logs import start_logging
 from kvtier.runtime.resources import raise_file_limit
-from kvtier.transfer.handshake import Handshake
+from kvtier.transfer.handshake import Handshake, block_format
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.worker_auth.server import WorkerServer
 from kvtier_workers import messages as m
@@ -192,6 +192,7 @@ class Worker:
             max_running=settings.max_running,
             peer_host=settings.peer_host,
             peer_port=self._tiers.transport.port if self._tiers.transport else 0,
+            block_format=block_format(model.cache.namespace, model.cache.block_bytes),
         )
         self._publisher = Publisher(self._tiers.catalog, hello, self._requests.load, self._tiers.incidents, self._stats)
         max_requests = settings.max_running + settings.max_waiting
