@@ -2,10 +2,14 @@
 
 Anyone can cause a denial, so denials are rate-limited and never rotate the file: once it is half full, they go to a
 file of their own. An entry has only listed fields of a call and its result, so no prompt or key can get in.
+
+Room is allocated past the file's end, so a full disk stops no purge. Denials, warming and pins leave that room alone.
 """
 
 import asyncio
 import contextlib
+import ctypes
+import errno
 import fcntl
 import json
 import logging
@@ -15,6 +19,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +31,9 @@ from kvtier.v1 import admin_pb2 as pb
 log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 16 * MIB
+RESERVE_BYTES = MIB
+_NOT_URGENT = ("warm", "pin")
+_FALLOC_FL_KEEP_SIZE = 1
 _OLD_FILES = 4
 _DENIALS_BURST = 100
 _DENIALS_PER_S = 1.0
@@ -51,11 +59,13 @@ class AuditLog:
         self._allowance, self._counted_at = float(_DENIALS_BURST), clock()
         self._skipped = 0
         if path:
-            os.close(_open(path))
+            with open(_open(path), "ab") as file:
+                _reserve_room(file.fileno())
 
     async def record(self, entry: AuditEntry) -> None:
         """Raises OSError unless the entry is on the disk."""
-        await self._write(entry, _append_change)
+        urgent = entry.get("verb") not in _NOT_URGENT or entry.get("outcome") != "started"
+        await self._write(entry, partial(_append, old_files=_OLD_FILES, urgent=urgent))
 
     async def record_denial(self, entry: AuditEntry) -> None:
         now = self._clock()
@@ -89,18 +99,22 @@ def _open(path: Path) -> int:
     return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
 
 
-def _append_change(path: Path, line: bytes) -> None:
-    _append(path, line, _OLD_FILES)
+def _reserve_room(fd: int) -> bool:
+    """Allocate blocks past the file's end. False if the disk is full; a file system that cannot do it gives True."""
+    if not (fallocate := getattr(ctypes.CDLL(None, use_errno=True), "fallocate", None)):
+        return True
+    failed = fallocate(fd, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(os.fstat(fd).st_size), ctypes.c_int64(RESERVE_BYTES))
+    return not failed or ctypes.get_errno() not in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _append_denial(path: Path, line: bytes) -> None:
     if path.exists() and path.stat().st_size >= MAX_FILE_BYTES // 2:
-        _append(Path(f"{path.resolve()}.denied"), line, 1)
+        _append(Path(f"{path.resolve()}.denied"), line, 1, urgent=False)
     else:
-        _append_change(path, line)
+        _append(path, line, _OLD_FILES, urgent=False)
 
 
-def _append(path: Path, line: bytes, old_files: int) -> None:
+def _append(path: Path, line: bytes, old_files: int, *, urgent: bool) -> None:
     """It opens the file each time, because another router or logrotate may have moved it."""
     while True:
         with open(_open(path), "ab") as file:
@@ -111,8 +125,9 @@ def _append(path: Path, line: bytes, old_files: int) -> None:
             status = os.fstat(file.fileno())
             if not (path.exists() and os.path.samestat(status, path.stat())):
                 continue
-            if status.st_size and status.st_size + len(line) > MAX_FILE_BYTES:
-                _rotate(path.resolve(), old_files)
+            if not (_reserve_room(file.fileno()) or urgent):
+                raise OSError(errno.ENOSPC, "its disk is full, and the room that is left is kept for purges")
+            if status.st_size and status.st_size + len(line) > MAX_FILE_BYTES and _rotate(path.resolve(), old_files):
                 continue
             if status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n":  # a full disk cut it short
                 file.write(b"\n")
@@ -122,11 +137,26 @@ def _append(path: Path, line: bytes, old_files: int) -> None:
             return
 
 
-def _rotate(path: Path, old_files: int) -> None:
-    names = [path, *(Path(f"{path}.{number}") for number in range(1, old_files + 1))]
-    for number in reversed(range(old_files)):
-        with contextlib.suppress(FileNotFoundError):
-            names[number].replace(names[number + 1])
+def _rotate(path: Path, old_files: int) -> bool:
+    """False if there is no room for a new file. The present one then goes on into its reserve."""
+    draft = path.with_name(f".{path.name}.next")
+    try:
+        with open(_open(draft), "ab") as file:
+            if not _reserve_room(file.fileno()):
+                return False
+        names = [path, *(Path(f"{path}.{number}") for number in range(1, old_files + 1))]
+        for number in reversed(range(old_files)):
+            with contextlib.suppress(FileNotFoundError):
+                names[number].replace(names[number + 1])
+        with contextlib.suppress(OSError):  # another router may have made the file already
+            path.hardlink_to(draft)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return False
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+    return True
 
 
 def scope_of(request: Message) -> dict[str, object]:

@@ -1,6 +1,9 @@
 import asyncio
 import json
 import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -49,3 +52,41 @@ async def test_a_pipe_will_do(tmp_path):
     with os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
         await AuditLog(tmp_path / "pipe").record({"n": 1})
         assert json.loads(pipe.read())["n"] == 1
+
+
+ON_A_FULL_DISK = """
+import asyncio, contextlib, json, pathlib, sys
+from kvtier_router.admin import audit
+
+async def main(folder):
+    audit.MAX_FILE_BYTES = 20_000  # so that a rotation falls due
+    log, refused = audit.AuditLog(folder / "audit.log"), 0
+    await log.record({"verb": "warm", "outcome": "started"})
+    with contextlib.suppress(OSError), (folder / "blocks").open("wb", buffering=0) as blocks:
+        while True:
+            blocks.write(bytes(4096))
+    for _ in range(100):
+        await log.record_denial({"outcome": "denied", "pad": "x" * 20_000})
+        try:
+            await log.record({"verb": "warm", "outcome": "started", "pad": "x" * 20_000})
+        except OSError:
+            refused += 1
+    for _ in range(1000):
+        await log.record({"verb": "purge", "outcome": "started", "pad": "x" * 500})
+    (folder / "blocks").unlink()
+    await log.record({"verb": "warm", "outcome": "started"})
+    verbs = [[json.loads(line).get("verb") for line in (folder / name).open()] for name in ("audit.log.1", "audit.log")]
+    print(json.dumps([refused, verbs[0].count("purge"), verbs[1]]))
+
+asyncio.run(main(pathlib.Path(sys.argv[1])))
+"""
+
+
+def test_a_full_disk_leaves_room_for_purges_and_for_nothing_that_could_use_it_up(tmp_path):
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=4m none "$0" && exec "$@"', tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False, capture_output=True).returncode:
+        pytest.skip("a small file system cannot be mounted here")
+    done = subprocess.run([*mounted, sys.executable, "-c", ON_A_FULL_DISK, tmp_path], capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr
+    refused, purges, after = json.loads(done.stdout)
+    assert refused >= 99 and (purges, after) == (1000, ["warm"])
