@@ -75,7 +75,7 @@ def test_new_short_disabled_and_salted_prompts(cluster):
         "too_short",
     ]
     assert router.reasons("plain", prompt, cache_mode="off") == ["disabled"]
-    assert router.reasons("plain", prompt, cache_salt="someone") == ["namespace_changed"]
+    assert router.reasons("plain", prompt, cache_salt="someone") == ["new_prefix"]
     assert router.reasons("chatty", prompt) == ["new_prefix"]
 
 

@@ -105,9 +105,9 @@ class MissClassifier:
             return MissCause.FORGOTTEN
         if not miss.depth:
             rejoins = self._rejoins(miss.prepared, sketch, now)
-            anywhere, under_salt, here = map(seen.__contains__, sketch.openings())
-            if anywhere and not here:
-                return MissCause.OTHER_MODEL if under_salt else MissCause.OTHER_SALT
+            under_salt, here = map(seen.__contains__, sketch.openings())
+            if under_salt and not here:
+                return MissCause.OTHER_MODEL
             return MissCause.REJOINED if rejoins else MissCause.NEW
         branches = sum(map(seen.__contains__, sketch.branches()))
         continued = any(view.continues(miss.keys, miss.depth) for view in miss.holders)

@@ -73,6 +73,8 @@ class MissTrace:
             report.ClearField("miss_reason")
         record.report, record.diagnosis, record.progress = report, diagnosis, ""
         if miss:
+            if record.keeps_text:
+                record.opening, record.salt_digest = miss.sketch().start(), hash(prepared.request.cache_salt)
             self._classifier.served(miss, self._miss_diagnosis is not None, time.monotonic())
 
     def _find_first_miss(

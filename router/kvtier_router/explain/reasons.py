@@ -76,9 +76,9 @@ class MissCause(enum.Enum):
         "the next block was on a worker that left the fleet or restarted",
         "Drain workers before they stop, and keep their data folders",
     )
-    OTHER_SALT = (
+    OTHER_SALT = (  # for operators only
         MissReason.NAMESPACE_CHANGED,
-        "the tenant sent the same start under another cache_salt",
+        "the tenant sent the same start under another cache_salt, which the caller was not told",
         "Use one cache_salt for requests that may share blocks",
     )
     OTHER_MODEL = (

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +11,7 @@ from kvtier.v1 import admin_pb2 as admin
 from kvtier.v1 import inference_pb2 as inference
 from kvtier_router.explain.candidates import Candidate
 from kvtier_router.explain.chat_parts import without_text
-from kvtier_router.explain.reasons import Diagnosis
+from kvtier_router.explain.reasons import Diagnosis, MissCause
 
 MAX_RECORDS = 50_000
 _BATCH = 1024
@@ -24,6 +25,8 @@ class RoutingRecord(Struct, gc=False):
     progress: str = "waits for a worker"  # empty once it has a token
     diagnosis: Diagnosis | None = None
     keeps_text: bool = False  # whether it may keep the name of a tool in which the prompt diverged
+    opening: int = 0  # a digest of the prompt's start, kept only with `keeps_text`
+    salt_digest: int = 0
     tenant: str = ""
     owner: str = ""
     prompt_tokens: int = 0
@@ -42,14 +45,15 @@ class RoutingRecord(Struct, gc=False):
             self.drop_text()
 
     def drop_text(self) -> None:
-        self.keeps_text = False
+        self.keeps_text, self.opening, self.salt_digest = False, 0, 0
         if isinstance(self.report, bytes) and b"tools[" in self.report:
             report = inference.CacheReport.FromString(self.report)
             report.divergence.parts[:] = list(map(without_text, report.divergence.parts))
             self.report = report.SerializeToString()
 
-    def explanation(self, request_id: str) -> admin.Explanation:
+    def explanation(self, request_id: str, earlier: Iterator["RoutingRecord"]) -> admin.Explanation:
         report = inference.CacheReport.FromString(self.report) if isinstance(self.report, bytes) else self.report
+        other_salt = not report.cached_tokens and self._changed_salt(earlier)
         explanation = admin.Explanation(
             report=report,
             tenant=self.tenant,
@@ -57,18 +61,28 @@ class RoutingRecord(Struct, gc=False):
             routed_at_s=self.routed_at,
             prompt_tokens=self.prompt_tokens,
             reusable_tokens=self.reusable_tokens,
-            summary=self._summary(report),
+            summary=self._summary(report, Diagnosis(MissCause.OTHER_SALT) if other_salt else self.diagnosis),
             candidates=[candidate.message() for candidate in _decode(self.candidates)],
             workers_considered=self.workers,
         )
         explanation.report.request_id = request_id
+        if other_salt:
+            explanation.report.miss_reason = MissCause.OTHER_SALT.reason
+            explanation.report.ClearField("divergence")
         return explanation
 
-    def _summary(self, report: inference.CacheReport) -> str:
+    def _changed_salt(self, earlier: Iterator["RoutingRecord"]) -> bool:
+        """It is worked out only when an operator asks, so neither a caller's report nor its timing can show it."""
+        if not (self.opening and self.diagnosis and self.diagnosis.cause in (MissCause.NEW, MissCause.REJOINED)):
+            return False
+        salts = {each.salt_digest for each in earlier if each.opening == self.opening and each.owner == self.owner}
+        return bool(salts) and self.salt_digest not in salts
+
+    def _summary(self, report: inference.CacheReport, diagnosis: Diagnosis | None) -> str:
         if self.progress:
             return f"The request {self.progress}."
-        if self.diagnosis:
-            return self.diagnosis.summary(report, self.reusable_tokens)
+        if diagnosis:
+            return diagnosis.summary(report, self.reusable_tokens)
         return f"All {self.reusable_tokens:,} reusable tokens were cached."
 
 
@@ -92,11 +106,18 @@ class RecentRequests:
             self._batches.popleft()
 
     def drop_text(self, owner: str | None) -> None:
-        for record in itertools.chain.from_iterable(batch.values() for batch in self._batches):
+        for record in self._oldest_first():
             if record.keeps_text and owner in (None, record.owner):
                 record.drop_text()
 
     def find(self, request_id: str) -> admin.Explanation | None:
         """A worker's id for a later attempt finds the request too."""
         request_id = request_id.partition(".")[0]
-        return next((batch[request_id].explanation(request_id) for batch in self._batches if request_id in batch), None)
+        if not (record := next((batch[request_id] for batch in self._batches if request_id in batch), None)):
+            return None
+        return record.explanation(
+            request_id, itertools.takewhile(lambda each: each is not record, self._oldest_first())
+        )
+
+    def _oldest_first(self) -> Iterator[RoutingRecord]:
+        return itertools.chain.from_iterable(batch.values() for batch in self._batches)

@@ -1,6 +1,6 @@
 """A few digests of one prompt, to compare it with its owner's earlier ones. None can be turned back into text.
 
-All are salted by this process. Only the opening is compared across cache salts; the others depend on the prompt's keys.
+All are salted by this process. All but `start` depend on the `cache_salt`, so they match nothing sent under another.
 A run is `RUN_TOKENS` consecutive tokens.
 """
 
@@ -44,12 +44,15 @@ class PromptSketch:
         self._parent = keys[depth - 1] if depth else prepared.root
         self._reusable = reusable_blocks(prepared.prompt_tokens, self._size)
 
-    def openings(self) -> tuple[int, int, int]:
-        """The prompt's start: in any namespace, under this cache_salt, and in this very namespace."""
-        prepared = self._prepared
-        start = hash(prepared.packed_tokens[: min(OPENING_TOKENS, self._reusable * self._size) * TOKEN_BYTES])
-        salted = hash((_Kind.OPENING, start, prepared.request.cache_salt, 0))
-        return hash((_Kind.OPENING, start)), salted, hash((_Kind.OPENING, start, prepared.root))
+    def start(self) -> int:
+        """The prompt's opening, under any cache_salt. Only an operator's explanation may compare it."""
+        tokens = min(OPENING_TOKENS, self._reusable * self._size)
+        return hash(self._prepared.packed_tokens[: tokens * TOKEN_BYTES])
+
+    def openings(self) -> tuple[int, int]:
+        """The prompt's opening: under this cache_salt with any model, and in this very namespace."""
+        prepared, start = self._prepared, self.start()
+        return hash((_Kind.OPENING, start, prepared.request.cache_salt, 0)), hash((_Kind.OPENING, start, prepared.root))
 
     def repeats(self) -> list[int]:
         """If either was seen, the missing block has been computed before."""

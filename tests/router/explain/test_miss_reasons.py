@@ -232,14 +232,35 @@ async def test_a_purge_forgets_what_came_from_prompts(router, worker):
     assert await router.reasons(f"2{text(3)}", prompts[0]) == ["new_prefix", "purged"]
 
 
-async def test_another_cache_salt_shows_only_for_a_whole_opening_and_only_at_the_first_guess(router):
-    secrets = [f"{text(seed, 100)} PIN 1234 {text(seed + 10)}" for seed in range(3)]
-    await router.reasons(*secrets, salt="victim")
-    assert await router.reasons(secrets[0], salt="other") == ["namespace_changed"]
-    wrong = secrets[1].replace("1234", "1235")
-    assert await router.reasons(wrong, secrets[1], salt="other") == ["new_prefix", "diverged"]
-    assert await router.reasons(secrets[2], text(8), salt="other", cache_mode=CacheMode.READ_ONLY) == ["disabled"] * 2
-    assert await router.reasons(secrets[2][:90], salt="other") == ["new_prefix"]
+@pytest.mark.parametrize("other", [{"salt": "other"}, {"salt": ""}, {"salt": "own", "who": tenant("stranger")}])
+async def test_a_report_is_the_same_whatever_was_sent_under_another_salt_or_tenant(router, worker, other):
+    def prompts(seed):
+        chats = [chat(text(seed + 1), question) for question in ("one", "two")]
+        return [text(seed), changed(text(seed), 0), changed(text(seed), 100), text(seed) + text(seed + 2), *chats]
+
+    async def reports(seed):
+        told = [await router.ask(prompts(seed)[0], salt="own", cache_mode=CacheMode.READ_ONLY)]
+        told += [await router.ask(prompt, salt="own") for prompt in prompts(seed)]
+        return [(report.miss_reason, report.cached_tokens, report.divergence) for report in told]
+
+    alone = await reports(10)
+    await router.reasons(*prompts(20), *prompts(30), **other)
+    assert await reports(20) == alone
+    worker.drop(RemovalCause.EVICTED)
+    assert await reports(30) == alone
+
+
+async def test_only_an_operator_learns_that_the_cache_salt_changed(router):
+    async def told(prompt, **options):
+        report = await router.ask(prompt, **options)
+        return report.miss_reason, router.explainer.find(report.request_id).report.miss_reason
+
+    first = await router.ask(text(1), salt="one")
+    assert await told(text(1), salt="two") == ("new_prefix", "namespace_changed")
+    assert router.explainer.find(first.request_id).report.miss_reason == "new_prefix"
+    assert await told(text(1), salt="two", who=tenant("stranger")) == ("new_prefix", "new_prefix")
+    router.pipeline.dispatcher.forget("a")
+    assert await told(text(1), salt="three") == ("new_prefix", "new_prefix")
 
 
 async def test_a_group_shares_its_past_and_other_tenants_have_no_part_in_it(router, worker):
