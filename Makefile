@@ -28,7 +28,7 @@ PACKAGES_OF = "$$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path
 LAYERED_VENV = $(BIN)/python -m venv --clear --without-pip $(1) && \
 	printf 'import site; site.addsitedir("%s")\n' $(call PACKAGES_OF,$(VENV)) > $(call PACKAGES_OF,$(1))/project.pth
 
-.PHONY: demo test test-e2e test-triton test-deploy test-faults test-gpu vllm-env test-vllm test-clients \
+.PHONY: demo test test-e2e test-triton test-deploy test-faults test-purges test-gpu vllm-env test-vllm test-clients \
 	gpu-report gpu-wheels test-gpu-report lint proto check-proto lock lock-clients
 
 demo: $(VENV)/installed
@@ -48,6 +48,9 @@ test-deploy: $(VENV)/installed
 
 test-faults: $(VENV)/installed
 	FAULTS=$(FAULTS) $(BIN)/pytest tests/faults --capture=no --timeout=0
+
+test-purges: $(VENV)/installed
+	SIMULATED_FAULTS=10000 $(BIN)/pytest tests/faults/test_simulated_fleet.py --capture=no --timeout=0
 
 test-gpu: $(VENV)/installed
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no CUDA device")'

@@ -26,6 +26,7 @@ class Incident(StrEnum):
     WRITE_SKIPPED_BUDGET = "write_skipped_budget"
     PEER_FAILED = "peer_failed"
     PEER_REFUSED = "peer_refused"
+    PURGES_UNKNOWN = "purges_unknown"
     LOAD_FAILED = "load_failed"
     RECOMPUTE_FASTER = "recompute_faster"
 

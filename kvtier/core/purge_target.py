@@ -1,5 +1,6 @@
 """Which blocks a purge means."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -9,6 +10,8 @@ from msgspec import Struct
 from kvtier.core.blocks import Block, Owner
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, Steps, portions
+
+NO_PURGES = bytes(16)  # the digest of an empty purge log
 
 
 class Held(Protocol):
@@ -67,12 +70,34 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
         return selected
 
 
+EVERYTHING = PurgeTarget(everything=True)
+
+
+def union(targets: Sequence[PurgeTarget]) -> PurgeTarget:
+    if any(target.everything for target in targets):
+        return EVERYTHING
+    return PurgeTarget(
+        tenants=frozenset().union(*(target.tenants for target in targets)),
+        owners=frozenset().union(*(target.owners for target in targets)),
+        keys=frozenset().union(*(target.keys for target in targets)),
+        key_tenants=frozenset().union(*(target.key_tenants for target in targets)),
+    )
+
+
 class PurgeFence:
-    """What may not enter the cache: the targets of purges under way, by their ids, and retired generations."""
+    """What may not enter the cache: the targets of purges under way, by their ids, and retired generations.
+
+    It also keeps blocks from moving between workers that have not had the same purges.
+    """
 
     def __init__(self) -> None:
         self.targets: dict[int, PurgeTarget] = {}
         self.retired: frozenset[Owner] = frozenset()
+        self.log_digest = NO_PURGES
+        self.trusted_until = math.inf  # from then on, the worker may have missed a purge
+
+    def may_serve_peer(self, log_digest: bytes, now: float) -> bool:
+        return log_digest == self.log_digest and now < self.trusted_until
 
     def blocks_chain(self, owner: Owner, keys: Sequence[Key]) -> bool:
         return owner in self.retired or any(target.has_chain(owner, keys) for target in self.targets.values())

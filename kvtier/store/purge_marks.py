@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Collection
 
-from msgspec import Struct, field
+from msgspec import Struct
 
-from kvtier.core.purge_target import PurgeTarget
+from kvtier.core.purge_target import EVERYTHING, PurgeTarget, union
 
 _MAX_MARKS = 32  # each costs a pass over the disk's index when it opens
 _MAX_NAMES = 16_384  # in one mark
-_SKEW_S = 60.0  # a block from a peer has its time of creation from that peer's clock
 
 
-class PurgeMark(Struct, frozen=True):
-    """An item of `purges.json`, which is a released format."""
+class PurgeMark(Struct, frozen=True, eq=False):
+    """An item of `purges.json`, which is a released format. It takes newer blocks too, so that no clock matters."""
 
     target: PurgeTarget
-    cutoff_at: float = field(name="created_before_s")  # blocks created before then are purged
 
 
 class PurgeMarks:
@@ -25,24 +23,15 @@ class PurgeMarks:
         self.all: list[PurgeMark] = []  # oldest first
         self.on_change: Callable[[], None] = lambda: None
 
-    def add(self, target: PurgeTarget, wall_now: float) -> None:
-        earlier = [mark.cutoff_at for mark in self.all if mark.target == target]
-        self.all = [mark for mark in self.all if mark.target != target]
-        self.all.append(PurgeMark(target, max([wall_now + _SKEW_S, *earlier])))
+    def add(self, target: PurgeTarget) -> None:
+        self.all = [*(mark for mark in self.all if mark.target != target), PurgeMark(target)]
         if len(self.all) > _MAX_MARKS:
-            self.all[:2] = [_joined(*self.all[:2])]
+            joined = union([mark.target for mark in self.all[:2]])
+            names = len(joined.tenants) + len(joined.owners) + len(joined.keys)
+            self.all[:2] = [PurgeMark(joined if names <= _MAX_NAMES else EVERYTHING)]
         self.on_change()
 
     def clear(self, marks: Collection[PurgeMark]) -> None:
+        """Only these very marks: an equal one that was added since stands for a later purge."""
         self.all = [mark for mark in self.all if mark not in marks]
         self.on_change()
-
-
-def _joined(first: PurgeMark, second: PurgeMark) -> PurgeMark:
-    a, b = first.target, second.target
-    target = PurgeTarget(
-        False, a.tenants | b.tenants, a.owners | b.owners, a.keys | b.keys, a.key_tenants | b.key_tenants
-    )
-    if a.everything or b.everything or len(target.tenants) + len(target.owners) + len(target.keys) > _MAX_NAMES:
-        target = PurgeTarget(everything=True)
-    return PurgeMark(target, max(first.cutoff_at, second.cutoff_at))

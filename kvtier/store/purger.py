@@ -38,12 +38,16 @@ class Purger:
         self._store.fence.retired = retired
         self._store.commands.send(m.Retire(retired))
 
-    def purge(self, target: PurgeTarget, wall_now: float) -> Steps[Purged]:
-        """Run it to its end. Several may run at once."""
+    def purge(self, target: PurgeTarget) -> Steps[Purged]:
+        """The fence is up when this returns. Run the steps to their end. Several purges may run at once."""
+        next(steps := self._purge(target))
+        return steps
+
+    def _purge(self, target: PurgeTarget) -> Steps[Purged]:
         store, purged = self._store, Purged()
         command_id = next(store.commands.ids)
         self._unswept.append(target)
-        self._disk.space.marks.add(target, wall_now)
+        self._disk.space.marks.add(target)
         store.raise_fence(command_id, target)
         purged.blocks[Tier.DEVICE] = yield from store.commands.ask(m.Purge(command_id, target))
         yield from store.outlast_offers()

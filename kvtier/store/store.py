@@ -147,6 +147,8 @@ class Store:
                 self._handovers.handle(message, now)
             case peer_messages.CallerRefused():
                 self._incidents.note(Incident.PEER_REFUSED, f"turned away a caller from {message.problem}")
+            case peer_messages.PeerRead() if not self.fence.may_serve_peer(message.log_digest, now):
+                self._server.handle(peer_messages.PeerRead(message.read_id, []))
             case _:
                 self._server.handle(message)
 

@@ -80,7 +80,7 @@ class TransferClient:
             while True:
                 while queue:
                     asked.append(queue.popleft())
-                    channel.send(f.GetBlocks(asked[-1].keys))
+                    channel.send(f.GetBlocks(asked[-1].keys, asked[-1].log_digest))
                 if isinstance(frame, f.Head):
                     self._receive(channel, frame.block, slots)
                     self._endpoint.deliver(PeerFetched(asked[0].fetch_id, [frame.block], False))
@@ -109,7 +109,7 @@ class TransferClient:
         kept = self._take_kept(fetch.address)
         channel = kept or self._connect(fetch.address)
         try:
-            channel.send(f.GetBlocks(fetch.keys))
+            channel.send(f.GetBlocks(fetch.keys, fetch.log_digest))
             return channel, channel.receive(f.Head | f.End)
         except FAILURES as error:
             self._endpoint.drop(channel)

@@ -58,6 +58,7 @@ class Welcome(Message, frozen=True):
 
 class GetBlocks(Message, frozen=True, tag="Want"):
     keys: Annotated[list[Key], Meta(max_length=1024)]
+    log_digest: bytes
 
 
 class Head(Message, frozen=True):

@@ -82,7 +82,7 @@ class TransferServer:
 
     def _send_blocks(self, channel: Channel, request: f.GetBlocks) -> f.End:
         with self._inbox() as (read_id, inbox):
-            self._endpoint.deliver(m.PeerRead(read_id, request.keys))
+            self._endpoint.deliver(m.PeerRead(read_id, request.keys, request.log_digest))
             try:
                 while True:
                     ready: m.PeerBlocks = inbox.get(timeout=self._endpoint.timeout_s * _STORE_SHARE)

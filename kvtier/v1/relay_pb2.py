@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvtier.v1 import admin_pb2 as kvtier_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvtier/v1/relay.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/admin.proto\"\x93\x02\n\x0eRouterQuestion\x12\n\n\x02id\x18\x01 \x01(\t\x12*\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvtier.v1.StatusRequestH\x00\x12,\n\x07\x65xplain\x18\x03 \x01(\x0b\x32\x19.kvtier.v1.ExplainRequestH\x00\x12*\n\x06verify\x18\x04 \x01(\x0b\x32\x18.kvtier.v1.VerifyRequestH\x00\x12\x10\n\x06reload\x18\x05 \x01(\tH\x00\x12#\n\x06\x66orget\x18\x06 \x01(\x0b\x32\x11.kvtier.v1.ForgetH\x00\x12\x30\n\rreturned_file\x18\n \x01(\x0b\x32\x17.kvtier.v1.ReturnedFileH\x00\x42\x06\n\x04kind\"5\n\x0cReturnedFile\x12\x14\n\x0c\x62\x61se_version\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"J\n\x06\x46orget\x12\x12\n\x05owner\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06prefix\x18\x02 \x01(\x08\x12\x12\n\ngeneration\x18\x03 \x01(\tB\x08\n\x06_owner\"\xab\x01\n\x0bRouterReply\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\'\n\x06status\x18\x02 \x01(\x0b\x32\x17.kvtier.v1.RouterStatus\x12+\n\x0b\x65xplanation\x18\x03 \x01(\x0b\x32\x16.kvtier.v1.Explanation\x12$\n\x08verdicts\x18\x04 \x03(\x0b\x32\x12.kvtier.v1.Verdict\x12\x0f\n\x07workers\x18\x05 \x03(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvtier/v1/relay.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/admin.proto\"\x93\x02\n\x0eRouterQuestion\x12\n\n\x02id\x18\x01 \x01(\t\x12*\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvtier.v1.StatusRequestH\x00\x12,\n\x07\x65xplain\x18\x03 \x01(\x0b\x32\x19.kvtier.v1.ExplainRequestH\x00\x12*\n\x06verify\x18\x04 \x01(\x0b\x32\x18.kvtier.v1.VerifyRequestH\x00\x12\x10\n\x06reload\x18\x05 \x01(\tH\x00\x12#\n\x06\x66orget\x18\x06 \x01(\x0b\x32\x11.kvtier.v1.ForgetH\x00\x12\x30\n\rreturned_file\x18\n \x01(\x0b\x32\x17.kvtier.v1.ReturnedFileH\x00\x42\x06\n\x04kind\"5\n\x0cReturnedFile\x12\x14\n\x0c\x62\x61se_version\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"[\n\x06\x46orget\x12\x12\n\x05owner\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06prefix\x18\x02 \x01(\x08\x12\x12\n\ngeneration\x18\x03 \x01(\t\x12\x0f\n\x07records\x18\x04 \x01(\x0c\x42\x08\n\x06_owner\"\xab\x01\n\x0bRouterReply\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\'\n\x06status\x18\x02 \x01(\x0b\x32\x17.kvtier.v1.RouterStatus\x12+\n\x0b\x65xplanation\x18\x03 \x01(\x0b\x32\x16.kvtier.v1.Explanation\x12$\n\x08verdicts\x18\x04 \x03(\x0b\x32\x12.kvtier.v1.Verdict\x12\x0f\n\x07workers\x18\x05 \x03(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,7 +37,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RETURNEDFILE']._serialized_start=337
   _globals['_RETURNEDFILE']._serialized_end=390
   _globals['_FORGET']._serialized_start=392
-  _globals['_FORGET']._serialized_end=466
-  _globals['_ROUTERREPLY']._serialized_start=469
-  _globals['_ROUTERREPLY']._serialized_end=640
+  _globals['_FORGET']._serialized_end=483
+  _globals['_ROUTERREPLY']._serialized_start=486
+  _globals['_ROUTERREPLY']._serialized_end=657
 # @@protoc_insertion_point(module_scope)

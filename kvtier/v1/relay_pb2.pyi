@@ -33,14 +33,16 @@ class ReturnedFile(_message.Message):
     def __init__(self, base_version: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Forget(_message.Message):
-    __slots__ = ("owner", "prefix", "generation")
+    __slots__ = ("owner", "prefix", "generation", "records")
     OWNER_FIELD_NUMBER: _ClassVar[int]
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     owner: str
     prefix: bool
     generation: str
-    def __init__(self, owner: _Optional[str] = ..., prefix: bool = ..., generation: _Optional[str] = ...) -> None: ...
+    records: bytes
+    def __init__(self, owner: _Optional[str] = ..., prefix: bool = ..., generation: _Optional[str] = ..., records: _Optional[bytes] = ...) -> None: ...
 
 class RouterReply(_message.Message):
     __slots__ = ("problem", "status", "explanation", "verdicts", "workers")

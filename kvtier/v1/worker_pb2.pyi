@@ -23,7 +23,7 @@ REMOVAL_CAUSE_EXPIRED: RemovalCause
 REMOVAL_CAUSE_PURGED: RemovalCause
 
 class WorkerGenerateRequest(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer", "sampling", "prompt_logprobs", "tenant", "memory_only")
+    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer", "sampling", "prompt_logprobs", "tenant", "memory_only", "purges_seen")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class WorkerGenerateRequest(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
+    PURGES_SEEN_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: bytes
     token_ids: bytes
@@ -76,7 +77,8 @@ class WorkerGenerateRequest(_message.Message):
     prompt_logprobs: bool
     tenant: str
     memory_only: bool
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ..., sampling: _Optional[_Union[_inference_pb2.SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ..., tenant: _Optional[str] = ..., memory_only: bool = ...) -> None: ...
+    purges_seen: int
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ..., sampling: _Optional[_Union[_inference_pb2.SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ..., tenant: _Optional[str] = ..., memory_only: bool = ..., purges_seen: _Optional[int] = ...) -> None: ...
 
 class PeerHint(_message.Message):
     __slots__ = ("address", "blocks")
@@ -233,7 +235,7 @@ class ModelInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tokenizer_digest: _Optional[bytes] = ..., adapters: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("sequence", "events", "load", "incidents", "digest", "draining", "tiers", "pinned_blocks", "certificates_expire_at")
+    __slots__ = ("sequence", "events", "load", "incidents", "digest", "draining", "tiers", "pinned_blocks", "purge_position", "certificates_expire_at")
     class IncidentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -256,6 +258,7 @@ class Update(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
     PINNED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PURGE_POSITION_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATES_EXPIRE_AT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     events: _containers.RepeatedCompositeFieldContainer[BlockEvent]
@@ -265,8 +268,9 @@ class Update(_message.Message):
     draining: bool
     tiers: _containers.RepeatedCompositeFieldContainer[TierStats]
     pinned_blocks: int
+    purge_position: int
     certificates_expire_at: _containers.ScalarMap[str, float]
-    def __init__(self, sequence: _Optional[int] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., incidents: _Optional[_Mapping[str, int]] = ..., digest: _Optional[int] = ..., draining: bool = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., pinned_blocks: _Optional[int] = ..., certificates_expire_at: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., incidents: _Optional[_Mapping[str, int]] = ..., digest: _Optional[int] = ..., draining: bool = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., pinned_blocks: _Optional[int] = ..., purge_position: _Optional[int] = ..., certificates_expire_at: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class TierStats(_message.Message):
     __slots__ = ("tier", "capacity_blocks", "used_blocks", "evicted_blocks", "read_bytes", "written_bytes", "failed_share")
@@ -383,19 +387,50 @@ class BlockCounts(_message.Message):
     blocks: _containers.ScalarMap[str, int]
     def __init__(self, blocks: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
+class SyncPurgesRequest(_message.Message):
+    __slots__ = ("request",)
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    request: bytes
+    def __init__(self, request: _Optional[bytes] = ...) -> None: ...
+
+class SyncPurgesResponse(_message.Message):
+    __slots__ = ("reply",)
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    reply: bytes
+    def __init__(self, reply: _Optional[bytes] = ...) -> None: ...
+
+class SetRulesRequest(_message.Message):
+    __slots__ = ("policies",)
+    class PoliciesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: OwnerPolicy
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[OwnerPolicy, _Mapping]] = ...) -> None: ...
+    POLICIES_FIELD_NUMBER: _ClassVar[int]
+    policies: _containers.MessageMap[str, OwnerPolicy]
+    def __init__(self, policies: _Optional[_Mapping[str, OwnerPolicy]] = ...) -> None: ...
+
+class SetRulesResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class WorkerPurgeRequest(_message.Message):
-    __slots__ = ("all", "owner", "key", "retired", "key_owner")
+    __slots__ = ("all", "owner", "key", "retired", "key_owner", "id")
     ALL_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     RETIRED_FIELD_NUMBER: _ClassVar[int]
     KEY_OWNER_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     all: bool
     owner: OwnerScope
     key: bytes
     retired: Retired
     key_owner: str
-    def __init__(self, all: bool = ..., owner: _Optional[_Union[OwnerScope, _Mapping]] = ..., key: _Optional[bytes] = ..., retired: _Optional[_Union[Retired, _Mapping]] = ..., key_owner: _Optional[str] = ...) -> None: ...
+    id: bytes
+    def __init__(self, all: bool = ..., owner: _Optional[_Union[OwnerScope, _Mapping]] = ..., key: _Optional[bytes] = ..., retired: _Optional[_Union[Retired, _Mapping]] = ..., key_owner: _Optional[str] = ..., id: _Optional[bytes] = ...) -> None: ...
 
 class OwnerScope(_message.Message):
     __slots__ = ("owner",)

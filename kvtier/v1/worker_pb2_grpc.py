@@ -60,6 +60,16 @@ class WorkerStub(object):
                 request_serializer=kvtier_dot_v1_dot_worker__pb2.HandOverRequest.SerializeToString,
                 response_deserializer=kvtier_dot_v1_dot_worker__pb2.HandOverResponse.FromString,
                 _registered_method=True)
+        self.SyncPurges = channel.unary_unary(
+                '/kvtier.v1.Worker/SyncPurges',
+                request_serializer=kvtier_dot_v1_dot_worker__pb2.SyncPurgesRequest.SerializeToString,
+                response_deserializer=kvtier_dot_v1_dot_worker__pb2.SyncPurgesResponse.FromString,
+                _registered_method=True)
+        self.SetRules = channel.unary_unary(
+                '/kvtier.v1.Worker/SetRules',
+                request_serializer=kvtier_dot_v1_dot_worker__pb2.SetRulesRequest.SerializeToString,
+                response_deserializer=kvtier_dot_v1_dot_worker__pb2.SetRulesResponse.FromString,
+                _registered_method=True)
         self.Purge = channel.unary_unary(
                 '/kvtier.v1.Worker/Purge',
                 request_serializer=kvtier_dot_v1_dot_worker__pb2.WorkerPurgeRequest.SerializeToString,
@@ -127,6 +137,20 @@ class WorkerServicer(object):
 
     def HandOver(self, request, context):
         """Tells a draining worker who can take its blocks. It returns at once; calls after the first change nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SyncPurges(self, request, context):
+        """Exchanges purge logs. A router calls it before its first request, when either log changes, and now and then.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetRules(self, request, context):
+        """The rules of every owner that has any, in place of the last set.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -201,6 +225,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.HandOver,
                     request_deserializer=kvtier_dot_v1_dot_worker__pb2.HandOverRequest.FromString,
                     response_serializer=kvtier_dot_v1_dot_worker__pb2.HandOverResponse.SerializeToString,
+            ),
+            'SyncPurges': grpc.unary_unary_rpc_method_handler(
+                    servicer.SyncPurges,
+                    request_deserializer=kvtier_dot_v1_dot_worker__pb2.SyncPurgesRequest.FromString,
+                    response_serializer=kvtier_dot_v1_dot_worker__pb2.SyncPurgesResponse.SerializeToString,
+            ),
+            'SetRules': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRules,
+                    request_deserializer=kvtier_dot_v1_dot_worker__pb2.SetRulesRequest.FromString,
+                    response_serializer=kvtier_dot_v1_dot_worker__pb2.SetRulesResponse.SerializeToString,
             ),
             'Purge': grpc.unary_unary_rpc_method_handler(
                     servicer.Purge,
@@ -369,6 +403,60 @@ class Worker(object):
             '/kvtier.v1.Worker/HandOver',
             kvtier_dot_v1_dot_worker__pb2.HandOverRequest.SerializeToString,
             kvtier_dot_v1_dot_worker__pb2.HandOverResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SyncPurges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtier.v1.Worker/SyncPurges',
+            kvtier_dot_v1_dot_worker__pb2.SyncPurgesRequest.SerializeToString,
+            kvtier_dot_v1_dot_worker__pb2.SyncPurgesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRules(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtier.v1.Worker/SetRules',
+            kvtier_dot_v1_dot_worker__pb2.SetRulesRequest.SerializeToString,
+            kvtier_dot_v1_dot_worker__pb2.SetRulesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -14,7 +14,7 @@ import msgspec
 
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.answers.delta import Delta
-from kvtier_router.pipeline import Pipeline, Placement
+from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Request
 from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.tenancy.tenants import Tenant
@@ -28,7 +28,7 @@ async def generate_choices(
     pipeline: Pipeline, tenant: Tenant, requests: list[Request], n: int, record: RequestRecord
 ) -> AsyncGenerator[Delta, None]:
     """A prompt's other choices start at the first one's first token, and so hit the blocks of its prefill."""
-    placements = [Placement() for _ in requests]
+    placements = [pipeline.placement() for _ in requests]
     prefilled = [asyncio.Event() for _ in requests]
     waiting = iter(range(left := len(requests) * n))
     queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(_QUEUED_DELTAS)

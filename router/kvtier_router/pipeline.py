@@ -32,6 +32,7 @@ _MAX_FIELD_CHARS = 100
 class Placement:
     """Shared by the choices of one prompt, so that the later ones go where the first was prefilled."""
 
+    purge_position: int  # of the router's purge log when the request came
     worker: WorkerView | None = None
 
 
@@ -61,6 +62,9 @@ class Pipeline:
     def group(self, request: Request) -> WorkerGroup:
         """The group that would serve the request."""
         return ranked(self._fleet.find(request.model), request)[0]
+
+    def placement(self) -> Placement:
+        return Placement(self._fleet.purges.log.position)
 
     async def tokenize(self, tenant: Tenant, request: Request, group: WorkerGroup) -> bytes:
         if problem := request.problem():
@@ -96,6 +100,7 @@ class Pipeline:
             state = RequestState(
                 record.request_id, request, model_name, lambda group: prepare(tenant, request, group, mode)
             )
+            state.purge_position = placement.purge_position if placement else self._fleet.purges.log.position
             state.preferred_worker = placement.worker if placement else None
             async with contextlib.aclosing(self.dispatcher.stream(state)) as tokens:
                 async for token in tokens:

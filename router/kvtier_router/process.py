@@ -59,6 +59,8 @@ class RouterProcess:
         self.fleet = Fleet(
             settings.worker_addresses, settings.worker_dns, to_workers, settings.worker_stall_s, request_prefix
         )
+        self.fleet.purges.ignores_rosters = not settings.wait_for_unlisted
+        self.fleet.purges.learn(setup.access.purges)
         exposed = bool(settings.tenants)
         telemetry = exit_stack.enter_context(running_telemetry(settings, settings.log_format, exposed=exposed))
         self.pipeline = Pipeline(

@@ -115,4 +115,8 @@ class FrontendSettings(TelemetrySettings):
 class RouterSettings(ServerSettings, FrontendSettings):
     worker_addresses: Addresses = Field([], description="Workers as HOST:PORT, with commas between.")
     worker_dns: Addresses = Field([], description="NAME:PORT, where every address of NAME is a worker.")
+    wait_for_unlisted: bool = Field(
+        True,
+        description="After the whole fleet restarts, use no cache until its former workers tell their purges.",
+    )
     min_workers: int = Field(1, ge=1, description="Workers that must serve before the router reports ready.")

@@ -10,10 +10,10 @@ from kvtier.core.keys import pack_tokens, unpack_tokens
 from kvtier.runtime.grpc_server import DRAINING
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
-from kvtier.v1.worker_pb2_grpc import WorkerServicer
 from kvtier.worker_auth.access import WorkerAccess
 from kvtier.worker_auth.server import WorkerServer
 from kvtier_router.fleet.fleet import Fleet
+from kvtier_tools.bench.blockless import BlocklessWorker
 from tests import tiny
 from tests.waiting import until
 
@@ -28,10 +28,11 @@ def continuation(tokens, count, fingerprint=b"f", seed=0):
     return answer
 
 
-class MockWorker(WorkerServicer):
+class MockWorker(BlocklessWorker):
     """`fault(request, sent)` is asked before each token, for a status to end with, or an event to wait for."""
 
     def __init__(self, name="tiny", fingerprint=b"f", worker="mock", device_tokens=512, **model):
+        super().__init__()
         shape = {"block_size": 4, "context_tokens": 512, "vocab_size": 258, "tokenizer_digest": b"t"}
         self.model = pb.ModelInfo(name=name, fingerprint=fingerprint, **shape | model)
         self.worker, self.device_tokens = worker, device_tokens

@@ -66,7 +66,9 @@ class Wire:
         if transfer.read_id is None:
             transfer.read_id = next(_BORROW_IDS)
             source.wire.reads[transfer.read_id] = transfer
-            source.store.handle_peer(m.PeerRead(transfer.read_id, transfer.fetch.keys), source.now)
+            source.store.handle_peer(
+                m.PeerRead(transfer.read_id, transfer.fetch.keys, transfer.fetch.log_digest), source.now
+            )
         source.step_disk()
         source.step_service()
         transfer.idle_steps = 0 if transfer.ready else transfer.idle_steps + 1

@@ -116,6 +116,7 @@ class LocalCluster:
         self.worker_addresses = [join_address(LOOPBACK, port) for port in worker_ports]
         self.peer_addresses = [join_address(LOOPBACK, port) for port in peer_ports]
         wiring = {"grpc_port": grpc_port, "http_port": http_port, "worker_addresses": self.worker_addresses}
+        wiring["wait_for_unlisted"] = False  # this router has recorded every purge in the same data folder
         router = router.model_copy(update=wiring | {"min_workers": settings.workers})
         self.router = ServerProcess("the router", "router", router, self._on_line)
 

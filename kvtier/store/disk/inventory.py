@@ -54,13 +54,13 @@ class Inventory:
         """Leave out and return what a purge was meant to delete. Foreign records join `doubles`, to be deleted."""
         taken = []
         for some in portions((yield from mark.target.select(list(self._entries.values())))):
-            taken += [self._entries.pop(block.key) for block in some if block.created_at < mark.cutoff_at]
+            taken += [self._entries.pop(block.key) for block in some]
             yield None
         for depth in {entry.block.depth for entry in taken}:
             self._by_depth[depth] = [entry for entry in self._by_depth[depth] if entry.block.key in self._entries]
             yield None
         foreign = yield from mark.target.select([record for _, record in self.foreign])
-        keys = {block.key for block in foreign if block.created_at < mark.cutoff_at}
+        keys = {block.key for block in foreign}
         self.doubles += [item for item in self.foreign if item[1].block.key in keys]
         self.foreign = [item for item in self.foreign if item[1].block.key not in keys]
         return taken

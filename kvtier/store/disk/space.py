@@ -50,6 +50,10 @@ class DiskSpace:
     def is_expiring(self) -> bool:
         return self.directory.is_expiring or self._foreign.is_expiring
 
+    @property
+    def has_foreign(self) -> bool:
+        return bool(self._foreign)
+
     def open(self, opened: Opened, found: Inventory) -> Iterator[bool | None]:
         self.is_opening = True
         self.environments = EnvironmentSpace(opened.capacities_bytes, opened.folders)

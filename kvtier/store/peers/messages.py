@@ -24,6 +24,7 @@ from msgspec import Meta, Struct
 from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
 from kvtier.core.message import Message
+from kvtier.core.purge_target import NO_PURGES
 
 
 class PeerFetch(Message, frozen=True):
@@ -33,6 +34,7 @@ class PeerFetch(Message, frozen=True):
     address: str
     keys: list[Key]
     slots: list[int]
+    log_digest: bytes = NO_PURGES  # of the purge log; a source whose own differs gives nothing
 
 
 class PeerFetched(Message, frozen=True):
@@ -47,6 +49,7 @@ class PeerFetched(Message, frozen=True):
 class PeerRead(Message, frozen=True):
     read_id: int
     keys: list[Key]
+    log_digest: bytes = NO_PURGES
 
 
 class PeerBlocks(Message, frozen=True):

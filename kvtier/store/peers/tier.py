@@ -87,7 +87,7 @@ class PeerTier:
         fetch_id = next(self._ids)
         self._fetches[fetch_id] = _Fetching(address, run, deque(slots), on_block, self._tiers.wall_now)
         self._fetches_from[address] += 1
-        self._send(m.PeerFetch(fetch_id, address, keys[: len(slots)], slots))
+        self._send(m.PeerFetch(fetch_id, address, keys[: len(slots)], slots, self._fence.log_digest))
         return len(slots)
 
     def handle(self, fetched: m.PeerFetched, now: float) -> None:

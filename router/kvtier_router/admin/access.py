@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvtier.core.errors import SetupError
+from kvtier.core.purge_log import PurgeNews
 from kvtier.runtime.addresses import is_loopback
 from kvtier.runtime.datadir import read_secret, secret_file
 from kvtier_router.admin.audit import AuditLog
+from kvtier_router.admin.purge_file import PURGES_FILE, read_purges
 from kvtier_router.admin.tokens import AdminTokens, Role
 from kvtier_router.settings import RouterSettings
 from kvtier_router.tenancy.switch import CacheSwitch
@@ -22,6 +24,8 @@ class Access:
     worker_token: str
     admin_tokens: AdminTokens
     audit: AuditLog
+    data_dir: Path
+    purges: PurgeNews  # as found in that folder
     warnings: list[str]  # what is missing because the data folder is not writable
 
 
@@ -36,7 +40,8 @@ def load_access(settings: RouterSettings, ip: str) -> Access:
     warnings: list[str] = []
     others = {"the worker token": worker_token, "the salt secret": secret}
     tokens = AdminTokens(_token_paths(settings, warnings), others, tenants)
-    return Access(tenants, worker_token, tokens, _audit_log(settings, warnings), warnings)
+    audit, purges = _audit_log(settings, warnings), read_purges(settings.data_dir / PURGES_FILE)
+    return Access(tenants, worker_token, tokens, audit, settings.data_dir, purges, warnings)
 
 
 def _token_paths(settings: RouterSettings, warnings: list[str]) -> dict[Role, Path]:

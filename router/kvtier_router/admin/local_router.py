@@ -4,6 +4,10 @@ import importlib.metadata
 import socket
 import time
 
+import msgspec
+
+from kvtier.core.purge_log import PurgeNews, PurgeRecord
+from kvtier.core.purge_target import union
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1.relay_pb2 import RouterQuestion, RouterReply
 from kvtier_router.admin.verifying import verdicts
@@ -12,6 +16,8 @@ from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.tenancy.file_history import PendingChange
 from kvtier_router.tenancy.tenants import Tenants
+
+_MAX_OWNERS = 64  # beyond that, clearing everything is quicker
 
 
 class LocalRouter:
@@ -24,6 +30,7 @@ class LocalRouter:
         self._started_at = time.monotonic()
         self._version = importlib.metadata.version("kvtier")
         tenants.on_retired = self._forget
+        fleet.purges.on_learned.append(self._learned)
 
     async def answer(self, question: RouterQuestion) -> RouterReply:
         match question.WhichOneof("kind"):
@@ -43,6 +50,7 @@ class LocalRouter:
                 self._tenants.history.change = PendingChange(returned.base_version, returned.version)
                 return RouterReply()
             case "forget":
+                self._fleet.purges.learn(msgspec.msgpack.decode(question.forget.records, type=PurgeNews))
                 owner = question.forget.owner if question.forget.HasField("owner") else None
                 if question.forget.prefix:
                     self._clear_caches(owner)
@@ -50,6 +58,13 @@ class LocalRouter:
                     self._forget(owner, question.forget.generation)
                 return RouterReply(workers=[session.view.name for session in self._fleet.sessions])
         return RouterReply(problem="its release does not know this question")
+
+    def _learned(self, records: list[PurgeRecord]) -> None:
+        """A purge may come from a worker, if this router was not asked or did not answer."""
+        target = union([record.target for record in records])
+        owners = target.tenants | target.key_tenants
+        for owner in [None] if target.everything or len(owners) > _MAX_OWNERS else list(owners):
+            self._clear_caches(owner)
 
     def _forget(self, owner: str | None, generation: str) -> None:
         """After a purge of all blocks of `owner`, or with None of everyone."""

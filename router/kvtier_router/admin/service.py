@@ -22,8 +22,10 @@ from kvtier_router.admin.audit import AuditEntry, AuditLog, outcome_of, scope_of
 from kvtier_router.admin.draining import drain
 from kvtier_router.admin.local_router import LocalRouter
 from kvtier_router.admin.prompts import PromptReader, find_tenant
-from kvtier_router.admin.purging import FleetPurger, follow_retirements
+from kvtier_router.admin.purge_file import PURGES_FILE, PurgeFile
+from kvtier_router.admin.purging import FleetPurger
 from kvtier_router.admin.routers import RouterRelay
+from kvtier_router.admin.rules import follow_removals, follow_rules
 from kvtier_router.admin.tenants.verbs import TenantVerbs
 from kvtier_router.admin.tokens import AdminTokens, Role
 from kvtier_router.admin.warming import Warmer, pin, unpin_prompt, unpin_tenant
@@ -143,7 +145,9 @@ class AdminService(AdminServicer):
         self._routers = RouterRelay(fleet, this.answer)
         self._prompts = PromptReader(fleet, tenants)
         self._warmer = Warmer(fleet, pipeline.dispatcher)
-        self._purger = FleetPurger(fleet, self._routers)
+        self._data_dir = access.data_dir
+        self._purge_file = PurgeFile(access.data_dir / PURGES_FILE, fleet.purges)
+        self._purger = FleetPurger(fleet, self._routers, self._purge_file)
         self._tenant_verbs = TenantVerbs(tenants, self._tokens, self._routers, self._purger, may_write=edit_tenants)
         fleet.answer = self._routers.reply_to
 
@@ -151,7 +155,10 @@ class AdminService(AdminServicer):
         """Until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._tokens.follow())
-            tasks.create_task(follow_retirements(self._fleet, self._tenants))
+            tasks.create_task(self._purge_file.keep())
+            if self._tenants.path:
+                tasks.create_task(follow_rules(self._fleet, self._tenants))
+                tasks.create_task(follow_removals(self._fleet, self._tenants, self._data_dir / "owners.json"))
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         async with self._guard.reading(context):

@@ -88,6 +88,7 @@ class Warmer:
             prompt.first.model.name,
             lambda group: prepare(prompt.tenant, prompt.request, group, CacheMode.ON),
             only_worker=address,
+            purge_position=self._fleet.purges.log.position,
         )
 
     async def _compute(self, prompt: PreparedPrompt, address: str) -> pb.WarmResponse:

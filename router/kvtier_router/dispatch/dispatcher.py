@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Sequence
 from grpc import StatusCode
 from msgspec import Struct
 
+from kvtier.core.blocks import Owner
 from kvtier.core.errors import quoted
 from kvtier.core.keys import Key, block_keys, reusable_blocks
 from kvtier.core.modes import CacheMode
@@ -176,6 +177,8 @@ class Dispatcher:
             sources = [view for view in siblings if view not in others]
         readable = [] if state.scores_prompt else keys
         choice = state.choice = self._choose(prepared, workers, readable, state.tokens, sources)
+        owner = Owner(prepared.tenant.owner, prepared.tenant.generation)
+        state.is_barred = self._fleet.purges.bars(choice.worker.purges, owner, state.purge_position)
         if not state.answer:
             trace.routed(snapshot, group, readable)
         state.attempts += 1  # a worker may still have an earlier one
@@ -186,7 +189,8 @@ class Dispatcher:
         call = snapshot.sessions[address].generate(state.worker_request(request_id, packed, choice))
         if state.failure:
             self.failovers[state.failure.cause] += 1
-        return Attempt(state, address, request_id, call, choice, keys if prepared.cache_mode == CacheMode.ON else [])
+        writes = prepared.cache_mode == CacheMode.ON and not state.is_barred
+        return Attempt(state, address, request_id, call, choice, keys if writes else [])
 
     def _choose(
         self,

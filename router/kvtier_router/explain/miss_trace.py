@@ -105,6 +105,9 @@ class MissTrace:
             return None
         if not miss:
             return Diagnosis(MissCause.SCORED if self._state.scores_prompt else MissCause.OFF)
+        if self._state.is_barred:
+            is_withheld = self._state.choice.worker.purges.is_withholding
+            return Diagnosis(MissCause.WITHHELD if is_withheld else MissCause.PURGED_MEANWHILE)
         if report.miss_reason:
             return Diagnosis(_FROM_WORKER.get(report.miss_reason, MissCause.STALE))
         depth, now = report.cached_tokens // prepared.model.block_size, time.monotonic()

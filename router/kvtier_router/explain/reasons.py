@@ -51,6 +51,11 @@ class MissCause(enum.Enum):
         "the next block was purged {age} earlier",
         "The cache fills again with use, or by `warm`",
     )
+    PURGED_MEANWHILE = (
+        MissReason.PURGED,
+        "a purge of the tenant's blocks began while the request waited",
+        "The cache fills again with use, or by `warm`",
+    )
     ROUTED = (
         MissReason.ROUTED_FOR_LOAD,
         "the worker {worker} held more of the prompt, but another was to answer sooner",
@@ -100,6 +105,11 @@ class MissCause(enum.Enum):
         MissReason.DISABLED,
         "the cache was off for this request",
         "See cache_mode and cache_percent on the request, the tenant and the router",
+    )
+    WITHHELD = (
+        MissReason.DISABLED,
+        "the worker may have missed a purge, so it does not use its cache yet",
+        "See `kvtier admin status` for the workers that it waits for",
     )
     SCORED = (
         MissReason.DISABLED,

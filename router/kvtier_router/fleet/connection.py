@@ -24,6 +24,7 @@ from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from kvtier.worker_auth.access import WorkerAccess
+from kvtier_router.fleet.purge_sync import FleetPurges, PurgeSync
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.fleet.watch_input import BadStream, apply_events, apply_report, check_hello, peer_address
 from kvtier_router.fleet.worker_calls import WorkerCall, WorkerCalls
@@ -99,6 +100,7 @@ class Connection:
         self.problem = "not reached yet"
         self.siblings: Callable[[WorkerSession], list[WorkerSession]] = lambda _: []  # who receives its handover
         self.answer: QuestionHandler | None = None  # without one, other routers do not learn of this one
+        self.purges = FleetPurges()
         self.changed = Notifier()  # after each response of the stream, and when the session ends
         self.on_session: Callable[[], None] = lambda: None
         self.agreements = 0  # times that the worker's digest matched the index
@@ -108,6 +110,7 @@ class Connection:
         self._next_repair_at = 0.0
         self._incarnation = ""
         self._mirror = index.mirror()  # the last session's, which must be closed
+        self._purge_sync: PurgeSync | None = None
         self._handover: asyncio.Task[None] | None = None
         self._replying: set[asyncio.Task[None]] = set()
         self._task = asyncio.create_task(self._follow())
@@ -133,6 +136,7 @@ class Connection:
     async def close(self, grace_s: float | None = None) -> None:
         for task in filter(None, (self._task, self._handover, *self._replying)):
             task.cancel()
+        self._end_purge_sync()
         self._mirror.close()
         self._calls.close_when_idle()
         await self._channel.close(grace_s)
@@ -171,8 +175,14 @@ class Connection:
             log.warning("the worker at %s is out: %s", self.address, problem)
         self.session = None
         self.problem = problem
+        self._end_purge_sync()
         self._mirror.close()
         self.changed.notify()
+
+    def _end_purge_sync(self) -> None:
+        if self._purge_sync:
+            self._purge_sync.close()
+            self._purge_sync = None
 
     async def _watch(self, call: Any) -> None:
         """Returns when the index needs a repair. The session goes on, and the next call replaces its blocks."""
@@ -235,6 +245,8 @@ class Connection:
         view, was_draining = session.view, session.view.draining
         await self._slicer.run(apply_events(view.mirror, update.events))
         apply_report(view, update)
+        if self._purge_sync:
+            self._purge_sync.announced(update.purge_position)
         if not self.session:
             self.session, self.name = session, view.name
             self.on_session()
@@ -264,9 +276,12 @@ class Connection:
             info.tokenizer_digest,
             lambda: self._stub.GetTokenizer(pb.GetTokenizerRequest(), timeout=3 * SILENCE_S),
         )
+        self._purge_sync = sync = PurgeSync(self.purges, self.address, self.call)
+        await sync.begin()
         name, mirror = one_line(hello.worker), self._index.mirror()
         view = WorkerView(name, hello.device_tokens, hello.max_running, self._own_prefix, mirror, peer)
         view.block_format = hello.block_format
+        view.purges = sync.link
         models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}
         return WorkerSession(models | {model.name: model}, tokenizer, view, self._calls.start)
 

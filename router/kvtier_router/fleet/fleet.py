@@ -15,6 +15,7 @@ from kvtier.v1 import worker_pb2 as pb
 from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.connection import Connection, QuestionHandler, WorkerSession
 from kvtier_router.fleet.discovery import WorkerName
+from kvtier_router.fleet.purge_sync import FleetPurges
 from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.index.index import Index
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -47,6 +48,7 @@ class Fleet:
         self.answer: QuestionHandler | None = None  # for other routers; set it before `run`
         self.joined = Notifier()  # a worker has come into service
         self.index = Index()
+        self.purges = FleetPurges()
         self._addresses = addresses
         self._dns_names = [WorkerName(name) for name in dns_names]
         self._access = access
@@ -148,13 +150,14 @@ class Fleet:
                         if connection.name:
                             self._departed[connection.name] = time.monotonic()
                     self.departed()  # which forgets the old ones
+                    self.purges.list_workers(wanted)
                     for address in wanted:
                         if address not in self._connections:
                             connection = Connection(
                                 address, self._access, self.request_prefix, self._tokenizer, self.index
                             )
                             connection.siblings, connection.answer = self.siblings, self.answer
-                            connection.on_session = self.joined.notify
+                            connection.on_session, connection.purges = self.joined.notify, self.purges
                             self._connections[address] = connection
                     await asyncio.sleep(RESOLVE_EVERY_S)
         finally:

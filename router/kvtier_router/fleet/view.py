@@ -10,6 +10,7 @@ from msgspec import Struct
 from kvtier.core.costs import Speeds
 from kvtier.core.keys import Key
 from kvtier.v1.worker_pb2 import TierStats
+from kvtier_router.fleet.purge_keeper import PurgeLink
 from kvtier_router.index.index import ExpectedBlocks, WorkerIndex
 
 _RECENT_S = 300.0
@@ -60,6 +61,7 @@ class WorkerView:
         self.mirror = mirror
         self.peer_address = peer_address  # empty if it neither serves nor fetches blocks
         self.block_format = b""  # it exchanges blocks only with workers that have the same
+        self.purges = PurgeLink()
         self.draining = False
         self.stalled_s = 0.0
         self.speeds = Speeds()

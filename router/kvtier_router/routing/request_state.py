@@ -82,6 +82,8 @@ class RequestState:
     choice: Choice = field(init=False)
     report: inference.CacheReport = field(init=False)  # from the first token on
     answer: list[int] = field(default_factory=list)
+    purge_position: int = 0  # of the router's purge log when the request came
+    is_barred: bool = False  # a purge keeps its latest attempt out of the cache
     attempts: int = 0
     failure: Failure | None = None  # the latest
     skipped: dict[WorkerView, FailoverCause] = field(default_factory=dict)  # not to be asked again before a pause
@@ -141,7 +143,8 @@ class RequestState:
             owner=tenant.owner,
             generation=tenant.generation,
             policy=tenant.policy,
-            cache_mode=f"CACHE_MODE_{prepared.cache_mode.name}",
+            cache_mode="CACHE_MODE_OFF" if self.is_barred else f"CACHE_MODE_{prepared.cache_mode.name}",
+            purges_seen=choice.worker.purges.seen,
             retention=prepared.retention,
             memory_only=prepared.request.memory_only,
             max_tokens=prepared.max_tokens - len(self.answer),

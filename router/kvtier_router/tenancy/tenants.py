@@ -70,7 +70,7 @@ class Tenants:
         self.switch = self._own_switch = switch or CacheSwitch()  # for the whole fleet
         self.problem = ""  # with the file that is on the disk now
         self.on_retired: Callable[[str, str], None] = lambda owner, generation: None
-        self.retired_changed = Notifier()
+        self.reloaded = Notifier()
         self._secret = salt_secret
         self._open = Tenant(_OPEN_TENANT, _OPEN_TENANT, "", self.salt_of(_OPEN_TENANT, ""), self.switch)
         self._by_id = {_OPEN_TENANT: self._open}
@@ -81,6 +81,10 @@ class Tenants:
         if path:
             self._loaded = read_content(path)
             self._adopt(self._read(self._loaded, path))
+
+    @property
+    def all(self) -> Collection[Tenant]:
+        return self._by_id.values()
 
     def authenticate(self, api_key: str | None) -> Tenant:
         if not self.path:
@@ -165,11 +169,11 @@ class Tenants:
                 if (item.owner, item.generation) not in self.retired:
                     self.on_retired(item.owner, item.generation)
             self.retired = retired
-            self.retired_changed.notify()
         self.parsed, self.file, self.version, self.problem = loaded.parsed, file, loaded.parsed.version, ""
         self._by_id, self._by_digest = loaded.by_id, loaded.by_digest
         self.history.loaded(self.version)
         self.switch = self.fleet_switch(file)
+        self.reloaded.notify()
 
     def fleet_switch(self, file: TenantsFile) -> CacheSwitch:
         return self._own_switch.within(file.cache_mode, file.cache_percent)

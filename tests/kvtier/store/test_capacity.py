@@ -143,9 +143,9 @@ LOWER_TIERS = pytest.mark.parametrize("shape", [{"host": 50}, STAGING | {"disk":
 @LOWER_TIERS
 def test_a_purge_by_prefix_traces_tails_to_heads_on_the_device(shape):
     rig, by_prefix = split_chain(**shape), {"key_tenants": frozenset(["t"])}
-    rig.do(rig.purger.purge(PurgeTarget(keys=frozenset(keys_of(prompt(), 22)[:1]), **by_prefix), rig.now))
+    rig.do(rig.purger.purge(PurgeTarget(keys=frozenset(keys_of(prompt(), 22)[:1]), **by_prefix)))
     assert all(tiers_of(rig, 0))
-    rig.do(rig.purger.purge(PurgeTarget(keys=frozenset(keys_of(prompt(), 0)[:1]), **by_prefix), rig.now))
+    rig.do(rig.purger.purge(PurgeTarget(keys=frozenset(keys_of(prompt(), 0)[:1]), **by_prefix)))
     assert not {entry.block.key for entry in rig.entries()} & set(keys_of(prompt(), 0))
 
 

@@ -7,7 +7,7 @@ from kvtier.format.index_row import Stored
 from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.purge_marks import PurgeMarks
 from kvtier_workers.service.retired import Retired
-from kvtier_workers.service.tiers.mark_file import MarkFile
+from kvtier_workers.service.tiers.purge_files import PurgeFiles
 from tests.kvtier.store.peers.test_handover import SHAPE, handovers_of, prompt
 from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
@@ -15,7 +15,7 @@ ALL, TENANT = PurgeTarget(everything=True), PurgeTarget(tenants=frozenset("t"))
 
 
 def purge(rig, target):
-    return rig.do(rig.purger.purge(target, rig.now))
+    return rig.do(rig.purger.purge(target))
 
 
 def from_block(tokens, depth):
@@ -105,13 +105,14 @@ def test_a_generation_is_purged_once_and_stays_retired_for_an_hour_after_a_list_
 
 
 @pytest.mark.parametrize("target", [TENANT, from_block(prompt(4), 0)])
-def test_what_the_disk_could_not_delete_is_deleted_when_it_opens_and_later_blocks_stay(target):
+def test_what_the_disk_could_not_delete_is_deleted_when_it_opens_whatever_the_clock_says(target):
     rig = Rig(**SHAPE)
+    rig.now = 1000
     rig.ask(prompt(4))
-    rig.read_only = {0, 1}
+    rig.read_only, rig.now = {0, 1}, 0
     assert "cannot be written" in purge(rig, target).problem and len(rig.stored) == 4
     rig.read_only, rig.now = set(), 100
-    rig.ask(prompt(2), salt=1)
+    rig.ask(prompt(2), tenant="other")
     rig.crash_disk()
     assert len(rig.disk.directory) == 2
     assert rig.do(rig.purger.confirm()) is None and not rig.disk.space.marks.all
@@ -141,14 +142,14 @@ def test_an_environment_that_is_left_out_fails_a_purge():
 
 async def test_marks_are_bounded_and_saved_and_a_damaged_file_purges_everything(tmp_path):
     marks, again, damaged = PurgeMarks(), PurgeMarks(), PurgeMarks()
-    file = MarkFile(tmp_path, marks)
+    file = PurgeFiles(tmp_path, marks)
     targets = [PurgeTarget(tenants=frozenset([f"t{index}"])) for index in range(40)] + [from_block(prompt(1), 0)]
     for target in targets:
-        marks.add(target, 0.0)
+        marks.add(target)
     assert await file.saved()
-    assert await MarkFile(tmp_path, again).saved()
-    assert again.all == marks.all and len(marks.all) == 32
+    assert await PurgeFiles(tmp_path, again).saved()
+    assert [mark.target for mark in again.all] == [mark.target for mark in marks.all] and len(marks.all) == 32
     assert all(any(mark.target.includes(target) for mark in marks.all) for target in targets)
     (tmp_path / "purges.json").write_text("[{")
-    assert await MarkFile(tmp_path, damaged).saved()
+    assert await PurgeFiles(tmp_path, damaged).saved()
     assert [mark.target for mark in damaged.all] == [ALL]

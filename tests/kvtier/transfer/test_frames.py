@@ -14,7 +14,7 @@ KEY = bytes(32)
 @pytest.mark.parametrize(
     ("message", "wire"),
     [
-        (f.GetBlocks([KEY]), ["Want", [KEY]]),
+        (f.GetBlocks([KEY], b"d"), ["Want", [KEY], b"d"]),
         (
             f.Head(Block(KEY, None, 0, Owner("t", "1"), -1.0, 2.0)),
             ["Head", [KEY, None, 0, ["t", "1"], -1.0, 2.0, False]],

@@ -121,7 +121,7 @@ async def test_a_purge_names_each_worker_and_router_that_did_not_confirm(admin_r
     await stop(out, [router])
     receipt = await router.admin.Purge(all=True)
     assert not receipt.confirmed and "workers did not confirm: failing, hung, out." in receipt.summary
-    assert "not secure erasure" in receipt.summary
+    assert "The purge is on record" in receipt.summary
     assert problems(receipt.workers) == {
         "hung": "it did not answer within 1 s",
         "failing": "as planted",
@@ -129,7 +129,7 @@ async def test_a_purge_names_each_worker_and_router_that_did_not_confirm(admin_r
     }
     assert {item.name for item in receipt.routers} - problems(receipt.routers).keys() == {router.id, fine.id}
     assert "(far)" in problems(receipt.routers)[wider.id]
-    assert (len(good.purges("all")), len(hung.purges("all")), receipt.workers[1].blocks) == (2, 1, {"host": 2})
+    assert (len(good.purges("all")), len(hung.purges("all")), receipt.workers[1].blocks) == (1, 1, {"host": 1})
 
 
 async def test_a_purge_does_not_overlook_a_worker_that_has_just_left_dns(admin_rig, monkeypatch):
@@ -193,7 +193,7 @@ async def test_a_purged_tenant_gets_a_new_generation_that_a_returning_worker_lea
 
 
 async def test_a_worker_that_fails_to_drop_retired_blocks_is_told_again(routers, workers, admin, monkeypatch):
-    monkeypatch.setattr("kvtier_router.admin.purging.RETRY_S", 0.01)
+    monkeypatch.setattr("kvtier_router.admin.rules.RETRY_S", 0.01)
     workers[0].faults["Purge"] = StatusCode.INTERNAL
     await admin.Purge(tenant="a")
     workers[0].calls.clear()
@@ -271,7 +271,7 @@ async def test_a_file_that_may_not_be_written_is_returned_and_takes_effect_once_
 async def test_without_a_tenants_file_only_blocks_can_be_purged(admin_rig, workers):
     admin = (await admin_rig.router(*workers)).admin
     receipt = await admin.Purge(tenant="")
-    assert receipt.confirmed and "no generation to change" in receipt.summary
+    assert receipt.confirmed and "the only tenant" in receipt.summary
     assert workers[1].purges("owner")[0].owner == (await admin.ListTenants()).tenants[0].id == "(default)"
     assert "FAILED_PRECONDITION" in (why := await admin.refusal("SwitchCache", percent=0)) and "--cache-percent" in why
     assert "--tenants FILE" in await admin.refusal("EditTenant", action="ACTION_REMOVE", id="a")

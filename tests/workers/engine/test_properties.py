@@ -35,7 +35,7 @@ class Purges:
     def begin(self, target):
         now = max(rig.now for rig in self._rigs)
         for rig in self._rigs:
-            self._begun.append((rig, rig.begin(rig.purger.purge(target, now)), target, now))
+            self._begun.append((rig, rig.begin(rig.purger.purge(target)), target, now))
             rig.now = now + 0.001
 
     def check(self):

@@ -25,7 +25,6 @@ from kvtier.runtime.grpc_server import Context
 from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier.store.catalog import Catalog
 from kvtier.v1 import worker_pb2 as pb
-from kvtier.v1.worker_pb2_grpc import WorkerServicer
 from kvtier.worker_auth.access import WorkerAccess
 from kvtier.worker_auth.server import WorkerServer
 from kvtier_router.fleet.connection import Connection
@@ -34,6 +33,7 @@ from kvtier_router.fleet.watch_input import apply_events, apply_report
 from kvtier_router.index.index import Index, WorkerIndex
 from kvtier_router.index.removals import RemovalHistory
 from kvtier_router.text.tokenizing import ModelTokenizer
+from kvtier_tools.bench.blockless import BlocklessWorker
 from kvtier_tools.bench.children import answering_child
 from kvtier_tools.bench.options import IndexOptions
 from kvtier_tools.bench.report import progress
@@ -210,8 +210,9 @@ def _message(events: list[bytes], tiers: int) -> bytes:
     return bytes(pb.WatchResponse(update=update).SerializeToString())
 
 
-class _Worker(WorkerServicer):
+class _Worker(BlocklessWorker):
     def __init__(self, publisher: Publisher) -> None:
+        super().__init__()
         self._publisher = publisher
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.WatchResponse]:

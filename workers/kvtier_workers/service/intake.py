@@ -15,6 +15,7 @@ from kvtier.runtime.grpc_server import DRAINING
 from kvtier.runtime.refusal import Refusal
 from kvtier.runtime.wire_sampling import with_options
 from kvtier.v1 import worker_pb2 as pb
+from kvtier.v1.inference_pb2 import CACHE_MODE_OFF
 from kvtier_workers import messages as m
 from kvtier_workers.service.drain import Drain
 from kvtier_workers.service.requests import Requests, full_message
@@ -31,7 +32,9 @@ class Intake:
         drain: Drain,
         max_requests: int,
         age_clock: Callable[[], float] = time.time,
+        bars: Callable[[Owner, int | None, float], bool] = lambda *_: False,
     ) -> None:
+        self._bars = bars
         self._age_clock = age_clock
         self._hello = hello
         self._requests = requests
@@ -65,6 +68,9 @@ class Intake:
             raise self.stopping()
         if refusal := self._refusal(request, sampling):
             raise Refusal(*refusal)
+        seen = request.purges_seen if request.HasField("purges_seen") else None
+        if self._bars(Owner(request.owner, request.generation), seen, time.monotonic()):
+            request.cache_mode = CACHE_MODE_OFF
         submit = _submit(request, sampling, self._hello.model, self._age_clock)
         if not self._requests.make_room(submit.cache.caller, self._max_requests, self._hello.max_running):
             raise Refusal(StatusCode.RESOURCE_EXHAUSTED, full_message(self._max_requests))
@@ -87,8 +93,8 @@ class Intake:
     def _form_problem(self, request: pb.WorkerGenerateRequest) -> str | None:
         if not 0 < len(request.request_id) <= _MAX_REQUEST_ID_CHARS:
             return f"request_id must have 1 to {_MAX_REQUEST_ID_CHARS} characters"
-        if request.policy.HasField("max_age_s") and not request.policy.max_age_s > 0:
-            return f"max_age_s is {request.policy.max_age_s}; it must be above 0"
+        if problem := policy_problem(request.policy):
+            return problem
         if not request.tenant_salt:
             return "tenant_salt is missing"
         if len(request.owner.encode()) + len(request.generation.encode()) > MAX_OWNER_BYTES:
@@ -103,16 +109,25 @@ class Intake:
         return prompt_problem(tokens, self._hello.model.vocab_size, self._hello.model.context_tokens)
 
 
+def policy_problem(rules: pb.OwnerPolicy) -> str | None:
+    if rules.HasField("max_age_s") and not rules.max_age_s > 0:
+        return f"max_age_s is {rules.max_age_s}; it must be above 0"
+    return None
+
+
+def policy_of(rules: pb.OwnerPolicy, block_size: int) -> Policy:
+    return Policy(
+        rules.max_age_s if rules.HasField("max_age_s") else math.inf,
+        rules.memory_only,
+        rules.retention_quota_tokens // block_size if rules.HasField("retention_quota_tokens") else None,
+    )
+
+
 def _submit(
     request: pb.WorkerGenerateRequest, sampling: Sampling, model: pb.ModelInfo, age_clock: Callable[[], float]
 ) -> m.Submit:
     scope = Scope(model.fingerprint, model.block_size, request.tenant_salt, request.cache_salt, request.adapter_digest)
-    rules, prompt_tokens = request.policy, len(request.token_ids) // TOKEN_BYTES
-    policy = Policy(
-        rules.max_age_s if rules.HasField("max_age_s") else math.inf,
-        rules.memory_only,
-        rules.retention_quota_tokens // model.block_size if rules.HasField("retention_quota_tokens") else None,
-    )
+    policy, prompt_tokens = policy_of(request.policy, model.block_size), len(request.token_ids) // TOKEN_BYTES
     mode = CacheMode.from_wire(request.cache_mode)
     writes = mode == CacheMode.ON and not request.memory_only
     peer = Peer(request.peer.address[:MAX_ADDRESS_CHARS], request.peer.blocks, writes)

@@ -1,4 +1,4 @@
-"""The calls that decide where blocks are: Pin and Prefetch."""
+"""The calls that decide where blocks are: SetRules, Pin and Prefetch."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from kvtier.store.messages import Touch
 from kvtier.store.store import prefetch_to_host
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
-from kvtier_workers.service.intake import Intake
+from kvtier_workers.service.intake import Intake, policy_of, policy_problem
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.tiers.stats import block_counts, tier_tokens
 from kvtier_workers.service.tiers.tiers import Tiers
@@ -34,6 +34,14 @@ class Placement:
         self._intake = intake
         self._block_size = tiers.budgets.block_size
         self._calls = 0
+
+    async def set_rules(self, request: pb.SetRulesRequest) -> pb.SetRulesResponse:
+        if problem := next(filter(None, map(policy_problem, request.policies.values())), None):
+            raise invalid(problem)
+        self._tiers.apply_rules(
+            {owner: policy_of(rules, self._block_size) for owner, rules in request.policies.items()}
+        )
+        return pb.SetRulesResponse()
 
     async def pin(self, request: pb.WorkerPinRequest) -> pb.BlockCounts:
         pinner, most_keys = self._tiers.pinner, self._tiers.budgets.context_tokens // self._block_size

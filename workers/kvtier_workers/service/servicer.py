@@ -73,6 +73,12 @@ class Servicer(WorkerServicer):
     async def Purge(self, request: pb.WorkerPurgeRequest, context: Context) -> pb.BlockCounts:
         return await self._answer(self._parts.purges.purge, request, context)
 
+    async def SyncPurges(self, request: pb.SyncPurgesRequest, context: Context) -> pb.SyncPurgesResponse:
+        return await self._answer(self._parts.purges.sync, request, context)
+
+    async def SetRules(self, request: pb.SetRulesRequest, context: Context) -> pb.SetRulesResponse:
+        return await self._answer(self._parts.placement.set_rules, request, context)
+
     async def Pin(self, request: pb.WorkerPinRequest, context: Context) -> pb.BlockCounts:
         return await self._answer(self._parts.placement.pin, request, context)
 

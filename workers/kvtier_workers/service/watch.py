@@ -48,6 +48,7 @@ class Publisher:
         self._closed = False
         self.sequence = 0
         self.draining = False
+        self.purge_position = 0
         self.changed = Notifier()  # a subscriber has taken an update, or left
 
     @property
@@ -134,6 +135,7 @@ class Publisher:
         update = pb.Update(
             sequence=self.sequence, events=events, load=self._load(), digest=digest, draining=self.draining
         )
+        update.purge_position = self.purge_position
         response = pb.WatchResponse(update=update)
         if self._incidents.counts != self._sent_incidents:
             self._sent_incidents = self._incidents.counts.copy()

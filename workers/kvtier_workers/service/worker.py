@@ -33,7 +33,7 @@ from kvtier_workers.service.purges import Purges
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.service.servicer import Parts, Servicer
 from kvtier_workers.service.tiers.budgets import Budgets
-from kvtier_workers.service.tiers.mark_file import MarkFile
+from kvtier_workers.service.tiers.purge_files import PurgeFiles
 from kvtier_workers.service.tiers.setup import TierSetup
 from kvtier_workers.service.tiers.stopping import bounded_flush
 from kvtier_workers.service.tiers.tiers import Peering, Tiers
@@ -95,7 +95,7 @@ class Worker:
         self._requests: Requests
         self._liveness: EngineLiveness
         self._drain: Drain
-        self._mark_file: MarkFile
+        self._purge_files: PurgeFiles
         self._purges: Purges
         self._publisher: Publisher | None = None
 
@@ -153,7 +153,7 @@ class Worker:
         peering = Peering(handshake, ip, settings.peer_port, settings.peer_host or "") if settings.peer_fetch else None
         setup = TierSetup(self.name, settings, model, budgets, host_fd, self._lock_fd)
         running = setup.running(self._engine.link.send, self._publish, peering)
-        self._tiers, self._mark_file = await parts.enter_async_context(running)
+        self._tiers, self._purge_files = await parts.enter_async_context(running)
 
     async def _expect(self, kind: type[_T]) -> _T:
         match await self._engine.link.receive():
@@ -198,8 +198,10 @@ class Worker:
         max_requests = settings.max_running + settings.max_waiting
         handover = (budgets.blocks_in(settings.handover_size), settings.handover_timeout_s)
         self._drain = Drain(self._requests, self._publisher, self._tiers, DrainFile(settings.data_dir), *handover)
-        self._purges = Purges(self._tiers, self._mark_file, self._publisher)
-        intake = Intake(hello, self._requests, self._drain, max_requests, self._tiers.clock.now)
+        self._purges = Purges(self._tiers, self._purge_files, self._publisher)
+        intake = Intake(
+            hello, self._requests, self._drain, max_requests, self._tiers.clock.now, self._purges.replica.bars
+        )
         placement = Placement(self._tiers, self._requests, intake)
         parts = Parts(self._requests, intake, self._publisher, self._drain, self._purges, placement)
         self._server = WorkerServer(Servicer(hello, tokenizer, parts), self._token, self._identity)

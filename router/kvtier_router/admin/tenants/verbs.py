@@ -85,10 +85,7 @@ class TenantVerbs:
 
     async def purge(self, name: str, *, in_place: bool = False) -> pb.Receipt:
         if not self._tenants.path:
-            summary = (
-                "Purged the blocks of the only tenant. Without a tenants file it has no generation to change, so a "
-                "worker that is away keeps its blocks, and they can be hit again."
-            )
+            summary = "Purged the blocks of the only tenant."
             return await self._purger.owner(summary, find_tenant(self._tenants, name).owner)
         try:
             edited = await self._write(partial(edits.renew, name=name), in_place=in_place)
@@ -100,17 +97,14 @@ class TenantVerbs:
             cause = refusal.message.partition(". ")[0]
             return await self._purger.owner(f"{summary}: {cause}.", entry.owner, file.rules_of(entry).generation)
         summary = _purged(entry := edits.entry_of(edited.before, name))
-        if not edited.change.written:
-            summary += " The new file gives it a new generation; until then, a worker that was away keeps its blocks."
-        else:
-            summary += " It has a new generation, so a worker that is away drops them when it returns."
+        summary += " It has a new generation." if edited.change.written else " The new file gives it a new generation."
         return await self._purge(summary, entry, edited)
 
     async def _remove(self, name: str, edited: EditResult) -> pb.Receipt:
         entry, summary = edits.entry_of(edited.before, name), f"The tenant {quoted(name)} is removed"
         if entry.group:
             return await self._receipt(f"{summary}. The blocks of its group {quoted(entry.group)} stay.", edited)
-        summary += ", and its blocks are purged; a worker that is away drops them when it returns."
+        summary += ", and its blocks are purged."
         if not edited.change.written:
             return await self._receipt(summary, edited)
         return await self._purge(summary, entry, edited)

@@ -26,8 +26,8 @@ from kvtier.runtime.datadir import read_secret
 from kvtier.runtime.grpc_server import MAX_REQUEST_BYTES, Context
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
-from kvtier.v1.worker_pb2_grpc import WorkerServicer
 from kvtier.worker_auth.server import WorkerServer
+from kvtier_tools.bench.blockless import BlocklessWorker
 from kvtier_tools.bench.router.chats import MODEL_NAME, question
 
 CONTEXT_TOKENS = 1 << 21
@@ -57,12 +57,13 @@ class _Steps:
         event.set()
 
 
-class _Worker(WorkerServicer):
+class _Worker(BlocklessWorker):
     """A mock worker. It announces new blocks on the device with the answer, and in every tier at the next tick."""
 
     def __init__(
         self, name: str, files: pb.GetTokenizerResponse, model: pb.ModelInfo, answer: list[int], steps: _Steps
     ) -> None:
+        super().__init__()
         self._files = files
         self._answer = answer
         self._steps = steps

@@ -69,7 +69,7 @@ def problems_of(response: pb.StatusResponse) -> list[str]:
         problems.append("the routers have different versions of the tenants file")
     for worker in response.workers:
         name = worker.name or worker.address
-        if worker.state not in ("serving", "draining"):
+        if worker.problem or worker.state not in ("serving", "draining"):
             problems.append(f"the worker {name} is {worker.state}{worker.problem and f': {worker.problem}'}")
         problems += [f"the {tier.tier} tier of {name} is failing" for tier in worker.tiers if tier.failed_share]
     if not any(worker.state == "serving" for worker in response.workers):

@@ -9,7 +9,7 @@ from kvtier.disk_process.messages import Open
 from kvtier.store import messages as m
 from kvtier_workers.messages import CacheSpec
 from kvtier_workers.service.tiers.budgets import Budgets
-from kvtier_workers.service.tiers.mark_file import MarkFile
+from kvtier_workers.service.tiers.purge_files import PurgeFiles
 from kvtier_workers.service.tiers.state_file import WorkerStateFile
 from kvtier_workers.service.tiers.tiers import Peering, Tiers
 from kvtier_workers.settings import WorkerSettings
@@ -36,7 +36,7 @@ class TierSetup:
         send: Callable[[m.ToEngine | m.Command], None],
         on_change: Callable[[], None],
         peering: Peering | None = None,
-    ) -> AsyncIterator[tuple[Tiers, MarkFile]]:
+    ) -> AsyncIterator[tuple[Tiers, PurgeFiles]]:
         settings, model = self.settings, self.model
         disk = Open(
             folders=list(map(str, settings.disk_folders)),
@@ -52,11 +52,11 @@ class TierSetup:
         tiers = Tiers(self.name, self.budgets, disk, self.lock_fd, send, on_change, settings.eviction, peering, send)
         if settings.disk_writes_per_day:
             tiers.daily_writes.limit_bytes = settings.disk_writes_per_day.amount
-        mark_file = MarkFile(settings.data_dir, tiers.marks)
+        purge_files = PurgeFiles(settings.data_dir, tiers.marks)
         state_file = WorkerStateFile(settings.data_dir, tiers.daily_writes, tiers.clock, tiers.incidents)
         async with contextlib.AsyncExitStack() as parts:
             parts.push_async_callback(state_file.close)
             parts.push_async_callback(tiers.close)
             await tiers.start()
             state_file.start()
-            yield tiers, mark_file
+            yield tiers, purge_files

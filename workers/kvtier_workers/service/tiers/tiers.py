@@ -140,6 +140,14 @@ class Tiers:
         self.store.apply_rules(policies)
         self.advance()
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is sure to hold no block."""
+        disk, is_listed = self._disk, self._disk.is_open or not self._disk_settings.budget_bytes
+        return is_listed and not (
+            any(self.store.device) or self.host.directory or disk.directory or disk.space.has_foreign
+        )
+
     def stats(self) -> pb.Update:
         tiers = self._stats.report(self._disk.space, has_peers=self.transport is not None)
         return pb.Update(tiers=tiers, pinned_blocks=self.pinner.blocks)

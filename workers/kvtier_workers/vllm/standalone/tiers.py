@@ -9,18 +9,17 @@ import logging
 import signal
 import socket
 import sys
-import time
 
 import uvloop
 
 from kvtier.core.errors import SetupError
-from kvtier.core.purge_target import PurgeTarget
+from kvtier.core.purge_target import EVERYTHING
 from kvtier.runtime.datadir import locked
 from kvtier.runtime.link import AsyncLink
 from kvtier.runtime.logs import start_logging
 from kvtier_workers import messages as m
 from kvtier_workers.service.tiers.budgets import Budgets
-from kvtier_workers.service.tiers.mark_file import MarkFile
+from kvtier_workers.service.tiers.purge_files import PurgeFiles
 from kvtier_workers.service.tiers.setup import TierSetup
 from kvtier_workers.service.tiers.stopping import bounded_flush
 from kvtier_workers.service.tiers.tiers import Tiers
@@ -43,7 +42,7 @@ async def serve(link_fd: int) -> None:
             lock_fd = parts.enter_context(locked(settings.data_dir))
             budgets = Budgets.allocate(settings, model, start.host_fd, "{}_cache".format)
             setup = TierSetup(_NAME, settings, model, budgets, start.host_fd, lock_fd)
-            tiers, mark_file = await parts.enter_async_context(setup.running(link.send, lambda: None))
+            tiers, purge_files = await parts.enter_async_context(setup.running(link.send, lambda: None))
         except SetupError as error:
             link.send(m.Failed(str(error)))
             await link.receive()
@@ -54,7 +53,7 @@ async def serve(link_fd: int) -> None:
         while messages := await link.receive():
             for message in messages:
                 if isinstance(message, vm.Clear):
-                    tasks.add(task := asyncio.create_task(_clear(tiers, mark_file, link)))
+                    tasks.add(task := asyncio.create_task(_clear(tiers, purge_files, link)))
                     task.add_done_callback(tasks.discard)
                 elif isinstance(message, m.Ping):
                     link.send(message)
@@ -74,11 +73,11 @@ async def _tick(tiers: Tiers) -> None:
         await asyncio.sleep(_TICK_S)
 
 
-async def _clear(tiers: Tiers, mark_file: MarkFile, link: AsyncLink) -> None:
-    purged = await tiers.run(tiers.purger.purge(PurgeTarget(everything=True), time.time()))
+async def _clear(tiers: Tiers, purge_files: PurgeFiles, link: AsyncLink) -> None:
+    purged = await tiers.run(tiers.purger.purge(EVERYTHING))
     if purged.problem and tiers.budgets.disk_bytes:
         log.warning("a purge is not confirmed: %s", purged.problem)
-    await mark_file.saved()
+    await purge_files.saved()
     link.send(vm.Clear())
 
 
