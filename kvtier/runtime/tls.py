@@ -10,7 +10,7 @@ import ssl
 import threading
 import time
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import grpc
 
@@ -96,7 +96,8 @@ class Identity:
     def server_credentials(self) -> grpc.ServerCredentials:
         served = self.current()
 
-        def if_renewed() -> grpc.ServerCertificateConfiguration | None:
+        def if_renewed() -> Any:
+            """None keeps the configuration. gRPC asks at each handshake."""
             nonlocal served
             before, served = served, self.current()
             return None if served is before else served.server_configuration()

@@ -77,7 +77,7 @@ class _ProvingChannel:
 
     def unary_stream(self, method: str, response_deserializer: Any, **_: Any) -> Callable[..., ProvedCall]:
         def start(request: Message | None = None, **options: Any) -> ProvedCall:
-            stream = self._current().stream_stream(method, None, response_deserializer)
+            stream: Any = self._current().stream_stream(method, None, response_deserializer)
             return ProvedCall(stream, self._token, self._certificates.leaf, request, **options)
 
         return start

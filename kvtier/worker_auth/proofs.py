@@ -25,7 +25,7 @@ from kvtier.core.keys import digest_fields
 from kvtier.runtime.grpc_server import Context
 from kvtier.runtime.tls import first_certificate
 
-PROOF_S = 10.0
+PROOF_S = 8.0  # less than a router bears silence, so that its log names this cause
 WRONG_TOKEN = "the worker tokens differ; give both sides the same --worker-token-file"
 _NO_PROOF = (
     f"it gave no proof of the worker token in {PROOF_S:.0f} s; it hangs, or runs an older release and must be upgraded"

@@ -1,11 +1,15 @@
 """A worker's gRPC server, which serves only holders of the worker token."""
 
+import logging
+
 from kvtier.runtime.grpc_server import GrpcServer
 from kvtier.runtime.tls import Identity
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from kvtier.worker_auth.proofs import ProofInterceptor
 from kvtier.worker_auth.token_certificate import token_certificate
+
+log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096  # each process of each router has one
 HANDSHAKE_MS = 10_000
@@ -26,4 +30,6 @@ class WorkerServer(GrpcServer):
 
     async def listen(self, ip: str, port: int) -> int:
         """Returns the port, which is a free one for 0."""
+        # gRPC does not tell us of a caller that fails at TLS.
+        log.info("routers must prove the worker token over TLS; upgrade any that logs 'it closes the connection'")
         return await self.start(ip, port, self._certified)

@@ -18,6 +18,7 @@ def _interrupt(*_: object) -> None:
 def unwinding_on_signals() -> Iterator[None]:
     """Around all that a command does."""
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # our children exec at once, and need no fork handlers
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or each failed TLS handshake logs a line, twice a second
     try:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _interrupt)
