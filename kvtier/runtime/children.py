@@ -16,6 +16,9 @@ from typing import Any, Self
 
 from kvtier.runtime.link import AsyncLink
 
+# How one of our processes asks another to stop. A signal to the whole group may have caused it, so it is no second one.
+STOP_SIGNAL = signal.SIGUSR2
+
 
 def module_command(module: str, *arguments: object) -> list[str]:
     """The command for a child. `-P` keeps files in the current folder from shadowing installed packages."""
@@ -31,15 +34,15 @@ def when_parent_dies(action: Callable[[], object]) -> None:
     threading.Thread(target=wait, name="lifeline", daemon=True).start()
 
 
-def obey_parent(end: Callable[[], object] = lambda: os._exit(1)) -> None:
+def obey_parent(end: Callable[[], object] = lambda: os._exit(1), passing: int = signal.SIGTERM) -> None:
     """Make this process a part of its parent, which alone decides when it stops.
 
     Terminals and init systems signal a whole group. A part that died then would lose blocks not yet flushed,
-    so it passes SIGTERM on instead.
+    so it passes SIGTERM on instead, as the signal `passing`.
     """
     parent = os.getppid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(parent, signal.SIGTERM) if os.getppid() == parent else None)
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(parent, passing) if os.getppid() == parent else None)
     when_parent_dies(end)
 
 

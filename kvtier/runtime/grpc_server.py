@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import os
 import signal
 from collections.abc import Coroutine, Sequence
 from typing import Any
@@ -15,6 +17,8 @@ from grpc_reflection.v1alpha import reflection
 from kvtier.core import keepalive
 from kvtier.core.units import MIB
 from kvtier.runtime.addresses import cannot_listen, join_address
+from kvtier.runtime.children import STOP_SIGNAL
+from kvtier.runtime.notifier import Notifier
 from kvtier.runtime.tls import ServerIdentity
 
 MAX_REQUEST_BYTES = 32 * MIB
@@ -36,6 +40,28 @@ DRAINING = ("kvtier-draining", "1")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
+class _Health(health.aio.HealthServicer):  # type: ignore[misc]
+    """The library's Watch writes while it holds the lock that `set` needs, so a client could block that for ever."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._statuses: dict[str, int] = {}
+        self._changed = Notifier()
+
+    async def _set(self, service: str, status: int) -> None:
+        await super()._set(service, status)
+        self._statuses[service] = status
+        self._changed.notify()
+
+    async def Watch(self, request: Any, context: Context) -> None:
+        told = None
+        while True:
+            if (status := self._statuses.get(request.service, health_pb2.HealthCheckResponse.SERVICE_UNKNOWN)) == told:
+                await self._changed.wait()
+            else:
+                await context.write(health_pb2.HealthCheckResponse(status=(told := status)))
+
+
 class GrpcServer:
     """Add servicers to `server`, then `start`. The services in `also` are healthy from the start to the stop.
 
@@ -49,6 +75,7 @@ class GrpcServer:
         also: Sequence[str] = (),
         *,
         share_port: bool = False,
+        idle_s: float = 75.0,
         interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
         options: Sequence[tuple[str, int]] = (),
     ) -> None:
@@ -59,6 +86,8 @@ class GrpcServer:
                 ("grpc.max_receive_message_length", max_request_bytes),
                 ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
                 ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+                ("grpc.server_handshake_timeout_ms", 10_000),
+                ("grpc.max_connection_idle_ms", int(idle_s * 1000)),
                 *keepalive.SERVER_OPTIONS,
                 *options,
             ],
@@ -67,7 +96,7 @@ class GrpcServer:
         self._service_name = service_name
         self._also = also
         self._probes: grpc.aio.Server | None = None
-        self._health = health.aio.HealthServicer()
+        self._health = _Health()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         names = [service_name, *also, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.server)
@@ -124,13 +153,23 @@ def bearer(context: Context) -> str | None:
     return None
 
 
-def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
-    """Run a server. The first SIGINT or SIGTERM cancels it, and later ones leave its clean-up undisturbed."""
+def run_until_signal(main: Coroutine[Any, Any, None], *, second_signal_ends: bool = False) -> None:
+    """Run a server. The first SIGINT, SIGTERM or `STOP_SIGNAL` cancels it.
+
+    Later ones leave its clean-up undisturbed, unless a `second_signal_ends` the process. `STOP_SIGNAL` never does.
+    """
+    signals = itertools.count()
+
+    def on_signal(task: asyncio.Task[None], number: int) -> None:
+        if second_signal_ends and number != STOP_SIGNAL and next(signals):
+            os._exit(128 + number)
+        if not task.cancelling():
+            task.cancel()
 
     async def run() -> None:
         task = asyncio.create_task(main)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        for number in (signal.SIGINT, signal.SIGTERM, STOP_SIGNAL):
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, task, number)
         with contextlib.suppress(asyncio.CancelledError):
             await task
 

@@ -7,7 +7,6 @@ concurrency, and where there is none, it waits for its turn.
 import asyncio
 import contextlib
 import dataclasses
-import time
 from collections.abc import AsyncGenerator, Iterator
 
 import msgspec
@@ -53,7 +52,7 @@ async def generate_choices(
             await queue.put(error)
 
     with contextlib.ExitStack() as places:
-        places.enter_context(pipeline.limits.admitted(tenant, time.monotonic()))
+        places.enter_context(pipeline.limits.running(tenant))
         extra_places: list[contextlib.ExitStack] = []
         with contextlib.suppress(Refusal):
             while 1 + len(extra_places) < min(left, MAX_AT_ONCE):

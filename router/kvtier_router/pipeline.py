@@ -37,7 +37,11 @@ class Placement:
 
 
 class Pipeline:
-    """What a frontend calls to answer a request. It must drop a client that takes no output for `stall_s`."""
+    """What a frontend calls to answer a request.
+
+    A frontend checks the tenant's rate before it reads the request, and drops a client that takes no output for
+    `stall_s`.
+    """
 
     def __init__(
         self,
@@ -96,7 +100,7 @@ class Pipeline:
         record.labels = Labels(
             tenant.id, model_name, request.route, request.prompt_version, str(mode), rollout_group or ""
         )
-        with contextlib.nullcontext() if placement else self.limits.admitted(tenant, time.monotonic()):
+        with contextlib.nullcontext() if placement else self.limits.running(tenant):
             state = RequestState(
                 record.request_id, request, model_name, lambda group: prepare(tenant, request, group, mode)
             )

@@ -11,17 +11,12 @@ from typing import Any
 from aiohttp import web
 
 from kvtier.runtime.addresses import cannot_listen, free_port, join_address
-from kvtier.runtime.grpc_server import GrpcServer
-from kvtier.v1 import admin_pb2
-from kvtier.v1 import inference_pb2 as pb
-from kvtier.v1.admin_pb2_grpc import AdminServicer, add_AdminServicer_to_server
-from kvtier.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from kvtier.v1.admin_pb2_grpc import AdminServicer
 from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.admin.access import Access
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.frontends.grpc_api import GrpcApi
-from kvtier_router.frontends.http.app import http_app
 from kvtier_router.frontends.http.monitoring import WorkerCount
+from kvtier_router.listeners import Listeners
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.routing.policy import Choose
 from kvtier_router.settings import RouterSettings
@@ -30,10 +25,7 @@ from kvtier_router.tenancy.limits import RequestLimits
 
 log = logging.getLogger(__name__)
 
-FINISH_S = 5.0  # for running requests, at a stop
 _HEALTH_EVERY_S = 0.05
-_INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-_ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -66,9 +58,6 @@ class RouterProcess:
         self.pipeline = Pipeline(
             self.fleet, settings.stall_timeout_s, limits, settings.worker_wait_s, telemetry, setup.policy
         )
-        self._server = GrpcServer(
-            _INFERENCE, settings.max_body_size.amount, also=[_ADMIN], share_port=settings.processes > 1
-        )
         self._tasks: list[asyncio.Task[None]] = []
         self.grpc_port = self.http_port = 0
 
@@ -81,10 +70,10 @@ class RouterProcess:
 
     async def listen(self, admin: AdminServicer, routes: Iterable[web.RouteDef], *, join: bool = False) -> None:
         """The ports must be free, unless it is to `join` the primary on them."""
-        settings, ip, tenants = self._setup.settings, self._setup.ip, self._setup.access.tenants
+        settings, ip = self._setup.settings, self._setup.ip
         identity = settings.identity()
-        add_AdminServicer_to_server(admin, self._server.server)
-        add_InferenceServicer_to_server(GrpcApi(tenants, self.pipeline), self._server.server)
+        listeners = Listeners(settings, self._setup.access, self.pipeline, admin)
+        self._server = listeners.grpc
         self.grpc_port = settings.grpc_port
         with contextlib.ExitStack() as claim:  # gRPC opens a socket of its own
             if settings.processes == 1:
@@ -92,16 +81,13 @@ class RouterProcess:
             elif not join:
                 self.grpc_port = claim.enter_context(self._bind(self.grpc_port, "--grpc-port")).getsockname()[1]
             await self._server.start(ip, self.grpc_port, identity)
-        self.exit_stack.push_async_callback(self._server.stop, FINISH_S)
+        self.exit_stack.push_async_callback(listeners.stop)
+        self._tasks.append(sweeping := asyncio.create_task(listeners.sweep(self.grpc_port)))
+        self.exit_stack.callback(sweeping.cancel)
 
-        app = http_app(tenants, self.pipeline, settings.max_body_size.amount)
-        app.add_routes(routes)
-        http = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=FINISH_S)
-        await http.setup()
-        self.exit_stack.push_async_callback(http.cleanup)
         listener = self._bind(settings.http_port, "--http-port", join=join)
         self.http_port = listener.getsockname()[1]
-        await web.SockSite(http, listener, ssl_context=identity.context() if identity else None).start()
+        await listeners.serve(listener, identity.context() if identity else None, routes)
 
     def announce(self) -> None:
         grpc, http = (join_address(self._setup.ip, port) for port in (self.grpc_port, self.http_port))

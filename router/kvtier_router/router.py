@@ -1,9 +1,11 @@
 """Starts a router, as one process or several."""
 
 import logging
+import signal
 
 from kvtier.core.errors import SetupError
 from kvtier.runtime.addresses import bind_address
+from kvtier.runtime.children import STOP_SIGNAL
 from kvtier.runtime.datadir import secret_file
 from kvtier.runtime.grpc_server import run_until_signal
 from kvtier.runtime.logs import start_logging
@@ -27,12 +29,13 @@ def run_router(settings: RouterSettings, policy: Choose = choose) -> None:
     start_logging("router", settings.log_format)
     ip = bind_address(settings.bind)
     raise_file_limit()
+    signal.signal(STOP_SIGNAL, lambda *_: signal.raise_signal(signal.SIGTERM))  # until the event loop runs
     access = load_access(settings, ip)
     setup = RouterSetup(_with_metrics_token(settings, access.warnings), ip, access, policy)
     for warning in setup.access.warnings:
         log.warning("%s", warning)
     if settings.processes == 1:
-        run_until_signal(_serve(setup))
+        run_until_signal(_serve(setup), second_signal_ends=True)
     else:
         from kvtier_router.processes.primary import run_primary
 
@@ -51,7 +54,8 @@ def _with_metrics_token(settings: RouterSettings, warnings: list[str]) -> Router
 
 async def _serve(setup: RouterSetup) -> None:
     settings = setup.settings
-    async with running_process(setup, RequestLimits(settings.max_requests)) as process:
+    limits = RequestLimits(settings.max_requests, memory_bytes=settings.request_memory_bytes)
+    async with running_process(setup, limits) as process:
         fleet, pipeline = process.fleet, process.pipeline
         admin = AdminService(setup.access, fleet, pipeline, edit_tenants=settings.edit_tenants)
         process.start(admin.run())

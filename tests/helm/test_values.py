@@ -16,7 +16,7 @@ from kvtier.config.sizes import Size
 from kvtier.core.modes import CacheMode
 from kvtier.core.units import GIB
 from kvtier.v1 import inference_pb2
-from kvtier_router import process
+from kvtier_router import listeners
 from kvtier_router.processes import primary
 from kvtier_router.settings import RouterSettings
 from kvtier_workers.service import drain, worker
@@ -248,7 +248,7 @@ def test_the_grace_period_covers_the_drain_and_the_flush(settings):
     handover_s = drain._PEERS_WAIT_S + 2 * settings_of(objects.worker()).handover_timeout_s
     stop_s = max(drain._FINISH_S, handover_s) + worker._GOODBYE_S + stopping.FLUSH_S
     assert stop_s + 10 < objects.worker()["terminationGracePeriodSeconds"] < stop_s + 30
-    assert objects.router()["terminationGracePeriodSeconds"] > 100 + primary._STOP_S > 100 + 3 * process.FINISH_S
+    assert objects.router()["terminationGracePeriodSeconds"] > 100 + primary._STOP_S
 
 
 def test_the_32b_example_is_eight_vllm_workers_of_two_gpus():
@@ -301,7 +301,7 @@ def test_policies_and_ingresses_open_only_what_is_meant():
     assert clients == {"namespaceSelector": {"matchLabels": {"team": "search"}}}
     paths = [path["path"] for item in objects.all("Ingress") for path in item["spec"]["rules"][0]["http"]["paths"]]
     assert "/v1" in paths
-    assert not any(private.startswith(tuple(paths)) for private in ("/metrics", f"/{process._ADMIN}"))
+    assert not any(private.startswith(tuple(paths)) for private in ("/metrics", f"/{listeners._ADMIN}"))
 
 
 def test_the_grpc_ingress_names_whole_methods_and_has_no_dot_in_a_prefix():

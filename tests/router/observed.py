@@ -8,7 +8,7 @@ from aiohttp import web
 
 from kvtier import AsyncClient
 from kvtier.v1 import inference_pb2 as pb
-from kvtier.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
+from kvtier.v1.inference_pb2_grpc import InferenceStub
 from kvtier_router.frontends.grpc_api import GrpcApi
 from kvtier_router.frontends.http.app import http_app
 from kvtier_router.frontends.http.monitoring import metrics_route
@@ -80,7 +80,7 @@ async def observed(folder, log_format="text", *, exposed=False, rules=(), **sett
         pipeline = Pipeline(fleet, wait_s=0, telemetry=telemetry)
 
         server = grpc.aio.server()
-        add_InferenceServicer_to_server(GrpcApi(tenants, pipeline), server)
+        GrpcApi(tenants, pipeline).add_to(server)
         address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         await server.start()
         parts.push_async_callback(server.stop, None)

@@ -3,9 +3,11 @@
 import contextlib
 import http.client
 import re
+import signal
 import ssl
+import threading
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Self
 
 from pydantic import BaseModel
@@ -125,11 +127,25 @@ class LocalCluster:
 
     def _stop(self) -> None:
         """The router first, so that running requests end before their workers do."""
-        for processes in ([self.router] if self.router else [], self.workers):
-            for process in processes:
-                process.terminate()
-            for process in processes:
-                process.wait(_STOP_S)
+        if self.router:
+            with _on_signal(self.router.kill):  # its workers still flush
+                self.router.ask_to_stop()
+                self.router.wait(self._settings.drain_s + _STOP_S)
+        for worker in self.workers:
+            worker.terminate()
+        for worker in self.workers:
+            worker.wait(_STOP_S)
+
+
+@contextlib.contextmanager
+def _on_signal(action: Callable[[], None]) -> Iterator[None]:
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda *_: action()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def free_ports(count: int, taken: Container[int] = ()) -> list[int]:

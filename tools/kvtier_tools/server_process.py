@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 from kvtier.config.settings import ServerSettings
-from kvtier.runtime.children import module_command
+from kvtier.runtime.children import STOP_SIGNAL, module_command
 
 LIFELINE_VARIABLE = "_KVTIER_CHILD"
 ERROR_PREFIX = "error: "
@@ -72,6 +72,13 @@ class ServerProcess:
 
     def terminate(self) -> None:
         self._process.terminate()
+
+    def ask_to_stop(self) -> None:
+        """For a router, which would take a SIGTERM for the second if an init system has signalled it too."""
+        self._process.send_signal(STOP_SIGNAL)
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def wait(self, timeout_s: float) -> None:
         """Wait for its end, and force it after `timeout_s`."""

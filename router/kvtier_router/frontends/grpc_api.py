@@ -4,42 +4,54 @@ import asyncio
 import contextlib
 import math
 import secrets
-from typing import Any
+import time
 
 import grpc
-import msgspec
 from grpc import StatusCode
 
-from kvtier.core.errors import one_line, quoted
+from kvtier.core.errors import quoted
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
-from kvtier.runtime.grpc_server import Context, bearer
+from kvtier.runtime.grpc_server import MAX_REQUEST_BYTES, Context, bearer
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.runtime.wire_sampling import with_options
 from kvtier.v1 import inference_pb2 as pb
-from kvtier.v1.inference_pb2_grpc import InferenceServicer
 from kvtier_router.answers.delta import Delta
 from kvtier_router.frontends.failures import as_refusal
+from kvtier_router.frontends.rpc.intake import Intake
+from kvtier_router.frontends.rpc.wire import parse_message
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import DEFAULT_MAX_TOKENS, EFFORTS, FREE_TEXT, Chat, Json, Output, Request, Retention
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import RequestRecord
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.text.dialect import THOUGHT
+from kvtier_router.text.json_input import parse_object, shallow
+from kvtier_router.text.tally import current_tally, string_bytes
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_SMALL_BYTES = 16 * 1024
 
 
-class GrpcApi(InferenceServicer):
-    def __init__(self, tenants: Tenants, pipeline: Pipeline) -> None:
+class GrpcApi:
+    def __init__(self, tenants: Tenants, pipeline: Pipeline, intake: Intake | None = None) -> None:
         self._tenants = tenants
         self._pipeline = pipeline
+        self._intake = intake or Intake(MAX_REQUEST_BYTES, pipeline.stall_s)
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+    def add_to(self, server: grpc.aio.Server) -> None:
+        generate = grpc.stream_stream_rpc_method_handler(
+            self._generate, response_serializer=pb.GenerateResponse.SerializeToString
+        )
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, {"Generate": generate})])
+
+    async def _generate(self, _: object, context: Context) -> None:
         headers = {name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)}
         with self._pipeline.recording("grpc", headers) as record:
             trailer = [("x-request-id", record.request_id)]
             context.set_trailing_metadata(trailer)
             try:
-                await self._answer(request, context, record)
+                await self._answer(context, record)
                 return
             except Exception as error:
                 refusal = as_refusal(error)
@@ -48,18 +60,18 @@ class GrpcApi(InferenceServicer):
             trailer.append(("retry-after", str(math.ceil(refusal.retry_after_s))))
         await context.abort(refusal.code, refusal.message, tuple(trailer))
 
-    async def _answer(self, request: pb.GenerateRequest, context: Context, record: RequestRecord) -> None:
-        tenant = self._tenants.authenticate(bearer(context))
+    async def _answer(self, context: Context, record: RequestRecord) -> None:
+        pipeline, tenant = self._pipeline, self._tenants.authenticate(bearer(context))
         record.labels = Labels(tenant.id)
-        with self._pipeline.limits.running(tenant):  # reading a request takes memory and time too
-            asked = _request(
-                request, await asyncio.to_thread(_schema, request.json_schema) if request.json_schema else None
-            )
-        async with contextlib.aclosing(self._pipeline.generate(tenant, asked, record)) as deltas:
-            first = True
-            async for delta in deltas:
-                await self._write(context, _response(delta, first=first))
-                first = False
+        caller = tenant.id if self._tenants.path else context.peer()
+        with self._intake.serving(context, tenant.id), pipeline.limits.memory(tenant.id) as memory:
+            with pipeline.limits.admitted(tenant, time.monotonic()):
+                asked = await self._intake.read(context, caller, memory, read_request)
+            async with contextlib.aclosing(pipeline.generate(tenant, asked, record)) as deltas:
+                first = True
+                async for delta in deltas:
+                    await self._write(context, _response(delta, first=first))
+                    first = False
 
     async def _write(self, context: Context, response: pb.GenerateResponse) -> None:
         try:
@@ -71,11 +83,15 @@ class GrpcApi(InferenceServicer):
             raise asyncio.CancelledError from None
 
 
-def _schema(json_schema: str) -> Json:
-    try:
-        return msgspec.json.decode(json_schema, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise invalid(f"json_schema is not a JSON object: {one_line(error)[:200]}") from None
+def read_request(raw: bytes) -> Request:
+    message = parse_message(pb.GenerateRequest, raw)
+    schema = parse_object(message.json_schema.encode(), "json_schema") if message.json_schema else None
+    request = _request(message, schema and shallow(schema, "json_schema"))
+    if len(raw) > _SMALL_BYTES:
+        prompt = request.prompt.messages if isinstance(request.prompt, Chat) else request.prompt
+        texts = [None if message.HasField("tokens") else prompt, request.routing_hint]
+        current_tally().text_bytes += max(string_bytes(texts) - len(raw), 0)
+    return request
 
 
 def _chat(chat: pb.Chat) -> Chat:

@@ -1,16 +1,15 @@
 """An admin call that a secondary takes is made in the primary, under the caller's own token and address."""
 
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
 
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
-from grpc import StatusCode
 
 from kvtier.runtime.grpc_server import Context, bearer
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import admin_pb2
 from kvtier.v1.admin_pb2_grpc import AdminServicer
+from kvtier_router.admin.door import RelayedContext
 from kvtier_router.processes.channel import AdminCall, Channel
 
 _METHODS = admin_pb2.DESCRIPTOR.services_by_name["Admin"].methods_by_name
@@ -37,21 +36,5 @@ class AdminProxy(AdminServicer):
 
 async def make_call(admin: AdminServicer, call: AdminCall) -> bytes:
     request = GetMessageClass(_METHODS[call.method].input_type).FromString(call.request)
-    response: Message = await getattr(admin, call.method)(request, _ForwardedContext(call))
+    response: Message = await getattr(admin, call.method)(request, RelayedContext(call.token, call.peer))
     return response.SerializeToString()
-
-
-class _ForwardedContext:
-    """As much of gRPC's context as the admin service uses."""
-
-    def __init__(self, call: AdminCall) -> None:
-        self._call = call
-
-    def invocation_metadata(self) -> list[tuple[str, str]]:
-        return [("authorization", f"Bearer {self._call.token}")]
-
-    def peer(self) -> str:
-        return self._call.peer
-
-    async def abort(self, code: StatusCode, message: str) -> NoReturn:
-        raise Refusal(code, message)

@@ -19,7 +19,6 @@ from kvtier_router.telemetry.request_metrics import MetricsDelta
 log = logging.getLogger(__name__)
 
 MAX_UNANSWERED = 1024
-# Only the primary checks an admin call's token, so anyone can queue one of `max_body_size`.
 MAX_UNANSWERED_BYTES = 128 * MIB
 _SMALL_BYTES = 16 * 1024  # such calls pass that limit, so that large ones cannot shut out `status`
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from kvtier.core.errors import SetupError
-from kvtier.runtime.children import obey_parent
+from kvtier.runtime.children import STOP_SIGNAL, obey_parent
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def _run(main: Callable[[], None], lifeline: int, inherited: list[int]) -> NoRet
         for fd in inherited:
             os.close(fd)
         os.dup2(lifeline, 0)
-        obey_parent()
+        obey_parent(passing=STOP_SIGNAL)
         main()
         os._exit(0)
     except SetupError as error:

@@ -13,7 +13,7 @@ from kvtier.runtime.time_slicer import TimeSlicer
 from kvtier_router.admin.service import AdminService
 from kvtier_router.fleet.fleet import new_router_id
 from kvtier_router.frontends.http.monitoring import page_route, probe_routes
-from kvtier_router.process import FINISH_S, RouterProcess, RouterSetup, running_process
+from kvtier_router.process import RouterProcess, RouterSetup, running_process
 from kvtier_router.processes.admin_calls import make_call
 from kvtier_router.processes.channel import AdminCall, Body, Channel, MetricsReport, Scrape, Start, Stop
 from kvtier_router.processes.forks import ForkedProcess, forked
@@ -26,7 +26,7 @@ from kvtier_router.telemetry.page import MetricsPage
 log = logging.getLogger(__name__)
 
 _START_S = 60.0
-_STOP_S = 3 * FINISH_S + 2  # HTTP may take twice that time, and gRPC once
+_STOP_S = 5.0  # beyond `drain_s`
 
 
 def run_primary(setup: RouterSetup) -> None:
@@ -34,7 +34,7 @@ def run_primary(setup: RouterSetup) -> None:
     router_id, shared = new_router_id(), SharedState(setup.settings)
     secondary = functools.partial(run_secondary, setup, shared, router_id)
     with forked(range(2, setup.settings.processes + 1), secondary) as forks:
-        run_until_signal(_serve(setup, shared, router_id, forks))
+        run_until_signal(_serve(setup, shared, router_id, forks), second_signal_ends=True)
 
 
 async def _serve(setup: RouterSetup, shared: SharedState, router_id: str, forks: list[ForkedProcess]) -> None:
@@ -78,7 +78,7 @@ class _Primary:
                 process.announce()
             await process.run(self._health)
         finally:
-            self._stop_deadline_at = time.monotonic() + _STOP_S
+            self._stop_deadline_at = time.monotonic() + self._settings.drain_s + _STOP_S
             for channel in self._channels.values():
                 channel.tell(Stop())
         ended = next(task for task in self._serving if task.done())
@@ -104,7 +104,7 @@ class _Primary:
     async def _await_secondaries(self) -> None:
         _, late = await asyncio.wait(self._serving, timeout=self._stop_deadline_at - time.monotonic())
         for task in late:
-            log.warning("process %d did not stop within %g s, and is killed", self._serving[task].number, _STOP_S)
+            log.warning("process %d did not stop in time, and is killed", self._serving[task].number)
 
     async def _serve(self, number: int) -> None:
         await self._channels[number].serve(functools.partial(self._handle, number))

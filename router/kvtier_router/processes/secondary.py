@@ -22,6 +22,7 @@ from kvtier_router.processes.channel import Body, Channel, MetricsReport, Questi
 from kvtier_router.processes.shared import Health, SharedState
 from kvtier_router.processes.whole_router import request_prefix
 from kvtier_router.settings import RouterSettings
+from kvtier_router.telemetry.page import MAX_SCRAPES, check_token
 
 _REPORT_EVERY_S = 2.0
 _SPARE_LABELS = 4096  # between two reports, so that it is the primary's limits that decide which have series
@@ -47,6 +48,7 @@ class _Secondary:
         self._prefix = request_prefix(router_id, number)
         self._starts: asyncio.Queue[Start] = asyncio.Queue()
         self._listening = asyncio.Event()
+        self._scrapes = asyncio.Semaphore(MAX_SCRAPES)
 
     async def run(self, end: socket.socket) -> None:
         """Until the primary says stop. If that dies instead, the lifeline ends this process."""
@@ -65,7 +67,7 @@ class _Secondary:
             self._process, self._this = process, LocalRouter(process.fleet, setup.access.tenants, process.pipeline)
             process.pipeline.dispatcher.poison_requests = shared.poison_requests
             health = Health(shared, self._number, process.fleet)
-            process.start(self._keep_reporting(health))
+            process.start(self._keep_reporting(health), setup.access.admin_tokens.follow())
             probes = probe_routes(health, settings.min_workers, health.silent)
             await process.listen(AdminProxy(self._primary), [*probes, page_route(self._read_metrics)], join=True)
             self._listening.set()
@@ -101,17 +103,17 @@ class _Secondary:
         self._primary.tell(MetricsReport(telemetry.take(time.monotonic()), failovers, aborted, telemetry.in_flight))
 
     async def _read_metrics(self, credential: str) -> Iterator[bytes]:
-        return _pieces(await self._primary.call(Scrape(credential)))
+        check_token(self._process.pipeline.telemetry, credential)  # or anyone could fill the channel
+        async with self._scrapes:
+            return _pieces(await self._primary.call(Scrape(credential)))
 
 
 def _own_settings(settings: RouterSettings, start: Start) -> RouterSettings:
-    """The primary guards the page of metrics, and limits its labels."""
+    """It is the primary that limits the labels of the metrics."""
     return settings.model_copy(
         update={
             "grpc_port": start.grpc_port,
             "http_port": start.http_port,
-            "metrics_token_file": None,
-            "public_metrics": True,
             "metrics_max_tenants": settings.metrics_max_tenants + _SPARE_LABELS,
             "metrics_max_routes": settings.metrics_max_routes + _SPARE_LABELS,
             "metrics_tenant_routes": settings.metrics_tenant_routes + _SPARE_LABELS,

@@ -17,7 +17,7 @@ _POISON_SLOTS = 4096
 
 class SharedState:
     def __init__(self, settings: RouterSettings) -> None:
-        self.limits = RequestLimits(settings.max_requests, SharedTable(_TENANT_SLOTS))
+        self.limits = RequestLimits(settings.max_requests, SharedTable(_TENANT_SLOTS), settings.request_memory_bytes)
         self.poison_requests = SharedPoisonRequests()
         self.serving = _numbers(settings.processes, 0)  # workers, as each process sees them
         self.heartbeats = _numbers(settings.processes, time.monotonic())

@@ -1,5 +1,6 @@
 """The page that `/metrics` serves: the metrics of workers, of requests, and of the router's processes."""
 
+import asyncio
 import functools
 import hmac
 import itertools
@@ -17,8 +18,14 @@ from kvtier_router.telemetry.file_metrics import FileMetrics
 from kvtier_router.telemetry.fleet_metrics import fleet_lines
 from kvtier_router.telemetry.recorder import Telemetry
 
+MAX_SCRAPES = 8  # that ask another process at once, so that admin calls still can
 _STEP_LINES = 256  # in one piece of the page
 _PROCESSES = Family("kvtier_router_processes", "The processes of this router.")
+
+
+def check_token(telemetry: Telemetry, credential: str) -> None:
+    if telemetry.token and not hmac.compare_digest(credential.encode(), telemetry.token.encode()):
+        raise Refusal(StatusCode.UNAUTHENTICATED, "send the metrics token as `authorization: Bearer TOKEN`")
 
 
 class MetricsPage:
@@ -40,13 +47,14 @@ class MetricsPage:
         self._processes = [ProcessCollector(pid=functools.partial(str, pid), registry=None) for pid in pids]
         self._collect = collect
         self._files = files
+        self._collecting = asyncio.Semaphore(MAX_SCRAPES)
 
     async def read(self, credential: str) -> Iterator[bytes]:
         """The page in small pieces, each made when it is asked for, so that a `TimeSlicer` can pause in between."""
-        if (token := self._telemetry.token) and not hmac.compare_digest(credential.encode(), token.encode()):
-            raise Refusal(StatusCode.UNAUTHENTICATED, "send the metrics token as `authorization: Bearer TOKEN`")
+        check_token(self._telemetry, credential)
         if self._collect:
-            await self._collect()
+            async with self._collecting:
+                await self._collect()
         return self._pieces(time.monotonic())
 
     def _pieces(self, now: float) -> Iterator[bytes]:

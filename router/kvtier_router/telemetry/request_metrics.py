@@ -71,7 +71,7 @@ class RequestMetrics:
         self._ttft = Histogram()
 
     def add(self, record: RequestRecord, now: float) -> None:
-        if not record.labels.model:
+        if not (record.labels.model or record.status == RequestStatus.LIMITED):  # limits apply before the body is read
             self._unlabelled[record.status] += 1
             self._totals[_REQUESTS, record.status] += 1
             return

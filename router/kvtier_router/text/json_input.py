@@ -6,25 +6,30 @@ import msgspec
 
 from kvtier.core.errors import one_line
 from kvtier.runtime.refusal import invalid
+from kvtier_router.text.tally import current_tally, string_bytes
 
 T = TypeVar("T")
 
 _MAX_DEPTH = 64
-_MAX_BRACKETS = 1_000_000  # each may become a Python object, made while the event loop waits
+_SMALL_BYTES = 32 * 1024
 
 
-def parse_object(text: bytes, name: str = "the body") -> dict[str, Any]:
+def parse_object(text: bytes | bytearray, name: str = "the body") -> dict[str, Any]:
     """No string in the result has a lone surrogate, and every number is finite."""
-    if len(text) > _MAX_BRACKETS and text.count(b"[") + text.count(b"{") > _MAX_BRACKETS:
-        raise invalid(f"{name} has more than {_MAX_BRACKETS} opening brackets")
+    (tally := current_tally()).count_json(text, name)
     try:
-        return msgspec.json.decode(text, type=dict[str, Any])
+        parsed = msgspec.json.decode(text, type=dict[str, Any])
     except RecursionError:
         raise invalid(f"{name} is nested too deeply") from None
     except UnicodeError:
         raise invalid(f"{name} is not UTF-8") from None
     except msgspec.DecodeError as error:
         raise invalid(f"{name} is not a valid JSON object: {_brief(error)}") from None
+    if len(text) <= _SMALL_BYTES:
+        tally.text_bytes += len(text) * 2
+    else:
+        tally.text_bytes += len(text) if text.isascii() and b"\\u" not in text else string_bytes(parsed)
+    return parsed
 
 
 def typed(value: object, kind: type[T], name: str = "the request") -> T:

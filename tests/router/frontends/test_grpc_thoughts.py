@@ -6,7 +6,6 @@ import grpc
 import pytest
 
 from kvtier import AsyncClient, RequestError
-from kvtier.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from kvtier_router.frontends.grpc_api import GrpcApi
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.tenancy.tenants import Tenants
@@ -23,7 +22,7 @@ async def served():
     worker.script = "<think>\nHm.\n</think>\n\nHi!"
     async with serving_fleet(worker) as fleet:
         server = grpc.aio.server()
-        add_InferenceServicer_to_server(GrpcApi(Tenants(None, bytes(32)), Pipeline(fleet)), server)
+        GrpcApi(Tenants(None, bytes(32)), Pipeline(fleet)).add_to(server)
         address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         await server.start()
         yield address, worker

@@ -252,7 +252,7 @@ async def test_a_body_that_is_still_arriving_counts_against_the_limits(api):
 
     def is_full():
         try:
-            with limits.running(Tenant("other", "other", "", b"", CacheSwitch())):
+            with limits.running(Tenant("acme", "acme", "", b"", CacheSwitch())):
                 return False
         except Refusal:
             return True

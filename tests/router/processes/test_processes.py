@@ -156,10 +156,12 @@ async def test_limits_hold_for_all_processes_together_and_one_connection_gets_al
         assert "its limit is 2" in await (await other.post()).text()
         held.append(asyncio.create_task(other.generate("beta")))
         await until(lambda: len(worker.running) == 3)
+        held.append(asyncio.create_task(holder.generate("beta")))  # the router is full, but acme has more
+        await until(lambda: len(worker.running) == 4)
         for caller in (holder, other):
             assert "the router has 3 requests" in await (await caller.post("beta")).text()
         released.set()
-        assert [code for code, _ in await asyncio.gather(*held)] == ["OK"] * 3
+        assert [code for code, _ in await asyncio.gather(*held)] == ["OK"] * 4
         await until(lambda: not worker.running)
 
 

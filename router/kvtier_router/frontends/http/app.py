@@ -1,12 +1,12 @@
-"""The router's HTTP application: key → body → one API's reader → the pipeline → that API's answer."""
+"""The router's HTTP application: key → limits → body → one API's reader → the pipeline → that API's answer."""
 
-import asyncio
 import contextlib
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -15,21 +15,25 @@ from grpc import StatusCode
 from kvtier.core.errors import quoted
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.fan_out import generate_choices
+from kvtier_router.frontends.connections import Connections
 from kvtier_router.frontends.exchange import Reader
-from kvtier_router.frontends.http.body import read_body
-from kvtier_router.frontends.http.delivery import send_stream, send_whole
+from kvtier_router.frontends.http.body import decompress, encoding_of, read_body
+from kvtier_router.frontends.http.delivery import send_response, send_stream, send_whole
 from kvtier_router.frontends.http.errors import error_response, errors_in_api_shape, json_response
+from kvtier_router.frontends.parsing import Parsing
 from kvtier_router.frontends.readers import READERS
 from kvtier_router.frontends.tokens import TOKEN_READERS, TokenReader
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Json, Request
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import RequestRecord
+from kvtier_router.tenancy.limits import MemoryLease
 from kvtier_router.tenancy.tenants import Tenant, Tenants
 from kvtier_router.text.json_input import parse_object
 
 _Read = TypeVar("_Read")
-_INLINE_BYTES = 1 << 20  # a larger body could hold up the event loop, so a thread reads it
+_INLINE_BYTES = 1 << 18  # a larger body could hold up the event loop, so a thread parses it
+_INLINE_TOKEN_BYTES = 1 << 14
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -41,10 +45,15 @@ log = logging.getLogger(__name__)
 log.addFilter(_is_our_fault)
 
 
-def http_app(tenants: Tenants, pipeline: Pipeline, max_body_bytes: int) -> web.Application:
+PROTOCOL_OPTIONS: dict[str, Any] = {"auto_decompress": False, "logger": log, "access_log": None}
+
+
+def http_app(
+    tenants: Tenants, pipeline: Pipeline, max_body_bytes: int, connections: Connections | None = None
+) -> web.Application:
     """Run it with `handler_cancellation=True`, so that a client's leaving ends its request at once."""
-    api = _HttpApi(tenants, pipeline, max_body_bytes)
-    app = web.Application(middlewares=[errors_in_api_shape], handler_args={"auto_decompress": False, "logger": log})
+    api = _HttpApi(tenants, pipeline, max_body_bytes, connections or Connections())
+    app = web.Application(middlewares=[errors_in_api_shape], handler_args=PROTOCOL_OPTIONS)
     app.add_routes(web.post(path, functools.partial(api.generate, reader)) for path, reader in READERS.items())
     app.add_routes(web.post(path, functools.partial(api.tokens, reader)) for path, reader in TOKEN_READERS.items())
     app.add_routes([web.get("/v1/models", api.models), web.get("/v1/models/{name:.+}", api.model)])
@@ -52,10 +61,12 @@ def http_app(tenants: Tenants, pipeline: Pipeline, max_body_bytes: int) -> web.A
 
 
 class _HttpApi:
-    def __init__(self, tenants: Tenants, pipeline: Pipeline, max_body_bytes: int) -> None:
+    def __init__(self, tenants: Tenants, pipeline: Pipeline, max_body_bytes: int, connections: Connections) -> None:
         self._tenants = tenants
         self._pipeline = pipeline
         self._max_body_bytes = max_body_bytes
+        self._connections = connections
+        self._parsing = Parsing()
 
     async def generate(self, reader: Reader, http: web.Request) -> web.StreamResponse:
         with self._pipeline.recording(http.path, http.headers) as record:
@@ -67,24 +78,32 @@ class _HttpApi:
     async def _answer(self, reader: Reader, http: web.Request, record: RequestRecord) -> web.StreamResponse:
         pipeline, tenant = self._pipeline, self._authenticate(http)
         record.labels = Labels(tenant.id)
-        with pipeline.limits.running(tenant):  # a body takes memory and time too
-            exchange = await self._read(reader, http)
-        requests = [_labelled(request, http) for request in exchange.requests]
-        if len(requests) == exchange.n == 1:
-            deltas = pipeline.generate(tenant, requests[0], record)
-        else:
-            deltas = generate_choices(pipeline, tenant, requests, exchange.n, record)
-        send = send_stream if exchange.streamed else send_whole
-        async with contextlib.aclosing(deltas):
-            return await send(http, exchange, deltas, record, pipeline.stall_s)
+        with self._connections.serving(http.protocol, tenant.id), pipeline.limits.memory(tenant.id) as memory:
+            with pipeline.limits.admitted(tenant, time.monotonic()):
+                exchange = await self._read(reader, http, memory)
+            requests = [_labelled(request, http) for request in exchange.requests]
+            if len(requests) == exchange.n == 1:
+                deltas = pipeline.generate(tenant, requests[0], record)
+            else:
+                deltas = generate_choices(pipeline, tenant, requests, exchange.n, record)
+            send = send_stream if exchange.streamed else send_whole
+            async with contextlib.aclosing(deltas):
+                return await send(http, exchange, deltas, record, pipeline.stall_s)
 
     async def tokens(self, reader: TokenReader, http: web.Request) -> web.Response:
-        tenant = self._authenticate(http)
-        with self._pipeline.limits.running(tenant):
-            request, answer = await self._read(reader, http)
-            group = self._pipeline.group(request)
-            packed = await self._pipeline.tokenize(tenant, request, group)
-            return json_response(await asyncio.to_thread(answer, packed, group))
+        pipeline, tenant = self._pipeline, self._authenticate(http)
+        with self._connections.serving(http.protocol, tenant.id), pipeline.limits.memory(tenant.id) as memory:
+            with pipeline.limits.admitted(tenant, time.monotonic(), spend=False):
+                response = await self._count(reader, http, tenant, memory)
+            memory.resize(2 * (response.content_length or 0))  # the transport takes a copy
+            return await send_response(http, response, pipeline.stall_s)
+
+    async def _count(self, reader: TokenReader, http: web.Request, tenant: Tenant, memory: MemoryLease) -> web.Response:
+        request, answer = await self._read(reader, http, memory)
+        group = self._pipeline.group(request)
+        packed = await self._pipeline.tokenize(tenant, request, group)
+        is_small = len(packed) <= _INLINE_TOKEN_BYTES
+        return await self._parsing.run(tenant.id, lambda: json_response(answer(packed, group)), is_small=is_small)
 
     async def models(self, http: web.Request) -> web.Response:
         self._authenticate(http)
@@ -98,13 +117,14 @@ class _HttpApi:
             raise Refusal(StatusCode.NOT_FOUND, f"the model {quoted(name)} is unknown; /v1/models lists those served")
         return json_response(_model(name, models[name]))
 
-    async def _read(self, reader: Callable[[Json], _Read], http: web.Request) -> _Read:
-        body = await read_body(http, self._max_body_bytes, self._pipeline.stall_s)
+    async def _read(self, reader: Callable[[Json], _Read], http: web.Request, memory: MemoryLease) -> _Read:
+        encoding = encoding_of(http)
+        body = await read_body(http, self._max_body_bytes, self._pipeline.stall_s, memory)
 
-        def read() -> _Read:
-            return reader(parse_object(body))
+        def parse() -> _Read:
+            return reader(parse_object(decompress(body, encoding, self._max_body_bytes) if encoding else body))
 
-        return read() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(read)
+        return await self._parsing.parse(memory, parse, is_small=not encoding and len(body) <= _INLINE_BYTES)
 
     def _authenticate(self, http: web.Request) -> Tenant:
         """Some clients send both headers, one of them with a key that was meant for another service."""

@@ -24,9 +24,11 @@ async def send_whole(
     received = [delta async for delta in deltas]
     whole = exchange.answer.whole
     is_large = exchange.is_large or len(received) > _INLINE_TOKENS
-    response = json_response(
-        await asyncio.to_thread(whole, received) if is_large else whole(received), record.request_id
-    )
+    answer = await asyncio.to_thread(whole, received) if is_large else whole(received)
+    return await send_response(http, json_response(answer, record.request_id), stall_s)
+
+
+async def send_response(http: web.Request, response: web.Response, stall_s: float) -> web.Response:
     with _dropping_on_failure(http):
         await response.prepare(http)
         if _takes_at_once(http.transport, response.content_length or 0):

@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from kvtier.core.errors import quoted
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.frontends.failures import as_refusal
+from kvtier_router.frontends.failures import as_refusal, release_frames
 from kvtier_router.request import ContextOverflow, Json
 from kvtier_router.telemetry.record import RequestRecord
 
@@ -23,6 +23,7 @@ _STATUSES = {
 }
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -52,6 +53,7 @@ def error_response(http: web.Request, error: Exception, record: RequestRecord) -
             response.headers["Allow"] = allowed
     elif isinstance(error, web.HTTPClientError):
         record.fail(StatusCode.INVALID_ARGUMENT)
+        release_frames(error)
         response = _response(http, error.status, error.text or error.reason, request_id)
         response.force_close()  # the rest of the body is unread
     else:
