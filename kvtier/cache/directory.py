@@ -53,6 +53,7 @@ class Directory:
         self._adaptive = Adaptive(self._entries, self.order, entry_size) if eviction == "adaptive" else None
         if self._adaptive:
             self.order.as_if_used_at = self._adaptive.as_if_used_at
+            self.order.on_empty = self._adaptive.note_empty
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -72,7 +73,7 @@ class Directory:
     @property
     def is_expiring(self) -> bool:
         """Whether `expire` has more to do at once."""
-        return self._expiry.is_behind or bool(self._untidy)
+        return self._expiry.is_behind or bool(self._untidy) or self.order.has_remains
 
     def get(self, key: Key) -> Entry | None:
         """An expired block that `expire` has not reached yet is dropped here, so it is never found."""
@@ -182,6 +183,7 @@ class Directory:
             if (count := self.order.tidy(tenant, left)) == left:
                 self._untidy[tenant] = None
             left -= count + 1
+        self.order.free_remains()
 
     def leave(self, entry: Entry) -> None:
         """The entry is among the next victims, unless it is used first."""

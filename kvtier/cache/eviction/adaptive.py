@@ -4,6 +4,7 @@ A priority never drops, and a parent's is never below its child's. A tier that k
 learns as one cache with them: it knows their blocks' priorities too, and plans for their room and its own together.
 """
 
+import heapq
 import math
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
@@ -22,6 +23,7 @@ _REQUESTS_PER_PLAN = 16  # at least, and at least an epoch
 _MAX_LEARNERS = 256  # further tenants get LRU
 _HISTORY_BYTES_PER_BLOCK = 128
 _MIN_HISTORY_BYTES = 2 << 20  # evidence is in requests, however few blocks the tier has
+_TRIM_BYTES_PER_RIVAL = 256  # forgotten ahead, so that ranking the learners is paid for by as many requests
 _MAX_EXPECTED = 1 << 16
 _SIZE_MEMORY = 256  # blocks
 
@@ -94,6 +96,7 @@ class Adaptive:
         self._expected: OrderedDict[Key, _Expected] = OrderedDict()
         self._above: dict[Key, _Expected] = {}  # what the faster tiers hold
         self._learners: dict[str, Learner] = {}
+        self._maybe_empty: OrderedDict[str, None] = OrderedDict()  # among them, every learner that has no blocks
         self._history_bytes = 0
         self._most_expected = 0
         self._origin = float(HORIZON_EPOCHS)  # no bonus takes a priority below 0, which is that of restored blocks
@@ -172,6 +175,10 @@ class Adaptive:
         edge = learner.lru_edge if learner and entry.priority else None
         return entry.used_at if edge is None else edge
 
+    def note_empty(self, tenant: str) -> None:
+        if tenant in self._learners:
+            self._maybe_empty[tenant] = None
+
     def _find(self, key: Key | None) -> Entry | _Expected | None:
         return (self._entries.get(key) or self._above.get(key) or self._expected.get(key)) if key else None
 
@@ -186,13 +193,20 @@ class Adaptive:
     def _learner(self, tenant: str) -> Learner | None:
         if tenant not in self._learners:
             if len(self._learners) == _MAX_LEARNERS:
-                if (gone := next((other for other in self._learners if not self._order.usage(other)), None)) is None:
+                if (gone := self._take_empty()) is None:
                     return None
                 learner = self._learners.pop(gone)
                 self._history_bytes -= learner.history.size_bytes
                 self._origin = max(self._origin, learner.clock)  # in case it comes back
             self._learners[tenant] = Learner(self._origin)
+            self._maybe_empty[tenant] = None
         return self._learners[tenant]
+
+    def _take_empty(self) -> str | None:
+        while self._maybe_empty:
+            if not self._order.usage(tenant := self._maybe_empty.popitem(last=False)[0]):
+                return tenant
+        return None
 
     def _trim_expected(self) -> None:
         """Twice the tier, since as much as it holds may be on its way."""
@@ -207,8 +221,13 @@ class Adaptive:
             room = self._room(user) if tenant == user else self._order.usage(tenant) + 1
             return self._learners[tenant].history.size_bytes / room
 
-        while self._history_bytes > _MIN_HISTORY_BYTES + _HISTORY_BYTES_PER_BLOCK * blocks:
-            history = self._learners[max(self._learners, key=excess)].history
+        if self._history_bytes <= (most_bytes := _MIN_HISTORY_BYTES + _HISTORY_BYTES_PER_BLOCK * blocks):
+            return
+        largest = [(-excess(tenant), tenant) for tenant in self._learners]
+        heapq.heapify(largest)
+        while self._history_bytes > most_bytes - _TRIM_BYTES_PER_RIVAL * (len(largest) - 1):
+            history = self._learners[tenant := largest[0][1]].history
             self._history_bytes -= history.size_bytes
             history.forget_oldest()
             self._history_bytes += history.size_bytes
+            heapq.heapreplace(largest, (-excess(tenant), tenant))

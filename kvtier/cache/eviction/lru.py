@@ -17,6 +17,7 @@ from typing import Literal
 from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.ranking import Ranking
 from kvtier.core.blocks import Block
+from kvtier.core.steps import STEP_BLOCKS
 
 Eviction = Literal["lru", "adaptive"]
 Rank = tuple[float, float, int]
@@ -42,6 +43,9 @@ class TailFirstLru:
         self._heap: list[tuple[float, float, int, int, Entry]] = []
         self._serial = itertools.count()
         self._forgotten = 0
+
+    def __len__(self) -> int:
+        return len(self._heap)
 
     def add(self, entry: Entry) -> None:
         if not entry.queued & self._bit:
@@ -83,6 +87,10 @@ class TailFirstLru:
             count += 1
         return count
 
+    def shrink(self, count: int) -> None:
+        """Drop so many items, whichever they are."""
+        del self._heap[-count:]
+
 
 class _Tenant:
     __slots__ = ("leaving", "others", "spares", "usage")
@@ -107,6 +115,7 @@ class FairLru:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.as_if_used_at: Callable[[Entry], float] = lambda entry: entry.used_at
+        self.on_empty: Callable[[str], None] = lambda _: None  # gets each tenant that has ceased to hold anything
         self.total_usage = 0
         self.leaving_size = 0
         self._tenants: dict[str, _Tenant] = {}
@@ -116,6 +125,18 @@ class FairLru:
         self._above_share: Ranking[tuple[float, int]] = Ranking()
         self._within_share: Ranking[int] = Ranking()  # the largest first
         self._newest = -math.inf
+        self._remains: list[TailFirstLru] = []  # of tenants that hold nothing; freeing a large one at once would stall
+
+    @property
+    def has_remains(self) -> bool:
+        return bool(self._remains)
+
+    def free_remains(self) -> None:
+        """A step's worth."""
+        if self._remains:
+            self._remains[-1].shrink(8 * STEP_BLOCKS)
+            if not self._remains[-1]:
+                self._remains.pop()
 
     def usage(self, tenant: str) -> int:
         return own.usage if (own := self._tenants.get(tenant)) else 0
@@ -133,6 +154,8 @@ class FairLru:
         if not own.usage:
             del self._tenants[tenant], self._changed[tenant]
             self._unrank(tenant)
+            self._remains += [lru for lru in (own.spares, own.others) if len(lru) > STEP_BLOCKS]
+            self.on_empty(tenant)
 
     def add(self, entry: Entry) -> None:
         """The entry is idle, or has become spare or ceased to be."""

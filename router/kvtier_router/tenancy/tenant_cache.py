@@ -82,7 +82,7 @@ class TenantCache(Generic[_V]):
     def clear(self, tenant: str | None) -> None:
         """Drop a tenant's entries, or with None all."""
         with self._lock:
-            for name in [name for name in self._tenants if tenant in (None, name)]:
+            for name in list(self._tenants) if tenant is None else self._tenants.keys() & {tenant}:
                 self.size_bytes -= self._tenants.pop(name).size_bytes
 
     def sweep(self) -> None:

@@ -80,6 +80,25 @@ def test_the_cost_of_an_eviction_does_not_grow_with_the_tenants(putter, eviction
     assert alone < few  # a lone tenant needs no ranking
 
 
+def test_the_cost_of_learning_from_a_request_does_not_grow_with_the_tenants(monkeypatch):
+    monkeypatch.setattr("kvtier.cache.eviction.adaptive._MIN_HISTORY_BYTES", 100_000)  # so that histories are full
+
+    def calls_with(tenants):
+        pool = Pool(Tier.HOST, 2000, lambda _: None, "adaptive")
+        for number in range(2000):
+            pool.publish(block_of(number, str(number % tenants)), pool.take(str(number % tenants)), 0.0)
+
+        def ask(numbers):
+            for number in numbers:
+                pool.directory.use(str(number % tenants), [key_of(number)], number)
+
+        ask(range(2000, 6000))
+        return calls_of(lambda: ask(range(6000, 7000)))
+
+    few, *many = map(calls_with, (10, 250, 2000))
+    assert max(many) < 1.5 * few
+
+
 @given(
     st.lists(st.tuples(st.sampled_from("abcde"), st.sampled_from(["put", "put", "use", "hold"]), st.integers(0, 99)))
 )
@@ -151,6 +170,20 @@ def test_a_mass_expiry_goes_in_steps_of_a_fixed_size_and_nothing_is_hit_meanwhil
         return max(calls)
 
     assert longest_turn(18_000) < 1.3 * longest_turn(6000)
+
+
+def test_what_a_tenant_leaves_behind_is_freed_in_steps():
+    pool = Pool(Tier.HOST, SLOTS, lambda _: None)
+    for number in range(SLOTS):
+        pool.publish(block_of(number), pool.take("t"), number)
+    for entry in list(pool.directory):
+        pool.directory.remove(entry, RemovalCause.PURGED)
+    freed = []
+    while pool.directory.is_expiring:
+        before = sys.getallocatedblocks()
+        pool.expire(0.0)
+        freed.append(before - sys.getallocatedblocks())
+    assert max(freed) < sum(freed) / 4 and sum(freed) > SLOTS
 
 
 def test_an_expired_block_can_be_computed_anew_before_expiry_reaches_it():
