@@ -9,6 +9,7 @@ from kvtier.disk_process.messages import Open
 from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.record_io import ReadClock
 from kvtier.disk_process.reserve import Reserve
+from kvtier.format.encrypted import DiskKey
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class DiskContext:
     crash_tracker: CrashTracker
     pool: memoryview
     drives: list[Drive]
+    key: DiskKey | None = None  # that new records are encrypted with
     no_reads: threading.Event = field(default_factory=threading.Event)
     reserve: Reserve = field(init=False)
 

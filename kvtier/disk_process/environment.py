@@ -1,6 +1,7 @@
 """One LMDB environment. One thread changes it; any may read, in transactions so short that they pin no freed page.
 
 `blocks` maps a name, which is namespace + key, to a record. `index` maps it to a row, so that a start reads no record.
+With a key, both are under the name's *stored name*: see `keyring`.
 """
 
 import contextlib
@@ -20,15 +21,19 @@ from msgspec.structs import replace
 from kvtier.disk_process import lmdb_pages
 from kvtier.disk_process.data_file import DataFile
 from kvtier.disk_process.eraser import Eraser
+from kvtier.disk_process.keyring import Keyring, KeyUse, write_row
 from kvtier.disk_process.layout import DATA_FILE, DELETE_RESERVE_BYTES
 from kvtier.disk_process.messages import Retain
+from kvtier.disk_process.record_io import Found
 from kvtier.disk_process.reserve import SpareFile
-from kvtier.format.index_row import Stored, read_row, write_row
+from kvtier.format import encrypted
+from kvtier.format.index_row import Stored
 from kvtier.format.record import RecordError
 from kvtier.runtime.datadir import make_folder, remove_file, sync_folder
 
 _MIN_MAP_BYTES = 1 << 17
 _READERS = 64
+_KEYS = b"keys"
 _LARGE_BYTES = 1 << 18  # for smaller records, reading the trees' new pages again would cost more than `uncache` saves
 _LOCK_FILE_BYTES = 8192
 _KNOWN_VERSION: dict[str, Any] = {"lib_version": 0}
@@ -44,9 +49,11 @@ def is_damage(error: Exception) -> bool:
 
 
 class Environment:
-    def __init__(self, folder: Path, file_bytes: int) -> None:
+    def __init__(self, folder: Path, file_bytes: int, key: encrypted.DiskKey | None = None) -> None:
         self.folder = folder
         self.unwritable: str | None = None  # why it was opened for reading only
+        self.keyring = Keyring(key)
+        self.older_records = 0  # that `scan` found under an older key
         self._path = folder / DATA_FILE
         self._map_bytes = max(file_bytes - DELETE_RESERVE_BYTES, _MIN_MAP_BYTES)
         self._limit_bytes = self._map_bytes  # lower while the file may not grow
@@ -63,11 +70,11 @@ class Environment:
         if not self.unwritable:
             self._keep_spare()
 
-    def _map(self, *, readahead: bool = False) -> None:
+    def _map(self, *, readahead: bool = False, read_only: bool = False) -> None:
         exists = self._path.exists()
         if exists and not self._path.stat().st_size:  # LMDB would take it for a new one
             raise lmdb.InvalidError("its file is truncated")
-        writable = not self.unwritable
+        writable = not (self.unwritable or read_only)
         try:
             self._env = lmdb.open(
                 str(self.folder),
@@ -116,10 +123,36 @@ class Environment:
             self.close()
             remove_file(self._path)
             self.open()
+        self.older_records = 0
+        self.drop_older_keys()
+
+    def peek(self) -> KeyUse:
+        """Before it is opened, and without changing any file."""
+        try:
+            self._map(read_only=True)
+            return self.key_use()
+        except (lmdb.Error, OSError):  # opening it will report that
+            return KeyUse()
+        finally:
+            self.close()
+
+    def key_use(self) -> KeyUse:
+        with self._env.begin() as transaction:
+            cursor = transaction.cursor(self._index)
+            first_id = encrypted.key_id_in(cursor.key()) if cursor.set_range(encrypted.NAME_MAGIC) else None
+            return KeyUse(transaction.get(_KEYS), first_id, transaction.stat(self._index)["entries"])
+
+    def save_keyring(self) -> None:
+        if (entry := self.keyring.entry) and entry != self.key_use().entry:
+            self._amend([entry], lambda transaction, entry: transaction.put(_KEYS, entry))
+
+    def drop_older_keys(self) -> None:
+        self.keyring = Keyring(self.keyring.current)
+        self.save_keyring()
 
     def scan(self, on_damaged: Callable[[int], None]) -> Iterator[Stored]:
         """Every record whose row is intact. The others are counted and deleted."""
-        damaged = []
+        damaged, keyring = [], self.keyring
         with self._env.begin() as transaction:
             if self._known:
                 tree = lmdb_pages.Tree.parse(transaction.get(b"index", b""))
@@ -129,13 +162,15 @@ class Environment:
                 if (unseen := unseen - 1) < 0:
                     break
                 try:
-                    yield read_row(name, row)
+                    yield keyring.read_row(name, row)
+                    if keyring.older:
+                        self.older_records += keyring.key_of(name) is not keyring.current
                 except RecordError:
                     damaged.append(name)
         if unseen:
             raise lmdb.CorruptedError("its index has lost or gained rows")
         if damaged and not self.unwritable:
-            self.delete(damaged)
+            self._amend(damaged, self._delete)
             with self._env.begin() as transaction:
                 self._count(transaction)
         if damaged:
@@ -147,15 +182,35 @@ class Environment:
             raise lmdb.CorruptedError(f"it has {records} records and {rows} rows")
         return int(rows)
 
-    def find(self, name: bytes) -> tuple[DataFile, lmdb_pages.Extent] | bytes:
-        """Where a large record lies, or else the record itself."""
+    def find(self, name: bytes) -> Found:
+        names = self.keyring.stored_names(name)
         with self._shared(), self._env.begin(db=self._blocks, buffers=True) as transaction:
             cursor = transaction.cursor()
-            if not cursor.set_key(name):
-                raise RecordError("it is missing")
-            if self._known and (extent := lmdb_pages.extent_of(cursor.key(), self._page_bytes)):
-                return self._file, extent
-            return bytes(cursor.value())
+            for key, stored_name in names:
+                if cursor.set_key(stored_name):
+                    extent = self._known and lmdb_pages.extent_of(cursor.key(), self._page_bytes)
+                    return Found(key, stored_name, (self._file, extent) if extent else bytes(cursor.value()))
+        raise RecordError("it is missing")
+
+    def under_older_keys(self, prefix: bytes, most_bytes: int) -> list[Stored]:
+        """Some of the records whose stored names lack the current key's prefix. Unreadable rows are deleted."""
+        found, damaged = [], []
+        with self._env.begin(db=self._index) as transaction:
+            cursor = transaction.cursor()
+            more = cursor.first()
+            while more and most_bytes > 0:
+                if prefix <= (name := cursor.key()) < (past := prefix + b"\xff" * 64):
+                    more = cursor.set_range(past) and cursor.key() > name  # a damaged tree must not loop
+                    continue
+                try:
+                    found.append(stored := self.keyring.read_row(name, cursor.value()))
+                    most_bytes -= max(stored.size_bytes, self._page_bytes)
+                except RecordError:
+                    damaged.append(name)
+                more = cursor.next()
+        if damaged:
+            self._amend(damaged, self._delete)
+        return found
 
     def put(self, records: Callable[[], Iterable[tuple[Stored, memoryview]]]) -> list[Stored]:
         """Commit them all or none. Each record's bytes are copied before the next is asked for."""
@@ -169,9 +224,11 @@ class Environment:
         done = []
         with self._writing() as transaction:
             for stored, record in records:
-                name = stored.namespace + stored.block.key
+                (key, name), *older = self.keyring.stored_names(stored.namespace + stored.block.key)
                 transaction.put(name, record, db=self._blocks)
-                transaction.put(name, write_row(stored), db=self._index)
+                transaction.put(name, write_row(key, name, stored), db=self._index)
+                for _, older_name in older:
+                    self._delete(transaction, older_name)
                 done.append(stored)
         if self._limit_bytes == self._map_bytes:
             self._keep_spare()
@@ -180,7 +237,7 @@ class Environment:
         return done
 
     def delete(self, names: Sequence[bytes]) -> None:
-        self._amend(names, self._delete)
+        self._amend([stored for name in names for _, stored in self.keyring.stored_names(name)], self._delete)
 
     def retain(self, namespace: bytes, retains: Sequence[Retain]) -> None:
         self._amend(retains, partial(self._retain, namespace))
@@ -241,11 +298,11 @@ class Environment:
         transaction.delete(name, db=self._index)
 
     def _retain(self, namespace: bytes, transaction: Any, retain: Retain) -> None:
-        name = namespace + retain.key
-        with contextlib.suppress(RecordError):  # it has been deleted, or will be at the next start
-            stored = read_row(name, transaction.get(name, b"", db=self._index))
-            row = write_row(replace(stored, retention_ends_at=retain.ends_at, retain_for_s=retain.ttl_s))
-            transaction.put(name, row, db=self._index)
+        for key, name in self.keyring.stored_names(namespace + retain.key):
+            with contextlib.suppress(RecordError):  # it is not here, or will be deleted at the next start
+                stored = self.keyring.read_row(name, transaction.get(name, b"", db=self._index))
+                stored = replace(stored, retention_ends_at=retain.ends_at, retain_for_s=retain.ttl_s)
+                transaction.put(name, write_row(key, name, stored), db=self._index)
 
     def _age_free_pages(self) -> None:
         """Pages that the last commit freed become usable only after another commit."""

@@ -10,16 +10,18 @@ from typing import Annotated
 import msgspec
 
 from kvtier.core.errors import SetupError
-from kvtier.format.record import FORMAT
+from kvtier.format import encrypted
 from kvtier.runtime.datadir import make_folder, write_whole
+
+_MARKER = "format.json"
 
 
 class _Marker(msgspec.Struct):
     format: Annotated[int, msgspec.Meta(ge=1)]
 
 
-def claim_folder(folder: Path) -> None:
-    """Own the folder until this process ends. It need not be writable: its blocks can still be served."""
+def claim_folder(folder: Path) -> int:
+    """Own the folder until this process ends, and return its format. One that is not writable can still serve hits."""
     try:
         make_folder(folder)
         fd = os.open(folder, os.O_RDONLY)
@@ -30,16 +32,17 @@ def claim_folder(folder: Path) -> None:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise SetupError(f"the disk folder {folder} is in use by another worker, or is named twice") from None
-    marker = folder / "format.json"
-    found = _read_format(marker)
-    if found > FORMAT:
+    if (found := _read_format(folder / _MARKER)) > encrypted.FORMAT:
         raise SetupError(
-            f"the disk tier in {folder} has format {found}, and this kvtier reads format {FORMAT}; "
+            f"the disk tier in {folder} has format {found}, and this kvtier reads up to format {encrypted.FORMAT}; "
             "upgrade kvtier or choose another folder"
         )
-    if found != FORMAT:
-        with contextlib.suppress(OSError):  # its environments will say that they cannot be written
-            write_whole(marker, json.dumps({"format": FORMAT}).encode() + b"\n")
+    return found
+
+
+def mark_folder(folder: Path, number: int) -> None:
+    with contextlib.suppress(OSError):  # its environments will say that they cannot be written
+        write_whole(folder / _MARKER, json.dumps({"format": number}).encode() + b"\n")
 
 
 def _read_format(marker: Path) -> int:

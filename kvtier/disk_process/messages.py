@@ -23,6 +23,10 @@ class Open(Message, frozen=True):
     compression: Compression = "auto"
     reserve_bytes: int = 0  # free space that new blocks leave on a file system, if more than the usual
     unused_folders: list[str] = []  # noqa: RUF012 (where an earlier run may have left files)
+    secrets: list[str] = []  # noqa: RUF012 (the key file's lines)
+
+    def __repr__(self) -> str:
+        return f"Open({self.folders})"  # without the secrets
 
 
 class Start(Message, frozen=True):
@@ -49,6 +53,7 @@ class Opened(Message, frozen=True):
     folders: int = 1  # environment i is in folder i % folders
     unwritable: list[int] = []  # noqa: RUF012 (msgspec copies it)
     oversized: list[int] = []  # noqa: RUF012
+    to_encrypt: list[int] = []  # noqa: RUF012 (for each environment, as in `Encrypting`)
 
 
 class Refused(Message, frozen=True):
@@ -81,6 +86,13 @@ class Alive(Message, frozen=True):
     """The environment has got through some of its changes."""
 
     environment: int
+
+
+class Encrypting(Message, frozen=True):
+    """About so many of its records are plain or under an older key. It is 0 only once the file has no trace of any."""
+
+    environment: int
+    records: int
 
 
 class Read(Message, frozen=True):
@@ -170,6 +182,7 @@ FromDisk = (
     | OutOfSpace
     | Unwritable
     | Alive
+    | Encrypting
     | Shrunk
     | Synced
 )

@@ -10,6 +10,8 @@ import resource
 import sys
 import threading
 import traceback
+from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
@@ -21,12 +23,15 @@ from kvtier.disk_process import messages as m
 from kvtier.disk_process.context import DiskContext, Drive
 from kvtier.disk_process.crash_tracker import CrashTracker
 from kvtier.disk_process.environment import Environment, is_damage
-from kvtier.disk_process.folder import claim_folder
+from kvtier.disk_process.folder import claim_folder, mark_folder
+from kvtier.disk_process.keyring import Keyring, missing_key, was_never_encrypted
 from kvtier.disk_process.layout import DiskLayout, environment_folders, environments_in
 from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.readers import Readers
 from kvtier.disk_process.record_io import ReadClock
 from kvtier.disk_process.writer import EnvironmentWriter
+from kvtier.format import encrypted, record
+from kvtier.format.encrypted import DiskKey
 from kvtier.runtime.children import obey_parent
 from kvtier.runtime.host_memory import map_host_file
 from kvtier.runtime.link import Link
@@ -64,19 +69,29 @@ def serve(link: Link) -> None:
 def _open(link: Link, start: m.Start) -> tuple[DiskContext, dict[int, EnvironmentWriter]]:
     settings = start.settings
     folders = [Path(folder) for folder in settings.folders]
-    for folder in folders:
-        claim_folder(folder)
+    formats = {folder: claim_folder(folder) for folder in folders}
+    keys = [DiskKey(secret) for secret in settings.secrets]
     layout = DiskLayout.plan(settings.budget_bytes, settings.block_bytes, environments_in(folders), len(folders))
     cores = usable_cores()
     drives = [Drive(packing := Packing(settings.compression, cores), ReadClock(packing)) for _ in folders]
     pool = memoryview(map_host_file(settings.host_fd, os.fstat(settings.host_fd).st_size))
-    context = DiskContext(settings, link.send, CrashTracker(start.tracker_fd, careful=start.careful), pool, drives)
-    environments = [Environment(path, layout.file_bytes) for path in environment_folders(folders, layout)]
+    crash_tracker = CrashTracker(start.tracker_fd, careful=start.careful)
+    context = DiskContext(settings, link.send, crash_tracker, pool, drives, keys[0] if keys else None)
+    environments = [Environment(path, layout.file_bytes, context.key) for path in environment_folders(folders, layout)]
+    uses = []
+    for index, environment in enumerate(environments):
+        if index not in (*start.left_out, *start.damaged):
+            with crash_tracker.inside(index):
+                uses.append(use := environment.peek())
+            use.require(keys, environment.folder.parent)
+    if (marked := [folder for folder in folders if formats[folder] == encrypted.FORMAT]) and not keys:
+        raise missing_key(marked[0])
+    take_keys = partial(_take_keys, keys, is_plain_store=not marked and was_never_encrypted(uses, keys))
     capacities_bytes, unwritable, oversized = [], [], []
     writers = {}
     for index, environment in enumerate(environments):
-        with context.crash_tracker.inside(index):
-            usable = index not in start.left_out and _take_stock(link, index, environment, start.damaged)
+        with crash_tracker.inside(index):
+            usable = index not in start.left_out and _take_stock(link, index, environment, start.damaged, take_keys)
         if usable:
             writers[index] = EnvironmentWriter(context, index, environment)
         capacities_bytes.append(layout.capacity_bytes if usable else 0)
@@ -86,11 +101,30 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, dict[int, Environmen
             unwritable.append(index)
         elif usable and environment.oversized:
             oversized.append(index)
-    link.send(m.Opened(capacities_bytes, len(folders), unwritable, oversized))
+    for folder in folders:
+        if formats[folder] != (number := encrypted.FORMAT if keys else record.FORMAT):
+            mark_folder(folder, number)
+    # Nobody can tell what an environment holds that is left out.
+    to_encrypt = [writers[at].to_encrypt if at in writers else int(bool(keys)) for at in range(len(environments))]
+    link.send(m.Opened(capacities_bytes, len(folders), unwritable, oversized, to_encrypt))
     return context, writers
 
 
-def _take_stock(link: Link, index: int, environment: Environment, damaged: list[int]) -> bool:
+def _take_keys(keys: list[DiskKey], environment: Environment, *, is_plain_store: bool) -> None:
+    (use := environment.key_use()).require(keys, environment.folder.parent)
+    environment.keyring = Keyring.choose(keys, use, is_plain_store=is_plain_store)
+    if not environment.unwritable:
+        try:
+            environment.save_keyring()
+        except (lmdb.Error, OSError) as error:  # without that entry, the next start could not tell what it holds
+            if is_damage(error):
+                raise
+            environment.unwritable = str(error)
+
+
+def _take_stock(
+    link: Link, index: int, environment: Environment, damaged: list[int], take_keys: Callable[[Environment], None]
+) -> bool:
     """List an environment's records, or empty it if it is damaged. Says whether it can be used."""
 
     def on_damaged(count: int) -> None:
@@ -101,6 +135,7 @@ def _take_stock(link: Link, index: int, environment: Environment, damaged: list[
             if index in damaged:
                 raise lmdb.CorruptedError("it made LMDB crash")
             environment.open()
+            take_keys(environment)
             records = environment.scan(on_damaged)
             while some := list(itertools.islice(records, _LISTING_RECORDS)):
                 # The service goes through them by depth, and then finds them close together in its memory.

@@ -43,14 +43,26 @@ class Readers:
                     self._context.no_reads.set()
 
     def _read(self, read: m.Read, io: RecordIo) -> m.ReadDone:
-        context, writer = self._context, self._writers[read.environment]
+        writer = self._writers[read.environment]
         incarnation = writer.incarnation
         try:
-            with context.crash_tracker.inside(read.environment):
-                found = writer.environment.find(context.settings.namespace + read.key)
-            io.decode(found, read.key, context.slot(read.slot), context.drive(read.environment).clock)
+            if not self._load(read, io, may_move=True):
+                self._load(read, io, may_move=False)
         except (RecordError, lmdb.Error, OSError) as error:
             if is_damage(error):
                 writer.report_damage(error, incarnation)
             return m.ReadDone(read.slot, False, f"a record in {writer.environment.folder} is dropped: {error}")
         return m.ReadDone(read.slot, True)
+
+    def _load(self, read: m.Read, io: RecordIo, *, may_move: bool) -> bool:
+        """False if the record may have been encrypted again, and so moved, while it was read."""
+        context = self._context
+        with context.crash_tracker.inside(read.environment):
+            found = self._writers[read.environment].environment.find(context.settings.namespace + read.key)
+        try:
+            io.decode(found, read.key, context.slot(read.slot), context.drive(read.environment).clock)
+        except RecordError:
+            if may_move and found.key is not context.key:
+                return False
+            raise
+        return True

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +14,16 @@ from kvtier.disk_process.lmdb_pages import Extent
 from kvtier.disk_process.messages import Open
 from kvtier.disk_process.packing import Packing
 from kvtier.format import codec as planes
-from kvtier.format import record
+from kvtier.format import encrypted, record
+from kvtier.format.encrypted import DiskKey
 from kvtier.format.index_row import Stored
 from kvtier.format.record import ALIGNMENT, PAGE_HEADER_BYTES
 
-Found = tuple[DataFile, Extent] | bytes
+
+class Found(NamedTuple):
+    key: DiskKey | None
+    stored_name: bytes
+    place: tuple[DataFile, Extent] | bytes  # where a large record lies, or else the record itself
 
 
 class ReadClock:
@@ -45,13 +51,17 @@ class ReadClock:
 
 
 class RecordIo:
-    def __init__(self, settings: Open) -> None:
+    def __init__(self, settings: Open, key: DiskKey | None = None) -> None:
+        self._key = key
         self._namespace = settings.namespace
         self._value_bytes = settings.value_bytes
         self._buffer = aligned_buffer(settings.block_bytes + 2 * ALIGNMENT)
+        self._packed = aligned_buffer(settings.block_bytes)  # takes no memory until a packed block is encrypted
 
     def encode(self, block: Block, data: memoryview, *, pack: bool) -> tuple[Stored, memoryview]:
         """The record is valid until the next call."""
+        if self._key:
+            return self._encrypt(self._key, block, data, pack=pack)
         payload = self._buffer[ALIGNMENT : ALIGNMENT + len(data)]
         packed_bytes = planes.pack(data, self._value_bytes, payload) if pack else None
         if packed_bytes is None:
@@ -63,22 +73,20 @@ class RecordIo:
         return stored, self._buffer[ALIGNMENT - len(head) : ALIGNMENT + payload_bytes]
 
     def decode(self, found: Found, key: Key, into: memoryview, clock: ReadClock) -> None:
-        if isinstance(found, bytes):
-            record.decode(memoryview(found), key, self._namespace, into)
-            return
-        file, extent = found
-        if len(into) % ALIGNMENT == 0 and extent.value_bytes == record.ALIGNED_HEAD_BYTES + len(into):
-            self._read(file, extent, [self._buffer[:ALIGNMENT], into], clock)
-            record.check(self._buffer[PAGE_HEADER_BYTES:ALIGNMENT], key, self._namespace, into)
+        aligned_bytes = record.ALIGNED_HEAD_BYTES + len(into) if len(into) % ALIGNMENT == 0 else None
+        if found.key:
+            self._decrypt(found.key, found.stored_name, self._load(found, clock), into)
+        elif isinstance(found.place, bytes) or found.place[1].value_bytes != aligned_bytes:
+            record.decode(self._load(found, clock), key, self._namespace, into)
         else:
-            self._read(file, extent, [self._pages_for(extent)], clock)
-            record.decode(self._buffer[PAGE_HEADER_BYTES:][: extent.value_bytes], key, self._namespace, into)
+            self._read(*found.place, [self._buffer[:ALIGNMENT], into], clock)
+            record.check(self._buffer[PAGE_HEADER_BYTES:ALIGNMENT], key, self._namespace, into)
 
     def measure(self, found: Found, data: memoryview, packing: Packing, clock: ReadClock) -> None:
         """Time the drive on a block's record, and the codec on its bytes."""
-        if isinstance(found, bytes):
+        if isinstance(found.place, bytes):
             return
-        file, extent = found
+        file, extent = found.place
         clock.read(file, [self._pages_for(extent)], extent.page_offset)
         payload, again = self._buffer[: len(data)], memoryview(bytearray(data))
         started_at = time.thread_time()
@@ -89,6 +97,29 @@ class RecordIo:
             packing.unpack.add(time.thread_time() - packed_at, len(data))
             packing.pack.add(packed_at - started_at, len(data))
         packing.size.add(packed_bytes or len(data), len(data))
+
+    def _encrypt(self, key: DiskKey, block: Block, data: memoryview, *, pack: bool) -> tuple[Stored, memoryview]:
+        packed_bytes = planes.pack(data, self._value_bytes, self._packed) if pack else None
+        payload, width = (self._packed[:packed_bytes], self._value_bytes) if packed_bytes else (data, encrypted.RAW)
+        whole = key.write_record(key.hide(self._namespace + block.key), payload, width, self._buffer)
+        return Stored(block, self._namespace, footprint_bytes(len(payload))), whole
+
+    def _decrypt(self, key: DiskKey, stored_name: bytes, whole: memoryview, into: memoryview) -> None:
+        if (width := encrypted.value_bytes_of(whole)) == encrypted.RAW:
+            if len(key.read_record(stored_name, whole, into)) != len(into):
+                raise record.RecordError("its payload has the wrong size")
+            return
+        try:
+            planes.unpack(key.read_record(stored_name, whole, self._packed), width, into)
+        except ValueError:
+            raise record.RecordError("its payload is damaged") from None
+
+    def _load(self, found: Found, clock: ReadClock) -> memoryview:
+        if isinstance(found.place, bytes):
+            return memoryview(found.place)
+        file, extent = found.place
+        self._read(file, extent, [self._pages_for(extent)], clock)
+        return self._buffer[PAGE_HEADER_BYTES:][: extent.value_bytes]
 
     def _pages_for(self, extent: Extent) -> memoryview:
         size_bytes = -(-(PAGE_HEADER_BYTES + extent.value_bytes) // ALIGNMENT) * ALIGNMENT

@@ -17,6 +17,7 @@ from kvtier.disk_process.context import DiskContext
 from kvtier.disk_process.environment import Environment, is_damage
 from kvtier.disk_process.layout import footprint_bytes
 from kvtier.disk_process.record_io import RecordIo
+from kvtier.disk_process.reencryption import reencrypt
 from kvtier.format.index_row import Stored
 from kvtier.format.record import RecordError
 
@@ -29,6 +30,8 @@ _ERASE_AFTER_S = 1.0
 _ERASE_EVICTED_AFTER_S = 30.0
 _ERASE_SLICE_S = 0.1
 _ERASE_REST = 10  # times as long as the last erasure took
+_ENCRYPT_REST = 3  # likewise, for a batch of records under an older key
+_RETRY_S = 30.0
 
 
 class EnvironmentWriter(threading.Thread):
@@ -39,7 +42,7 @@ class EnvironmentWriter(threading.Thread):
         self._context = context
         self._index = index
         self._drive = context.drive(index)
-        self._io = RecordIo(context.settings)
+        self._io = RecordIo(context.settings, context.key)
         self._changes: deque[m.DiskChange] = deque()
         self._damage: Exception | None = None
         self._undeleted: set[bytes] = set()  # deletes that failed are tried again with each commit
@@ -49,6 +52,8 @@ class EnvironmentWriter(threading.Thread):
         self._erase_at = math.inf if environment.unwritable else time.monotonic() + 2 * _ERASE_AFTER_S
         self._rested_at = 0.0
         self._erase_slices = 0  # that the present erasure has had
+        self.to_encrypt = max(environment.older_records, 1) if environment.keyring.older else 0
+        self._encrypt_at = 0.0 if self.to_encrypt and not environment.unwritable else math.inf
         self._fileless = False
         self._closing = False
         self._wake = threading.Condition()
@@ -73,7 +78,7 @@ class EnvironmentWriter(threading.Thread):
     def run(self) -> None:
         while not self._closing or self._damage or self._changes:
             with self._wake:
-                idle_s = min(self._erase_at - time.monotonic(), threading.TIMEOUT_MAX)
+                idle_s = min(min(self._erase_at, self._encrypt_at) - time.monotonic(), threading.TIMEOUT_MAX)
                 self._wake.wait_for(lambda: self._damage or self._changes or self._closing, idle_s)
             self._context.no_reads.wait(_GIVE_WAY_S)
             with self._context.crash_tracker.inside(self._index):
@@ -93,6 +98,8 @@ class EnvironmentWriter(threading.Thread):
         if time.monotonic() >= self._erase_at and not self._damage:
             self._amend()
             self._erase(to_the_end=False)
+        if time.monotonic() >= self._encrypt_at and not (self._damage or self._closing):
+            self._encrypt_some()
 
     def _set_aside(self) -> None:
         text = f"{self.environment.folder} is emptied: {self._damage}"
@@ -190,9 +197,36 @@ class EnvironmentWriter(threading.Thread):
                 self._fail(error)
         now = time.monotonic()
         self._rested_at = now + min(_ERASE_REST * (now - started_at), _ERASE_EVICTED_AFTER_S)
-        self._erase_at, self._erase_slices = math.inf if done else now + _ERASE_EVICTED_AFTER_S, 0
+        self._erase_at, self._erase_slices = math.inf if done else now + _RETRY_S, 0
         self._unerased &= not done
         return done
+
+    def _encrypt_some(self) -> None:
+        environment, key, started_at = self.environment, self._context.key, time.monotonic()
+        assert key
+        try:
+            if environment.oversized:  # it is about to be shrunk, and has no room until then
+                self._encrypt_at = started_at + _ERASE_AFTER_S
+                return
+            with self._growing(2 * _COMMIT_BYTES + footprint_bytes(self._context.settings.block_bytes)):
+                if batch := environment.under_older_keys(key.name_prefix, _COMMIT_BYTES):
+                    self._unerased = True
+                    self._erase_within(_ERASE_EVICTED_AFTER_S)
+                    reencrypt(environment, key, batch)
+                else:
+                    environment.drop_older_keys()
+        except (lmdb.Error, OSError) as error:
+            self._fail(error)
+            self._encrypt_at = started_at + (0 if is_damage(error) else _RETRY_S)
+            return
+        if batch:
+            self.to_encrypt = max(self.to_encrypt - len(batch), 1)
+            self._encrypt_at = started_at + (1 + _ENCRYPT_REST) * (time.monotonic() - started_at)
+        elif self._erase(to_the_end=True):
+            self.to_encrypt, self._encrypt_at = 0, math.inf
+        else:
+            self._encrypt_at = started_at + _RETRY_S
+        self._context.send(m.Encrypting(self._index, self.to_encrypt))
 
     def _write(self, writes: list[m.Write]) -> list[m.WriteDone]:
         if self._damage:

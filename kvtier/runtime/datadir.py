@@ -5,6 +5,7 @@ import errno
 import fcntl
 import itertools
 import os
+import re
 import secrets
 import tempfile
 import time
@@ -16,6 +17,9 @@ from kvtier.core.text import decode, read_bytes
 
 _LOCK_WAIT_S = 1.0  # the processes of a killed owner need a moment to go
 _MIN_SECRET_CHARS = 16
+_DISK_SECRET = re.compile(r"(?![#\"'])[!-~]{32,}")
+_MAX_DISK_SECRETS = 16
+_MAX_KEY_FILE_BYTES = 1 << 16
 
 
 def sync_folder(folder: Path) -> None:
@@ -128,3 +132,29 @@ def read_secret(path: Path) -> str:
             "make one with `openssl rand -hex 32`"
         )
     return secret
+
+
+def read_disk_secrets(path: Path) -> list[str]:
+    """The lines of a key file. A stolen drive can be attacked offline, so they must be longer than other secrets."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_KEY_FILE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"cannot read the disk key file {path}: {error.strerror}") from None
+    advice = "make a key with `openssl rand -hex 32`"
+    try:
+        lines = [line.strip() for line in decode(data, "the key file").splitlines()]
+    except SetupError:
+        raise SetupError(f"the disk key file {path} is not text; {advice}") from None
+    for number, line in enumerate(lines, 1):
+        if line and not _DISK_SECRET.fullmatch(line):
+            raise SetupError(
+                f"line {number} of the disk key file {path} must be a key of at least 32 ASCII characters, "
+                f"with no space, quotation mark or comment; {advice}"
+            )
+    if not (found := list(dict.fromkeys(filter(None, lines)))):
+        raise SetupError(f"the disk key file {path} is empty; {advice}")
+    if len(found) > _MAX_DISK_SECRETS or len(data) > _MAX_KEY_FILE_BYTES:
+        limits = f"{_MAX_DISK_SECRETS} keys and {_MAX_KEY_FILE_BYTES:,} bytes"
+        raise SetupError(f"the disk key file {path} is over the limit of {limits}; remove the keys that are out of use")
+    return found

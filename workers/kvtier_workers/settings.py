@@ -13,6 +13,7 @@ from kvtier.config.sizes import Size
 from kvtier.core.errors import quoted
 from kvtier.core.units import GIB
 from kvtier.disk_process.messages import Compression
+from kvtier.runtime.datadir import read_disk_secrets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -138,6 +139,9 @@ class EngineSettings(BaseModel):
     disk_compression: Compression = Field(
         "auto", description="on, off, or auto: as much as the measured speeds of disk and CPU make worth while."
     )
+    disk_key_file: UserPath | None = Field(
+        None, description="Encrypt the disk tier with this file's first line. Later lines are older keys, to decrypt."
+    )
     disk_writes_per_day: WriteBudget = Field(None, description="What a worker may write to disk in a day, like 2TB.")
     eviction: Eviction = Field(
         DEFAULT_EVICTION, description="lru, or adaptive: learn from the traffic which blocks are reused, and how soon."
@@ -204,6 +208,9 @@ class WorkerSettings(ServerSettings, EngineSettings):
         if words and info.data.get("engine") == "kvtier":
             raise ValueError(f"{quoted(words[0])} would be an argument for vLLM, which needs --engine vllm")
         return words
+
+    def disk_secrets(self) -> list[str]:
+        return read_disk_secrets(self.disk_key_file) if self.disk_key_file else []
 
     @property
     def disk_folders(self) -> list[Path]:

@@ -57,6 +57,7 @@ class DiskSupervisor:
     async def start(self, tier: DiskTier) -> None:
         """Returns once the tier knows what is on disk, or the worker had better serve without it."""
         self._tier = tier
+        tier.to_encrypt = [1] if self._settings.secrets else []  # until the disk process can tell
         self._task = asyncio.create_task(self._supervise())
         self._task.add_done_callback(lambda _: self._started.set())
         await self._started.wait()
@@ -144,6 +145,8 @@ class DiskSupervisor:
                 case m.Opened():
                     await self._settle()
                     self._opened()
+                case m.Encrypting(records=0):
+                    self._log_if_encrypted()
                 case m.Refused() if not self._started.is_set():
                     raise SetupError(message.reason)
                 case m.Refused():
@@ -153,7 +156,15 @@ class DiskSupervisor:
     def _opened(self) -> None:
         self._recovery.opened(time.monotonic())
         log.info("the disk tier holds %d blocks of this model", len(self._tier.directory))
+        if left := sum(self._tier.to_encrypt):
+            log.info("about %d blocks on disk are being encrypted with the first key", left)
+        self._log_if_encrypted()
         self._started.set()
+
+    def _log_if_encrypted(self) -> None:
+        if (secrets := self._settings.secrets) and not any(self._tier.to_encrypt):
+            advice = "; this worker no longer needs the key file's later lines" if len(secrets) > 1 else ""
+            log.info("the disk tier is wholly encrypted with the first key%s", advice)
 
     async def _settle(self) -> None:
         def steps() -> Iterator[None]:

@@ -62,6 +62,7 @@ class DiskTier:
         self.daily_writes = DailyWrites()
         self.is_off = False  # it has no budget, so it never opens
         self.find_unused: Callable[[], str | None] = lambda: None  # a folder that has files, but is not in use
+        self.to_encrypt: list[int] = []  # for each environment, the records that are plain or under an older key
         self._max_writes = max(host.slot_count // 2, _FEW_WRITES)
         self._host = host
         self._send = send
@@ -191,6 +192,8 @@ class DiskTier:
                 self.space.environments.pause(message.environment)
             case m.Shrunk():
                 self.space.environments.all[message.environment].writable = True
+            case m.Encrypting():
+                self.to_encrypt[message.environment] = message.records
             case m.Synced():
                 self._syncs.hear(message)
             case m.Trouble():
@@ -221,6 +224,7 @@ class DiskTier:
 
     def _open(self, opened: m.Opened) -> None:
         found, self._found = self._found, Inventory(self.space.namespace)
+        self.to_encrypt = opened.to_encrypt.copy()
         if found.foreign:
             text = f"{len(found.foreign)} blocks are of other weights, dtypes or block sizes; they are evicted first"
             self._incidents.note(Incident.FOREIGN_BLOCKS, text, len(found.foreign))

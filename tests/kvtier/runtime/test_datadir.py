@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from kvtier.core.errors import SetupError
-from kvtier.runtime.datadir import locked, read_secret, remove_file, secret_file, write_whole
+from kvtier.runtime.datadir import locked, read_disk_secrets, read_secret, remove_file, secret_file, write_whole
 
 
 def test_a_secret_is_made_once_and_is_private(tmp_path):
@@ -52,3 +52,29 @@ def test_every_new_or_removed_name_is_synced_with_its_folder(tmp_path, monkeypat
     assert is_durable(marks)
     remove_file(marks)
     assert not is_durable(marks)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_file_gives_its_keys_in_order_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "keys").write_bytes(f"\r\n {'b' * 32}\t\r\n\r\n{'a' * 64}\r{'b' * 32}".encode(encoding))
+    assert read_disk_secrets(tmp_path / "keys") == ["b" * 32, "a" * 64]
+
+
+@pytest.mark.parametrize(
+    ("saved", "reason"),
+    [
+        (b"\n", "is empty"),
+        (b"\xff" * 32, "is not text"),
+        (b"k" * 32 + b"\nshort", "line 2 of"),
+        (b"#" + b"k" * 32, "line 1 of"),
+        (b"the key that production has used since May\n" + b"k" * 32, "line 1 of"),
+        (b"".join(b"%032d\n" % number for number in range(17)), "limit of 16 keys"),
+        (b"k" * 70_000, "65,536 bytes"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_key_file_is_refused_without_showing_a_key(tmp_path, saved, reason):
+    (tmp_path / "keys").write_bytes(saved)
+    with pytest.raises(SetupError, match=reason) as refusal:
+        read_disk_secrets(tmp_path / "keys")
+    assert "k" * 8 not in str(refusal.value)

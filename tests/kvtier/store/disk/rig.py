@@ -66,6 +66,9 @@ class Disk:
             if entry := self.tier.directory.get(block.key):
                 self.tier.space.remove(entry, cause)
 
+    async def encrypted(self):
+        await until(lambda: not any(self.tier.to_encrypt))
+
     async def sync(self):
         return await self.run(self.tier.sync())
 
@@ -100,11 +103,13 @@ async def disk(
     compression="on",
     width=1,
     reserve_bytes=0,
+    secrets=(),
 ):
     fd = create_host_file()
     os.ftruncate(fd, 32 * block_bytes)
     names = list(map(str, folders if isinstance(folders, list) else [folders]))
-    store = Disk(Open(names, namespace, budget_bytes, block_bytes, fd, width, compression, reserve_bytes), hung_s)
+    settings = Open(names, namespace, budget_bytes, block_bytes, fd, width, compression, reserve_bytes, [], [*secrets])
+    store = Disk(settings, hung_s)
     try:
         await store.supervisor.start(store.tier)
         yield store

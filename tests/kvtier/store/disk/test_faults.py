@@ -134,7 +134,6 @@ async def test_flipped_bytes_in_lmdbs_own_pages_never_give_wrong_bytes_or_a_cras
 
 @pytest.mark.parametrize("marker", [b'{"format": 2', bytes(14), b"", b"[]", b'{"format": 0}', b'{"format": 1.5}'])
 async def test_an_unreadable_format_marker_is_refused_and_nothing_is_changed(tmp_path, marker):
-    await save(tmp_path, ALL)
     (tmp_path / "format.json").write_bytes(marker)
     before = files_in(tmp_path)
     with pytest.raises(SetupError, match=r"cannot tell the disk tier's format from .*format\.json"):

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from kvtier.core.errors import SetupError
 from kvtier.runtime.host_memory import create_host_file
 from kvtier_workers.messages import CacheSpec
 from kvtier_workers.service.tiers.budgets import Budgets
@@ -38,3 +39,12 @@ async def test_a_purge_is_not_confirmed_while_an_earlier_runs_files_lie_unused(t
         assert problem.startswith(f"{tmp_path}/disk holds the disk tier of an earlier run; delete")
         shutil.rmtree(tmp_path / "disk")
         assert await tiers.run(tiers.store.tiers.disk.sync()) is None
+
+
+async def test_a_tier_that_was_started_with_a_key_file_is_refused_without_it(tmp_path):
+    (tmp_path / "key").write_text("k" * 32 + "\n")
+    async with running(tmp_path, disk_key_file=tmp_path / "key"):
+        pass
+    with pytest.raises(SetupError, match="give its key with --disk-key-file"):
+        async with running(tmp_path):
+            pass

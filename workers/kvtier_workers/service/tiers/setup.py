@@ -48,6 +48,7 @@ class TierSetup:
             compression=settings.disk_compression,
             reserve_bytes=self.budgets.disk_reserve_bytes,
             unused_folders=list(map(str, self._unused_folders)),
+            secrets=settings.disk_secrets(),
         )
         tiers = Tiers(self.name, self.budgets, disk, self.lock_fd, send, on_change, settings.eviction, peering, send)
         if settings.disk_writes_per_day:

@@ -27,8 +27,8 @@ from kvtier_workers.vllm.steps import ShardFacts
 log = logging.getLogger(__name__)
 
 _OPTIONS = (
-    "data_dir", "host_cache", "disk_cache", "disk_dirs", "disk_compression", "disk_writes_per_day", "eviction",
-    "load_policy", "local_workers",
+    "data_dir", "host_cache", "disk_cache", "disk_dirs", "disk_compression", "disk_key_file", "disk_writes_per_day",
+    "eviction", "load_policy", "local_workers",
 )  # fmt: skip
 _START_S = 600.0
 _PING_AFTER_S = 1.0
@@ -54,6 +54,7 @@ class StandaloneLink(StoreLink):
 
     def __init__(self, extra_config: dict[str, Any]) -> None:
         super().__init__(settings := _settings(extra_config))
+        settings.disk_secrets()  # a bad key file is refused before the model is loaded
         self._settings = settings
         self._process: subprocess.Popen[bytes] | None = None
         self._link: Link | None = None
