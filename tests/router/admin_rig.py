@@ -185,6 +185,7 @@ class Router:
         self._settings = settings
         access = load_access(settings, "127.0.0.1")
         self.tenants, self.fleet = access.tenants, Fleet(addresses, dns, WorkerAccess(worker_token))
+        self.fleet.purges.learn(access.purges)
         self.id, self.pipeline = self.fleet.router_id, Pipeline(self.fleet, wait_s=0)
         self.service = AdminService(access, self.fleet, self.pipeline, edit_tenants=settings.edit_tenants)
 

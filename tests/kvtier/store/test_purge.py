@@ -153,3 +153,13 @@ async def test_marks_are_bounded_and_saved_and_a_damaged_file_purges_everything(
     (tmp_path / "purges.json").write_text("[{")
     assert await PurgeFiles(tmp_path, damaged).saved()
     assert [mark.target for mark in damaged.all] == [ALL]
+
+
+async def test_the_released_files_of_marks_and_of_the_log_are_read(tmp_path):
+    (tmp_path / "purges.json").write_text('[{"target": {"tenants": ["t"]}, "created_before_s": 1.5}]')
+    record = '{"id": "AAAAAAAAAAAAAAAAAAAAAQ==", "target": {"everything": true}}'
+    text = f'{{"member": "m", "fleet": "f", "roster": ["other"], "log": {{"records": [{record}]}}}}'
+    (tmp_path / "purge-log.json").write_text(text)
+    files = PurgeFiles(tmp_path, marks := PurgeMarks())
+    assert [mark.target for mark in marks.all] == [TENANT] and await files.saved()
+    assert (files.found.roster, [record.target for record in files.found.log.records]) == ({"other"}, [ALL])
