@@ -105,7 +105,7 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, dict[int, Environmen
         if formats[folder] != (number := encrypted.FORMAT if keys else record.FORMAT):
             mark_folder(folder, number)
     # Nobody can tell what an environment holds that is left out.
-    to_encrypt = [writers[at].to_encrypt if at in writers else int(bool(keys)) for at in range(len(environments))]
+    to_encrypt = [writers[at].to_encrypt if at in writers else 1 for at in range(len(environments))] if keys else []
     link.send(m.Opened(capacities_bytes, len(folders), unwritable, oversized, to_encrypt))
     return context, writers
 

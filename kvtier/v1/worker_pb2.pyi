@@ -273,7 +273,7 @@ class Update(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., incidents: _Optional[_Mapping[str, int]] = ..., digest: _Optional[int] = ..., draining: bool = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ..., pinned_blocks: _Optional[int] = ..., purge_position: _Optional[int] = ..., certificates_expire_at: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class TierStats(_message.Message):
-    __slots__ = ("tier", "capacity_blocks", "used_blocks", "evicted_blocks", "read_bytes", "written_bytes", "failed_share")
+    __slots__ = ("tier", "capacity_blocks", "used_blocks", "evicted_blocks", "read_bytes", "written_bytes", "failed_share", "blocks_to_encrypt")
     TIER_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     USED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -281,6 +281,7 @@ class TierStats(_message.Message):
     READ_BYTES_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     FAILED_SHARE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_TO_ENCRYPT_FIELD_NUMBER: _ClassVar[int]
     tier: str
     capacity_blocks: int
     used_blocks: int
@@ -288,7 +289,8 @@ class TierStats(_message.Message):
     read_bytes: int
     written_bytes: int
     failed_share: float
-    def __init__(self, tier: _Optional[str] = ..., capacity_blocks: _Optional[int] = ..., used_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., read_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., failed_share: _Optional[float] = ...) -> None: ...
+    blocks_to_encrypt: int
+    def __init__(self, tier: _Optional[str] = ..., capacity_blocks: _Optional[int] = ..., used_blocks: _Optional[int] = ..., evicted_blocks: _Optional[int] = ..., read_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., failed_share: _Optional[float] = ..., blocks_to_encrypt: _Optional[int] = ...) -> None: ...
 
 class BlockEvent(_message.Message):
     __slots__ = ("keys", "tiers", "cause", "parents")

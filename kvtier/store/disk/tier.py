@@ -62,7 +62,7 @@ class DiskTier:
         self.daily_writes = DailyWrites()
         self.is_off = False  # it has no budget, so it never opens
         self.find_unused: Callable[[], str | None] = lambda: None  # a folder that has files, but is not in use
-        self.to_encrypt: list[int] = []  # for each environment, the records that are plain or under an older key
+        self.to_encrypt: list[int] = []  # with a key, each environment's records that are plain or under an older key
         self._max_writes = max(host.slot_count // 2, _FEW_WRITES)
         self._host = host
         self._send = send

@@ -83,6 +83,10 @@ def _tier_lines(views: list[WorkerView]) -> Iterator[str]:
         ((labels, stats.failed_share) for labels, stats in stores),
         max,
     )
+    yield from _lines(
+        Family("kvtier_tier_blocks_to_encrypt", "Blocks of an encrypted tier that are plain, or under an older key."),
+        ((labels, stats.blocks_to_encrypt) for labels, stats in stores if stats.HasField("blocks_to_encrypt")),
+    )
 
 
 def _lines(family: Family, samples: _Samples, join: Callable[[float, float], float] = operator.add) -> Iterator[str]:

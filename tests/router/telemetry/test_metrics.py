@@ -174,11 +174,12 @@ async def test_a_nonsensical_report_spoils_no_counter(router):
 
 async def test_workers_are_reported_with_their_tiers_and_states(router):
     disk = worker_pb2.TierStats(tier="disk", capacity_blocks=8, used_blocks=6, evicted_blocks=3, failed_share=0.25)
+    disk.blocks_to_encrypt = 5
     router.worker.announce(tiers=[disk, {"tier": "peer", "read_bytes": 99}], draining=True)
     await until(lambda: not router.fleet.serving)
     page = await router.page()
-    names = ("capacity_blocks", "used_blocks", "evicted_blocks_total", "failed_ratio")
-    assert [page.total(f"kvtier_tier_{name}", worker="0", tier="disk") for name in names] == [8, 6, 3, 0.25]
+    names = ("capacity_blocks", "used_blocks", "evicted_blocks_total", "failed_ratio", "blocks_to_encrypt")
+    assert [page.total(f"kvtier_tier_{name}", worker="0", tier="disk") for name in names] == [8, 6, 3, 0.25, 5]
     assert page.by("kvtier_tier_read_bytes_total", "tier") == {"peer": 99}
     assert page.by("kvtier_worker_state", "state") == {"draining": 1}
     router.fleet.sessions[0].view.heard_at = time.monotonic() - 1000

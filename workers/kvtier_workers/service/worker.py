@@ -85,6 +85,7 @@ class Worker:
         self._settings = settings
         self._start_engine = start_engine
         self._token = read_secret(settings.worker_token_path())
+        settings.disk_secrets()  # a bad key file is refused before the model is loaded
         self._identity = settings.worker_identity()
         self._given_templates = given_templates(settings.chat_template, settings.response_template)
         self._lock_fd = lock_fd

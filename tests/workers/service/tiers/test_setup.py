@@ -14,6 +14,7 @@ from kvtier_workers.service.tiers.setup import TierSetup
 from kvtier_workers.settings import WorkerSettings
 from tests.chains import chain
 from tests.kvtier.store.disk.rig import BLOCK_BYTES, save
+from tests.waiting import until
 
 MODEL = CacheSpec(b"", b"n" * 16, "", BLOCK_BYTES, 2, 8, 8192)
 
@@ -41,10 +42,12 @@ async def test_a_purge_is_not_confirmed_while_an_earlier_runs_files_lie_unused(t
         assert await tiers.run(tiers.store.tiers.disk.sync()) is None
 
 
-async def test_a_tier_that_was_started_with_a_key_file_is_refused_without_it(tmp_path):
+async def test_a_tier_reports_when_it_is_encrypted_and_is_then_refused_without_its_key(tmp_path):
     (tmp_path / "key").write_text("k" * 32 + "\n")
-    async with running(tmp_path, disk_key_file=tmp_path / "key"):
-        pass
+    await save(tmp_path / "disk", chain("a", 3))
+    async with running(tmp_path, disk_key_file=tmp_path / "key") as tiers:
+        await until(lambda: not (disk := tiers.stats().tiers[-1]).blocks_to_encrypt and disk.used_blocks == 3)
+        assert tiers.stats().tiers[-1].HasField("blocks_to_encrypt")
     with pytest.raises(SetupError, match="give its key with --disk-key-file"):
         async with running(tmp_path):
             pass

@@ -7,6 +7,7 @@ from kvtier.core.blocks import Change, RemovalCause, Tier
 from kvtier.disk_process import messages as disk_messages
 from kvtier.store import messages as m
 from kvtier.store.disk.space import DiskSpace
+from kvtier.store.disk.tier import DiskTier
 from kvtier.store.peers import messages as peer_messages
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
@@ -44,13 +45,15 @@ class TierStats:
             case peer_messages.Sent():
                 self._served += message.count
 
-    def report(self, disk: DiskSpace, *, has_peers: bool) -> list[pb.TierStats]:
+    def report(self, disk: DiskTier, *, has_peers: bool) -> list[pb.TierStats]:
         budgets = self._budgets
         tiers = [self._of_pool(Tier.DEVICE, budgets.device_blocks)]
         if budgets.host_blocks:
             tiers.append(self._of_pool(Tier.HOST, budgets.host_blocks))
         if budgets.disk_bytes:
-            tiers.append(self._of_disk(disk))
+            tiers.append(stats := self._of_disk(disk.space))
+            if disk.to_encrypt:
+                stats.blocks_to_encrypt = sum(disk.to_encrypt)
         if has_peers:
             tiers.append(self._traffic(Tier.PEER, self._served))
         return tiers

@@ -149,7 +149,7 @@ class Tiers:
         )
 
     def stats(self) -> pb.Update:
-        tiers = self._stats.report(self._disk.space, has_peers=self.transport is not None)
+        tiers = self._stats.report(self._disk, has_peers=self.transport is not None)
         return pb.Update(tiers=tiers, pinned_blocks=self.pinner.blocks)
 
     async def run(self, steps: Steps[_T]) -> _T:

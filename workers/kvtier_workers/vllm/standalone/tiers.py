@@ -75,7 +75,7 @@ async def _tick(tiers: Tiers) -> None:
 
 async def _clear(tiers: Tiers, purge_files: PurgeFiles, link: AsyncLink) -> None:
     purged = await tiers.run(tiers.purger.purge(EVERYTHING))
-    if purged.problem and tiers.budgets.disk_bytes:
+    if purged.problem:
         log.warning("a purge is not confirmed: %s", purged.problem)
     await purge_files.saved()
     link.send(vm.Clear())
