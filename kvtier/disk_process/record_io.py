@@ -57,6 +57,8 @@ class RecordIo:
         self._value_bytes = settings.value_bytes
         self._buffer = aligned_buffer(settings.block_bytes + 2 * ALIGNMENT)
         self._packed = aligned_buffer(settings.block_bytes)  # takes no memory until a packed block is encrypted
+        if key:  # every record passes through the buffer, and a first hit should not wait for its pages
+            np.frombuffer(self._buffer, np.uint8).fill(0)
 
     def encode(self, block: Block, data: memoryview, *, pack: bool) -> tuple[Stored, memoryview]:
         """The record is valid until the next call."""

@@ -32,16 +32,18 @@ def bench(*flags):
     return CliRunner().invoke(app, ["bench", "tiers", "--rounds", "1", "--blocks", "4", *map(str, flags)])
 
 
-def test_every_part_is_measured_and_nothing_is_left_but_the_result(tiny_model, tmp_path):
+def test_every_part_without_a_cluster_is_measured_and_nothing_is_left_but_the_result(tiny_model, tmp_path):
     children = set(psutil.Process().children())
-    result = bench("--model", tiny_model, "--startup-blocks", 600, "--data-dir", tmp_path, "--out", tmp_path)
+    parts = "--parts=disk,copy,compression,startup,encryption"
+    result = bench(parts, "--model", tiny_model, "--startup-blocks", 600, "--data-dir", tmp_path, "--out", tmp_path)
     assert result.exit_code == 0, result.exception
     assert sorted(path.name for path in tmp_path.iterdir()) == ["tiers.json", "tiers.png"]
     report = json.loads((tmp_path / "tiers.json").read_text())
     assert set(report["disk"]["read"]) == set(report["disk"]["write"]) == {"kvtier", "plain file"}
     assert report["compression"]["raw_bytes"] == 512 * 2 * 2 * 2 * 16 * 2
     assert [store["blocks"] for store in report["startup"]["stores"]] == [60, 600]
-    assert len(report["ratios"]) >= 5
+    assert set(report["encryption"]["read"]) == {"kvtier", "kvtier, encrypted"}
+    assert len(report["ratios"]) >= 7
     assert "600 blocks is ready in" in result.stdout
     for name, ratio in report["ratios"].items():
         assert ratio > 0

@@ -15,7 +15,7 @@ from kvtier_tools.server_process import flag
 from kvtier_workers.settings import DEFAULT_MODEL
 
 OWN_NAME = "kvtier"
-TIERS_PARTS = ("disk", "copy", "compression", "startup")
+TIERS_PARTS = ("disk", "copy", "compression", "startup", "encryption", "encrypted-hit")
 REPLAY_WORKERS = 2
 REPLAY_DURATION_S = 180.0
 _LEAST, _MOST = 0.001, 1_000_000
@@ -173,7 +173,8 @@ class TiersOptions(BenchOptions):
         Path | None,
         Option(exists=True, dir_okay=False, help="A Python that has lmcache, to measure its disk backend too."),
     ] = None
-    model: Annotated[str, Option(help="The model whose KV is compressed: a hub name or a folder.")] = DEFAULT_MODEL
+    model: Annotated[str, Option(help="For compression and encrypted-hit: a hub name or a folder.")] = DEFAULT_MODEL
+    prefix_tokens: Annotated[int, Option(min=64, help="The prefix that encrypted-hit loads from disk.")] = 4000
     startup_blocks: Annotated[int, Option(min=10, max=10**8, help="Blocks in the larger store.")] = 1_000_000
     keep_stores: Annotated[
         Path | None,

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from kvtier_tools.probes.profile import TierSpeeds
 from kvtier_tools.probes.turns import take_turns
 
 TIER = "kvtier"
+ENCRYPTED = "kvtier, encrypted"
 PLAIN = "plain file"
 
 _LATENCY_SAMPLES = 7
@@ -69,9 +70,9 @@ def write_and_restart(driver: TierDriver, blocks: list[Block], data: Rows) -> tu
     return write_s, cached_share
 
 
-def tier_trip(data: Rows, folders: list[Path]) -> Trip:
+def tier_trip(data: Rows, folders: list[Path], *, encrypted: bool = False) -> Trip:
     blocks = chain(0, len(data))
-    with TierDriver(folders, plan_for(data)) as driver:
+    with TierDriver(folders, replace(plan_for(data), encrypted=encrypted)) as driver:
         write_s, cached_share = write_and_restart(driver, blocks, data)
         started_at = time.perf_counter()
         slots = driver.fetch(blocks, Tier.DISK)

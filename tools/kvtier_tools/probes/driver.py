@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import secrets
 import signal
 import time
 from collections.abc import Callable, Coroutine
@@ -52,6 +53,7 @@ class TierPlan:
     disk_blocks: int  # 0 for no disk tier
     value_bytes: int = 2
     compression: Compression = "auto"
+    encrypted: bool = False
 
     @property
     def host_slots(self) -> int:
@@ -70,6 +72,7 @@ class TierDriver:
     def __init__(self, folders: list[Path], plan: TierPlan) -> None:
         self.folders = folders
         self.plan = plan
+        self._secrets = [secrets.token_hex(32)] if plan.encrypted else []
         self._tiers: Tiers | None = None
         self._inbox: list[m.ToEngine] = []
         self._leases: list[int] = []
@@ -171,8 +174,9 @@ class TierDriver:
             disk_bytes=plan.disk_bytes(len(self.folders)),
         )
         folders = [str(folder / "disk") for folder in self.folders]
+        sizes = (budgets.disk_bytes, plan.block_bytes)
         disk = Open(
-            folders, _NAMESPACE, budgets.disk_bytes, plan.block_bytes, self.host_fd, plan.value_bytes, plan.compression
+            folders, _NAMESPACE, *sizes, self.host_fd, plan.value_bytes, plan.compression, secrets=self._secrets
         )
         self._tiers = Tiers("bench", budgets, disk, self._lock_fd, self._inbox.append, self._changed.set)
         await self._tiers.start()

@@ -16,7 +16,17 @@ from kvtier_tools.bench.options import TIERS_PARTS, TiersOptions
 from kvtier_tools.bench.report import progress
 from kvtier_tools.bench.tiers.lmcache import LMCACHE, lmcache_peer
 from kvtier_tools.bench.tiers.startup import measure_startup
-from kvtier_tools.probes.disk import PLAIN, TIER, MakeTrip, Trip, disk_trips, random_blocks, tier_and_plain
+from kvtier_tools.probes.disk import (
+    ENCRYPTED,
+    PLAIN,
+    TIER,
+    MakeTrip,
+    Trip,
+    disk_trips,
+    random_blocks,
+    tier_and_plain,
+    tier_trip,
+)
 from kvtier_tools.probes.driver import TierPlan
 from kvtier_tools.probes.folders import disk_caveats, require_memory, require_space, scratch_folders
 from kvtier_workers.checkpoint import find_model
@@ -28,10 +38,11 @@ _COPIES_A_ROUND = 3  # a copy is over in milliseconds
 
 def run_tiers(options: TiersOptions) -> dict[str, Any]:
     measures = {"disk": _disk, "copy": _copy, "compression": _compression, "startup": _startup}
+    measures |= {"encryption": _encryption, "encrypted-hit": _encrypted_hit}
     names = [name.strip() for name in options.parts.split(",")]
     if unknown := [name for name in names if name not in TIERS_PARTS]:
         raise SetupError(f"--parts has {quoted(unknown[0])}; choose from {', '.join(TIERS_PARTS)}")
-    if "compression" in names:
+    if {"compression", "encrypted-hit"} & set(names):
         find_model(options.model)  # a wrong name should not cost the parts before it
     folder = (options.data_dir or Path(tempfile.gettempdir())).absolute()
     parts = {name: measures[name](options, folder) for name in TIERS_PARTS if name in names}
@@ -66,6 +77,12 @@ def ratios(parts: dict[str, Any]) -> Iterator[tuple[str, float]]:
         yield "start-up time / that of a tenth", large["ready_s"] / small["ready_s"]
         if large["memory_bytes"] and small["memory_bytes"]:
             yield "start-up memory / that of a tenth", large["memory_bytes"] / small["memory_bytes"]
+    for kind in ("write", "read") if "encryption" in parts else ():
+        plain, encrypted = (parts["encryption"][kind][name]["bytes_per_s"] for name in (TIER, ENCRYPTED))
+        yield f"encrypted disk {kind} / unencrypted", encrypted / plain
+    if "encrypted-hit" in parts:
+        plain, encrypted = (parts["encrypted-hit"]["groups"][name]["median_ttft_ms"] for name in (TIER, ENCRYPTED))
+        yield "TTFT of an encrypted disk hit / unencrypted", encrypted / plain
 
 
 def _speed(size_bytes: int, samples_s: list[float]) -> dict[str, Any]:
@@ -73,9 +90,7 @@ def _speed(size_bytes: int, samples_s: list[float]) -> dict[str, Any]:
 
 
 def _disk(options: TiersOptions, folder: Path) -> dict[str, Any]:
-    size_bytes = options.blocks * BLOCK_BYTES
-    require_space([folder], TierPlan(BLOCK_BYTES, options.blocks, options.blocks).disk_bytes())
-    require_memory(size_bytes * (8 if options.lmcache else 5))
+    _require_room(options, folder, copies=8 if options.lmcache else 5)
     contenders = tier_and_plain(random_blocks(options.blocks, BLOCK_BYTES))
     version = None
     with contextlib.ExitStack() as stack:
@@ -85,12 +100,34 @@ def _disk(options: TiersOptions, folder: Path) -> dict[str, Any]:
             peer = stack.enter_context(lmcache_peer(options.lmcache, options.blocks, BLOCK_BYTES))
             contenders |= peer.contenders(parents[0])
             version = peer.version
-        contenders = {name: partial(_on_quiet_disk, name, contender) for name, contender in contenders.items()}
-        trips = disk_trips(contenders, parents, range(options.rounds))
+        return _compare(contenders, options, parents) | {"lmcache_version": version}
+
+
+def _encryption(options: TiersOptions, folder: Path) -> dict[str, Any]:
+    _require_room(options, folder, copies=5)
+    trip = partial(tier_trip, random_blocks(options.blocks, BLOCK_BYTES))
+    with scratch_folders([folder]) as parents:
+        return _compare({TIER: trip, ENCRYPTED: partial(trip, encrypted=True)}, options, parents)
+
+
+def _encrypted_hit(options: TiersOptions, folder: Path) -> dict[str, Any]:
+    from kvtier_tools.bench.tiers.encrypted_hit import measure_hits
+
+    return measure_hits(options, folder)
+
+
+def _require_room(options: TiersOptions, folder: Path, copies: int) -> None:
+    require_space([folder], TierPlan(BLOCK_BYTES, options.blocks, options.blocks).disk_bytes())
+    require_memory(options.blocks * BLOCK_BYTES * copies)
+
+
+def _compare(contenders: dict[str, MakeTrip], options: TiersOptions, parents: list[Path]) -> dict[str, Any]:
+    size_bytes = options.blocks * BLOCK_BYTES
+    contenders = {name: partial(_on_quiet_disk, name, contender) for name, contender in contenders.items()}
+    trips = disk_trips(contenders, parents, range(options.rounds))
     cached_shares = {name: max(trip.cached_share for trip in made) for name, made in trips.items()}
     return {
         "size_bytes": size_bytes,
-        "lmcache_version": version,
         "write": {name: _speed(size_bytes, [trip.write_s for trip in made]) for name, made in trips.items()},
         "unsynced_write": {
             name: _speed(size_bytes, samples)
@@ -99,7 +136,7 @@ def _disk(options: TiersOptions, folder: Path) -> dict[str, Any]:
         },
         "read": {name: _speed(size_bytes, [trip.read_s for trip in made]) for name, made in trips.items()},
         "cached_share": cached_shares,
-        "notes": disk_caveats([folder], max(cached_shares.values())),
+        "notes": disk_caveats([parents[0].parent], max(cached_shares.values())),
     }
 
 

@@ -14,12 +14,14 @@ _SPEEDS = (
     ("disk", "unsynced_write", "Write, not durable"),
     ("disk", "read", "Read, page cache dropped"),
     ("copy", "to_device", "Host to device"),
+    ("encryption", "write", "Write, with and without a key"),
+    ("encryption", "read", "Read, with and without a key"),
 )
 
 
 @benchmark
 def tiers(options: TiersOptions) -> Measured:
-    """Each tier beside its hardware: disk and copy speeds, compression, and the start-up of a large store."""
+    """Each tier beside its hardware: disk and copy speeds, compression, encryption, and a large store's start."""
     from kvtier_tools.bench.tiers.run import run_tiers
 
     result = run_tiers(options)
@@ -40,7 +42,14 @@ def _panels(result: dict[str, Any]) -> list[Panel]:
         memory = {name: store["memory_bytes"] / MIB for name, store in stores.items() if store["memory_bytes"]}
         panels.append(Panel("Start-up", "s", {name: store["ready_s"] for name, store in stores.items()}))
         panels.append(Panel("Memory after start-up", "MiB", memory))
+    if hits_ms := _hits_ms(result):
+        panels.append(Panel("TTFT of a disk hit", "ms", hits_ms))
     return panels
+
+
+def _hits_ms(result: dict[str, Any]) -> dict[str, float]:
+    groups = result["encrypted-hit"]["groups"] if "encrypted-hit" in result else {}
+    return {name: group["median_ttft_ms"] for name, group in groups.items()}
 
 
 def _show(result: dict[str, Any]) -> None:
@@ -54,6 +63,9 @@ def _show(result: dict[str, Any]) -> None:
         for store in result["startup"]["stores"]:
             memory = f", holding {format_bytes(store['memory_bytes'])}" if store["memory_bytes"] else ""
             print(f"A store of {store['blocks']:,} blocks is ready in {store['ready_s']:.2f} s{memory}.")
+        print()
+    if hits_ms := _hits_ms(result):
+        show_table(["disk hit", "median TTFT"], ([name, f"{ms:,.0f} ms"] for name, ms in hits_ms.items()))
         print()
     show_table(["", "ratio"], ([name, f"{ratio:.2f}x"] for name, ratio in result["ratios"].items()))
     for note in result["notes"]:
