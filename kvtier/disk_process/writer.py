@@ -175,11 +175,15 @@ class EnvironmentWriter(threading.Thread):
                 self._fail(error)
         return not (self._undeleted or self._unretained or self._fileless)
 
+    @property
+    def _has_other_work(self) -> bool:
+        return bool(self._changes) or self._closing or not self._context.no_reads.is_set()
+
     def _erase_within(self, delay_s: float) -> None:
         self._erase_at = min(self._erase_at, max(time.monotonic() + delay_s, self._rested_at))
 
     def _erase(self, *, to_the_end: bool) -> bool:
-        """Says whether it is done. Unless `to_the_end`, it pauses for changes, later each time so that it does end."""
+        """Says whether it is done. Unless `to_the_end`, it gives way, later each time so that it does end."""
         self._erase_slices += 1
         started_at = time.monotonic()
         alive_at, pause_at = started_at, started_at + _ERASE_SLICE_S * self._erase_slices
@@ -189,7 +193,7 @@ class EnvironmentWriter(threading.Thread):
                 if (now := time.monotonic()) > alive_at + _ERASE_SLICE_S:
                     self._context.send(m.Alive(self._index))
                     alive_at = now
-                if may_pause and now > pause_at and not to_the_end and (self._changes or self._closing):
+                if may_pause and now > pause_at and not to_the_end and self._has_other_work:
                     return False
             done = not (self._fileless or self._undeleted)
         except (lmdb.Error, OSError) as error:

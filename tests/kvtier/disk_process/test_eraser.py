@@ -5,6 +5,7 @@ import random
 import re
 
 import lmdb
+import lmdb.verify
 import pytest
 
 from kvtier.core.blocks import Block, Owner
@@ -77,6 +78,7 @@ def test_an_erased_file_holds_the_live_records_and_no_trace_of_any_other_then_or
         model.erase()
         model.put(3)
         model.check()
+    assert lmdb.verify.verify(str(model.path.parent)) == []
     model.delete(1)
     model.erase()
     model.check()
