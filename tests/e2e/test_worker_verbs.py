@@ -161,5 +161,6 @@ def test_a_drained_worker_finishes_its_requests_hands_over_and_comes_back(tiny_m
         a.drain()
         a.hand_over(b.peer_address)
         assert a.drain(wait_s=60).handed_blocks >= 12 and b.cached(third) == 96
+        assert b.stats()[1] == 12  # the pin came along
         a.process.terminate()
         assert a.process.wait(120) == 0
