@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,13 +12,16 @@ ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array",
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _PYTHON_CONSTANTS = ("True", "False", "None")
 _MAX_STEPS = 256
+_MAX_TYPE_REFS, _MAX_REF_CHARS = 8, 256  # in a row, where only types are wanted: that runs on the event loop
 
 
-def resolved(schema: Any, root: Json) -> Any:
+def resolved(schema: Any, root: Json, max_refs: int = _MAX_STEPS, max_chars: float = math.inf) -> Any:
     """What a lone `$ref` points to, or None if it points nowhere. Any other schema is returned as it is."""
-    for _ in range(_MAX_STEPS):
+    for _ in range(max_refs):
         if not (isinstance(schema, dict) and isinstance(ref := schema.get("$ref"), str)) or "type" in schema:
             return schema
+        if len(ref) > max_chars:
+            return None
         schema = root if ref.startswith("#") else None
         for step in unquote(ref).split("/")[1:]:
             schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, dict) else None
@@ -26,26 +30,31 @@ def resolved(schema: Any, root: Json) -> Any:
 
 def argument_types(parameters: Json | None, key: str) -> frozenset[str]:
     root = parameters or {}
-    schema = resolved(root, root)
+    schema = resolved(root, root, _MAX_TYPE_REFS, _MAX_REF_CHARS)
     schema = schema if isinstance(schema, dict) else {}
     properties = schema.get("properties")
     known = isinstance(properties, dict) and key in properties
     branches = [schema["properties"][key] if known else schema.get("additionalProperties")]
     types: set[str] = set()
+    seen: set[int] = set()
     for _ in range(_MAX_STEPS):
         if not branches:
             return frozenset(types)
-        match resolved(branches.pop(), root):
+        branch = resolved(branches.pop(), root, _MAX_TYPE_REFS, _MAX_REF_CHARS)
+        if id(branch) in seen:
+            continue
+        seen.add(id(branch))
+        match branch:
             case {"enum": list(values)}:
-                types.update(map(_type_name, values))
+                types.update(_TYPE_NAMES.get(kind, "null") for kind in set(map(type, values)))
             case {"const": value}:
                 types.add(_type_name(value))
-            case {"type": str(name)} as branch:
+            case {"type": str(name)}:
                 types.update([name, "null"] if branch.get("nullable") else [name])
             case {"type": list(names)}:
-                types.update(map(str, names))
+                types.update(name for name in ANY_TYPE if name in names)
             case {"anyOf": list(inner)} | {"oneOf": list(inner)} | {"allOf": list(inner)}:
-                branches += inner
+                branches += inner[: _MAX_STEPS + 1]
             case _:
                 break
     return ANY_TYPE

@@ -7,6 +7,7 @@ those arguments, up to the sentinel, is how the final JSON will start.
 import dataclasses
 import json
 import re
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,7 @@ _SENTINEL = "\ufdd0"
 # What is sent cannot be taken back, so a call with shorter arguments is sent only once it is known to be good.
 _HELD_CHARS = 128
 _GROWTH = 64  # a call is looked at again when it has grown by this part of its length, which keeps the cost linear
+_SLOW_LOOK_S, _MAX_SLOW_LOOKS = 0.02, 3  # on the event loop. After those, the rest of a call is sent at its end
 _ARGUMENT_KEYS = frozenset({"arguments", "parameters"})
 _CALL_KEYS = _ARGUMENT_KEYS | {"name", "id", "type"}
 _CLOSING_TAG = re.compile(r"</[^<>]*>")
@@ -38,6 +40,13 @@ class CallRules:
     only_one: bool = False
     streamed: bool = False
     quoted: frozenset[tuple[str, str]] = field(default_factory=frozenset)  # (tool, key) that a grammar writes as JSON
+    _types: dict[tuple[str, str], frozenset[str]] = field(default_factory=dict, init=False, compare=False)
+
+    def argument_types(self, tool: Tool, key: str) -> frozenset[str]:
+        """A streamed call asks again and again, and the schema may be large."""
+        if (types := self._types.get((tool.name, key))) is None:
+            types = self._types[tool.name, key] = argument_types(tool.parameters, key)
+        return types
 
 
 class OpenCall:
@@ -58,6 +67,7 @@ class OpenCall:
         self._arguments = ""  # as far as they are known
         self._held: list[Piece] = []
         self._is_sent = False
+        self._slow_looks = 0
         self.ended = self.is_call = False
         self.rest = ""
 
@@ -71,7 +81,12 @@ class OpenCall:
             return []
         if closing := self._closing(self._text, last=False):
             return self._end(*closing)
-        return self._progress() if self._rules.streamed else []
+        if not self._rules.streamed or self._slow_looks >= _MAX_SLOW_LOOKS:
+            return []
+        started_s = time.thread_time()
+        pieces = self._progress()
+        self._slow_looks = self._slow_looks + 1 if time.thread_time() - started_s > _SLOW_LOOK_S else 0
+        return pieces
 
     def finish(self, end_token: str, *, cut_off: bool) -> list[Piece]:
         """`end_token` may be the closing delimiter. Without one, only JSON shows that nothing is missing."""
@@ -172,6 +187,7 @@ class OpenCall:
         # transformers takes only \w+ for a key, and copies the whole text for each string.
         if spec.content_args.get("unquoted_keys") and self._json:
             body, spec = self._json.as_json(body), dataclasses.replace(spec, content_args={})
+        tags = _tags(spec.content_args["tag_pattern"], body) if spec.content == "xml-inline" else None
         value = process_field(body, spec, captures)
         calls = []
         for item in value if isinstance(value, list) and value else [value]:
@@ -183,27 +199,22 @@ class OpenCall:
             tool, arguments = self._rules.tools[call["name"]], call.get("arguments", call.get("parameters", {}))
             if not isinstance(arguments, dict):
                 raise ValueError
-            if spec.content == "xml-inline":
-                arguments = self._tagged(body, tool, arguments)
+            if tags is not None:
+                arguments = self._tagged(body, tags, tool, arguments)
             text = json.dumps(shallow(arguments, "a call"), ensure_ascii=False, allow_nan=False).replace(BREAK, "")
             text.encode()  # which fails for a lone surrogate
             calls.append((CallStart(tool.name, str(call.get("id") or captures.get("id") or "")), text))
         return calls
 
-    def _tagged(self, body: str, tool: Tool, parsed: Json) -> Json:
-        """transformers skips what is no tag, and types values without following `$ref`, so both are done here."""
+    def _tagged(self, body: str, tags: list[dict[str, str]], tool: Tool, parsed: Json) -> Json:
+        """transformers types values without following `$ref`, so that is done here."""
         options = self._field.content_args
-        tags = list(regex.finditer(options["tag_pattern"], body, regex.DOTALL))
-        ends = [0, *(at for tag in tags for at in tag.span()), len(body)]
-        between = "".join(body[start:end] for start, end in zip(ends[::2], ends[1::2], strict=True))
-        if any(map(str.isalnum, _CLOSING_TAG.sub("", between))):
-            raise ValueError
         parser = options.get("value_parser") or {}
         if options.keys() - {"tag_pattern", "value_parser"} or parser.get("args", {}).keys() - {"allow_non_json"}:
             if _SENTINEL in body:
                 raise ValueError
             return parsed  # a response template with its own spelling of values
-        arguments = {tag["key"]: self._value(tool, tag.groupdict()) for tag in tags}
+        arguments = {tag["key"]: self._value(tool, tag) for tag in tags}
         if len(arguments) < len(tags):
             raise ValueError
         return arguments
@@ -214,7 +225,7 @@ class OpenCall:
             if text.endswith(_SENTINEL):
                 raise ValueError
             return json.loads(text)
-        types = argument_types(tool.parameters, key)
+        types = self._rules.argument_types(tool, key)
         if "is_text" in tag:
             types = frozenset({"string"}) if tag["is_text"] else types - {"string"}
         if not text.endswith(_SENTINEL):
@@ -224,3 +235,19 @@ class OpenCall:
         # Its end may be a part of the closing tag, or all of it and a part of the next tag.
         end = text.rfind(self._value_close.strip())
         return text[: end if end >= 0 else -len(self._value_close) - 2].rstrip() + _SENTINEL
+
+
+def _tags(pattern: str, body: str) -> list[dict[str, str]]:
+    """ValueError if a letter or a digit lies outside them. transformers would skip it, at a cost that is quadratic."""
+    match, tags, at = regex.compile(pattern, regex.DOTALL).match, [], 0
+    while at < len(body):
+        if (tag := match(body, at)) and tag.end() > at:
+            tags.append(tag.groupdict())
+            at = tag.end()
+        elif closing := _CLOSING_TAG.match(body, at):
+            at = closing.end()
+        elif body[at].isalnum():
+            raise ValueError
+        else:
+            at += 1
+    return tags

@@ -4,6 +4,7 @@
 # `field` is a field of a response template, as transformers defines them, and reads what the model wrote.
 # The other keys say how the model writes it, for grammars. A list there gives alternatives.
 # A pattern that can match in the middle of a text starts with one of the characters < and [.
+# No repeat in a pattern may run over that pattern's own start, or a model that repeats itself would cost quadratic time.
 
 thoughts:
   - marks: ["<|channel|>analysis"]  # gpt-oss
@@ -32,12 +33,12 @@ calls:
     marks: ["<|channel|>", "functions."]
     field:
       open_pattern: >-
-        (?:(?:\A|<\|start\|>assistant)\ to=(?:functions\.)?(?P<name>[^\s<]+)<\|channel\|>\w+|<\|channel\|>\w+\ to=(?:functions\.)?(?P<name>[^\s<]+))\s*(?:<\|constrain\|>)?\w*<\|message\|>
+        (?:(?:\A|<\|start\|>assistant)\ to=(?:functions\.)?(?P<name>[^\s<]+)<\|channel\|>\w+|<\|channel\|>\w+\ to=(?:functions\.)?(?P<name>[^\s<]++))\s*(?:<\|constrain\|>)?\w*<\|message\|>
       content: json
       transform: &named {name: "{name}", arguments: "{content}"}
     text_field:  # its `close` takes the headers out of the text, also one that is cut off
       close_pattern: >-
-        <\|start\|>assistant(?!\ to=)|<\|channel\|>(?:final|commentary)(?:\ ?<\|constrain\|>\w*|\ json)?<\|message\|>|<\|call\|>|<\|end\|>|(?:<\|(?:start|channel|constrain)\|>\w*(?:\ to=[^\s<]*)?(?:\ \w*)?)+\Z
+        <\|start\|>assistant(?!\ to=)|<\|channel\|>(?:final|commentary)(?:\ ?<\|constrain\|>\w*|\ json)?<\|message\|>|<\|call\|>|<\|end\|>|(?:<\|(?:start|channel|constrain)\|>\w*(?:\ to=[^\s<]*)?(?:\ \w*)?){1,8}\Z
       content_args: {strip: false}
     text_open: "<|channel|>final<|message|>"
     call:
@@ -49,7 +50,7 @@ calls:
   - name: Gemma 4
     marks: ["<|tool_call>call:"]
     field:
-      open_pattern: <\|tool_call>call:(?P<name>[^\s{]+)(?=\{)
+      open_pattern: <\|tool_call>call:(?P<name>[^\s{<]+)(?=\{)
       close: "<tool_call|>"
       content: json
       content_args: {string_delims: [['<|"|>', '<|"|>']], unquoted_keys: true}
@@ -66,7 +67,7 @@ calls:
       content: xml-inline
       content_args:
         tag_pattern: >-
-          <｜DSML｜\ ?parameter\ name="(?P<key>[^"]+)"\ string="(?:(?P<is_text>true)|false)">(?P<value>(?:(?!<｜DSML｜).)*?)</｜DSML｜\ ?parameter>
+          <｜DSML｜\ ?parameter\ name="(?P<key>[^"]+)"\ string="(?:(?P<is_text>true)|false)">(?P<value>(?:[^<]++|<(?!｜DSML｜))*?)</｜DSML｜\ ?parameter>
       transform: *named
     trigger: "<｜DSML｜ calls>"
     before: ["<｜DSML｜ calls>\n"]
@@ -79,7 +80,7 @@ calls:
   - name: DeepSeek V3 and R1
     marks: ["<｜tool▁call▁begin｜>", "```json"]
     field:
-      open_pattern: (?:<｜tool▁calls▁begin｜>\s*)?<｜tool▁call▁begin｜>function<｜tool▁sep｜>(?P<name>\S+)\s*```json
+      open_pattern: (?:<｜tool▁calls▁begin｜>\s*)?<｜tool▁call▁begin｜>function<｜tool▁sep｜>(?P<name>[^\s<]+)\s*```json
       close_pattern: '```\s*<｜tool▁call▁end｜>\s*(?:<｜tool▁calls▁end｜>|(?=<｜tool▁call▁begin｜>))'
       content: json
       transform: *named
@@ -129,7 +130,7 @@ calls:
       content: xml-inline
       content_args:
         tag_pattern: >-
-          <parameter=(?P<key>[^>\n]+)>\n?(?P<value>(?:(?!\n<parameter=).)*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))
+          <parameter=(?P<key>[^>\n]+)>\n?(?P<value>(?:[^\n<]++|<|\n(?!<parameter=))*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))
       transform: *named
     trigger: "<tool_call>"
     call: ["<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>"]
@@ -146,7 +147,7 @@ calls:
       close: "</tool_call>"
       content: xml-inline
       content_args:
-        tag_pattern: <arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>
+        tag_pattern: <arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>(?:[^<]++|<(?!arg_key>))*?)</arg_value>
       transform: *named
     trigger: "<tool_call>"
     call: ["<tool_call>$name\n$arguments</tool_call>"]

@@ -42,7 +42,8 @@ class JsonNesting:
     def as_json(self, text: str) -> str:
         """With JSON's quotes around bare keys, and in place of the other quotes."""
         others = [f"{re.escape(start)}(.*?){re.escape(end)}" for start, end in self._quotes.items() if start != '"']
-        pattern = "|".join([*others, r'"(?:[^"\\]|\\.)*+"', r'(?<=[{,])\s*+(?P<key>[^][{}",:<]++):'])
+        # A string that never ends is taken too, or each escaped quote in it would start another search to the end.
+        pattern = "|".join([*others, r'"(?:[^"\\]|\\.)*+"?', r'(?<=[{,])\s*+(?P<key>[^][{}",:<]++):'])
 
         def quoted(found: re.Match[str]) -> str:
             if found["key"]:

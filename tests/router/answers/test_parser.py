@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvtier_router.answers.arguments import argument_types, typed_value
+from kvtier_router.answers.arguments import ANY_TYPE, argument_types, typed_value
 from kvtier_router.answers.calls import CallRules
 from kvtier_router.answers.delta import Call, Thought, assemble
 from kvtier_router.answers.formats import answer_format
@@ -198,3 +198,31 @@ async def test_gpt_oss_is_read_as_the_model_itself_writes():
 def test_a_tagged_argument_has_the_type_of_its_schema(schema, text, value):
     types = argument_types({"properties": {"a": schema}, "$defs": {"point": {"type": "object"}}}, "a")
     assert typed_value(text, types) == value
+
+
+@pytest.mark.parametrize(
+    ("family", "start", "repeated", "end"),
+    [
+        ("qwen3-coder", "<tool_call>\n<function=stock>\n", "<parameter=c", "</function></tool_call>"),
+        ("qwen3-coder", "<tool_call>\n<function=stock>\n", "<parameter=c>", "</function></tool_call>"),
+        ("gemma4", "<|tool_call>call:stock{", '"\\', " <tool_call|>"),
+        ("gemma4", "", "<|tool_call>call:", " x"),
+        ("gpt-oss", "<|channel|>c to=", "a", " x y"),
+        ("gpt-oss", "", "<|channel|>an", " x y"),
+    ],
+)
+async def test_a_model_that_repeats_itself_at_length_gives_text_and_no_call(family, start, repeated, end):
+    """At a cost that is quadratic, each of these would take minutes."""
+    _, plan = await reading(FAMILIES[family], streamed=True)
+    parser = AnswerParser(plan.form, plan.rules, "")
+    pieces = parser.add_delimiter(start + repeated * (300_000 // len(repeated)) + end) + parser.finish(cut_off=False)
+    _, text, calls = parts(pieces)
+    assert text.endswith(end[-2:]) and not calls
+
+
+def test_the_types_of_an_argument_take_few_steps_whatever_the_schema():
+    links = {f"d{number}": {"$ref": f"#/$defs/d{number + 1}"} for number in range(200)}
+    listed = {"enum": [1] * 1_000_000}
+    properties = {"far": {"$ref": "#/$defs/d0"}, "wide": {"anyOf": [{"$ref": "#/$defs/d200"}] * 250}}
+    parameters = {"properties": properties, "$defs": links | {"d200": listed}}
+    assert (argument_types(parameters, "far"), argument_types(parameters, "wide")) == (ANY_TYPE, {"integer"})
