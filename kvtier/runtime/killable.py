@@ -32,7 +32,7 @@ _Result = TypeVar("_Result")
 _POLL_S = 0.02
 _SETUP_CPU_S = 60.0
 _WALL_PER_CPU = 30  # a child that gets less of a core than this is taken for hung
-_ONE_THREAD = {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
+ONE_THREAD = {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
 
 
 class OverLimit(Exception):
@@ -124,7 +124,7 @@ class _Child:
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,  # a crash's message may quote a prompt
                     pass_fds=[theirs.fileno()],
-                    env=os.environ | _ONE_THREAD,
+                    env=os.environ | ONE_THREAD,
                 )
             except OSError as error:
                 self._socket.close()
@@ -221,7 +221,7 @@ def _bytes_at_first_call() -> int:
     return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 
-def _limit_memory(extra_bytes: int | None) -> None:
+def limit_memory(extra_bytes: int | None) -> None:
     with contextlib.suppress(OSError, ValueError):  # only Linux has the file, and enforces the limit
         _, most = resource.getrlimit(resource.RLIMIT_AS)
         resource.setrlimit(
@@ -233,7 +233,7 @@ def _run(call: _Call) -> bytes:
     try:
         function = getattr(importlib.import_module(call.module), call.function)
         if call.memory_bytes is not None:
-            _limit_memory(call.memory_bytes)
+            limit_memory(call.memory_bytes)
         signal.setitimer(signal.ITIMER_PROF, call.cpu_s)  # the signal has no handler, so it kills
         return frame(
             _Reply("result", _raw(function(*msgspec.msgpack.decode(call.arguments, type=_hints(function)[0]))))
@@ -248,16 +248,20 @@ def _run(call: _Call) -> bytes:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _serve(link: socket.socket) -> None:
+def prepare_child() -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):  # sent to a whole group; a parent that drains still needs its child
         signal.signal(stop, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _serve(link: socket.socket) -> None:
+    prepare_child()
     trim = getattr(ctypes.CDLL(None), "malloc_trim", bool)  # glibc keeps what a call has freed
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             link.sendall(_run(msgspec.msgpack.decode(_receive(link, bool), type=_Call)))
-            _limit_memory(None)
+            limit_memory(None)
             trim(0)
 
 

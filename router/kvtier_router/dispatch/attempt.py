@@ -28,12 +28,13 @@ class Attempt:
         self.address = address
         self.view = choice.worker
         self.answered = False
+        self.began_at = time.monotonic()
         self._request_id = request_id
         self.call = call
         self._prefill = Prefill(choice.cached_tokens, state.tokens)
         self._keys = keys
         self._abandoned_for: Failure | None = None
-        self.view.begin(request_id, self._prefill, keys, choice.settled_blocks, time.monotonic())
+        self.view.begin(request_id, self._prefill, keys, choice.settled_blocks, self.began_at)
 
     def on_first_token(self, response: pb.WorkerGenerateResponse) -> None:
         self.answered, self._keys = True, []

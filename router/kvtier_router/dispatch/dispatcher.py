@@ -20,7 +20,7 @@ from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.dispatch.attempt import Attempt
 from kvtier_router.dispatch.poison_requests import REMEMBER_S, PoisonRequests
-from kvtier_router.dispatch.watchdog import AttemptWatchdog
+from kvtier_router.dispatch.watchdog import AttemptWatchdog, would_hang_the_last
 from kvtier_router.explain.candidates import candidates_of, unavailable
 from kvtier_router.explain.explainer import Explainer
 from kvtier_router.explain.miss_trace import MissTrace
@@ -65,7 +65,7 @@ class Dispatcher:
         self._wait_s = wait_s
         self._keys = KeyCache()
         self._serial = itertools.count(1)
-        self._watchdog = AttemptWatchdog(fleet)
+        self._watchdog = AttemptWatchdog(fleet, lambda name, now: self.poison_requests.add_loss(name, now))
         self.explainer = Explainer(fleet.index, self._keys)
         self.poison_requests = PoisonRequests()
         self.failovers: Counter[FailoverCause] = Counter()
@@ -123,6 +123,9 @@ class Dispatcher:
                         if token.more and not len(state.answer) % _SLICE_TOKENS:
                             await asyncio.sleep(0)
                     failure = attempt.failure(call.error)
+                except (asyncio.CancelledError, GeneratorExit):
+                    self._watchdog.suspect(attempt)
+                    raise
                 finally:
                     self._watchdog.remove(attempt)
                     attempt.end()
@@ -156,6 +159,8 @@ class Dispatcher:
                 self._abort_if_poison(state)
                 return await self._try_start(state, trace, prepared_by_model)  # the fleet may have changed meanwhile
             state.prepared = prepared_by_model[group.model]
+            if would_hang_the_last(state, group, snapshot, state.lost_workers):
+                raise self._abort(state)
             if workers := state.eligible_workers(group, snapshot):
                 return self._send(state, trace, snapshot, group, workers)
         return None
@@ -215,7 +220,7 @@ class Dispatcher:
             state.skipped[attempt.view] = failure.cause
         if lost:
             state.lost_workers += 1
-            if not attempt.answered:  # one that was getting tokens is more likely a bystander
+            if not attempt.answered or failure.cause == FailoverCause.STALLED:  # else it is likelier a bystander
                 self.poison_requests.record(state.prepared, state.lost_workers, time.monotonic())
             if state.lost_workers >= MAX_LOST_WORKERS:
                 log.warning("gave up a request of the tenant %s: %s", state.prepared.tenant.id, failure.message)
@@ -223,12 +228,15 @@ class Dispatcher:
 
     def _abort_if_poison(self, state: RequestState) -> None:
         if state.lost_workers >= MAX_LOST_WORKERS:
-            self.aborted += 1
-            raise Refusal(
-                StatusCode.ABORTED,
-                f"{state.lost_workers} workers died or hung while they had this request, so it goes to no other; "
-                f"change it, or send it again after {REMEMBER_S:.0f} s",
-            )
+            raise self._abort(state)
+
+    def _abort(self, state: RequestState) -> Refusal:
+        self.aborted += 1
+        return Refusal(
+            StatusCode.ABORTED,
+            f"{state.lost_workers} workers died or hung while they had this request, so it goes to no other; "
+            f"change it, or send it again after {REMEMBER_S:.0f} s",
+        )
 
     async def _pause(self, state: RequestState) -> None:
         """Wait before trying again, or refuse. Overload is refused at once, unless a worker had taken the request."""

@@ -7,13 +7,15 @@ from msgspec.structs import replace
 
 from kvtier_router.routing.request_state import PreparedRequest
 
-REMEMBER_S = 120.0
+REMEMBER_S = 900.0  # by default a hung engine is killed after 600 s, and its worker must then start again
 _MAX_REMEMBERED = 4096
+
+Digest = tuple[str, bytes]  # a tenant, and one of its requests
 
 
 class PoisonRequests:
     def __init__(self) -> None:
-        self._counts: OrderedDict[tuple[str, bytes], tuple[int, float]] = OrderedDict()  # with expiry, soonest first
+        self._counts: OrderedDict[Digest, tuple[int, float]] = OrderedDict()  # with expiry, soonest first
 
     def lost_workers(self, prepared: PreparedRequest, now: float) -> int:
         while self._counts and next(iter(self._counts.values()))[1] <= now:
@@ -23,16 +25,27 @@ class PoisonRequests:
     def record(self, prepared: PreparedRequest, lost_workers: int, now: float) -> None:
         """Counts do not add up: equal requests on one worker have lost one worker."""
         name = request_digest(prepared)
-        self._counts[name] = max(lost_workers, self._counts.pop(name, (0, now))[0]), now + REMEMBER_S
-        if len(self._counts) > _MAX_REMEMBERED:
-            self._counts.popitem(last=False)
+        self._put(name, max(lost_workers, self._get(name, now)), now)
+
+    def add_loss(self, name: Digest, now: float) -> None:
+        self._put(name, self._get(name, now) + 1, now)
 
     def clear(self, prepared: PreparedRequest) -> None:
         if self._counts:
             self._counts.pop(request_digest(prepared), None)
 
+    def _get(self, name: Digest, now: float) -> int:
+        lost_workers, until = self._counts.get(name, (0, now))
+        return lost_workers if until > now else 0
 
-def request_digest(prepared: PreparedRequest) -> tuple[str, bytes]:
+    def _put(self, name: Digest, lost_workers: int, now: float) -> None:
+        self._counts[name] = lost_workers, now + REMEMBER_S
+        self._counts.move_to_end(name)
+        if len(self._counts) > _MAX_REMEMBERED:
+            self._counts.popitem(last=False)
+
+
+def request_digest(prepared: PreparedRequest) -> Digest:
     """Identifies a request across retries. So it leaves out the seed, which each retry draws anew."""
     request = prepared.request
     digest = xxhash.xxh3_128(prepared.root + prepared.packed_tokens)

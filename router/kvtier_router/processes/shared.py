@@ -4,7 +4,7 @@ import mmap
 import time
 
 from kvtier.runtime.shared_table import SharedTable
-from kvtier_router.dispatch.poison_requests import REMEMBER_S, PoisonRequests, request_digest
+from kvtier_router.dispatch.poison_requests import REMEMBER_S, Digest, PoisonRequests, request_digest
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.settings import RouterSettings
@@ -70,6 +70,10 @@ class SharedPoisonRequests(PoisonRequests):
         name = str(request_digest(prepared))
         with self._table:
             self._table[name] = max(lost_workers, self._remembered(name, now)), now + REMEMBER_S, 0
+
+    def add_loss(self, name: Digest, now: float) -> None:
+        with self._table:
+            self._table[str(name)] = self._remembered(str(name), now) + 1, now + REMEMBER_S, 0
 
     def clear(self, prepared: PreparedRequest) -> None:
         name = str(request_digest(prepared))
