@@ -150,3 +150,98 @@ groups:
         annotations:
           summary: The router {{ $labels.instance }} keeps rebuilding its index of the worker at {{ $labels.address }}.
           description: The router's log has the cause of each repair. `kvtier admin verify` compares them now.
+
+  - name: kvtier-service
+    rules:
+      # A router that is gone has no `up`, so it is remembered for a day. One that never answered is known by its job.
+      - record: instance:kvtier_router:known
+        expr: group by (job, instance) (max_over_time(kvtier_router_processes[1d]) or up{job=~"(.*/)?kvtier.*"})
+
+      - alert: KvtierRoutersDown
+        expr: group by (job) (instance:kvtier_router:known) unless group by (job) (kvtier_router_processes)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: No router of {{ $labels.job }} answers Prometheus.
+          description: All routers are down, or all refuse the scrape. Until that ends, no other alert can fire.
+
+      - alert: KvtierScrapeFailing
+        expr: up == 0 and on (job, instance) instance:kvtier_router:known
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Prometheus cannot scrape the router {{ $labels.instance }}.
+          description: Prometheus's page of targets has the cause. A 401 means a missing or wrong metrics token.
+
+      - alert: KvtierNoWorkerServing
+        expr: |
+          count by (job) (
+            kvtier_router_processes unless on (job, instance) kvtier_worker_state{state="serving"} == 1
+          )
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Every worker is stalled, draining or out for {{ $value }} of the routers of {{ $labels.job }}.
+          description: Those routers serve nothing. Run `kvtier admin workers` for the cause.
+
+      # What callers got wrong is on neither side, so a flood of it can neither raise this nor hide it.
+      - alert: KvtierRequestsFailing
+        expr: |
+          sum by (job, model) (rate(kvtier_requests_total{status=~"unavailable|error"}[5m]))
+            / sum by (job, model) (rate(kvtier_requests_total{status=~"ok|unavailable|error"}[5m])) > 0.05
+          and sum by (job, model) (increase(kvtier_requests_total{status=~"unavailable|error"}[5m])) >= 5
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ with $labels.model }}Model {{ . }}: {{ $value | humanizePercentage }} of requests fail.
+            {{- else }}Requests fail before their model is known.{{ end }}
+          description: Run `kvtier admin status`, and read the routers' logs.
+
+      - alert: KvtierRequestsLimited
+        expr: |
+          sum by (job) (rate(kvtier_requests_total{status="limited"}[5m]))
+            / sum by (job) (rate(kvtier_requests_total{status=~"ok|limited"}[5m])) > 0.25
+          and sum by (job) (increase(kvtier_requests_total{status="limited"}[5m])) >= 20
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are refused for a limit or a full queue."
+          description: See which tenants have the status `limited`. If many do, add workers.
+
+      - alert: KvtierTenantsFileBroken
+        expr: kvtier_tenants_file_broken == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The router {{ $labels.instance }} cannot load the tenants file.
+          description: >-
+            It keeps the last good tenants, so revoked keys still work, and no router can start.
+            `kvtier admin status` names the fault.
+
+      - alert: KvtierCertificateExpiring
+        expr: min by (job, certificate, worker) (kvtier_certificate_expiry_timestamp_seconds) - time() < 21 * 86400
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The certificate --{{ $labels.certificate }} of {{ or $labels.worker "a router" }}
+            has {{ $value | humanizeDuration }} left.
+          description: Renew it. Routers and workers read the new files without a restart.
+      - alert: KvtierCertificateExpiring
+        expr: min by (job, certificate, worker) (kvtier_certificate_expiry_timestamp_seconds) - time() < 3 * 86400
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The certificate --{{ $labels.certificate }} of {{ or $labels.worker "a router" }}
+            has {{ $value | humanizeDuration }} left.
+          description: Renew it now. Once it has expired, every new connection fails.

@@ -2,7 +2,7 @@
 # A sample a minute. Each test lists every alert that fires, so all other series must stay quiet.
 rule_files: [alerts.yml, thresholds.yml]
 evaluation_interval: 1m
-group_eval_order: [kvtier-thresholds, kvtier-hit-rate, kvtier-fleet]
+group_eval_order: [kvtier-thresholds, kvtier-hit-rate, kvtier-fleet, kvtier-service]
 tests:
   - name: a hit rate under the floor
     interval: 1m

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from kvtier import Client
+from tests.certificates import issue
 from tests.e2e.running import cluster_of, write_tenants
 from tests.scraping import Page
 from tests.waiting import wait_for
@@ -20,6 +21,7 @@ DASHBOARD = json.loads((FOLDER / "dashboard.json").read_text())
 PANEL_QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
 VARIABLES = DASHBOARD["templating"]["list"]
 RULES = [rule for group in yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"] for rule in group["rules"]]
+RULE_TESTS = sorted(FOLDER.glob("*_test.yml"))
 PROMTOOL = os.environ.get("PROMTOOL") or shutil.which("promtool")
 needs_promtool = pytest.mark.skipif(not PROMTOOL, reason="promtool is not installed; it comes with Prometheus")
 
@@ -35,6 +37,7 @@ def served(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitored")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     settings = {"tenants": write_tenants(folder / "tenants.json", "acme"), "cache_percent": 50, "log_format": "json"}
+    settings |= {f"worker_tls_{kind}": path for kind, path in issue(folder / "tls", "127.0.0.1").items()}
     with (
         cluster_of(tiny_model, folder, **settings) as cluster,
         Client(cluster.grpc_address, api_key="key-acme") as client,
@@ -57,7 +60,7 @@ def test_every_series_that_a_panel_or_a_rule_asks_for_exists(served):
     page, _, _ = served
     known = {rule["record"] for rule in RULES if "record" in rule}
     for query in [*PANEL_QUERIES, *(variable["query"] for variable in VARIABLES[1:]), *(r["expr"] for r in RULES)]:
-        selectors = re.findall(r"([\w:]*kvtier[\w:]*)(?:\{([^}]*)\})?", query)
+        selectors = re.findall(r"([\w:]*kvtier[_:][\w:]*)(?:\{([^}]*)\})?", query)
         assert selectors or query.startswith("vector("), query
         labels = {"job", "instance"}
         for name, matchers in selectors:
@@ -80,6 +83,11 @@ def test_the_manual_has_every_metric_and_alert(served):
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
+def test_the_runbook_has_every_alert():
+    runbook = (ROOT / "docs/operating/runbook.md").read_text()
+    assert [rule["alert"] for rule in RULES if "alert" in rule and f"`{rule['alert']}`" not in runbook] == []
+
+
 def test_metrics_and_json_logs_agree_with_the_answers(served):
     page, log, answers = served
     assert page.total("kvtier_cached_tokens_total") == sum(answer.cache.cached_tokens for answer in answers) > 0
@@ -92,7 +100,7 @@ def test_metrics_and_json_logs_agree_with_the_answers(served):
 
 
 def test_every_alert_has_a_test_in_which_it_fires():
-    tested = set(re.findall(r'alertname="(\w+)"', (FOLDER / "alerts_test.yml").read_text()))
+    tested = set(re.findall(r'alertname="(\w+)"', "".join(file.read_text() for file in RULE_TESTS)))
     assert tested == {rule["alert"] for rule in RULES if "alert" in rule}
 
 
@@ -105,7 +113,7 @@ def test_promtool_accepts_a_real_page(served):
 def test_the_rules_load_and_pass_their_tests():
     promtool("check", "config", FOLDER / "prometheus.yml")
     promtool("check", "rules", FOLDER / "alerts.yml", FOLDER / "thresholds.yml")
-    promtool("test", "rules", FOLDER / "alerts_test.yml")
+    promtool("test", "rules", *RULE_TESTS)
 
 
 @needs_promtool
