@@ -100,7 +100,7 @@ router:
   resources:
     requests: {}
     limits: {}
-  # How long a router that has left the Service goes on with its answers.
+  # How long a stopping router may go on with its answers.
   drainSeconds: 30
   # Other settings of `kvtier router`, such as otlp_endpoint.
   settings: {}
@@ -118,7 +118,8 @@ router:
   podLabels: {}
   podAnnotations: {}
 
-# Without these Secrets, the first install makes them. Give both wherever `helm template` renders, as in Argo CD.
+# Without these Secrets, the first install makes them. Wherever `helm template` renders, as in Argo CD, give both,
+# and `tls.workerSecret` and `diskEncryption.keySecret` too.
 auth:
   # Its keys: salt-secret, worker-token, admin-token, admin-read-token and metrics-token.
   credentialsSecret: ""
@@ -132,8 +133,16 @@ auth:
 tls:
   # Between clients and routers. Its keys: tls.crt, tls.key, and for `kvtier admin` and Prometheus ca.crt.
   routerSecret: ""
-  # Mutual, among routers and workers. Its keys: tls.crt, tls.key and ca.crt.
+  # Mutual TLS among routers and workers. Turn it off only where a service mesh does the same.
+  mutual: true
+  # For that. Its keys: tls.crt, tls.key and ca.crt. Default: the chart makes a certificate, and upgrades renew it.
   workerSecret: ""
+
+# Of the workers' disk tiers.
+diskEncryption:
+  enabled: true
+  # Its key disk-key has one secret a line: the first encrypts, and the others only decrypt. Default: made once.
+  keySecret: ""
 
 # The routers' Service.
 service:

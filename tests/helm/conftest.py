@@ -3,6 +3,7 @@ import secrets
 import pytest
 
 from tests.helm.control_plane import Namespace, control_plane
+from tests.helm.node import node_of
 
 
 @pytest.fixture(scope="package")
@@ -18,3 +19,9 @@ def namespace(cluster):
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
     return Namespace(cluster.folder, name)
+
+
+@pytest.fixture
+def node(namespace, tmp_path):
+    with node_of(namespace, tmp_path) as node:
+        yield node

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import re
 import secrets
 import subprocess
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import trustme
 
 from kvtier.runtime.addresses import free_port
-from tests.helm.chart import CHART
+from tests.helm.chart import CHART, ROOT
 from tests.helm.programs import need, run
 from tests.waiting import wait_for
 
@@ -32,9 +33,17 @@ class Namespace:
     def helm(self, *arguments, **options):
         return run("helm", "-n", self.name, *arguments, env=self.env, **options)
 
-    def deploy(self, *flags, release="kvtier", check=True, **values):
-        arguments = ["upgrade", "--install", release, CHART, *flags, "-f", "-"]
+    def deploy(self, *flags, release="kvtier", chart=CHART, check=True, **values):
+        arguments = ["upgrade", "--install", release, chart, *flags, "-f", "-"]
         return self.helm(*arguments, input=json.dumps(values), check=check)
+
+    def follow_manual(self, page, *phrases, cwd):
+        """Runs the page's blocks of commands that have those phrases, in one shell."""
+        need("openssl")
+        blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs" / "operating" / page).read_text())
+        script = ['set -eo pipefail; kubectl() { command kubectl -n "$NAMESPACE" "$@"; }']
+        script += [next(block for block in blocks if phrase in block) for phrase in phrases]
+        run("bash", "-c", "\n".join(script), env=self.env | {"NAMESPACE": self.name}, cwd=cwd)
 
     def get(self, *what):
         return json.loads(self.kubectl("get", *what, "-o", "json").stdout)

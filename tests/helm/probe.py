@@ -1,7 +1,6 @@
 """Runs a container's probe as the kubelet would, for up to 5 s: `probe.py IP PROBE_AS_JSON`."""
 
 import json
-import socket
 import ssl
 import sys
 import time
@@ -16,9 +15,6 @@ def passes(ip, probe):
         with grpc.insecure_channel(f"{ip}:{call['port']}") as channel:
             answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=5)
         return answer.status == answer.SERVING
-    if call := probe.get("tcpSocket"):
-        socket.create_connection((ip, call["port"]), 5).close()
-        return True
     call = probe["httpGet"]
     unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE

@@ -6,12 +6,10 @@ import re
 import shlex
 import shutil
 
-import pytest
 import trustme
 import yaml
 
 from tests.helm.chart import CPU
-from tests.helm.node import node_of
 from tests.helm.programs import need, run
 from tests.waiting import wait_for
 
@@ -28,12 +26,6 @@ import sys, urllib.request
 request = urllib.request.Request("http://127.0.0.1:8080/metrics", headers={"Authorization": f"Bearer {sys.argv[1]}"})
 print(urllib.request.urlopen(request).read().decode())
 """
-
-
-@pytest.fixture
-def node(namespace, tmp_path):
-    with node_of(namespace, tmp_path) as node:
-        yield node
 
 
 def start_router(node, pods):
@@ -112,8 +104,13 @@ def test_a_release_serves_hits_and_keeps_them_through_scaling_and_a_reinstall(na
     cold = ask(router, key)
     assert cold["cache"]["cached_tokens"] == 0
 
+    # One worker is still to get the renewed certificate when it is handed blocks.
+    namespace.kubectl("annotate", "secret", "kvtier-mutual-tls", "kvtier/renew-from=2000-01-01", "--overwrite")
+    namespace.deploy("-f", CPU, **values)
     holder = workers.pop(cold["cache"]["worker"])
     (sibling,) = workers.values()
+    for pod in (holder, router):
+        pod.project_secrets()
     assert holder.terminate() == 0 and "every pending block is written" in holder.log
     wait_for_workers(router, sibling)
     handed_over = ask(router, key)
@@ -125,9 +122,9 @@ def test_a_release_serves_hits_and_keeps_them_through_scaling_and_a_reinstall(na
     namespace.deploy("-f", CPU, **values)
     pods = namespace.pods(3)
     router = start_router(node, pods)
-    holder = node.start(pods[holder.metadata["name"]])
+    workers = [node.start(pod) for name, pod in pods.items() if "-worker-" in name]
     router.wait_until_ready()
-    wait_for_workers(router, holder)
+    wait_for_workers(router, *workers)
     again = ask(router, key)
     assert again["cache"]["by_tier"]["disk"] > 100 and again["token_ids"] == cold["token_ids"]
 
@@ -135,10 +132,10 @@ def test_a_release_serves_hits_and_keeps_them_through_scaling_and_a_reinstall(na
 def test_tls_a_host_path_and_secrets_of_ones_own_serve_a_hit(namespace, node, tiny_model, tmp_path):
     namespace.kubectl("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
     authority = trustme.CA()
-    for secret, service in (("router-tls", "kvtier"), ("worker-tls", "kvtier-workers")):
-        issued = authority.issue_cert(f"{service}.{namespace.name}.svc")
-        files = {"tls.crt": issued.cert_chain_pems[0], "tls.key": issued.private_key_pem, "ca.crt": authority.cert_pem}
-        namespace.put_secret(secret, {name: blob.bytes().decode() for name, blob in files.items()})
+    issued = authority.issue_cert(f"kvtier.{namespace.name}.svc")
+    files = {"tls.crt": issued.cert_chain_pems[0], "tls.key": issued.private_key_pem, "ca.crt": authority.cert_pem}
+    namespace.put_secret("router-tls", {name: blob.bytes().decode() for name, blob in files.items()})
+    namespace.follow_manual("kubernetes.md", "create secret generic kvtier-disk-key", cwd=tmp_path)
     keys = ("salt-secret", "worker-token", "admin-token", "admin-read-token", "metrics-token")
     namespace.put_secret("ours", {key: f"a {key} of our own\n" for key in keys})
     tenant = {"id": "a", "api_key_sha256": hashlib.sha256(b"k").hexdigest()}
@@ -159,7 +156,8 @@ def test_tls_a_host_path_and_secrets_of_ones_own_serve_a_hit(namespace, node, ti
         chatTemplate="{{ messages[0].content * 7 }}\n",
         worker=SMALL | worker,
         auth={"credentialsSecret": "ours", "tenantsSecret": "people"},
-        tls={"routerSecret": "router-tls", "workerSecret": "worker-tls"},
+        tls={"routerSecret": "router-tls", "workerSecret": "kvtier-mutual-tls"},
+        diskEncryption={"keySecret": "kvtier-disk-key"},
     )
     router, _ = running = [node.start(pod) for _, pod in sorted(namespace.pods(2).items())]
     for pod in running:

@@ -68,6 +68,10 @@ MOUNT = "worker.volumeMounts[0]"
         (f"{MOUNT}.name=data,{MOUNT}.mountPath=/tmp/", "has /tmp, where the pod already has a volume"),
         (f"{MOUNT}.name=data,{MOUNT}.mountPath=/w,{MOUNT}.subPath=w", None),
         ("auth.allowOpenAccess=true,auth.tenantsSecret=ours", "give only one of them"),
+        ("tls.mutual=false,tls.workerSecret=ours", "tls.workerSecret would be ignored"),
+        ("diskEncryption.enabled=false,diskEncryption.keySecret=ours", "diskEncryption.keySecret would be ignored"),
+        ("auth.credentialsSecret=ours,diskEncryption.keySecret=ours", "would make new keys; set tls.workerSecret"),
+        ("auth.credentialsSecret=ours,tls.mutual=false", "would make new keys; set diskEncryption.keySecret"),
         ("ingress.grpc.enabled=true", "set ingress.grpc.host"),
     ],
 )

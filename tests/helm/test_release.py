@@ -3,14 +3,17 @@
 import re
 import shlex
 import shutil
+from datetime import date
 
 import pytest
+from cryptography import x509
 
+from kvtier.runtime.datadir import read_disk_secrets
 from tests.helm.chart import CHART, EVERYTHING, template
 from tests.helm.control_plane import Namespace
 from tests.waiting import wait_for
 
-SECRETS = ("kvtier-credentials", "kvtier-tenants")
+SECRETS = ("kvtier-credentials", "kvtier-tenants", "kvtier-disk-key", "kvtier-mutual-ca", "kvtier-mutual-tls")
 WORKERS = "kvtier-worker-main"
 
 
@@ -59,7 +62,8 @@ def test_the_first_install_makes_secrets_even_in_a_new_namespace(cluster):
     notes = namespace.helm("install", "kvtier", CHART, "--create-namespace", "--set", values).stdout
     made = secrets_in(namespace)
     values = [*made["kvtier-credentials"].values(), made["kvtier-tenants"]["api-key"]]
-    assert len(set(values)) == 6 and min(map(len, values)) >= 32
+    values += made["kvtier-disk-key"]["disk-key"].split()
+    assert len(set(values)) == 7 and min(map(len, values)) >= 32
     assert not any(namespace.get("secret", name).get("immutable") for name in SECRETS)
     assert not any(value in notes for value in values)
     assert "has no revision" in notes and '"model": "acme/m"' in notes
@@ -91,6 +95,44 @@ def test_no_upgrade_rollback_or_reinstall_touches_a_secret_or_a_claim(namespace)
     assert secrets_in(namespace) == rotated
 
 
+def test_an_upgrade_renews_an_old_certificate_under_the_same_authority_and_restarts_no_pod(namespace):
+    def certificates():
+        data = namespace.secret("kvtier-mutual-tls")
+        own, authority = (x509.load_pem_x509_certificate(data[key].encode()) for key in ("tls.crt", "ca.crt"))
+        own.verify_directly_issued_by(authority)
+        return own, authority
+
+    namespace.deploy(model="acme/m")
+    (first, authority), templates = certificates(), pod_templates(namespace)
+    renew_from = namespace.get("secret", "kvtier-mutual-tls")["metadata"]["annotations"]["kvtier/renew-from"]
+    assert (first.not_valid_after_utc.date() - date.fromisoformat(renew_from)).days > 3 * 365
+    namespace.kubectl("annotate", "secret", "kvtier-mutual-tls", "kvtier/renew-from=2000-01-01", "--overwrite")
+    namespace.deploy(model="acme/m")
+    namespace.helm("rollback", "kvtier", "1")
+    second, same = certificates()
+    assert second.public_key() != first.public_key() and same == authority
+
+    namespace.kubectl("delete", "secret", "kvtier-mutual-ca")
+    namespace.deploy(model="acme/m")
+    assert certificates()[1] != authority and pod_templates(namespace) == templates
+
+
+def test_the_manual_rotates_the_disk_key_and_an_upgrade_does_not_replace_a_lost_one(namespace, tmp_path):
+    def keys():
+        (file := tmp_path / "disk-key").write_text(namespace.secret("kvtier-disk-key")["disk-key"])
+        return read_disk_secrets(file)
+
+    namespace.deploy(model="acme/m")
+    (first,) = keys()
+    namespace.follow_manual("runbook.md", "disk_keys()", "openssl rand -hex 32; disk_keys", cwd=tmp_path)
+    second, kept = keys()
+    assert second != kept == first
+    namespace.follow_manual("runbook.md", "disk_keys()", "disk_keys | head", cwd=tmp_path)
+    assert keys() == [second]
+    namespace.kubectl("delete", "secret", "kvtier-disk-key")
+    assert "restore that Secret" in namespace.deploy(model="acme/m", check=False).stderr
+
+
 def test_a_new_chart_version_or_group_restarts_no_pod(namespace, tmp_path):
     namespace.deploy(model="acme/m")
     before = pod_templates(namespace)
@@ -110,7 +152,7 @@ def test_a_second_rendering_without_a_cluster_cannot_replace_the_secrets(namespa
 
     assert apply().returncode == 0
     made = secrets_in(namespace)
-    assert apply().stderr.count("field is immutable") == 2
+    assert apply().stderr.count("field is immutable") == len(SECRETS)
     assert secrets_in(namespace) == made
 
 
@@ -149,6 +191,7 @@ def test_what_the_cluster_lacks_is_named_before_anything_is_made(namespace):
         ({"auth": {"tenantsSecret": "ours"}}, "the Secret ours has no key tenants.yaml"),
         ({"tls": {"workerSecret": "ours"}}, "the Secret ours has no key ca.crt"),
         ({"tls": {"routerSecret": "ours"}, "monitoring": {"serviceMonitor": True}}, "ours has no key ca.crt"),
+        ({"diskEncryption": {"keySecret": "ours"}}, "the Secret ours has no key disk-key"),
         ({"worker": {"hubTokenSecret": "ours"}}, "the Secret ours has no key token"),
         ({"monitoring": {"alerts": True}}, "monitoring.alerts needs the Prometheus Operator"),
     ):

@@ -95,11 +95,33 @@ def test_open_access_has_no_tenants():
     objects = render(model="acme/m", auth={"allowOpenAccess": True})
     settings = settings_of(objects.router())
     assert settings.allow_open_access and not settings.tenants
-    assert objects.one("Secret")["metadata"]["name"] == "kvtier-credentials"
+    assert "kvtier-tenants" not in {secret["metadata"]["name"] for secret in objects.all("Secret")}
+
+
+def test_with_open_access_routers_answer_to_their_service_their_ingress_and_the_names_that_are_given():
+    ingress, router = (
+        {"http": {"enabled": True, "host": "*.llm.example"}},
+        {"settings": {"allowed_hosts": ["lb.example"]}},
+    )
+    objects = render("-n", "prod", model="acme/m", auth={"allowOpenAccess": True}, ingress=ingress, router=router)
+    assert settings_of(objects.router()).allowed_hosts == ["kvtier.prod", "*.llm.example", "lb.example"]
+
+
+def test_mutual_tls_and_disk_encryption_are_on_until_they_are_turned_off():
+    on = render(model="acme/m")
+    off = render(model="acme/m", tls={"mutual": False}, diskEncryption={"enabled": False})
+    for objects, wanted in ((on, True), (off, False)):
+        ours, theirs = settings_of(objects.worker()), settings_of(objects.router())
+        assert {bool(path) for path in (ours.disk_key_file, ours.worker_tls_ca, theirs.worker_tls_ca)} == {wanted}
+        (container,) = objects.worker()["containers"]
+        assert {container[name]["grpc"]["port"] for name in container if name.endswith("Probe")} == {ours.health_port}
+    assert [secret["metadata"]["name"] for secret in off.all("Secret")] == ["kvtier-credentials", "kvtier-tenants"]
+    assert '"kvtier-disk-key"' not in json.dumps(on.router())
+    assert "kvtier-mutual-ca" not in json.dumps([on.router(), on.worker()])
 
 
 def test_with_existing_secrets_every_rendering_is_the_same():
-    values = {"auth": {"credentialsSecret": "a", "tenantsSecret": "b"}}
+    values = {"auth": {"credentialsSecret": "a", "tenantsSecret": "b"}, "diskEncryption": {"keySecret": "c"}}
     objects = render("-f", EVERYTHING, **values)
     assert not objects.all("Secret") and objects == render("-f", EVERYTHING, **values)
 
@@ -112,9 +134,9 @@ def test_each_pod_gets_only_its_own_secrets_and_no_service_links():
         files = {item["key"] for volume in pod["volumes"] for item in volume.get("secret", {}).get("items", ())}
         return files | set(re.findall(r'"secretKeyRef": {[^}]*"key": "([^"]+)"', json.dumps(pod)))
 
-    assert secrets(objects.worker()) == {"worker-token", "token", "tls.crt", "tls.key", "ca.crt"}
+    assert secrets(objects.worker()) == {"worker-token", "disk-key", "token", "tls.crt", "tls.key", "ca.crt"}
     assert secrets(objects.one("Pod")["spec"]) == {"api-key", "tls.crt"}
-    assert not secrets(objects.router()) & {"api-key", "token"}
+    assert not secrets(objects.router()) & {"api-key", "token", "disk-key"}
     pods = (objects.router(), objects.worker(), objects.one("Pod")["spec"])
     sources = [volume["secret"] for pod in pods for volume in pod["volumes"] if "secret" in volume]
     assert [source["secretName"] for source in sources if "items" not in source] == ["router-tls"]
@@ -248,7 +270,9 @@ def test_the_grace_period_covers_the_drain_and_the_flush(settings):
     handover_s = drain._PEERS_WAIT_S + 2 * settings_of(objects.worker()).handover_timeout_s
     stop_s = max(drain._FINISH_S, handover_s) + worker._GOODBYE_S + stopping.FLUSH_S
     assert stop_s + 10 < objects.worker()["terminationGracePeriodSeconds"] < stop_s + 30
-    assert objects.router()["terminationGracePeriodSeconds"] > 100 + primary._STOP_S
+    _, leave_s = objects.router()["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    assert settings_of(objects.router()).drain_s == 100
+    assert objects.router()["terminationGracePeriodSeconds"] > int(leave_s) + 100 + primary._STOP_S
 
 
 def test_the_32b_example_is_eight_vllm_workers_of_two_gpus():

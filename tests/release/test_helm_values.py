@@ -11,6 +11,7 @@ from tests.release.recorded import RELEASE
 VALUES = RELEASE / "helm"
 RENDERED = json.loads(gzip.decompress((VALUES / "rendered.json.gz").read_bytes()))
 IMMUTABLE = ("selector", "serviceName", "volumeClaimTemplates", "podManagementPolicy")
+ADDED = ("worker_tls_cert", "worker_tls_key", "worker_tls_ca", "worker_tls_name", "disk_key_file", "health_port")
 
 
 def by_kind_and_name(objects):
@@ -33,6 +34,8 @@ def test_an_upgrade_keeps_every_object_and_what_its_pods_do(values, with_default
         assert old_pod["containers"][0]["resources"] == new_pod["containers"][0]["resources"]
         before, after = dict(settings_of(old_pod)), dict(settings_of(new_pod))
         changed = {name for name in before if before[name] != after[name]}
+        changed -= {name for name in ADDED if before.get(name) is None} | {"drain_s"}
         assert changed <= (set() if with_defaults else {"host_cache", "disk_cache"})  # their default is now `auto`
+        assert after["worker_tls_ca"] and (key[0] == "Deployment" or after["disk_key_file"])
         if "disk_cache" in changed:
             assert after["disk_cache"].amount >= before["disk_cache"].amount, "stored blocks would be dropped"

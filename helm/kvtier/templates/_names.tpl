@@ -44,6 +44,25 @@
 {{ .Values.auth.tenantsSecret | default (print (include "kvtier.name" .) "-tenants") }}
 {{- end }}
 
+{{/* The next two are empty if the feature is off. A missing value is on: `--reuse-values` brings no new defaults. */}}
+{{- define "kvtier.workerTlsSecret" -}}
+{{- if dig "mutual" true .Values.tls }}
+{{- .Values.tls.workerSecret | default (print (include "kvtier.name" .) "-mutual-tls") }}
+{{- end }}
+{{- end }}
+
+{{- define "kvtier.diskKeySecret" -}}
+{{- $encryption := .Values.diskEncryption | default dict }}
+{{- if dig "enabled" true $encryption }}
+{{- $encryption.keySecret | default (print (include "kvtier.name" .) "-disk-key") }}
+{{- end }}
+{{- end }}
+
+{{/* The pods' label `kvtier/link`. Pods that differ in it cannot connect. Raise the number with the handshake. */}}
+{{- define "kvtier.link" -}}
+v2-{{ include "kvtier.workerTlsSecret" . | sha256sum | trunc 6 }}
+{{- end }}
+
 {{/* (list $ component), or (list $ "worker" group). */}}
 {{- define "kvtier.selector" -}}
 app.kubernetes.io/name: kvtier
@@ -54,7 +73,7 @@ kvtier/group: {{ last . | quote }}
 {{- end }}
 {{- end }}
 
-{{/* The same arguments. Pods and claims have only the selector, so that a new chart version alone changes neither. */}}
+{{/* The same arguments. Pods and claims do not name the chart, so that a new chart version alone changes neither. */}}
 {{- define "kvtier.labels" -}}
 {{- $ := first . -}}
 {{ include "kvtier.selector" . }}

@@ -39,11 +39,11 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* (list own selector) */}}
+{{/* (list $ own selector) */}}
 {{- define "kvtier.podMetadata" -}}
-{{- $own := first . -}}
+{{- $own := index . 1 -}}
 labels:
-  {{- merge (fromYaml (last .)) ($own.podLabels | default dict) | toYaml | nindent 2 }}
+  {{- merge (fromYaml (last .)) (dict "kvtier/link" (include "kvtier.link" (first .))) ($own.podLabels | default dict) | toYaml | nindent 2 }}
 {{- with $own.podAnnotations }}
 {{- /* JSON, because a YAML block could lose or gain a line break at the end of a text. */}}
 annotations: {{ toJson . }}

@@ -8,40 +8,47 @@ salt-secret worker-token admin-token admin-read-token metrics-token
 {{- if lookup "v1" "Service" .Release.Namespace "" }}true{{ end }}
 {{- end }}
 
-{{/*
-(list $ name data): a Secret that is made once.
-
-It is a hook, rendered only while it is absent, so it belongs to no revision: no upgrade, rollback or uninstall can
-lose the salt, or bring back a key that was revoked. Without a cluster to look at, each rendering has new values. That
-Secret is immutable and has a type of its own, so that applying it over any other fails and changes nothing.
-*/}}
+{{/* (list $ name data): a Secret that is made once. */}}
 {{- define "kvtier.generatedSecret" -}}
+{{- if not (lookup "v1" "Secret" (first .).Release.Namespace (index . 1)) }}
+{{- include "kvtier.hookSecret" (append . dict) }}
+{{- end }}
+{{- end }}
+
+{{/*
+(list $ name data annotations)
+
+It is a hook, so it belongs to no revision: no upgrade, rollback or uninstall can lose the salt or the disk key, or
+bring back a key that was revoked. Without a cluster to look at, each rendering has new values. That Secret is immutable
+and has a type of its own, so that applying it over any other fails and changes nothing.
+*/}}
+{{- define "kvtier.hookSecret" -}}
 {{- $ := first . }}
-{{- $name := index . 1 }}
-{{- if not (lookup "v1" "Secret" $.Release.Namespace $name) }}
 ---
 apiVersion: v1
 kind: Secret
 metadata:
-  name: {{ $name }}
+  name: {{ index . 1 }}
   namespace: {{ $.Release.Namespace | quote }}
   labels:
     {{- include "kvtier.selector" (list $ "auth") | nindent 4 }}
   annotations:
+    {{- range $key, $value := last . }}
+    {{ $key }}: {{ quote $value }}
+    {{- end }}
 {{- if include "kvtier.seesCluster" $ }}
     helm.sh/hook: pre-install,pre-upgrade
 type: Opaque
 {{- else }}
     kvtier/warning: >-
-      Rendered without a cluster, so its values differ each time. For GitOps, set auth.credentialsSecret and
-      auth.tenantsSecret.
+      Rendered without a cluster, so its values differ each time. For GitOps, set auth.credentialsSecret,
+      auth.tenantsSecret, tls.workerSecret and diskEncryption.keySecret.
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
 immutable: true
 type: kvtier/rendered-without-a-cluster
 {{- end }}
 data:
-  {{- range $key, $value := last . }}
+  {{- range $key, $value := index . 2 }}
   {{ $key }}: {{ b64enc $value | quote }}
   {{- end }}
-{{- end }}
 {{- end }}

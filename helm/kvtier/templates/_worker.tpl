@@ -8,13 +8,17 @@
 - --bind=$(POD_IP)
 - --grpc-port=50061
 - --peer-port=50062
+- --health-port=50063
 {{- if eq $group.disk.type "hostPath" }}
 - --data-dir=/var/lib/kvtier/{{ $.Release.Namespace }}/$(POD_NAME)
 {{- else }}
 - --data-dir=/var/lib/kvtier
 {{- end }}
 - --worker-token-file=/etc/kvtier/credentials/worker-token
-{{- if $.Values.tls.workerSecret }}
+{{- if include "kvtier.diskKeySecret" $ }}
+- --disk-key-file=/etc/kvtier/disk-key/disk-key
+{{- end }}
+{{- if include "kvtier.workerTlsSecret" $ }}
 {{ include "kvtier.workerTlsArgs" . }}
 {{- end }}
 {{- if eq $group.engine "vllm" }}
@@ -73,7 +77,10 @@
 - {name: data, mountPath: /var/lib/kvtier}
 - {name: tmp, mountPath: /tmp}
 {{ include "kvtier.secretMount" "credentials" }}
-{{- if (first .).Values.tls.workerSecret }}
+{{- if include "kvtier.diskKeySecret" (first .) }}
+{{ include "kvtier.secretMount" "disk-key" }}
+{{- end }}
+{{- if include "kvtier.workerTlsSecret" (first .) }}
 {{ include "kvtier.secretMount" "worker-tls" }}
 {{- end }}
 {{- if include "kvtier.templates" $group | fromJson }}
@@ -96,7 +103,10 @@
 {{- $disk := $group.disk -}}
 - {name: tmp, emptyDir: {}}
 {{ include "kvtier.secretVolume" (list "credentials" (include "kvtier.credentialsSecret" $) "worker-token") }}
-{{- with $.Values.tls.workerSecret }}
+{{- with include "kvtier.diskKeySecret" $ }}
+{{ include "kvtier.secretVolume" (list "disk-key" . "disk-key") }}
+{{- end }}
+{{- with include "kvtier.workerTlsSecret" $ }}
 {{ include "kvtier.secretVolume" (list "worker-tls" . "tls.crt" "tls.key" "ca.crt") }}
 {{- end }}
 {{- if eq $disk.type "hostPath" }}
@@ -147,9 +157,9 @@
 {{- mergeOverwrite (dict "limits" $limits "requests" $requests) ($group.resources | default dict) | toYaml }}
 {{- end }}
 
-{{/* The port opens when the model is loaded. The kubelet's gRPC probe cannot speak TLS. */}}
+{{/* The port opens when the model is loaded. It is one of its own, for the kubelet's probe cannot speak TLS. */}}
 {{- define "kvtier.workerProbe" -}}
-{{- if (first .).Values.tls.workerSecret }}tcpSocket{{ else }}grpc{{ end }}: {port: 50061}
+grpc: {port: 50063}
 timeoutSeconds: 5
 {{- end }}
 

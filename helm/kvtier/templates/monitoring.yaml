@@ -26,7 +26,7 @@ spec:
       scheme: https
       tlsConfig:
         serverName: {{ include "kvtier.routersHost" . }}
-        {{- /* Not tls.crt: after a renewal, routers show the old one until they restart. */}}
+        {{- /* Not tls.crt: Prometheus and the routers do not get a renewed one at the same moment. */}}
         ca:
           secret: {name: {{ toJson .Values.tls.routerSecret }}, key: ca.crt}
       {{- end }}

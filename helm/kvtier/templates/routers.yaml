@@ -1,5 +1,6 @@
 {{- $router := .Values.router }}
 {{- $tls := .Values.tls }}
+{{- $workerTls := include "kvtier.workerTlsSecret" . }}
 {{- $selector := include "kvtier.selector" (list . "router") }}
 {{- $scheme := empty $tls.routerSecret | ternary "HTTP" "HTTPS" }}
 {{- $secrets := list (concat (list "credentials" (include "kvtier.credentialsSecret" .)) (include "kvtier.credentialKeys" . | splitList " ")) }}
@@ -10,7 +11,7 @@
 {{- /* Whole, for its ca.crt is optional. */}}
 {{- $secrets = append $secrets (list "tls" .) }}
 {{- end }}
-{{- with $tls.workerSecret }}
+{{- with $workerTls }}
 {{- $secrets = append $secrets (list "worker-tls" . "tls.crt" "tls.key" "ca.crt") }}
 {{- end }}
 {{- $mounts := "- {name: tmp, mountPath: /tmp}" }}
@@ -28,7 +29,8 @@ metadata:
 spec:
   replicas: {{ int $router.replicas }}
   strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- /* All at once: when old and new pods cannot connect, the old routers are about to lose their workers. */}}
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 100%}
   {{- /* No router is ready before a worker is. */}}
   {{- $startupSeconds := 0 }}
   {{- range include "kvtier.groups" . | fromJson }}
@@ -40,12 +42,13 @@ spec:
       {{- $selector | nindent 6 }}
   template:
     metadata:
-      {{- include "kvtier.podMetadata" (list $router $selector) | nindent 6 }}
+      {{- include "kvtier.podMetadata" (list . $router $selector) | nindent 6 }}
     spec:
       {{- include "kvtier.pod" (list . $router) | nindent 6 }}
       {{- include "kvtier.spread" (list $router $selector) | nindent 6 }}
-      {{- /* After SIGTERM, HTTP and then gRPC give their requests a few seconds. */}}
-      terminationGracePeriodSeconds: {{ add $router.drainSeconds 30 }}
+      {{- /* New connections still arrive until every node has taken the pod out of the Service. */}}
+      {{- $leaveSeconds := min $router.drainSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add $leaveSeconds $router.drainSeconds 30 }}
       {{- if $tls.routerSecret }}
       {{- /* `kvtier admin` in the pod must call a name in the certificate, even while no router is ready. */}}
       hostAliases:
@@ -61,6 +64,7 @@ spec:
             - --http-port=8080
             - --worker-dns={{ include "kvtier.workersHost" . }}:50061
             - --data-dir=/tmp/kvtier
+            - --drain-s={{ int $router.drainSeconds }}
             {{- if gt (int $router.processes) 1 }}
             - --processes={{ int $router.processes }}
             {{- end }}
@@ -77,12 +81,20 @@ spec:
             - --tls-cert=/etc/kvtier/tls/tls.crt
             - --tls-key=/etc/kvtier/tls/tls.key
             {{- end }}
-            {{- if $tls.workerSecret }}
+            {{- if $workerTls }}
             {{- include "kvtier.workerTlsArgs" . | nindent 12 }}
             - --worker-tls-name={{ include "kvtier.workersHost" . }}
             {{- end }}
             {{- /* Not the pod's address: `kubectl port-forward` and `kvtier admin` in the pod come over loopback. */}}
             {{- $settings := mergeOverwrite (dict "bind" "0.0.0.0" "log_format" "json") ($router.settings | default dict) }}
+            {{- if .Values.auth.allowOpenAccess }}
+            {{- /* A router without keys refuses other names than these, and than those that end as a cluster's do. */}}
+            {{- $hosts := list (print (include "kvtier.name" .) "." .Release.Namespace) }}
+            {{- if (.Values.ingress.http).enabled }}
+            {{- $hosts = append $hosts .Values.ingress.http.host }}
+            {{- end }}
+            {{- $_ := set $settings "allowed_hosts" (concat $hosts ($settings.allowed_hosts | default list)) }}
+            {{- end }}
             {{- include "kvtier.flags" $settings | trim | nindent 12 }}
           env:
             {{- $env := list (dict "name" "HOME" "value" "/tmp") }}
@@ -116,7 +128,7 @@ spec:
           lifecycle:
             preStop:
               exec:
-                command: [sleep, {{ int $router.drainSeconds | quote }}]
+                command: [sleep, {{ quote $leaveSeconds }}]
           volumeMounts:
             {{- $mounts | nindent 12 }}
             {{- with $router.volumeMounts }}

@@ -12,3 +12,8 @@
 {{- $file := print (toYaml (dict "tenants" (list $tenant))) "\n" }}
 {{- include "kvtier.generatedSecret" (list . (include "kvtier.tenantsSecret" .) (dict "tenants.yaml" $file "api-key" $key)) }}
 {{- end }}
+
+{{- if and (include "kvtier.diskKeySecret" .) (not (.Values.diskEncryption).keySecret) }}
+{{- $data := dict "disk-key" (print (randAlphaNum 64) "\n") }}
+{{- include "kvtier.generatedSecret" (list . (include "kvtier.diskKeySecret" .) $data) }}
+{{- end }}

@@ -33,5 +33,6 @@ spec:
   selector:
     {{- include "kvtier.selector" (list . "worker") | nindent 4 }}
   ports:
-    - {name: grpc, port: 50061, targetPort: grpc}
+    {{- /* Even without `tls.mutual` it speaks TLS, and a service mesh would take a port of this name for plain gRPC. */}}
+    - {name: grpc, port: 50061, targetPort: grpc, appProtocol: tcp}
     - {name: peer, port: 50062, targetPort: peer}

@@ -31,7 +31,7 @@ spec:
       {{- $selector | nindent 6 }}
   template:
     metadata:
-      {{- include "kvtier.podMetadata" (list $group $selector) | nindent 6 }}
+      {{- include "kvtier.podMetadata" (list $ $group $selector) | nindent 6 }}
     spec:
       {{- include "kvtier.pod" $both | nindent 6 }}
       {{- include "kvtier.spread" (list $group $selector) | nindent 6 }}
@@ -50,6 +50,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 50061}
             - {name: peer, containerPort: 50062}
+            - {name: health, containerPort: 50063}
           resources:
             {{- include "kvtier.workerResources" $both | nindent 12 }}
           startupProbe:

@@ -153,3 +153,17 @@
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* Whoever gives the credentials and renders without a cluster relies on every rendering being the same. */}}
+{{- define "kvtier.checkGitOps" -}}
+{{- $missing := list }}
+{{- if and (include "kvtier.workerTlsSecret" .) (not .Values.tls.workerSecret) }}
+{{- $missing = append $missing "tls.workerSecret to a Secret with tls.crt, tls.key and ca.crt (or, with a service mesh, tls.mutual to false)" }}
+{{- end }}
+{{- if and (include "kvtier.diskKeySecret" .) (not (.Values.diskEncryption).keySecret) }}
+{{- $missing = append $missing "diskEncryption.keySecret to a Secret with disk-key (or diskEncryption.enabled to false)" }}
+{{- end }}
+{{- if and $missing .Values.auth.credentialsSecret (not (include "kvtier.seesCluster" .)) }}
+{{- fail (printf "without a cluster to look at, each rendering would make new keys; set %s. docs/operating/kubernetes.md has the commands, under GitOps. To preview a `helm upgrade`, use --dry-run=server" (join ", and " $missing)) }}
+{{- end }}
+{{- end }}

@@ -25,6 +25,21 @@
 {{- end }}
 {{- end }}
 
+{{/* (list $ group). With a new key in place of a lost one, each worker would fail only at its next restart. */}}
+{{- define "kvtier.checkDiskKey" -}}
+{{- $ := first . }}
+{{- $namespace := $.Release.Namespace }}
+{{- $secret := include "kvtier.diskKeySecret" $ }}
+{{- if and $secret (not ($.Values.diskEncryption).keySecret) (not (lookup "v1" "Secret" $namespace $secret)) }}
+{{- $name := include "kvtier.groupName" (list $ (last .).name) }}
+{{- range lookup "apps/v1" "StatefulSet" $namespace $name | dig "spec" "template" "spec" "volumes" list }}
+{{- if and (eq .name "disk-key") .secret }}
+{{- fail (printf "the StatefulSet %s encrypts with the Secret %s, and the chart would now make a new key; restore that Secret if it is gone, and name it in diskEncryption.keySecret if it is your own. docs/operating/runbook.md says what to do about a lost key" $name .secret.secretName) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* (list size class) */}}
 {{- define "kvtier.describeClaim" -}}
 a claim of {{ include "kvtier.bytes" (first .) | include "kvtier.quantity" }} in the class {{ last . | default "(default)" }}

@@ -15,6 +15,7 @@
 {{- include "kvtier.checkVolumes" (list .path . (include "kvtier.workerMounts" (list $ (omit . "volumeMounts")))) }}
 {{- include "kvtier.checkAutoscaling" (list $ .) }}
 {{- include "kvtier.checkClaims" (list $ .) }}
+{{- include "kvtier.checkDiskKey" (list $ .) }}
 {{- end }}
 
 {{- include "kvtier.checkRouter" .Values.router }}
@@ -32,7 +33,17 @@
 {{- include "kvtier.checkSecret" (list $ (include "kvtier.tenantsSecret" .) "tenants.yaml") }}
 {{- end }}
 {{- include "kvtier.checkSecret" (list $ .Values.tls.routerSecret (.Values.monitoring.serviceMonitor | empty | ternary "tls.crt tls.key" "tls.crt tls.key ca.crt")) }}
-{{- include "kvtier.checkSecret" (list $ .Values.tls.workerSecret "tls.crt tls.key ca.crt") }}
+{{- $workerTls := include "kvtier.workerTlsSecret" . }}
+{{- if and .Values.tls.workerSecret (not $workerTls) }}
+{{- fail "tls.mutual is false, so the certificate in tls.workerSecret would be ignored; give only one of them" }}
+{{- end }}
+{{- include "kvtier.checkSecret" (list $ $workerTls "tls.crt tls.key ca.crt") }}
+{{- $diskKey := include "kvtier.diskKeySecret" . }}
+{{- if and (.Values.diskEncryption).keySecret (not $diskKey) }}
+{{- fail "diskEncryption.enabled is false, so the key in diskEncryption.keySecret would be ignored; give only one of them" }}
+{{- end }}
+{{- include "kvtier.checkSecret" (list $ $diskKey "disk-key") }}
+{{- include "kvtier.checkGitOps" . }}
 {{- range $groups }}
 {{- include "kvtier.checkSecret" (list $ .hubTokenSecret "token") }}
 {{- end }}
