@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Awaitable, Iterator
 
 from aiohttp import web
@@ -10,6 +11,7 @@ from kvtier_router.answers.delta import Delta
 from kvtier_router.frontends.exchange import AnswerFormatter, Exchange
 from kvtier_router.frontends.http.errors import id_headers, json_response, stream_error
 from kvtier_router.telemetry.record import RequestRecord
+from kvtier_router.text.pools import THREADS
 
 KEEP_ALIVE_S = 10.0  # a silence is at most twice this, which is below the idle timeout of usual proxies
 _INLINE_TOKENS = 4096
@@ -24,7 +26,7 @@ async def send_whole(
     received = [delta async for delta in deltas]
     whole = exchange.answer.whole
     is_large = exchange.is_large or len(received) > _INLINE_TOKENS
-    answer = await asyncio.to_thread(whole, received) if is_large else whole(received)
+    answer = await THREADS.run(record.labels.tenant, lambda: whole(received)) if is_large else whole(received)
     return await send_response(http, json_response(answer, record.request_id), stall_s)
 
 
@@ -48,7 +50,10 @@ async def send_stream(
         try:
             while True:
                 delta = await anext(deltas)
-                events += await asyncio.to_thread(answer.events, delta) if exchange.is_large else answer.events(delta)
+                if exchange.is_large:
+                    events += await THREADS.run(record.labels.tenant, functools.partial(answer.events, delta))
+                else:
+                    events += answer.events(delta)
                 if answer.is_done:
                     break
                 if events or not stream.response.prepared:
