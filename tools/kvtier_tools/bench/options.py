@@ -220,6 +220,12 @@ def _positive(value: float | None) -> float | None:
 
 
 @dataclass
+class NeighboursOptions(BenchOptions):
+    cases: Annotated[str, Option(help="The cases to run, with commas between. Default: all.")] = ""
+    seconds: Annotated[int, Option(min=1, max=600, help="How long each case's noise lasts.")] = 6
+
+
+@dataclass
 class ReplayOptions(BenchOptions):
     trace: Annotated[str, Argument(help="A Mooncake-format file, or system-prompt, chat, rag, agent or batch.")]
     requests: Annotated[int, Option(min=1, help="How many to play. Whole conversations are drawn.")] = 60

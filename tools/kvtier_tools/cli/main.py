@@ -16,6 +16,7 @@ from kvtier_router.settings import RouterSettings
 from kvtier_tools.bench.options import Model
 from kvtier_tools.cli.admin.app import admin
 from kvtier_tools.cli.bench.app import bench
+from kvtier_tools.cli.bench.neighbours import neighbours
 from kvtier_tools.cli.bench.tiers import tiers
 from kvtier_tools.cli.doctor import doctor
 from kvtier_tools.cli.generate import generate
@@ -86,6 +87,7 @@ app.command()(doctor)
 app.command()(simulate)
 app.command()(lint)
 bench.command()(tiers)
+bench.command()(neighbours)
 app.add_typer(bench, name="bench")
 app.add_typer(admin, name="admin")
 

@@ -1,0 +1,1 @@
+"""`kvtier bench neighbours`: what one tenant's worst requests do to another tenant."""
