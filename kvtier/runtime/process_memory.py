@@ -1,4 +1,4 @@
-"""How the engine and disk processes keep and return memory."""
+"""How our processes keep and return memory."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,7 @@ from kvtier.core.units import MIB
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def bound_kernel_caches() -> None:
@@ -26,6 +27,15 @@ def keep_scratch_memory() -> None:
         # By default large buffers go back to the system and fault in again: a fifth of a prefill's time.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
         libc.mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
+
+
+def return_large_buffers() -> None:
+    """By default glibc learns to keep buffers of up to 32 MiB, in a heap for each thread: hundreds of MiB in all."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 8 * MIB)
+        libc.mallopt(_M_ARENA_MAX, 2)
 
 
 def map_huge_pages(size_bytes: int) -> mmap.mmap:

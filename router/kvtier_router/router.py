@@ -9,6 +9,7 @@ from kvtier.runtime.children import STOP_SIGNAL
 from kvtier.runtime.datadir import secret_file
 from kvtier.runtime.grpc_server import run_until_signal
 from kvtier.runtime.logs import start_logging
+from kvtier.runtime.process_memory import return_large_buffers
 from kvtier.runtime.resources import raise_file_limit
 from kvtier_router.admin.access import load_access
 from kvtier_router.admin.service import AdminService
@@ -29,6 +30,7 @@ def run_router(settings: RouterSettings, policy: Choose = choose) -> None:
     start_logging("router", settings.log_format)
     ip = bind_address(settings.bind)
     raise_file_limit()
+    return_large_buffers()
     signal.signal(STOP_SIGNAL, lambda *_: signal.raise_signal(signal.SIGTERM))  # until the event loop runs
     access = load_access(settings, ip)
     setup = RouterSetup(_with_metrics_token(settings, access.warnings), ip, access, policy)

@@ -33,6 +33,7 @@ class Exchange:
     streamed: bool
     n: int = 1  # choices for each prompt
     is_large: bool = False  # formatting the answer could hold up the event loop
+    echo_bytes: int = 0  # the memory that the prompts will take in the answer
 
 
 Reader = Callable[[Json], Exchange]

@@ -10,6 +10,8 @@ from kvtier_router.frontends.openai.chat_request import ChatParameters
 from kvtier_router.frontends.parameters import Parameters, TokenId
 from kvtier_router.request import Json, Request
 
+_MAX_DETOKENIZED = 1 << 20  # in one call of the tokenizer, which keeps the GIL
+
 # A request with the prompt, and what makes the answer of its packed tokens.
 _Reading = tuple[Request, Callable[[bytes, WorkerGroup], Json]]
 TokenReader = Callable[[Json], _Reading]
@@ -55,6 +57,8 @@ def _tokenize(body: Json) -> _Reading:
 
 def _detokenize(body: Json) -> _Reading:
     given = _IdParameters.of(body)
+    if len(given.tokens) > _MAX_DETOKENIZED:
+        raise invalid(f"there are {len(given.tokens)} tokens; the limit is {_MAX_DETOKENIZED}, so send them in parts")
 
     def answer(_: bytes, group: WorkerGroup) -> Json:
         if (largest := max(given.tokens, default=0)) >= group.model.vocab_size:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from grpc import StatusCode
 
 from kvtier.core.units import MIB, format_bytes
-from kvtier.runtime.refusal import Refusal
+from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.runtime.shared_table import Row, SharedTable
 from kvtier_router.tenancy.tenants import Tenant
 
@@ -34,7 +34,7 @@ class RequestLimits:
 
     def __init__(self, max_requests: int, shared: SharedTable | None = None, memory_bytes: int = 256 * MIB) -> None:
         self._max_requests = max_requests
-        self._memory_bytes = memory_bytes
+        self.memory_bytes = memory_bytes
         self._usage: dict[str, Row] | SharedTable = shared or {}
         self._lock = shared or contextlib.nullcontext()
 
@@ -50,9 +50,9 @@ class RequestLimits:
 
     def change_memory(self, holder: str, more_bytes: int) -> None:
         with self._lock:
-            if more_bytes > 0 and not self._has_room(_MEMORY, holder, self._memory_bytes, more_bytes):
+            if more_bytes > 0 and not self._has_room(_MEMORY, holder, self.memory_bytes, more_bytes):
                 message = (
-                    f"the router's {format_bytes(self._memory_bytes)} for requests are full, and this tenant has "
+                    f"the router's {format_bytes(self.memory_bytes)} for requests are full, and this tenant has "
                     "its share of them; send fewer large requests at once"
                 )
                 raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message, RETRY_S)
@@ -105,7 +105,7 @@ class MemoryLease:
     def __init__(self, limits: RequestLimits, holder: str) -> None:
         self.holder = holder
         self._limits = limits
-        self._counted_bytes = 0
+        self.size_bytes = 0
 
     def __enter__(self) -> "MemoryLease":
         return self
@@ -115,9 +115,11 @@ class MemoryLease:
 
     def resize(self, size_bytes: int) -> None:
         """It refuses if there is no room to grow."""
-        if more_bytes := size_bytes - size_bytes % _STEP_BYTES - self._counted_bytes:
-            self._limits.change_memory(self.holder, more_bytes)
-            self._counted_bytes += more_bytes
+        if more_steps := size_bytes // _STEP_BYTES - self.size_bytes // _STEP_BYTES:
+            if size_bytes > (limit := self._limits.memory_bytes):
+                raise invalid(f"the request needs more than the router's {format_bytes(limit)} for requests; split it")
+            self._limits.change_memory(self.holder, more_steps * _STEP_BYTES)
+        self.size_bytes = size_bytes
 
 
 def _spend(per_minute: float, left: float, elapsed_s: float) -> float:

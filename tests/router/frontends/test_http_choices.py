@@ -58,8 +58,14 @@ async def test_the_other_choices_wait_for_the_prefill_and_go_to_its_worker(tmp_p
 
 
 async def test_a_batch_keeps_within_the_limit_on_concurrency(tmp_path):
-    worker, most = MockWorker(), []
-    worker.fault = lambda request, sent: most.append(len(worker.running))
+    worker, most, ended = MockWorker(), [], set()
+
+    def note(request, sent):
+        most.append(len(worker.running - ended))  # the worker forgets a request a moment after its last token
+        if sent == request.max_tokens - 1:
+            ended.add(request.request_id)
+
+    worker.fault = note
     async with serving_workers(tmp_path, worker, limits=RequestLimits(2)) as api:
         answer = await api.openai.completions.create(model="tiny", prompt=PROMPTS * 4)
     assert (len(answer.choices), max(most)) == (12, 2)

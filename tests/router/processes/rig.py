@@ -53,7 +53,7 @@ class Caller:
         with contextlib.suppress(grpc.aio.AioRpcError):
             async for _ in call:
                 pass
-        return (await call.code()).name, (await call.trailing_metadata())["x-request-id"]
+        return (await call.code()).name, (await call.trailing_metadata()).get("x-request-id")
 
     async def get(self, path, **options):
         response = await self.session.get(path, **options)
@@ -91,6 +91,10 @@ class Forked:
             while ready and (await callers[0].get("/readyz"))[0] != 200:
                 await asyncio.sleep(0.02)
         return callers
+
+    async def caller(self):
+        """With new connections, to whichever process."""
+        return Caller((await self._session())[1], (await self._channel())[1], self._rig.folder)
 
     async def _reach_all(self, connect):
         found = {}

@@ -81,6 +81,7 @@ class _HttpApi:
         with self._connections.serving(http.protocol, tenant.id), pipeline.limits.memory(tenant.id) as memory:
             with pipeline.limits.admitted(tenant, time.monotonic()):
                 exchange = await self._read(reader, http, memory)
+            memory.resize(memory.size_bytes + exchange.echo_bytes)
             requests = [_labelled(request, http) for request in exchange.requests]
             if len(requests) == exchange.n == 1:
                 deltas = pipeline.generate(tenant, requests[0], record)

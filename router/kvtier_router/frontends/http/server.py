@@ -22,6 +22,8 @@ _ACCEPTS_AT_ONCE = 16
 _TICK_S = 0.1
 _TICKS_A_SWEEP = 5
 _PARTING_S = 1.0  # for an idle connection at a stop, whose next request may be on its way
+_ONE_HEAD_BYTES = 64 * 1024
+_HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 _MAX_HEAD_BYTES = 32 * MIB  # in all: of heads that are unfinished, or queued behind another request
 _HEAD_SLACK_BYTES = 256
 
@@ -29,7 +31,7 @@ _HEAD_SLACK_BYTES = 256
 class _Protocol(web.RequestHandler):
     """One connection, from before its handshake."""
 
-    __slots__ = ("_body", "_server", "asked_at", "socket")
+    __slots__ = ("_body", "_server", "_unfinished_bytes", "asked_at", "socket")
 
     def __init__(self, server: "HttpServer", manager: web.Server, accepted: socket.socket) -> None:
         # aiohttp's own idle timer is off: it misses a handshake, and a client that does not read.
@@ -37,15 +39,24 @@ class _Protocol(web.RequestHandler):
         self.socket = accepted
         self.asked_at = 0.0
         self._server = server
+        self._unfinished_bytes = 0  # of the next request's head
         self._body: StreamReader | None = None
 
     def data_received(self, data: bytes) -> None:
-        if data and not (self._body and not self._body.is_eof()):
-            self._server.head_bytes[self] = self._server.head_bytes.get(self, 0) + len(data)
+        if not data or (self._body and not self._body.is_eof()):
+            super().data_received(data)
+            return
+        self._server.head_bytes[self] = self._server.head_bytes.get(self, 0) + len(data)
+        requests = self._request_count
         super().data_received(data)
+        if self._request_count == requests and not self._messages and self.transport:
+            self._unfinished_bytes += len(data)
+            if self._unfinished_bytes > _ONE_HEAD_BYTES:
+                self.transport.write(_HEAD_TOO_LARGE)
+                self._server.drop(self)
 
     def on_request(self, message: RawRequestMessage, body: StreamReader) -> None:
-        self.asked_at, self._body = time.monotonic(), body
+        self.asked_at, self._body, self._unfinished_bytes = time.monotonic(), body, 0
         queued = self._server.head_bytes.pop(self, 0) - body.total_bytes - len(message.path) - _HEAD_SLACK_BYTES
         if queued > 0 and (queued := queued - sum(len(name) + len(text) + 4 for name, text in message.raw_headers)) > 0:
             self._server.head_bytes[self] = queued
@@ -102,7 +113,7 @@ class HttpServer:
 
     async def close(self) -> None:
         for protocol in list(self._open):
-            self._drop(protocol)
+            self.drop(protocol)
         for task in self._tasks:
             task.cancel()
         await self._runner.cleanup()
@@ -130,7 +141,7 @@ class HttpServer:
             self._tasks.add(task := loop.create_task(self._connect(protocol)))
             task.add_done_callback(self._tasks.discard)
         for surplus in self._connections.surplus():
-            self._drop(cast(_Protocol, surplus))
+            self.drop(cast(_Protocol, surplus))
 
     async def _connect(self, protocol: _Protocol) -> None:
         connect = functools.partial(asyncio.get_running_loop().connect_accepted_socket, lambda: protocol)
@@ -139,7 +150,7 @@ class HttpServer:
         except OSError:
             self.forget(protocol)
 
-    def _drop(self, protocol: _Protocol) -> None:
+    def drop(self, protocol: _Protocol) -> None:
         self.forget(protocol)
         if protocol.transport and not protocol.transport.is_closing():
             protocol.transport.abort()
@@ -162,7 +173,7 @@ class HttpServer:
             for protocol in sorted(lying, key=lying.__getitem__, reverse=True):
                 if excess_bytes > 0:
                     excess_bytes -= lying[protocol]
-                    self._drop(protocol)
+                    self.drop(protocol)
 
     def _drop_idle(self, now: float) -> None:
         is_parting = self._stopped_at and now > self._stopped_at + _PARTING_S
@@ -170,7 +181,7 @@ class HttpServer:
             if not connection.requests:
                 idle_s = now - max(connection.active_at, protocol.asked_at)
                 if idle_s > (self._idle_s if protocol.asked_at else min(self._idle_s, FIRST_REQUEST_S)):
-                    self._drop(protocol)
+                    self.drop(protocol)
                 elif is_parting and idle_s > _PARTING_S and protocol.transport:
                     protocol.transport.close()
 

@@ -19,6 +19,9 @@ from kvtier_router.text.stream import TAIL_BYTES, Detokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 _MAX_CHOICES = 2048
+_MAX_LOGPROBS = 20
+_TOKEN_CHARS = 4
+_ENTRY_BYTES = 100
 
 
 class _Parameters(ChoicesParameters, kw_only=True):
@@ -27,6 +30,13 @@ class _Parameters(ChoicesParameters, kw_only=True):
     echo: bool = False
     best_of: Int64 | None = None
     add_special_tokens: bool = True
+
+    def echo_bytes(self, prompt: str | list[int]) -> int:
+        if not self.echo:
+            return 0
+        entries = 0 if self.logprobs is None else 2 + min(max(self.logprobs, 0), _MAX_LOGPROBS)
+        tokens = len(prompt) // _TOKEN_CHARS if isinstance(prompt, str) else len(prompt)
+        return tokens * (3 * _TOKEN_CHARS + entries * _ENTRY_BYTES)
 
 
 def read_completion(body: Json) -> Exchange:
@@ -49,7 +59,9 @@ def read_completion(body: Json) -> Exchange:
         return _Completion(given, choice, prompts[choice.index // given.n])
 
     answer = ChoicesAnswer("cmpl-", "text_completion", given, len(prompts), writer)
-    return Exchange(requests, answer, given.stream, given.n, is_large=scores_prompt)
+    return Exchange(
+        requests, answer, given.stream, given.n, scores_prompt, given.n * sum(map(given.echo_bytes, prompts))
+    )
 
 
 def _prompts(prompt: str | list[Any]) -> list[str] | list[list[int]]:

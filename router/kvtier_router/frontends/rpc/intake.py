@@ -22,7 +22,7 @@ from kvtier_router.tenancy.limits import RETRY_S, MemoryLease
 
 _Parsed = TypeVar("_Parsed")
 
-_READING_BYTES = 320 * MIB  # if every message that is being read has the largest size
+_READING_BYTES = 256 * MIB  # if every message that is being read has the largest size
 _FEWEST_READS = 4
 _PATIENCE_S = 0.5
 _INLINE_BYTES = 1 << 16

@@ -1,0 +1,55 @@
+import json
+import sys
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvtier.runtime.refusal import Refusal
+from kvtier_router.frontends.readers import READERS
+from kvtier_router.text import tally
+from kvtier_router.text.json_input import parse_object
+
+TEXTS = st.text('\\"[{,:a😀', max_size=8)
+VALUES = st.recursive(TEXTS | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner))
+
+
+def parts(value):
+    if isinstance(value, dict):
+        return 1 + len(value) + sum(map(parts, value.values()))
+    return 1 + sum(map(parts, value)) if isinstance(value, list) else isinstance(value, str)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(VALUES, st.integers(1, 40))
+def test_the_count_is_exact_wherever_a_window_ends(value, window_bytes):
+    with mock.patch.object(tally, "_WINDOW_BYTES", window_bytes):
+        (counted := tally.Tally()).count_json(json.dumps(value).encode(), "it")
+    assert counted.parts == parts(value)
+
+
+@pytest.mark.parametrize(("item", "count"), [("{}", 500_001), ('""', 500_001), ("0", 2_500_002)])
+def test_too_many_items_are_refused_before_they_are_built(item, count):
+    with mock.patch("msgspec.json.decode") as decode, pytest.raises(Refusal, match="the limit"):
+        parse_object(f'{{"a": [{",".join([item] * count)}]}}'.encode())
+    decode.assert_not_called()
+
+
+def test_text_that_looks_like_json_and_two_million_tokens_pass():
+    body = {"text": '[{"a",' * 600_000, "tokens": [7] * 2_000_000}
+    assert parse_object(json.dumps(body).encode()) == body
+
+
+def test_the_arguments_of_all_calls_count_together():
+    call = {"type": "function", "id": "a", "function": {"name": "f", "arguments": json.dumps({"a": [[]] * 300})}}
+    body = {"messages": [{"role": "assistant", "tool_calls": [call] * 4}]}
+    with mock.patch.object(tally, "MAX_PARTS", 1000), pytest.raises(Refusal, match="the limit"), tally.tallying():
+        READERS["/v1/chat/completions"](body)
+
+
+@pytest.mark.parametrize("escaped", [False, True])
+def test_one_emoji_counts_for_the_memory_of_its_whole_string(escaped):
+    with tally.tallying() as counted:
+        text = parse_object(json.dumps({"a": ["😀" + "a" * 100_000]}, ensure_ascii=escaped).encode())["a"][0]
+    assert 400_000 < sys.getsizeof(text) <= counted.memory_bytes < 410_000
