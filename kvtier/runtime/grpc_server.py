@@ -82,6 +82,7 @@ class GrpcServer:
         self.server = grpc.aio.server(
             interceptors=interceptors,
             options=[
+                *options,  # of two with one name, gRPC takes the first
                 ("grpc.so_reuseport", int(share_port)),
                 ("grpc.max_receive_message_length", max_request_bytes),
                 ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
@@ -89,7 +90,6 @@ class GrpcServer:
                 ("grpc.server_handshake_timeout_ms", 10_000),
                 ("grpc.max_connection_idle_ms", int(idle_s * 1000)),
                 *keepalive.SERVER_OPTIONS,
-                *options,
             ],
         )
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_client)
