@@ -40,7 +40,7 @@ class GrpcApi:
         self._intake = intake or Intake(MAX_REQUEST_BYTES, pipeline.stall_s)
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        generate = grpc.stream_stream_rpc_method_handler(
+        generate: grpc.RpcMethodHandler[bytes, pb.GenerateResponse] = grpc.stream_stream_rpc_method_handler(
             self._generate, response_serializer=pb.GenerateResponse.SerializeToString
         )
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, {"Generate": generate})])

@@ -36,14 +36,14 @@ def own_hosts_only(bind: str, ip: str, allowed: Sequence[str]) -> Middleware:
         return is_same or _matches(name, origins) or bool(address and address.is_loopback)
 
     @web.middleware
-    async def check(http: web.Request, handler: Handler) -> web.StreamResponse:
-        host, origin = http.headers.get("host", ""), http.headers.get("origin")
-        if http.path not in _PROBES:
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if request.path not in _PROBES:
             if host and not is_own(host):
                 raise _foreign("Host", host)
             if origin is not None and not is_trusted(origin, host):
                 raise _foreign("Origin", origin)
-        return await handler(http)
+        return await handler(request)
 
     return check
 

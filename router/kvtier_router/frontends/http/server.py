@@ -101,6 +101,7 @@ class HttpServer:
     def stop_accepting(self) -> None:
         """From now on every response ends its connection."""
         self._stopped_at = time.monotonic()
+        self._accept()  # closing resets the connections that the kernel has queued
         asyncio.get_running_loop().remove_reader(self._listener)
         self._listener.close()
 
@@ -186,10 +187,10 @@ class HttpServer:
                     protocol.transport.close()
 
     @web.middleware
-    async def _unready_when_stopping(self, http: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._stopped_at and http.path in ("/readyz", "/health"):
+    async def _unready_when_stopping(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._stopped_at and request.path in ("/readyz", "/health"):
             return web.Response(text="stopping\n", status=503)
-        return await handler(http)
+        return await handler(request)
 
     async def _close_when_stopping(self, _: web.Request, response: web.StreamResponse) -> None:
         if self._stopped_at:
