@@ -270,6 +270,27 @@ tests:
         eval_time: 200m
         exp_samples: []
 
+  - name: a worker that withholds its cache, and then drops it
+    interval: 1m
+    input_series:
+      - series: kvtier_worker_cache_withheld{job="waiting", worker="a"}
+        values: 0x9 1x10 0x10
+      - series: kvtier_worker_incidents_total{job="waiting", worker="a", kind="purges_unknown"}
+        values: 0x20 1x9
+      - series: kvtier_worker_cache_withheld{job="restarted", worker="a"}
+        values: 0x11 1 0x18
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 12m
+        exp_samples:
+          - labels: 'ALERTS{alertname="KvtierCacheWithheld", alertstate="firing", severity="critical", job="waiting"}'
+            value: 1
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 25m
+        exp_samples:
+          - labels: 'ALERTS{alertname="KvtierCacheDropped", alertstate="firing", severity="warning", job="waiting", worker="a"}'
+            value: 1
+
   - name: a stale index
     interval: 1m
     input_series:

@@ -38,8 +38,9 @@ def served(tiny_model, tmp_path_factory):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     settings = {"tenants": write_tenants(folder / "tenants.json", "acme"), "cache_percent": 50, "log_format": "json"}
     settings |= {f"worker_tls_{kind}": path for kind, path in issue(folder / "tls", "127.0.0.1").items()}
+    (disk_key := folder / "disk-key").write_text("5e" * 32)
     with (
-        cluster_of(tiny_model, folder, **settings) as cluster,
+        cluster_of(tiny_model, folder, disk_key_file=disk_key, **settings) as cluster,
         Client(cluster.grpc_address, api_key="key-acme") as client,
     ):
         options = {"max_tokens": 2, "route": "chat", "prompt_version": "v1", "cache_salt": "a secret salt"}

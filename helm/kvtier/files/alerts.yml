@@ -121,6 +121,24 @@ groups:
           summary: The worker at {{ $labels.address }} is out or stalled for at least one router.
           description: Run `kvtier admin workers` for the cause.
 
+      # Early, for the worker purges everything after ten minutes of this.
+      - alert: KvtierCacheWithheld
+        expr: count by (job) (max by (job, worker) (kvtier_worker_cache_withheld) == 1)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value }} of the workers may have missed a purge. They use no cache, and will soon drop it."
+          description: "`kvtier admin status` names the workers that they wait for. Bring those back."
+
+      - alert: KvtierCacheDropped
+        expr: max by (job, worker) (increase(kvtier_worker_incidents_total{kind="purges_unknown"}[30m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The worker {{ $labels.worker }} has dropped its cache, because it may have missed a purge.
+          description: It now fills its cache again. Warm it, and renew its pins.
+
       # A worker that has left DNS has no state. The surplus of a rolling update is too brief to set the level.
       - record: job:kvtier_workers:count
         expr: max by (job) (sum by (job, instance) (kvtier_worker_state) or 0 * kvtier_requests_in_flight)

@@ -14,6 +14,9 @@ _STATES = ("serving", "draining", "stalled", "out")
 _BY_WORKER: dict[Family, Callable[[WorkerView], float]] = {
     Family("kvtier_worker_indexed_blocks", "Its blocks in this router's index."): lambda view: len(view.mirror),
     Family("kvtier_worker_pinned_blocks", "Blocks that an operator has pinned."): lambda view: view.pinned_blocks,
+    Family("kvtier_worker_cache_withheld", "1 while it may have missed a purge, and uses no cache."): lambda view: (
+        view.purges.is_withholding
+    ),
     Family("kvtier_worker_requests", "In flight, as this router counts them."): lambda view: len(view.load()),
     Family("kvtier_worker_queued_tokens", "Prompt tokens that remain to be computed."): lambda view: sum(
         item.end - item.start for item in view.load()

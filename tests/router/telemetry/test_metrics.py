@@ -3,6 +3,7 @@ import itertools
 import logging
 import math
 import time
+from types import SimpleNamespace
 
 import pytest
 from grpc import StatusCode
@@ -182,6 +183,9 @@ async def test_workers_are_reported_with_their_tiers_and_states(router):
     assert [page.total(f"kvtier_tier_{name}", worker="0", tier="disk") for name in names] == [8, 6, 3, 0.25, 5]
     assert page.by("kvtier_tier_read_bytes_total", "tier") == {"peer": 99}
     assert page.by("kvtier_worker_state", "state") == {"draining": 1}
+    assert page.total("kvtier_worker_cache_withheld") == 0
+    router.fleet.sessions[0].view.purges = SimpleNamespace(is_withholding=True)
+    assert (await router.page()).by("kvtier_worker_cache_withheld", "worker") == {"0": 1}
     router.fleet.sessions[0].view.heard_at = time.monotonic() - 1000
     assert (await router.page()).total("kvtier_index_age_seconds") >= 1000
     router.worker.break_watch()
