@@ -74,7 +74,7 @@ class SortChunks:
         line_end = text.find("\n", end)
         following = next((phrase.start for phrase in found if phrase.start >= end), len(text))
         end = min(len(text) if line_end < 0 else line_end, following, end + _MAX_TRAILER_CHARS)
-        edges = [start, *(edge for phrase in known for edge in phrase[:2]), end]
+        edges = [start, *(edge for phrase in known for edge in (phrase.start, phrase.end)), end]
         glue = "".join(text[left:right] for left, right in zip(edges[::2], edges[1::2], strict=True))
         known.sort(key=lambda phrase: self.ranks[phrase.key])
         chunks = "\n".join(text[phrase.start : phrase.end] for phrase in known)
@@ -94,16 +94,17 @@ class MoveValue:
     stays_in_section = False
 
     def cut(self, text: str, mark: str) -> tuple[str, list[str]]:
-        if self.before not in text:
-            return text, []
-        values = []
-
-        def take(match: re.Match[str]) -> str:
-            values.append(match[0][len(self.before) :])
-            return self.before + mark
-
-        pattern = f"{re.escape(self.before) or '^'}(?:{self.pattern})"
-        return re.sub(pattern, take, text, count=0 if self.repeats else 1), values
+        value, kept, values = re.compile(self.pattern), [], []
+        done = searched = 0
+        while (at := text.find(self.before, searched)) >= 0:  # many times as fast as a search by pattern
+            searched = at + 1
+            if found := value.match(text, at + len(self.before)):
+                kept.append(text[done : found.start()])
+                values.append(found[0])
+                done = searched = found.end()
+            if not self.before or (values and not self.repeats):
+                break
+        return mark.join([*kept, text[done:]]), values
 
 
 @dataclass(frozen=True, slots=True, repr=False)

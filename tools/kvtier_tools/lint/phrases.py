@@ -1,8 +1,10 @@
 """Text as phrases, the units by which two prompts are compared. They need no spaces, so Chinese has them too."""
 
 import re
+import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 _PHRASE = re.compile(r"\w[\w ]{3,}\w")
 _LONG_CHARS = 160
@@ -10,15 +12,15 @@ _LONG_CHARS = 160
 _CUT = re.compile("[es7] |[" + "".join(map(chr, range(0x3040, 0xD7A4, 24))) + "]")
 
 
-class Phrase(NamedTuple):
+class Phrase(Struct, frozen=True, gc=False):
     start: int
     end: int
     key: str
 
 
-def phrases(text: str, start: int = 0) -> list[Phrase]:
+def phrases(text: str, start: int = 0, stop: int = sys.maxsize) -> list[Phrase]:
     found = []
-    for match in _PHRASE.finditer(text, start):
+    for match in _PHRASE.finditer(text, start, stop):
         at, end = match.span()
         if end - at > _LONG_CHARS:
             for cut in _CUT.finditer(text, at, end):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from kvtier_tools.lint.diagnosis.divergence import Divergence, Proposal, first_divergence
 from kvtier_tools.lint.diagnosis.moves import changed_value, dynamic_text, goes_on_alike, is_field
-from kvtier_tools.lint.diagnosis.order import chunk_order, key_order, message_order, tool_order
+from kvtier_tools.lint.diagnosis.order import chunk_order, is_reordered, key_order, message_order, tool_order
 from kvtier_tools.lint.diagnosis.phrase_index import PhraseIndex
 from kvtier_tools.lint.diagnosis.respelling import punctuation, whitespace
 from kvtier_tools.lint.fixes import (
@@ -25,11 +25,16 @@ from kvtier_tools.lint.fixes import (
     identity,
     merged,
 )
+from kvtier_tools.lint.phrases import key_bytes
 from kvtier_tools.lint.sections import Section
 
 _MAX_ROUNDS = 24
 _MIN_VARIANTS = 4  # fewer are taken for separate applications
 _LABEL_SHARE = 0.8
+_MIN_PROGRESS_SHARE = 0.01  # half of what a finding must gain
+_LONG_CHARS = 1 << 16
+_NEAR_CHARS = 1 << 14
+_REJOIN_CHARS = _NEAR_CHARS // 8  # so little that, moved past all the near text, it would not count as a chunk
 
 
 @dataclass(slots=True, repr=False)
@@ -46,12 +51,14 @@ def find_candidates(prompts: Sequence[tuple[Hashable, list[Section]]]) -> dict[s
     originals = [sections for _, sections in prompts]
     drafts, active = list(originals), list(phrase_index.partners)
     candidates: dict[str, Candidate] = {}
+    proposers: dict[Hashable, set[int]] = defaultdict(set)
     for _ in range(_MAX_ROUNDS):
         groups: dict[Hashable, dict[int, Proposal]] = defaultdict(dict)
         for prompt in active:
             where = first_divergence(drafts[prompt], drafts[phrase_index.partners[prompt]])
             if where and (proposal := diagnose(where, phrase_index, prompt)):
                 groups[identity(proposal.fix)][prompt] = proposal
+                proposers[identity(proposal.fix)].add(prompt)
         active = sorted(prompt for group in groups.values() for prompt in group)
         known = {mark: candidate.fix for mark, candidate in candidates.items()}
         _adopt(
@@ -64,7 +71,18 @@ def find_candidates(prompts: Sequence[tuple[Hashable, list[Section]]]) -> dict[s
             drafts, changed = originals, list(candidates)
         for mark in changed:
             drafts = [edited(draft, candidates[mark].fix, mark) for draft in drafts]
-    return candidates
+    pairs = ((prompt, phrase_index.partners[prompt]) for prompt in active)
+    stuck = {new for new, old in pairs if _is_stuck(originals[new], originals[old], drafts[new], drafts[old])}
+    return {mark: each for mark, each in candidates.items() if not proposers[identity(each.fix)] <= stuck}
+
+
+def _is_stuck(new: list[Section], old: list[Section], fixed_new: list[Section], fixed_old: list[Section]) -> bool:
+    """Whether all fixes together have got a long pair almost nowhere. Trying each would replay it many times."""
+    before, after = first_divergence(new, old), first_divergence(fixed_new, fixed_old)
+    if not (before and after and before.new.index == after.new.index):
+        return False
+    size_chars = len(after.new.text)
+    return size_chars >= _LONG_CHARS and abs(after.at - before.at) < _MIN_PROGRESS_SHARE * size_chars
 
 
 def _is_credible(group: dict[int, Proposal], phrase_index: PhraseIndex, drafts: list[list[Section]]) -> bool:
@@ -117,6 +135,20 @@ def diagnose(where: Divergence, phrase_index: PhraseIndex, prompt: int) -> Propo
         return tool_order(where)
     if fix := message_order(where):
         return Proposal(fix, where)
+    near = _near(where)
+    return (near and _diagnose_text(near, phrase_index, prompt)) or _diagnose_text(where, phrase_index, prompt)
+
+
+def _near(where: Divergence) -> Divergence | None:
+    """Only the text near the place, if that is enough. Else each round would read all of a long prompt again."""
+    if sum(len(section.text) for section in (where.new.section, *where.new.later)) < _LONG_CHARS:
+        return None
+    start, near = where.within(_REJOIN_CHARS), where.within(_NEAR_CHARS)
+    rejoins = 2 * start.shared_bytes > max(key_bytes(side.coming_keys) for side in (start.new, start.old))
+    return near if rejoins and not is_reordered(near) else None
+
+
+def _diagnose_text(where: Divergence, phrase_index: PhraseIndex, prompt: int) -> Proposal | None:
     if not where.shares_more:
         return None
     if fix := key_order(where) or whitespace(where) or punctuation(where):

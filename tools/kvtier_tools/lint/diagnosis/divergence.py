@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvtier_tools.lint.diagnosis.phrase_index import MIN_SHARED_BYTES
 from kvtier_tools.lint.fixes import Fix
@@ -20,6 +21,7 @@ class Side:
     sections: list[Section]
     index: int
     at: int
+    reach_chars: int = sys.maxsize // 2  # phrases further from `at` are left out
 
     @property
     def section(self) -> Section:
@@ -31,7 +33,7 @@ class Side:
 
     @functools.cached_property
     def phrases(self) -> list[Phrase]:
-        return phrases(self.text)
+        return phrases(self.text, max(0, self.at - self.reach_chars), self.at + self.reach_chars)
 
     @functools.cached_property
     def rest(self) -> list[Phrase]:
@@ -46,6 +48,24 @@ class Side:
         if self.section.part in TOOL_PARTS:
             return later
         return list(itertools.takewhile(lambda section: section.part not in _ANSWER_PARTS, later))
+
+    @functools.cached_property
+    def later_phrases(self) -> list[tuple[Section, list[Phrase]]]:
+        found, left_chars = [], self.reach_chars - (len(self.text) - self.at)
+        for section in self.later:
+            if left_chars <= 0:
+                break
+            found.append((section, phrases(section.text, 0, left_chars)))
+            left_chars -= len(section.text)
+        return found
+
+    @functools.cached_property
+    def later_keys(self) -> list[str]:
+        return [phrase.key for _, found in self.later_phrases for phrase in found]
+
+    @property
+    def coming_keys(self) -> list[str]:
+        return [phrase.key for phrase in self.rest] + self.later_keys
 
     @property
     def turns(self) -> list[Section]:
@@ -73,13 +93,14 @@ class Divergence:
     @functools.cached_property
     def shares_more(self) -> bool:
         """A cheap test that a fix could gain anything. What it does gain is measured later."""
-        if self.new.section.part in LEADING_PARTS:
-            return True
-        new, old = (
-            Counter([phrase.key for phrase in side.rest] + [p.key for each in side.later for p in phrases(each.text)])
-            for side in (self.new, self.old)
-        )
-        return key_bytes((new & old).elements()) >= MIN_SHARED_BYTES or self.continues
+        return self.new.section.part in LEADING_PARTS or self.shared_bytes >= MIN_SHARED_BYTES or self.continues
+
+    @functools.cached_property
+    def shared_bytes(self) -> int:
+        return key_bytes((Counter(self.new.coming_keys) & Counter(self.old.coming_keys)).elements())
+
+    def within(self, reach_chars: int) -> "Divergence":
+        return Divergence(replace(self.new, reach_chars=reach_chars), replace(self.old, reach_chars=reach_chars))
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -74,10 +74,9 @@ def dynamic_text(where: Divergence, phrase_index: PhraseIndex, prompt: int) -> P
         return {key for key in keys if phrase_index.is_static(prompt, key, similar, dynamic_count)}
 
     here = static({phrase.key for phrase in new.rest} & {phrase.key for phrase in old.rest})
-    later_new, later_old = ([p.key for each in side.later for p in phrases(each.text)] for side in (new, old))
-    later = static(set(later_new) & set(later_old))
+    later = static(set(new.later_keys) & set(old.later_keys))
     history = section.part in LEADING_PARTS and where.continues
-    static_keys = [phrase.key for phrase in new.rest if phrase.key in here] + [key for key in later_new if key in later]
+    static_keys = [p.key for p in new.rest if p.key in here] + [key for key in new.later_keys if key in later]
     if key_bytes(static_keys) < MIN_SHARED_BYTES and not history:
         return None
     runs = [_static_run(one, other, here) for one, other in ((new, old), (old, new))]
@@ -90,7 +89,7 @@ def dynamic_text(where: Divergence, phrase_index: PhraseIndex, prompt: int) -> P
     afters = tuple(side.text[run.start : run.end] for side, run in zip((new, old), runs, strict=True))
     guard = ""
     if "" in afters and not before:
-        guards = (each.text[p.start : p.end] for each in new.later for p in phrases(each.text) if p.key in later)
+        guards = (each.text[p.start : p.end] for each, found in new.later_phrases for p in found if p.key in later)
         if section.part == "tool" or not (guard := max(guards, key=len, default="")):
             return None
     variants = (new.text[start : ends[0]], old.text[start : ends[1]])
@@ -114,9 +113,9 @@ def _static_run(side: Side, other: Side, static: set[str]) -> Phrase:
         for place in places[phrase.key][:4] if phrase.key in static and phrase.start >= side.at else ():
             opening = side.text[phrase.start : phrase.start + _ANCHOR_CHARS]
             if other.text.startswith(opening, other.rest[place].start):
-                found = phrase._replace(end=phrase.start + len(opening))
+                found = Phrase(phrase.start, phrase.start + len(opening), phrase.key)
             elif key_bytes([phrase.key]) >= _LABEL_BYTES:
-                found = phrase._replace(end=min(phrase.end, phrase.start + _ANCHOR_CHARS))
+                found = Phrase(phrase.start, min(phrase.end, phrase.start + _ANCHOR_CHARS), phrase.key)
             else:
                 continue
             pairs = zip(keys[at : at + 24], other_keys[place : place + 24], strict=False)

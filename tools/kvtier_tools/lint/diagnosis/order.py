@@ -21,7 +21,8 @@ _MAX_LEAD_CHARS = 48  # of a chunk's label
 
 def tool_order(where: Divergence) -> Proposal | None:
     new, old = ([each.tool for each in side.sections if each.part == "tool"] for side in (where.new, where.old))
-    shuffled = [name for name in new if name in old] != [name for name in old if name in new]
+    both = set(new) & set(old)
+    shuffled = [name for name in new if name in both] != [name for name in old if name in both]
     return Proposal(SortTools(), where) if shuffled else None
 
 
@@ -75,6 +76,10 @@ def chunk_order(where: Divergence) -> Proposal | None:
     lead_lines = min(2, lead.count("\n") + 1) if 0 < len(lead) <= _MAX_LEAD_CHARS else 0
     ranks = {key: rank for rank, key in enumerate(shared)}
     return Proposal(SortChunks(where.new.section.scope, ranks, lead_lines), Divergence(*sides))
+
+
+def is_reordered(where: Divergence) -> bool:
+    return bool(_displaced(*([phrase.key for phrase in side.rest] for side in (where.new, where.old))))
 
 
 def _displaced(new: list[str], old: list[str]) -> set[str]:
