@@ -1,6 +1,7 @@
 """Who is calling, the salt that keeps their blocks apart from everyone else's, and the rules that apply to them."""
 
 import asyncio
+import functools
 import hashlib
 import itertools
 import logging
@@ -21,6 +22,7 @@ from kvtier.v1.worker_pb2 import OwnerPolicy
 from kvtier_router.tenancy.file_history import FileHistory
 from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants_file import (
+    CacheOwner,
     ParsedFile,
     TenantEntry,
     TenantsFile,
@@ -135,7 +137,11 @@ class Tenants:
             try:
                 if isinstance(content, str):
                     raise SetupError(content)
+                known = self.retired
                 self._adopt(await self._in_thread(self._read, content, self.path))
+                for owner, generation in sorted(self.retired - known):
+                    self.on_retired(owner, generation)
+                    await asyncio.sleep(0)  # a file may retire a thousand at once
                 log.info("reloaded the tenants file, version %s", self.version)
             except SetupError as error:
                 self.problem = one_line(error)
@@ -148,7 +154,12 @@ class Tenants:
     def _read(self, content: bytes, path: Path) -> _Loaded:
         parsed = parse_tenants_file(content, path, self.parsed)
         file, unchanged = parsed.file, self._unchanged(parsed.file)
-        by_id = {entry.id: unchanged.get(id(entry)) or self._tenant(file, entry) for entry in file.tenants}
+        switch_for = functools.cache(self.fleet_switch(file).within)
+        by_id = {
+            entry.id: unchanged.get(id(entry))
+            or self._tenant(entry, file.rules_of(entry), switch_for(entry.cache_mode, entry.cache_percent))
+            for entry in file.tenants
+        }
         by_digest = {digest: by_id[entry.id] for entry in file.tenants for digest in entry.api_key_sha256}
         for owner, _ in sorted(self.retired.intersection((each.owner, each.generation) for each in by_id.values())):
             log.warning("the tenants file brings back a retired generation of %s; purge it again", owner)
@@ -164,11 +175,7 @@ class Tenants:
 
     def _adopt(self, loaded: _Loaded) -> None:
         file = loaded.parsed.file
-        if (retired := file.retired_generations()) != self.retired:
-            for item in file.retired:
-                if (item.owner, item.generation) not in self.retired:
-                    self.on_retired(item.owner, item.generation)
-            self.retired = retired
+        self.retired = file.retired_generations()
         self.parsed, self.file, self.version, self.problem = loaded.parsed, file, loaded.parsed.version, ""
         self._by_id, self._by_digest = loaded.by_id, loaded.by_digest
         self.history.loaded(self.version)
@@ -178,23 +185,26 @@ class Tenants:
     def fleet_switch(self, file: TenantsFile) -> CacheSwitch:
         return self._own_switch.within(file.cache_mode, file.cache_percent)
 
-    def _tenant(self, file: TenantsFile, entry: TenantEntry) -> Tenant:
-        rules = file.rules_of(entry)
+    def _tenant(self, entry: TenantEntry, rules: CacheOwner, switch: CacheSwitch) -> Tenant:
+        owner, old = entry.owner, self._by_id.get(entry.id)
+        same_cache = old is not None and (old.owner, old.generation) == (owner, rules.generation)
         return Tenant(
             id=entry.id,
-            owner=entry.owner,
+            owner=owner,
             generation=rules.generation,
-            salt=self.salt_of(entry.owner, rules.generation),
-            switch=self.fleet_switch(file).within(entry.cache_mode, entry.cache_percent),
-            policy=OwnerPolicy(
-                max_age_s=rules.max_age_s,
-                memory_only=rules.memory_only,
-                retention_quota_tokens=rules.retention_quota_tokens,
-            ),
+            salt=old.salt if old and same_cache else self.salt_of(owner, rules.generation),
+            switch=switch,
+            policy=_policy(rules.max_age_s, rules.memory_only, rules.retention_quota_tokens),
             requests_per_minute=entry.requests_per_minute or math.inf,
             max_concurrent=entry.max_concurrent or math.inf,
             special_tokens_in_chats=entry.special_tokens_in_chats,
         )
+
+
+@functools.lru_cache(1024)
+def _policy(max_age_s: float | None, memory_only: bool, quota_tokens: int | None) -> OwnerPolicy:
+    """Tenants with the same rules share one message, which nobody may change."""
+    return OwnerPolicy(max_age_s=max_age_s, memory_only=memory_only, retention_quota_tokens=quota_tokens)
 
 
 def unknown_tenant(name: str, known: Collection[str]) -> Refusal:
