@@ -102,4 +102,4 @@ class Purger:
     def _pause(self, step: int) -> Steps[None]:
         yield None
         if not step % _STEPS_PER_SYNC:
-            yield from self._disk.sync()
+            yield from self._disk.commit()

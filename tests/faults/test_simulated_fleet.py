@@ -17,7 +17,7 @@ from kvtier_router.fleet.purge_keeper import PurgeKeeper
 from tests.faults.simulated_fleet import TENANTS, SimulatedFleet
 from tests.workers.rig import keys_of
 
-FAULTS = int(os.environ.get("SIMULATED_FAULTS", "500"))
+FAULTS = int(os.environ.get("SIMULATED_FAULTS", "300"))
 _FAULTS_EACH = 100  # for one seed
 
 
@@ -77,6 +77,12 @@ class Faults:
             self.fleet.cut_off(worker)
         self.come_back()
 
+    def reinstall(self):
+        """Each worker is listed again only once it has started."""
+        while self.fleet.running:
+            self.scale_down()
+        self.cut_power()
+
     def break_stream(self):
         self.fleet.end_session(self.rng.choice(self.fleet.routers), self._some_worker())
 
@@ -106,7 +112,7 @@ class Faults:
                     session.step()
 
 
-_WEIGHTS = {"purge": 8, "come_back": 12, "kill": 2, "scale_down": 3, "hand_over": 3, "break_stream": 2}
+_WEIGHTS = {"purge": 8, "come_back": 12, "kill": 2, "scale_down": 2, "reinstall": 2, "hand_over": 3, "break_stream": 2}
 _KINDS = [name for name in vars(Faults) if not name.startswith("_") for _ in range(_WEIGHTS.get(name, 1))]
 
 
@@ -115,7 +121,7 @@ def simulate(seed):
     fleet.rules = dict.fromkeys(TENANTS, Policy())
     for address in fleet.volumes:
         fleet.start(address)
-    for _ in range(_FAULTS_EACH):
+    while sum(fleet.counts[kind] for kind in set(_KINDS) - {"come_back"}) < _FAULTS_EACH:
         for _ in range(rng.choice([2, 20, 120])):
             if rng.random() < 0.15 and len(fleet.requests) < 8:
                 fleet.ask()

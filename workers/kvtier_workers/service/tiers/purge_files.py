@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from kvtier.core.purge_target import EVERYTHING
-from kvtier.runtime.datadir import write_whole
+from kvtier.runtime.datadir import remove_file, write_whole
 from kvtier.runtime.notifier import Notifier
 from kvtier.store.purge_marks import PurgeMark, PurgeMarks
 from kvtier.store.purge_replica import StoredReplica
@@ -88,7 +88,7 @@ class PurgeFiles:
             if marks:
                 write_whole(self._marks_path, msgspec.json.encode(marks))
             else:
-                self._marks_path.unlink(missing_ok=True)
+                remove_file(self._marks_path)
             self._saved = marks, self._saved[1]
         if replica != self._saved[1]:
             write_whole(self._log_path, msgspec.json.encode(replica))
