@@ -117,5 +117,5 @@ def _format(tokenizer: ModelTokenizer, *, with_tools: bool) -> AnswerFormat:
     known = _FORMATS.get(tokenizer) or _FORMATS.setdefault(tokenizer, {})
     if template not in known:
         vocabulary = tokenizer.added_tokens, tokenizer.special_ids
-        known[template] = answer_format(template, tokenizer.response_template, *vocabulary)
+        known.setdefault(template, answer_format(template, tokenizer.response_template, *vocabulary))
     return known[template]

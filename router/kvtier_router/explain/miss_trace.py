@@ -125,7 +125,12 @@ class MissTrace:
         if self._miss and isinstance(chat := prepared.request.prompt, Chat):
             tokens = range(start, end)
             overlap = await prepared.tokenizer.overlap(
-                prepared.partition, chat, tokens, prepared.model.context_tokens, prepared.tenant.special_tokens_in_chats
+                prepared.partition,
+                chat,
+                tokens,
+                prepared.model.context_tokens,
+                prepared.tenant.special_tokens_in_chats,
+                prepared.tenant.id,
             )
             sketch, seen = self._miss.sketch(), self._classifier.digests_of(prepared)
             if overlap:

@@ -43,7 +43,7 @@ async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: Ca
     ends = {None: prompt_tokens} | dict(zip(positions, position_tokens, strict=True))
     lengths = [min(item.end, prompt_tokens) if isinstance(item.end, int) else ends[item.end] for item in wanted]
     retention = [pb.Retention(ttl_s=item.ttl_s, tokens=n) for item, n in zip(wanted, lengths, strict=True) if n]
-    plan = await plan_fairly(tenant.owner, request, tokenizer, packed)
+    plan = await plan_fairly(tenant.id, request, tokenizer, packed)
     request = _for_model(request, tokenizer, plan)
     return PreparedRequest(tenant, request, model, tokenizer, mode, root, partition, packed, retention, plan)
 
@@ -72,7 +72,7 @@ async def _encode(
     limit: int,
 ) -> Encoded:
     return await tokenizer.encode(
-        partition.scope, prompt, positions, limit, partition.tenant, tenant.special_tokens_in_chats
+        partition.scope, prompt, positions, limit, partition.tenant, tenant.special_tokens_in_chats, tenant.id
     )
 
 

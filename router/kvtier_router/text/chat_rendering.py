@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import Template, nodes, pass_context
 from jinja2.runtime import LoopContext
+from jinja2.utils import Namespace
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this does not import torch
 from transformers.utils import chat_template_utils
@@ -37,6 +38,7 @@ RESERVED_VARIABLES = frozenset(
 
 _BASIC_FIELDS = frozenset({"role", "content", "name", "tool_calls", "tool_call_id"})
 _PLAIN_FIELDS = _BASIC_FIELDS | {"reasoning_content", "thinking", "reasoning"}
+_DATA = frozenset({str, int, bool, list, dict, type(None)})
 _CHECK = "kvtier_check_budget"
 _LARGEST_FACTOR = 1024
 _COUNTERS = frozenset({"first", "last", "index", "index0"})
@@ -157,9 +159,11 @@ class _ChatTemplate:
             return verdict
 
         def get_attribute(target: Any, name: str) -> object:
-            """For what templates read most: a message's fields, and the loop's counters."""
+            """For what templates read most: a message's fields, their own variables, and the loop's counters."""
             if (kind := type(target)) is dict and name in _PLAIN_FIELDS and name in target:
                 return target[name]
+            if kind is Namespace and name[0] != "_" and type(value := getattr(target, name, ...)) in _DATA:
+                return value
             return getattr(target, name) if kind is LoopContext and name in _COUNTERS else checked(target, name)
 
         sandbox.is_safe_attribute, sandbox.getattr = is_safe_attribute, get_attribute

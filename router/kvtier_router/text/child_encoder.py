@@ -27,8 +27,9 @@ class _Limits:
     memory_bytes: int
 
 
-_RENDERING = _Limits("rendering this chat with the model's template", "send fewer messages or tools", 20, 320 * MIB)
+_RENDERING = _Limits("rendering this chat with the model's template", "send fewer messages or tools", 60, 320 * MIB)
 _TOKENIZING = _Limits("tokenizing this prompt", "shorten it", 30, 640 * MIB)  # a million tokens take 470 MiB
+_MAX_UNCUT_CHARS = 12_000_000  # more would only fill that memory, and then fail
 _CHILDREN = FairChildren("tokenizer", 3, _TOKENIZING.memory_bytes)
 
 
@@ -51,12 +52,12 @@ class ChildEncoder:
         return chars
 
     async def tokenize(self, text: str, add_special_tokens: bool, marked: bool) -> bytes:
+        if len(text) > _MAX_UNCUT_CHARS:
+            raise invalid(
+                f"the prompt has {len(text)} characters that must be tokenized at once; the limit is {_MAX_UNCUT_CHARS}"
+            )
         packed: bytes = await self._call(_TOKENIZING, _tokenize, lambda: (text.split(MARK), add_special_tokens, marked))
         return packed
-
-    async def tokens_before(self, text: str, packed: bytes, chars: int) -> int:
-        tokens: int = await self._call(_TOKENIZING, _tokens_before, lambda: (text.split(MARK), packed, chars))
-        return tokens
 
     async def _call(
         self, limits: _Limits, function: Callable[..., Any], arguments: Callable[[], tuple[Any, ...]]
@@ -121,8 +122,3 @@ def _chars_before(chat_json: bytes, special_tokens: bool, is_tool: bool, index: 
 @_refusing
 def _tokenize(parts: list[str], add_special_tokens: bool, marked: bool) -> bytes:
     return _encoder.tokenize([MARK.join(parts)], add_special_tokens=add_special_tokens, marked=marked)[0]
-
-
-@_refusing
-def _tokens_before(parts: list[str], packed: bytes, chars: int) -> int:
-    return _encoder.tokens_before(MARK.join(parts), packed, chars)

@@ -54,7 +54,6 @@ class Encoder:
         """Of the text's tokens, which are `packed`, those that end within its first `chars` characters."""
         (encoding,) = self.tokenizer.encode_batch([text], add_special_tokens=False)
         if pack_tokens(encoding.ids) != packed:  # it has a mark or a look-alike
-            del encoding
             return self._marked.tokens_before(text, chars)
         offsets = encoding.offsets
         return next((index for index, (_, end) in enumerate(offsets) if end > chars), len(offsets))

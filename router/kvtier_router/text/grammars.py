@@ -5,6 +5,7 @@ holds only keywords which it enforces, and any other that could constrain an ans
 """
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ _MAX_REF_LEVELS = 600  # the compiler recurses through references on the native 
 # In the whole schema. llguidance's own limits miss the cost of these, which grows faster than their number.
 _MAX_ENTRIES = {"properties": 2000, "required": 2000, "patternProperties": 32, "allOf": 256, "pattern": 256}
 _MAX_JOINED_PATTERNS = 12  # on one string; the compiler's time is exponential in them
+_MAX_REMAINDERS = 1_000_000  # of `multipleOf`; the compiler makes a state for each
 _MAX_EXACT = 2**53  # the compiler holds numbers as doubles
 
 # One line, with at most one space after a comma or a colon: a weak model has no whitespace to loop on.
@@ -181,6 +183,10 @@ class _Keywords:
             return value
         if keyword not in _PLAIN:
             raise _unenforceable(f"the keyword {quoted(keyword)} at {quoted(pointer)} is not supported; remove it")
+        if keyword == "multipleOf" and _remainders(value) > _MAX_REMAINDERS:
+            raise _unenforceable(
+                f"{quoted(here)} is {value}; without its factors 2 and 5, it may be at most {_MAX_REMAINDERS}"
+            )
         return _exact(keyword, value, here)
 
 
@@ -194,6 +200,13 @@ def _parts(schema: dict[str, Any]) -> int:
     branches = schema.keys() & {"$ref", "anyOf", "oneOf"}
     own = schema.keys() - branches - {"allOf", "$defs", "definitions"}
     return len(branches) + bool(own) + (len(schema["allOf"]) if isinstance(schema.get("allOf"), list) else 0)
+
+
+def _remainders(divisor: object) -> int:
+    """The factors 2 and 5 cost little, since the last digits decide them."""
+    if not (isinstance(divisor, int | float) and 0 < divisor <= _MAX_EXACT and divisor == int(divisor)):
+        return 0
+    return int(divisor) // math.gcd(int(divisor), 10**53)
 
 
 def _escaped(name: str) -> str:

@@ -9,6 +9,7 @@ A chat's text has marks where it only looks like a control token (`control_token
 The work is done in steps (`steps.py`). A short prompt's first step, often its only one, runs on the event loop.
 """
 
+import bisect
 import contextlib
 import functools
 import json
@@ -123,12 +124,13 @@ class ModelTokenizer:
         context_tokens: int,
         tenant: str = "",
         special_tokens: bool = False,
+        caller: str = "",
     ) -> Encoded:
         """Calls with the same `scope` share cached work. With an empty scope, nothing is cached or reused.
         Scopes with the same `tenant` have one share of the cache. Without it, each has its own.
         Text in a chat that spells a control token is plain text, unless the chat may have `special_tokens`.
 
-        Cancelling ends the work.
+        The work counts against the `caller`, who may be one of a group that shares a cache. Cancelling ends it.
         """
         on_loop = bool(self._bos_eos) and not positions and is_short(prompt)
         marked = not special_tokens and not isinstance(prompt, str)
@@ -136,7 +138,7 @@ class ModelTokenizer:
         steps = self._encode_steps(job, prompt, positions, on_loop=on_loop)
         if on_loop and isinstance(encoded := next_step(steps), Encoded):
             return encoded
-        return await run_steps(steps, ChildEncoder(self._files, job.partition.tenant))
+        return await run_steps(steps, ChildEncoder(self._files, caller or job.partition.tenant))
 
     def chat_ids(self, chat: Chat, special_tokens: bool = False) -> list[int]:
         """The tokens that `encode` gives, on the caller's thread, without the cache or any limit."""
@@ -144,7 +146,13 @@ class ModelTokenizer:
         return unpack_tokens(b"".join(self._tokenize([text], marked=not special_tokens)[0] for _, text in parts))
 
     async def overlap(
-        self, partition: CachePartition, chat: Chat, tokens: range, context_tokens: int, special_tokens: bool = False
+        self,
+        partition: CachePartition,
+        chat: Chat,
+        tokens: range,
+        context_tokens: int,
+        special_tokens: bool = False,
+        caller: str = "",
     ) -> ChatOverlap | None:
         """The parts that have these tokens, in a chat that has been encoded.
 
@@ -153,7 +161,7 @@ class ModelTokenizer:
         job = _job(partition.scope, partition.tenant, context_tokens, marked=not special_tokens)
         steps = without_child(self._overlap(job, chat, tokens))
         try:
-            return await run_steps(steps, ChildEncoder(self._files, partition.tenant))
+            return await run_steps(steps, ChildEncoder(self._files, caller or partition.tenant))
         except OverBudget:
             return None
 
@@ -322,11 +330,11 @@ class ModelTokenizer:
         found = self._cache.get(job.partition, texts)
         yield from self._complete_long(job, texts, found, 0)
         *pieces_before, packed = self._complete(job, texts, found)
-        piece = texts[-1], packed, chars - span.start - parts[len(texts) - 1][0]
-        if _fits_a_thread(texts[-1], len(packed) // TOKEN_BYTES):
-            inside = self._encoder.tokens_before(*piece)
-        else:
-            inside = yield lambda child: child.tokens_before(*piece)
+        chars -= span.start + parts[len(texts) - 1][0]
+        if len(texts[-1]) <= _UNMEASURED_CHARS:
+            inside = self._encoder.tokens_before(texts[-1], packed, chars)
+        else:  # offsets would take twice the memory of tokenizing it
+            inside = _shared_tokens(packed, (yield from self._tokenize_whole(job, texts[-1][:chars], 0)))
         return sum(map(len, [span.packed for span in spans_before] + pieces_before)) // TOKEN_BYTES + inside
 
 
@@ -342,6 +350,11 @@ def _max_chars(job: _Job) -> int:
 def _fits_a_thread(text: str, tokens: int) -> bool:
     is_small = len(text) <= _THREAD_BYTES and len(text.encode(errors="replace")) <= _THREAD_BYTES
     return is_small and tokens <= _THREAD_TOKENS
+
+
+def _shared_tokens(first: bytes, second: bytes) -> int:
+    view, counts = memoryview(second), range(1, len(second) // TOKEN_BYTES + 1)
+    return bisect.bisect_left(counts, True, key=lambda count: not first.startswith(view[: count * TOKEN_BYTES]))
 
 
 def _token_texts(tokenizer: Tokenizer, token_ids: list[int]) -> dict[int, str] | None:

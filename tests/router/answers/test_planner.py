@@ -54,7 +54,7 @@ async def test_a_tenants_grammar_is_compiled_once_and_for_no_other_tenant(compil
 @pytest.mark.parametrize(
     ("output", "cause"),
     [
-        ({"schema": {"type": "integer", "multipleOf": 100000007}}, "compiling it .*multipleOf"),
+        ({"schema": ENDLESS}, "compiling it .*multipleOf"),
         ({"tools": (tool("f", ENDLESS, strict=True),)}, "the strict tool 'f': .*compiling it"),
     ],
 )

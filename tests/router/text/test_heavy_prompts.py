@@ -59,10 +59,11 @@ async def test_a_child_gives_the_tokens_and_positions_that_a_thread_gives(monkey
     positions = [AfterTool(0), InMessage(0, 60_000), InMessage(0), InMessage(1)]
     expected = await model().encode(b"", chat, positions, CONTEXT_TOKENS)
     assert not in_child
+    assert expected.position_tokens[2] - expected.position_tokens[1] == len(messages[0]["content"]) - 60_000
     monkeypatch.setattr(sizes, "_LARGE_CHARS", 1000)
     monkeypatch.setattr(tokenizing, "_THREAD_BYTES", 1000)
     assert await model().encode(b"a", chat, positions, CONTEXT_TOKENS) == expected
-    assert set(in_child) == {"_render", "_chars_before", "_tokenize", "_tokens_before"}
+    assert set(in_child) == {"_render", "_chars_before", "_tokenize"}
     in_child.clear()
     assert (await model().encode(b"a", chat, [], CONTEXT_TOKENS)).packed == expected.packed
     assert in_child == ["_render"]  # the long piece is cached
@@ -71,6 +72,9 @@ async def test_a_child_gives_the_tokens_and_positions_that_a_thread_gives(monkey
         await model().encode(b"", chat, [], 100)
     with pytest.raises(Refusal, match="message 5"):
         await model().encode(b"a", chat, [InMessage(5)], CONTEXT_TOKENS)
+    monkeypatch.setattr(child_encoder, "_MAX_UNCUT_CHARS", 70_000)
+    with pytest.raises(Refusal, match="tokenized at once; the limit is 70000"):
+        await ids(model(), "8" * 70_001)
     with pytest.raises(Refusal, match="surrogate"):
         await ids(model(), Chat([user("\ud800" * 2000)]))
 

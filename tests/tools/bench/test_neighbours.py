@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -32,11 +33,10 @@ def test_an_unknown_case_is_refused_with_the_known_ones():
 
 
 def test_a_case_reports_both_tenants_and_the_routers_memory(tmp_path, capsys):
-    try:
+    with contextlib.suppress(SetupError):  # a busy machine may miss the target for TTFT
         neighbours(cases="digits", seconds=1, out=tmp_path)
-    except SetupError as error:  # a test must not depend on speed
-        assert str(error) == "targets were missed: digits (TTFT)"
     case = json.loads((tmp_path / "neighbours.json").read_text())["cases"]["digits"]
     assert case["samples"]["beside"] and not case["quiet_failures"]
+    assert set(case["missed"]) <= {"TTFT"}
     assert case["new_key_s"] and 0 < case["router_peak_bytes"] < GIB
     assert "maximum context length" in capsys.readouterr().out
