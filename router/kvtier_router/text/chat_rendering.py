@@ -162,7 +162,7 @@ class _ChatTemplate:
             """For what templates read most: a message's fields, their own variables, and the loop's counters."""
             if (kind := type(target)) is dict and name in _PLAIN_FIELDS and name in target:
                 return target[name]
-            if kind is Namespace and name[0] != "_" and type(value := getattr(target, name, ...)) in _DATA:
+            if issubclass(kind, Namespace) and name[0] != "_" and type(value := getattr(target, name, ...)) in _DATA:
                 return value
             return getattr(target, name) if kind is LoopContext and name in _COUNTERS else checked(target, name)
 
