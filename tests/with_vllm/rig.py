@@ -214,6 +214,7 @@ class Call:
         self.request, self.inputs = request, inputs
         self.prompt_tokens = len(inputs)
         self.states, self.first_start, self.computed = [weights], None, 0
+        self.forced = {}  # tokens by position, from a grammar
 
     @property
     def done(self):
@@ -324,7 +325,7 @@ class Rig:
         if not rank.number:
             call.computed += end - start
             call.first_start = start if call.first_start is None else call.first_start
-        return [states[-1][0]] if samples else []
+        return [call.forced.get(end, states[-1][0])] if samples else []
 
 
 @contextlib.contextmanager

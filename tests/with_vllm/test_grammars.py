@@ -1,40 +1,70 @@
-"""Our grammar in the place of vLLM's, driven by its real manager of structured output."""
+"""Our masks in the place of vLLM's, driven by its real engine core."""
+
+import os
+import signal
+from unittest import mock
 
 import numpy as np
-from vllm.sampling_params import SamplingParams, StructuredOutputsParams
-from vllm.v1.request import Request
-from vllm.v1.structured_output import StructuredOutputManager
+import pytest
+from llguidance import LLMatcher
 
-from kvtier_workers.vllm.scheduler.grammars import GRAMMAR, PLACEHOLDER, WorkerGrammars
+from kvtier_workers import messages as m
 from tests import tiny
 from tests.waiting import wait_for
-from tests.with_vllm.rig import make_config
+from tests.with_vllm.worker_rig import running_worker
 
 A, B, STOP = map(tiny.byte_tokenizer().token_to_id, "ab.")
+ENDLESS = LLMatcher.grammar_from_json_schema({"type": "integer", "multipleOf": 100000007})
+SPELLED = 'start: "abababababab"'
+ANSWER = [A, B] * 6
 
 
-def test_vllm_gets_our_masks_can_take_a_draft_back_and_hears_of_a_dead_end(tiny_model):
-    config = make_config(tiny_model, {}, skip_tokenizer_init=False)
-    manager, grammars = StructuredOutputManager(config), WorkerGrammars(config.model_config)
-    structured = StructuredOutputsParams(grammar=PLACEHOLDER)
-    structured._backend = "guidance"
-    extra_args = {GRAMMAR: 'start: <[256]> "a" | "b."'}
-    params = SamplingParams(structured_outputs=structured, stop_token_ids=[STOP], extra_args=extra_args)
-    params.update_from_generation_config({}, tiny.EOS)
-    request = Request("r", [1], params, None)
-    manager.grammar_init(request)
-    grammars.install(request)
-    grammar = wait_for(lambda: request.structured_output_request.grammar)
+@pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
+def worker(request, tiny_model, tmp_path_factory):
+    deadline = mock.patch("kvtier_workers.grammars.messages.CPU_S", 0.7)
+    with deadline, running_worker(tiny_model, tmp_path_factory.mktemp("data"), request.param) as worker:
+        yield worker
 
-    def allowed():
-        (row,) = manager.grammar_bitmask({"r": request}, ["r"], {})
-        return np.unpackbits(row.view(np.uint8), bitorder="little").nonzero()[0].tolist()
 
-    assert allowed() == [B, 256]
-    assert grammar.validate_tokens([256, B]) == grammar.validate_tokens([256, -1]) == [256]
-    assert grammar.accept_tokens("r", [256, A]) and allowed() == [STOP, tiny.EOS]
-    assert grammar.accept_tokens("r", [STOP]) and grammar.is_terminated()
-    grammar.rollback(3)
-    assert allowed() == [B, 256]
-    assert grammar.accept_tokens("r", [B]) and allowed()
-    assert not grammar.accept_tokens("r", [A])
+def test_an_endless_grammar_is_refused_with_its_reason_while_another_tenants_goes_on(worker):
+    endless = worker.add("noisy", [1, 2], grammar=ENDLESS)
+    good = worker.add("quiet", [3, 4], 12, grammar=SPELLED)
+    worker.rig.until(lambda: good.done)
+    assert (good.tokens, worker.heard(m.Aborted)) == (ANSWER, [])
+    worker.rig.until(lambda: worker.heard(m.Aborted))
+    (aborted,) = worker.heard(m.Aborted)
+    assert aborted.request_id == endless.ticket and aborted.cause.bad_request and "takes more" in aborted.cause.reason
+    assert not endless.computed and worker.heard(m.Progress)
+    worker.rig.core.abort_requests([endless.request.request_id])
+    worker.rig.settle()
+
+
+def test_steps_go_on_without_a_late_mask_and_the_token_drawn_without_it_is_thrown_away(worker):
+    late = worker.add("slow", [3, 4], 12, grammar=SPELLED)
+    worker.rig.until(lambda: len(late.tokens) > 2)
+    os.kill(pid := worker.rig.scheduler._grammars._all._processes["slow"].pid, signal.SIGSTOP)
+    try:
+        good = worker.add("quiet", [3, 4], 12, grammar=SPELLED)
+        worker.rig.until(lambda: good.done)
+        assert late.request.num_preemptions and not late.done
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    worker.rig.settle()
+    assert late.tokens == good.tokens == ANSWER
+
+
+def test_each_token_of_a_draft_gets_its_mask_as_far_as_the_draft_is_allowed(worker):
+    if not worker.rig.scheduler.num_spec_tokens:
+        pytest.skip("vLLM drafts n-grams only without async scheduling")
+    call = worker.add("t", [3], 9, grammar='start: <[256]> "a" | "b."', stop_token_ids=[STOP])
+    request, grammars = call.request, worker.rig.scheduler._grammars
+
+    def allowed(draft):
+        drafts = {request.request_id: draft}
+        wait_for(lambda: not (grammars.poll() or grammars.wait([request], drafts, for_others=False)))
+        manager = worker.rig.scheduler.structured_output_manager
+        rows = manager.grammar_bitmask({"r": request}, ["r"], {"r": draft})
+        return [np.unpackbits(row.view(np.uint8), bitorder="little").nonzero()[0].tolist()[:3] for row in rows]
+
+    assert allowed([256, A])[:3] == [[B, 256], [A], [STOP, tiny.EOS]]
+    assert allowed([B, A])[:2] == [[B, 256], [STOP]]

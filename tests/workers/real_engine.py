@@ -1,5 +1,6 @@
 """The real engine and model in this process, with a device pool alone."""
 
+import time
 from collections import defaultdict
 
 from kvtier.core.blocks import Owner
@@ -29,11 +30,11 @@ class RealEngine:
         self.launched_ahead = 0
         self.first = {}
 
-    def submit(self, prompt, sampling, adapter=None, grammar="", answered=()):
+    def submit(self, prompt, sampling, adapter=None, grammar="", answered=(), tenant="t"):
         self.count += 1
         request_id, digest = str(self.count), self.loaded.adapters[adapter] if adapter else b""
-        root = Scope(self.loaded.cache.fingerprint, BLOCK, b"tenant", "", digest).root()
-        packed, owner = pack_tokens([*prompt, *answered]), Owner("t", "")
+        root = Scope(self.loaded.cache.fingerprint, BLOCK, tenant.encode(), "", digest).root()
+        packed, owner = pack_tokens([*prompt, *answered]), Owner(tenant, "")
         self.engine.handle(
             m.Submit(
                 request_id,
@@ -48,16 +49,16 @@ class RealEngine:
         )
         return request_id
 
-    def settle(self):
+    def settle(self, until=bool):
         """Run every request to its end: a finish reason or a NoToken, in `ends`."""
-        while batch := self.engine.plan(0.0, 0.0):
+        while not until() and (batch := self.plan()):
             self.engine.complete(batch, self.setup.runner.run(batch), 0.0, 0.001)
-            self._collect()
+            self.collect()
 
-    def settle_ahead(self):
+    def settle_ahead(self, until=bool):
         """As `settle`, but each step is launched before the last one's tokens are read, where the engine allows."""
         step = None
-        while (batch := self.engine.plan(0.0, 0.0)) or step:
+        while (batch := not until() and self.plan()) or step:
             previous, step = step, self.setup.runner.launch(batch, step) if batch else None
             if step:
                 self.engine.launch(batch, 0.0, 0.0)
@@ -66,9 +67,22 @@ class RealEngine:
                 self.engine.complete_launched(previous.read(), 0.0)
             if step:
                 step.sample()
-            self._collect()
+            self.collect()
 
-    def _collect(self):
+    def plan(self):
+        """It waits while all that is left awaits its grammar."""
+        while not (batch := self.engine.plan(0.0, 0.0)):
+            self.collect()
+            if self.engine.scheduler.launched or not self.setup.runner.masks.are_awaited:
+                break
+            time.sleep(0.001)
+        return batch
+
+    def compile_grammars(self):
+        while not self.setup.runner.masks.poll() and self.setup.runner.masks.are_awaited:
+            time.sleep(0.001)
+
+    def collect(self):
         for message in self.engine.take_messages():
             if isinstance(message, m.Token):
                 self.answers[message.request_id].append(message.sampled.token_id)

@@ -52,7 +52,7 @@ def test_a_long_queue_is_admitted_in_the_order_of_its_turns():
         rig.submit([1] * lengths.choice([5, 50, 500]), salt=number)
         rig.engine.handle(rig.to_engine.popleft(), rig.now)
         rig.now += lengths.choice([0, 1, 100]) * TOKEN_S
-    in_turn = list(scheduler._waiting_in_turn())
+    in_turn = list(scheduler._waiting_in_turn("t"))
     assert len(in_turn) == 200 and in_turn != list(scheduler.waiting)
     assert in_turn == sorted(scheduler.waiting, key=scheduler._turn)
 

@@ -161,7 +161,8 @@ def test_sampling_a_step_takes_no_more_operators_for_more_grammars(tiny_model, t
         rig = RealEngine(tiny_model, tmp_path)
         for row in range(rows):
             rig.submit([row], Sampling(9, 1.0, 0.9, logprobs=1), grammar=json_grammar({"type": "string"}))
-        step = rig.setup.runner.launch(rig.engine.plan(0.0, 0.0))
+        rig.compile_grammars()
+        step = rig.setup.runner.launch(rig.plan())
         with Operators() as operators:
             step.sample()
             sampled = step.read()

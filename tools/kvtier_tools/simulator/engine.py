@@ -75,7 +75,7 @@ class EngineProcess:
             self._begin(batch)
         elif wait_s == COPY_POLL_S and not batch:
             self._alarm.no_later_than(self._copier.next_end_at() + _PLAN_S)
-        elif engine.transfers.busy or engine.scheduler.running or engine.scheduler.waiting:
+        elif engine.transfers.busy or engine.scheduler.running or engine.scheduler.has_waiting:
             self._alarm.no_later_than(now + wait_s + _PLAN_S)
         self._send(engine.take_messages())
 

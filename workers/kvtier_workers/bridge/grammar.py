@@ -1,9 +1,10 @@
-"""Which tokens a grammar allows next, in any engine. llguidance's limits bound the work for each grammar and token.
+"""Which tokens a grammar allows next, in any engine. A call may never return, so only `grammars.process` makes any.
 
 A token is text or a control token. Text matches the grammar's strings, patterns and schemas. A control token is allowed
 only where the grammar names it, and an end token also wherever the answer is complete.
 """
 
+import copy
 import functools
 import json
 import re
@@ -55,6 +56,11 @@ class Grammar:
     @property
     def ended(self) -> bool:
         return bool(self._past_end)
+
+    def copy(self) -> "Grammar":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def consume(self, token: int) -> None:
         if self._past_end or token in self._ends:
@@ -114,13 +120,17 @@ class Grammar:
 
 
 class Grammars:
-    """Compiles grammars for one model. It reads the tokenizer for the first, so without one it costs nothing."""
+    """Compiles grammars for one model."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
         self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
         self._added_tokens: dict[str, int] = {}  # read with the first vocabulary
         self._vocabulary = functools.lru_cache(_KEPT_VOCABULARIES)(self._build_vocabulary)
+
+    def read_tokenizer(self) -> None:
+        """Otherwise the first grammar does."""
+        self._vocabulary(frozenset())
 
     def compile(self, grammar: str, end_token_ids: Iterable[int]) -> Grammar:
         if not (ends := frozenset(token for token in end_token_ids if 0 <= token < self._vocab_size)):

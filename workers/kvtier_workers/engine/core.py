@@ -8,6 +8,9 @@ It has no torch, socket or clock, so tests drive the very code that serves. `pro
 Planning ahead takes for granted that every sequence goes on. If one ends instead, its work is thrown away.
 """
 
+import math
+from typing import Protocol
+
 from kvtier.cache.eviction.lru import Eviction
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Change, Tier
@@ -21,6 +24,23 @@ from kvtier_workers.engine.pacing import Pacer
 from kvtier_workers.engine.scheduler import Scheduler, SchedulerLimits
 from kvtier_workers.engine.sequence import Sequence, Work
 
+_MASK_POLL_S = 0.001
+_SIGN_OF_LIFE_S = 0.5
+
+
+class Masks(Protocol):
+    """See `sampling.grammar_masks`. Without it, grammars are not enforced."""
+
+    are_awaited: bool
+
+    def ask(self, sequence: Sequence) -> None:
+        """Begin the work on the mask for its next token."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+    def poll(self) -> list[tuple[Sequence, m.SamplingError]]:
+        """Set each sequence's `awaits_mask`, and return those whose grammars have failed."""
+
 
 class Engine:
     def __init__(
@@ -32,12 +52,15 @@ class Engine:
         copier: Copier | None,
         meters: Meters,
         eviction: Eviction = "lru",
+        masks: Masks | None = None,
     ) -> None:
         self._block_size = limits.block_size
         self._max_batch_tokens = limits.max_batch_tokens
         self._max_length = min(context_tokens, device_blocks * limits.block_size) + 1  # the last token needs no KV
         self._eos_token_ids = eos_token_ids
         self._meters = meters
+        self._masks = masks
+        self._alive_at = -math.inf
         self._sequences: dict[str, Sequence] = {}
         self._outbox: list[m.FromEngine] = []
         self._changes: list[Change] = []
@@ -63,6 +86,8 @@ class Engine:
                 sequence = self._sequences[message.request_id] = Sequence(message, self._block_size, self._max_length)
                 self.store.add(sequence)
                 self.scheduler.add(sequence)
+                if sequence.grammar and self._masks:
+                    self._masks.ask(sequence)
                 if sequence.load_only:
                     self._load_only.append(sequence)
             case m.Cancel() if message.request_id in self._sequences:
@@ -84,6 +109,8 @@ class Engine:
             self._count_launched(now, watched=True)
         self.transfers.poll()
         self.pool.expire(self.store.age_clock(now, wall_now))
+        if self._masks:
+            self._poll_masks(self._masks, now)
         self.scheduler.arrange(now)
         while self._load_only and (loaded := next((s for s in self._load_only if s.reported_hits), None)):
             self._outbox.append(m.Token(loaded.request_id, m.SampledToken(0), "length", loaded.report))
@@ -104,6 +131,8 @@ class Engine:
             wait_s = self._pacer.wait_s(batch, now)
         if wait_s is not None and self.pool.directory.is_expiring:
             return 0.0
+        if wait_s and self._masks and self._masks.are_awaited:
+            wait_s = min(wait_s, _MASK_POLL_S)
         return None if wait_s is None else min(wait_s, self.load_policy.time_to_deadline_s(now))
 
     def complete(
@@ -144,21 +173,36 @@ class Engine:
         self._pacer.count_step(batch, now - started_at)
         if sum(work.end - work.start for work in batch) >= MIN_MEASURED_TOKENS:
             self._meters.add_step(now - started_at, [(work.start, work.end) for work in batch])
+        self.scheduler.count_step(batch)
         tokens = iter(sampled)
         for work in batch:
             sequence = work.sequence
             token = next(tokens) if work.samples else None
             if sequence.ended:
                 continue
+            if token and sequence.is_unmasked:
+                sequence.is_unmasked = False
+                self.scheduler.complete(Work(sequence, work.start, work.end - 1, samples=False))
+                continue
             if isinstance(token, m.SamplingError):
-                self._outbox.append(m.Aborted(sequence.request_id, token))
-                self._remove(sequence, now)
+                self._abort(sequence, token, now)
                 continue
             self.scheduler.complete(work)
             if not (sequence.generated and work.samples):
                 self._progress[sequence.request_id] = work.end
             if token:
                 self._emit(sequence, token, now)
+
+    def _poll_masks(self, masks: Masks, now: float) -> None:
+        for sequence, error in masks.poll():
+            self._abort(sequence, error, now)
+        if masks.are_awaited and not self.scheduler.launched and now > self._alive_at + _SIGN_OF_LIFE_S:
+            self._alive_at = now  # or a slow grammar would pass for a stall, and move to the next worker
+            self._outbox.append(m.Progress({}, self._meters.speeds()))
+
+    def _abort(self, sequence: Sequence, cause: m.SamplingError, now: float) -> None:
+        self._outbox.append(m.Aborted(sequence.request_id, cause))
+        self._remove(sequence, now)
 
     def _count_launched(self, now: float, *, watched: bool) -> None:
         """Loads begin and end during a launched step, so its time is counted as it passes."""
@@ -179,6 +223,8 @@ class Engine:
         self._outbox.append(m.Token(sequence.request_id, token, finish_reason, report, prompt_logprobs))
         if finish_reason:
             self._remove(sequence, now)
+        elif sequence.grammar and self._masks:
+            self._masks.ask(sequence)
 
     def _finish_reason(self, sequence: Sequence) -> str | None:
         token_id, sampling = sequence.tokens[-1], sequence.sampling
@@ -193,6 +239,8 @@ class Engine:
             self._load_only.remove(sequence)
         elif sequence.admitted_at is not None:
             self._meters.request.add(now - sequence.admitted_at, 1)
+        if sequence.grammar and self._masks:
+            self._masks.forget(sequence)
         del self._sequences[sequence.request_id]
         self.store.remove(sequence)
         self.scheduler.remove(sequence, now)

@@ -70,7 +70,7 @@ class Pacer:
         """Whether it draws a first token, or may let a waiting request start, by filling a block or by ending."""
         if any(work.samples and not work.sequence.generated for work in batch):
             return True
-        return bool(self._scheduler.waiting) and any(
+        return self._scheduler.has_waiting and any(
             work.start < work.sequence.prompt_tokens or work.sequence.ended or work.end + 1 >= work.sequence.max_length
             for work in batch
         )

@@ -28,25 +28,23 @@ class LaunchedStep:
     def __init__(self, batch: list[Work], logits: torch.Tensor, masks: GrammarMasks, adjustments: Adjustments) -> None:
         self.prompt_scores: dict[Sequence, PromptScores] = {}
         self._sampling = [work for work in batch if work.samples]
+        self._is_shared = any(work.sequence.caller != batch[0].sequence.caller for work in batch)
         self._logits: torch.Tensor | None = logits
         self._masks = masks
         self._adjustments = adjustments
-        self._refused: dict[int, SamplingError] = {}
 
     @torch.inference_mode()
     def sample(self) -> None:
         """Call it once, when the sequences have the tokens of all earlier steps."""
         logits, self._logits = self._logits, None
         assert logits is not None
-        allowed, adjusting = {}, {}
+        constrained, adjusting = {}, {}
         for row, work in enumerate(self._sampling):
             if work.sequence.adjusts and not work.sequence.ended:
                 adjusting[row] = work.sequence
             if work.sequence.grammar and not work.sequence.ended:
-                if isinstance(mask := self._masks.allowed(work.sequence), SamplingError):
-                    self._refused[row] = mask
-                else:
-                    allowed[row] = mask
+                constrained[row] = work.sequence
+        allowed = self._masks.allowed(constrained, for_others=self._is_shared) if constrained else None
         adjusted = self._adjustments.apply(logits, adjusting) if adjusting else None
         self._draws = Draws(logits, [(work.sequence.sampling, work.end) for work in self._sampling], allowed, adjusted)
 
@@ -61,7 +59,7 @@ class LaunchedStep:
         sampled = self._draws.read()
         for sequence, scores in self.prompt_scores.items():
             sequence.prompt_logprobs.append(scores.read())
-        return [self._refused.get(row, token) for row, token in enumerate(sampled)]
+        return sampled
 
     def feed(self, token_ids: torch.Tensor, places: dict[Sequence, int]) -> None:
         """Put the tokens that this step draws for those sequences at those places, without reading them."""
@@ -90,7 +88,7 @@ class ModelRunner:
         self._cpu_pass = CpuPass(model.network, pool, backend) if CpuPass.fits(model.network) else None
         self._adapters = {adapter.digest: adapter for adapter in model.adapters.values()}
         self._hooks = AdapterHooks(model.network, pool.device)
-        self._masks = GrammarMasks(model.tokenizer_json, model.vocab_size, model.eos_token_ids)
+        self.masks = GrammarMasks(model.tokenizer_json, model.vocab_size, model.eos_token_ids)
         self._adjustments = Adjustments(model.vocab_size, model.eos_token_ids)
 
     def run(self, batch: list[Work]) -> list[SampledToken | SamplingError]:
@@ -122,7 +120,7 @@ class ModelRunner:
         spans = [Span(work.start, work.end, work.sequence.table.slots) for work in batch]
         digests = [work.sequence.adapter_digest for work in batch]
         logits, hidden = self._forward(token_ids, spans, rows, digests, every_row=bool(scoring))
-        step = LaunchedStep(batch, logits, self._masks, self._adjustments)
+        step = LaunchedStep(batch, logits, self.masks, self._adjustments)
         for work, row in scoring:
             if scores := self._score(work, hidden[row:]):
                 step.prompt_scores[work.sequence] = scores

@@ -5,14 +5,17 @@
 
 A sequence gets the slots for its whole prompt when it is admitted, so only decoding can run out of them.
 
-Prompts take turns by their arrival plus a multiple of the prefill that they still need. So a cheap one passes an
-expensive one, but only if it arrives within that time of it, and none starves.
+`FairShares` orders the tenants. One tenant's prompts go by their arrival plus a multiple of the prefill that they still
+need. So a cheap one passes an expensive one, but only if it arrives within that time of it, and none starves.
 
 A step may be planned while the one before it is still on the device. No slot that a launched step reads or writes is
 freed until that step has completed, so copies need not wait for the device's steps.
 """
 
+import enum
 import heapq
+import itertools
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +23,7 @@ from dataclasses import dataclass
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Meters
+from kvtier_workers.bridge.fair_shares import CONTEST_EVERY_S, MAX_PASSED, AdmissionOrder, Claim, FairShares, Holdings
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.engine.block_table import BlockTable
 from kvtier_workers.engine.sequence import Sequence, Work
@@ -29,7 +33,7 @@ WARM_UP_TOKENS = {"cpu": 256, "cuda": 2048}  # a step that is large enough to sh
 _PATIENCE = 20.0  # a prompt lets cheaper ones pass for so many times its own prefill
 _SHORT_STEP_PARTS = 8
 _FEWEST_TOKENS = 64  # a smaller chunk is mostly overhead
-_MAX_LOADING = 8
+_MAX_LOADING = 8  # of one tenant
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,13 @@ class SchedulerLimits:
     cheap_first: bool = True
 
 
+class _Admission(enum.Enum):
+    STARTED = enum.auto()
+    NOT_READY = enum.auto()  # its tenant's next request may pass it
+    NOT_NEEDED = enum.auto()  # its tenant has enough work for the next step
+    NO_ROOM = enum.auto()
+
+
 class Scheduler:
     def __init__(self, pool: Pool, store: StoreClient, meters: Meters, limits: SchedulerLimits) -> None:
         self._meters = meters
@@ -47,18 +58,32 @@ class Scheduler:
         self._pool = pool
         self._store = store
         self._limits = limits
-        self.waiting: list[Sequence] = []  # the preempted, then the others by arrival
+        self._queues: dict[str, list[Sequence]] = {}  # by tenant: the preempted, then the others by arrival
         self.running: list[Sequence] = []  # oldest first
         self.launched: deque[list[Work]] = deque()  # oldest first; two at most
         self.preemptions = 0
         self._short_of_slots = False
+        self._shares = FairShares[Sequence]()
+        self._contest_at = -math.inf
+        self._now = 0.0
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return list(itertools.chain.from_iterable(self._queues.values()))
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._queues)
 
     @property
     def decoding(self) -> bool:
         return any(s.decoding for s in self.running)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self._shares.arrive(sequence.caller, sequence.arrived_at)
+        if sequence.caller not in self._queues:
+            self._contest_at = -math.inf
+        self._queues.setdefault(sequence.caller, []).append(sequence)
 
     def remove(self, sequence: Sequence, now: float) -> None:
         """End a sequence in any state. Its full blocks stay cached."""
@@ -66,11 +91,14 @@ class Scheduler:
         if sequence in self.running:
             self._vacate(sequence, now)
         else:
-            self.waiting.remove(sequence)
+            self._dequeue(sequence)
+        self._shares.depart(sequence, sequence.caller, now)
 
     def arrange(self, now: float) -> None:
         """Give out slots: to running sequences, then to waiting ones."""
-        self._speeds = self._meters.speeds()
+        self._speeds, self._now = self._meters.speeds(), now
+        if in_turn := self._shares.in_turn:
+            self._shares.follow_turn(in_turn.computed, now)
         for sequence in self.running:
             if sequence.load:
                 self._store.check_load(sequence, now)
@@ -91,9 +119,13 @@ class Scheduler:
         most = self._limits.max_batch_tokens
         short = max(most // _SHORT_STEP_PARTS, _FEWEST_TOKENS) if self._limits.cheap_first else most
         ready = [s for s in self.running if len(s.table.slots) >= s.slots_needed and s.next_start < s.length]
+        ready = [s for s in ready if not s.awaits_mask]
         batch = [Work(s, s.next_start, s.length, samples=True) for s in ready if s.decoding and not s.load][:most]
-        budget = chunk_budget = most - len(batch)
-        for sequence in sorted((s for s in ready if s.load or not s.decoding), key=self._turn):
+        prompts = [s for s in ready if s.load or not s.decoding]
+        prompts.sort(key=lambda s: (self._shares.served_s(s.caller), self._turn(s)))
+        shared = self._shares.step_tokens(max((s.next_start for s in prompts), default=0), self._speeds, self._now)
+        budget = chunk_budget = int(min(most - len(batch), max(shared, short)))
+        for sequence in prompts:
             start, length = sequence.next_start, len(sequence.tokens)
             fills = length <= short and not sequence.load
             tokens = 0 if sequence.load else min(length - start, budget if fills else chunk_budget)
@@ -121,6 +153,10 @@ class Scheduler:
                 sequence.table.release()
         return batch
 
+    def count_step(self, batch: list[Work]) -> None:
+        prefills = [(work.sequence.caller, work.start, work.end) for work in batch if work.end - work.start > 1]
+        self._shares.count_step(prefills, self._speeds)
+
     def complete(self, work: Work) -> None:
         """The work's KV is in the pool: share the blocks that it filled, and write them through."""
         sequence, block_size = work.sequence, self._limits.block_size
@@ -143,10 +179,10 @@ class Scheduler:
             return sequence.arrived_at
         return sequence.arrived_at + _PATIENCE * self._speeds.prefill_s(sequence.expected_start, len(sequence.tokens))
 
-    def _waiting_in_turn(self) -> Iterator[Sequence]:
+    def _waiting_in_turn(self, tenant: str) -> Iterator[Sequence]:
         """No turn is before its arrival, so the first few are known without looking at all of a long queue."""
         turns: list[tuple[float, int, Sequence]] = []
-        for place, sequence in enumerate(self.waiting.copy()):
+        for place, sequence in enumerate(self._queues[tenant].copy()):
             while turns and sequence.admitted_at is None and turns[0][0] <= sequence.arrived_at:
                 yield heapq.heappop(turns)[-1]
             heapq.heappush(turns, (self._turn(sequence), place, sequence))
@@ -162,16 +198,18 @@ class Scheduler:
                 enough = False
                 if self._store.transfers.reclaim(1, now) or self.launched:
                     break
-                self._preempt(self.running[-1], now)
+                self._preempt(self._shares.first_to_leave(self._claims()), now)
         return enough
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
         self._vacate(sequence, now)
-        self.waiting.insert(0, sequence)
+        sequence.most_computed = max(sequence.most_computed, sequence.computed)
+        self._queues.setdefault(sequence.caller, []).insert(0, sequence)
         self.preemptions += 1
 
     def _vacate(self, sequence: Sequence, now: float) -> None:
         self.running.remove(sequence)
+        self._shares.vacate(sequence, sequence.caller, now)
         if sequence.load:
             self._store.abandon_load(sequence, now)
             return
@@ -183,32 +221,87 @@ class Scheduler:
         if not sequence.launched:
             sequence.table.release()
 
-    def _admit(self, now: float) -> None:
-        for sequence in self._waiting_in_turn() if len(self.running) < self._limits.max_running else ():
-            if not self._has_room_for(sequence):
-                return
-            keys = sequence.reusable_keys
-            prefix = self._pool.directory.match(keys)
-            depth = len(prefix)
-            if depth < len(keys) and any(other.will_seal(keys[depth], depth) for other in self.running):
-                continue  # it will find that block on the device, so the prefix is computed or loaded once
-            table = BlockTable(self._pool, sequence.tenant, prefix, now)
-            if not table.grow_to(sequence.slots_needed):
-                self._store.transfers.reclaim(sequence.slots_needed - depth - self._pool.available, now)
-                table.release()
-                return
-            self.waiting.remove(sequence)
-            self._start(sequence, table, now)
+    def _dequeue(self, sequence: Sequence) -> None:
+        self._queues[sequence.caller].remove(sequence)
+        if not self._queues[sequence.caller]:
+            del self._queues[sequence.caller]
 
-    def _has_room_for(self, sequence: Sequence) -> bool:
-        """Admitting more than the next step can use would only evict blocks early."""
-        if len(self.running) >= self._limits.max_running:
+    def _admit(self, now: float) -> None:
+        """A request that finds no room holds up only its own tenant's."""
+        if (winner := self._shares.winner) and not self._make_room(winner, now):
+            return
+        contests = now >= self._contest_at and self._shares.is_shared
+        if not (self._queues and (contests or len(self.running) < self._limits.max_running)):
+            return
+        queues = {tenant: self._waiting_in_turn(tenant) for tenant in self._queues}
+        shape, passed, holdings = (self._limits.max_running, self._pool.slot_count), 0, None
+        running = self._claims() if len(queues) > 1 else []
+        order = AdmissionOrder(self._shares, *shape, running, queues, self._turn)
+        for sequence in order:
+            admission = self._try_start(sequence, now)
+            if admission == _Admission.STARTED:
+                holdings = None
+                order.admitted(sequence.slots_needed)
+            elif admission == _Admission.NOT_READY:
+                order.skipped()
+            elif admission == _Admission.NO_ROOM:
+                if contests:
+                    self._contest_at, holdings = now + CONTEST_EVERY_S, holdings or Holdings(*shape, self._claims())
+                    claim, waited_s = self._waiting_claim(sequence), now - sequence.arrived_at
+                    if self._shares.contest(holdings, claim, waited_s, sequence.most_computed, now):
+                        self._contest_at = now
+                        self._make_room(sequence, now)
+                        return
+                if (passed := passed + 1) == MAX_PASSED:
+                    return
+
+    def _make_room(self, winner: Sequence, now: float) -> bool:
+        """Whether its wait is over. Slots come free only when the device is idle and their blocks are saved."""
+        if self.launched:
+            self._short_of_slots = True
             return False
-        loading = sum(1 for s in self.running if s.load)
-        turn = self._turn(sequence)
-        ahead = (s for s in self.running if s.decoding or (not s.load and self._turn(s) <= turn))
+        holdings = Holdings(self._limits.max_running, self._pool.slot_count, self._claims())
+        for victim in self._shares.victims(holdings, self._waiting_claim(winner), now):
+            self._preempt(victim, now)
+        if self._shares.winner and self._try_start(winner, now) in (_Admission.NOT_READY, _Admission.NOT_NEEDED):
+            self._shares.leave(winner, now)
+        return not self._shares.winner
+
+    def _claims(self) -> list[Claim[Sequence]]:
+        return [Claim(s, s.caller, s.table.slots, s.slots_needed) for s in self.running]
+
+    def _waiting_claim(self, sequence: Sequence) -> Claim[Sequence]:
+        prefix = [entry.slot for entry in self._pool.directory.match(sequence.reusable_keys)]
+        return Claim(sequence, sequence.caller, prefix, sequence.slots_needed, bool(sequence.generated))
+
+    def _try_start(self, sequence: Sequence, now: float) -> _Admission:
+        if sequence.awaits_mask:
+            return _Admission.NOT_READY
+        if self._has_enough_work(sequence):
+            return _Admission.NOT_NEEDED
+        if len(self.running) >= self._limits.max_running:
+            return _Admission.NO_ROOM
+        keys = sequence.reusable_keys
+        prefix = self._pool.directory.match(keys)
+        depth = len(prefix)
+        if depth < len(keys) and any(other.will_seal(keys[depth], depth) for other in self.running):
+            return _Admission.NOT_READY  # it will find that block on the device, so the prefix is computed once
+        table = BlockTable(self._pool, sequence.tenant, prefix, now)
+        if not table.grow_to(sequence.slots_needed):
+            self._store.transfers.reclaim(sequence.slots_needed - depth - self._pool.available, now)
+            table.release()
+            return _Admission.NO_ROOM
+        self._dequeue(sequence)
+        self._shares.start(sequence)
+        self._start(sequence, table, now)
+        return _Admission.STARTED
+
+    def _has_enough_work(self, sequence: Sequence) -> bool:
+        """Admitting more than the next step can use would only evict blocks early."""
+        own, turn = [s for s in self.running if s.caller == sequence.caller], self._turn(sequence)
+        ahead = (s for s in own if s.decoding or (not s.load and self._turn(s) <= turn))
         tokens = sum(s.length - s.next_start for s in ahead)
-        return loading < _MAX_LOADING and tokens < self._limits.max_batch_tokens
+        return sum(1 for s in own if s.load) >= _MAX_LOADING or tokens >= self._limits.max_batch_tokens
 
     def _start(self, sequence: Sequence, table: BlockTable, now: float) -> None:
         self.running.append(sequence)

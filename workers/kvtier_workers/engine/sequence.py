@@ -20,11 +20,13 @@ class Sequence(CacheRequest):
 
     def __init__(self, request: Submit, block_size: int, max_length: int = sys.maxsize) -> None:
         super().__init__(request.request_id, request.cache, block_size)
+        self.caller = request.cache.caller
         self.sampling = request.sampling
         self.arrived_at = request.cache.arrived_at
         self.adapter_digest = request.adapter_digest
         self.grammar = request.grammar
-        self.grammar_state: object = None  # the runner's own, kept across preemptions
+        self.awaits_mask = False  # it stays out of steps, and is not admitted
+        self.is_unmasked = False  # the token that a step is drawing had no mask, so it must be drawn again
         self.tokens = unpack_tokens(request.packed_tokens)
         self.prompt_tokens = len(self.tokens)
         self.answer_start = self.prompt_tokens - request.answered_tokens
@@ -33,6 +35,7 @@ class Sequence(CacheRequest):
             self.keys = block_keys(request.cache.root, request.packed_tokens, block_size)
         self.load_only = request.load_only
         self.computed = 0
+        self.most_computed = 0  # before any preemption
         self.launched = 0
         self.spare_slots: list[int] = []  # no longer in its table, but a launched step reads them
         self.ended = False

@@ -95,7 +95,7 @@ class EngineSetup:
         copier_type = CudaCopier if self._device.type == "cuda" else CpuCopier
         copier = copier_type(self._pool, self._host) if host_slots else None
         shape = (self._limits, len(self._pool), model.context_tokens, model.eos_token_ids)
-        return Engine(*shape, copier, self.meters, self._settings.eviction)
+        return Engine(*shape, copier, self.meters, self._settings.eviction, self.runner.masks)
 
     def _device_blocks(self) -> int:
         layout, settings = self._model.layout, self._settings

@@ -47,6 +47,10 @@ class KVTierConnector(KVConnectorBase_V1):
         """vLLM then asks while the GPU runs a step, and a load that ends meanwhile is in that step's output."""
         return True
 
+    @property
+    def scheduler_half(self) -> SchedulerHalf:
+        return self._scheduler
+
     def shutdown(self) -> None:
         if self._link:
             self._link.close()

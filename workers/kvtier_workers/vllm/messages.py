@@ -5,6 +5,11 @@ from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
 
 TICKET = "kvtier_ticket"
+CALLER = "kvtier_caller"  # this and the next are among a request's extra arguments
+GRAMMAR = "kvtier_grammar"
+WORKER_SCHEDULERS = tuple(
+    f"kvtier_workers.vllm.scheduler.fair.{name}" for name in ("FairScheduler", "FairAsyncScheduler")
+)
 WORKER_KEY = "_kvtier_worker"  # in the connector's extra config: how to reach the worker that started vLLM
 
 
@@ -37,4 +42,4 @@ class ResetDevice(Message, frozen=True):
 ToStore = tiers.FromEngine | m.Changes | m.Lookup | m.Ping
 FromStore = tiers.ToEngine | tiers.Command | m.Held | m.Ping
 ToScheduler = FromStore | m.Attach | m.Failed | Ticket | m.Cancel | m.Stop | Clear
-FromScheduler = ToStore | m.CacheSpec | m.Failed | m.Progress | Reported | Stopped
+FromScheduler = ToStore | m.CacheSpec | m.Failed | m.Progress | m.Aborted | Reported | Stopped

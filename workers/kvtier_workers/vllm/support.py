@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvtier.core.errors import SetupError, quoted
+from kvtier_workers.vllm.messages import WORKER_SCHEDULERS
 
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "runai_streamer")
 _DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
@@ -30,7 +31,7 @@ def check_config(config: Any) -> None:
         raise refusal("this model", "it is no causal, decoder-only language model")
     if model.is_hybrid or model.is_attention_free:
         raise refusal("this model", "it has layers with a recurrent state, such as Mamba")
-    if scheduler := config.scheduler_config.scheduler_cls:
+    if (scheduler := config.scheduler_config.scheduler_cls) and scheduler not in WORKER_SCHEDULERS:
         raise refusal(f"under the scheduler {quoted(scheduler)}", "it may have rules of its own for what can be reused")
     if not config.cache_config.enable_prefix_caching and _may_forbid_reuse(config):
         raise refusal(

@@ -1,4 +1,6 @@
+import functools
 import json
+import time
 from typing import Annotated, Literal
 
 import pytest
@@ -16,6 +18,7 @@ from tests import tiny
 from tests.workers.real_engine import RealEngine
 
 TOKENIZER = tiny.byte_tokenizer()
+masks_for = functools.lru_cache(1)(GrammarMasks)
 
 
 class Pet(BaseModel, extra="forbid", strict=True):
@@ -42,7 +45,13 @@ def allowed_after(text, schema, eos=(tiny.EOS,), vocab_size=tiny.VOCAB_SIZE, tok
     sequence = Sequence(submit, 8)
     for token in TOKENIZER.encode(text).ids:
         sequence.append(token)
-    return GrammarMasks(tokenizer_json or TOKENIZER.to_str(), vocab_size, frozenset(eos)).allowed(sequence)
+    masks = masks_for(tokenizer_json or TOKENIZER.to_str(), vocab_size, frozenset(eos))
+    masks.ask(sequence)
+    while not (failed := masks.poll()) and sequence.awaits_mask:
+        time.sleep(0.001)
+    allowed = failed[0][1] if failed else masks.allowed({0: sequence}, for_others=False)[0]
+    masks.forget(sequence)
+    return allowed
 
 
 def ids(flags):

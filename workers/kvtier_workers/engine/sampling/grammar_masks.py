@@ -1,40 +1,52 @@
-"""Which tokens a sequence's grammar allows next."""
+"""Which tokens each sequence's grammar allows next."""
 
-from dataclasses import dataclass
-
+import numpy as np
 import torch
 
-from kvtier_workers.bridge.grammar import Grammar, GrammarError, Grammars
 from kvtier_workers.engine.sequence import Sequence
+from kvtier_workers.grammars.constraints import Constraint, Constraints
 from kvtier_workers.messages import SamplingError
-
-
-@dataclass
-class _State:
-    grammar: Grammar
-    consumed: int  # tokens of the sequence, with its prompt
 
 
 class GrammarMasks:
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
-        self._grammars = Grammars(tokenizer_json, vocab_size)
+        self._all = Constraints(lambda: tokenizer_json, vocab_size)
+        self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
+        self._constraints: dict[Sequence, Constraint] = {}
+        self.are_awaited = False
 
-    def allowed(self, sequence: Sequence) -> torch.Tensor | SamplingError:
-        """A flag for each of the model's tokens, on the CPU. It takes account of stop tokens and `min_tokens`."""
-        try:
-            return torch.frombuffer(self._advance(sequence).allowed(may_end=sequence.may_end), dtype=torch.bool)
-        except GrammarError as error:
-            return SamplingError(str(error), bad_request=True)
-
-    def _advance(self, sequence: Sequence) -> Grammar:
-        state = sequence.grammar_state
-        if not isinstance(state, _State):
+    def ask(self, sequence: Sequence) -> None:
+        if not (constraint := self._constraints.get(sequence)):
             ends = self._eos_token_ids.union(sequence.sampling.stop_token_ids)
-            state = sequence.grammar_state = _State(
-                self._grammars.compile(sequence.grammar, ends), sequence.answer_start
-            )
-        for token in sequence.tokens[state.consumed :]:
-            state.grammar.consume(token)
-        state.consumed = len(sequence.tokens)
-        return state.grammar
+            constraint = self._constraints[sequence] = self._all.open(sequence.caller, sequence.grammar, ends)
+        new_tokens = sequence.tokens[sequence.answer_start + len(constraint.tokens) :]
+        self._all.ask(constraint, new_tokens, may_end=sequence.may_end)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._all.close(self._constraints.pop(sequence))
+
+    def poll(self) -> list[tuple[Sequence, SamplingError]]:
+        self._all.poll()
+        self.are_awaited, failed = False, []
+        for sequence, constraint in self._constraints.items():
+            draws = sequence.launched > 0 and sequence.next_start >= len(sequence.tokens)
+            sequence.awaits_mask = sequence.is_unmasked or (constraint.is_wary and (draws or not constraint.masks))
+            self.are_awaited |= sequence.awaits_mask
+            if constraint.error:
+                failed.append((sequence, constraint.error))
+        return failed
+
+    def allowed(self, sequences: dict[int, Sequence], *, for_others: bool) -> dict[int, torch.Tensor]:
+        """For each row whose mask comes in time, a flag on the CPU for each token. The others become `is_unmasked`."""
+        constraints = {row: self._constraints[sequence] for row, sequence in sequences.items()}
+        self._all.wait(list(constraints.values()), for_others=for_others)
+        allowed = {}
+        for row, constraint in constraints.items():
+            if constraint.masks:
+                bits = np.frombuffer(constraint.masks[0], np.uint8)
+                flags = np.unpackbits(bits, count=self._vocab_size, bitorder="little")
+                allowed[row] = torch.frombuffer(flags, dtype=torch.bool)
+            else:
+                sequences[row].is_unmasked = True
+        return allowed

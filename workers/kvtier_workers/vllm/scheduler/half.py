@@ -1,4 +1,4 @@
-"""The connector in vLLM's scheduler. Apart from compiling grammars, it works only when vLLM calls it."""
+"""The connector in vLLM's scheduler. It works only when vLLM calls it."""
 
 import time
 from collections import deque
@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from kvtier.core.blocks import Change, Tier
-from kvtier.core.costs import Meters
+from kvtier.core.costs import Meters, Speeds
 from kvtier.core.modes import CacheMode
 from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.scheduler.device_cache import VllmCache
-from kvtier_workers.vllm.scheduler.grammars import WorkerGrammars
 from kvtier_workers.vllm.scheduler.links import StoreLink
 from kvtier_workers.vllm.scheduler.loads import ANSWER_S, Loads
 from kvtier_workers.vllm.scheduler.rank_copier import RankCopier
@@ -35,7 +34,6 @@ class SchedulerHalf:
         self._link = link
         self._tickets = tickets
         self._worker = tickets if isinstance(tickets, WorkerTickets) else None
-        self._grammars = WorkerGrammars(config.model_config)
         self._inbox: deque[Any] = deque()
         self._outbox: list[object] = []
         self._changes: list[Change] = []
@@ -58,7 +56,6 @@ class SchedulerHalf:
     def add(self, request: Any) -> None:
         now = self._catch_up()
         if worker := self._worker:
-            self._grammars.install(request)
             deadline = now + _TICKET_S  # its ticket was sent first, but may be held up behind a full socket
             self._wait(lambda now: 0.0 if worker.has_seen(request) else min(deadline - now, ANSWER_S), self._catch_up)
         chain = RequestChain(request, self._tickets.take(request), self._block_size, self._device.drop_unlisted)
@@ -151,6 +148,14 @@ class SchedulerHalf:
         self._saves.end_admission(chain, slots, now)
         if chain.admitted_at is not None:
             self._meters.request.add(now - chain.admitted_at, 1)
+        self._flush()
+
+    def speeds(self) -> Speeds:
+        return self._meters.speeds()
+
+    def abort(self, request: Any, cause: m.SamplingError) -> None:
+        """Have the worker end the request. vLLM's own way to fail one gives no reason."""
+        self._outbox.append(m.Aborted(self._chains[request.request_id].ticket_id, cause))
         self._flush()
 
     def will_free_slots(self) -> bool:

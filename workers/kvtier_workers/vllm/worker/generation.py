@@ -17,8 +17,8 @@ from kvtier.core.errors import one_line
 from kvtier.core.keys import unpack_tokens
 from kvtier_workers import messages as m
 from kvtier_workers.bridge.prompt_logprobs import pack_prompt_logprobs
-from kvtier_workers.vllm.messages import TICKET, Reported, Ticket
-from kvtier_workers.vllm.scheduler.grammars import GRAMMAR, PLACEHOLDER
+from kvtier_workers.vllm.messages import CALLER, GRAMMAR, TICKET, Reported, Ticket
+from kvtier_workers.vllm.scheduler.grammars import PLACEHOLDER
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class _CannotGoOnError(Exception):
 @dataclass(slots=True)
 class _Running:
     request_id: str
+    task: asyncio.Task[None]
     report: asyncio.Future[m.Report]
     prompt_logprobs: bytes = b""  # until the first token takes them
 
@@ -60,9 +61,9 @@ class Generations:
 
     def submit(self, submit: m.Submit) -> asyncio.Task[None]:
         ticket = next(self._tickets)
-        self._running[ticket] = _Running(submit.request_id, asyncio.get_running_loop().create_future())
         self._to_scheduler(Ticket(ticket, submit.cache))
         task = self._tasks[submit.request_id] = asyncio.create_task(self._run(submit, ticket))
+        self._running[ticket] = _Running(submit.request_id, task, asyncio.get_running_loop().create_future())
         task.add_done_callback(lambda _: self._forget(ticket, task))
         return task
 
@@ -74,11 +75,17 @@ class Generations:
         for request_id in list(self._tasks):
             self.cancel(request_id)
 
-    def hear(self, message: Reported | m.Progress) -> None:
+    def hear(self, message: Reported | m.Progress | m.Aborted) -> None:
         if isinstance(message, m.Progress):
             known = self._running.keys() & message.computed.keys()
             computed = {self._running[ticket].request_id: message.computed[ticket] for ticket in known}
             self._answer(m.Progress(computed, message.speeds))
+        elif isinstance(message, m.Aborted):
+            if (running := self._running.get(message.request_id)) and self._tasks.get(
+                running.request_id
+            ) is running.task:
+                self.cancel(running.request_id)
+                self._answer(m.Aborted(running.request_id, message.cause))
         elif (running := self._running.get(message.ticket)) and not running.report.done():
             running.report.set_result(message.report)
 
@@ -140,8 +147,6 @@ class Generations:
             async for output in outputs:
                 (answer,) = output.outputs
                 if answer.finish_reason and not (answer.finish_reason in ("stop", "length") and answer.token_ids):
-                    if submit.grammar and answer.finish_reason == "error":
-                        raise ValueError("the grammar cannot be enforced")
                     raise _CannotGoOnError(f"vLLM ended the request with {answer.finish_reason}")
                 if submit.sampling.prompt_logprobs and output.prompt_logprobs:
                     scored = zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
@@ -178,7 +183,7 @@ def _sampling(submit: m.Submit, ticket: str, repeated: int, room: int) -> Any:
         structured_outputs=StructuredOutputsParams(grammar=PLACEHOLDER) if submit.grammar else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
-        extra_args={"kv_transfer_params": {TICKET: ticket}, GRAMMAR: submit.grammar},
+        extra_args={"kv_transfer_params": {TICKET: ticket}, CALLER: submit.cache.caller, GRAMMAR: submit.grammar},
     )
 
 

@@ -20,7 +20,7 @@ from kvtier_workers.engine.model.tokenizer import choose_tokenizer, export_token
 from kvtier_workers.generation_config import end_token_ids
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm import identity, support
-from kvtier_workers.vllm.messages import WORKER_KEY
+from kvtier_workers.vllm.messages import WORKER_KEY, WORKER_SCHEDULERS
 from kvtier_workers.vllm.scheduler.adapters import adapter_digest, adapter_states
 from kvtier_workers.vllm.worker import alignment
 
@@ -57,6 +57,8 @@ class Launch:
         except (ValueError, NotImplementedError, RuntimeError, OSError) as error:
             raise SetupError(f"vLLM refuses its arguments: {one_line(error)[:600]}") from None
         support.check_config(self.config)
+        scheduling = self.config.scheduler_config
+        scheduling.scheduler_cls = WORKER_SCHEDULERS[bool(scheduling.async_scheduling)]
         self._vocab_size = self.config.model_config.get_vocab_size()
         self._end_token_ids = end_token_ids(folder, self._tokenizer.eos_token_id, self._vocab_size)
         self._sampling_defaults = alignment.sampling_defaults(self.config.model_config, folder)

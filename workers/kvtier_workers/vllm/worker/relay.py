@@ -94,7 +94,7 @@ class EngineRelay:
                     return True
                 if isinstance(message, m.Failed):
                     raise SetupError(message.reason)
-                if isinstance(message, vm.Reported | m.Progress):
+                if isinstance(message, vm.Reported | m.Progress | m.Aborted):
                     self._generations.hear(message)
                 elif self._serving:
                     self._service.send(message)
