@@ -39,7 +39,7 @@ class Directory:
         self._on_unused = on_unused
         self._entries: dict[Key, Entry] = {}
         self._expiry = Expiry(self._entries)
-        self._untidy: dict[str, None] = {}  # tenants whose order may begin with expired blocks
+        self._untidy: dict[str, None] = {}  # tenants whose order may begin with removed blocks
         self._above: dict[Key, bool] = {}  # what faster tiers hold, and whether it is staying there
         self._needed: Counter[Key] = Counter()
         self.size_above = 0  # the room of the faster tiers, in this one's unit
@@ -136,7 +136,9 @@ class Directory:
         entry.listed = False
         if entry.leaving:
             self.order.set_leaving(entry, leaving=False)
-        if entry.spare and cause == RemovalCause.EVICTED:
+        if cause != RemovalCause.EVICTED:
+            self._untidy[entry.tenant] = None
+        elif entry.spare:
             self.order.forget_spare(entry)
         self.order.charge(entry.tenant, -entry.size)
         if self._adaptive:
@@ -175,7 +177,6 @@ class Directory:
     def expire(self, wall_now: float) -> None:
         """Drop what is too old, or a step's worth of it."""
         for entry in self._expiry.take_due(wall_now):
-            self._untidy[entry.tenant] = None
             self.drop(entry, RemovalCause.EXPIRED)
         left = 2 * STEP_BLOCKS
         while self._untidy and left > 0:

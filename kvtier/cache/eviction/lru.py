@@ -199,8 +199,9 @@ class FairLru:
         return count + own.others.tidy(most - count)
 
     def first_of(self, tenant: str) -> Entry | None:
-        """Its next victim that is neither spare nor leaving."""
-        return own.others.first() if (own := self._tenants.get(tenant)) else None
+        """Its next victim that is neither spare nor leaving. None too while a long run of removed blocks hides it."""
+        own = self._tenants.get(tenant)
+        return own.others.first() if own and own.others.tidy(STEP_BLOCKS) < STEP_BLOCKS else None
 
     def first(self, taker: str | None) -> Entry | None:
         """The block that should make room for `taker`. One that has its share never gets room from within another's."""

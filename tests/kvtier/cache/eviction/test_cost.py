@@ -186,6 +186,18 @@ def test_what_a_tenant_leaves_behind_is_freed_in_steps():
     assert max(freed) < sum(freed) / 4 and sum(freed) > SLOTS
 
 
+def test_a_request_does_not_pay_for_all_the_blocks_that_its_tenant_has_just_lost():
+    def calls_after(count):
+        pool = Pool(Tier.HOST, count + 1, lambda _: None, "adaptive")
+        for number in range(count + 1):
+            pool.publish(block_of(number), pool.take("t"), number)
+        for entry in list(pool.directory)[:count]:
+            pool.directory.remove(entry, RemovalCause.EXPIRED)
+        return calls_of(lambda: pool.directory.use("t", [key_of(0)], count))
+
+    assert calls_after(6000) < 1.3 * calls_after(2000)
+
+
 def test_an_expired_block_can_be_computed_anew_before_expiry_reaches_it():
     changes = []
     pool = Pool(Tier.DEVICE, 2001, changes.append)
