@@ -21,7 +21,7 @@ ANSWER = [A, B] * 6
 
 @pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
 def worker(request, tiny_model, tmp_path_factory):
-    deadline = mock.patch("kvtier_workers.grammars.messages.CPU_S", 0.7)
+    deadline = mock.patch("kvtier_workers.grammars.messages.CPU_S", 1.5)
     with deadline, running_worker(tiny_model, tmp_path_factory.mktemp("data"), request.param) as worker:
         yield worker
 
@@ -31,10 +31,11 @@ def test_an_endless_grammar_is_refused_with_its_reason_while_another_tenants_goe
     good = worker.add("quiet", [3, 4], 12, grammar=SPELLED)
     worker.rig.until(lambda: good.done)
     assert (good.tokens, worker.heard(m.Aborted)) == (ANSWER, [])
+    signs_of_life = len(worker.heard(m.Progress))
     worker.rig.until(lambda: worker.heard(m.Aborted))
     (aborted,) = worker.heard(m.Aborted)
     assert aborted.request_id == endless.ticket and aborted.cause.bad_request and "takes more" in aborted.cause.reason
-    assert not endless.computed and worker.heard(m.Progress)
+    assert not endless.computed and len(worker.heard(m.Progress)) > signs_of_life
     worker.rig.core.abort_requests([endless.request.request_id])
     worker.rig.settle()
 

@@ -82,6 +82,16 @@ def test_two_busy_tenants_get_equal_places_and_then_preempt_no_more():
     assert scheduler.preemptions == 8
 
 
+def test_more_busy_tenants_than_places_take_turns_and_a_new_one_waits_for_one_round():
+    rig = measured_rig(running=4)
+    for number in range(100):
+        rig.flood(5, 4, 1, f"busy-{number}")
+    rig.run_for(0.5)
+    served = len(rig.finished)
+    rig.first_token_s(*rig.flood(1, 4, 1, "quiet"))
+    assert len(rig.finished) - served < 150  # of 475 that were there first
+
+
 def test_a_prompt_that_does_not_fit_beside_its_tenants_stream_holds_up_no_other_tenant():
     rig = measured_rig()
     (stream,) = rig.flood(1, 300, 300)

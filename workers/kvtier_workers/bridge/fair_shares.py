@@ -121,7 +121,7 @@ class FairShares(Generic[_Request]):
         self._next_turn_at = -math.inf
         self._turn_at: dict[str, float] = {}  # when each tenant may have its next
         self._requests: Counter[str] = Counter()
-        self._left_at: dict[str, float] = {}  # when one of the tenant's requests last stopped running
+        self._left_at: dict[str, float] = {}
         self._served_s: dict[str, float] = {}  # start-time fair queueing
         self._virtual_s = 0.0
         self._latest_tenant = ""
@@ -149,9 +149,9 @@ class FairShares(Generic[_Request]):
             del self._requests[tenant]
             self._left_at.pop(tenant, None)
 
-    def turn_at(self, tenant: str) -> float:
-        """When it may have a turn. Of tenants with equal shares, the earlier goes first."""
-        return self._turn_at.get(tenant, -math.inf)
+    def left_at(self, tenant: str) -> float:
+        """When one of its requests last stopped running. Its older requests have waited only since then."""
+        return self._left_at.get(tenant, -math.inf)
 
     def contest(
         self, holdings: Holdings[_Request], claim: Claim[_Request], waited_s: float, reached: int, now: float
@@ -203,11 +203,11 @@ class FairShares(Generic[_Request]):
                 self.leave(turn.request, now)
 
     def _may_have_turn(self, holdings: Holdings[_Request], claim: Claim[_Request], waited_s: float, now: float) -> bool:
-        if self._turn or now < max(self._next_turn_at, self.turn_at(claim.tenant)):
+        if self._turn or now < max(self._next_turn_at, self._turn_at.get(claim.tenant, -math.inf)):
             return False
         share = holdings.share(claim.tenant)
         is_shut_out = not share or (share < _LARGE and holdings.is_large(claim))
-        waited_s = min(waited_s, now - self._left_at.get(claim.tenant, -math.inf))
+        waited_s = min(waited_s, now - self.left_at(claim.tenant))
         is_urgent = not (claim.has_answered or self._is_busy(claim.tenant))
         is_due = waited_s >= _PATIENCE_S or (is_urgent and holdings.largest_share(but=claim.tenant) > _LARGE)
         return is_shut_out and is_due
@@ -249,7 +249,7 @@ class FairShares(Generic[_Request]):
 
 
 class AdmissionOrder(Generic[_Request]):
-    """The first request of each tenant's queue, the smallest share first. Ties go by the requests' `rank`.
+    """The first request of each tenant's queue, the smallest share first. Ties go by `rank`, which is a time.
 
     A tenant's next request comes only if the one before was `admitted` or `skipped`.
     """
@@ -272,7 +272,7 @@ class AdmissionOrder(Generic[_Request]):
         for claim in running:
             self._places[claim.tenant] += 1
             self._slots[claim.tenant] += claim.needed
-        self._heads: list[tuple[float, float, float, str, _Request]] = []
+        self._heads: list[tuple[float, float, str, _Request]] = []
         self._tenant = ""
         for tenant in queues:
             self._push(tenant)
@@ -293,5 +293,5 @@ class AdmissionOrder(Generic[_Request]):
     def _push(self, tenant: str) -> None:
         if (request := next(self._queues[tenant], None)) is not None:
             share = max(self._places[tenant] / self._shape[0], self._slots[tenant] / self._shape[1])
-            turn_at = self._shares.turn_at(tenant)
-            heapq.heappush(self._heads, (share, turn_at, self._rank(request), tenant, request))
+            rank = max(self._rank(request), self._shares.left_at(tenant))
+            heapq.heappush(self._heads, (share, rank, tenant, request))

@@ -34,6 +34,7 @@ _PATIENCE = 20.0  # a prompt lets cheaper ones pass for so many times its own pr
 _SHORT_STEP_PARTS = 8
 _FEWEST_TOKENS = 64  # a smaller chunk is mostly overhead
 _MAX_LOADING = 8  # of one tenant
+_MAX_NEW_TENANTS = 64  # that one round of admission looks at; they have waited longest
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,9 +223,10 @@ class Scheduler:
             sequence.table.release()
 
     def _dequeue(self, sequence: Sequence) -> None:
-        self._queues[sequence.caller].remove(sequence)
-        if not self._queues[sequence.caller]:
-            del self._queues[sequence.caller]
+        queue = self._queues.pop(sequence.caller)
+        queue.remove(sequence)
+        if queue:  # its tenant goes to the back
+            self._queues[sequence.caller] = queue
 
     def _admit(self, now: float) -> None:
         """A request that finds no room holds up only its own tenant's."""
@@ -233,7 +235,8 @@ class Scheduler:
         contests = now >= self._contest_at and self._shares.is_shared
         if not (self._queues and (contests or len(self.running) < self._limits.max_running)):
             return
-        queues = {tenant: self._waiting_in_turn(tenant) for tenant in self._queues}
+        tenants = itertools.islice(self._queues, len(self.running) + _MAX_NEW_TENANTS)
+        queues = {tenant: self._waiting_in_turn(tenant) for tenant in tenants}
         shape, passed, holdings = (self._limits.max_running, self._pool.slot_count), 0, None
         running = self._claims() if len(queues) > 1 else []
         order = AdmissionOrder(self._shares, *shape, running, queues, self._turn)

@@ -120,7 +120,8 @@ class FairScheduler(Scheduler):
             queues.setdefault(self._tenants[request], []).append(request)
         running = [self._claim(request, []) for request in (*self.kv_holding_waiting, *self.running)]
         heads = {tenant: iter(queue) for tenant, queue in queues.items()}
-        order = AdmissionOrder(self._shares, *self._shape, running, heads, lambda request: request.arrival_time)
+        epoch = time.time() - now  # vLLM's arrival times are by the wall clock
+        order = AdmissionOrder(self._shares, *self._shape, running, heads, lambda r: r.arrival_time - epoch)
         slots = self._pool.get_num_free_blocks() - sum(map(self._missing_slots, (claim.request for claim in running)))
         offered: list[Any] = []
         passed, holdings = 0, None
@@ -134,7 +135,7 @@ class FairScheduler(Scheduler):
                 continue
             if contests:
                 self._contest_at, holdings = now + CONTEST_EVERY_S, holdings or self._holdings()
-                waited_s, reached = time.time() - request.arrival_time, self._reached.get(request, 0)
+                waited_s, reached = now + epoch - request.arrival_time, self._reached.get(request, 0)
                 if self._shares.contest(holdings, claim, waited_s, reached, now):
                     self._contest_at = now
                     return [request] if self._make_room(request, now) else []

@@ -26,6 +26,7 @@ from kvtier_workers.vllm.worker import alignment
 
 log = logging.getLogger(__name__)
 
+_LORAS_AT_ONCE = 8
 _SERVER_FLAGS_IN = ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.launchers.cli_args")
 
 
@@ -141,6 +142,8 @@ def _adjust(arguments: Any, settings: WorkerSettings, adapter_count: int) -> Non
         arguments.reasoning_parser = arguments.structured_outputs_config.reasoning_parser = ""
     if adapter_count:  # all stay in memory, so vLLM never reads their files again
         arguments.enable_lora = True
+        if arguments.max_loras == 1:  # vLLM's default, with which one adapter's requests keep out all others'
+            arguments.max_loras = min(adapter_count, _LORAS_AT_ONCE)
         arguments.max_cpu_loras = max(adapter_count, arguments.max_loras, arguments.max_cpu_loras or 0)
     if (size := settings.device_cache) and size.in_tokens:
         arguments.num_gpu_blocks_override = -(-size.amount // settings.block_size) + 1  # and vLLM's null block
