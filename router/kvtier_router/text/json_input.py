@@ -11,7 +11,7 @@ from kvtier_router.text.tally import current_tally, string_bytes
 T = TypeVar("T")
 
 _MAX_DEPTH = 64
-_SMALL_BYTES = 32 * 1024
+_SMALL_BYTES = 32 * 1024  # up to here, measuring the strings would cost more than a low estimate does
 
 
 def parse_object(text: bytes | bytearray, name: str = "the body") -> dict[str, Any]:

@@ -7,12 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from kvtier.runtime.refusal import invalid
 
 MAX_PARTS = 500_000  # objects, arrays and strings, keys included
 MAX_VALUES = 2_500_000  # of any kind, so numbers too
 _PART_BYTES = 100
 _VALUE_BYTES = 40
+_SHORT_BYTES = 4096
+_BACKSLASH = ord("\\")
 _WINDOW_BYTES = 1 << 18  # a longer call would keep the event loop from the GIL
 
 
@@ -33,20 +37,31 @@ class Tally:
             raise invalid(f"{name} has more than {MAX_VALUES} values, the limit")
 
     def count_json(self, text: bytes | bytearray, name: str) -> None:
-        """What stands inside a string is text, and does not count."""
+        """What stands inside a string does not count, unless the text is so short that it hardly matters."""
+        if len(text) <= _SHORT_BYTES:
+            self.parts += text.count(b"[") + text.count(b"{") + (text.count(b'"') - text.count(b'\\"') + 1) // 2
+            self.values += text.count(b",")
+            self.check(name)
+            return
         view, in_string, escape = memoryview(text), 0, b""
         for start in range(0, len(text), _WINDOW_BYTES):
-            window = escape + view[start : start + _WINDOW_BYTES]
-            if b"\\" in window:
-                window = window.replace(b"\\\\", b"")
-                escape = b"\\" if window.endswith(b"\\") else b""
-                window = window.replace(b'\\"', b"")
-            pieces = window.split(b'"')
-            outside = b"".join(pieces[in_string::2])
-            self.parts += (len(pieces) - in_string) // 2 + outside.count(b"[") + outside.count(b"{")
+            window, quotes = _find_quotes(b"".join([b"  ", escape, view[start : start + _WINDOW_BYTES]]))
+            edges = [0, *quotes, len(window)][in_string:]
+            outside = b"".join([window[first:end] for first, end in zip(edges[::2], edges[1::2], strict=False)])
+            self.parts += (len(quotes) + 1 - in_string) // 2 + outside.count(b"[") + outside.count(b"{")
             self.values += outside.count(b",")
-            in_string = (in_string + len(pieces) - 1) % 2
+            in_string, escape = (in_string + len(quotes)) % 2, b"\\" * window.endswith(b"\\")
             self.check(name)
+
+
+def _find_quotes(window: bytes) -> tuple[bytes, list[int]]:
+    """Those that are not escaped. Escaped backslashes are taken out if they stand before a quote or at the end."""
+    chars = np.frombuffer(window, np.uint8)
+    quotes = np.flatnonzero(chars == ord('"'))
+    escaped = chars[quotes - 1] == _BACKSLASH
+    if window.endswith(b"\\\\") or (chars[quotes[escaped] - 2] == _BACKSLASH).any():
+        return _find_quotes(window.replace(b"\\\\", b""))
+    return window, quotes[~escaped].tolist()
 
 
 _CURRENT = contextvars.ContextVar[Tally | None]("tally", default=None)
@@ -75,7 +90,8 @@ def string_bytes(value: Any) -> int:
             if (kind := type(item)) is str:
                 total += len(item) if item.isascii() else sys.getsizeof(item)
             elif kind is list:
-                pending.append(item)
+                if not (item and type(item[0]) is int and set(map(type, item)) == {int}):  # token ids
+                    pending.append(item)
             elif kind is dict:
                 pending.append([*item, *item.values()])
     return total

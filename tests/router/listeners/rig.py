@@ -46,7 +46,8 @@ class Door:
 
     async def connect(self, address, data=b""):
         reader, writer = await asyncio.open_connection("127.0.0.1", int(address.partition(":")[2]))
-        self.rig.stack.callback(lambda: writer.transport.abort())  # it keeps the writer, whose end would close
+        self.rig.stack.callback(lambda: writer.transport.abort())  # a writer that is collected closes
+        reader.writer = writer
         writer.write(data)
         return reader
 

@@ -36,6 +36,9 @@ async def test_keys_limits_and_items_are_checked_before_a_request_is_read_or_bui
     assert "not a valid GenerateRequest" in await door.send(b"\x12\x05a", "key-beta")
     long_head = b"GET / HTTP/1.1\r\n" + b"a: %b\r\n" % (b"a" * 8000) * 9
     assert await status(await door.connect(door.router.http_address, long_head)) == 431
+    chunked = b"POST /tokenize HTTP/1.1\r\nHost: a\r\nx-api-key: key-beta\r\nTransfer-Encoding: chunked\r\n\r\n"
+    crumbs = await door.connect(door.router.http_address, chunked + b"1\r\na\r\n" * 10_000)
+    assert await asyncio.wait_for(crumbs.readuntil(b"chunks are too small"), 60)
     assert (await door.quiet.get("/metrics"))[0] == 401
     assert (await door.quiet.page()).total("kvtier_requests_total", status="limited", tenant="acme") == 3
 
@@ -86,6 +89,23 @@ async def test_more_silent_connections_than_files_shut_nobody_out(admin_rig, mon
     newcomer = await door.newcomer()
     assert (await newcomer.get("/healthz"))[0] == 200
     assert await door.serves_beta(newcomer) and await newcomer.admin.Status()
+
+
+async def test_unfinished_heads_are_bounded_together_and_large_prompts_are_not_taken_for_them(admin_rig):
+    door = await Door.start(admin_rig, "--idle-timeout-s=3600")
+    released = hold_answers(door.worker)
+    body = b'{"prompt": "a", "max_tokens": 3, "seed": 0, "padding": "%b"}' % (b"a" * 300_000)
+    answers = [await door.begin_post("key-beta", len(body), body) for _ in range(10)]
+    await until(lambda: len(door.worker.running) == 10)
+    start = b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n"
+    heads = []
+    for _ in range(600):
+        heads.append(await door.connect(door.router.http_address, start))
+        await heads[-1].readuntil(b"ok\n")
+        heads[-1].writer.write(b"GET / HTTP/1.1\r\n" + b"a: %b\r\n" % (b"a" * 8000) * 8)
+    assert await next(asyncio.as_completed(map(closed, heads)))
+    released.set()
+    assert [await status(answer) for answer in answers] == [200] * 10
 
 
 async def test_idle_connections_time_out_and_busy_ones_do_not(admin_rig):

@@ -24,7 +24,7 @@ def parts(value):
 @settings(derandomize=True, deadline=None, database=None)
 @given(VALUES, st.integers(1, 40))
 def test_the_count_is_exact_wherever_a_window_ends(value, window_bytes):
-    with mock.patch.object(tally, "_WINDOW_BYTES", window_bytes):
+    with mock.patch.multiple(tally, _WINDOW_BYTES=window_bytes, _SHORT_BYTES=0):
         (counted := tally.Tally()).count_json(json.dumps(value).encode(), "it")
     assert counted.parts == parts(value)
 

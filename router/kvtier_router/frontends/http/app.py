@@ -45,7 +45,12 @@ log = logging.getLogger(__name__)
 log.addFilter(_is_our_fault)
 
 
-PROTOCOL_OPTIONS: dict[str, Any] = {"auto_decompress": False, "logger": log, "access_log": None}
+PROTOCOL_OPTIONS: dict[str, Any] = {
+    "auto_decompress": False,
+    "logger": log,
+    "access_log": None,
+    "read_bufsize": 1 << 16,
+}
 
 
 def http_app(

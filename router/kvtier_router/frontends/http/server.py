@@ -6,10 +6,10 @@ import functools
 import socket
 import ssl
 import time
+from http import HTTPStatus
 from typing import Any, cast
 
 from aiohttp import web
-from aiohttp.http import RawRequestMessage
 from aiohttp.streams import StreamReader
 from aiohttp.typedefs import Handler
 
@@ -23,15 +23,15 @@ _TICK_S = 0.1
 _TICKS_A_SWEEP = 5
 _PARTING_S = 1.0  # for an idle connection at a stop, whose next request may be on its way
 _ONE_HEAD_BYTES = 64 * 1024
-_HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+_FREE_CHUNKS = 2048
+_CHUNK_BYTES = 256
 _MAX_HEAD_BYTES = 32 * MIB  # in all: of heads that are unfinished, or queued behind another request
-_HEAD_SLACK_BYTES = 256
 
 
 class _Protocol(web.RequestHandler):
     """One connection, from before its handshake."""
 
-    __slots__ = ("_body", "_server", "_unfinished_bytes", "asked_at", "socket")
+    __slots__ = ("_body", "_chunks", "_server", "_unfinished_bytes", "asked_at", "socket")
 
     def __init__(self, server: "HttpServer", manager: web.Server, accepted: socket.socket) -> None:
         # aiohttp's own idle timer is off: it misses a handshake, and a client that does not read.
@@ -39,27 +39,43 @@ class _Protocol(web.RequestHandler):
         self.socket = accepted
         self.asked_at = 0.0
         self._server = server
+        self._chunks = 0  # of the body
         self._unfinished_bytes = 0  # of the next request's head
         self._body: StreamReader | None = None
 
     def data_received(self, data: bytes) -> None:
-        if not data or (self._body and not self._body.is_eof()):
-            super().data_received(data)
+        if self._body and not self._body.is_eof():
+            self._read_body(data, self._body)
             return
-        self._server.head_bytes[self] = self._server.head_bytes.get(self, 0) + len(data)
-        requests = self._request_count
+        if data:
+            self._server.head_bytes[self] = self._server.head_bytes.get(self, 0) + len(data)
         super().data_received(data)
-        if self._request_count == requests and not self._messages and self.transport:
+        if not self._messages:
             self._unfinished_bytes += len(data)
             if self._unfinished_bytes > _ONE_HEAD_BYTES:
-                self.transport.write(_HEAD_TOO_LARGE)
-                self._server.drop(self)
+                self._refuse(431, f"the headers are over the limit of {_ONE_HEAD_BYTES} bytes")
 
-    def on_request(self, message: RawRequestMessage, body: StreamReader) -> None:
-        self.asked_at, self._body, self._unfinished_bytes = time.monotonic(), body, 0
-        queued = self._server.head_bytes.pop(self, 0) - body.total_bytes - len(message.path) - _HEAD_SLACK_BYTES
-        if queued > 0 and (queued := queued - sum(len(name) + len(text) + 4 for name, text in message.raw_headers)) > 0:
-            self._server.head_bytes[self] = queued
+    def _read_body(self, data: bytes, body: StreamReader) -> None:
+        """A chunk costs the event loop as much as a kilobyte does, also in a body that is only thrown away."""
+        unread = len(body._http_chunk_splits or ())
+        super().data_received(data)
+        self._chunks += max(len(body._http_chunk_splits or ()) - unread, 0)
+        if self._chunks > _FREE_CHUNKS + body.total_bytes // _CHUNK_BYTES:
+            self._refuse(400, f"the body's chunks are too small; they must average {_CHUNK_BYTES} bytes")
+
+    def _refuse(self, status: int, message: str) -> None:
+        if self.transport and not self.transport.is_closing():
+            head = (
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nConnection: close\r\nContent-Length: {len(message)}"
+            )
+            self.transport.write(f"{head}\r\n\r\n{message}".encode())
+        self._server.drop(self)
+
+    def on_request(self, body: StreamReader) -> None:
+        self.asked_at, self._body = time.monotonic(), body
+        self._unfinished_bytes = self._chunks = 0
+        if not self._messages:
+            self._server.head_bytes.pop(self, None)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._server.forget(self)
@@ -89,7 +105,7 @@ class HttpServer:
         make_request = self._manager.request_factory
 
         def noting_request(message: Any, body: Any, protocol: Any, *others: Any) -> web.BaseRequest:
-            protocol.on_request(message, body)
+            protocol.on_request(body)
             return make_request(message, body, protocol, *others)
 
         self._manager.request_factory = noting_request
