@@ -5,6 +5,7 @@ Two routers share the file and one mock worker. All run on one event loop, so th
 
 import asyncio
 import contextlib
+import gc
 import hashlib
 import statistics
 import sys
@@ -72,5 +73,6 @@ async def main(folder, count):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # the mock worker imports torch, which no router's collector has to walk
     with tempfile.TemporaryDirectory() as scratch:
         asyncio.run(main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 10_000))

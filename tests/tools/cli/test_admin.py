@@ -165,6 +165,13 @@ def test_a_secret_has_stdout_to_itself_and_the_key_stays_here(router):
     assert router.requests[0].api_key_sha256 == hashlib.sha256(key.encode()).hexdigest()
 
 
+@pytest.mark.parametrize("verb", ["tenants add a", "tenants rotate a -y", "tenants remove a -y", "cache off"])
+def test_an_edit_is_forced_only_when_asked(router, verb):
+    router.answers["EditTenant"] = router.answers["SwitchCache"] = pb.Receipt(confirmed=True)
+    assert [router.run(*verb.split(), *flag).exit_code for flag in ([], ["--force"])] == [0, 0]
+    assert [request.force for request in router.requests] == [False, True]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_warm_takes_lines_of_text(router, tmp_path, encoding):
     router.answers["Warm"] = pb.WarmResponse(worker="w", prompt_tokens=5)

@@ -99,8 +99,10 @@ class YamlText:
         key, item, *_ = *path, index, index
         self._folded = self.document.folded(key, int(item))
         self._text = self._folded.text
-        node = self._root = with_parser(self._text, lambda parser: _Composer(parser).get_single_node())
-        data = self._intended = dict(self.document.data)
+        self._root: Any = with_parser(self._text, lambda parser: _Composer(parser).get_single_node())
+        self._intended: Any = dict(self.document.data)
+        node: Any = self._root
+        data = self._intended
         for depth, step in enumerate(path):
             node = node.value[self._place(node, path[:depth], step)] if isinstance(step, int) else _child(node, step)
             if not isinstance(node, yaml.CollectionNode):
