@@ -4,10 +4,19 @@ import asyncio
 import gzip
 import resource
 
+import grpc
 import pytest
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
+from kvtier.core.errors import SetupError
 from kvtier.core.units import MIB
+from kvtier.runtime.addresses import free_port, join_address
+from kvtier.runtime.grpc_server import GrpcServer
 from kvtier.v1 import inference_pb2 as pb
+from kvtier_router.frontends.connections import Connections
+from kvtier_router.frontends.rpc.keyless import KeylessCalls
+from kvtier_router.frontends.rpc.sweeper import ConnectionSweeper
 from tests.e2e import running
 from tests.e2e.test_tls import issue
 from tests.router.listeners.rig import GENERATE, Door, closed, outcome, status
@@ -15,6 +24,7 @@ from tests.router.processes.rig import Forked
 from tests.router.processes.test_processes import grpc_health, hold_answers
 from tests.waiting import until
 
+INFERENCE = "kvtier.v1.Inference"
 HEALTH = "/grpc.health.v1.Health/Check"
 HTTP2_HELLO = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
 
@@ -130,3 +140,27 @@ async def test_a_router_without_tenants_refuses_a_foreign_page(admin_rig):
         assert response.status == 403 and "--allowed-hosts" in (await response.json())["error"]["message"]
         assert (await caller.get("/metrics", headers=headers))[0] == 403
     assert (await caller.get("/metrics", headers={"Host": "llm.example.com"}))[0] == 200
+
+
+@pytest.mark.parametrize("ip", ["127.0.0.1", "::1"])
+async def test_the_sweeper_names_a_connection_as_grpc_does_and_reflection_needs_no_key(ip):
+    peers = []
+
+    class Noting(KeylessCalls):
+        async def _answer(self, handler, context):
+            peers.append(context.peer())
+            await super()._answer(handler, context)
+
+    server, connections = GrpcServer(INFERENCE, interceptors=[Noting()]), Connections(1)
+    try:
+        port = await server.start(ip, free_port(ip), None)
+    except SetupError:
+        pytest.skip("this machine has no IPv6")
+    sweeping = asyncio.create_task(ConnectionSweeper(port, connections, Connections()).run())
+    async with grpc.aio.insecure_channel(join_address(ip, port), [("grpc.enable_http_proxy", 0)]) as channel:
+        asked = [ServerReflectionRequest(list_services=""), ServerReflectionRequest(file_containing_symbol=INFERENCE)]
+        listed, file = [answer async for answer in ServerReflectionStub(channel).ServerReflectionInfo(iter(asked))]
+        assert listed.list_services_response.service and file.file_descriptor_response.file_descriptor_proto
+        await until(lambda: list(connections.open) == peers)
+    sweeping.cancel()
+    await server.stop(0)
