@@ -24,10 +24,10 @@ from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import DEFAULT_MAX_TOKENS, EFFORTS, FREE_TEXT, Chat, Json, Output, Request, Retention
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import RequestRecord
+from kvtier_router.tenancy.tally import current_tally, string_bytes
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.text.dialect import THOUGHT
 from kvtier_router.text.json_input import parse_object, shallow
-from kvtier_router.text.tally import current_tally, string_bytes
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _SMALL_BYTES = 16 * 1024

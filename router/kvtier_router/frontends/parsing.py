@@ -9,7 +9,7 @@ from grpc import StatusCode
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.tenancy.fair_threads import FairThreads
 from kvtier_router.tenancy.limits import RETRY_S, MemoryLease
-from kvtier_router.text.tally import tallying
+from kvtier_router.tenancy.tally import tallying
 
 _Result = TypeVar("_Result")
 

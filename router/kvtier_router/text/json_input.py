@@ -6,7 +6,7 @@ import msgspec
 
 from kvtier.core.errors import one_line
 from kvtier.runtime.refusal import invalid
-from kvtier_router.text.tally import current_tally, string_bytes
+from kvtier_router.tenancy.tally import current_tally, string_bytes
 
 T = TypeVar("T")
 

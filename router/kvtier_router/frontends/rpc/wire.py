@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from kvtier.runtime.refusal import invalid
-from kvtier_router.text.tally import MAX_PARTS, MAX_VALUES, Tally, current_tally
+from kvtier_router.tenancy.tally import MAX_PARTS, MAX_VALUES, Tally, current_tally
 
 _Message = TypeVar("_Message", bound=Message)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.frontends.readers import READERS
-from kvtier_router.text import tally
+from kvtier_router.tenancy import tally
 from kvtier_router.text.json_input import parse_object
 
 TEXTS = st.text('\\"[{,:a😀', max_size=8)
