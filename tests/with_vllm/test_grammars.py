@@ -68,4 +68,6 @@ def test_each_token_of_a_draft_gets_its_mask_as_far_as_the_draft_is_allowed(work
         return [np.unpackbits(row.view(np.uint8), bitorder="little").nonzero()[0].tolist()[:3] for row in rows]
 
     assert allowed([256, A])[:3] == [[B, 256], [A], [STOP, tiny.EOS]]
-    assert allowed([B, A])[:2] == [[B, 256], [STOP]]
+    assert allowed([256, B])[:2] == [[B, 256], [A]]
+    assert allowed([B, A])[0] == [256]  # after "b" only a stop token could follow
+    worker.rig.core.abort_requests([request.request_id])

@@ -17,7 +17,7 @@ import numpy as np
 
 from kvtier.runtime.killable import limit_memory, prepare_child
 from kvtier.runtime.link import Link
-from kvtier_workers.bridge.grammar import Grammar, GrammarError, Grammars
+from kvtier_workers.bridge.grammar import Flags, Grammar, GrammarError, Grammars
 from kvtier_workers.grammars.messages import MEMORY_BYTES, Ask, Began, Close, Masks, Refused
 
 _KEPT_GRAMMARS = 8  # an agent sends the same tools with every request
@@ -62,15 +62,26 @@ class _MaskProcess:
             grammar = self._answers[ask.answer_id]
             for token in ask.tokens:
                 grammar.consume(token)
-            masks = [grammar.allowed(may_end=ask.may_end)]
-            valid = grammar.count_valid(ask.draft)
-            for token in ask.draft[:valid]:
-                grammar.consume(token)
-                masks.append(grammar.allowed())
-            grammar.take_back(valid)
+            masks = _masks(grammar, ask)
         except GrammarError as error:
             return Refused(ask.answer_id, str(error))
         return Masks(ask.answer_id, [np.packbits(mask, bitorder="little").tobytes() for mask in masks])
+
+
+def _masks(grammar: Grammar, ask: Ask) -> list[Flags]:
+    masks = [grammar.allowed(may_end=ask.may_end)]
+    for token in ask.draft[: grammar.count_valid(ask.draft)]:
+        grammar.consume(token)
+        try:
+            masks.append(grammar.allowed())
+        except GrammarError:  # the draft leads to a dead end, so it must not be accepted
+            masks[-1][token] = False
+            if not masks[-1].any():
+                raise
+            grammar.take_back(1)
+            break
+    grammar.take_back(len(masks) - 1)
+    return masks
 
 
 def _fork_for_each_socket(engine: socket.socket, grammars: Grammars, cpu_s: float) -> None:
