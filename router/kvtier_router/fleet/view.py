@@ -1,6 +1,7 @@
 """What a router knows of one worker: its blocks, the load that it reports, and this router's own requests to it."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from kvtier_router.fleet.purge_keeper import PurgeLink
 from kvtier_router.index.index import ExpectedBlocks, WorkerIndex
 
 _RECENT_S = 300.0
+EXACT_REQUESTS = 128  # a longer backlog is estimated, or routing a burst would take time in the square of its size
+_STALE_PARTS = 32  # the summary of such a backlog may miss one change for so many requests
 
 
 class Prefill(Struct, frozen=True, gc=False):
@@ -73,6 +76,7 @@ class WorkerView:
         self.chosen_at = 0.0
         self._recent_tokens = 0.0  # as of `chosen_at`
         self._backlog: Backlog | None = None
+        self._changes = 0  # since the backlog was summed up
         self._own_prefix = own_prefix
         self._sequence = 0
         self._others: list[Prefill] = []
@@ -81,8 +85,8 @@ class WorkerView:
 
     @property
     def backlog(self) -> Backlog:
-        if not self._backlog:
-            load = self.load()
+        if not self._backlog or self._changes > max(self._backlog.requests - EXACT_REQUESTS, 0) // _STALE_PARTS:
+            load, self._changes = self.load(), 0
             # Other routers' requests are taken to share prefixes as much as this one's do.
             own = sum([request.prefill.end for request in self._in_flight.values()])
             unshared = 1 - sum([request.shared_tokens for request in self._in_flight.values()]) / (own or 1)
@@ -113,7 +117,8 @@ class WorkerView:
     def begin(self, request_id: str, prefill: Prefill, keys: list[Key], settled: int, now: float) -> None:
         """`keys` is the chain that the request will write, if it writes."""
         self._recent_tokens = self.recent_tokens(now) + prefill.end - prefill.start
-        self.chosen_at, self._backlog = now, None
+        self.chosen_at = now
+        self._changes += 1
         shared_tokens = prefill.end * self._shared_blocks(keys) // max(len(keys), 1)
         expected = self.mirror.expect(keys, settled) if keys else None
         self._in_flight[request_id] = _InFlightRequest(prefill, expected, keys, shared_tokens)
@@ -123,11 +128,12 @@ class WorkerView:
         request = self._in_flight[request_id]
         if request.expected:
             self._announced.append((watch_sequence, request.expected))
-        request.prefill, request.expected, self._backlog = Prefill(request.prefill.end, request.prefill.end), None, None
+        request.prefill, request.expected = Prefill(request.prefill.end, request.prefill.end), None
+        self._changes += 1
         self._expire()
 
     def end(self, request_id: str) -> None:
-        self._backlog = None
+        self._changes += 1
         if expected := self._in_flight.pop(request_id).expected:
             expected.release()
 
@@ -138,9 +144,9 @@ class WorkerView:
         return last in self.mirror.parents or any(len(chain) > depth and chain[depth - 1] == last for chain in chains)
 
     def _shared_blocks(self, keys: list[Key]) -> int:
-        """The longest prefix that a request in flight has too."""
+        """The longest prefix that a recent request in flight has too."""
         shared = 0
-        for request in self._in_flight.values():
+        for request in itertools.islice(reversed(self._in_flight.values()), EXACT_REQUESTS if keys else 0):
             theirs, most = request.keys, min(len(keys), len(request.keys))
             if shared < most and keys[shared] == theirs[shared]:
                 shared = bisect.bisect(range(most), False, shared, key=lambda depth: keys[depth] != theirs[depth])

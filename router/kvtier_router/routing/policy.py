@@ -17,7 +17,7 @@ import xxhash
 from kvtier.core.blocks import Peer
 from kvtier.core.costs import Speeds
 from kvtier.core.keys import Key
-from kvtier_router.fleet.view import WorkerView
+from kvtier_router.fleet.view import EXACT_REQUESTS, WorkerView
 from kvtier_router.index.index import Index
 from kvtier_router.routing.estimates import Estimate, Estimator
 
@@ -81,8 +81,8 @@ def predicted_ttft_s(estimator: Estimator, number: int, estimate: Estimate) -> f
     if not (backlog := worker.backlog).requests:
         return own_s
     new_tokens = estimator.prompt_tokens - estimator.matches[number].device * estimator.block_size
-    queue_s = [speeds.prefill_s(item.start, item.end) * estimate.slowness for item in backlog.prefills]
-    delayed = sum([seconds > estimate.prefill_s for seconds in queue_s]) if speeds.prefill_token_s else 0
+    stride, queue_s = _sample_s(worker, estimate, speeds)
+    delayed = stride * sum([seconds > estimate.prefill_s for seconds in queue_s]) if speeds.prefill_token_s else 0
     stall_s = _stall_s(estimate, backlog.held_tokens / worker.device_tokens, backlog.requests / worker.max_running)
     return own_s + _sharing_s(worker, estimate, new_tokens, speeds) - stall_s - delayed * estimate.prefill_s
 
@@ -106,11 +106,18 @@ def _queue_s(worker: WorkerView, estimate: Estimate, speeds: Speeds) -> float:
     decodes_s = backlog.requests * speeds.prefill_token_s * slowness
     if not (backlog.prefills and speeds.prefill_token_s):
         return decodes_s
-    queue_s = [speeds.prefill_s(prefill.start, prefill.end) * slowness for prefill in backlog.prefills]
-    start = backlog.prefills[queue_s.index(min(queue_s))].start
+    stride, queue_s = _sample_s(worker, estimate, speeds)
+    start, total_s = backlog.prefills[stride * queue_s.index(min(queue_s))].start, stride * sum(queue_s)
     step_s = speeds.prefill_s(start, start + round(speeds.step_s / speeds.prefill_token_s)) * slowness
-    overtaking_s = sum([min(seconds, estimate.prefill_s) for seconds in queue_s])
-    return decodes_s + min(step_s, sum(queue_s)) + overtaking_s + _AGED_SHARE * sum(queue_s)
+    overtaking_s = stride * sum([min(seconds, estimate.prefill_s) for seconds in queue_s])
+    return decodes_s + min(step_s, total_s) + overtaking_s + _AGED_SHARE * total_s
+
+
+def _sample_s(worker: WorkerView, estimate: Estimate, speeds: Speeds) -> tuple[int, list[float]]:
+    """A number n, and the prefill time of every nth prompt in the worker's queue."""
+    prefills = worker.backlog.prefills
+    stride = len(prefills) // EXACT_REQUESTS + 1
+    return stride, [speeds.prefill_s(item.start, item.end) * estimate.slowness for item in prefills[::stride]]
 
 
 def _crowding(workers: Sequence[WorkerView], now: float) -> dict[WorkerView, float]:

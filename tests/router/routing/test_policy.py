@@ -182,3 +182,14 @@ def test_a_routing_hint_settles_a_tie_and_never_outweighs_a_match():
     assert {choose(INDEX, [*idle, worker("holder", 1)], KEYS, TOKENS, 32, hint).worker.name for hint in "xyz"} == {
         "holder"
     }
+
+
+def test_routing_a_burst_takes_no_more_work_for_each_request_as_the_backlog_grows(monkeypatch):
+    calls, prefill_s = Counter(), Speeds.prefill_s
+    monkeypatch.setattr(Speeds, "prefill_s", lambda *given: calls.update([count // 500]) or prefill_s(*given))
+    view = worker("flooded")
+    for count in range(1500):
+        choose(INDEX, [view], [], 40, 32)
+        view.begin(f"me-{count}", Prefill(0, 40), [], 0, 0.0)
+    assert calls[2] < 1.1 * calls[1] and 1450 < view.backlog.requests <= 1500
+    assert chosen(view, worker("less so", load=[Prefill(0, 40)] * 1300)) == "less so"
