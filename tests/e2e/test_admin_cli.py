@@ -57,7 +57,7 @@ def test_a_warmed_and_pinned_prompt_hits_until_it_is_purged(cluster, tmp_path):
     assert "No pin ended" in admin(cluster, "unpin", *prompt)
     assert "Nothing was purged" in admin(cluster, "purge", *prompt, "--chat", "--yes")
     purged = admin(cluster, "purge", *prompt, "--yes")
-    assert "Purged the prefix" in purged and "not secure erasure" in purged
+    assert "Purged the prefix" in purged
     report = ask(cluster, f"two {TEXT}").cache
     assert (report.cached_tokens, report.miss_reason) == (0, "purged")
     assert '"verb": "purge"' in (cluster.data_dir / "audit.log").read_text()

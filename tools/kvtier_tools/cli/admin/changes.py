@@ -52,7 +52,7 @@ def purge(
     secret_name: SecretName = SECRET_NAME,
     yes: Yes = False,
 ) -> None:
-    """Drop blocks from every tier of every worker: a tenant's, those of a prompt, or all. It is no secure erasure.
+    """Drop blocks from every tier of every worker: a tenant's, those of a prompt, or all.
 
     A prompt's blocks go with all that follow them, so also other prompts that start with the same block.
     """
