@@ -17,6 +17,7 @@ from kvtier_router.answers.planner import plan_fairly
 from kvtier_router.fleet.snapshot import WorkerGroup
 from kvtier_router.request import AfterTool, Chat, ContextOverflow, InMessage, Request
 from kvtier_router.routing.request_state import PreparedRequest
+from kvtier_router.tenancy.pacing import take_turn
 from kvtier_router.tenancy.tenant_cache import CachePartition, partition_for
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_router.text.tokenizing import Encoded, ModelTokenizer
@@ -25,6 +26,7 @@ _MIN_COUNTED_TOKENS = 1 << 20
 
 
 async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode) -> PreparedRequest:
+    await take_turn(tenant.id)  # this and the routing that follows run on the event loop
     model, tokenizer = group.model, group.tokenizer
     root = model.root(tenant.salt, request.cache_salt)
     partition = _partition(tenant, root, mode)

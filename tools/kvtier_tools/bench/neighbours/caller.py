@@ -80,7 +80,7 @@ class Caller:
                 async for chunk in response.content.iter_any():
                     last = last[-4096:] + chunk
                 if failed := re.search(rb'^data: (\{"error".*)', last, re.MULTILINE):
-                    self._note("failed:", _message(failed[1]))
+                    self._note("429" if b'"rate_limit_error"' in failed[1] else "failed:", _message(failed[1]))
                 else:
                     self.told[ANSWERED] += 1
 
