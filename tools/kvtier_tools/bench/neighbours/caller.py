@@ -7,7 +7,7 @@ import json
 import re
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ class Caller:
         self._on_start = on_start
         self._first_messages: dict[str, str] = {}
 
-    async def keep_sending(self, calls: list[Callable[[], Awaitable[object]]], *, patient: bool = True) -> None:
+    async def keep_sending(self, calls: Sequence[Callable[[], Awaitable[object]]], *, patient: bool = True) -> None:
         """Makes all the calls at once, and each again and again. A `patient` caller sees each one's first reply."""
         self._on_start()
         ends_at = time.monotonic() + self.target.seconds
@@ -95,8 +95,9 @@ class Caller:
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
         metadata = [("authorization", f"Bearer {self.target.key}")] if with_key else []
         async with grpc.aio.insecure_channel(self.target.grpc_address, options) as channel:
+            call: Any = channel.unary_stream("/kvtier.v1.Inference/Generate")
             try:
-                async for _ in channel.unary_stream("/kvtier.v1.Inference/Generate")(message, metadata=metadata):
+                async for _ in call(message, metadata=metadata):
                     pass
                 self.told[ANSWERED] += 1
             except grpc.aio.AioRpcError as error:
