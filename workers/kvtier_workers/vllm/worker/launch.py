@@ -142,7 +142,8 @@ def _adjust(arguments: Any, settings: WorkerSettings, adapter_count: int) -> Non
         arguments.reasoning_parser = arguments.structured_outputs_config.reasoning_parser = ""
     if adapter_count:  # all stay in memory, so vLLM never reads their files again
         arguments.enable_lora = True
-        if arguments.max_loras == 1:  # vLLM's default, with which one adapter's requests keep out all others'
+        # With vLLM's default of 1, one adapter's requests keep out all others'.
+        if not any(word.partition("=")[0] == "--max-loras" for word in settings.vllm_args):
             arguments.max_loras = min(adapter_count, _LORAS_AT_ONCE)
         arguments.max_cpu_loras = max(adapter_count, arguments.max_loras, arguments.max_cpu_loras or 0)
     if (size := settings.device_cache) and size.in_tokens:
