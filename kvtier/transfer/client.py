@@ -125,7 +125,7 @@ class TransferClient:
         except ValueError as error:
             raise PeerError(str(error)) from None
         try:
-            self._endpoint.handshake.greet(channel, address)
+            self._endpoint.handshake.greet(channel)
         except BaseException:
             self._endpoint.drop(channel)
             raise

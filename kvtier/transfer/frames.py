@@ -37,13 +37,12 @@ Nonce = Annotated[bytes, Meta(min_length=NONCE_BYTES, max_length=NONCE_BYTES)]
 class Hello(Message, frozen=True):
     version: int
     nonce: Nonce
-    dialled: str = ""  # HOST:PORT, as the client was given it
-    reached: str = ""  # the IP:PORT that this stood for
+    reached: str = ""  # the IP:PORT at the other end of the client's socket
 
 
 class Challenge(Message, frozen=True):
     nonce: Nonce
-    relayed: bool = False  # neither address is the server's, so the rest is under TLS
+    relayed: bool = False  # that address is not the server's, so the rest is under TLS
 
 
 class Proof(Message, frozen=True):

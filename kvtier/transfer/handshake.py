@@ -3,11 +3,12 @@
 A proof is an HMAC over both sides' nonces, so it cannot be replayed. With TLS it covers both certificates too, so the
 holder of another certificate from the same authority cannot relay it.
 
-Without TLS it covers the address that the client called. If that is not the server's own, something passes the bytes
+Without TLS it covers the address that the client reached. If that is not the server's own, something passes the bytes
 on: address translation, or a stranger at a worker's old address. Then both change to TLS with the token's certificates.
 """
 
 import hmac
+import ipaddress
 import secrets
 from typing import NoReturn, TypeVar
 
@@ -37,10 +38,10 @@ class Handshake:
         self._namespace = namespace
         self._identity = identity
 
-    def greet(self, channel: Channel, address: str) -> None:
+    def greet(self, channel: Channel) -> None:
         ours, theirs = self._open(channel, server_side=False)
         reached = join_address(*channel.addresses()[1])
-        channel.send(hello := f.Hello(f.VERSION, secrets.token_bytes(f.NONCE_BYTES), address, reached))
+        channel.send(hello := f.Hello(f.VERSION, secrets.token_bytes(f.NONCE_BYTES), reached))
         try:
             challenge = _unless_refused(channel, f.Challenge)
         except ConnectionError:
@@ -58,7 +59,7 @@ class Handshake:
         if hello.version != f.VERSION:
             _refuse(channel, f"the workers speak versions {hello.version} and {f.VERSION} of the peer protocol")
         ip, port = channel.addresses()[0]
-        direct = hello.reached == join_address(ip, port) or hello.dialled == join_address(own_host or ip, port)
+        direct = hello.reached in (join_address(ip, port), join_address(_ip_in(own_host) or ip, port))
         channel.send(challenge := f.Challenge(secrets.token_bytes(f.NONCE_BYTES), not (direct or self._identity)))
         if challenge.relayed:
             channel.open(token_certificate(self._token).context(server_side=True), server_side=True)
@@ -84,6 +85,14 @@ class Handshake:
 
     def _mac(self, role: bytes, session: bytes) -> bytes:
         return hmac.digest(self._token.encode(), role + session, "sha256")
+
+
+def _ip_in(host: str) -> str | None:
+    """None for a name, which may have led the client to a stranger."""
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        return None
 
 
 def _unless_refused(channel: Channel, kind: type[_Answer]) -> _Answer:

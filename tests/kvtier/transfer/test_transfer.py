@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import socket
+import ssl
 
 import pytest
 from msgspec.structs import replace
@@ -125,13 +126,28 @@ async def test_what_relays_a_connection_from_another_address_sees_no_key_or_bloc
     assert BLOCKS[0].key not in relay.seen
 
 
+@pytest.mark.parametrize(("peer_host", "is_direct"), [("localhost", False), ("127.0.0.3", False), (LOOPBACK, True)])
+async def test_a_translated_address_is_direct_only_if_peer_host_is_the_ip_that_was_reached(peer_host, is_direct):
+    def admit(listener):
+        with contextlib.closing(channel := Channel(listener.accept()[0], 30)):
+            channel.addresses = lambda: (("127.0.0.2", listener.getsockname()[1]), None)
+            handshake().admit(channel, peer_host)
+
+    with (
+        socket.create_server((LOOPBACK, 0)) as listener,
+        contextlib.closing(caller := Channel(socket.create_connection(listener.getsockname()), 30)),
+    ):
+        await asyncio.gather(asyncio.to_thread(admit, listener), asyncio.to_thread(handshake().greet, caller))
+        assert isinstance(caller._socket, ssl.SSLSocket) != is_direct
+
+
 async def test_a_proof_that_a_stranger_was_given_is_refused_by_the_real_worker(source, node):
     def pass_on(listener):
         with (
             contextlib.closing(caller := Channel(listener.accept()[0], 30)),
             contextlib.closing(real := Channel(socket.create_connection(split_address(source.address)), 30)),
         ):
-            real.send(replace(caller.receive(frames.Hello), dialled=source.address, reached=source.address))
+            real.send(replace(caller.receive(frames.Hello), reached=source.address))
             caller.send(real.receive(frames.Challenge))
             real.send(caller.receive(frames.Proof))
             return real.receive(frames.Welcome | frames.End)
