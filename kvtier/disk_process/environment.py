@@ -9,7 +9,6 @@ import errno
 import mmap
 import os
 import shutil
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -21,8 +20,9 @@ from msgspec.structs import replace
 from kvtier.disk_process import lmdb_pages
 from kvtier.disk_process.data_file import DataFile
 from kvtier.disk_process.eraser import Eraser
+from kvtier.disk_process.gate import Gate
 from kvtier.disk_process.keyring import Keyring, KeyUse, write_row
-from kvtier.disk_process.layout import DATA_FILE, DELETE_RESERVE_BYTES
+from kvtier.disk_process.layout import DATA_FILE, DELETE_RESERVE_BYTES, DRAFT_FILE
 from kvtier.disk_process.messages import Retain
 from kvtier.disk_process.record_io import Found
 from kvtier.disk_process.reserve import SpareFile
@@ -36,7 +36,7 @@ _READERS = 64
 _KEYS = b"keys"
 _LARGE_BYTES = 1 << 18  # for smaller records, reading the trees' new pages again would cost more than `uncache` saves
 _LOCK_FILE_BYTES = 8192
-_KNOWN_VERSION: dict[str, Any] = {"lib_version": 0}
+KNOWN_VERSION: dict[str, Any] = {"lib_version": 0}
 _NO_WRITING = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_DAMAGE = (lmdb.MapFullError, lmdb.DiskError, lmdb.ReadonlyError, lmdb.LockError, lmdb.MemoryError)
 
@@ -59,8 +59,7 @@ class Environment:
         self._limit_bytes = self._map_bytes  # lower while the file may not grow
         self._spare = SpareFile(folder)
         self._env: Any = None
-        self._gate = threading.Condition()
-        self._readers = 0
+        self._gate = Gate()
 
     def open(self, *, readahead: bool = False) -> None:
         """Read-ahead is off where we read the records ourselves: it would only fetch those around a tree's page."""
@@ -68,7 +67,7 @@ class Environment:
         self._map(readahead=readahead)
         self._eraser = Eraser(self._path, self._page_bytes)
         if not self.unwritable:
-            self._keep_spare()
+            self.keep_spare()
 
     def _map(self, *, readahead: bool = False, read_only: bool = False) -> None:
         exists = self._path.exists()
@@ -85,23 +84,25 @@ class Environment:
                 readahead=readahead or (exists and not lmdb_pages.is_known(self._path)),
                 readonly=not writable,
                 lock=writable,
-                **({} if exists else _KNOWN_VERSION),
+                **({} if exists else KNOWN_VERSION),
             )
         except lmdb.MemoryError:
             mmap.mmap(-1, self._map_bytes, mmap.MAP_PRIVATE, prot=0).close()  # raises if the limit is the system's
             raise lmdb.InvalidError("it claims more pages than can be mapped") from None
         self._file = DataFile(self._path)
         self._page_bytes = self._env.stat()["psize"]
-        self._known = lmdb_pages.is_known(self._path)
+        self.is_erasable = lmdb_pages.is_known(self._path)
         self._check_file()
         self._blocks, self._index = (self._env.open_db(name, create=writable) for name in (b"blocks", b"index"))
 
-    def _keep_spare(self) -> None:
-        """It has the room that the budget allows for deletes, unless the file has taken that."""
+    def keep_spare(self) -> bool:
+        """Says whether it holds the room that the budget allows for deletes: in the spare, or in the file itself."""
         if self._used_bytes() > self._map_bytes:
             self._spare.give_up()
-        elif not self._spare.is_kept:
+            return True
+        if not self._spare.is_kept:
             self._spare.keep()
+        return self._spare.is_kept
 
     def _prepare(self) -> None:
         """Reset the lock file, with real bytes: LMDB maps it, and a hole on a full disk would mean SIGBUS."""
@@ -109,7 +110,7 @@ class Environment:
             make_folder(self.folder)
             with os.fdopen(os.open(self.folder / "lock.mdb", os.O_RDWR | os.O_CREAT, 0o600), "wb") as lock:
                 lock.write(bytes(_LOCK_FILE_BYTES))
-            (self.folder / "shrinking").unlink(missing_ok=True)
+            (self.folder / DRAFT_FILE).unlink(missing_ok=True)
             if self._path.exists():
                 self._path.open("r+b").close()
         except OSError as error:
@@ -119,7 +120,7 @@ class Environment:
 
     def empty(self) -> None:
         """Start again with no file. Keeping the old one would break the budget."""
-        with self._alone():
+        with self._gate.alone():
             self.close()
             remove_file(self._path)
             self.open()
@@ -129,10 +130,11 @@ class Environment:
     def peek(self) -> KeyUse:
         """Before it is opened, and without changing any file."""
         try:
+            self._path.stat()
             self._map(read_only=True)
             return self.key_use()
-        except (lmdb.Error, OSError):  # opening it will report that
-            return KeyUse()
+        except (lmdb.Error, OSError) as error:  # opening it will report that
+            return KeyUse(has_records=not isinstance(error, FileNotFoundError))
         finally:
             self.close()
 
@@ -140,21 +142,21 @@ class Environment:
         with self._env.begin() as transaction:
             cursor = transaction.cursor(self._index)
             first_id = encrypted.key_id_in(cursor.key()) if cursor.set_range(encrypted.NAME_MAGIC) else None
-            return KeyUse(transaction.get(_KEYS), first_id, transaction.stat(self._index)["entries"])
+            return KeyUse(transaction.get(_KEYS), first_id, transaction.stat(self._index)["entries"] > 0)
 
     def save_keyring(self) -> None:
         if (entry := self.keyring.entry) and entry != self.key_use().entry:
             self._amend([entry], lambda transaction, entry: transaction.put(_KEYS, entry))
 
     def drop_older_keys(self) -> None:
-        self.keyring = Keyring(self.keyring.current)
+        self.keyring = Keyring(self.keyring.current, vouches=self.keyring.vouches)
         self.save_keyring()
 
     def scan(self, on_damaged: Callable[[int], None]) -> Iterator[Stored]:
         """Every record whose row is intact. The others are counted and deleted."""
         damaged, keyring = [], self.keyring
         with self._env.begin() as transaction:
-            if self._known:
+            if self.is_erasable:
                 tree = lmdb_pages.Tree.parse(transaction.get(b"index", b""))
                 lmdb_pages.Pages(self._file.fd, self._page_bytes).prefetch_tree(tree)
             unseen = self._count(transaction)
@@ -184,11 +186,11 @@ class Environment:
 
     def find(self, name: bytes) -> Found:
         names = self.keyring.stored_names(name)
-        with self._shared(), self._env.begin(db=self._blocks, buffers=True) as transaction:
+        with self._gate.shared(), self._env.begin(db=self._blocks, buffers=True) as transaction:
             cursor = transaction.cursor()
             for key, stored_name in names:
                 if cursor.set_key(stored_name):
-                    extent = self._known and lmdb_pages.extent_of(cursor.key(), self._page_bytes)
+                    extent = self.is_erasable and lmdb_pages.extent_of(cursor.key(), self._page_bytes)
                     return Found(key, stored_name, (self._file, extent) if extent else bytes(cursor.value()))
         raise RecordError("it is missing")
 
@@ -223,6 +225,8 @@ class Environment:
     def _put(self, records: Iterable[tuple[Stored, memoryview]]) -> list[Stored]:
         done = []
         with self._writing() as transaction:
+            if (entry := self.keyring.entry) and entry != transaction.get(_KEYS):  # it could not be saved at the start
+                transaction.put(_KEYS, entry)
             for stored, record in records:
                 (key, name), *older = self.keyring.stored_names(stored.namespace + stored.block.key)
                 transaction.put(name, record, db=self._blocks)
@@ -231,7 +235,7 @@ class Environment:
                     self._delete(transaction, older_name)
                 done.append(stored)
         if self._limit_bytes == self._map_bytes:
-            self._keep_spare()
+            self.keep_spare()
         if any(stored.size_bytes >= _LARGE_BYTES for stored in done):
             self._file.uncache()
         return done
@@ -263,17 +267,18 @@ class Environment:
 
     def erase(self) -> Iterator[bool]:
         """Rid the file of all that was deleted. See `Eraser.steps`."""
-        if not self._known:
+        if not self.is_erasable:
             raise OSError(errno.ENOTSUP, "its file is not in the format of LMDB 0.9, so nothing in it can be erased")
         if not self._path.exists():
             raise lmdb.InvalidError("its file was deleted")
         # LMDB reuses its page buffers without clearing them, so a later commit would write deleted bytes again.
-        with self._alone():
+        with self._gate.alone():
             self.close()
             self._map()
         with self._env.begin() as transaction:
             self._count(transaction)  # a record without a row could never be deleted
         yield from self._eraser.steps()
+        self.keep_spare()
 
     def without_growing(self) -> contextlib.AbstractContextManager[None]:
         """A `put` within this uses only the file's free pages, or finds it full. Deletes take the least they can."""
@@ -289,7 +294,7 @@ class Environment:
             self._resize(before_bytes)
 
     def _resize(self, map_bytes: int) -> None:
-        with self._alone():
+        with self._gate.alone():
             self._env.set_mapsize(map_bytes)
         self._limit_bytes = map_bytes
 
@@ -315,7 +320,7 @@ class Environment:
 
     def shrink(self) -> None:
         """After the budget was lowered: LMDB never returns pages, so copy what is left to a new file."""
-        draft = self.folder / "shrinking"
+        draft = self.folder / DRAFT_FILE
         self._reopen(readahead=True)
         try:
             with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as copy:
@@ -327,7 +332,7 @@ class Environment:
             self._reopen(readahead=False)
 
     def _reopen(self, *, readahead: bool) -> None:
-        with self._alone():
+        with self._gate.alone():
             self.close()
             self.open(readahead=readahead)
 
@@ -375,21 +380,3 @@ class Environment:
 
     def _used_bytes(self) -> int:
         return int((self._env.info()["last_pgno"] + 1) * self._page_bytes)
-
-    @contextlib.contextmanager
-    def _shared(self) -> Iterator[None]:
-        with self._gate:
-            self._readers += 1
-        try:
-            yield
-        finally:
-            with self._gate:
-                self._readers -= 1
-                self._gate.notify_all()
-
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """The map is about to move."""
-        with self._gate:
-            self._gate.wait_for(lambda: not self._readers)
-            yield

@@ -18,17 +18,25 @@ class KeyUse:
 
     entry: bytes | None = None  # its `keys`
     first_id: bytes | None = None  # the key of its first encrypted record
-    records: int = 0
+    has_records: bool = False  # or cannot be looked into
 
     @property
     def listed(self) -> KeyList | None:
         return encrypted.read_key_list(self.entry) if self.entry else None
 
+    @property
+    def is_untouched(self) -> bool:
+        return self.entry is None and not self.first_id
+
+    @property
+    def needs_permit(self) -> bool:
+        return self.is_untouched and self.has_records
+
     def permits_plain(self, keys: Sequence[DiskKey]) -> bool:
         return (listed := self.listed) is not None and any(listed.plain_permit == key.plain_permit for key in keys)
 
     def require(self, keys: Sequence[DiskKey], folder: Path) -> None:
-        if not keys and (self.entry is not None or self.first_id):
+        if not keys and not self.is_untouched:
             raise missing_key(folder)
         needed = listed.ids if (listed := self.listed) else filter(None, [self.first_id])
         if set(needed) - {key.id for key in keys}:
@@ -45,10 +53,13 @@ def missing_key(folder: Path) -> SetupError:
     )
 
 
-def was_never_encrypted(uses: Sequence[KeyUse], keys: Sequence[DiskKey]) -> bool:
-    """Whether this is a plain store. A first start with a key may have been killed while it gave out permits."""
-    untouched = (not use.first_id and (use.entry is None or use.permits_plain(keys)) for use in uses)
-    return all(untouched) and any(use.records for use in uses)
+def permits_are_due(uses: Sequence[KeyUse], keys: Sequence[DiskKey]) -> bool:
+    """Whether a folder has plain records that lack a permit and deserve one.
+
+    They do if it was never encrypted, or if a sibling's permit vouches that they only missed the first keyed start.
+    """
+    is_genuine = all(use.is_untouched for use in uses) or any(use.permits_plain(keys) for use in uses)
+    return is_genuine and any(use.needs_permit for use in uses)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,21 +68,24 @@ class Keyring:
 
     current: DiskKey | None = None
     older: tuple[DiskKey | None, ...] = ()  # read, until their records are encrypted again
+    vouches: bool = False  # it keeps a permit, for a sibling that has yet to get its own
 
     @classmethod
-    def choose(cls, keys: Sequence[DiskKey], use: KeyUse, *, is_plain_store: bool) -> Self:
+    def choose(cls, keys: Sequence[DiskKey], use: KeyUse, *, permits_due: bool) -> Self:
         if not keys:
             return cls()
         listed = use.listed
         older = [key for key in keys[1:] if (key.id in listed.ids if listed else use.first_id)]
-        return cls(keys[0], (*older, None) if is_plain_store or use.permits_plain(keys) else tuple(older))
+        reads_plain = use.permits_plain(keys) or (permits_due and use.is_untouched)
+        return cls(keys[0], (*older, None) if reads_plain else tuple(older), vouches=permits_due)
 
     @property
     def entry(self) -> bytes | None:
         if not self.current:
             return None
         ids = [key.id for key in (self.current, *self.older) if key]
-        return encrypted.write_key_list(KeyList(ids, self.current.plain_permit if None in self.older else None))
+        permit = self.current.plain_permit if None in self.older or self.vouches else None
+        return encrypted.write_key_list(KeyList(ids, permit))
 
     def stored_names(self, name: bytes) -> list[tuple[DiskKey | None, bytes]]:
         """Under each key, the current one first."""

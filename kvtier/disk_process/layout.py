@@ -18,6 +18,7 @@ _BOOKKEEPING_BYTES = 64 * _PAGE_BYTES  # meta pages, tree roots, the free list a
 _INDEX_BYTES = 2 * MAX_HEAD_BYTES  # a record's share of both trees, whose pages are half full at worst
 
 DATA_FILE = "data.mdb"
+DRAFT_FILE = "shrinking"  # a copy that is to replace it
 DELETE_RESERVE_BYTES = 24 * _PAGE_BYTES  # part of the bookkeeping: deleting needs pages too
 
 

@@ -4,14 +4,13 @@ LMDB lives apart because a damaged file can kill or hang whoever maps it, and th
 """
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import resource
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
@@ -21,10 +20,11 @@ from kvtier.core.errors import SetupError
 from kvtier.core.incidents import Incident
 from kvtier.disk_process import messages as m
 from kvtier.disk_process.context import DiskContext, Drive
+from kvtier.disk_process.conversion import convert
 from kvtier.disk_process.crash_tracker import CrashTracker
 from kvtier.disk_process.environment import Environment, is_damage
 from kvtier.disk_process.folder import claim_folder, mark_folder
-from kvtier.disk_process.keyring import Keyring, missing_key, was_never_encrypted
+from kvtier.disk_process.keyring import Keyring, KeyUse, missing_key, permits_are_due
 from kvtier.disk_process.layout import DiskLayout, environment_folders, environments_in
 from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.readers import Readers
@@ -78,20 +78,25 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, dict[int, Environmen
     crash_tracker = CrashTracker(start.tracker_fd, careful=start.careful)
     context = DiskContext(settings, link.send, crash_tracker, pool, drives, keys[0] if keys else None)
     environments = [Environment(path, layout.file_bytes, context.key) for path in environment_folders(folders, layout)]
-    uses = []
+    uses = [KeyUse(has_records=index in start.left_out) for index in range(len(environments))]
     for index, environment in enumerate(environments):
         if index not in (*start.left_out, *start.damaged):
             with crash_tracker.inside(index):
-                uses.append(use := environment.peek())
-            use.require(keys, environment.folder.parent)
+                uses[index] = environment.peek()
+            uses[index].require(keys, environment.folder.parent)
     if (marked := [folder for folder in folders if formats[folder] == encrypted.FORMAT]) and not keys:
         raise missing_key(marked[0])
-    take_keys = partial(_take_keys, keys, is_plain_store=not marked and was_never_encrypted(uses, keys))
+    # Folder by folder, because a drive that was away cannot be told from one that is new.
+    due = {folder: permits_are_due(uses[at :: len(folders)], keys) for at, folder in enumerate(folders)}
+    waiting = set()  # folders with an environment that could not be given its permit
     capacities_bytes, unwritable, oversized = [], [], []
     writers = {}
     for index, environment in enumerate(environments):
+        environment.keyring = Keyring(context.key, vouches=due[environment.folder.parent])
         with crash_tracker.inside(index):
-            usable = index not in start.left_out and _take_stock(link, index, environment, start.damaged, take_keys)
+            usable = index not in start.left_out and _take_stock(link, index, environment, start.damaged, keys)
+        if uses[index].needs_permit and (not usable or environment.unwritable):
+            waiting.add(environment.folder.parent)
         if usable:
             writers[index] = EnvironmentWriter(context, index, environment)
         capacities_bytes.append(layout.capacity_bytes if usable else 0)
@@ -101,6 +106,9 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, dict[int, Environmen
             unwritable.append(index)
         elif usable and environment.oversized:
             oversized.append(index)
+    for environment in environments:
+        if environment.folder.parent not in waiting:
+            environment.keyring = dataclasses.replace(environment.keyring, vouches=False)
     for folder in folders:
         if formats[folder] != (number := encrypted.FORMAT if keys else record.FORMAT):
             mark_folder(folder, number)
@@ -110,9 +118,9 @@ def _open(link: Link, start: m.Start) -> tuple[DiskContext, dict[int, Environmen
     return context, writers
 
 
-def _take_keys(keys: list[DiskKey], environment: Environment, *, is_plain_store: bool) -> None:
+def _take_keys(keys: list[DiskKey], environment: Environment) -> None:
     (use := environment.key_use()).require(keys, environment.folder.parent)
-    environment.keyring = Keyring.choose(keys, use, is_plain_store=is_plain_store)
+    environment.keyring = Keyring.choose(keys, use, permits_due=environment.keyring.vouches)
     if not environment.unwritable:
         try:
             environment.save_keyring()
@@ -122,9 +130,7 @@ def _take_keys(keys: list[DiskKey], environment: Environment, *, is_plain_store:
             environment.unwritable = str(error)
 
 
-def _take_stock(
-    link: Link, index: int, environment: Environment, damaged: list[int], take_keys: Callable[[Environment], None]
-) -> bool:
+def _take_stock(link: Link, index: int, environment: Environment, damaged: list[int], keys: list[DiskKey]) -> bool:
     """List an environment's records, or empty it if it is damaged. Says whether it can be used."""
 
     def on_damaged(count: int) -> None:
@@ -135,7 +141,11 @@ def _take_stock(
             if index in damaged:
                 raise lmdb.CorruptedError("it made LMDB crash")
             environment.open()
-            take_keys(environment)
+            if not (environment.is_erasable or environment.unwritable):
+                environment.close()
+                convert(environment.folder, on_progress=lambda: link.send(m.Listing(index, [])))
+                environment.open()
+            _take_keys(keys, environment)
             records = environment.scan(on_damaged)
             while some := list(itertools.islice(records, _LISTING_RECORDS)):
                 # The service goes through them by depth, and then finds them close together in its memory.
@@ -146,6 +156,7 @@ def _take_stock(
             text = f"{environment.folder} is emptied: {error}"
             link.send(m.Emptied(index), m.Trouble(Incident.ENVIRONMENT_DAMAGED, text))
             environment.empty()
+            _take_keys(keys, environment)
     except (lmdb.Error, OSError) as error:
         text = f"going on without {environment.folder}: {error}"
         link.send(m.Emptied(index), m.Trouble(Incident.ENVIRONMENT_LEFT_OUT, text))

@@ -23,7 +23,7 @@ def reencrypt(environment: Environment, key: DiskKey, batch: list[Stored]) -> No
         name = stored.namespace + stored.block.key
         try:
             payload, value_bytes = _payload(environment.find(name), stored)
-        except RecordError:
+        except (RecordError, OSError):
             damaged.append(name)
             continue
         room = memoryview(bytearray(len(payload) + encrypted.RECORD_OVERHEAD_BYTES))

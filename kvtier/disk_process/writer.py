@@ -212,6 +212,9 @@ class EnvironmentWriter(threading.Thread):
             if environment.oversized:  # it is about to be shrunk, and has no room until then
                 self._encrypt_at = started_at + _ERASE_AFTER_S
                 return
+            if not environment.keep_spare():  # the free pages that it would use are all that a purge has
+                self._encrypt_at = started_at + _ERASE_AFTER_S
+                return
             with self._growing(2 * _COMMIT_BYTES + footprint_bytes(self._context.settings.block_bytes)):
                 if batch := environment.under_older_keys(key.name_prefix, _COMMIT_BYTES):
                     self._unerased = True

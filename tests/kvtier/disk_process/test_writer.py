@@ -12,9 +12,12 @@ from kvtier.disk_process import messages as m
 from kvtier.disk_process.context import DiskContext, Drive
 from kvtier.disk_process.crash_tracker import CrashTracker
 from kvtier.disk_process.environment import Environment
+from kvtier.disk_process.keyring import Keyring
 from kvtier.disk_process.packing import Packing
 from kvtier.disk_process.record_io import ReadClock
+from kvtier.disk_process.reencryption import reencrypt
 from kvtier.disk_process.writer import EnvironmentWriter
+from kvtier.format.encrypted import DiskKey
 from kvtier.format.index_row import Stored
 from kvtier.runtime.host_memory import create_host_file
 from tests.chains import chain
@@ -90,6 +93,32 @@ def test_an_environment_that_could_not_be_made_again_is_made_for_a_later_write(w
         writer.apply(m.Write(0, BLOCKS[0], 0))
     writer.apply(m.Write(0, BLOCKS[1], 0))
     assert keys_in(writer.environment) == {BLOCKS[1].key}
+
+
+def test_an_erasure_restores_a_spare_that_a_delete_took(writer, tmp_path):
+    writer.environment._spare.give_up()
+    assert writer.apply(m.Sync(0, 1, erase=True)).ok
+    assert (tmp_path / "spare").stat().st_size
+
+
+def test_a_record_that_cannot_be_read_does_not_hold_up_a_migration(tmp_path, monkeypatch):
+    environment, key, pread = Environment(tmp_path, 1 << 20), DiskKey("a1" * 32), os.pread
+    environment.open()
+    environment.put(lambda: [(Stored(BLOCKS[0], b"n", 1 << 15), bytes(20_000))])
+    environment.keyring = Keyring(key, (None,))
+    monkeypatch.setattr(os, "pread", lambda fd, size, at: fail() if size == 20_000 else pread(fd, size, at))
+    reencrypt(environment, key, environment.under_older_keys(key.name_prefix, 1 << 20))
+    assert not environment.under_older_keys(key.name_prefix, 1 << 20)
+    environment.close()
+
+
+def test_no_encrypted_record_is_committed_without_the_permit_of_its_plain_neighbours(tmp_path):
+    environment, key = Environment(tmp_path, 1 << 20), DiskKey("a1" * 32)
+    environment.open()
+    environment.keyring = Keyring(key, (None,))
+    environment.put(lambda: [(Stored(BLOCKS[0], b"n", 1), bytes(300))])
+    assert environment.key_use().permits_plain([key])
+    environment.close()
 
 
 @pytest.mark.parametrize("seed", range(12))

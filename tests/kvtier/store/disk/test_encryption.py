@@ -128,6 +128,41 @@ async def test_a_format_1_store_is_hit_and_migrated_and_then_takes_no_plain_reco
         assert [await store.hits(blocks) for blocks in (FIXTURE_BLOCKS[:4], FIXTURE_BLOCKS[4:])] == [0, 12]
 
 
+async def test_a_drive_that_was_away_at_the_first_start_with_a_key_keeps_its_blocks(tmp_path):
+    folders = [tmp_path / "a", tmp_path / "b"]
+    await save(folders, BLOCKS)
+    folders[1].rename(tmp_path / "away")
+    async with disk(folders, secrets=[NEW]) as store:
+        await store.encrypted()
+    shutil.rmtree(folders[1])
+    (tmp_path / "away").rename(folders[1])
+    async with disk(folders, secrets=[NEW]) as store:
+        await store.encrypted()
+        assert await store.hits(BLOCKS) == 8
+    assert gives_nothing(tmp_path, BLOCKS)
+
+
+@pytest.mark.parametrize("sibling", ["has blocks", "is new", "is damaged later"])
+async def test_an_environment_that_was_left_out_keeps_its_blocks_and_then_the_permits_end(tmp_path, sibling):
+    folder, own = tmp_path / "disk", chain("own", 4)
+    await save(tmp_path / "late", BLOCKS)
+    await save(folder, [] if sibling == "is new" else own)
+    (folder / "env-1").write_text("not a folder")
+    for _ in range(2):
+        async with disk(folder, secrets=[NEW]) as store:
+            await until(lambda: store.tier.to_encrypt == [0, 1])
+            await store.write(own)
+        if sibling == "is damaged later":
+            (folder / "env-0/data.mdb").write_bytes(b"")
+    (folder / "env-1").unlink()
+    (tmp_path / "late/env-0").rename(folder / "env-1")
+    async with disk(folder, secrets=[NEW]) as store:
+        await store.encrypted()
+        assert await store.hits(BLOCKS) == 8
+    assert gives_nothing(folder, BLOCKS)
+    assert not any(DiskKey(NEW).plain_permit in data for data in files_in(folder).values())
+
+
 async def test_keys_rotate_without_losing_a_block_its_retention_or_another_models(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     await save(tmp_path, other := chain("other", 4), namespace=b"o" * 16, block_bytes=30_000, secrets=[OLD])

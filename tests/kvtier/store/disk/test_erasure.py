@@ -95,6 +95,25 @@ async def test_a_tier_that_fills_its_disk_leaves_room_to_purge_and_to_audit(smal
         assert await store.hits(blocks[1::2][-200:]) > 10
 
 
+async def test_a_migration_on_a_full_disk_waits_for_its_spare_and_loses_neither_blocks_nor_purges(small_disk):
+    folder, filler, options = small_disk / "disk", small_disk / "filler", {"compression": "off", "secrets": ["a1" * 32]}
+    async with disk(folder, compression="off") as store:
+        for block in KEPT + GONE:
+            await store.write([block])
+    (folder / "env-0/spare").unlink()  # the last release kept none
+    with contextlib.suppress(OSError):
+        filler.write_bytes(bytes(8 << 20))
+    async with disk(folder, **options) as store:
+        store.remove(GONE[-3:])
+        assert await store.sync() is None
+        assert not traces(folder, GONE[-3:], by_key=False)
+        assert store.tier.to_encrypt == [len(KEPT + GONE)]
+        filler.unlink()
+        await store.encrypted()
+        assert await store.hits(KEPT) == 12
+    assert (folder / "env-0/spare").stat().st_size
+
+
 async def test_a_purge_is_confirmed_on_a_disk_that_others_have_filled(small_disk):
     async with disk(small_disk / "disk", 1 << 30, compression="off") as store:
         await store.write(KEPT + GONE)
