@@ -1,6 +1,6 @@
 """A worker's copy of the purge log, and whether the worker may use its cache. No I/O and no clock.
 
-A worker that has been out of touch may have missed a purge. It withholds its cache until a router vouches that it has
+A worker that has been away may have missed a purge. It withholds its cache until a router vouches that it has
 had them all (see the router's `purge_keeper`). If no router can for a long time, it purges everything and starts anew.
 """
 
@@ -13,7 +13,7 @@ from kvtier.core.blocks import Owner
 from kvtier.core.purge_log import PurgeLog, PurgeNews, PurgeRecord, SyncReply, SyncRequest
 from kvtier.core.purge_target import EVERYTHING, PurgeFence
 
-LEASE_S = 60.0  # without a word from a router, a worker is out of touch after this long
+LEASE_S = 60.0  # a worker that has not run for this long has been away
 WAIT_S = 600.0
 
 
@@ -55,6 +55,14 @@ class PurgeReplica:
         """Whether a request must do without the cache. Its router has checked it against the log up to `seen`."""
         return now >= self._fence.trusted_until or (seen is not None and self.log.touches(owner, seen))
 
+    def tick(self, now: float) -> None:
+        """Call it often. A router's word holds while the worker runs, so that routers may be down for long."""
+        if now < self._current_until:
+            self._current_until = now + LEASE_S
+        if now < self._safe_until:
+            self._safe_until = now + LEASE_S
+            self._tell_fence()
+
     def learn(self, news: PurgeNews) -> None:
         if records := self.log.merge(news):
             self._purge(records)
@@ -82,7 +90,9 @@ class PurgeReplica:
         )
 
     def _take_word(self, request: SyncRequest, now: float, is_empty: bool) -> None:
-        if now - self._synced_at > LEASE_S or now < self._current_until:
+        if now - self._synced_at > LEASE_S:  # time without a router says nothing about other workers
+            self._waiting_since, self._roster = now, dict.fromkeys(self._roster, now)
+        elif now < self._current_until:
             self._waiting_since = now
         self._synced_at = now
         if is_empty or now < self._fence.trusted_until:
@@ -97,8 +107,9 @@ class PurgeReplica:
 
     def _give_up(self, now: float) -> None:
         """It takes a new id, so that those who wait for the old one are not told that nobody else could know more."""
-        self._purge([PurgeRecord(b"", EVERYTHING)])
-        self.on_giving_up()
+        if now >= self._safe_until:
+            self._purge([PurgeRecord(b"", EVERYTHING)])
+            self.on_giving_up()
         self._member, self._fleet, self._roster = self._new_id(), "", {}
         self._safe_until = now + LEASE_S
 

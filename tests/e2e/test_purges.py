@@ -119,7 +119,9 @@ def test_a_worker_that_missed_a_purge_uses_no_cache_until_one_that_knows_of_it_r
     with router_of(fleet, 1) as router:
         report = router.client.generate(purged, max_tokens=1).cache
         assert (report.cached_tokens, report.miss_reason) == (0, "disabled")
-        assert "heard from 1 former worker" in router.admin.Status().workers[0].problem
+        assert "its former siblings, 1 in all" in router.admin.Status().workers[0].problem
+        with pytest.raises(grpc.RpcError, match="may have missed a purge"):
+            router.admin.Warm(prompt=prompt("a", kept))
     fleet.cluster.restart_worker(0)
     with router_of(fleet, 0, 1) as router:
         wait_for(lambda: not router.held(prompt("a", purged)))

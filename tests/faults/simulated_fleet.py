@@ -253,6 +253,7 @@ class SimulatedFleet:
         self.now += seconds
         for worker in self.running.values():
             worker.now = self.now
+            worker.replica.tick(self.now)
 
     def step(self):
         self.pass_time(0.01)

@@ -88,10 +88,11 @@ class FleetPurger:
         is_saved = await self._file.saved(_SAVE_S)
         result = receipt(summary, workers, routers, change)
         if any(item.problem for item in workers):
-            if is_saved or not all(item.problem for item in workers):
+            is_only_router = self._fleet.purges.ignores_rosters
+            if (is_saved and is_only_router) or not all(item.problem for item in workers):
                 result.summary += " The purge is on record, and each worker applies it before it uses its cache again."
             else:
-                result.summary += " The purge is on no disk yet, so repeat it if this router stops before they return."
+                result.summary += " No worker has it on record, so repeat it if this router stops before one returns."
         return result
 
     async def _purge(

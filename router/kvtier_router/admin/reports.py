@@ -12,10 +12,9 @@ from kvtier.v1 import worker_pb2 as worker_pb
 from kvtier.v1.relay_pb2 import RouterQuestion
 from kvtier_router.admin.routers import OTHER_ROUTERS, RouterRelay
 from kvtier_router.admin.verifying import VERIFY_S
-from kvtier_router.admin.workers import join_names, plural, unknown_worker, workers_named
+from kvtier_router.admin.workers import unknown_worker, workers_named
 from kvtier_router.fleet.connection import Connection
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.fleet.purge_keeper import PurgeLink
 from kvtier_router.fleet.snapshot import FleetSnapshot
 from kvtier_router.tenancy.tenants import Tenant, Tenants
 
@@ -77,7 +76,7 @@ def _worker_status(worker: Connection, snapshot: FleetSnapshot) -> pb.WorkerStat
         name=view.name,
         address=worker.address,
         state="draining" if view.draining else "stalled" if view in snapshot.stalled else "serving",
-        problem=_why_withholding(worker, view.purges) if view.purges.is_withholding else "",
+        problem=worker.purges.why_withholding(view.purges) if view.purges.is_withholding else "",
         model=one_line(model.name),
         fingerprint=model.fingerprint.hex()[:_SHOWN_DIGITS],
         block_size=model.block_size,
@@ -89,12 +88,6 @@ def _worker_status(worker: Connection, snapshot: FleetSnapshot) -> pb.WorkerStat
         incidents=view.incidents,
         pinned_blocks=view.pinned_blocks,
     )
-
-
-def _why_withholding(worker: Connection, link: PurgeLink) -> str:
-    listed, former = worker.purges.awaited(link)
-    awaited = join_names(listed) if listed else f"{plural(former, 'former worker')} (see --wait-for-unlisted)"
-    return f"it may have missed a purge, so it uses no cache until the router has heard from {awaited}"
 
 
 def tenant_list(tenants: Tenants) -> pb.ListTenantsResponse:

@@ -14,6 +14,7 @@ from kvtier.core.purge_target import PurgeTarget
 from kvtier.runtime.datadir import write_whole
 from kvtier.runtime.notifier import Notifier
 from kvtier.v1 import worker_pb2 as pb
+from kvtier_router.admin.audit import AuditLog
 from kvtier_router.admin.purging import PURGE_S, Retired, record_purge, retired_request
 from kvtier_router.admin.workers import join_names, why_failed
 from kvtier_router.fleet.connection import Connection
@@ -78,7 +79,7 @@ async def follow_rules(fleet: Fleet, tenants: Tenants) -> None:
         await follow(fleet.joined)
 
 
-async def follow_removals(fleet: Fleet, tenants: Tenants, path: Path) -> None:
+async def follow_removals(fleet: Fleet, tenants: Tenants, path: Path, audit: AuditLog) -> None:
     """Purge each owner that leaves the tenants file, until cancelled. `path` remembers them while no router runs."""
     known, name = _Owners(), str(tenants.path and tenants.path.absolute())
     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
@@ -88,8 +89,10 @@ async def follow_removals(fleet: Fleet, tenants: Tenants, path: Path) -> None:
         if latest != known:
             gone = [item for item in known.owners.items() if item[0] not in latest.owners]
             if known.tenants_file == name and (removed := frozenset(dict(set(gone) - tenants.retired))):
-                log.info("purging %s, which left the tenants file", join_names(removed))
-                record_purge(fleet, PurgeTarget(tenants=removed))
+                record = record_purge(fleet, PurgeTarget(tenants=removed))
+                entry = {"id": record.id[-8:].hex(), "router": fleet.router_id, "verb": "purge_removed"}
+                with contextlib.suppress(OSError):  # the normal log has it
+                    await audit.record({**entry, "scope": {"tenants": join_names(removed)}, "outcome": "started"})
             known = latest
             with contextlib.suppress(OSError):  # a router needs no writable folder
                 await asyncio.to_thread(write_whole, path, msgspec.json.encode(known))

@@ -145,7 +145,7 @@ class AdminService(AdminServicer):
         self._routers = RouterRelay(fleet, this.answer)
         self._prompts = PromptReader(fleet, tenants)
         self._warmer = Warmer(fleet, pipeline.dispatcher)
-        self._data_dir = access.data_dir
+        self._data_dir, self._audit = access.data_dir, access.audit
         self._purge_file = PurgeFile(access.data_dir / PURGES_FILE, fleet.purges)
         self._purger = FleetPurger(fleet, self._routers, self._purge_file)
         self._tenant_verbs = TenantVerbs(tenants, self._tokens, self._routers, self._purger, may_write=edit_tenants)
@@ -158,7 +158,9 @@ class AdminService(AdminServicer):
             tasks.create_task(self._purge_file.keep())
             if self._tenants.path:
                 tasks.create_task(follow_rules(self._fleet, self._tenants))
-                tasks.create_task(follow_removals(self._fleet, self._tenants, self._data_dir / "owners.json"))
+                tasks.create_task(
+                    follow_removals(self._fleet, self._tenants, self._data_dir / "owners.json", self._audit)
+                )
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         async with self._guard.reading(context):

@@ -98,6 +98,9 @@ class Warmer:
                 report = (await anext(responses)).cache
         except TimeoutError:
             raise Refusal(StatusCode.DEADLINE_EXCEEDED, f"the prompt was not computed within {_WARM_S:g} s") from None
+        if (link := state.choice.worker.purges).is_withholding:
+            message = f"the worker {report.worker}: {self._fleet.purges.why_withholding(link)}"
+            raise Refusal(StatusCode.FAILED_PRECONDITION, message)
         return pb.WarmResponse(
             worker=report.worker,
             prompt_tokens=state.prepared.prompt_tokens,

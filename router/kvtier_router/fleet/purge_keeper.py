@@ -3,7 +3,7 @@
 A router that has just started cannot tell whether the workers that it has heard know every purge. It is sure of that,
 and vouches for their fleet from then on, once either of these holds:
 
-- One of them is current: a router that was sure has just vouched for it.
+- One of them is current: a router that was sure has vouched for it, and it has run ever since.
 - It has heard every worker that it lists, and all that those have on their rosters. Whoever was the last to run is
   among them.
 """
@@ -17,6 +17,7 @@ from kvtier.core.purge_log import PurgeLog, PurgeNews, PurgeRecord, SyncReply, S
 
 _ROSTER = 16  # the oldest workers, which are the last that a fleet is scaled down by
 _MAX_HEARD = 16_384
+_MAX_NAMED = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -98,9 +99,11 @@ class PurgeKeeper:
         """Whether a request that arrived at that position in the log must do without that worker's cache."""
         return link.is_withholding or self.log.touches(owner, min(arrived_at, link.sent))
 
-    def awaited(self, link: PurgeLink) -> tuple[set[str], int]:
-        """What a worker that withholds its cache waits for: listed addresses, and how many workers of its roster."""
-        return self._unheard.copy(), len(self._missing(link.reply.member)) if link.reply else 0
+    def why_withholding(self, link: PurgeLink) -> str:
+        awaited = ", ".join(heapq.nsmallest(_MAX_NAMED, self._unheard))
+        if not awaited and link.reply:
+            awaited = f"its former siblings, {len(self._missing(link.reply.member))} in all (see --wait-for-unlisted)"
+        return f"it may have missed a purge, so it uses no cache until the router has heard from {awaited}"
 
     def _review(self) -> None:
         replies = [link.reply for link in self._links.values() if link.reply]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -14,7 +15,9 @@ from kvtier.runtime.notifier import Notifier
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.purge_keeper import PurgeKeeper
 
-RENEW_EVERY_S = 15.0  # well within a worker's lease
+log = logging.getLogger(__name__)
+
+RENEW_EVERY_S = 15.0  # it keeps rosters fresh, and lets a worker that waits in vain give up
 _CALL_S = 10.0
 _RETRY_S = 0.5
 _OTHERS_S = 1.0
@@ -60,6 +63,8 @@ class PurgeSync:
         self._purges.syncs.add(self)
         self._task = asyncio.create_task(self._follow())
         await self._purges.exchanged.until(lambda: not self._purges.owes_word(), _OTHERS_S)
+        if self.link.is_withholding:
+            log.warning("the worker at %s: %s", self._address, self._purges.why_withholding(self.link))
 
     def announced(self, position: int) -> None:
         if position > self.link.seen:

@@ -1,11 +1,13 @@
 import pytest
 
 from kvtier.core.blocks import Block, Owner, Peer, Tier
+from kvtier.core.purge_log import PurgeNews, PurgeRecord
 from kvtier.core.purge_target import PurgeTarget
 from kvtier.disk_process import messages as disk_messages
 from kvtier.format.index_row import Stored
 from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.purge_marks import PurgeMarks
+from kvtier.store.purge_replica import StoredReplica
 from kvtier_workers.service.retired import Retired
 from kvtier_workers.service.tiers.purge_files import PurgeFiles
 from tests.kvtier.store.peers.test_handover import SHAPE, handovers_of, prompt
@@ -16,6 +18,11 @@ ALL, TENANT = PurgeTarget(everything=True), PurgeTarget(tenants=frozenset("t"))
 
 def purge(rig, target):
     return rig.do(rig.purger.purge(target))
+
+
+def files_in(folders, marks):
+    (files := PurgeFiles(folders, marks)).start()
+    return files
 
 
 def from_block(tokens, depth):
@@ -142,16 +149,16 @@ def test_an_environment_that_is_left_out_fails_a_purge():
 
 async def test_marks_are_bounded_and_saved_and_a_damaged_file_purges_everything(tmp_path):
     marks, again, damaged = PurgeMarks(), PurgeMarks(), PurgeMarks()
-    file = PurgeFiles(tmp_path, marks)
+    file = files_in([tmp_path], marks)
     targets = [PurgeTarget(tenants=frozenset([f"t{index}"])) for index in range(40)] + [from_block(prompt(1), 0)]
     for target in targets:
         marks.add(target)
     assert await file.saved()
-    assert await PurgeFiles(tmp_path, again).saved()
+    assert await files_in([tmp_path], again).saved()
     assert [mark.target for mark in again.all] == [mark.target for mark in marks.all] and len(marks.all) == 32
     assert all(any(mark.target.includes(target) for mark in marks.all) for target in targets)
     (tmp_path / "purges.json").write_text("[{")
-    assert await PurgeFiles(tmp_path, damaged).saved()
+    assert await files_in([tmp_path], damaged).saved()
     assert [mark.target for mark in damaged.all] == [ALL]
 
 
@@ -160,6 +167,17 @@ async def test_the_released_files_of_marks_and_of_the_log_are_read(tmp_path):
     record = '{"id": "AAAAAAAAAAAAAAAAAAAAAQ==", "target": {"everything": true}}'
     text = f'{{"member": "m", "fleet": "f", "roster": ["other"], "log": {{"records": [{record}]}}}}'
     (tmp_path / "purge-log.json").write_text(text)
-    files = PurgeFiles(tmp_path, marks := PurgeMarks())
+    files = files_in([tmp_path], marks := PurgeMarks())
     assert [mark.target for mark in marks.all] == [TENANT] and await files.saved()
     assert (files.found.roster, [record.target for record in files.found.log.records]) == ({"other"}, [ALL])
+
+
+async def test_a_drive_has_its_own_copy_of_the_log_and_the_one_furthest_behind_counts(tmp_path):
+    data, drive, away, new = folders = [tmp_path / name for name in ("data", "drive", "away", "new")]
+    for folder in folders:
+        folder.mkdir()
+    before, after = StoredReplica("m"), StoredReplica("m", log=PurgeNews((PurgeRecord(bytes(16), ALL),)))
+    for some, replica in (([data, drive, away], before), ([data, drive], after)):
+        (files := files_in(some, PurgeMarks())).follow(lambda replica=replica: replica)
+        assert await files.saved()
+    assert [PurgeFiles(some, PurgeMarks()).found for some in ([new, drive], [data, drive, away])] == [after, before]

@@ -18,7 +18,7 @@ def purged_tenants(worker):
 
 async def test_a_router_keeps_a_purge_that_no_worker_has_heard_of_through_its_restart(admin_rig):
     receipt = await (await admin_rig.router()).admin.Purge(tenant="default")
-    assert not receipt.confirmed and "The purge is on record" in receipt.summary
+    assert not receipt.confirmed and "repeat it if this router stops" in receipt.summary
     await admin_rig.router(worker := await admin_rig.worker("late"))
     assert purged_tenants(worker) == [["(default)"]]
 
@@ -58,3 +58,4 @@ async def test_an_owner_that_left_the_file_while_no_router_ran_is_purged_but_not
     await admin_rig.router(worker, tenants=write_tenants(folder / "tenants.json", "a"))
     await until(lambda: purged_tenants(worker))
     assert purged_tenants(worker)[0] == ["b"]
+    await until(lambda: {"tenants": "b"} in [entry["scope"] for entry in admin_rig.audit()])

@@ -1,6 +1,8 @@
-"""When a worker that was out of touch may use its cache."""
+"""When a worker that was away may use its cache."""
 
 import itertools
+
+import pytest
 
 from kvtier.core.blocks import Owner
 from kvtier.core.purge_target import EVERYTHING, PurgeFence
@@ -36,6 +38,8 @@ class Router:
         self.keeper.close(worker.address, self.links.pop(worker))
 
     def sync(self, now):
+        for worker in self.links:
+            worker.replica.tick(now)
         for _, (worker, link) in itertools.product(range(4), self.links.items()):
             asked = self.keeper.request(link)
             self.keeper.hear(worker.address, link, asked, worker.replica.sync(asked[0], now, is_empty=worker.is_empty))
@@ -92,8 +96,19 @@ def test_a_listed_worker_is_waited_for_even_where_rosters_are_ignored():
 
 def test_a_worker_that_holds_nothing_need_not_wait():
     _, a, _ = pair()
-    Router(a := a.restarted(is_empty=True))
-    assert a.uses_cache()
+    router = Router(a := a.restarted(is_empty=True))
+    a.is_empty = False
+    router.run_until(2 * WAIT_S)
+    assert a.uses_cache(2 * WAIT_S) and not a.purged
+
+
+@pytest.mark.parametrize("kept_running", [True, False])
+def test_routers_may_be_down_for_long_but_a_worker_that_was_frozen_has_been_away(kept_running):
+    _, a, _ = pair()
+    for now in range(0, 3600, 10) if kept_running else ():
+        a.replica.tick(now)
+    Router(listed=["a", "b"]).join(a, now=3600)
+    assert a.uses_cache(3600) == kept_running
 
 
 def test_after_a_long_wait_a_worker_purges_everything_and_is_no_witness_for_its_old_fleet():

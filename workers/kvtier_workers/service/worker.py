@@ -234,6 +234,7 @@ class Worker:
             for tick in range(_HEARTBEAT_TICKS):
                 await asyncio.sleep(_TICK_S)
                 self._tiers.advance()
+                self._purges.replica.tick(time.monotonic())
                 if not relay.done():
                     self._check_engine()
                 self._publisher.publish(even_if_unchanged=self._requests.load_changed or not tick)

@@ -53,11 +53,12 @@ class TierSetup:
         tiers = Tiers(self.name, self.budgets, disk, self.lock_fd, send, on_change, settings.eviction, peering, send)
         if settings.disk_writes_per_day:
             tiers.daily_writes.limit_bytes = settings.disk_writes_per_day.amount
-        purge_files = PurgeFiles(settings.data_dir, tiers.marks)
+        purge_files = PurgeFiles([settings.data_dir, *(settings.disk_dirs if disk.budget_bytes else ())], tiers.marks)
         state_file = WorkerStateFile(settings.data_dir, tiers.daily_writes, tiers.clock, tiers.incidents)
         async with contextlib.AsyncExitStack() as parts:
             parts.push_async_callback(state_file.close)
             parts.push_async_callback(tiers.close)
             await tiers.start()
             state_file.start()
+            purge_files.start()
             yield tiers, purge_files

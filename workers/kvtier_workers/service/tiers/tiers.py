@@ -144,9 +144,8 @@ class Tiers:
     def is_empty(self) -> bool:
         """Whether it is sure to hold no block."""
         disk, is_listed = self._disk, self._disk.is_open or not self._disk_settings.budget_bytes
-        return is_listed and not (
-            any(self.store.device) or self.host.directory or disk.directory or disk.space.has_foreign
-        )
+        holds_some = any(self.store.device) or self.host.directory or disk.directory or disk.space.has_foreign
+        return is_listed and not (holds_some or disk.space.environments.left_out or disk.find_unused())
 
     def stats(self) -> pb.Update:
         tiers = self._stats.report(self._disk, has_peers=self.transport is not None)
