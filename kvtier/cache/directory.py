@@ -174,9 +174,9 @@ class Directory:
         for entry in entries if self._expiry.is_behind else ():
             self._expiry.bring_forward(entry)
 
-    def expire(self, wall_now: float) -> None:
-        """Drop what is too old, or a step's worth of it."""
-        for entry in self._expiry.take_due(wall_now):
+    def expire(self, wall_now: float, most: int = STEP_BLOCKS) -> None:
+        """Drop what is too old, or so much of it. The rest cannot be hit meanwhile."""
+        for entry in self._expiry.take_due(wall_now, most):
             self.drop(entry, RemovalCause.EXPIRED)
         left = 2 * STEP_BLOCKS
         while self._untidy and left > 0:

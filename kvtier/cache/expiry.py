@@ -100,12 +100,12 @@ class Expiry(Generic[_T]):
         self.bring_forward(item)
         return item.block.expires_at <= self._wall_now
 
-    def take_due(self, wall_now: float) -> list[_T]:
+    def take_due(self, wall_now: float, most: int = STEP_BLOCKS) -> list[_T]:
         """Items that the caller must now remove, children first."""
         self._wall_now = max(self._wall_now, wall_now) if self.is_behind else wall_now  # no clock step revives a block
         if self._sweep_ages_s or self._next_sweep_ages_s:
             self._sweep()
-        due = [self._items[name] for name in self._deadlines.take_due(self._wall_now, STEP_BLOCKS)]
+        due = [self._items[name] for name in self._deadlines.take_due(self._wall_now, most)]
         self.is_behind = bool(self._sweep_ages_s or self._next_sweep_ages_s) or self._deadlines.is_due(self._wall_now)
         return sorted(due, key=lambda item: -item.block.depth)
 

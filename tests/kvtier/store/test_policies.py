@@ -4,6 +4,7 @@ import pytest
 
 from kvtier.core.blocks import Policy
 from kvtier.core.modes import CacheMode
+from kvtier.core.steps import STEP_BLOCKS
 from tests.workers.rig import Rig
 
 PROMPT = [1, 2] * 8 + [0]  # four blocks and a token
@@ -220,3 +221,18 @@ def test_a_push_with_laxer_rules_does_not_undo_those_of_a_request():
     rig.store.apply_rules({"t": Policy(max_age_s=1000)})
     rig.settle()
     assert blocks_of(rig) == [9, 9, 0]
+
+
+def test_the_device_gives_up_many_expired_blocks_at_a_pace_and_hits_none_of_them_meanwhile():
+    rig = Rig(device=1300, host=0, batch_tokens=256)
+    prompts = [[number % 3, number // 3 % 3, number // 9 % 3, number // 27, *[1] * 157] for number in range(30)]
+    for prompt in prompts:
+        rig.ask(prompt, policy=Policy(max_age_s=50))
+    rig.now += 100
+    for _ in range(10):
+        rig.step_engine()
+    assert len(rig.engine.pool.directory) == 1200 - STEP_BLOCKS
+    assert rig.ask(prompts[-1]) == MISS
+    for _ in range(2):
+        wait(rig, 0.1)
+    assert len(rig.engine.pool.directory) == 40

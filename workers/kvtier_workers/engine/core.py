@@ -17,6 +17,7 @@ from kvtier.core.blocks import Change, Tier
 from kvtier.core.costs import MIN_MEASURED_TOKENS, Meters
 from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
+from kvtier_workers.bridge.expiry_pace import ExpiryPace
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.bridge.transfers import Copier
 from kvtier_workers.engine.device_cache import PoolCache
@@ -61,6 +62,7 @@ class Engine:
         self._meters = meters
         self._masks = masks
         self._alive_at = -math.inf
+        self._expiry_pace = ExpiryPace()
         self._sequences: dict[str, Sequence] = {}
         self._outbox: list[m.FromEngine] = []
         self._changes: list[Change] = []
@@ -108,7 +110,7 @@ class Engine:
         if self.scheduler.launched:
             self._count_launched(now, watched=True)
         self.transfers.poll()
-        self.pool.expire(self.store.age_clock(now, wall_now))
+        self._expire(now, self.store.age_clock(now, wall_now))
         if self._masks:
             self._poll_masks(self._masks, now)
         self.scheduler.arrange(now)
@@ -130,7 +132,7 @@ class Engine:
         else:
             wait_s = self._pacer.wait_s(batch, now)
         if wait_s is not None and self.pool.directory.is_expiring:
-            return 0.0
+            wait_s = min(wait_s, self._expiry_pace.pause_s(now))
         if wait_s and self._masks and self._masks.are_awaited:
             wait_s = min(wait_s, _MASK_POLL_S)
         return None if wait_s is None else min(wait_s, self.load_policy.time_to_deadline_s(now))
@@ -192,6 +194,12 @@ class Engine:
                 self._progress[sequence.request_id] = work.end
             if token:
                 self._emit(sequence, token, now)
+
+    def _expire(self, now: float, wall_now: float) -> None:
+        announced = len(self._changes)
+        self.pool.directory.expire(wall_now, self._expiry_pace.allowance(now))
+        if self.pool.directory.is_expiring:
+            self._expiry_pace.dropped(len(self._changes) - announced, now)
 
     def _poll_masks(self, masks: Masks, now: float) -> None:
         for sequence, error in masks.poll():

@@ -19,6 +19,7 @@ from kvtier.core.blocks import Block, Change, RemovalCause, Tier
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeTarget
 from kvtier.core.steps import at_once
+from kvtier_workers.bridge.expiry_pace import ExpiryPace
 
 
 def _short(block_hash: bytes | int) -> int:
@@ -38,7 +39,7 @@ class VllmCache:
         self._unannounced: set[Key] = set()
         self._tenant_blocks: Counter[str] = Counter()
         self._recalled = 0
-        self._expiry = Expiry(self._entries)
+        self._expiry, self._expiry_pace = Expiry(self._entries), ExpiryPace()
         self._events: list[Any] = []
         self._events_read = 0
         self._leased: Counter[int] = Counter()
@@ -174,8 +175,10 @@ class VllmCache:
                 self._forget_gone([key for name in event.block_hashes if (key := self._keys.get(_short(name)))])
             elif isinstance(event, AllBlocksCleared):
                 self._forget_gone(sorted(self._entries, key=lambda key: -self._entries[key].block.depth))
-        for entry in self._expiry.take_due(wall_now):
+        for entry in (due := self._expiry.take_due(wall_now, self._expiry_pace.allowance(wall_now))):
             self._remove(entry.block.key, RemovalCause.EXPIRED)
+        if self.is_expiring:
+            self._expiry_pace.dropped(len(due), wall_now)
 
     def lease(self, entries: list[Entry]) -> "VllmLease":
         return VllmLease(self._pool, self._leased, entries)
