@@ -147,6 +147,7 @@ class Dispatcher:
         groups = ranked(state.groups(snapshot), state.request)
         if state.preferred_worker and not state.attempts:
             groups = sorted(groups, key=lambda group: state.preferred_worker not in group.ready)
+        spared = []
         for group in groups:
             if not (group.ready or group.stalled):
                 break
@@ -160,9 +161,11 @@ class Dispatcher:
                 return await self._try_start(state, trace, prepared_by_model)  # the fleet may have changed meanwhile
             state.prepared = prepared_by_model[group.model]
             if would_hang_the_last(state, group, snapshot, state.lost_workers):
-                raise self._abort(state)
-            if workers := state.eligible_workers(group, snapshot):
+                spared.append(group)
+            elif workers := state.eligible_workers(group, snapshot):
                 return self._send(state, trace, snapshot, group, workers)
+        if spared and len(spared) == sum(1 for group in groups if group.ready):  # else another is only full
+            raise self._abort(state)
         return None
 
     def _send(
@@ -218,6 +221,8 @@ class Dispatcher:
             state.hung.add(attempt.address)
         else:
             state.skipped[attempt.view] = failure.cause
+        if failure.cause == FailoverCause.DIED:
+            state.dead.add(attempt.view)
         if lost:
             state.lost_workers += 1
             if not attempt.answered or failure.cause == FailoverCause.STALLED:  # else it is likelier a bystander

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from kvtier_router.dispatch.attempt import Attempt
-from kvtier_router.dispatch.poison_requests import Digest, request_digest
+from kvtier_router.dispatch.poison_requests import REMEMBER_S, Digest, request_digest
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.fleet.view import WorkerView
@@ -91,9 +91,10 @@ class AttemptWatchdog:
 
 def would_hang_the_last(state: RequestState, group: WorkerGroup, snapshot: FleetSnapshot, lost_workers: int) -> bool:
     """Whether a request that has cost all but one of the workers that it may would now get the only one that runs."""
-    if lost_workers + 1 < MAX_LOST_WORKERS or len(group.ready) != 1 or not group.stalled:
+    if lost_workers + 1 < MAX_LOST_WORKERS or time.monotonic() > group.had_siblings_at + REMEMBER_S:
         return False
-    return snapshot.addresses[group.ready[0]] not in state.hung
+    running = [view for view in group.ready if view not in state.dead]
+    return len(running) == 1 and snapshot.addresses[running[0]] not in state.hung
 
 
 def _can_move(attempt: Attempt, snapshot: FleetSnapshot) -> bool:

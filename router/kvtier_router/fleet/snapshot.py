@@ -24,6 +24,7 @@ class WorkerGroup:
     model: ServedModel
     tokenizer: ModelTokenizer
     device_tokens: int = 0  # of the largest pool, remembered workers included
+    had_siblings_at: float = -math.inf  # when it last had several workers at once; infinite while it has
     ready: list[WorkerView] = field(default_factory=list)
     stalled: list[WorkerView] = field(default_factory=list)
     draining: list[WorkerView] = field(default_factory=list)
@@ -60,7 +61,9 @@ class FleetSnapshot:
             self._known[address] = _KnownWorker(session.models, session.tokenizer, session.view.device_tokens), math.inf
         self.expires_at = min((until for _, until in self._known.values()), default=math.inf)
         self.groups: dict[str, list[WorkerGroup]] = {}  # by the model's name
+        earlier = {g.model: g.had_siblings_at for groups in before.groups.values() for g in groups} if before else {}
         for group in self._grouped():
+            group.had_siblings_at = math.inf if len(group.views) > 1 else min(earlier.get(group.model, -math.inf), now)
             self.groups.setdefault(group.model.name, []).append(group)
 
     def names(self, *, adapters: bool = True) -> list[str]:

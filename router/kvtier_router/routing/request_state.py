@@ -90,6 +90,7 @@ class RequestState:
     waited_s: float = 0.0  # since a worker last had it
     lost_workers: int = 0  # workers that died or hung under it
     hung: set[str] = field(default_factory=set)  # the addresses of those that hung, so that each counts once
+    dead: set[WorkerView] = field(default_factory=set)  # those that died, which the fleet may not show yet
 
     @property
     def scores_prompt(self) -> bool:

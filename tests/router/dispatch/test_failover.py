@@ -340,18 +340,18 @@ async def test_a_stream_that_a_rolling_update_cuts_again_and_again_is_not_counte
 
 
 async def test_metrics_show_failovers_load_and_blocks_and_readiness_leaves_out_a_draining_worker():
-    workers = mocks(3)
+    workers = mocks(4)
     workers[0].snapshot = [b"a" * 32]
     async with serving_fleet(*workers) as fleet:
         pipeline, app = Pipeline(fleet), web.Application()
-        app.add_routes([*probe_routes(fleet, 3), metrics_route(fleet, pipeline.dispatcher)])
+        app.add_routes([*probe_routes(fleet, 4), metrics_route(fleet, pipeline.dispatcher)])
         fail(workers, DEATH, times=3)
         await asyncio.gather(ask(pipeline, [1]), return_exceptions=True)
         task, worker, gate = await held(pipeline, workers)
         async with test_utils.TestClient(test_utils.TestServer(app)) as client:
             assert (await client.get("/readyz")).status == 200
             worker.announce(draining=True)
-            await until(lambda: fleet.serving == 2)
+            await until(lambda: fleet.serving == 3)
             assert (await client.get("/readyz")).status == 503
             assert set((await (await client.get("/metrics")).text()).splitlines()) >= {
                 'kvtier_failovers_total{cause="died"} 2.0',

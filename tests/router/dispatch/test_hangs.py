@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+import grpc
 import pytest
 from aiohttp import test_utils, web
 
@@ -15,6 +16,7 @@ from tests.router.mock_worker import MockWorker, serving_fleet
 from tests.waiting import until
 
 STALLED = pb.Load(stalled_s=31)
+DEATH = grpc.StatusCode.UNAVAILABLE, "dying"
 
 
 @pytest.fixture(autouse=True)
@@ -80,3 +82,38 @@ async def test_retries_of_a_client_that_leaves_before_each_hang_shows_are_counte
         gate.set()
         (result,) = await asyncio.gather(ask(pipeline), return_exceptions=True)
         assert isinstance(result, Refusal) != came_first
+
+
+async def test_a_request_that_has_killed_two_workers_does_not_get_the_last():
+    workers = [MockWorker() for _ in range(3)]
+    async with serving_fleet(*workers) as fleet:
+        for worker in workers:
+            worker.fault = lambda *_, worker=worker: worker.break_watch() or DEATH
+        with pytest.raises(Refusal, match="2 workers died or hung"):
+            await ask(Pipeline(fleet))
+        assert sorted(len(worker.requests) for worker in workers) == [0, 1, 1]
+
+
+async def test_the_last_worker_is_spared_after_the_lost_ones_have_left_and_been_forgotten(monkeypatch):
+    monkeypatch.setattr("kvtier_router.fleet.snapshot.REMEMBER_S", 0)
+    last, *lost = workers = [MockWorker() for _ in range(3)]
+    async with serving_fleet(*workers) as fleet:
+        pipeline = Pipeline(fleet)
+        pipeline.dispatcher.poison_requests.lost_workers = lambda *_: 2
+        for worker in lost:
+            await worker.server.stop(None)
+        await until(lambda: len(fleet.snapshot().sessions) == 1)
+        with pytest.raises(Refusal, match="2 workers died or hung"):
+            await ask(pipeline)
+        assert not last.requests
+
+
+async def test_a_request_that_may_not_have_one_groups_last_worker_goes_to_another_group():
+    stalled, last, *others = workers = [MockWorker(), MockWorker(), *(MockWorker(fingerprint=b"g") for _ in range(2))]
+    async with serving_fleet(*workers) as fleet:
+        pipeline = Pipeline(fleet)
+        pipeline.dispatcher.poison_requests.lost_workers = lambda *_: 2
+        stalled.announce(load=STALLED)
+        await until(lambda: fleet.snapshot().stalled)
+        await asyncio.gather(*(ask(pipeline, [1, 2, number]) for number in range(30)))
+        assert (len(last.requests), sum(len(worker.requests) for worker in others)) == (0, 30)
