@@ -149,4 +149,4 @@ async def test_answers_under_way_are_not_cut_for_another_tenant_which_still_gets
     await call.send(100, 101, tenant="quiet")
     await call.send(50, tenant="noisy")
     await call.send()
-    assert (refusals(call), call.cancelled(), "r100" in call.requests) == ([101, 50], [], True)
+    assert (refusals(call), call.cancelled(), "r101" in call.requests) == ([50], [], True)

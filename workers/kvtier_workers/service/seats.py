@@ -36,9 +36,10 @@ class Seats:
                 del self._tenants[tenant]
 
     def to_refuse_for(self, tenant: str) -> str | None:
-        """The newest request of the tenant with most waiting, unless a new one would make `tenant` that tenant."""
+        """The newest request of the larger tenant with most waiting, unless `tenant` would then have more waiting."""
         own = self._tenants.get(tenant) or _Tenant()
-        most = max(self._tenants.values(), key=lambda each: (len(each.waiting), each.requests), default=own)
+        larger = (each for each in self._tenants.values() if each.requests > own.requests + 1)
+        most = max(larger, key=lambda each: (len(each.waiting), each.requests), default=own)
         if (len(most.waiting), most.requests) > (len(own.waiting) + 1, own.requests + 1):
             return next(reversed(most.waiting))
         return None
@@ -47,4 +48,4 @@ class Seats:
         """If all of a larger tenant's requests have tokens, none can be refused. The engine makes one of them wait."""
         own = self._tenants.get(tenant) or _Tenant()
         others = (each for each in self._tenants.values() if not each.waiting)
-        return not own.waiting and any(each.requests > own.requests + 1 for each in others)
+        return any(each.requests > own.requests + 1 for each in others)
