@@ -15,7 +15,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from kvtier.core.units import GIB
+from kvtier.core.units import MIB
+from kvtier_workers.grammars import memory
 from kvtier_workers.grammars import messages as g
 from kvtier_workers.grammars.links import ForkServer, MaskLink
 from kvtier_workers.messages import SamplingError
@@ -32,6 +33,7 @@ _MAX_UNSTARTED = 64  # compiled grammars of a tenant's requests that wait
 _MAX_PROCESSES = 128  # more tenants share them
 _MAX_IDLE_PROCESSES = 8
 _SEND_POLL_S = 0.005
+_WEIGH_EVERY_S = 0.05
 _NO_PROCESS = SamplingError("the worker cannot run a process for grammars; see its log")
 
 
@@ -50,6 +52,7 @@ class Constraint:
     error: SamplingError | None = None
     is_late: bool = True  # no step is to wait for this mask; so it is with the first, which needs the compiler
     sent_tokens: int | None = None  # None unless the process has its grammar
+    next_error: SamplingError | None = None  # the reply to its next ask
 
     @property
     def is_wary(self) -> bool:
@@ -75,7 +78,10 @@ class _Process:
         self._heard_at = 0.0
 
     def ask(self, constraint: Constraint) -> None:
-        self._unsent[constraint.answer_id] = constraint
+        if constraint.next_error:
+            constraint.error = constraint.next_error
+        else:
+            self._unsent[constraint.answer_id] = constraint
 
     def close(self, constraint: Constraint) -> None:
         was_asked = constraint.answer_id in self.asked
@@ -93,19 +99,35 @@ class _Process:
         self.is_wary = now < self.wary_until
         if not (self.asked or self._began):
             self._heard_at = now
-        for constraint in list(self._unsent.values()):
-            if constraint.tokens or len(self._unstarted) < _MAX_UNSTARTED:
-                self._send(constraint)
+        try:
+            for constraint in list(self._unsent.values()):
+                if constraint.tokens or len(self._unstarted) < _MAX_UNSTARTED:
+                    self._send(constraint)
+        except OSError as error:
+            log.error("cannot start a process for grammars: %s", error)
+            self._lose_process()
         if not (link := self.link):
             return
         for reply in link.exchange():
             self._hear(reply, now)
         if link.is_broken or now - self._heard_at > _SILENT_S:
+            if not self.pid:
+                log.error("no process for grammars; the fork server has exit status %s", self._server.exit_status())
             self._lose_process()
         elif self._began and now - self._heard_at > _HOG_S and not self.is_hog:
             self.is_hog = True
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self.pid, os.getpriority(os.PRIO_PROCESS, 0) + _HOG_NICENESS)
+
+    def evict(self, error: SamplingError) -> None:
+        """End it, and fail the answers whose grammars it has. Those that it has not been sent go on in a new one."""
+        for answer_id, constraint in self.constraints.items():
+            if constraint.sent_tokens is not None:
+                constraint.next_error, constraint.sent_tokens = error, None
+                if self.asked.pop(answer_id, None) or self._unsent.pop(answer_id, None):
+                    constraint.error = error
+        self._unstarted.clear()
+        self.stop()
 
     def stop(self) -> None:
         if self.link:
@@ -142,13 +164,11 @@ class _Process:
         """The other answers go on in a new one, which computes their states again from their tokens."""
         culprit = self.asked.get(self._began or 0)
         pending, self._unsent = {**self.asked, **self._unsent}, {}
-        if not self.pid:
-            log.error("cannot start a process for grammars")
         for constraint in pending.values():
             if not self.pid:
                 constraint.error = _NO_PROCESS
             elif culprit and (constraint.grammar, constraint.tokens) == (culprit.grammar, culprit.tokens):
-                constraint.error = _over_limit(culprit)
+                constraint.error = _over_limit(culprit, self._server.memory_bytes)
             else:
                 constraint.is_late = True
                 self.ask(constraint)
@@ -163,7 +183,8 @@ class Constraints:
     """For one thread. Only `wait` takes time."""
 
     def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int) -> None:
-        self._server = ForkServer(tokenizer_json, vocab_size)
+        self._server = ForkServer(tokenizer_json, vocab_size, memory.total_bytes())
+        self._weigh_at = -math.inf
         self._ids = itertools.count(1)
         self._processes: dict[str, _Process] = {}  # by tenant, the least recently used first
 
@@ -194,6 +215,20 @@ class Constraints:
         for process in self._processes.values():
             if process.constraints:
                 process.exchange(now)
+        if self._processes and now >= self._weigh_at:
+            self._weigh_at = now + _WEIGH_EVERY_S
+            self._keep_within_memory()
+
+    def _keep_within_memory(self) -> None:
+        """Idle processes go first, since that fails no request. Then the largest."""
+        processes, most = [process for process in self._processes.values() if process.pid], self._server.memory_bytes
+        sizes = dict(zip(processes, memory.own_bytes([each.pid for each in processes], self._server.pid), strict=True))
+        while sum(sizes.values()) > most:
+            process = max(sizes, key=lambda each: (not each.constraints, sizes[each]))
+            size = sizes.pop(process)
+            if process.constraints:
+                log.warning("grammars need over %d MiB; ended the largest process, of %d MiB", most // MIB, size // MIB)
+            process.evict(_over_total(most))
 
     def wait(self, constraints: Sequence[Constraint], *, for_others: bool) -> None:
         """For a step's masks. Those that it lacks afterwards are late. `for_others`: it has several tenants' work."""
@@ -217,10 +252,18 @@ class Constraints:
                     selector.select(_SEND_POLL_S)
 
 
-def _over_limit(culprit: Constraint) -> SamplingError:
+def _over_total(memory_bytes: int) -> SamplingError:
+    return SamplingError(
+        f"the grammar cannot be enforced: the worker's grammars need more than {memory_bytes // MIB} MiB, and this "
+        "tenant's need the most; send fewer at once, or simplify the schemas",
+        bad_request=True,
+    )
+
+
+def _over_limit(culprit: Constraint, memory_bytes: int) -> SamplingError:
     work = f"after {len(culprit.tokens)} tokens, finding the next ones" if culprit.tokens else "compiling it"
     return SamplingError(
-        f"the grammar cannot be enforced: {work} takes more than {g.CPU_S:g} s or {g.MEMORY_BYTES // GIB} GiB; "
+        f"the grammar cannot be enforced: {work} takes more than {g.CPU_S:g} s or {memory_bytes // MIB} MiB; "
         "simplify the schema, such as its `multipleOf`, patterns and length limits",
         bad_request=True,
     )

@@ -1,5 +1,7 @@
-"""The engine's ends of the sockets to the mask processes. Nothing here waits for them."""
+"""The engine's ends of the sockets to the mask processes. Nothing here waits for their work."""
 
+import contextlib
+import logging
 import os
 import socket
 import subprocess
@@ -14,7 +16,10 @@ from kvtier.runtime.framing import PREFIX_BYTES, body_bytes, frame
 from kvtier.runtime.killable import ONE_THREAD
 from kvtier_workers.grammars import messages as g
 
+log = logging.getLogger(__name__)
+
 _READ_BYTES = 1 << 18
+_EXIT_S = 0.1  # from when a dying process closes its sockets until it has a status
 _DECODER = msgspec.msgpack.Decoder(list[g.Reply])
 
 
@@ -54,42 +59,64 @@ class MaskLink:
 class ForkServer:
     """It starts with the first grammar, and again if it has died."""
 
-    def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int) -> None:
+    def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int, memory_bytes: int) -> None:
+        self.memory_bytes = memory_bytes  # for all of its processes together
         self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
         self._socket: socket.socket | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self.close: Callable[[], object] = lambda: None
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid if self._process else 0
+
+    def exit_status(self) -> int | None:
+        """None if it runs."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(_EXIT_S) if self._process else None
+        return None
+
     def fork(self) -> MaskLink:
-        """If no process can be had, the link is broken."""
+        """Raises OSError, or if the failure comes later, the link breaks."""
         ours, theirs = socket.socketpair()
         with theirs:
-            for _ in range(2):
+            link = MaskLink(ours)
+            if self._socket:
                 try:
-                    self._socket = self._socket or self._start()
                     socket.send_fds(self._socket, [b"."], [theirs.fileno()])
-                    break
-                except OSError:
+                    return link
+                except OSError as error:
+                    log.warning("restarting the grammars' fork server: %s; exit status %s", error, self.exit_status())
                     self.close()
-                    self._socket = None
-        return MaskLink(ours)
+                    self._socket = self._process = None
+            self._socket = self._start()
+            socket.send_fds(self._socket, [b"."], [theirs.fileno()])
+        return link
 
     def _start(self) -> socket.socket:
         ours, theirs = socket.socketpair()
-        with theirs, tempfile.TemporaryFile() as tokenizer:
+        with contextlib.ExitStack() as on_failure, theirs:
+            on_failure.enter_context(ours)
+            self._process = self._spawn(theirs)
+            on_failure.pop_all()
+        ours.setblocking(False)
+        self.close = weakref.finalize(self, _end, self._process, ours)
+        return ours
+
+    def _spawn(self, theirs: socket.socket) -> subprocess.Popen[bytes]:
+        with tempfile.TemporaryFile() as tokenizer:
             tokenizer.write(self._tokenizer_json().encode())
             tokenizer.seek(0)
-            process = subprocess.Popen(
-                module_command("kvtier_workers.grammars.process", theirs.fileno(), self._vocab_size, g.CPU_S),
+            arguments = theirs.fileno(), self._vocab_size, g.CPU_S, self.memory_bytes
+            return subprocess.Popen(
+                module_command("kvtier_workers.grammars.process", *arguments),
                 stdin=tokenizer,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # a crash's message may quote an answer
                 pass_fds=[theirs.fileno()],
                 env=os.environ | ONE_THREAD,
             )
-        ours.setblocking(False)
-        self.close = weakref.finalize(self, _end, process, ours)
-        return ours
 
 
 def _end(process: subprocess.Popen[bytes], ours: socket.socket) -> None:

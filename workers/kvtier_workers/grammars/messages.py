@@ -1,10 +1,8 @@
 """What an engine and a mask process say to each other."""
 
 from kvtier.core.message import Message
-from kvtier.core.units import GIB
 
 CPU_S = 4.0  # for one `Ask`
-MEMORY_BYTES = 2 * GIB  # for all of a tenant's grammars
 
 
 class Ask(Message, frozen=True):

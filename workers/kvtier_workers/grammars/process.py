@@ -1,4 +1,4 @@
-"""`python -m kvtier_workers.grammars.process SOCKET_FD VOCAB_SIZE CPU_S < tokenizer.json` forks the mask processes.
+"""`python -m kvtier_workers.grammars.process SOCKET_FD VOCAB_SIZE CPU_S BYTES < tokenizer.json` forks mask processes.
 
 It reads the tokenizer once, so a tenant's process starts in milliseconds. Each process ends when its socket closes, or
 when an ask has used up its CPU time. The kernel enforces that, so none outlives the engine for longer.
@@ -18,7 +18,8 @@ import numpy as np
 from kvtier.runtime.killable import limit_memory, prepare_child
 from kvtier.runtime.link import Link
 from kvtier_workers.bridge.grammar import Flags, Grammar, GrammarError, Grammars
-from kvtier_workers.grammars.messages import MEMORY_BYTES, Ask, Began, Close, Masks, Refused
+from kvtier_workers.grammars.memory import die_first
+from kvtier_workers.grammars.messages import Ask, Began, Close, Masks, Refused
 
 _KEPT_GRAMMARS = 8  # an agent sends the same tools with every request
 
@@ -84,13 +85,14 @@ def _masks(grammar: Grammar, ask: Ask) -> list[Flags]:
     return masks
 
 
-def _fork_for_each_socket(engine: socket.socket, grammars: Grammars, cpu_s: float) -> None:
+def _fork_for_each_socket(engine: socket.socket, grammars: Grammars, cpu_s: float, memory_bytes: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so the kernel reaps them
     while fds := socket.recv_fds(engine, 1, 1)[1]:
         if not os.fork():
             try:
                 engine.close()
-                limit_memory(MEMORY_BYTES)
+                limit_memory(memory_bytes)
+                die_first()
                 _MaskProcess(Link(fds[0], Ask | Close), grammars, cpu_s).serve()
             finally:
                 os._exit(0)
@@ -103,4 +105,4 @@ if __name__ == "__main__":
     _grammars.read_tokenizer()
     gc.freeze()  # a collection would copy every page that the processes share
     with contextlib.suppress(ConnectionError):
-        _fork_for_each_socket(socket.socket(fileno=int(sys.argv[1])), _grammars, float(sys.argv[3]))
+        _fork_for_each_socket(socket.socket(fileno=int(sys.argv[1])), _grammars, float(sys.argv[3]), int(sys.argv[4]))
