@@ -47,6 +47,16 @@ async def test_when_all_slots_are_taken_a_newcomer_ends_the_oldest_work_of_whoev
     assert [type(end) for end in ends] == [TimeoutError] + [type(None)] * 4
 
 
+async def test_a_callers_only_work_is_not_ended_early_for_a_newcomer():
+    holders = Holders(Slots(4, 0, sole_patience_s=100))
+    tasks = [holders.start(caller) for caller in "aabcdef"]
+    await until(lambda: len(holders.holding) == 5)
+    await asyncio.sleep(0.02)
+    holders.released.set()
+    ends = await asyncio.gather(*tasks, return_exceptions=True)
+    assert [type(end) for end in ends] == [TimeoutError] + [type(None)] * 6
+
+
 def test_the_surplus_is_the_longest_idle_of_whoever_has_most_and_never_a_busy_one():
     connections = Connections(8)
     for at, name in enumerate(["quiet", *(f"loud{n}" for n in range(6)), "silent", "new"]):

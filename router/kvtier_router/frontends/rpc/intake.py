@@ -25,6 +25,7 @@ _Parsed = TypeVar("_Parsed")
 _READING_BYTES = 256 * MIB  # if every message that is being read has the largest size
 _FEWEST_READS = 4
 _PATIENCE_S = 0.5
+_SOLE_PATIENCE_S = 10.0  # a third of the time for which the others wait by default
 _INLINE_BYTES = 1 << 16
 
 
@@ -32,7 +33,8 @@ class Intake:
     """The tenants and the admin service share one."""
 
     def __init__(self, max_message_bytes: int, stall_s: float, connections: Connections | None = None) -> None:
-        self._reads = Slots(max(_READING_BYTES // max_message_bytes, _FEWEST_READS), _PATIENCE_S)
+        reads = max(_READING_BYTES // max_message_bytes, _FEWEST_READS)
+        self._reads = Slots(reads, _PATIENCE_S, sole_patience_s=_SOLE_PATIENCE_S)
         self._stall_s = stall_s
         self._parsing = Parsing()
         self._connections = connections or Connections()

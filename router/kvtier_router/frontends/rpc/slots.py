@@ -16,11 +16,15 @@ class Slots:
     """One caller alone gets half of them, and then waits.
 
     If all are taken, a caller that has none ends the oldest work of whoever has most, once that is `patience_s` old.
+    A caller's only work gets `sole_patience_s`.
     """
 
-    def __init__(self, count: int, patience_s: float, max_waiting: float = float("inf")) -> None:
+    def __init__(
+        self, count: int, patience_s: float, max_waiting: float = float("inf"), sole_patience_s: float = 0
+    ) -> None:
         self._count = count
         self._patience_s = patience_s
+        self._sole_patience_s = max(sole_patience_s, patience_s)
         self._max_waiting = max_waiting  # for one caller
         self._taken = 0
         self._held: dict[str, dict[asyncio.Timeout, float]] = {}  # by caller, with when each was taken
@@ -86,11 +90,13 @@ class Slots:
                 turn.set_result(None)
 
     def _end_oldest(self) -> None:
-        work, taken_at = next(iter(max(self._held.values(), key=len).items()))
+        most = max(self._held.values(), key=len)
+        work, taken_at = next(iter(most.items()))
+        patience_s = self._patience_s if len(most) > 1 else self._sole_patience_s
         loop = asyncio.get_running_loop()
         if self._retry:
             self._retry.cancel()
-        if (left_s := taken_at + self._patience_s - time.monotonic()) > 0:
+        if (left_s := taken_at + patience_s - time.monotonic()) > 0:
             self._retry = loop.call_later(left_s, self._hand_out)
         elif not work.expired():
             work.reschedule(loop.time())
