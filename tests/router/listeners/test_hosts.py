@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
@@ -65,3 +67,14 @@ async def test_the_operator_can_allow_more_names():
     assert await passes(LOOPBACK, "any.example", "null", "*")
     with pytest.raises(ValidationError, match="without a scheme or a port"):
         RouterSettings(allowed_hosts="https://llm.example.com")
+
+
+async def test_the_machines_other_names_and_desktop_apps_pass(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "Box.lan")
+    for host in ("localhost.localdomain", "ip6-localhost:80", "box.local", "[::ffff:127.0.0.1]:80"):
+        assert await passes(LOOPBACK, host), host
+    for host in ("other.local", "[::ffff:10.1.2.3]"):
+        assert not await passes(LOOPBACK, host), host
+    for origin in ("vscode-file://vscode-app", "app://obsidian.md"):
+        assert await passes(LOOPBACK, "localhost", origin), origin
+    assert not await passes(LOOPBACK, "localhost", "https://app.example")

@@ -13,7 +13,8 @@ from kvtier.core.errors import quoted
 from kvtier.runtime.addresses import is_loopback
 
 _PROBES = frozenset({"/healthz", "/readyz", "/health"})  # load balancers send these under any name
-_LOCAL = ("localhost", "*.localhost")
+_LOCAL = ("localhost", "*.localhost", "localhost.localdomain", "ip6-localhost", "ip6-loopback")
+_DESKTOP = ("app://", "vscode-file://")  # no web page has such an origin
 _CLUSTER = ("*.svc", "*.cluster.local", "*.internal")  # nobody can register such a name
 
 
@@ -21,7 +22,8 @@ def own_hosts_only(bind: str, ip: str, allowed: Sequence[str]) -> Middleware:
     """`bind` is as the operator wrote it, and `ip` what it stands for."""
     on_network = not is_loopback(ip)
     origins = (*_LOCAL, *allowed)
-    hosts = (*origins, bind.lower(), socket.gethostname().lower(), *_CLUSTER)
+    machine = socket.gethostname().lower()
+    hosts = (*origins, bind.lower(), machine, f"{machine.partition('.')[0]}.local", *_CLUSTER)
 
     def is_own(host: str) -> bool:
         name = _name(f"//{host}")
@@ -33,7 +35,9 @@ def own_hosts_only(bind: str, ip: str, allowed: Sequence[str]) -> Middleware:
         name = _name(origin)
         address = _address(name)
         is_same = origin.lower().partition("://")[2] == host.lower() != ""
-        return is_same or _matches(name, origins) or bool(address and address.is_loopback)
+        return (
+            is_same or origin.startswith(_DESKTOP) or _matches(name, origins) or bool(address and address.is_loopback)
+        )
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -58,9 +62,10 @@ def _name(url: str) -> str:
 
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        return ipaddress.ip_address(name) if ":" in name or name[-1:].isdigit() else None
+        address = ipaddress.ip_address(name) if ":" in name or name[-1:].isdigit() else None
     except ValueError:
         return None
+    return (isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped) or address
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
