@@ -34,12 +34,13 @@ from kvtier_router.text.cuts import Cuts, find_cuts
 from kvtier_router.text.encoder import Encoder, EncoderFiles
 from kvtier_router.text.marks import unmarked
 from kvtier_router.text.sizes import fewest_tokens, is_large, is_short, likely_tokens
-from kvtier_router.text.steps import Steps, next_step, run_steps, without_child
+from kvtier_router.text.steps import Notice, Steps, next_step, run_steps, without_child
 
 CACHE_BYTES = 256 * MIB
 _SPAN_CHARS = 4096
 _PIECE_CHARS = 128
 _SLICE_CHARS = 32_768  # after this much new text, a request gives up its thread and queues again
+_PASSING_CHARS = 4 * _SLICE_CHARS  # a prompt with no more new text waits for no long one
 _SHORT_NEW_CHARS = 1024  # that are not in the cache, and that the event loop may tokenize
 _LOOP_CPU_S, _THREAD_CPU_S = 0.005, 0.25  # for a template
 # The tokenizer cannot be interrupted, and takes up to 300 bytes for a token. These bound one call on a thread.
@@ -138,7 +139,8 @@ class ModelTokenizer:
         steps = self._encode_steps(job, prompt, positions, on_loop=on_loop)
         if on_loop and isinstance(encoded := next_step(steps), Encoded):
             return encoded
-        return await run_steps(steps, ChildEncoder(self._files, caller or job.partition.tenant))
+        afresh = functools.partial(self._encode_steps, job, prompt, positions, on_loop=False)
+        return await run_steps(steps, ChildEncoder(self._files, caller or job.partition.tenant), afresh)
 
     def chat_ids(self, chat: Chat, special_tokens: bool = False) -> list[int]:
         """The tokens that `encode` gives, on the caller's thread, without the cache or any limit."""
@@ -253,9 +255,11 @@ class ModelTokenizer:
         parts = self._cuts.parts(text, _SPAN_CHARS)
         spans: list[_Part] = []
         new_chars, loop_chars, tokens = 0, 0, 0
-        for (start, span), packed in zip(
-            parts, self._cache.get(job.partition, [span for _, span in parts]), strict=True
-        ):
+        cached = self._cache.get(job.partition, [span for _, span in parts])
+        uncached = (len(span) for (_, span), packed in zip(parts, cached, strict=True) if packed is None)
+        if len(text) > _PASSING_CHARS and sum(uncached) > _PASSING_CHARS:
+            yield Notice.LONG
+        for (start, span), packed in zip(parts, cached, strict=True):
             # Cached spans are counted exactly for longer, since they cost only their memory.
             if tokens > job.context_tokens and (new_chars >= _SLICE_CHARS or tokens > job.context_tokens + MIB):
                 raise ContextOverflow(job.context_tokens, tokens, exact=False)
@@ -296,6 +300,8 @@ class ModelTokenizer:
 
     def _tokenize_whole(self, job: _Job, text: str, before: int, *, add_special_tokens: bool = False) -> Steps[bytes]:
         """For a text without a cut. If it cannot fit, counting a part of it shows that."""
+        if len(text) > _PASSING_CHARS:
+            yield Notice.LONG
         if len(text) > _UNMEASURED_CHARS:
             plain = unmarked(text)
             if before + (likely := likely_tokens(plain, self._count)) > job.context_tokens:

@@ -12,7 +12,7 @@ from kvtier.core.keys import unpack_tokens
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.request import AfterTool, Chat, ContextOverflow, InMessage
 from kvtier_router.tenancy.tenant_cache import CachePartition
-from kvtier_router.text import child_encoder, sizes, tokenizing
+from kvtier_router.text import child_encoder, sizes, steps, tokenizing
 from kvtier_router.text.budget import OverBudget, within
 from kvtier_router.text.child_encoder import ChildEncoder
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -141,3 +141,27 @@ async def test_a_text_without_a_cut_is_refused_early_if_it_cannot_fit_and_only_t
 )
 def test_every_part_of_a_chat_counts_towards_its_size(chat, short, large):
     assert (sizes.is_short(chat), sizes.is_large(chat)) == (short, large)
+
+
+async def test_small_and_cached_prompts_pass_a_tenants_long_ones():
+    def encode(prompt):
+        return model().encode(b"passing", prompt, [], 1 << 20, "passing")
+
+    known, new = (Chat([user(word * 40_000)], TOOLS) for word in ("old ", "new "))
+    await encode(known)
+    released = asyncio.Event()
+
+    def long_work():
+        yield lambda _: released.wait()
+        return True
+
+    child = ChildEncoder(model()._files, "passing")
+    long = [asyncio.create_task(steps.run_steps(long_work(), child)) for _ in range(steps._BEGUN_PER_TENANT)]
+    queued = [asyncio.create_task(encode(new)) for _ in range(3)]
+    await asyncio.sleep(0)
+    for prompt in (Chat([user("hi")], TOOLS), known):
+        assert unpack_tokens((await asyncio.wait_for(encode(prompt), 60)).packed) == model().chat_ids(prompt)
+    assert not any(task.done() for task in queued)
+    released.set()
+    await asyncio.gather(*long)
+    assert unpack_tokens((await asyncio.gather(*queued))[0].packed) == model().chat_ids(new)
