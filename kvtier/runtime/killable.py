@@ -1,6 +1,6 @@
 """Work that cannot be interrupted, such as compiling a grammar, in a child process that can be killed.
 
-The deadline counts the child's CPU time, so a busy machine fails no call. The kernel enforces it, also if the parent
+The deadline counts the child's CPU time, so a busy machine blames no input. The kernel enforces it, also if the parent
 has died. Arguments and results travel as msgpack, and are checked against the function's type hints.
 """
 
@@ -44,7 +44,7 @@ class Abandoned(Exception):
 
 
 class ChildFailed(Exception):
-    """The child could not start, was killed from outside, or raised something other than ValueError."""
+    """The child could not start, hung, was killed from outside, or raised something other than ValueError."""
 
 
 class _Call(msgspec.Struct, array_like=True):
@@ -153,7 +153,7 @@ class _Child:
             if abandoned():
                 raise Abandoned
             if time.monotonic() > deadline:
-                raise too_slow
+                raise ChildFailed("it hung, or the machine is too busy")
 
         try:
             self._socket.settimeout(deadline - time.monotonic())

@@ -2,8 +2,10 @@ import asyncio
 import threading
 
 import pytest
+from grpc import StatusCode
 
 from kvtier.core.sampling import Sampling
+from kvtier.runtime import killable
 from kvtier.runtime.killable import KillableProcess
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.answers import planner
@@ -11,6 +13,7 @@ from kvtier_router.answers.plan import plan_answer
 from kvtier_router.answers.planner import plan_fairly
 from kvtier_router.request import Chat, Output, Request, Tool
 from kvtier_router.text import grammar_checks
+from kvtier_router.text.pools import FairChildren
 from tests.router.answers.families import FAMILIES
 
 TOKENIZER = FAMILIES["qwen3"].tokenizer
@@ -93,3 +96,30 @@ async def test_many_tools_have_one_deadline_together(monkeypatch):
     tools = tuple(tool(f"f{number}", {"const": number}, strict=True) for number in range(5000))
     with pytest.raises(Refusal, match="too large together"):
         await plan_fairly("a", asking(tools=tools), TOKENIZER, b"")
+
+
+async def test_checked_tools_that_are_slow_to_write_wait_for_no_child(monkeypatch):
+    request = asking(tools=(tool("f", {"type": "integer"}, strict=True),))
+    plan = await plan_fairly("a", request, TOKENIZER, b"")
+    monkeypatch.setattr(planner, "_THREAD_CPU_S", -1)
+    monkeypatch.setattr(planner, "_CHILDREN", None)
+    assert await plan_fairly("a", request, TOKENIZER, b"") == plan
+
+
+@pytest.mark.usefixtures("compiled")
+@pytest.mark.parametrize(
+    ("module", "limit", "value", "code"),
+    [
+        (planner, "_COMPILING_S", -1, StatusCode.RESOURCE_EXHAUSTED),
+        (killable, "_WALL_PER_CPU", 0.005, StatusCode.UNAVAILABLE),
+    ],
+)
+async def test_a_busy_machine_gives_no_verdict_on_a_schema(monkeypatch, module, limit, value, code):
+    request = asking(tools=(tool("f", {"type": "integer"}, strict=True),))
+    monkeypatch.setattr(planner, "_CHILDREN", FairChildren("grammar", 1, grammar_checks.MEMORY_BYTES))
+    with monkeypatch.context() as busy:
+        busy.setattr(module, limit, value)
+        with pytest.raises(Refusal) as refused:
+            await plan_fairly("a", request, TOKENIZER, b"")
+    assert refused.value.code == code and refused.value.retry_after_s
+    assert await plan_fairly("a", request, TOKENIZER, b"")
