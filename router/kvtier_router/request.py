@@ -6,6 +6,7 @@ from typing import Any, Literal
 from grpc import StatusCode
 
 from kvtier.core.errors import quoted
+from kvtier.core.keys import unpack_tokens
 from kvtier.core.modes import CacheMode, retention_problem
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import Refusal
@@ -114,7 +115,7 @@ class Retention:
 @dataclass(frozen=True, slots=True, repr=False)
 class Request:
     model: str
-    prompt: str | Chat | list[int]
+    prompt: str | Chat | bytes  # token ids are packed: a list takes ten times the memory
     sampling: Sampling
     stop: list[str]
     cache_salt: str
@@ -136,7 +137,7 @@ class Request:
             return self.routing_hint
         if isinstance(self.prompt, Chat):
             return next((str(item.get("content")) for item in self.prompt.messages if item.get("role") == "user"), "")
-        return str(self.prompt)
+        return self.prompt if isinstance(self.prompt, str) else str(unpack_tokens(self.prompt))
 
     def problem(self) -> str | None:
         if len(self.stop) > _MAX_STOPS:

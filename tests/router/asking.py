@@ -2,6 +2,7 @@
 
 import contextlib
 
+from kvtier.core.keys import pack_tokens
 from kvtier.core.sampling import Sampling
 from kvtier_router.request import Request
 from kvtier_router.tenancy.switch import CacheSwitch
@@ -10,8 +11,12 @@ from kvtier_router.tenancy.tenants import Tenant
 PROMPT = list(range(20))
 
 
+def packed(prompt):
+    return pack_tokens(prompt) if isinstance(prompt, list) else prompt
+
+
 def stream(pipeline, prompt=PROMPT, tokens=12, *, tenant="a", model="", stop=(), sampling=(), **options):
-    request = Request(model, prompt, Sampling(tokens, **dict(sampling)), list(stop), "", **options)
+    request = Request(model, packed(prompt), Sampling(tokens, **dict(sampling)), list(stop), "", **options)
     return pipeline.generate(Tenant(tenant, tenant, "", tenant.encode(), CacheSwitch()), request)
 
 

@@ -20,7 +20,7 @@ from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_workers.service.watch import Publisher
 from tests import tiny
-from tests.router.asking import rest
+from tests.router.asking import packed, rest
 from tests.router.mock_worker import MockWorker
 from tests.router.text.test_tokenizing import TEMPLATE
 from tests.waiting import until
@@ -107,7 +107,7 @@ class Router:
 
     async def ask(self, prompt, who=None, *, salt="", model="tiny", tokens=1, **options):
         await self.catch_up()
-        request = Request(model, prompt, Sampling(tokens), [], salt, **options)
+        request = Request(model, packed(prompt), Sampling(tokens), [], salt, **options)
         (delta,) = await rest(self.pipeline.generate(who or tenant(), request))
         return delta.choice.cache
 

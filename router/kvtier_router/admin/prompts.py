@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from dataclasses import dataclass
 
-from kvtier.core.keys import Key, block_keys
+from kvtier.core.keys import Key, block_keys, pack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import invalid
@@ -82,7 +82,8 @@ class PromptReader:
         if kind is None:
             raise invalid("there is no prompt; give a text, tokens or a request's body")
         if kind in ("text", "tokens"):
-            return Request(prompt.model, prompt.text if kind == "text" else list(prompt.tokens.ids), _ONE_TOKEN, [], "")
+            given = prompt.text if kind == "text" else pack_tokens(prompt.tokens.ids)
+            return Request(prompt.model, given, _ONE_TOKEN, [], "")
         body = parse_object(getattr(prompt, kind).encode())
         if prompt.model:
             body["model"] = prompt.model

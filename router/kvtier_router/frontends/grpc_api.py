@@ -24,7 +24,7 @@ from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import DEFAULT_MAX_TOKENS, EFFORTS, FREE_TEXT, Chat, Json, Output, Request, Retention
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import RequestRecord
-from kvtier_router.tenancy.tally import current_tally, string_bytes
+from kvtier_router.tenancy.tally import current_tally, pack_counted, string_bytes
 from kvtier_router.tenancy.tenants import Tenants
 from kvtier_router.text.dialect import THOUGHT
 from kvtier_router.text.json_input import parse_object, shallow
@@ -90,6 +90,8 @@ def read_request(raw: bytes) -> Request:
     if len(raw) > _SMALL_BYTES:
         prompt = request.prompt.messages if isinstance(request.prompt, Chat) else request.prompt
         texts = [None if message.HasField("tokens") else prompt, request.routing_hint]
+        if isinstance(prompt, bytes):  # the ids as they were sent are not kept
+            current_tally().text_bytes -= message.tokens.ByteSize()
         current_tally().text_bytes += max(string_bytes(texts) - len(raw), 0)
     return request
 
@@ -105,11 +107,11 @@ def _chat(chat: pb.Chat) -> Chat:
 
 
 def _request(request: pb.GenerateRequest, schema: Json | None) -> Request:
-    prompt: str | Chat | list[int] = request.prompt
+    prompt: str | Chat | bytes = request.prompt
     if request.HasField("chat"):
         prompt = _chat(request.chat)
     elif request.HasField("tokens"):
-        prompt = list(request.tokens.ids)
+        prompt = pack_counted(request.tokens.ids)
     sampling = Sampling(
         max_tokens=request.max_tokens if request.HasField("max_tokens") else DEFAULT_MAX_TOKENS,
         temperature=request.temperature,

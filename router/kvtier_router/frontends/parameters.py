@@ -102,7 +102,7 @@ class Parameters(Struct, kw_only=True):
 
     def request(
         self,
-        prompt: str | Chat | list[int],
+        prompt: str | Chat | bytes,
         sampling: Sampling,
         stop: list[str],
         retention: list[Retention],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvtier.core.keys import TOKEN_BYTES, unpack_tokens
+from kvtier.core.keys import TOKEN_BYTES, pack_tokens, unpack_tokens
 from kvtier.runtime.refusal import invalid
 from kvtier_router.fleet.snapshot import WorkerGroup
 from kvtier_router.frontends.anthropic.messages_request import CountParameters
@@ -65,7 +65,7 @@ def _detokenize(body: Json) -> _Reading:
             raise invalid(f"token id {largest} is outside the vocabulary of {group.model.vocab_size}")
         return {"prompt": group.tokenizer.decode_all(given.tokens)}
 
-    return given.request(given.tokens, given.sampling(1), [], [], ""), answer
+    return given.request(pack_tokens(given.tokens), given.sampling(1), [], [], ""), answer
 
 
 TOKEN_READERS: dict[str, TokenReader] = {

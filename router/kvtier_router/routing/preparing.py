@@ -5,9 +5,10 @@ import math
 import time
 
 import msgspec
+import numpy as np
 
 from kvtier.core.errors import quoted
-from kvtier.core.keys import TOKEN_BYTES, Key, pack_tokens
+from kvtier.core.keys import TOKEN_BYTES, Key
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import invalid
@@ -32,11 +33,12 @@ async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: Ca
     partition = _partition(tenant, root, mode)
     wanted = request.retention if mode == CacheMode.ON else []
     positions = [item.end for item in wanted if isinstance(item.end, InMessage | AfterTool)]
-    if isinstance(request.prompt, list):
-        _check_length(len(request.prompt), model.context_tokens)
-        if problem := prompt_problem(request.prompt, model.vocab_size, model.context_tokens):
-            raise invalid(problem)
-        packed, position_tokens = pack_tokens(request.prompt), []
+    if isinstance(request.prompt, bytes):
+        ids = np.frombuffer(request.prompt, "<u4")
+        _check_length(len(ids), model.context_tokens)
+        if ids.max() >= model.vocab_size:
+            raise invalid(str(prompt_problem(ids.tolist(), model.vocab_size, model.context_tokens)))
+        packed, position_tokens = request.prompt, []
     else:
         encoded = await _encode(tenant, request.prompt, tokenizer, partition, positions, model.context_tokens)
         packed, position_tokens = encoded.packed, encoded.position_tokens
@@ -52,8 +54,8 @@ async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: Ca
 
 async def tokenize(tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode) -> bytes:
     """A prompt's packed tokens. It may be longer than the context, for clients count in order to find that out."""
-    if isinstance(request.prompt, list):
-        return pack_tokens(request.prompt)
+    if isinstance(request.prompt, bytes):
+        return request.prompt
     partition = _partition(tenant, group.model.root(tenant.salt, request.cache_salt), mode)
     limit = max(2 * group.model.context_tokens, _MIN_COUNTED_TOKENS)
     return (await _encode(tenant, request.prompt, group.tokenizer, partition, [], limit)).packed

@@ -3,18 +3,20 @@
 import contextlib
 import contextvars
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from kvtier.core.keys import pack_tokens
 from kvtier.runtime.refusal import invalid
 
 MAX_PARTS = 500_000  # objects, arrays and strings, keys included
 MAX_VALUES = 2_500_000  # of any kind, so numbers too
 _PART_BYTES = 100
 _VALUE_BYTES = 40
+_PACKED_ID_BYTES = 8  # with its block's key, and a copy on the way to a worker
 _SHORT_BYTES = 4096
 _BACKSLASH = ord("\\")
 _WINDOW_BYTES = 1 << 18  # a longer call would keep the event loop from the GIL
@@ -25,10 +27,12 @@ class Tally:
     parts: int = 0
     values: int = 0
     text_bytes: int = 0
+    packed_ids: int = 0  # of the values
 
     @property
     def memory_bytes(self) -> int:
-        return self.text_bytes + self.parts * _PART_BYTES + self.values * _VALUE_BYTES
+        values_bytes = max(self.values - self.packed_ids, 0) * _VALUE_BYTES + self.packed_ids * _PACKED_ID_BYTES
+        return self.text_bytes + self.parts * _PART_BYTES + values_bytes
 
     def check(self, name: str) -> None:
         if self.parts > MAX_PARTS:
@@ -80,6 +84,12 @@ def tallying() -> Iterator[Tally]:
     finally:
         _CURRENT.reset(token)
     tally.check("the request")  # a reader may have taken the refusal for malformed JSON, and gone on
+
+
+def pack_counted(token_ids: Sequence[int]) -> bytes:
+    """From here on the ids count as packed, so the caller must let go of their list."""
+    current_tally().packed_ids += len(token_ids)
+    return pack_tokens(token_ids)
 
 
 def string_bytes(value: Any) -> int:

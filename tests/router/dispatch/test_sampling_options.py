@@ -14,7 +14,7 @@ from kvtier_router.routing.preparing import prepare
 from kvtier_router.routing.request_state import RequestState
 from kvtier_router.tenancy.switch import CacheSwitch
 from kvtier_router.tenancy.tenants import Tenant
-from tests.router.asking import PROMPT
+from tests.router.asking import PROMPT, packed
 from tests.router.dispatch.test_failover import DEATH, FULL, fail, mocks
 from tests.router.mock_worker import MockWorker, serving_fleet
 from tests.waiting import until
@@ -24,7 +24,7 @@ SCORING = {"logprobs": 0, "prompt_logprobs": True}
 
 
 def state_of(preferred=None, max_tokens=6, **sampling):
-    request = Request("tiny", PROMPT, Sampling(max_tokens, **sampling), [], "")
+    request = Request("tiny", packed(PROMPT), Sampling(max_tokens, **sampling), [], "")
     return RequestState(
         "", request, "tiny", lambda group: prepare(TENANT, request, group, CacheMode.ON), preferred_worker=preferred
     )

@@ -11,7 +11,7 @@ from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.fleet.snapshot import WorkerGroup, ranked
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import Chat, Request
-from tests.router.asking import PROMPT, ask, ids
+from tests.router.asking import PROMPT, ask, ids, packed
 from tests.router.mock_worker import MockWorker, continuation, serving_fleet
 
 DEATH = StatusCode.UNAVAILABLE, "the worker is stopping"
@@ -23,7 +23,7 @@ def chat(*turns):
 
 
 def request_of(prompt):
-    return Request("", prompt, Sampling(1), [], "")
+    return Request("", packed(prompt), Sampling(1), [], "")
 
 
 def on_new(workers, *later_turns):

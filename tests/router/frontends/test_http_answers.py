@@ -4,11 +4,14 @@ import anthropic
 import openai
 import pytest
 
+from kvtier.core.keys import pack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.request import AfterTool, Chat, InMessage, Retention
 from tests.router.frontends.scripted_http import BODIES, HELLO, MODELS, serving
+
+IDS = pack_tokens([1, 2])
 
 EPHEMERAL = {"type": "ephemeral"}
 
@@ -48,7 +51,7 @@ async def test_an_openai_stream_has_the_report_in_its_last_chunk(api, include_us
         assert [chunk.usage.total_tokens for chunk in chunks if chunk.usage] == [104] * include_usage
 
 
-@pytest.mark.parametrize(("prompt", "meant"), [("a", "a"), (["a"], "a"), ([1, 2], [1, 2]), ([[1, 2]], [1, 2])])
+@pytest.mark.parametrize(("prompt", "meant"), [("a", "a"), (["a"], "a"), ([1, 2], IDS), ([[1, 2]], IDS)])
 async def test_a_completion_takes_text_or_token_ids(api, prompt, meant):
     extra = {"top_k": 5, "ignore_eos": True}
     await api.openai.completions.create(model="hermes", prompt=prompt, seed=-3, stop="x", top_p=0.5, extra_body=extra)

@@ -1,5 +1,6 @@
 """Log-probabilities stay with their text, although a token can be less than a character, or no text at all."""
 
+import msgspec
 import pytest
 from tokenizers import processors
 
@@ -21,7 +22,7 @@ def answer(route, body, tokenizer, prompt, tokens):
     reader = AnswerReader(request, tokenizer, packed, plan_answer(request, tokenizer, packed))
     deltas = [Delta(choice, reader.add(token), token, scored, pb.FINISH_REASON_UNSPECIFIED) for token in tokens[:-1]]
     last = Delta(choice, reader.finish(tokens[-1], is_end_token=False), tokens[-1], scored, pb.FINISH_REASON_LENGTH)
-    return exchange.answer.whole([*deltas, last])
+    return msgspec.json.decode(msgspec.json.encode(exchange.answer.whole([*deltas, last])))
 
 
 @pytest.mark.parametrize(

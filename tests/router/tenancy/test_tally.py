@@ -1,13 +1,18 @@
 import json
 import sys
+import tracemalloc
 from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvtier.core.units import MIB
 from kvtier.runtime.refusal import Refusal
+from kvtier.v1 import inference_pb2 as pb
+from kvtier_router.frontends.grpc_api import read_request
 from kvtier_router.frontends.readers import READERS
+from kvtier_router.settings import RouterSettings
 from kvtier_router.tenancy import tally
 from kvtier_router.text.json_input import parse_object
 
@@ -53,3 +58,25 @@ def test_one_emoji_counts_for_the_memory_of_its_whole_string(escaped):
     with tally.tallying() as counted:
         text = parse_object(json.dumps({"a": ["😀" + "a" * 100_000]}, ensure_ascii=escaped).encode())["a"][0]
     assert 400_000 < sys.getsizeof(text) <= counted.memory_bytes < 410_000
+
+
+@pytest.mark.parametrize("api", ["http", "grpc"])
+def test_a_prompt_of_ids_is_held_and_counted_packed(api):
+    ids = list(range(100_000, 130_000))
+    body, message = json.dumps({"prompt": ids}).encode(), pb.GenerateRequest(tokens={"ids": ids}).SerializeToString()
+    tracemalloc.start()
+    try:
+        with tally.tallying() as counted:
+            read = READERS["/v1/completions"](parse_object(body)) if api == "http" else read_request(message)
+        held_bytes = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert read and held_bytes <= counted.memory_bytes < 9 * len(ids)
+
+
+def test_an_evaluations_batch_fits_the_default_memory_which_grows_with_the_processes():
+    body = json.dumps({"prompt": [[1000] * 4096] * 64, "echo": True, "logprobs": 10, "max_tokens": 0}).encode()
+    with tally.tallying() as counted:
+        exchange = READERS["/v1/completions"](parse_object(body))
+    assert counted.memory_bytes + exchange.echo_bytes < RouterSettings().request_memory_bytes
+    assert RouterSettings(processes=2).request_memory_bytes == 512 * MIB

@@ -11,7 +11,7 @@ import msgspec
 from tokenizers import Tokenizer
 
 from kvtier.core.errors import quoted
-from kvtier.core.keys import pack_tokens
+from kvtier.core.keys import pack_tokens, unpack_tokens
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1.worker_pb2 import GetTokenizerResponse
@@ -73,9 +73,9 @@ class Model:
         control_ids = () if special_tokens_in_chats else control.ids
         self.counter = TokenCounter(tokenizer, math.inf if exact else EXACT_TOKENS, control_ids)
 
-    def render(self, prompt: str | Chat | list[int]) -> Rendered:
+    def render(self, prompt: str | Chat | bytes) -> Rendered:
         if not isinstance(prompt, Chat):
-            data = prompt.encode() if isinstance(prompt, str) else pack_tokens(prompt)
+            data = prompt.encode() if isinstance(prompt, str) else prompt
             return Rendered(data, "estimated_tokens" if self._files is None and isinstance(prompt, str) else "")
         if self._files is None:
             return Rendered(_chatml(prompt).encode(), "estimated_tokens")
@@ -91,8 +91,8 @@ class Model:
     def verdict(self, request: Request, rendered: Rendered, tokens: int) -> Verdict:
         """The checks that need the model, in the order of the router and then the worker."""
         prompt, plan, ignored = request.prompt, Verdict(), list(request.ignored_fields)
-        if isinstance(prompt, list):
-            problem = prompt_problem(prompt, self._vocab_size, self._context_tokens)
+        if isinstance(prompt, bytes):
+            problem = prompt_problem(unpack_tokens(prompt), self._vocab_size, self._context_tokens)
         elif rendered.substitute == "tools_as_json":  # a router would not count those
             problem = None
         else:

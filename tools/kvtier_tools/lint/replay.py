@@ -33,7 +33,7 @@ class Usage:
 
 
 def play(prefixes: Prefixes, prompt: Prompt, data: bytes) -> Match:
-    cache = (prompt.cache, isinstance(prompt.content, list))
+    cache = (prompt.cache, isinstance(prompt.content, bytes))
     reads = prompt.mode != CacheMode.OFF and not prompt.request.sampling.prompt_logprobs
     shared_bytes = prefixes.match(cache, data) if reads else 0
     if prompt.mode == CacheMode.ON:
@@ -42,7 +42,7 @@ def play(prefixes: Prefixes, prompt: Prompt, data: bytes) -> Match:
 
 
 def usage(model: Model, block_size: int, prompt: Prompt, data: bytes, match: Match) -> Usage:
-    if isinstance(prompt.content, list):
+    if isinstance(prompt.content, bytes):
         count = Count(len(data) // TOKEN_BYTES, match.shared_bytes // TOKEN_BYTES)
     else:
         count = model.counter.count(data.decode(), len(data[: match.shared_bytes].decode(errors="ignore")))

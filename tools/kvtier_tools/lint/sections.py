@@ -31,7 +31,7 @@ class Section:
         return self.part, self.number if self.part == "system" else 0
 
 
-def to_sections(content: str | Chat | list[int]) -> list[Section]:
+def to_sections(content: str | Chat | bytes) -> list[Section]:
     if not isinstance(content, Chat):
         return [Section("prompt", 1, 0, content)] if isinstance(content, str) else []
     numbers: Counter[str] = Counter()
@@ -53,7 +53,7 @@ def _texts(chat: Chat) -> Iterator[tuple[str, int, str, str | None]]:
             yield "tool_call", index, _spread(call["function"]["arguments"]), call["function"]["name"]
 
 
-def to_content(sections: list[Section], original: str | Chat | list[int]) -> str | Chat | list[int]:
+def to_content(sections: list[Section], original: str | Chat | bytes) -> str | Chat | bytes:
     if not isinstance(original, Chat):
         return sections[0].text if sections else original
     functions: list[dict[str, Any]] = []

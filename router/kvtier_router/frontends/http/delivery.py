@@ -27,7 +27,9 @@ async def send_whole(
     whole = exchange.answer.whole
     is_large = exchange.is_large or len(received) > _INLINE_TOKENS
     answer = await THREADS.run(record.labels.tenant, lambda: whole(received)) if is_large else whole(received)
-    return await send_response(http, json_response(answer, record.request_id), stall_s)
+    response = json_response(answer, record.request_id)
+    del answer  # a slow client would keep it in memory
+    return await send_response(http, response, stall_s)
 
 
 async def send_response(http: web.Request, response: web.Response, stall_s: float) -> web.Response:

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+import msgspec
+
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.answers.delta import Choice, Delta, Thought
 from kvtier_router.frontends.exchange import cache_report
@@ -58,7 +60,7 @@ class ChoicesAnswer:
         by_index: dict[int, list[Delta]] = {}
         for delta in deltas:
             by_index.setdefault(delta.choice.index, []).append(delta)
-        choices = [{"index": index} | self._writer(own[0]).whole(own) for index, own in sorted(by_index.items())]
+        choices = [self._whole_choice(index, own) for index, own in sorted(by_index.items())]
         return self._head | {"choices": choices, "usage": self._usage()} | self._report()
 
     def events(self, delta: Delta) -> bytes:
@@ -78,6 +80,16 @@ class ChoicesAnswer:
 
     def failure(self, request_id: str, error: Json) -> bytes:
         return data_event({"error": error})
+
+    def _whole_choice(self, index: int, deltas: list[Delta]) -> Json | msgspec.Raw:
+        """A prompt's log-probabilities take least memory as JSON, so a batch keeps them in no other form."""
+        choice = {"index": index} | self._writer(deltas[0]).whole(deltas)
+        if not deltas[0].choice.prompt_logprobs:
+            return choice
+        if (index + 1) % self._given.n == 0:
+            for sibling in range(index + 1 - self._given.n, index + 1):
+                self._choices[sibling].prompt_logprobs = ()
+        return msgspec.Raw(msgspec.json.encode(choice))
 
     def _begin(self, delta: Delta) -> bytes:
         """What comes before the first change of a choice. Most of its later events differ only in their text."""

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from kvtier.core.keys import unpack_tokens
+from kvtier.core.keys import TOKEN_BYTES, unpack_tokens
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.answers.delta import Choice, Delta
@@ -14,6 +14,7 @@ from kvtier_router.frontends.openai.parameters import ChoicesParameters
 from kvtier_router.frontends.parameters import Int64, TokenId
 from kvtier_router.frontends.sse import TEXT
 from kvtier_router.request import Json
+from kvtier_router.tenancy.tally import pack_counted
 from kvtier_router.text.json_input import typed
 from kvtier_router.text.stream import TAIL_BYTES, Detokenizer
 
@@ -21,7 +22,8 @@ _DEFAULT_MAX_TOKENS = 16
 _MAX_CHOICES = 2048
 _MAX_LOGPROBS = 20
 _TOKEN_CHARS = 4
-_ENTRY_BYTES = 100
+_ENTRY_BYTES = 64  # a log-probability as JSON, twice: the transport takes a copy
+_BUILDING_ENTRY_BYTES = 100  # in Python's objects, for one choice at a time
 
 
 class _Parameters(ChoicesParameters, kw_only=True):
@@ -31,19 +33,20 @@ class _Parameters(ChoicesParameters, kw_only=True):
     best_of: Int64 | None = None
     add_special_tokens: bool = True
 
-    def echo_bytes(self, prompt: str | list[int]) -> int:
+    def echo_bytes(self, prompts: list[str] | list[bytes]) -> int:
         if not self.echo:
             return 0
         entries = 0 if self.logprobs is None else 2 + min(max(self.logprobs, 0), _MAX_LOGPROBS)
-        tokens = len(prompt) // _TOKEN_CHARS if isinstance(prompt, str) else len(prompt)
-        return tokens * (3 * _TOKEN_CHARS + entries * _ENTRY_BYTES)
+        tokens = [len(prompt) // (_TOKEN_CHARS if isinstance(prompt, str) else TOKEN_BYTES) for prompt in prompts]
+        building_bytes = max(tokens) * entries * _BUILDING_ENTRY_BYTES
+        return self.n * sum(tokens) * (3 * _TOKEN_CHARS + entries * _ENTRY_BYTES) + building_bytes
 
 
 def read_completion(body: Json) -> Exchange:
     given = _Parameters.of(body)
-    prompts = _prompts(given.prompt)
-    if len(prompts) * given.n > _MAX_CHOICES:
-        raise invalid(f"prompt and n ask for {len(prompts) * given.n} choices; the limit is {_MAX_CHOICES}")
+    if (choices := given.n * _count(given.prompt)) > _MAX_CHOICES:
+        raise invalid(f"prompt and n ask for {choices} choices; the limit is {_MAX_CHOICES}")
+    prompts, given.prompt = _prompts(given.prompt), ""  # `given` lives as long as the answer
     if given.best_of not in (None, 1, given.n):
         raise invalid("the parameter 'best_of' is supported only as the same number as n; leave it out")
     if not given.add_special_tokens and isinstance(prompts[0], str):
@@ -59,21 +62,24 @@ def read_completion(body: Json) -> Exchange:
         return _Completion(given, choice, prompts[choice.index // given.n])
 
     answer = ChoicesAnswer("cmpl-", "text_completion", given, len(prompts), writer)
-    return Exchange(
-        requests, answer, given.stream, given.n, scores_prompt, given.n * sum(map(given.echo_bytes, prompts))
-    )
+    return Exchange(requests, answer, given.stream, given.n, scores_prompt, given.echo_bytes(prompts))
 
 
-def _prompts(prompt: str | list[Any]) -> list[str] | list[list[int]]:
+def _count(prompt: str | list[Any]) -> int:
+    return len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else 1
+
+
+def _prompts(prompt: str | list[Any]) -> list[str] | list[bytes]:
     if isinstance(prompt, str):
         return [prompt]
     if prompt and isinstance(prompt[0], str):
         return typed(prompt, list[str], "prompt")
-    return typed(prompt if prompt and isinstance(prompt[0], list) else [prompt], list[list[TokenId]], "prompt")
+    batch = prompt if prompt and isinstance(prompt[0], list) else [prompt]
+    return [pack_counted(ids) for ids in typed(batch, list[list[TokenId]], "prompt")]
 
 
 class _Completion:
-    def __init__(self, given: _Parameters, choice: Choice, prompt: str | list[int]) -> None:
+    def __init__(self, given: _Parameters, choice: Choice, prompt: str | bytes) -> None:
         self._given = given
         self._choice = choice
         self._unechoed = prompt if given.echo else None
@@ -86,7 +92,7 @@ class _Completion:
         if self._given.max_tokens == 0:
             deltas, reason = [], "length"
         text = "".join([delta.text for delta in deltas])
-        echoed = self._choice.tokenizer.decode_all(prompt) if isinstance(prompt, list) else prompt or ""
+        echoed = self._choice.tokenizer.decode_all(unpack_tokens(prompt)) if isinstance(prompt, bytes) else prompt or ""
         self._offset_chars += len(echoed)
         logprobs = None if self._given.logprobs is None else self._logprobs(prompt, deltas)
         return {"text": echoed + text, "logprobs": logprobs, "finish_reason": reason}
@@ -98,7 +104,7 @@ class _Completion:
     def repeated(self, kind: type) -> Json | None:
         return {"text": TEXT, "logprobs": None, "finish_reason": None} if self._given.logprobs is None else None
 
-    def _logprobs(self, prompt: str | list[int] | None, deltas: list[Delta]) -> Json:
+    def _logprobs(self, prompt: str | bytes | None, deltas: list[Delta]) -> Json:
         """With `echo`, the end token has an entry too, for evaluations take the last one to be the answer's."""
         tokenizer, packed = self._choice.tokenizer, self._choice.packed_prompt
         positions: list[tuple[int, pb.TokenLogprobs | None, int]] = []

@@ -40,7 +40,7 @@ class OpenAiParameters(Parameters, kw_only=True):
 
     def openai_request(
         self,
-        prompt: str | Chat | list[int],
+        prompt: str | Chat | bytes,
         sampling: Sampling,
         breakpoints: list[Retention],
         output: Output = FREE_TEXT,

@@ -8,6 +8,7 @@ from typing import IO
 
 import msgspec
 
+from kvtier.core.keys import unpack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem
 from kvtier.runtime.refusal import Refusal
@@ -33,7 +34,7 @@ class Prompt:
     adapted: bool  # the router could not read the body as it was
 
     @property
-    def content(self) -> str | Chat | list[int]:
+    def content(self) -> str | Chat | bytes:
         return self.request.prompt
 
     @property
@@ -86,7 +87,8 @@ def _prompts(record: Record, number: int) -> Iterator[Prompt | Unusable]:
         elif not content:
             yield Unusable(record.line, problem or str(length_problem(0, 0)))
         else:
-            own_bytes = size_bytes if len(requests) == 1 else len(msgspec.json.encode(content))
+            sent = unpack_tokens(content) if isinstance(content, bytes) else content
+            own_bytes = size_bytes if len(requests) == 1 else len(msgspec.json.encode(sent))
             yield Prompt(record.line, number, cache, request, own_bytes, problem, bool(unreadable))
             number += 1
 
