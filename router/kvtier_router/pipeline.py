@@ -1,11 +1,13 @@
 """The one path of a request, for every frontend: limits → cache mode → tokens → a worker → pieces of an answer."""
 
 import contextlib
+import functools
 import time
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 
 from kvtier.core.keys import reusable_blocks
+from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.answers.delta import Choice, Delta
@@ -17,15 +19,16 @@ from kvtier_router.fleet.view import WorkerView
 from kvtier_router.request import Request
 from kvtier_router.routing.policy import Choose, choose
 from kvtier_router.routing.preparing import prepare, tokenize
-from kvtier_router.routing.request_state import RequestState
+from kvtier_router.routing.request_state import PreparedRequest, RequestState
 from kvtier_router.telemetry.labels import Labels
 from kvtier_router.telemetry.record import FirstToken, RequestRecord, RequestStatus
 from kvtier_router.telemetry.recorder import Telemetry
-from kvtier_router.tenancy.limits import RequestLimits
+from kvtier_router.tenancy.limits import MemoryLease, RequestLimits
 from kvtier_router.tenancy.tenants import Tenant
 
 _MAX_IGNORED_FIELDS = 32
 _MAX_FIELD_CHARS = 100
+_HELD_TOKEN_BYTES = 5  # with its block's key
 
 
 @dataclass(slots=True)
@@ -100,10 +103,10 @@ class Pipeline:
         record.labels = Labels(
             tenant.id, model_name, request.route, request.prompt_version, str(mode), rollout_group or ""
         )
-        with contextlib.nullcontext() if placement else self.limits.running(tenant):
-            state = RequestState(
-                record.request_id, request, model_name, lambda group: prepare(tenant, request, group, mode)
-            )
+        place = contextlib.nullcontext() if placement else self.limits.running(tenant)
+        with place, self.limits.memory(tenant.id) as memory:
+            prepare_for = functools.partial(_prepare_counted, memory, tenant, request, mode)
+            state = RequestState(record.request_id, request, model_name, prepare_for)
             state.purge_position = placement.purge_position if placement else self._fleet.purges.log.position
             state.preferred_worker = placement.worker if placement else None
             async with contextlib.aclosing(self.dispatcher.stream(state)) as tokens:
@@ -132,6 +135,16 @@ class Pipeline:
         reason = pb.FINISH_REASON_STOP if reader.has_stopped else token.finish_reason
         # After the load is freed, so that the caller's next request does not see it.
         yield Delta(choice, pieces, token.token_id, token.logprobs, reason, reader.matched_stop, is_end_token=ends)
+
+
+async def _prepare_counted(
+    memory: MemoryLease, tenant: Tenant, request: Request, mode: CacheMode, group: WorkerGroup
+) -> PreparedRequest:
+    """A text's tokens can take four times its size. Those that came as ids were counted when they were read."""
+    prepared = await prepare(tenant, request, group, mode)
+    if not isinstance(request.prompt, bytes):
+        memory.resize(prepared.prompt_tokens * _HELD_TOKEN_BYTES)
+    return prepared
 
 
 def _choice(state: RequestState, token: GeneratedToken) -> Choice:

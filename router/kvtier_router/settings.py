@@ -90,7 +90,7 @@ class FrontendSettings(TelemetrySettings):
     cache_percent: Percent = Field(100, description="The share of traffic that uses the cache, for a rollout.")
     max_requests: int = Field(4096, ge=1, description="Requests at once. Beyond it, the busiest tenant is refused.")
     max_request_memory: Annotated[Size, PlainValidator(_memory_size), PlainSerializer(str)] | None = Field(
-        None, description="The same limit for the memory of those requests. Default: 256MiB for each process."
+        None, description="The same limit for the memory of those requests. Default: 384MiB for each process."
     )
     max_body_size: Annotated[Size, PlainValidator(_byte_size), PlainSerializer(str)] = Field(
         Size(32 * MIB), description="The largest request, over HTTP or gRPC."
@@ -106,7 +106,7 @@ class FrontendSettings(TelemetrySettings):
     @property
     def request_memory_bytes(self) -> int:
         given = self.max_request_memory
-        return given.amount if given else max(self.processes * 256 * MIB, 8 * self.max_body_size.amount)
+        return given.amount if given else max(self.processes * 384 * MIB, 8 * self.max_body_size.amount)
 
     def identity(self) -> Identity | None:
         return load_identity("--tls", cert=self.tls_cert, key=self.tls_key)

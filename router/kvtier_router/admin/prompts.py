@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from dataclasses import dataclass
 
-from kvtier.core.keys import Key, block_keys, pack_tokens
+from kvtier.core.keys import Key, block_keys
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import invalid
@@ -15,6 +15,7 @@ from kvtier_router.frontends.readers import READERS, route_of
 from kvtier_router.request import FREE_TEXT, Request
 from kvtier_router.routing.preparing import prepare
 from kvtier_router.routing.request_state import PreparedRequest
+from kvtier_router.tenancy.tally import pack_counted
 from kvtier_router.tenancy.tenants import Tenant, Tenants
 from kvtier_router.text.json_input import parse_object
 
@@ -82,7 +83,7 @@ class PromptReader:
         if kind is None:
             raise invalid("there is no prompt; give a text, tokens or a request's body")
         if kind in ("text", "tokens"):
-            given = prompt.text if kind == "text" else pack_tokens(prompt.tokens.ids)
+            given = prompt.text if kind == "text" else pack_counted(prompt.tokens.ids)
             return Request(prompt.model, given, _ONE_TOKEN, [], "")
         body = parse_object(getattr(prompt, kind).encode())
         if prompt.model:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import struct
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -89,7 +90,11 @@ def tallying() -> Iterator[Tally]:
 def pack_counted(token_ids: Sequence[int]) -> bytes:
     """From here on the ids count as packed, so the caller must let go of their list."""
     current_tally().packed_ids += len(token_ids)
-    return pack_tokens(token_ids)
+    try:
+        return pack_tokens(token_ids)
+    except struct.error:
+        position, token = next((at, token) for at, token in enumerate(token_ids) if not 0 <= token < 2**32)
+        raise invalid(f"token id {token} at position {position} is outside the vocabulary") from None
 
 
 def string_bytes(value: Any) -> int:

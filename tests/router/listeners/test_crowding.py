@@ -77,6 +77,15 @@ async def test_a_tenant_that_fills_the_routers_memory_slots_or_requests_is_the_o
     assert not any(call.done() for call in slow_calls)
 
 
+async def test_a_texts_tokens_count_towards_the_routers_memory(admin_rig):
+    worker = await admin_rig.worker("w", context_tokens=1 << 20, device_tokens=1 << 20)
+    caller = await (await Forked.start(admin_rig, [worker], "--max-request-memory=1MiB", count=1)).caller()
+    while (await caller.get("/readyz"))[0] != 200:
+        await asyncio.sleep(0.05)
+    response = await caller.session.post("/v1/completions", json={"prompt": "a " * 110_000})
+    assert response.status == 400 and "needs more than the router's 1 MiB" in await response.text()
+
+
 @pytest.mark.parametrize("tls", [False, True])
 async def test_more_silent_connections_than_files_shut_nobody_out(admin_rig, monkeypatch, tls):
     monkeypatch.setattr(

@@ -79,4 +79,10 @@ def test_an_evaluations_batch_fits_the_default_memory_which_grows_with_the_proce
     with tally.tallying() as counted:
         exchange = READERS["/v1/completions"](parse_object(body))
     assert counted.memory_bytes + exchange.echo_bytes < RouterSettings().request_memory_bytes
-    assert RouterSettings(processes=2).request_memory_bytes == 512 * MIB
+    assert RouterSettings(processes=2).request_memory_bytes == 768 * MIB
+
+
+@pytest.mark.parametrize("token", [-1, 2**32])
+def test_an_id_that_cannot_be_packed_is_named(token):
+    with pytest.raises(Refusal, match=f"token id {token} at position 1"):
+        read_request(pb.GenerateRequest(tokens={"ids": [1, token]}).SerializeToString())

@@ -22,7 +22,7 @@ _DEFAULT_MAX_TOKENS = 16
 _MAX_CHOICES = 2048
 _MAX_LOGPROBS = 20
 _TOKEN_CHARS = 4
-_ENTRY_BYTES = 64  # a log-probability as JSON, twice: the transport takes a copy
+_ENTRY_BYTES = 96  # a log-probability as the worker sent it, and twice as JSON
 _BUILDING_ENTRY_BYTES = 100  # in Python's objects, for one choice at a time
 
 
