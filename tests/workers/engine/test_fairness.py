@@ -32,8 +32,8 @@ class QuickRig(TimedRig):
         return [self.submit([1] * tokens, max_tokens, first + i, tenant, **options) for i in range(count)]
 
 
-def measured_rig(running=16):
-    rig = QuickRig(device=POOL // BLOCK, host=2 * POOL // BLOCK, disk=0, running=running)
+def measured_rig(running=16, pool=POOL):
+    rig = QuickRig(device=pool // BLOCK, host=2 * pool // BLOCK, disk=0, running=running)
     rig.first_token_s(rig.submit([1] * BATCH_TOKENS, salt=-1, tenant="quiet"))
     return rig
 
@@ -103,29 +103,40 @@ def test_a_prompt_that_does_not_fit_beside_its_tenants_stream_holds_up_no_other_
     rig.first_token_s(large)
 
 
-@pytest.mark.parametrize("mode", [CacheMode.ON, CacheMode.OFF])
-def test_a_prompt_that_needs_the_whole_pool_is_not_starved_by_streams_that_never_all_end(mode):
-    rig = measured_rig()
+@pytest.mark.parametrize("mode", [CacheMode.ON, CacheMode.READ_ONLY, CacheMode.OFF])
+def test_a_prompt_that_needs_the_whole_pool_neither_starves_nor_holds_up_streams_that_never_all_end(mode):
+    rig = measured_rig(pool=4000)
     streams = rig.flood(1, 20, 100, "quiet")
     rig.run_for(1)
-    (large,) = rig.flood(1, POOL - 8, 1, mode=mode)
+    (large,) = rig.flood(1, 3992, 1, mode=mode)
     waits_s = []
     while large not in rig.finished:
-        assert rig.now < 60
+        assert rig.now < 150
         streams += rig.flood(1, 20, 100, "quiet")
         waits_s.append(rig.first_token_s(streams[-1]))
         rig.run_for(1)
-    assert mode == CacheMode.OFF or max(waits_s) < 1.2
+    assert max(waits_s) < 1.2
 
 
+@pytest.mark.parametrize("mode", [CacheMode.ON, CacheMode.OFF])
+def test_large_guests_that_keep_coming_do_not_starve_a_prompt_that_needs_the_whole_pool(mode):
+    rig = measured_rig()
+    (large,) = rig.flood(1, POOL - 8, 1, mode=mode)
+    while large not in rig.finished:
+        assert rig.now < 60
+        rig.run_for(0.1)
+        rig.first_token_s(*rig.flood(1, POOL * 6 // 10, 50, "quiet"))
+
+
+@pytest.mark.parametrize("modes", [[CacheMode.ON], [CacheMode.ON, CacheMode.READ_ONLY, CacheMode.OFF]])
 @pytest.mark.parametrize("seed", range(12))
-def test_preemptions_for_other_tenants_change_no_answer_and_lose_no_slot(seed):
+def test_preemptions_for_other_tenants_change_no_answer_and_lose_no_slot(seed, modes):
     rng = random.Random(seed)
     rig = AheadRig(16, rng.choice([0, 24]), running=rng.choice([1, 2, 6]), seed=seed)
     for _ in range(40):
         tenant = rng.choice("aaabc")
         prompt = [0] * rng.choice([1, 9, 30, 50]) + [rng.randrange(3) for _ in range(3)]
-        rig.submit(prompt, rng.randint(1, 10), ord(tenant), tenant)
+        rig.submit(prompt, rng.randint(1, 10), ord(tenant), tenant, mode=rng.choice(modes))
         for _ in range(rng.randrange(6)):
             rig.now += rng.choice([0, 0.3])
             rig.turn()

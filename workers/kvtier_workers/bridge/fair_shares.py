@@ -5,6 +5,8 @@ If its request finds no room, there are two ways to get some from other tenants'
 
     at once     while that makes the shares more even
     in a turn   for a request that cannot run beside the others: it runs for a slice of time, and then they do
+
+An engine whose preempted requests lose only their tails can pause a turn for a guest, until that has its first token.
 """
 
 import heapq
@@ -26,6 +28,7 @@ _SLICE_S = 0.5
 _BUSY_FACTOR = 2  # a tenant with more than so many times another's requests pays so many times as much for its prefill
 _HAND_OVER_S = 3.0  # for the victims' slots to come free
 _REDO_FACTOR = 4.0  # a longer pause after a turn, for each second that it spent on computing again what it had lost
+_SMALL = 1 / 16  # of the room; a guest that needs no more may be of a busy tenant
 _HEAD_START_S = 1.0  # of prefill, for a tenant that had none to do
 _SHARED_STEP_S = 0.4
 _SHARED_FOR_S = 600.0
@@ -64,6 +67,9 @@ class Holdings(Generic[_Request]):
 
     def largest_share(self, but: str) -> float:
         return max((self.share(tenant) for tenant in self._tenants if tenant != but), default=0.0)
+
+    def most_slots(self, but: str) -> int:
+        return max((sum(n for _, n in own) for tenant, own in self._tenants.items() if tenant != but), default=0)
 
     def is_large(self, claim: Claim[_Request]) -> bool:
         return self.new_slots(claim) > _LARGE * self._slot_count
@@ -110,7 +116,11 @@ class _Turn(Generic[_Request]):
     tenant: str
     reached: int  # the most tokens that it ever had computed
     began_at: float
+    resumed_at: float
     caught_up_at: float = math.inf
+    guest: _Request | None = None
+    paused_at: float = 0.0
+    kept_slots: int = -1  # of those that it had computed, in its latest pause
 
 
 class FairShares(Generic[_Request]):
@@ -131,6 +141,11 @@ class FairShares(Generic[_Request]):
     def in_turn(self) -> _Request | None:
         """No other tenant takes its room."""
         return self._turn.request if self._turn else None
+
+    @property
+    def guest(self) -> _Request | None:
+        """The turn is paused for it."""
+        return self._turn.guest if self._turn else None
 
     @property
     def is_shared(self) -> bool:
@@ -158,10 +173,12 @@ class FairShares(Generic[_Request]):
     ) -> bool:
         """Whether others must leave for it, which makes it the `winner`. `reached` is its most tokens so far."""
         victims = holdings.victims(claim, self.in_turn, evenly=True)
-        if victims is None and self._may_have_turn(holdings, claim, waited_s, now):
+        # Turn upon turn would leave small answers no time to compute again what each turn displaces.
+        may_hurry = not reached or claim.needed <= 2 * holdings.most_slots(but=claim.tenant)
+        if victims is None and self._may_have_turn(holdings, claim, waited_s, now, may_hurry):
             victims = holdings.victims(claim, None, evenly=False)
             if victims:
-                self._turn = _Turn(claim.request, claim.tenant, reached, now)
+                self._turn = _Turn(claim.request, claim.tenant, reached, now, now)
         if victims:
             self.winner, self._won_at = claim.request, now
         return bool(victims)
@@ -181,7 +198,8 @@ class FairShares(Generic[_Request]):
     def vacate(self, request: _Request, tenant: str, now: float) -> None:
         """It has stopped running."""
         self._left_at[tenant] = now
-        self.leave(request, now)
+        if self.guest is None:
+            self.leave(request, now)
 
     def leave(self, request: _Request, now: float) -> None:
         """It is the winner, or in its turn, no more."""
@@ -197,18 +215,51 @@ class FairShares(Generic[_Request]):
 
     def follow_turn(self, computed: int, now: float) -> None:
         """`in_turn` has so many tokens. Its slice begins once it is back where it was, so no turn is in vain."""
-        if (turn := self._turn) and turn.request is not self.winner and computed >= turn.reached:
+        if (turn := self._turn) and turn.request is not self.winner and not turn.guest and computed >= turn.reached:
             turn.caught_up_at = min(turn.caught_up_at, now)
             if now >= turn.caught_up_at + max(_SLICE_S, turn.caught_up_at - turn.began_at):
                 self.leave(turn.request, now)
 
-    def _may_have_turn(self, holdings: Holdings[_Request], claim: Claim[_Request], waited_s: float, now: float) -> bool:
+    def may_pause(self, now: float) -> bool:
+        return bool((turn := self._turn) and not (turn.guest or self.winner) and now >= turn.resumed_at + _SLICE_S)
+
+    def pause(self, claims: Iterable[Claim[_Request]], room: int, computed_slots: int, now: float) -> None:
+        """Make one of these the `guest`, if the turn keeps more than in its last pause, and so is sure to end.
+
+        `room` is the slots that are free or the turn's.
+        """
+        turn = self._turn
+        assert turn
+        for claim in sorted(claims, key=lambda claim: self.served_s(claim.tenant)):
+            needed = claim.needed - len(claim.slots)
+            kept_slots = min(computed_slots, room - needed)
+            is_urgent = needed <= _SMALL * room or not self._is_busy(claim.tenant)
+            if claim.tenant != turn.tenant and is_urgent and kept_slots > turn.kept_slots:
+                turn.guest, turn.paused_at, turn.kept_slots = claim.request, now, kept_slots
+                return
+
+    def is_guest_late(self, now: float) -> bool:
+        return bool(self._turn and now > self._turn.paused_at + _HAND_OVER_S)
+
+    def resume(self, now: float, *, is_running: bool) -> None:
+        """End the pause, which does not count as a part of the turn."""
+        turn = self._turn
+        assert turn
+        turn.began_at += now - turn.paused_at
+        turn.caught_up_at += now - turn.paused_at
+        turn.guest, turn.resumed_at = None, now
+        if not is_running:
+            self.winner, self._won_at = turn.request, now
+
+    def _may_have_turn(
+        self, holdings: Holdings[_Request], claim: Claim[_Request], waited_s: float, now: float, may_hurry: bool
+    ) -> bool:
         if self._turn or now < max(self._next_turn_at, self._turn_at.get(claim.tenant, -math.inf)):
             return False
         share = holdings.share(claim.tenant)
         is_shut_out = not share or (share < _LARGE and holdings.is_large(claim))
         waited_s = min(waited_s, now - self.left_at(claim.tenant))
-        is_urgent = not (claim.has_answered or self._is_busy(claim.tenant))
+        is_urgent = may_hurry and not (claim.has_answered or self._is_busy(claim.tenant))
         is_due = waited_s >= _PATIENCE_S or (is_urgent and holdings.largest_share(but=claim.tenant) > _LARGE)
         return is_shut_out and is_due
 

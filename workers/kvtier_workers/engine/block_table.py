@@ -26,6 +26,12 @@ class BlockTable:
         self.slots += [self._pool.take(self.tenant) for _ in range(missing)]
         return True
 
+    def shrink_to(self, slot_count: int) -> None:
+        """Give back own slots from the tail."""
+        assert slot_count >= len(self.sealed)
+        self._pool.give_back(self.slots[slot_count:])
+        del self.slots[slot_count:]
+
     def seal(self, block: Block) -> None:
         """The first own slot is complete: share it. If the pool has that block already, use the older copy."""
         assert block.depth == len(self.sealed)

@@ -26,12 +26,14 @@ from kvtier.core.costs import Meters
 from kvtier_workers.bridge.fair_shares import CONTEST_EVERY_S, MAX_PASSED, AdmissionOrder, Claim, FairShares, Holdings
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.engine.block_table import BlockTable
+from kvtier_workers.engine.parking import Parking
 from kvtier_workers.engine.sequence import Sequence, Work
 
 BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 WARM_UP_TOKENS = {"cpu": 256, "cuda": 2048}  # a step that is large enough to show the speed of prefill
 _PATIENCE = 20.0  # a prompt lets cheaper ones pass for so many times its own prefill
 _SHORT_STEP_PARTS = 8
+_EARLY_S = 1.0  # a short prompt that arrives so soon after an answer has resumed passes its recomputation
 _FEWEST_TOKENS = 64  # a smaller chunk is mostly overhead
 _MAX_LOADING = 8  # of one tenant
 _MAX_NEW_TENANTS = 64  # that one round of admission looks at; they have waited longest
@@ -65,6 +67,7 @@ class Scheduler:
         self.preemptions = 0
         self._short_of_slots = False
         self._shares = FairShares[Sequence]()
+        self._parking = Parking(pool, limits.block_size)
         self._contest_at = -math.inf
         self._now = 0.0
 
@@ -93,6 +96,8 @@ class Scheduler:
             self._vacate(sequence, now)
         else:
             self._dequeue(sequence)
+            if sequence in self._parking:
+                self._parking.drop(sequence)
         self._shares.depart(sequence, sequence.caller, now)
 
     def arrange(self, now: float) -> None:
@@ -123,7 +128,11 @@ class Scheduler:
         ready = [s for s in ready if not s.awaits_mask]
         batch = [Work(s, s.next_start, s.length, samples=True) for s in ready if s.decoding and not s.load][:most]
         prompts = [s for s in ready if s.load or not s.decoding]
-        prompts.sort(key=lambda s: (self._shares.served_s(s.caller), self._turn(s)))
+        # A short prompt that waited out another tenant's turn does not also wait for the answers that it displaced.
+        resumed = (s.table.used_at for s in prompts if s.generated and self._shares.is_shared)
+        early_until = max(resumed, default=-math.inf) + _EARLY_S
+        early = {s for s in prompts if s.arrived_at <= early_until and not s.generated and len(s.tokens) <= short}
+        prompts.sort(key=lambda s: (self._shares.served_s(s.caller), s not in early, self._turn(s)))
         shared = self._shares.step_tokens(max((s.next_start for s in prompts), default=0), self._speeds, self._now)
         budget = chunk_budget = int(min(most - len(batch), max(shared, short)))
         for sequence in prompts:
@@ -194,7 +203,7 @@ class Scheduler:
         enough = True
         for sequence in list(self.running):
             while len(sequence.table.slots) < sequence.slots_needed and sequence in self.running:
-                if sequence.table.grow_to(sequence.slots_needed):
+                if self._parking.grow(sequence.table, sequence.slots_needed):
                     break
                 enough = False
                 if self._store.transfers.reclaim(1, now) or self.launched:
@@ -219,7 +228,11 @@ class Scheduler:
         if sequence.writes:  # offering the whole chain also mends it below, where a tier has lost or declined a part
             sequence.allow_disk(sealed)
             self._store.save(sealed, sequence.params.retention, now)
-        if not sequence.launched:
+        if sequence.launched:
+            return
+        if self._shares.is_shared and not (sequence.writes or sequence.ended):
+            self._parking.park(sequence)
+        else:
             sequence.table.release()
 
     def _dequeue(self, sequence: Sequence) -> None:
@@ -230,6 +243,8 @@ class Scheduler:
 
     def _admit(self, now: float) -> None:
         """A request that finds no room holds up only its own tenant's."""
+        if self._shares.in_turn and self._serve_guest(now):
+            return
         if (winner := self._shares.winner) and not self._make_room(winner, now):
             return
         contests = now >= self._contest_at and self._shares.is_shared
@@ -258,6 +273,29 @@ class Scheduler:
                 if (passed := passed + 1) == MAX_PASSED:
                     return
 
+    def _serve_guest(self, now: float) -> bool:
+        """Whether the turn is paused for another tenant's first token. No other request is admitted meanwhile."""
+        shares, host = self._shares, self._shares.in_turn
+        assert host
+        if shares.may_pause(now) and not (host.load or host.decoding):
+            firsts = (next((s for s in queue if not s.generated), None) for queue in self._queues.values())
+            claims = (self._waiting_claim(s) for s in firsts if s and not s.awaits_mask)
+            room, computed = self._pool.available + len(host.table.slots), host.computed // self._limits.block_size
+            shares.pause(itertools.islice(claims, _MAX_NEW_TENANTS), room, computed, now)
+        if not (guest := shares.guest):
+            return False
+        if guest.generated or guest.ended or (guest not in self.running and shares.is_guest_late(now)):
+            shares.resume(now, is_running=host in self.running)
+            return False
+        if guest not in self.running:
+            self._short_of_slots = bool(self.launched)
+            if not self.launched:
+                if host in self.running:
+                    self._preempt(host, now)
+                if self._try_start(guest, now) in (_Admission.NOT_READY, _Admission.NOT_NEEDED):
+                    shares.resume(now, is_running=False)
+        return True
+
     def _make_room(self, winner: Sequence, now: float) -> bool:
         """Whether its wait is over. Slots come free only when the device is idle and their blocks are saved."""
         if self.launched:
@@ -284,30 +322,43 @@ class Scheduler:
             return _Admission.NOT_NEEDED
         if len(self.running) >= self._limits.max_running:
             return _Admission.NO_ROOM
+        if sequence in self._parking:
+            if not self._get_slots(sequence, sequence.table, now):
+                return _Admission.NO_ROOM
+            self._parking.unpark(sequence)
+            return _Admission.STARTED
         keys = sequence.reusable_keys
         prefix = self._pool.directory.match(keys)
         depth = len(prefix)
         if depth < len(keys) and any(other.will_seal(keys[depth], depth) for other in self.running):
             return _Admission.NOT_READY  # it will find that block on the device, so the prefix is computed once
         table = BlockTable(self._pool, sequence.tenant, prefix, now)
-        if not table.grow_to(sequence.slots_needed):
-            self._store.transfers.reclaim(sequence.slots_needed - depth - self._pool.available, now)
+        if not self._get_slots(sequence, table, now):
             table.release()
             return _Admission.NO_ROOM
-        self._dequeue(sequence)
-        self._shares.start(sequence)
         self._start(sequence, table, now)
         return _Admission.STARTED
+
+    def _get_slots(self, sequence: Sequence, table: BlockTable, now: float) -> bool:
+        """If it gets them, it is running."""
+        if not self._parking.grow(table, sequence.slots_needed):
+            self._store.transfers.reclaim(self._parking.lacking(table, sequence.slots_needed), now)
+            return False
+        self._dequeue(sequence)
+        self._shares.start(sequence)
+        self.running.append(sequence)
+        return True
 
     def _has_enough_work(self, sequence: Sequence) -> bool:
         """Admitting more than the next step can use would only evict blocks early."""
         own, turn = [s for s in self.running if s.caller == sequence.caller], self._turn(sequence)
         ahead = (s for s in own if s.decoding or (not s.load and self._turn(s) <= turn))
+        if self._shares.is_shared:  # `batch` lets short prompts pass answers that resume
+            ahead = (s for s in ahead if s.decoding or not s.generated)
         tokens = sum(s.length - s.next_start for s in ahead)
         return sum(1 for s in own if s.load) >= _MAX_LOADING or tokens >= self._limits.max_batch_tokens
 
     def _start(self, sequence: Sequence, table: BlockTable, now: float) -> None:
-        self.running.append(sequence)
         sequence.table = table
         hit = sequence.plan_hit([(Tier.DEVICE, len(table.sealed))])
         sequence.computed = hit.tokens
