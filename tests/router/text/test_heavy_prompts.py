@@ -1,6 +1,7 @@
 """Prompts that would hold a thread for long, or take much memory."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import os
@@ -91,9 +92,12 @@ async def test_a_render_past_its_limit_is_refused_with_the_cause(monkeypatch, na
 
 async def test_endless_renders_delay_no_other_tenant_and_end_with_their_callers(monkeypatch, in_child):
     def children():
-        return {
-            child.pid for child in psutil.Process(os.getpid()).children() if "killable" in " ".join(child.cmdline())
-        }
+        found = set()
+        for child in psutil.Process(os.getpid()).children():
+            with contextlib.suppress(psutil.NoSuchProcess):  # it has just been killed
+                if "killable" in " ".join(child.cmdline()):
+                    found.add(child.pid)
+        return found
 
     monkeypatch.setattr(tokenizing, "_THREAD_CPU_S", 0.01)
     await model().encode(b"", Chat([user("a")], [{"many": [0] * 200_000}]), [], CONTEXT_TOKENS)
