@@ -34,7 +34,7 @@ class Readers:
         self._reads.put(read)
 
     def _run(self) -> None:
-        io = RecordIo(self._context.settings)
+        io = RecordIo(self._context.settings, self._context.key)
         while True:
             self._context.send(self._read(self._reads.get(), io))
             with self._counting:

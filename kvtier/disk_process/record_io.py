@@ -18,6 +18,7 @@ from kvtier.format import encrypted, record
 from kvtier.format.encrypted import DiskKey
 from kvtier.format.index_row import Stored
 from kvtier.format.record import ALIGNMENT, PAGE_HEADER_BYTES
+from kvtier.runtime.process_memory import map_huge_pages
 
 
 class Found(NamedTuple):
@@ -55,9 +56,11 @@ class RecordIo:
         self._key = key
         self._namespace = settings.namespace
         self._value_bytes = settings.value_bytes
-        self._buffer = aligned_buffer(settings.block_bytes + 2 * ALIGNMENT)
+        buffer_bytes = settings.block_bytes + 2 * ALIGNMENT
+        # With a key every read fills this buffer, and a huge page is one segment to the drive, not 512.
+        self._buffer = memoryview(map_huge_pages(buffer_bytes))[:buffer_bytes] if key else aligned_buffer(buffer_bytes)
         self._packed = aligned_buffer(settings.block_bytes)  # takes no memory until a packed block is encrypted
-        if key:  # every record passes through the buffer, and a first hit should not wait for its pages
+        if key:  # a first hit should not wait for its pages
             np.frombuffer(self._buffer, np.uint8).fill(0)
 
     def encode(self, block: Block, data: memoryview, *, pack: bool) -> tuple[Stored, memoryview]:
