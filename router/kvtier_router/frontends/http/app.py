@@ -32,7 +32,7 @@ from kvtier_router.tenancy.tenants import Tenant, Tenants
 from kvtier_router.text.json_input import parse_object
 
 _Read = TypeVar("_Read")
-_INLINE_BYTES = 1 << 18  # a larger body could hold up the event loop, so a thread parses it
+_INLINE_BYTES = 1 << 20  # up to here, moving to a thread costs more than parsing an ordinary body
 _INLINE_TOKEN_BYTES = 1 << 14
 
 

@@ -1,6 +1,7 @@
 """Keeps web pages away from a router that needs no key. A page can send a POST anywhere, and can point its own name
 at the router to read the answer. It cannot choose the `Origin` of the first, or the `Host` of the second."""
 
+import functools
 import ipaddress
 import socket
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ def own_hosts_only(bind: str, ip: str, allowed: Sequence[str]) -> Middleware:
     machine = socket.gethostname().lower()
     hosts = (*origins, bind.lower(), machine, f"{machine.partition('.')[0]}.local", *_CLUSTER)
 
+    @functools.lru_cache(64)
     def is_own(host: str) -> bool:
         name = _name(f"//{host}")
         if address := _address(name):
