@@ -1,5 +1,6 @@
 """JSON from outside, to checked values or a refusal that says where it is wrong."""
 
+import re
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +12,7 @@ from kvtier_router.tenancy.tally import current_tally, string_bytes
 T = TypeVar("T")
 
 _MAX_DEPTH = 64
+_ESCAPE = re.compile(rb"\\u")
 _NUMBER_BYTES = 10  # a text with fewer for each value is mostly numbers, whose digits are not kept
 _SMALL_BYTES = 32 * 1024  # up to here, measuring the strings would cost more than a low estimate does
 
@@ -28,7 +30,7 @@ def parse_object(text: bytes | bytearray, name: str = "the body") -> dict[str, A
         raise invalid(f"{name} is not a valid JSON object: {_brief(error)}") from None
     if len(text) <= _SMALL_BYTES:
         tally.text_bytes += len(text) * 2
-    elif len(text) < tally.values * _NUMBER_BYTES or not text.isascii() or b"\\u" in text:
+    elif len(text) < tally.values * _NUMBER_BYTES or not text.isascii() or _ESCAPE.search(text):
         tally.text_bytes += string_bytes(parsed)
     else:
         tally.text_bytes += len(text)
