@@ -156,8 +156,10 @@ def test_a_digest_set_answers_as_a_set_does(seed):
 
 @pytest.fixture
 def traced_bytes():
+    """Without what threads of earlier tests allocate meanwhile."""
+    own = [tracemalloc.Filter(True, name) for name in (__file__, "*/kvtier_router/*", "*/numpy/*")]
     tracemalloc.start()
-    yield lambda: tracemalloc.get_traced_memory()[0]
+    yield lambda: sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(own).traces)
     tracemalloc.stop()
 
 
