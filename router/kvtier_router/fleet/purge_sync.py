@@ -64,7 +64,7 @@ class PurgeSync:
         self._task = asyncio.create_task(self._follow())
         await self._purges.exchanged.until(lambda: not self._purges.owes_word(), _OTHERS_S)
         if self.link.is_withholding:
-            log.warning("the worker at %s: %s", self._address, self._purges.why_withholding(self.link))
+            log.info("the worker at %s: %s", self._address, self._purges.why_withholding(self.link))
 
     def announced(self, position: int) -> None:
         if position > self.link.seen:
