@@ -280,6 +280,8 @@ class Rig:
         request = Request(next(self._ids), list(tokens), params, None, mm_features=features, **more)
         weights = f"{self.core.model_executor.weights} {lora_weights}".encode()
         call = self.calls[request.request_id] = Call(request, inputs, weights)
+        if request.use_structured_output:  # as the thread that takes requests in does
+            self.core.structured_output_manager.grammar_init(request)
         self.core.add_request(request)
         return call
 
