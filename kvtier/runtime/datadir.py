@@ -71,6 +71,15 @@ def locked(folder: Path) -> Iterator[int]:
         os.close(fd)
 
 
+@contextlib.contextmanager
+def locked_beside(path: Path, busy: Exception, wait_s: float, poll_s: float = 0.05) -> Iterator[None]:
+    """For a file that each writer replaces, so that the lock cannot be on it. It raises `busy` after `wait_s`."""
+    with path.with_name(f".{path.name}.lock").open("ab") as lock:
+        if not take_lock(lock.fileno(), wait_s, poll_s):
+            raise busy
+        yield
+
+
 def take_lock(fd: int, wait_s: float, poll_s: float = 0.05) -> bool:
     """Whether the file's exclusive lock was had in time. `flock` has no timeout, so this polls."""
     deadline = time.monotonic() + wait_s

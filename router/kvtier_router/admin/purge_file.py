@@ -9,7 +9,7 @@ import msgspec
 
 from kvtier.core.errors import SetupError
 from kvtier.core.purge_log import PurgeLog, PurgeNews
-from kvtier.runtime.datadir import take_lock, write_whole
+from kvtier.runtime.datadir import locked_beside, write_whole
 from kvtier.runtime.notifier import Notifier
 from kvtier_router.fleet.purge_keeper import PurgeKeeper
 
@@ -59,9 +59,7 @@ class PurgeFile:
         if not os.access(self._path.parent, os.W_OK):
             return False
         try:
-            with self._path.with_name(f".{self._path.name}.lock").open("a") as lock:
-                if not take_lock(lock.fileno(), _LOCK_S):
-                    raise SetupError("another router holds its lock")
+            with locked_beside(self._path, SetupError("another router holds its lock"), _LOCK_S):
                 whole = PurgeLog()
                 whole.merge(read_purges(self._path))
                 before = whole.digest

@@ -9,7 +9,7 @@ import os
 import stat
 import string
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from grpc import StatusCode
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.core.text import encoding_of, read_bytes
-from kvtier.runtime.datadir import take_lock
+from kvtier.runtime.datadir import locked_beside
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier_router.admin.tenants.yaml_text import CannotEdit, YamlText
@@ -128,13 +128,9 @@ def _if_writable(write: Callable[[], object]) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _locked(target: Path) -> Iterator[None]:
-    """The lock is on a file beside it, because each edit replaces the file itself."""
-    with target.with_name(f".{target.name}.lock").open("ab") as lock:
-        if not take_lock(lock.fileno(), _LOCK_WAIT_S, _POLL_S):
-            raise Refusal(StatusCode.ABORTED, "other edits hold the tenants file; try again")
-        yield
+def _locked(target: Path) -> contextlib.AbstractContextManager[None]:
+    busy = Refusal(StatusCode.ABORTED, "other edits hold the tenants file; try again")
+    return locked_beside(target, busy, _LOCK_WAIT_S, _POLL_S)
 
 
 def _replace(target: Path, old: bytes, new: bytes) -> None:
