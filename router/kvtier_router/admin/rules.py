@@ -48,7 +48,7 @@ async def follow_rules(fleet: Fleet, tenants: Tenants) -> None:
     """
     told: weakref.WeakKeyDictionary[WorkerView, _Rules] = weakref.WeakKeyDictionary()
     telling: set[Connection] = set()
-    rules = _rules_of(tenants)
+    version, rules = tenants.version, _rules_of(tenants)
 
     async def tell(worker: Connection, view: WorkerView, rules: _Rules) -> None:
         if await _tell(worker, rules):
@@ -65,8 +65,7 @@ async def follow_rules(fleet: Fleet, tenants: Tenants) -> None:
                 calls.create_task(tell(worker, session.view, rules))
 
     async def follow(changes: Notifier) -> None:
-        nonlocal rules
-        version = tenants.version
+        nonlocal version, rules
         while True:
             if version != tenants.version and (latest := _rules_of(tenants)) != rules:
                 rules = latest
@@ -87,8 +86,9 @@ async def follow_removals(fleet: Fleet, tenants: Tenants, path: Path, audit: Aud
     while True:
         version, latest = tenants.version, _Owners(name, {tenant.owner: tenant.generation for tenant in tenants.all})
         if latest != known:
-            gone = [item for item in known.owners.items() if item[0] not in latest.owners]
-            if known.tenants_file == name and (removed := frozenset(dict(set(gone) - tenants.retired))):
+            gone = known.owners.keys() - latest.owners.keys()
+            removed = frozenset(owner for owner in gone if (owner, known.owners[owner]) not in tenants.retired)
+            if known.tenants_file == name and removed:
                 record = record_purge(fleet, PurgeTarget(tenants=removed))
                 entry = {"id": record.id[-8:].hex(), "router": fleet.router_id, "verb": "purge_removed"}
                 with contextlib.suppress(OSError):  # the normal log has it
