@@ -1,5 +1,6 @@
 """Real models on tiny random weights, with a tokenizer of single bytes. Nothing is downloaded."""
 
+import copy
 import functools
 import random
 
@@ -15,6 +16,33 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}{{ bos_token }}assistant\n{% endif %}"
 )
+
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_BY_TYPE = {
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "sliding_window": 20,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "tie_word_embeddings": False,  # else it only repeats its last token
+        "pad_token_id": None,
+    },
+    "gpt_oss": {
+        **_EXPERTS,
+        "sliding_window": 20,
+        "head_dim": 16,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+            "truncate": False,
+        },
+    },
+    "mixtral": _EXPERTS,
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True},
+    "phi3": {"pad_token_id": None},
+}
 
 
 def byte_tokenizer():
@@ -41,11 +69,15 @@ def save_model(folder, model_type="llama", seed=0, **options):
         }
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **common | shape | options)
+        transformers.AutoConfig.for_model(
+            model_type, **common | shape | copy.deepcopy(_BY_TYPE.get(model_type, {}) | options)
+        )
     )
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
+        elif name.endswith("sinks"):
+            torch.nn.init.normal_(parameter, mean=2)
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
     transformers.PreTrainedTokenizerFast(

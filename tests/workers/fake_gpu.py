@@ -48,7 +48,7 @@ class MaskedAttention:
         rows = [(at, p + 1) for span, at in zip(spans, table_starts, strict=True) for p in range(span.start, span.end)]
         self.fields.zero_()[:, : len(rows)] = torch.tensor(rows).T
 
-    def __call__(self, query, layer, scale, window):
+    def __call__(self, query, layer, scale, window, sinks=None):
         blocks, _, _, kv_heads, block_size, _ = self.pool.shape
         columns = torch.arange(blocks * block_size)
         slots = self.slots[(self.starts[:, None] + columns // block_size).clamp(max=len(self.slots) - 1)]
@@ -56,7 +56,10 @@ class MaskedAttention:
         unseen = (distance < 0) | (distance >= (window or len(columns)))
         kv = self.pool[slots, layer, :, :, columns % block_size].float().masked_fill_(unseen[..., None, None, None], 0)
         scores = torch.einsum("rhgd,rthd->rhgt", query.float().unflatten(1, (kv_heads, -1)), kv[:, :, 0]) * scale
-        weights = scores.masked_fill(unseen[:, None, None], -1e30).softmax(-1)
+        scores = scores.masked_fill(unseen[:, None, None], -1e30)
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            weights = weights * (scores.logsumexp(-1) - sinks.view(kv_heads, -1)).sigmoid()[..., None]
         return torch.einsum("rhgt,rthd->rhgd", weights, kv[:, :, 1]).flatten(1, 2).to(query.dtype)
 
 

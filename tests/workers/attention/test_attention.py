@@ -4,7 +4,7 @@ import torch
 from kvtier_workers.attention import choice
 from kvtier_workers.attention.batch import KvLayout, Span
 from kvtier_workers.attention.gathered import gathered_attention
-from kvtier_workers.attention.reference import TOLERANCE, reference_attention, worst_error
+from kvtier_workers.attention.reference import TOLERANCE, reference_attention, sample_sinks, worst_error
 from kvtier_workers.attention.split_check import worst_split_error
 from tests.workers.fake_gpu import MaskedAttention, compiling_for, in_interpreter, needs_triton
 
@@ -13,9 +13,10 @@ CPU = torch.device("cpu")
 SHAPES = [(9, 3, 64, 32), (8, 2, 128, 16), (2, 2, 64, 5), (20, 1, 80, 32)]
 
 
-def error_of(backend, shape, dtype, device, window):
+def error_of(backend, shape, dtype, device, window, has_sinks=False):
     heads, kv_heads, head_dim, block_size = shape
-    return worst_error(backend, KvLayout(2, kv_heads, block_size, head_dim, dtype), heads, device, window)
+    sinks = sample_sinks(heads, dtype, device) if has_sinks else None
+    return worst_error(backend, KvLayout(2, kv_heads, block_size, head_dim, dtype), heads, device, window, sinks)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -24,6 +25,13 @@ def error_of(backend, shape, dtype, device, window):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_gathered_attention_matches_the_reference(shape, dtype, window, device):
     assert error_of(gathered_attention, shape, dtype, torch.device(device), window) <= TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("window", [None, 24])
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_gathered_attention_gives_sinks_their_share(dtype, window, device):
+    assert error_of(gathered_attention, SHAPES[3], dtype, torch.device(device), window, True) <= TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("window", [None, 24])
@@ -59,6 +67,12 @@ def long_decodes_tails_and_padding():
     assert worst_split_error(triton_attention, StaticTritonAttention, layout, 4, CPU) <= TOLERANCE[layout.dtype]
     assert choice.checked_kernel(KvLayout(2, 1, 5, 80, torch.float32), 3, CPU) is triton_attention
     assert choice.static_backend(triton_attention) is StaticTritonAttention
+
+
+def sinks_counted_once_however_the_keys_are_split():
+    from kvtier_workers.attention.triton_kernel import triton_attention
+
+    assert choice.checked_kernel(KvLayout(2, 1, 16, 96, torch.float32), 3, CPU, has_sinks=True) is triton_attention
 
 
 def windows_that_end_near_the_edge_of_a_tile():
@@ -103,6 +117,7 @@ def a_nan_in_one_split_reaches_its_own_row_alone():
     [
         prefill_and_short_decodes,
         long_decodes_tails_and_padding,
+        sinks_counted_once_however_the_keys_are_split,
         windows_that_end_near_the_edge_of_a_tile,
         blocks_beyond_32_bit_offsets,
         a_nan_in_one_split_reaches_its_own_row_alone,
@@ -175,6 +190,18 @@ def test_a_kernel_that_fails_its_check_is_replaced_loudly(kernel, monkeypatch, c
     monkeypatch.setattr("kvtier_workers.attention.triton_kernel.StaticTritonAttention", MaskedAttention)
     assert choice.checked_kernel(KvLayout(2, 1, 16, 8, torch.float32), 2, CPU) is gathered_attention
     assert [record.levelname for record in caplog.records] == ["ERROR"]
+
+
+@needs_triton
+def test_a_kernel_that_ignores_sinks_fails_the_check_of_a_model_that_has_them(monkeypatch):
+    def kernel(*step):
+        return lambda *call: reference_attention(*step)(*call[:4])
+
+    monkeypatch.setattr("kvtier_workers.attention.triton_kernel.triton_attention", kernel)
+    monkeypatch.setattr("kvtier_workers.attention.triton_kernel.StaticTritonAttention", MaskedAttention)
+    arguments = (KvLayout(2, 1, 16, 8, torch.float32), 2, CPU)
+    assert choice.checked_kernel(*arguments) is kernel
+    assert choice.checked_kernel(*arguments, has_sinks=True) is gathered_attention
 
 
 class StopsEarly(MaskedAttention):

@@ -8,7 +8,7 @@ from kvtier_workers.attention import choice, compiled
 from kvtier_workers.attention.batch import KvLayout, Span
 from kvtier_workers.attention.compiled import compiled_attention
 from kvtier_workers.attention.gathered import gathered_attention
-from kvtier_workers.attention.reference import TOLERANCE, reference_attention, worst_error
+from kvtier_workers.attention.reference import TOLERANCE, reference_attention, sample_sinks, worst_error
 from kvtier_workers.cpu_kernels import build
 from kvtier_workers.cpu_kernels.linear import CompiledProduct, packed_size
 
@@ -76,6 +76,21 @@ def test_attention_matches_the_reference_when_split_over_keys(kernels, threads, 
     arguments = (4 * torch.randn(sum(end - start for start, end in ranges), 6, 16), 1, 0.25, window)
     expected = reference_attention(pool, spans, 6)(*arguments)
     torch.testing.assert_close(compiled_attention(pool, spans, 6)(*arguments), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("ranges", [[(2999, 3000)], [(2980, 3000), (0, 4)]])
+def test_sinks_count_once_however_the_keys_are_split(kernels, threads, ranges, window):
+    pool, tables = filled_pool(KvLayout(2, 2, 32, 16, torch.float32), [end for _, end in ranges])
+    spans = [Span(*each, table) for each, table in zip(ranges, tables, strict=True)]
+    query, sinks = (
+        4 * torch.randn(sum(end - start for start, end in ranges), 6, 16),
+        sample_sinks(6, torch.bfloat16, CPU),
+    )
+    sinks[1] = -torch.inf
+    expected = reference_attention(pool, spans, 6)(query, 1, 0.25, window, sinks)
+    found = compiled_attention(pool, spans, 6)(query, 1, 0.25, window, sinks)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("part", [0, 1], ids=["key", "value"])

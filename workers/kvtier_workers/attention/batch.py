@@ -53,9 +53,19 @@ class Span(NamedTuple):
     slots: list[int]
 
 
-# attend(query [token, head, dim], layer, scale, window) -> [token, head, dim].
-# The step's own keys and values are in the pool by then. A query sees the last `window` tokens, itself included.
-Attend = Callable[[torch.Tensor, int, float, int | None], torch.Tensor]
+# For each query head, a logit that takes its share of the softmax and has no value. It is not scaled.
+Sinks = torch.Tensor | None
+
+
+class Attend(Protocol):
+    def __call__(
+        self, query: torch.Tensor, layer: int, scale: float, window: int | None, sinks: Sinks = None, /
+    ) -> torch.Tensor:
+        """Query and result are [token, head, dim]. The step's own keys and values are in the pool by then.
+
+        A query sees the last `window` tokens, itself included.
+        """
+
 
 # Prepares one step: backend(pool, spans, query heads).
 Backend = Callable[[torch.Tensor, list[Span], int], Attend]
@@ -69,14 +79,14 @@ class Bucket(NamedTuple):
     prefill: bool  # whether a span may have more than one token
 
 
-class StaticAttention(Protocol):
-    """Attention for one bucket. A call launches the same work whatever was loaded, so a graph can replay it."""
+class StaticAttention(Attend, Protocol):
+    """Attention for one bucket. A call launches the same work whatever was loaded, so a graph can replay it.
+
+    Padding reads no KV, and comes out as zeros.
+    """
 
     def load(self, spans: list[Span], table_starts: list[int]) -> None:
         """Describe the next batch to the device. Each span's block table starts at that index of `slots`."""
-
-    def __call__(self, query: torch.Tensor, layer: int, scale: float, window: int | None, /) -> torch.Tensor:
-        """As Attend. Padding reads no KV, and comes out as zeros."""
 
 
 # static(pool, slots: int32 block tables on the device, bucket, query heads).

@@ -8,7 +8,7 @@ from kvtier.core.errors import one_line
 from kvtier_workers.attention.batch import Backend, KvLayout, StaticBackend
 from kvtier_workers.attention.compiled import compiled_attention, compiled_attention_fits
 from kvtier_workers.attention.gathered import gathered_attention
-from kvtier_workers.attention.reference import TOLERANCE, worst_error
+from kvtier_workers.attention.reference import TOLERANCE, sample_sinks, worst_error
 from kvtier_workers.attention.split_check import worst_split_error
 
 log = logging.getLogger(__name__)
@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 _CHECKED_WINDOWS = (None, 24)
 
 
-def choose_backend(layout: KvLayout, heads: int, device: torch.device) -> Backend:
+def choose_backend(layout: KvLayout, heads: int, device: torch.device, *, has_sinks: bool = False) -> Backend:
     if device.type == "cuda":
-        return checked_kernel(layout, heads, device)
+        return checked_kernel(layout, heads, device, has_sinks=has_sinks)
     return compiled_attention if compiled_attention_fits(layout) else gathered_attention
 
 
@@ -31,13 +31,14 @@ def static_backend(chosen: Backend) -> StaticBackend | None:
     return StaticTritonAttention
 
 
-def checked_kernel(layout: KvLayout, heads: int, device: torch.device) -> Backend:
+def checked_kernel(layout: KvLayout, heads: int, device: torch.device, *, has_sinks: bool = False) -> Backend:
     """The Triton kernels if they agree with the reference here, at this model's shapes; else the slower fallback."""
     try:
         from kvtier_workers.attention.triton_kernel import StaticTritonAttention, triton_attention
 
-        errors = [worst_error(triton_attention, layout, heads, device, window) for window in _CHECKED_WINDOWS]
-        errors.append(worst_split_error(triton_attention, StaticTritonAttention, layout, heads, device))
+        sinks = sample_sinks(heads, layout.dtype, device) if has_sinks else None
+        errors = [worst_error(triton_attention, layout, heads, device, window, sinks) for window in _CHECKED_WINDOWS]
+        errors.append(worst_split_error(triton_attention, StaticTritonAttention, layout, heads, device, sinks))
         if not (wrong := [error for error in errors if not error <= TOLERANCE[layout.dtype]]):
             return triton_attention
         problem = f"it differs from the reference by {wrong[0]:.3g}, above {TOLERANCE[layout.dtype]}"

@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from kvtier_workers.attention.batch import Attend, KvLayout, Span
+from kvtier_workers.attention.batch import Attend, KvLayout, Sinks, Span
 from kvtier_workers.cpu_kernels.build import compiled_kernels, fields
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # as the kernel numbers them
@@ -63,14 +63,19 @@ class _Attention:
         )
         self._shape, self._layers = (tokens, heads, dim), layers
 
-    def __call__(self, query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
+    def __call__(
+        self, query: torch.Tensor, layer: int, scale: float, window: int | None, sinks: Sinks = None
+    ) -> torch.Tensor:
         if query.shape != self._shape or not 0 <= layer < self._layers:
             raise ValueError(f"queries of {tuple(query.shape)} in layer {layer} do not fit a step of {self._shape}")
         if query.dtype != torch.float32 or query.stride(2) != 1:
-            return self(query.float().contiguous(), layer, scale, window).to(query.dtype)
+            return self(query.float().contiguous(), layer, scale, window, sinks).to(query.dtype)
+        if sinks is not None:
+            sinks = sinks.float().reshape(self._shape[1]).contiguous()
         output = query.new_empty(self._shape)
         batch, (token_stride, head_stride, _) = ctypes.byref(self._batch), query.stride()
-        self._attend(batch, query.data_ptr(), token_stride, head_stride, layer, scale, window or 0, output.data_ptr())
+        options = (scale, window or 0, None if sinks is None else sinks.data_ptr())
+        self._attend(batch, query.data_ptr(), token_stride, head_stride, layer, *options, output.data_ptr())
         return output
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from kvtier_workers.attention.batch import Attend, Span
+from kvtier_workers.attention.batch import Attend, Sinks, Span
 from kvtier_workers.attention.upload import upload
 
 # The kernel behind scaled_dot_product_attention on CPU. It also returns the log-sum-exp, which lets parts be merged.
@@ -22,6 +22,7 @@ _FEW_TOKENS = 64  # up to here, one masked call costs less than two calls and a 
 # Masks grow with the context, and on CUDA the pool has taken nearly all the memory. These bound them.
 _SLICE_TOKENS = 512
 _KEPT_MASK_ELEMENTS = 1 << 22
+_SINK_DIMS = 8  # the fused kernels want a head size that is a multiple of this
 
 
 class _Sequence:
@@ -32,24 +33,34 @@ class _Sequence:
         self._span = span
         self._device = pool.device
         self._rows: dict[int, torch.Tensor] = {}
-        self._masks: dict[int | None, torch.Tensor] = {}
+        self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
 
-    def attend(self, query: torch.Tensor, pages: torch.Tensor, scale: float, window: int | None) -> torch.Tensor:
-        start, end, _ = self._span
-        first = max(0, start + 1 - window) if window else 0
+    def attend(
+        self, query: torch.Tensor, pages: torch.Tensor, scale: float, window: int | None, sinks: Sinks
+    ) -> torch.Tensor:
+        first = max(0, self._span.start + 1 - window) if window else 0
         key, value = self._gather(pages, first)
-        tokens = end - start
+        if sinks is None:
+            return self._attend(query, key, value, first, scale, window)
+        widened = _with_sink_key(query, key, value, sinks.float() / scale)
+        return self._attend(*widened, first, scale, window)[..., : self._head_dim]
+
+    def _attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, first: int, scale: float, window: int | None
+    ) -> torch.Tensor:
+        """The keys end with those of tokens [first, end). Every query sees any that come before those."""
+        end, (tokens, _, dim), keys = self._span.end, query.shape, key.shape[2]
         if tokens == 1:
-            folded = query.reshape(1, self._kv_heads, -1, self._head_dim)
+            folded = query.reshape(1, self._kv_heads, -1, dim)
             return scaled_dot_product_attention(folded, key, value, scale=scale).reshape(query.shape)
-        grouped = query.view(tokens, self._kv_heads, -1, self._head_dim).permute(1, 2, 0, 3)
+        grouped = query.view(tokens, self._kv_heads, -1, dim).permute(1, 2, 0, 3)
         if tokens <= _FEW_TOKENS:
-            mask = self._mask(query, first, window, copies=grouped.shape[1])
+            mask = self._mask(query, first, keys, window, copies=grouped.shape[1])
             output = scaled_dot_product_attention(_fold(grouped), key, value, mask, scale=scale).reshape(grouped.shape)
         elif query.is_cpu and not (window and end > window):
             output = self._prefix_and_diagonal(grouped, key, value, scale)
         else:
-            mask = self._mask(query, first, window, copies=1)
+            mask = self._mask(query, first, keys, window, copies=1)
             output = scaled_dot_product_attention(grouped, *_spread(key, value, grouped), mask, scale=scale)
         return output.permute(2, 0, 1, 3).flatten(1, 2)
 
@@ -69,7 +80,7 @@ class _Sequence:
         self, grouped: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
     ) -> torch.Tensor:
         """Causal among the new tokens, and unmasked over the prefix: no mask is built, and none is read."""
-        start = self._span.start
+        start = key.shape[2] - grouped.shape[2]
         new = _spread(key[:, :, start:], value[:, :, start:], grouped)
         output, own_lse = _flash_cpu(grouped, *new, is_causal=True, scale=scale)
         if not start:
@@ -78,17 +89,34 @@ class _Sequence:
         share = torch.sigmoid(prefix_lse.reshape(own_lse.shape) - own_lse)[..., None]
         return torch.lerp(output.float(), prefix.reshape(output.shape).float(), share).to(grouped.dtype)
 
-    def _mask(self, query: torch.Tensor, first: int, window: int | None, copies: int) -> torch.Tensor:
-        if (mask := self._masks.get(window)) is None:
+    def _mask(self, query: torch.Tensor, first: int, keys: int, window: int | None, copies: int) -> torch.Tensor:
+        if (mask := self._masks.get((window, keys))) is None:
             start, end, _ = self._span
             hidden = query.new_full((end - start, end - first), -torch.inf)
             mask = hidden.triu(start - first + 1)
             if window:
                 mask += hidden.tril_(start - first - window)
+            if unmasked := keys - (end - first):
+                mask = pad(mask, (unmasked, 0))
             mask = mask.repeat(copies, 1)
             if mask.numel() <= _KEPT_MASK_ELEMENTS:
-                self._masks[window] = mask
+                self._masks[window, keys] = mask
         return mask
+
+
+def _with_sink_key(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, products: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """torch's kernels know no sinks. So a key with no value goes first, and each head's query has that product with it.
+
+    The product lies in added dimensions, as a rounded number and its remainder, since bf16 has few digits.
+    """
+    dim = query.shape[-1]
+    query, key, value = pad(query, (0, _SINK_DIMS)), pad(key, (0, _SINK_DIMS, 1, 0)), pad(value, (0, _SINK_DIMS, 1, 0))
+    query[..., dim] = products
+    query[..., dim + 1] = products - query[..., dim]
+    key[:, :, 0, dim:] = 1
+    return query, key, value
 
 
 def _fold(grouped: torch.Tensor) -> torch.Tensor:
@@ -113,11 +141,11 @@ def gathered_attention(pool: torch.Tensor, spans: list[Span], heads: int) -> Att
     pages = pool.view(-1, pool.shape[4] * pool.shape[5])  # a page is one head's keys or values in one block and layer
     pages_per_layer = 2 * pool.shape[3]
 
-    def attend(query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
+    def attend(query: torch.Tensor, layer: int, scale: float, window: int | None, sinks: Sinks = None) -> torch.Tensor:
         layer_pages = pages[layer * pages_per_layer :]
         if len(sequences) == 1:
-            return sequences[0].attend(query, layer_pages, scale, window)
+            return sequences[0].attend(query, layer_pages, scale, window, sinks)
         parts = zip(sequences, query.split(lengths), strict=True)
-        return torch.cat([sequence.attend(part, layer_pages, scale, window) for sequence, part in parts])
+        return torch.cat([sequence.attend(part, layer_pages, scale, window, sinks) for sequence, part in parts])
 
     return attend

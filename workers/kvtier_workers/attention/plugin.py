@@ -6,11 +6,11 @@ from typing import Any, Protocol
 import torch
 from transformers import AttentionInterface
 
-from kvtier_workers.attention.batch import Attend, Backend, Span, token_places
+from kvtier_workers.attention.batch import Attend, Backend, Sinks, Span, token_places
 from kvtier_workers.attention.upload import upload
 
 ATTENTION_NAME = "kvtier_paged"
-_UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "head_mask", "position_bias")
+_UNSUPPORTED_ARGUMENTS = ("softcap", "head_mask", "position_bias")
 
 
 class AttentionStep(Protocol):
@@ -68,12 +68,13 @@ def _paged_attention(
     kvtier_step: AttentionStep,
     scaling: float,
     sliding_window: int | None = None,
+    s_aux: Sinks = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     if attention_mask is not None or any(others.get(name) is not None for name in _UNSUPPORTED_ARGUMENTS):
-        raise NotImplementedError("this model's attention needs more than causality, a scale and a window")
+        raise NotImplementedError("this model's attention needs more than causality, a scale, a window and sinks")
     kvtier_step.write(module.layer_idx, key, value)
-    return kvtier_step.attend(query[0].transpose(0, 1), module.layer_idx, scaling, sliding_window)[None], None
+    return kvtier_step.attend(query[0].transpose(0, 1), module.layer_idx, scaling, sliding_window, s_aux)[None], None
 
 
 # No mask function has this name. With one, transformers would search the positions for packed sequences, which waits

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from kvtier_workers.attention.batch import Backend, Bucket, KvLayout, Span, StaticBackend
+from kvtier_workers.attention.batch import Backend, Bucket, KvLayout, Sinks, Span, StaticBackend
 from kvtier_workers.attention.reference import reference_attention
 
 # Decodes with many splits, with one, and with one key. Then tails that are split, in a narrow tile and in wide ones,
@@ -17,7 +17,7 @@ _SHARPNESS = 3  # with even weights, a long sequence would average to nearly zer
 
 
 def worst_split_error(
-    backend: Backend, static: StaticBackend, layout: KvLayout, heads: int, device: torch.device
+    backend: Backend, static: StaticBackend, layout: KvLayout, heads: int, device: torch.device, sinks: Sinks = None
 ) -> float:
     """The largest difference from the reference: for an eager step, and for padded ones with and without prefill.
 
@@ -40,7 +40,7 @@ def worst_split_error(
     query = torch.randn(heads, tokens + _PADDING, layout.head_dim, generator=generator).to(pool).transpose(0, 1)
     errors = []
     for window in _WINDOWS:
-        arguments = (1, _SHARPNESS * layout.head_dim**-0.5, window)
+        arguments = (1, _SHARPNESS * layout.head_dim**-0.5, window, sinks)
         expected = reference_attention(pool, spans, heads)(query[:tokens], *arguments).float()
         errors.append((backend(pool, spans, heads)(query[:tokens], *arguments) - expected).abs().max())
         for real, count in ((tokens, len(spans)), (_DECODES, _DECODES)):

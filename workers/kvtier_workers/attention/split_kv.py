@@ -3,6 +3,8 @@
 Both read the plan on the device, and skip its empty entries. So a graph can replay them for any batch.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -11,13 +13,14 @@ from kvtier_workers.attention.plan import ITEM_FIELDS, MERGE_FIELDS
 _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 _MERGE_FIELDS = tl.constexpr(MERGE_FIELDS)
 _MERGED_AT_ONCE = tl.constexpr(16)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _FLOOR = tl.constexpr(-1e30)  # finite, so that a row that has seen no key does not compute inf - inf
 
 
 # Triton would compile another kernel, in the middle of serving, for a number that is 1 or a multiple of 16, and for
 # a table that is aligned differently.
 @triton.jit(  # type: ignore[untyped-decorator]
-    do_not_specialize=["layer", "layers", "window"], do_not_specialize_on_alignment=["slots", "items"]
+    do_not_specialize=["layer", "layers", "window"], do_not_specialize_on_alignment=["slots", "items", "sinks"]
 )
 def attend_kernel(
     output: tl.tensor,
@@ -27,6 +30,7 @@ def attend_kernel(
     pool: tl.tensor,
     slots: tl.tensor,
     items: tl.tensor,
+    sinks: tl.tensor | None,
     layer: tl.int32,
     layers: tl.int32,
     window: tl.int32,
@@ -71,6 +75,9 @@ def attend_kernel(
 
     peak = tl.full([TILE_ROWS], _FLOOR, tl.float32)
     total = tl.zeros([TILE_ROWS], tl.float32)
+    if sinks is not None:  # the first split starts as if it had seen one key, whose value is zero
+        peak = tl.where(split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, peak), peak)
+        total += (split == 0).to(tl.float32)
     result = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
     # Offsets are products with constants, so that the compiler can prove their alignment and load 16 bytes at a time.
     keys = pool + (layer * 2 * KV_HEADS + kv_head).to(tl.int64) * (BLOCK_SIZE * HEAD_DIM)

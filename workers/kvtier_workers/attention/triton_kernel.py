@@ -7,7 +7,7 @@ import math
 import numpy as np
 import torch
 
-from kvtier_workers.attention.batch import Attend, Bucket, Span
+from kvtier_workers.attention.batch import Attend, Bucket, Sinks, Span
 from kvtier_workers.attention.plan import ITEM_FIELDS, MERGE_FIELDS, Card, Planner
 from kvtier_workers.attention.split_kv import attend_kernel, merge_kernel
 from kvtier_workers.attention.upload import upload, upload_into
@@ -45,8 +45,10 @@ class StaticTritonAttention:
             room[: table.size] = table.ravel()
         upload_into(self._tables, tables)
 
-    def __call__(self, query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
-        return self._launches(query, layer, scale, window)
+    def __call__(
+        self, query: torch.Tensor, layer: int, scale: float, window: int | None, sinks: Sinks = None
+    ) -> torch.Tensor:
+        return self._launches(query, layer, scale, window, sinks)
 
 
 class _Launches:
@@ -73,16 +75,17 @@ class _Launches:
         # Always the most, so that a step that is measured at start takes as much memory as any later one.
         self._parts_shape = (planner.most_parts, heads, head_dim)
 
-    def __call__(self, query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
+    def __call__(
+        self, query: torch.Tensor, layer: int, scale: float, window: int | None, sinks: Sinks = None
+    ) -> torch.Tensor:
         query = query.contiguous()
         output = query.new_empty(query.shape)
         parts = query.new_empty(self._parts_shape, dtype=torch.float32)
         log_totals = query.new_empty(self._parts_shape[:2], dtype=torch.float32)
         window, scale_log2 = min(window or _NO_WINDOW, _NO_WINDOW), scale * math.log2(math.e)
+        options = {"sinks": sinks, "layer": layer, "layers": self._layers, "window": window, "scale_log2": scale_log2}
         for attend in self._attends:
-            attend(
-                output, parts, log_totals, query, layer=layer, layers=self._layers, window=window, scale_log2=scale_log2
-            )
+            attend(output, parts, log_totals, query, **options)
         if self._merge:
             self._merge(output, parts, log_totals)
         return output

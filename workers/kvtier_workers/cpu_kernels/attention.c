@@ -140,7 +140,7 @@ static __attribute__((noinline)) void attend_tile(Tile *tile, const Chunk *chunk
 }
 
 typedef struct {
-    const float *query;
+    const float *query, *sinks;
     float *output;
     int64_t token_stride, head_stride, layer, window;
     float scale;
@@ -159,6 +159,7 @@ static void attend_split(const Batch *batch, const Call *call, const Queries *qu
         tile->query = query + used * dim, tile->output = output + used * dim, tile->first_row = used * LANES;
         tile->width = vectors / tile_count + (index < vectors % tile_count);
         tile->first_position = queries->position + tile->first_row / group;
+        for (int v = 0; v < WIDEST; v++) tile->peak[v] = splat(NO_SCORE), tile->sum[v] = splat(0);
         for (int64_t lane = 0; lane < tile->width * LANES; lane++) {
             int64_t row = min(tile->first_row + lane, rows - 1), token = row / group; /* spare lanes repeat a row */
             const float *from = call->query + (queries->first_token + token) * call->token_stride
@@ -166,8 +167,12 @@ static void attend_split(const Batch *batch, const Call *call, const Queries *qu
             for (int64_t d = 0; d < dim; d++)
                 ((float *)tile->query)[d * tile->width * LANES + lane] = from[d] * (call->scale * LOG2_E);
             tile->position[lane / LANES][lane % LANES] = tile->last_position = queries->position + token;
+            if (call->sinks && split == 0) { /* the softmax starts as if it had seen one key, whose value is zero */
+                float sink = call->sinks[kv_head * group + row % group] * LOG2_E;
+                tile->peak[lane / LANES][lane % LANES] = sink < NO_SCORE ? NO_SCORE : sink;
+                tile->sum[lane / LANES][lane % LANES] = 1;
+            }
         }
-        for (int v = 0; v < WIDEST; v++) tile->peak[v] = splat(NO_SCORE), tile->sum[v] = splat(0);
     }
 
     int64_t oldest = max(0, queries->position + 1 - call->window), end = queries->position + queries->tokens;
@@ -217,10 +222,11 @@ static void merge_splits(const Batch *batch, int64_t row, float *output) {
     for (int64_t d = 0; d < dim; d++) output[d] /= sum;
 }
 
-/* `dim` is a multiple of 8. The output is [token, head, dim]. A window of 0 is none. */
+/* `dim` is a multiple of 8. The output is [token, head, dim]. A window of 0 is none. `sinks` may be NULL. */
 void kvtier_attend(const Batch *batch, const float *query, int64_t token_stride, int64_t head_stride, int64_t layer,
-                   float scale, int64_t window, float *output) {
-    Call call = {query, output, token_stride, head_stride, layer, window ? min(window, INT32_MAX) : INT32_MAX, scale};
+                   float scale, int64_t window, const float *sinks, float *output) {
+    window = window ? min(window, INT32_MAX) : INT32_MAX;
+    Call call = {query, sinks, output, token_stride, head_stride, layer, window, scale};
     int64_t per_queries = batch->kv_heads * batch->splits;
 #pragma omp parallel num_threads(batch->threads)
     {

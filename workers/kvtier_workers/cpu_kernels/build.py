@@ -45,7 +45,7 @@ class Kernels:
         self.linear, self.attend = library.kvtier_linear, library.kvtier_attend
         self.store, self.finish = library.kvtier_store, library.kvtier_finish
         self.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64]
-        self.attend.argtypes = [c_void_p, c_void_p, c_int64, c_int64, c_int64, c_float, c_int64, c_void_p]
+        self.attend.argtypes = [c_void_p, c_void_p, c_int64, c_int64, c_int64, c_float, c_int64, c_void_p, c_void_p]
         self.store.argtypes = [c_void_p, c_void_p, c_void_p, c_int64]
         self.finish.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_int64]
 

@@ -16,11 +16,21 @@ _ROTARY = (
     "tie_word_embeddings", "rope_parameters",
 )  # fmt: skip
 _QWEN = (*_ROTARY, "sliding_window", "layer_types")
+_EXPERTS = ("num_local_experts", "num_experts_per_tok")
 _OPTIONS = {
     "llama": (*_ROTARY, "attention_bias", "mlp_bias"),
     "mistral": (*_ROTARY, "sliding_window"),
     "qwen2": _QWEN,
     "qwen3": (*_QWEN, "attention_bias"),
+    "qwen3_moe": (
+        *_ROTARY, *_EXPERTS, "sliding_window", "attention_bias", "moe_intermediate_size", "norm_topk_prob",
+        "decoder_sparse_step", "mlp_only_layers",
+    ),
+    "mixtral": (*_ROTARY, *_EXPERTS, "sliding_window"),
+    "gpt_oss": (*_QWEN, *_EXPERTS, "attention_bias"),
+    "gemma3_text": (*_QWEN, "attention_bias", "hidden_activation", "query_pre_attn_scalar"),
+    "phi3": (*_ROTARY, "sliding_window"),
+    "phi": (*_ROTARY, "layer_norm_eps", "qk_layernorm"),
     "gpt2": (
         "vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "n_inner", "activation_function",
         "layer_norm_epsilon", "scale_attn_weights", "scale_attn_by_inverse_layer_idx", "tie_word_embeddings",
@@ -34,6 +44,8 @@ _HARMLESS = {
     "bos_token_id", "eos_token_id", "pad_token_id", "attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop",
     "summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout",
     "pretraining_tp", "reorder_and_upcast_attn", "chunk_size_feed_forward", "use_sliding_window", "max_window_layers",
+    "output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "_sliding_window_pattern",
+    "partial_rotary_factor", "original_max_position_embeddings",
 }  # fmt: skip
 
 # Options that transformers reads without declaring them, with the only value that we support.
@@ -44,6 +56,8 @@ _UNDECLARED = {
     "sliding_window": None,
     "attention_chunk_size": None,
     "layer_types": None,
+    "swiglu_alpha": 1.702,  # older versions of transformers have these two built in
+    "swiglu_limit": 7.0,
 }
 
 # `dynamic` and `longrope` depend on the length of the batch, so a cached key would differ from a fresh one.
@@ -66,17 +80,24 @@ def effective_config(config: Any) -> dict[str, Any]:
             raise SetupError(f"the model's config sets {name} to {quoted(value)}; only {default} is supported")
     options = {name: getattr(config, name, None) for name in ("model_type", *names)}
     if rope := options.get("rope_parameters"):
-        if rope.get("rope_type") not in _ROPE_TYPES:
-            raise SetupError(
-                f"the model's RoPE scaling is {quoted(rope.get('rope_type'))}; "
-                f"only {', '.join(_ROPE_TYPES)} give the same keys in every batch"
-            )
-        options["rope_parameters"] = {name: value for name, value in rope.items() if name != "type"}
+        by_layer_type = config.model_type == "gemma3_text"
+        options["rope_parameters"] = (
+            {kind: _rope(rope[kind]) for kind in _LAYER_TYPES} if by_layer_type else _rope(rope)
+        )
     if unknown := set(options.get("layer_types") or ()) - _LAYER_TYPES:
         raise SetupError(f"the model has layers of type {quoted(min(unknown))}, which are not supported")
     if "head_dim" in options:
         options["head_dim"] = head_dim(config)
     return options
+
+
+def _rope(parameters: dict[str, Any]) -> dict[str, Any]:
+    if parameters.get("rope_type") not in _ROPE_TYPES:
+        raise SetupError(
+            f"the model's RoPE scaling is {quoted(parameters.get('rope_type'))}; "
+            f"only {', '.join(_ROPE_TYPES)} give the same keys in every batch"
+        )
+    return {name: value for name, value in parameters.items() if name != "type"}
 
 
 def head_dim(config: Any) -> int:
@@ -93,6 +114,16 @@ def context_tokens(config: Any) -> int:
 def is_llama_like(config: Any) -> bool:
     """Whether its layers are those that our own passes compute: RMS norms, rotary attention and a SiLU gate."""
     return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and config.hidden_act == "silu"
+
+
+def has_sinks(config: Any) -> bool:
+    return bool(config.model_type == "gpt_oss")
+
+
+def layer_windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window in tokens, or None for full attention."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [getattr(config, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
 
 
 def window_of(attention: Any, config: Any) -> int | None:

@@ -45,7 +45,7 @@ class EngineSetup:
         process_memory.bound_kernel_caches()
         self._model = load_model(model_folder, dtype, device, settings.block_size, memo, adapters)
         process_memory.keep_scratch_memory()
-        self._backend = choose_backend(self._model.layout, self._model.heads, device)
+        self._backend = choose_backend(self._model.layout, self._model.heads, device, has_sinks=self._model.has_sinks)
         self._static_backend = static_backend(self._backend) if settings.cuda_graphs else None
         self._fused = choose_pass(self._model, device)
         batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device.type]

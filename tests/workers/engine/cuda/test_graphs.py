@@ -84,7 +84,7 @@ def serve_with_every_kernel(folder, data_dir):
 
     replays, folder = [], Path(folder)
     on_cuda = {
-        "choose_backend": lambda *_: triton_attention,
+        "choose_backend": lambda *_, **__: triton_attention,
         "choose_pass": checked_fused_pass,
         "CudaCapturer": lambda: counted(replays),
     }

@@ -35,6 +35,12 @@ MODELS = {
     "qwen3": ("qwen3", {"head_dim": 32}),
     "mistral": ("mistral", {}),
     "mistral, a window": ("mistral", {"sliding_window": 13}),
+    "gemma 3": ("gemma3_text", {}),
+    "gpt-oss": ("gpt_oss", {}),
+    "mixtral": ("mixtral", {}),
+    "qwen3 moe, one dense layer": ("qwen3_moe", {"head_dim": 32, "mlp_only_layers": [0]}),
+    "phi 3, partial rotary, a window": ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 13}),
+    "phi 2": ("phi", {"partial_rotary_factor": 0.4, "hidden_size": 80}),
     "gpt2": ("gpt2", {}),
     "gpt2, scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }

@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from typing import Any
 
 import torch
 
@@ -121,9 +122,9 @@ class _Check:
             (self._eager(pool, spans, heads), sum(s.end - s.start for s in spans)) for spans in (real, rest) if spans
         ]
 
-        def attend(query: torch.Tensor, layer: int, scale: float, window: int | None) -> torch.Tensor:
+        def attend(query: torch.Tensor, *options: Any) -> torch.Tensor:
             queries = query.split([tokens for _, tokens in groups])
-            return torch.cat([each(q, layer, scale, window) for (each, _), q in zip(groups, queries, strict=True)])
+            return torch.cat([each(q, *options) for (each, _), q in zip(groups, queries, strict=True)])
 
         def backend(*_: object) -> Attend:
             return attend

@@ -28,6 +28,7 @@ class Model:
     fingerprint: bytes
     layout: KvLayout
     heads: int
+    has_sinks: bool
     vocab_size: int
     context_tokens: int
     eos_token_ids: frozenset[int]
@@ -80,6 +81,7 @@ def load_model(
         fingerprint=architectures.fingerprint(digests, options, dtype_name(dtype)),
         layout=KvLayout(config.num_hidden_layers, kv_heads, block_size, head_dim, dtype),
         heads=heads,
+        has_sinks=architectures.has_sinks(config),
         vocab_size=config.vocab_size,
         context_tokens=architectures.context_tokens(config),
         eos_token_ids=eos_token_ids,
@@ -98,6 +100,7 @@ def _load_network(folder: Path, config: Any, dtype: torch.dtype) -> Any:
         generation_config=transformers.GenerationConfig(),  # it would refuse files that only `generate` cannot use
         dtype=dtype,
         attn_implementation=ATTENTION_NAME,
+        experts_implementation="eager",
         use_safetensors=True,
         use_kernels=False,  # else it may fetch code from the hub
         output_loading_info=True,
