@@ -13,7 +13,7 @@ from kvtier_tools.probes.folders import require_memory
 from kvtier_tools.probes.profile import Compute
 from kvtier_tools.probes.shapes import SAMPLE_VOCAB_SIZE, ModelShape, random_network
 from kvtier_workers.attention.batch import Backend, Span
-from kvtier_workers.engine import hardware
+from kvtier_workers.engine import architectures, hardware
 from kvtier_workers.engine.cpu.weights import prepare_for_cpu
 from kvtier_workers.engine.cuda.pass_choice import choose_pass
 from kvtier_workers.engine.model.loading import Model
@@ -94,6 +94,7 @@ def _sample_runner(shape: ModelShape, layers: int, blocks: int, device: torch.de
         vocab_size=SAMPLE_VOCAB_SIZE,
         context_tokens=shape.context_tokens,
         eos_token_ids=frozenset(),
+        has_sinks=architectures.has_sinks(shape.config),
         pair_cost=0.0,
         tokenizer_json="",
         special_tokens={},

@@ -19,7 +19,8 @@ from tests.workers.fake_gpu import compiling_for, in_interpreter, load_unpacked,
 
 CPU = torch.device("cpu")
 ODD = {"hidden_size": 72, "num_attention_heads": 6, "head_dim": 20, "intermediate_size": 1100}
-CASES = {name: case for name, case in MODELS.items() if case[0] != "gpt2"} | {"no powers of two": ("qwen3", ODD)}
+FUSED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+CASES = {name: case for name, case in MODELS.items() if case[0] in FUSED_TYPES} | {"no powers of two": ("qwen3", ODD)}
 
 
 def with_random_norms(model):
