@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from grpc import StatusCode
 
+from kvtier.fairness.fair_threads import FairThreads
 from kvtier.runtime.killable import KillableProcess
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier_router.answers.plan import AnswerPlan, plan_answer
 from kvtier_router.request import Request
-from kvtier_router.tenancy.fair_threads import FairThreads
 from kvtier_router.tenancy.limits import RETRY_S
 from kvtier_router.text.budget import OverBudget, within
 from kvtier_router.text.grammar_checks import MEMORY_BYTES, Check, GrammarChecks, NotChecked

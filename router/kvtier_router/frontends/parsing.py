@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from grpc import StatusCode
 
+from kvtier.fairness.fair_threads import FairThreads
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.tenancy.fair_threads import FairThreads
 from kvtier_router.tenancy.limits import RETRY_S, MemoryLease
 from kvtier_router.tenancy.tally import tallying
 

@@ -11,6 +11,7 @@ from kvtier.core.errors import quoted
 from kvtier.core.keys import TOKEN_BYTES, Key
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem, prompt_problem
+from kvtier.fairness.tenant_cache import CachePartition, partition_for
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.answers.plan import AnswerPlan
@@ -19,7 +20,6 @@ from kvtier_router.fleet.snapshot import WorkerGroup
 from kvtier_router.request import AfterTool, Chat, ContextOverflow, InMessage, Request
 from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.tenancy.pacing import take_turn
-from kvtier_router.tenancy.tenant_cache import CachePartition, partition_for
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_router.text.tokenizing import Encoded, ModelTokenizer
 

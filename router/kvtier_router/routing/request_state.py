@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from kvtier.core.keys import TOKEN_BYTES, Key, pack_tokens
 from kvtier.core.modes import CacheMode
+from kvtier.fairness.tenant_cache import CachePartition
 from kvtier.runtime.wire_sampling import options_of
 from kvtier.v1 import inference_pb2 as inference
 from kvtier.v1 import worker_pb2 as pb
@@ -17,7 +18,6 @@ from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.request import Request
 from kvtier_router.routing.policy import Choice
-from kvtier_router.tenancy.tenant_cache import CachePartition
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_router.text.tokenizing import ModelTokenizer
 

@@ -8,8 +8,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvtier.core.errors import one_line
 from kvtier.core.units import MIB
+from kvtier.fairness.tenant_cache import CachePartition, TenantCache
 from kvtier.runtime.killable import Abandoned, KillableProcess, OverLimit
-from kvtier_router.tenancy.tenant_cache import CachePartition, TenantCache
 
 MEMORY_BYTES = 192 * MIB
 _CPU_S = 2.0

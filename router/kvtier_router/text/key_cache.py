@@ -8,7 +8,7 @@ import xxhash
 
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
 from kvtier.core.units import MIB
-from kvtier_router.tenancy.tenant_cache import CachePartition, TenantCache
+from kvtier.fairness.tenant_cache import CachePartition, TenantCache
 
 _BUDGET_BYTES = 64 * MIB
 _RUN_BLOCKS = 32

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from grpc import StatusCode
 
+from kvtier.fairness.fair_threads import FairThreads
 from kvtier.runtime.killable import ChildFailed, KillableProcess
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.tenancy.fair_threads import FairThreads
 
 log = logging.getLogger(__name__)
 

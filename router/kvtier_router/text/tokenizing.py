@@ -23,10 +23,10 @@ from tokenizers import Tokenizer, decoders
 
 from kvtier.core.keys import TOKEN_BYTES, unpack_tokens
 from kvtier.core.units import MIB
+from kvtier.fairness.tenant_cache import CachePartition, TenantCache
 from kvtier.runtime.refusal import invalid
 from kvtier.v1.worker_pb2 import GetTokenizerResponse
 from kvtier_router.request import Chat, ChatPosition, ContextOverflow
-from kvtier_router.tenancy.tenant_cache import CachePartition, TenantCache
 from kvtier_router.text.budget import OverBudget, within
 from kvtier_router.text.chat_places import ChatOverlap, find_overlap
 from kvtier_router.text.child_encoder import ChildEncoder

@@ -10,9 +10,9 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from kvtier.core.keys import unpack_tokens
+from kvtier.fairness.tenant_cache import CachePartition
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.request import AfterTool, Chat, InMessage
-from kvtier_router.tenancy.tenant_cache import CachePartition
 from kvtier_router.text import control_tokens, tokenizing
 from kvtier_router.text.tokenizing import ModelTokenizer
 from tests import templates, tiny

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from kvtier.core.keys import unpack_tokens
+from kvtier.fairness.tenant_cache import CachePartition
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.request import AfterTool, Chat, ContextOverflow, InMessage
-from kvtier_router.tenancy.tenant_cache import CachePartition
 from kvtier_router.text import child_encoder, sizes, steps, tokenizing
 from kvtier_router.text.budget import OverBudget, within
 from kvtier_router.text.child_encoder import ChildEncoder

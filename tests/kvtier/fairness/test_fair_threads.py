@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from kvtier_router.tenancy.fair_threads import FairThreads
+from kvtier.fairness.fair_threads import FairThreads
 
 
 async def queued(threads, tenant, work):

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier.core.keys import block_keys, pack_tokens
-from kvtier_router.tenancy import tenant_cache
-from kvtier_router.tenancy.tenant_cache import MAX_IDLE_S, CachePartition, TenantCache, partition_for
+from kvtier.fairness import tenant_cache
+from kvtier.fairness.tenant_cache import MAX_IDLE_S, CachePartition, TenantCache, partition_for
 from kvtier_router.text.key_cache import KeyCache
 
 BUDGET_BYTES = 100_000

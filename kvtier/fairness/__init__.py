@@ -1,0 +1,1 @@
+"""Threads and caches that tenants share, in routers and in workers."""
