@@ -1,23 +1,18 @@
 """A vLLM request as a chain of our blocks."""
 
-import math
-import re
 import secrets
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block
-from kvtier.core.keys import Key, block_keys, digest_fields, pack_tokens
+from kvtier.core.keys import Key, block_keys, pack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier_workers.bridge.request import CacheRequest
+from kvtier_workers.vllm.media import media_extras
 from kvtier_workers.vllm.messages import Ticket
 from kvtier_workers.vllm.versions import may_read
-
-# Any other name of an image is the client's own or a serial number, and may mean another image after a restart.
-_CONTENT_DIGEST = re.compile(r"[0-9a-f]{64,128}")
 
 
 @dataclass(slots=True)
@@ -47,7 +42,7 @@ class RequestChain(CacheRequest):
         self.admission = Admission(request.num_preemptions)
         self.reported = False
         self.scheduled_tokens = 0  # in all its steps
-        self._extras, most_blocks = _media_extras(request.mm_features, block_size)
+        self._extras, most_blocks = media_extras(request.mm_features, block_size)
         self._most_blocks = 0 if self.params.mode == CacheMode.OFF else most_blocks
         self.grow()
 
@@ -82,18 +77,3 @@ class RequestChain(CacheRequest):
         self.request.cache_salt = secrets.token_hex(32)
         self.request.block_hashes.clear()
         self.request.update_block_hashes()
-
-
-def _media_extras(features: list[Any], block_size: int) -> tuple[dict[int, bytes], float]:
-    """For each block, the images, sounds and videos in it; and how many blocks can have keys."""
-    extras: dict[int, bytes] = {}
-    most_blocks = math.inf
-    for feature in features:
-        offset, length = feature.mm_position.offset, feature.mm_position.length
-        if not (match := _CONTENT_DIGEST.fullmatch(feature.mm_hash or feature.identifier or "")):
-            most_blocks = min(most_blocks, offset // block_size)
-            continue
-        extra = digest_fields(media=match[0].encode(), place=struct.pack("<II", offset, length))
-        for depth in range(offset // block_size, (offset + length - 1) // block_size + 1):
-            extras[depth] = extras.get(depth, b"") + extra
-    return extras, most_blocks
