@@ -8,7 +8,9 @@ from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.adaptive import Adaptive
 from kvtier.cache.eviction.lru import Eviction, FairLru, rank
 from kvtier.cache.expiry import Expiry
+from kvtier.cache.leaves import Leaves
 from kvtier.core.blocks import Block, Change, RemovalCause, Tier
+from kvtier.core.groups import is_leaf, spine_length
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS
 
@@ -39,6 +41,7 @@ class Directory:
         self._on_unused = on_unused
         self._entries: dict[Key, Entry] = {}
         self._expiry = Expiry(self._entries)
+        self.leaves = Leaves()
         self._untidy: dict[str, None] = {}  # tenants whose order may begin with removed blocks
         self._above: dict[Key, bool] = {}  # what faster tiers hold, and whether it is staying there
         self._needed: Counter[Key] = Counter()
@@ -108,6 +111,8 @@ class Directory:
         if self._adaptive:
             self._adaptive.add(entry)
         self._entries[entry.block.key] = entry
+        if is_leaf(entry.block.key):
+            self.leaves.add(entry.block)
         self.order.charge(entry.tenant, entry.size)
         self._expiry.add(entry)
         entry.spare = self._is_copy(entry.block.key)
@@ -118,6 +123,8 @@ class Directory:
     def add_all(self, entries: list[Entry]) -> None:
         """As `add` for each, quickly enough for the millions of a start."""
         self._entries.update([(entry.block.key, entry) for entry in entries])
+        for block in [entry.block for entry in entries if is_leaf(entry.block.key)]:
+            self.leaves.add(block)
         self.order.add_new(entries)
         self.idle_count += len(entries)
         self._expiry.add_all(entries)
@@ -132,6 +139,8 @@ class Directory:
     def remove(self, entry: Entry, cause: RemovalCause) -> None:
         """Nobody finds the block from now on. Those who hold it keep its bytes."""
         del self._entries[entry.block.key]
+        if is_leaf(entry.block.key):
+            self.leaves.discard(entry.block)
         self._expiry.discard(entry.block.key)
         entry.listed = False
         if entry.leaving:
@@ -152,7 +161,9 @@ class Directory:
     def use(self, tenant: str, keys: list[Key], used_at: float, *, again: bool = False) -> None:
         """A request begins to use this chain, whether or not the tier has it."""
         if self._adaptive:
-            self._adaptive.use(tenant, keys, used_at, self.size_above if self.is_exclusive else 0, again=again)
+            length, size_above = spine_length(keys), self.size_above if self.is_exclusive else 0
+            self._adaptive.use(tenant, keys[:length], used_at, size_above, again=again)
+            self._adaptive.touch_leaves(keys[length:], used_at)
             self.keep(keys)
         else:
             self.touch(keys, used_at)
@@ -160,7 +171,8 @@ class Directory:
     def touch(self, keys: list[Key], used_at: float) -> None:
         self.keep(keys)
         if self._adaptive:
-            self._adaptive.touch(keys, used_at)
+            self._adaptive.touch(keys[: (length := spine_length(keys))], used_at)
+            self._adaptive.touch_leaves(keys[length:], used_at)
             return
         for key in keys:
             if (entry := self._entries.get(key)) and entry.used_at < used_at:

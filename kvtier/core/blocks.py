@@ -34,7 +34,7 @@ class Owner(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Block(Struct, frozen=True, array_like=True, gc=False):
-    """A full block's identity and its place in a chain. The first block has depth 0 and no parent.
+    """A block's identity and its place in a chain: one deeper than its parent. The first has depth 0 and no parent.
 
     The Unix times travel with its bytes from tier to tier, so no copy makes a block younger. So does `memory_only`,
     which keeps it off every disk. A copy without that mark shows that some request has allowed the disk.

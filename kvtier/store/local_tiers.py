@@ -37,6 +37,10 @@ class LocalTiers:
                 return tier
         return None
 
+    def leaves_of(self, keys: list[Key]) -> list[Key]:
+        """The groups' pages that any tier has for these spine blocks."""
+        return list(dict.fromkeys(leaf for tier in self.directories.values() for leaf in tier.leaves.of(keys)))
+
     def touch(self, keys: list[Key], used_at: float) -> None:
         for directory in self.directories.values():
             directory.touch(keys, used_at)

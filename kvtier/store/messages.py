@@ -26,7 +26,7 @@ FetchEndReason = Literal["skipped", "failed", "stalled"]
 
 
 class Touch(Message, frozen=True):
-    """A request uses this chain. It comes before the request's other messages, which follow its policy."""
+    """A request uses this chain, and the leaves that it resumes from. Its other messages follow this one's policy."""
 
     keys: list[Key]
     used_at: float
@@ -74,8 +74,9 @@ class Found(Message, frozen=True):
 class Offer(Message, frozen=True):
     """The engine keeps these blocks on the device until the last grant, for the store to take what it lacks.
 
-    They are a stretch of one chain, head first. A `spill` says that they are among the device's next victims, until a
-    `Touch` or a plain offer names them again. It is no use of them, and `used_at` is that of their last one.
+    They are a stretch of one chain, head first, and then leaves. A `spill` says that they are among the device's next
+    victims, until a `Touch` or a plain offer names them again. It is no use of them, and `used_at` is that of their
+    last one.
     """
 
     offer_id: int

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from kvtier.core.blocks import Change, Owner, Peer, Policy, Tier
 from kvtier.core.costs import Speeds
+from kvtier.core.groups import Groups
 from kvtier.core.keys import Key
 from kvtier.core.message import Message
 from kvtier.core.modes import CacheMode
@@ -38,6 +39,7 @@ class CacheSpec(Message, frozen=True):
     value_bytes: int
     device_blocks: int
     context_tokens: int
+    groups: Groups = ()  # besides the spine; `block_bytes` is the room of one page, of any group
 
 
 class Loaded(Message, frozen=True):
@@ -169,6 +171,7 @@ class Held(Message, frozen=True):
 
     lookup_id: int
     tiers: bytes
+    leaves: dict[Key, Tier] = field(default_factory=dict)  # of those blocks
 
 
 ToEngine = Start | Attach | Submit | Cancel | Stop | tiers.ToEngine | tiers.Command

@@ -137,6 +137,14 @@ class Adaptive:
                     priority = max(priority, min(learner.clock + known.bonus, limit))
             priority = known.priority = max(priority, known.priority)
 
+    def touch_leaves(self, keys: list[Key], used_at: float) -> None:
+        """After their spine. They take their parents' priorities, so that state and KV go together."""
+        for key in keys:
+            if known := self._find(key):
+                known.used_at = max(known.used_at, used_at)
+                if isinstance(known, Entry) and (parent := self._find(known.block.parent)):
+                    known.priority = max(known.priority, parent.priority)
+
     def expect(self, block: Block, used_at: float) -> None:
         """Fix the priority of a block that is on its way, and that its children may overtake."""
         priority, bonus = self.value(block)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block, Peer, Tier
+from kvtier.core.groups import is_leaf
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence
@@ -121,6 +122,8 @@ class PeerTier:
         run, index = fetch.run, fetch.arrived
         if not fetch.slots:
             return False
+        if is_leaf(run.keys[index]):  # its place does not follow from the keys before it
+            return (block.key, block.owner.tenant) == (run.keys[index], run.tenant)
         expected = (run.keys[index], run.keys[index - 1] if index else run.parent, run.depth + index, run.tenant)
         return (block.key, block.parent, block.depth, block.owner.tenant) == expected
 

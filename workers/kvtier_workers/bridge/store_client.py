@@ -1,7 +1,7 @@
 """An engine's side of the store: loads, saves, the purge fence and the store's commands. Every engine has one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import HitPlan
@@ -14,7 +14,7 @@ from kvtier.store import messages as m
 from kvtier_workers.bridge.device_cache import DeviceCache
 from kvtier_workers.bridge.load_policy import LoadPolicy
 from kvtier_workers.bridge.request import CacheRequest
-from kvtier_workers.bridge.transfers import Copier, Table, Transfers
+from kvtier_workers.bridge.transfers import Copier, LeafSlot, Table, Transfers
 from kvtier_workers.messages import MissReason
 
 
@@ -86,11 +86,13 @@ class StoreClient:
         self.transfers.lose_store(now)
         self.fence.targets.clear()
 
-    def touch(self, request: CacheRequest, now: float) -> None:
-        """Tell the store that the request uses its chain, and its rules. Call it before `admitted_at` is set."""
+    def touch(self, request: CacheRequest, now: float, leaves: Sequence[Key] = ()) -> None:
+        """Tell the store that the request uses its chain and these leaves, and its rules. Call it before `admitted_at`
+        is set. Snapshots that it does not resume from are left to age.
+        """
         if self._is_up():
             again = request.admitted_at is not None
-            self._send(m.Touch(request.keys.copy(), now, request.tenant, request.params.policy, again))
+            self._send(m.Touch([*request.keys, *leaves], now, request.tenant, request.params.policy, again))
 
     def load(
         self,
@@ -101,10 +103,11 @@ class StoreClient:
         *,
         skip: tuple[Tier, ...] = (),
         patient: bool = False,
+        leaves: Sequence[LeafSlot] = (),
     ) -> None:
         """Start to fill the table's next slots, and set `request.load`, if any block can come."""
-        if keys and self._is_up():
-            request.load = self.transfers.load(table, keys, skip, request.params.peer, now)
+        if (keys or leaves) and self._is_up():
+            request.load = self.transfers.load(table, keys, skip, request.params.peer, now, leaves)
             self.load_policy.open(request.load, request.token_count, now, patient=patient)
 
     def check_load(self, request: CacheRequest, now: float) -> None:
@@ -112,11 +115,18 @@ class StoreClient:
         if request.load and self.load_policy.gives_up(request.load, now):
             self.transfers.cut_short(request.load)
 
-    def end_load(self, request: CacheRequest, now: float) -> tuple[HitPlan, MissReason | None]:
-        """For a load that is done: the hit that the request now has, and why blocks that were cached did not come."""
+    def end_load(
+        self, request: CacheRequest, now: float, held_leaves: Sequence[Key] = ()
+    ) -> tuple[HitPlan, MissReason | None]:
+        """For a load that is done: the hit that the request now has, and why blocks that were cached did not come.
+
+        `held_leaves` are those that it had on the device before.
+        """
         load, request.load = request.load, None
         assert load
-        return request.plan_hit([(Tier.DEVICE, load.first_depth), *load.loaded]), self.load_policy.close(load, now)
+        leaves = dict.fromkeys(held_leaves, Tier.DEVICE) | load.leaves
+        hit = request.plan_hit([(Tier.DEVICE, load.first_depth), *load.loaded], leaf_tier=leaves.get)
+        return hit, self.load_policy.close(load, now)
 
     def abandon_load(self, request: CacheRequest, now: float) -> None:
         """Its table is released once no copy writes to it."""

@@ -7,13 +7,14 @@ a lease or a block table, host slots by the store's lease.
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import Span
 from kvtier.core.blocks import Block, Peer, Tier
+from kvtier.core.groups import PARTIAL, group_of
 from kvtier.core.keys import Key
 from kvtier.store import messages as m
 from kvtier_workers.bridge.device_cache import DeviceLease
@@ -48,6 +49,11 @@ class Table(Protocol):
     def release(self) -> None: ...
 
 
+class LeafSlot(NamedTuple):
+    key: Key
+    slot: int
+
+
 @dataclass(slots=True, eq=False)
 class _Move:
     """The blocks of one lease, copied in one piece or in several."""
@@ -76,13 +82,16 @@ class _Move:
 
 @dataclass(slots=True, eq=False)
 class Load:
-    """Blocks on their way into a table, which seals them in order."""
+    """Blocks on their way into a table, which seals them in order: a stretch of the spine, and then leaves."""
 
     fetch_id: int
     table: Table
     first_depth: int
-    next_depth: int
+    end_depth: int
+    slots: list[int]  # for all that it has asked for
     heard_at: float  # until the store answers, when it was asked
+    found: int = 0  # of those; they may not be copied yet
+    leaves: dict[Key, Tier] = field(default_factory=dict)  # that are copied, and from where
     moves: deque[tuple[_Move, m.Found]] = field(default_factory=deque)
     loaded: list[Span] = field(default_factory=list)  # in order
     latest: m.Found | None = None
@@ -90,6 +99,10 @@ class Load:
     ended: bool = False
     abandoned: bool = False
     private: bool = False  # what arrives is not sealed
+
+    @property
+    def next_depth(self) -> int:
+        return min(self.first_depth + self.found, self.end_depth)
 
     @property
     def done(self) -> bool:
@@ -137,12 +150,22 @@ class Transfers:
                 due.append(math.inf if load.latest.paused else load.heard_at + _READ_S)
         return max(due, default=-math.inf)
 
-    def load(self, table: Table, keys: list[Key], skip: tuple[Tier, ...], peer: Peer | None, now: float) -> Load:
-        """Start to fill the table's next slots with as many of these blocks as the store has."""
-        depth = len(table.sealed)
-        load = Load(next(self._ids), table, depth, depth, now)
+    def load(
+        self,
+        table: Table,
+        keys: list[Key],
+        skip: tuple[Tier, ...],
+        peer: Peer | None,
+        now: float,
+        leaves: Sequence[LeafSlot] = (),
+    ) -> Load:
+        """Start to fill the table's next slots, and then the leaves', with as many of these blocks as the store has."""
+        depth, end = len(table.sealed), len(table.sealed) + len(keys)
+        load = Load(next(self._ids), table, depth, end, table.slots[depth:end] + [leaf.slot for leaf in leaves], now)
         self._loads[load.fetch_id] = load
-        rest = Peer(peer.address, peer.blocks - depth, peer.writes) if peer and peer.blocks > depth else None
+        keys = keys + [leaf.key for leaf in leaves]
+        at_peer = (len(keys) if peer.blocks >= end else peer.blocks - depth) if peer else 0
+        rest = Peer(peer.address, at_peer, peer.writes) if peer and at_peer > 0 else None
         parent = table.sealed[-1].block.key if depth else None
         self._send(m.Fetch(load.fetch_id, keys, table.used_at, skip, rest, table.tenant, parent, depth))
         return load
@@ -176,7 +199,7 @@ class Transfers:
         offer_id = next(self._ids)
         self._saves[offer_id] = _Save(lease)
         blocks = [entry.block for entry in lease.entries]
-        ttls_s = [max((ttl_s for end, ttl_s in retention if block.depth < end), default=0.0) for block in blocks]
+        ttls_s = [max((ttl_s for end, ttl_s in retention if _lies_within(block, end)), default=0.0) for block in blocks]
         self._send(m.Offer(offer_id, blocks, ttls_s, used_at, spill))
 
     def hurry(self, now: float, offer_ids: Iterable[int] | None = None) -> None:
@@ -207,8 +230,8 @@ class Transfers:
             load.latest, load.heard_at, load.ended = message, now, message.last
             load.short_of_slots |= message.paused
             if message.lease_id is not None:
-                targets = load.table.slots[load.next_depth : load.next_depth + len(message.slots)]
-                load.next_depth += len(targets)
+                targets = load.slots[load.found : load.found + len(message.slots)]
+                load.found += len(targets)
                 move = _Move(message.lease_id, self._copier.to_device, message.slots, targets)
                 load.moves.append((move, message))
                 self._unstarted.append(move)
@@ -250,7 +273,9 @@ class Transfers:
             self._send(m.Release(move.lease_id))
             for block in () if load.private else found.blocks:
                 load.table.seal(block)
-            load.loaded += [(tier, len(list(run))) for tier, run in itertools.groupby(found.tiers)]
+            spine = load.end_depth - load.first_depth - sum([count for _, count in load.loaded])
+            load.loaded += [(tier, len(list(run))) for tier, run in itertools.groupby(found.tiers[:spine])]
+            load.leaves.update(zip([block.key for block in found.blocks[spine:]], found.tiers[spine:], strict=True))
         if load.done:
             del self._loads[load.fetch_id]
             if load.abandoned:
@@ -276,3 +301,8 @@ class Transfers:
             return any(load.abandoned for load in self._loads.values())
         self.hurry(now, pinned)
         return True
+
+
+def _lies_within(block: Block, end: int) -> bool:
+    """Whether its tokens are among those of a chain's first `end` blocks. A group's page has its parent's tokens."""
+    return block.depth - (0 < group_of(block.key) < PARTIAL) < end

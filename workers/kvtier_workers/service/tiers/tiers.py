@@ -131,7 +131,7 @@ class Tiers:
                 self.apply(change)
                 self.store.device_changed(change, now)
         elif isinstance(message, Lookup):
-            reply(Held(message.lookup_id, self.store.locate(message.keys)))
+            reply(Held(message.lookup_id, self.store.locate(message.keys), self.store.locate_leaves(message.keys)))
         else:
             self.store.handle(message, time.monotonic())
 

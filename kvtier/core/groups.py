@@ -1,0 +1,80 @@
+"""Models whose layers do not all keep the same thing: their groups of layers, and the keys of those groups' pages.
+
+    spine    k0 ── k1 ── k2 ── k3 ── k4      full attention: a page for each block of tokens
+    leaves               │     │
+                         w2    w3, s3        a window of two blocks and a snapshot, to resume after k3
+
+A leaf is a block like any other, whose parent is the spine block of the same tokens. Where a message lists the keys of
+a chain, its leaves follow its spine. The bytes of a leaf's key are a stored format (docs/internals/formats.md).
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from kvtier.core.keys import Key
+
+MAX_GROUPS = 127
+PARTIAL = 0x80  # in a leaf's last byte: its block is not full
+
+_LEAF_TAG = b"\xffkvleaf"
+_STRIDE = 0x9E3779B97F4A7C15  # odd, so no two groups have one mask
+
+
+class Group(Struct, frozen=True, array_like=True):
+    """Layers whose pages are leaves. A model's groups are numbered from 1, for 0 is the spine.
+
+    To resume at a point, a `full` group needs all pages before it, and any other only the `last_blocks`.
+    """
+
+    kind: Literal["full", "window", "state"]
+    last_blocks: int = 1
+
+    def first_needed(self, end: int) -> int:
+        """The depth of its first page that is needed to resume after `end` blocks."""
+        return 0 if self.kind == "full" else max(end - self.last_blocks, 0)
+
+
+Groups = tuple[Group, ...]
+
+FULL = Group("full", 0)
+STATE = Group("state")
+
+
+def window(window_tokens: int, block_size: int) -> Group:
+    """A token attends to itself and to the `window_tokens - 1` before it."""
+    return Group("window", -(-(window_tokens - 1) // block_size))
+
+
+def leaf_mask(group: int) -> int:
+    """What a leaf's first 8 bytes differ by from its parent's, as a little-endian number."""
+    return group * _STRIDE % 2**64
+
+
+def leaf_key(spine_key: bytes, group: int) -> Key:
+    """It takes no hash, so that a router can look for a snapshot at every depth of a long prompt at once."""
+    word = int.from_bytes(spine_key[:8], "little") ^ leaf_mask(group)
+    return Key(b"%b%b%b%c" % (word.to_bytes(8, "little"), spine_key[8:24], _LEAF_TAG, group))
+
+
+def is_leaf(key: Key) -> bool:
+    return key[24:31] == _LEAF_TAG
+
+
+def group_of(key: Key) -> int:
+    """With the `PARTIAL` bit, if it is set."""
+    return key[31] if key[24:31] == _LEAF_TAG else 0
+
+
+def spine_length(keys: Sequence[Key]) -> int:
+    """How many of a chain's keys come before its leaves."""
+    length = len(keys)
+    while length and is_leaf(keys[length - 1]):
+        length -= 1
+    return length
+
+
+def pages_to_resume(groups: Groups, end: int) -> list[tuple[int, int]]:
+    """The group and depth of each leaf that is needed to resume after `end` blocks."""
+    return [(number, depth) for number, group in enumerate(groups, 1) for depth in range(group.first_needed(end), end)]
