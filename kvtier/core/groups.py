@@ -8,17 +8,19 @@ A leaf is a block like any other, whose parent is the spine block of the same to
 a chain, its leaves follow its spine. The bytes of a leaf's key are a stored format (docs/internals/formats.md).
 """
 
+import hashlib
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from kvtier.core.keys import Key
+from kvtier.core.keys import TOKEN_BYTES, Key
 
 MAX_GROUPS = 127
 PARTIAL = 0x80  # in a leaf's last byte: its block is not full
 
 _LEAF_TAG = b"\xffkvleaf"
+_PARTIAL_DOMAIN = b"kvtier partial block"
 _STRIDE = 0x9E3779B97F4A7C15  # odd, so no two groups have one mask
 
 
@@ -56,6 +58,21 @@ def leaf_key(spine_key: bytes, group: int) -> Key:
     """It takes no hash, so that a router can look for a snapshot at every depth of a long prompt at once."""
     word = int.from_bytes(spine_key[:8], "little") ^ leaf_mask(group)
     return Key(b"%b%b%b%c" % (word.to_bytes(8, "little"), spine_key[8:24], _LEAF_TAG, group))
+
+
+def partial_key(parent: bytes, packed_tokens: bytes, group: int = 0, extras: bytes = b"") -> Key:
+    """The key of a group's page for the tokens after `parent`, which is the last full block or else the root."""
+    count = (len(packed_tokens) // TOKEN_BYTES).to_bytes(4, "little")
+    return partial_in_group(hashlib.sha256(_PARTIAL_DOMAIN + parent + packed_tokens + extras + count).digest(), group)
+
+
+def partial_in_group(spine_partial: bytes, group: int) -> Key:
+    """From the key of a partial block's page in the spine, the key of its page in another group."""
+    return Key(b"%b%c" % (leaf_key(spine_partial, group)[:31], PARTIAL | group))
+
+
+def is_partial(key: Key) -> bool:
+    return key[24:31] == _LEAF_TAG and key[31] >= PARTIAL
 
 
 def is_leaf(key: Key) -> bool:
