@@ -14,6 +14,7 @@ from typing import NoReturn, TypeVar
 
 import msgspec
 
+from kvtier.core.groups import Groups
 from kvtier.core.keys import digest_fields
 from kvtier.runtime.addresses import join_address
 from kvtier.runtime.tls import Identity
@@ -26,9 +27,11 @@ _WRONG_TOKEN = "the worker tokens differ; give both workers the same --worker-to
 _Answer = TypeVar("_Answer", f.Challenge, f.Welcome)
 
 
-def block_format(namespace: bytes, block_bytes: int) -> bytes:
-    """For routers, so that they pair no workers that the handshake would refuse."""
-    return digest_fields(namespace=namespace, sizes=f"{f.VERSION} {block_bytes}".encode())[:16]
+def block_format(namespace: bytes, block_bytes: int, groups: Groups, *, has_tls: bool) -> bytes:
+    """For routers, so that they pair no workers that the handshake would refuse. They check the token themselves."""
+    return digest_fields(namespace=namespace, terms=msgspec.msgpack.encode([f.VERSION, block_bytes, groups, has_tls]))[
+        :16
+    ]
 
 
 class Handshake:

@@ -107,7 +107,7 @@ class Traffic(_message.Message):
     def __init__(self, requests: _Optional[int] = ..., failed: _Optional[int] = ..., hit_requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[_Mapping[str, int]] = ..., miss_reasons: _Optional[_Mapping[str, int]] = ..., ttft_bounds_s: _Optional[_Iterable[float]] = ..., ttft_counts: _Optional[_Iterable[int]] = ..., ttft_sum_s: _Optional[float] = ..., in_flight: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "address", "state", "problem", "model", "fingerprint", "block_size", "requests", "queued_tokens", "indexed_blocks", "tiers", "speeds", "incidents", "pinned_blocks")
+    __slots__ = ("name", "address", "state", "problem", "model", "fingerprint", "block_size", "requests", "queued_tokens", "indexed_blocks", "tiers", "speeds", "incidents", "pinned_blocks", "failing_peers")
     class IncidentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +129,7 @@ class WorkerStatus(_message.Message):
     SPEEDS_FIELD_NUMBER: _ClassVar[int]
     INCIDENTS_FIELD_NUMBER: _ClassVar[int]
     PINNED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    FAILING_PEERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     address: str
     state: str
@@ -143,7 +144,8 @@ class WorkerStatus(_message.Message):
     speeds: _worker_pb2.Speeds
     incidents: _containers.ScalarMap[str, int]
     pinned_blocks: int
-    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., block_size: _Optional[int] = ..., requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., indexed_blocks: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[_worker_pb2.TierStats, _Mapping]]] = ..., speeds: _Optional[_Union[_worker_pb2.Speeds, _Mapping]] = ..., incidents: _Optional[_Mapping[str, int]] = ..., pinned_blocks: _Optional[int] = ...) -> None: ...
+    failing_peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., block_size: _Optional[int] = ..., requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., indexed_blocks: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[_worker_pb2.TierStats, _Mapping]]] = ..., speeds: _Optional[_Union[_worker_pb2.Speeds, _Mapping]] = ..., incidents: _Optional[_Mapping[str, int]] = ..., pinned_blocks: _Optional[int] = ..., failing_peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ExplainRequest(_message.Message):
     __slots__ = ("request_id",)
@@ -174,20 +176,22 @@ class Explanation(_message.Message):
     def __init__(self, report: _Optional[_Union[_inference_pb2.CacheReport, _Mapping]] = ..., tenant: _Optional[str] = ..., model: _Optional[str] = ..., routed_at_s: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., reusable_tokens: _Optional[int] = ..., summary: _Optional[str] = ..., candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ..., workers_considered: _Optional[int] = ...) -> None: ...
 
 class Candidate(_message.Message):
-    __slots__ = ("worker", "chosen", "match", "predicted_ttft_ms", "cost_ms", "requests")
+    __slots__ = ("worker", "chosen", "match", "predicted_ttft_ms", "cost_ms", "requests", "unusable_tokens")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     CHOSEN_FIELD_NUMBER: _ClassVar[int]
     MATCH_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_TTFT_MS_FIELD_NUMBER: _ClassVar[int]
     COST_MS_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    UNUSABLE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     worker: str
     chosen: bool
     match: _inference_pb2.TierTokens
     predicted_ttft_ms: float
     cost_ms: float
     requests: int
-    def __init__(self, worker: _Optional[str] = ..., chosen: bool = ..., match: _Optional[_Union[_inference_pb2.TierTokens, _Mapping]] = ..., predicted_ttft_ms: _Optional[float] = ..., cost_ms: _Optional[float] = ..., requests: _Optional[int] = ...) -> None: ...
+    unusable_tokens: int
+    def __init__(self, worker: _Optional[str] = ..., chosen: bool = ..., match: _Optional[_Union[_inference_pb2.TierTokens, _Mapping]] = ..., predicted_ttft_ms: _Optional[float] = ..., cost_ms: _Optional[float] = ..., requests: _Optional[int] = ..., unusable_tokens: _Optional[int] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ("prompt",)

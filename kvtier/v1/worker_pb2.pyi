@@ -109,20 +109,22 @@ class OwnerPolicy(_message.Message):
     def __init__(self, max_age_s: _Optional[float] = ..., memory_only: bool = ..., retention_quota_tokens: _Optional[int] = ...) -> None: ...
 
 class WorkerGenerateResponse(_message.Message):
-    __slots__ = ("token_id", "logprobs", "finish_reason", "cache", "watch_sequence", "prompt_logprobs")
+    __slots__ = ("token_id", "logprobs", "finish_reason", "cache", "watch_sequence", "prompt_logprobs", "unusable_tokens")
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     WATCH_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    UNUSABLE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     token_id: int
     logprobs: _inference_pb2.TokenLogprobs
     finish_reason: _inference_pb2.FinishReason
     cache: _inference_pb2.CacheReport
     watch_sequence: int
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
-    def __init__(self, token_id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cache: _Optional[_Union[_inference_pb2.CacheReport, _Mapping]] = ..., watch_sequence: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ...) -> None: ...
+    unusable_tokens: int
+    def __init__(self, token_id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., cache: _Optional[_Union[_inference_pb2.CacheReport, _Mapping]] = ..., watch_sequence: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., unusable_tokens: _Optional[int] = ...) -> None: ...
 
 class MultiplexRequest(_message.Message):
     __slots__ = ("cancels", "starts")
@@ -188,7 +190,7 @@ class WatchResponse(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., snapshot: _Optional[_Union[BlockEvent, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("worker", "incarnation", "sequence", "model", "device_tokens", "max_running", "peer_host", "peer_port", "block_format")
+    __slots__ = ("worker", "incarnation", "sequence", "model", "device_tokens", "max_running", "peer_host", "peer_port", "block_format", "groups")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -198,6 +200,7 @@ class Hello(_message.Message):
     PEER_HOST_FIELD_NUMBER: _ClassVar[int]
     PEER_PORT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     worker: str
     incarnation: str
     sequence: int
@@ -207,7 +210,16 @@ class Hello(_message.Message):
     peer_host: str
     peer_port: int
     block_format: bytes
-    def __init__(self, worker: _Optional[str] = ..., incarnation: _Optional[str] = ..., sequence: _Optional[int] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., device_tokens: _Optional[int] = ..., max_running: _Optional[int] = ..., peer_host: _Optional[str] = ..., peer_port: _Optional[int] = ..., block_format: _Optional[bytes] = ...) -> None: ...
+    groups: _containers.RepeatedCompositeFieldContainer[LayerGroup]
+    def __init__(self, worker: _Optional[str] = ..., incarnation: _Optional[str] = ..., sequence: _Optional[int] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., device_tokens: _Optional[int] = ..., max_running: _Optional[int] = ..., peer_host: _Optional[str] = ..., peer_port: _Optional[int] = ..., block_format: _Optional[bytes] = ..., groups: _Optional[_Iterable[_Union[LayerGroup, _Mapping]]] = ...) -> None: ...
+
+class LayerGroup(_message.Message):
+    __slots__ = ("kind", "last_blocks")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    LAST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    last_blocks: int
+    def __init__(self, kind: _Optional[str] = ..., last_blocks: _Optional[int] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
     __slots__ = ("name", "fingerprint", "block_size", "context_tokens", "vocab_size", "tokenizer_digest", "adapters")

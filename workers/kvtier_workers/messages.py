@@ -133,6 +133,7 @@ class Report(Struct):
     load_s: float = 0.0
     prefill_s: float = 0.0
     miss_reason: MissReason | None = None  # set if blocks that the worker held were computed again
+    unusable: int = 0  # their KV was held, but no snapshot or window to resume from: see `HitPlan.unusable_blocks`
 
 
 class Token(Message, frozen=True):

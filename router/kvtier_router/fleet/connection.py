@@ -26,7 +26,14 @@ from kvtier.v1.worker_pb2_grpc import WorkerStub
 from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.purge_sync import FleetPurges, PurgeSync
 from kvtier_router.fleet.view import WorkerView
-from kvtier_router.fleet.watch_input import BadStream, apply_events, apply_report, check_hello, peer_address
+from kvtier_router.fleet.watch_input import (
+    BadStream,
+    apply_events,
+    apply_report,
+    check_hello,
+    layer_groups,
+    peer_address,
+)
 from kvtier_router.fleet.worker_calls import WorkerCall, WorkerCalls
 from kvtier_router.index.index import Index, WorkerIndex
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -268,7 +275,7 @@ class Connection:
 
     async def _open_session(self, hello: pb.Hello) -> WorkerSession:
         check_hello(hello)
-        info, peer = hello.model, peer_address(hello, self.address)
+        info, peer, groups = hello.model, peer_address(hello, self.address), layer_groups(hello)
         model = ServedModel(
             info.name, info.fingerprint, info.block_size, info.context_tokens, info.vocab_size, info.tokenizer_digest
         )
@@ -279,7 +286,7 @@ class Connection:
         self._purge_sync = sync = PurgeSync(self.purges, self.address, self.call)
         await sync.begin()
         name, mirror = one_line(hello.worker), self._index.mirror()
-        view = WorkerView(name, hello.device_tokens, hello.max_running, self._own_prefix, mirror, peer)
+        view = WorkerView(name, hello.device_tokens, hello.max_running, self._own_prefix, mirror, peer, groups)
         view.block_format = hello.block_format
         view.purges = sync.link
         models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}

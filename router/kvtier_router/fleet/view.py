@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from kvtier.core.costs import Speeds
+from kvtier.core.groups import Groups
 from kvtier.core.keys import Key
 from kvtier.v1.worker_pb2 import TierStats
 from kvtier_router.fleet.purge_keeper import PurgeLink
@@ -57,12 +58,14 @@ class WorkerView:
         own_prefix: str,
         mirror: WorkerIndex,
         peer_address: str = "",
+        groups: Groups = (),
     ) -> None:
         self.name = name
         self.device_tokens = device_tokens
         self.max_running = max_running
         self.mirror = mirror
         self.peer_address = peer_address  # empty if it neither serves nor fetches blocks
+        self.groups = groups  # of layers, besides full attention's
         self.block_format = b""  # it exchanges blocks only with workers that have the same
         self.purges = PurgeLink()
         self.draining = False

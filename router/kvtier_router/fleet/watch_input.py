@@ -7,9 +7,12 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 
+import msgspec
+
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Speeds
 from kvtier.core.errors import quoted
+from kvtier.core.groups import MAX_GROUPS, Groups
 from kvtier.core.keys import KEY_BYTES
 from kvtier.runtime.addresses import join_address, split_address
 from kvtier.v1 import worker_pb2 as pb
@@ -36,6 +39,15 @@ def check_hello(hello: pb.Hello) -> None:
     for name, value in (("max_running", hello.max_running), ("block_size", hello.model.block_size)):
         if not value:
             raise BadStream(f"its hello has a {name} of 0")
+
+
+def layer_groups(hello: pb.Hello) -> Groups:
+    if len(hello.groups) > MAX_GROUPS:
+        raise BadStream(f"its hello has {len(hello.groups)} groups of layers; the limit is {MAX_GROUPS}")
+    try:
+        return msgspec.convert([(group.kind, group.last_blocks) for group in hello.groups], Groups)
+    except msgspec.ValidationError as error:
+        raise BadStream(f"its hello has a group of layers that this router does not know: {error}") from None
 
 
 def peer_address(hello: pb.Hello, reached_at: str) -> str:

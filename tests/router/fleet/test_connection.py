@@ -9,6 +9,7 @@ import pytest
 
 from kvtier.core.blocks import Change, RemovalCause, Tier
 from kvtier.core.costs import Speeds
+from kvtier.core.groups import STATE, Group
 from kvtier.core.incidents import Incidents
 from kvtier.runtime.addresses import free_port
 from kvtier.runtime.time_slicer import TimeSlicer
@@ -193,6 +194,12 @@ async def test_a_draining_worker_is_told_once_who_can_take_its_blocks(ports):
         assert worker.handed_to == [[f"127.0.0.1:{port}" for port in ports if port]]
 
 
+async def test_the_view_has_the_groups_of_the_hello():
+    groups = [pb.LayerGroup(kind="window", last_blocks=3), pb.LayerGroup(kind="state", last_blocks=1)]
+    async with connected(PublishingWorker(groups=groups)) as connection:
+        assert (await until(lambda: connection.session)).view.groups == (Group("window", 3), STATE)
+
+
 @pytest.mark.parametrize(
     ("hello", "problem"),
     [
@@ -200,6 +207,8 @@ async def test_a_draining_worker_is_told_once_who_can_take_its_blocks(ports):
         ({"model": pb.ModelInfo()}, "block_size of 0"),
         ({"peer_host": "two\nlines", "peer_port": 1}, "is not HOST:PORT"),
         ({"peer_port": 70_000}, "is not HOST:PORT"),
+        ({"groups": [pb.LayerGroup(kind="sparse")]}, "a group of layers that this router does not know"),
+        ({"groups": [pb.LayerGroup(kind="full")] * 128}, "128 groups of layers"),
     ],
 )
 async def test_a_worker_with_a_bad_hello_stays_out(hello, problem):

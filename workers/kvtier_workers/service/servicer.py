@@ -125,6 +125,7 @@ class Servicer(WorkerServicer):
             response.MergeFromString(token.prompt_logprobs)
             self._parts.publisher.publish()
             response.watch_sequence = self._parts.publisher.sequence
+            response.unusable_tokens = report.unusable
             response.cache.CopyFrom(
                 inference.CacheReport(
                     request_id=token.request_id,

@@ -193,7 +193,10 @@ class Worker:
             max_running=settings.max_running,
             peer_host=settings.peer_host,
             peer_port=self._tiers.transport.port if self._tiers.transport else 0,
-            block_format=block_format(model.cache.namespace, model.cache.block_bytes),
+            block_format=block_format(
+                model.cache.namespace, model.cache.block_bytes, model.cache.groups, has_tls=bool(self._identity)
+            ),
+            groups=[pb.LayerGroup(kind=group.kind, last_blocks=group.last_blocks) for group in model.cache.groups],
         )
         self._publisher = Publisher(self._tiers.catalog, hello, self._requests.load, self._tiers.incidents, self._stats)
         max_requests = settings.max_running + settings.max_waiting
