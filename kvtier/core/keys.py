@@ -67,18 +67,20 @@ class Scope:
 
 
 def block_keys(
-    parent: Key, packed_tokens: bytes, block_size: int, extras: Mapping[int, bytes] | None = None
+    parent: Key, packed_tokens: bytes, block_size: int, extras: Mapping[int, bytes] | None = None, lookahead: int = 0
 ) -> list[Key]:
     """The keys of the full blocks that follow `parent`, which is a root or the key of the block before.
 
     `extras` maps a block's index in `packed_tokens` to anything else that shaped its KV, such as an image's digest.
     They need no framing, because the root fixes the length of what comes before them.
+
+    A draft model reads ahead. A key then covers `lookahead` tokens after its block too, and needs them to be there.
     """
-    step = block_size * TOKEN_BYTES
+    step, ahead = block_size * TOKEN_BYTES, lookahead * TOKEN_BYTES
     keys = []
-    for index in range(len(packed_tokens) // step):
-        extra = extras.get(index, b"") if extras else b""
-        parent = Key(hashlib.sha256(parent + packed_tokens[index * step : (index + 1) * step] + extra).digest())
+    for start in range(0, len(packed_tokens) - step - ahead + 1, step):
+        extra = extras.get(start // step, b"") if extras else b""
+        parent = Key(hashlib.sha256(parent + packed_tokens[start : start + step + ahead] + extra).digest())
         keys.append(parent)
     return keys
 

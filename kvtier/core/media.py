@@ -26,16 +26,17 @@ def image_id(root: Key, digest: bytes) -> str:
     return digest_fields(root=root, image=digest).hex()
 
 
-def image_extras(root: Key, images: Iterable[PlacedImage], block_size: int) -> dict[int, bytes]:
+def image_extras(root: Key, images: Iterable[PlacedImage], block_size: int, lookahead: int = 0) -> dict[int, bytes]:
     """The `extras` of `block_keys`, for a prompt that comes through a router."""
-    return block_extras(((image_id(root, each.digest), each.offset, each.length) for each in images), block_size)
+    media = ((image_id(root, each.digest), each.offset, each.length) for each in images)
+    return block_extras(media, block_size, lookahead)
 
 
-def block_extras(media: Iterable[tuple[str, int, int]], block_size: int) -> dict[int, bytes]:
+def block_extras(media: Iterable[tuple[str, int, int]], block_size: int, lookahead: int = 0) -> dict[int, bytes]:
     """The `extras` of `block_keys`, from the id, the offset and the length of each image, sound or video."""
     extras: dict[int, bytes] = {}
     for media_id, offset, length in media:
         extra = digest_fields(media=media_id.encode(), place=struct.pack("<II", offset, length))
-        for depth in range(offset // block_size, (offset + length - 1) // block_size + 1):
+        for depth in range(max(offset - lookahead, 0) // block_size, (offset + length - 1) // block_size + 1):
             extras[depth] = extras.get(depth, b"") + extra
     return extras

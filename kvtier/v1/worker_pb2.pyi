@@ -222,7 +222,7 @@ class LayerGroup(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., last_blocks: _Optional[int] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "fingerprint", "block_size", "context_tokens", "vocab_size", "tokenizer_digest", "adapters")
+    __slots__ = ("name", "fingerprint", "block_size", "context_tokens", "vocab_size", "tokenizer_digest", "adapters", "lookahead_tokens")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +237,7 @@ class ModelInfo(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    LOOKAHEAD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     name: str
     fingerprint: bytes
     block_size: int
@@ -244,7 +245,8 @@ class ModelInfo(_message.Message):
     vocab_size: int
     tokenizer_digest: bytes
     adapters: _containers.ScalarMap[str, bytes]
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tokenizer_digest: _Optional[bytes] = ..., adapters: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    lookahead_tokens: int
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., block_size: _Optional[int] = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tokenizer_digest: _Optional[bytes] = ..., adapters: _Optional[_Mapping[str, bytes]] = ..., lookahead_tokens: _Optional[int] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ("sequence", "events", "load", "incidents", "digest", "draining", "tiers", "pinned_blocks", "purge_position", "certificates_expire_at")

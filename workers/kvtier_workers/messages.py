@@ -40,6 +40,7 @@ class CacheSpec(Message, frozen=True):
     device_blocks: int
     context_tokens: int
     groups: Groups = ()  # besides the spine; `block_bytes` is the room of one page, of any group
+    lookahead_tokens: int = 0  # see `block_keys`
 
 
 class Loaded(Message, frozen=True):

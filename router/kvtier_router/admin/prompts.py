@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from dataclasses import dataclass
 
-from kvtier.core.keys import Key, block_keys
+from kvtier.core.keys import Key
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import invalid
@@ -74,8 +74,7 @@ class PromptReader:
         by_group = []
         for group in ranked(self._fleet.find(request.model), request):
             prepared = await prepare(tenant, request, group, CacheMode.READ_ONLY)
-            keys = block_keys(prepared.root, prepared.packed_tokens, prepared.model.block_size)
-            by_group.append(PromptBlocks(group, prepared, keys))
+            by_group.append(PromptBlocks(group, prepared, prepared.block_keys()))
         return PreparedPrompt(tenant, request, by_group)
 
     def _request(self, prompt: pb.Prompt) -> Request:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from kvtier.core.blocks import Owner
 from kvtier.core.errors import quoted
-from kvtier.core.keys import Key, block_keys, reusable_blocks
+from kvtier.core.keys import Key, reusable_blocks
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as admin
@@ -82,7 +82,7 @@ class Dispatcher:
     def lookup(self, prepared: PreparedRequest, group: WorkerGroup) -> list[admin.Candidate]:
         """Every worker of the group, longest match first. It changes nothing."""
         size, workers = prepared.model.block_size, group.ready or group.stalled
-        keys = block_keys(prepared.root, prepared.packed_tokens, size)[: reusable_blocks(prepared.prompt_tokens, size)]
+        keys = prepared.block_keys()[: reusable_blocks(prepared.prompt_tokens, size)]
         needed = min(prepared.prompt_tokens, group.device_tokens)
         workers = [view for view in workers if view.device_tokens >= needed]
         others = [view for view in group.views if view not in workers]
@@ -179,7 +179,9 @@ class Dispatcher:
         prepared, packed, keys, sources = state.prepared, state.packed_tokens(), [], []
         block_size = prepared.model.block_size
         if prepared.cache_mode != CacheMode.OFF:
-            keys = self._keys.block_keys(prepared.partition, prepared.root, packed, block_size)
+            keys = self._keys.block_keys(
+                prepared.partition, prepared.root, packed, block_size, prepared.model.lookahead_tokens
+            )
         if len(siblings := group.views) > len(workers):
             others = {*workers, *(view for view, cause in state.skipped.items() if cause in WORKER_GONE)}
             sources = [view for view in siblings if view not in others]

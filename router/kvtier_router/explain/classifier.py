@@ -86,13 +86,16 @@ class MissClassifier:
         """Whether the block is or was cached under another model or generation."""
         prepared, size = miss.prepared, miss.prepared.model.block_size
 
+        ahead = prepared.model.lookahead_tokens
+
         def known(key: Key) -> bool:
             return bool(self._history.lookup(key).latest) or any(view.mirror.tiers_of(key) for view in miss.fleet)
 
         for other in self.namespaces.others(prepared, now):
-            if known(*block_keys(other.root, prepared.packed_tokens[: size * TOKEN_BYTES], size)):
-                tokens = prepared.packed_tokens[: (miss.depth + 1) * size * TOKEN_BYTES]
-                if known(key := self._keys.block_keys(prepared.partition, other.root, tokens, size)[-1]):
+            first = prepared.packed_tokens[: (size + ahead) * TOKEN_BYTES]
+            if known(*block_keys(other.root, first, size, lookahead=ahead)):
+                tokens = prepared.packed_tokens[: ((miss.depth + 1) * size + ahead) * TOKEN_BYTES]
+                if known(key := self._keys.block_keys(prepared.partition, other.root, tokens, size, ahead)[-1]):
                     latest = self._history.lookup(key).latest
                     if other.cause == MissCause.OTHER_GENERATION and latest and latest.cause == RemovalCause.PURGED:
                         return _from_removal(latest, now)

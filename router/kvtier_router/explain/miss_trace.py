@@ -50,7 +50,7 @@ class MissTrace:
         record.prompt_tokens, record.reusable_tokens = prepared.prompt_tokens, reusable * prepared.model.block_size
         record.keeps_text = bool(prepared.partition.scope) and not prepared.tenant.policy.max_age_s
         record.set_candidates(candidates_of(choice, shortlist(choice.options)))
-        if not (keys and reusable):
+        if not (reusable := min(reusable, len(keys))):  # with a draft that reads far ahead, the last may have no key
             return
         before, self._routed_at = self._miss, time.monotonic()
         miss = self._miss = self._find_first_miss(snapshot, group, keys, reusable)

@@ -63,6 +63,7 @@ class ServedModel:
     vocab_size: int
     tokenizer_digest: bytes
     adapter_digest: bytes = b""
+    lookahead_tokens: int = 0
 
     def root(self, tenant_salt: bytes, cache_salt: str) -> Key:
         return Scope(self.fingerprint, self.block_size, tenant_salt, cache_salt, self.adapter_digest).root()
@@ -277,7 +278,13 @@ class Connection:
         check_hello(hello)
         info, peer, groups = hello.model, peer_address(hello, self.address), layer_groups(hello)
         model = ServedModel(
-            info.name, info.fingerprint, info.block_size, info.context_tokens, info.vocab_size, info.tokenizer_digest
+            info.name,
+            info.fingerprint,
+            info.block_size,
+            info.context_tokens,
+            info.vocab_size,
+            info.tokenizer_digest,
+            lookahead_tokens=info.lookahead_tokens,
         )
         tokenizer = await self._get_tokenizer(
             info.tokenizer_digest,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from kvtier.core.keys import TOKEN_BYTES, Key, pack_tokens
+from kvtier.core.keys import TOKEN_BYTES, Key, block_keys, pack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier.fairness.tenant_cache import CachePartition
 from kvtier.runtime.wire_sampling import options_of
@@ -62,6 +62,10 @@ class PreparedRequest:
     @property
     def prompt_tokens(self) -> int:
         return len(self.packed_tokens) // TOKEN_BYTES
+
+    def block_keys(self) -> list[Key]:
+        """Made anew, without the router's cache."""
+        return block_keys(self.root, self.packed_tokens, self.model.block_size, lookahead=self.model.lookahead_tokens)
 
     @property
     def max_tokens(self) -> int:

@@ -22,20 +22,26 @@ class KeyCache:
     def forget(self, tenant: str | None) -> None:
         self._runs.clear(tenant)
 
-    def block_keys(self, partition: CachePartition, root: Key, packed_tokens: bytes, block_size: int) -> list[Key]:
+    def block_keys(
+        self, partition: CachePartition, root: Key, packed_tokens: bytes, block_size: int, lookahead: int = 0
+    ) -> list[Key]:
         step = _RUN_BLOCKS * block_size * TOKEN_BYTES
-        starts = range(0, len(packed_tokens) - step + 1, step)
+        span = step + lookahead * TOKEN_BYTES
+        starts = range(0, len(packed_tokens) - span + 1, step)
         digest, tokens, names = xxhash.xxh3_128(root), memoryview(packed_tokens), []
         for start in starts:
-            digest.update(tokens[start : start + step])
+            digest.update(tokens[start : start + span])
             names.append(digest.hexdigest())
         keys: list[Key] = []
         new = []
+
+        def next_keys(packed: bytes) -> list[Key]:
+            return block_keys(keys[-1] if keys else root, packed, block_size, lookahead=lookahead)
+
         for start, name, run in zip(starts, names, self._runs.get(partition, names), strict=True):
             if run is None:
-                run = block_keys(keys[-1] if keys else root, packed_tokens[start : start + step], block_size)
-                new.append((name, run))
+                new.append((name, run := next_keys(packed_tokens[start : start + span])))
             keys += run
         if new:
             self._runs.put(partition, new)
-        return keys + block_keys(keys[-1] if keys else root, packed_tokens[len(starts) * step :], block_size)
+        return keys + next_keys(packed_tokens[len(starts) * step :])

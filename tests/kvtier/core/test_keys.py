@@ -49,3 +49,9 @@ def test_a_tenants_id_cannot_pass_for_a_generation():
 
 def test_tokens_survive_packing():
     assert unpack_tokens(pack_tokens([0, 70_000, 2**32 - 1])) == [0, 70_000, 2**32 - 1]
+
+
+def test_with_a_draft_a_key_also_covers_the_tokens_that_it_reads_ahead():
+    first, second = block_keys(b"r" * 32, pack_tokens([1, 2, 3, 4, 5, 6]), 2, lookahead=1)
+    assert first == hashlib.sha256(b"r" * 32 + pack_tokens([1, 2, 3])).digest()
+    assert second == hashlib.sha256(first + pack_tokens([3, 4, 5])).digest()

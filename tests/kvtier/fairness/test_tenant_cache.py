@@ -126,3 +126,10 @@ def test_a_long_sweep_lets_requests_use_the_cache_meanwhile(monkeypatch):
     monkeypatch.setattr(tenant_cache, "sleep", lambda _: found.append(held(cache, ACME, fresh)))
     cache.sweep()
     assert found == [True, True] and cache.size_bytes < size_bytes / 100 and held(cache, ACME, fresh)
+
+
+def test_cached_keys_cover_the_tokens_that_a_draft_reads_past_the_end_of_a_run():
+    cache, root, start = KeyCache(), b"r" * 32, list(range(32 * 4))
+    for end in ([], [1], [1, 2], [1, 3], [2, 2], [1, 2, *start]):
+        packed = pack_tokens(start + end)
+        assert cache.block_keys(ACME, root, packed, 4, 2) == block_keys(root, packed, 4, lookahead=2)

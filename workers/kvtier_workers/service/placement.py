@@ -28,11 +28,12 @@ _CALL_S = 50.0
 
 
 class Placement:
-    def __init__(self, tiers: Tiers, requests: Requests, intake: Intake) -> None:
+    def __init__(self, tiers: Tiers, requests: Requests, intake: Intake, lookahead_tokens: int) -> None:
         self._tiers = tiers
         self._requests = requests
         self._intake = intake
         self._block_size = tiers.budgets.block_size
+        self._lookahead_tokens = lookahead_tokens
         self._calls = 0
 
     async def set_rules(self, request: pb.SetRulesRequest) -> pb.SetRulesResponse:
@@ -79,9 +80,8 @@ class Placement:
 
     async def _to_host(self, submit: m.Submit) -> pb.PrefetchResponse:
         cache, size = submit.cache, self._block_size
-        use = Touch(
-            block_keys(cache.root, submit.packed_tokens, size), cache.arrived_at, cache.owner.tenant, cache.policy
-        )
+        keys = block_keys(cache.root, submit.packed_tokens, size, lookahead=self._lookahead_tokens)
+        use = Touch(keys, cache.arrived_at, cache.owner.tenant, cache.policy)
         done = await self._tiers.run(prefetch_to_host(self._tiers.store, use, cache.owner, cache.peer))
         found = tier_tokens({tier: blocks * size for tier, blocks in done.found.items()})
         return pb.PrefetchResponse(found=found, moved_tokens=done.moved_blocks * size)

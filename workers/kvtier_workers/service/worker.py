@@ -183,6 +183,7 @@ class Worker:
             context_tokens=model.cache.context_tokens,
             vocab_size=model.vocab_size,
             adapters=model.adapters,
+            lookahead_tokens=model.cache.lookahead_tokens,
             tokenizer_digest=digest_fields(tokenizer=tokenizer.SerializeToString(deterministic=True)),
         )
         hello = pb.Hello(
@@ -206,7 +207,7 @@ class Worker:
         intake = Intake(
             hello, self._requests, self._drain, max_requests, self._tiers.clock.now, self._purges.replica.bars
         )
-        placement = Placement(self._tiers, self._requests, intake)
+        placement = Placement(self._tiers, self._requests, intake, model.cache.lookahead_tokens)
         parts = Parts(self._requests, intake, self._publisher, self._drain, self._purges, placement)
         self._server = WorkerServer(Servicer(hello, tokenizer, parts), self._token, self._identity)
 

@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvtier.core.errors import SetupError
 from kvtier_workers import messages as m
-from kvtier_workers.vllm import identity, support
+from kvtier_workers.vllm import drafts, identity, support
 from kvtier_workers.vllm.messages import WORKER_KEY
 from kvtier_workers.vllm.rank.half import RankHalf
 from kvtier_workers.vllm.scheduler.half import SchedulerHalf
@@ -129,7 +129,7 @@ class KVTierConnector(KVConnectorBase_V1):
         self._rank.before_forward(connector_metadata)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        return None, self._rank.after_forward()
+        return None, self._rank.take_ended_loads()
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._rank.take_unfilled()
@@ -147,7 +147,8 @@ class KVTierConnector(KVConnectorBase_V1):
         """Blocks are saved whole."""
 
     def wait_for_save(self) -> None:
-        """A block that is being saved is pinned, so no step waits for it."""
+        """vLLM calls it once the draft has run too. A block that is being saved is pinned, so no step waits for it."""
+        self._rank.start_saves()
 
 
 def _all_shards(by_rank: dict[int, ShardFacts], count: int) -> list[ShardFacts]:
@@ -170,4 +171,5 @@ def _describe(config: Any, fingerprint: bytes, shards: list[ShardFacts], pool: A
         value_bytes=shards[0].value_bytes,
         device_blocks=pool.num_gpu_blocks - 1,  # one is vLLM's null block
         context_tokens=model.max_model_len,
+        lookahead_tokens=drafts.lookahead_tokens(config),
     )

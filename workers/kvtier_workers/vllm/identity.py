@@ -8,6 +8,7 @@ from typing import Any
 from kvtier.core.errors import SetupError, quoted
 from kvtier.core.keys import digest_fields
 from kvtier_workers.checkpoint import reading, weight_digests
+from kvtier_workers.vllm import drafts
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
 _SIDE_FILES = ("*processor_config.json", "*quant*config.json", "*.safetensors.index.json", "params.json", "*.py")
@@ -42,7 +43,14 @@ def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
 
 
 def model_fingerprint(config: Any, memo: Path) -> bytes:
-    model, load = config.model_config, config.load_config
+    options = _options(config)
+    if draft := drafts.draft_with_kv(config):
+        load = draft.draft_load_config or config.load_config
+        options["draft"] = _checkpoint_fingerprint(draft.draft_model_config, load, _draft_options(config), memo).hex()
+    return _checkpoint_fingerprint(config.model_config, config.load_config, options, memo)
+
+
+def _checkpoint_fingerprint(model: Any, load: Any, options: dict[str, Any], memo: Path) -> bytes:
     revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
     folder = local_folder(model.model, revision, load.download_dir) or local_folder(model.model, revision)
     weights = weight_files(folder, load.load_format) if folder and load.load_format != "dummy" else []
@@ -50,7 +58,7 @@ def model_fingerprint(config: Any, memo: Path) -> bytes:
         raise SetupError(f"cannot find the weight files of {quoted(model.model)}, whose content goes into every key")
     with reading("weights", folder):
         side_files = {file.name: file.read_bytes() for file in files_in(folder, _SIDE_FILES)}
-        return fingerprint(weight_digests(weights, memo), side_files, _options(config))
+        return fingerprint(weight_digests(weights, memo), side_files, options)
 
 
 def fingerprint(digests: list[bytes], side_files: dict[str, bytes], options: dict[str, Any]) -> bytes:
@@ -77,6 +85,18 @@ def _options(config: Any) -> dict[str, Any]:
         "no_window": model.disable_sliding_window,
         "length": _keyed_length(model) if length_bound else None,
         "media": media and [media.mm_processor_kwargs, media.video_pruning_rate, media.video_pruning_method],
+    }
+
+
+def _draft_options(config: Any) -> dict[str, Any]:
+    draft, model = config.speculative_config, config.speculative_config.draft_model_config
+    return {
+        "method": draft.method,
+        "model": model.hf_config.to_dict(),
+        "quantization": model.quantization,
+        "kv_dtype": getattr(draft, "kv_cache_dtype", None),
+        "parallel": bool(draft.parallel_drafting),
+        "lookahead": drafts.lookahead_tokens(config),
     }
 
 

@@ -11,7 +11,7 @@ from kvtier.core.media import block_extras
 _CONTENT_DIGEST = re.compile(r"(?:content:|uuid:)?[0-9a-f]{64,128}")
 
 
-def media_extras(features: list[Any], block_size: int) -> tuple[dict[int, bytes], float]:
+def media_extras(features: list[Any], block_size: int, lookahead: int = 0) -> tuple[dict[int, bytes], float]:
     """For each block, the images, sounds and videos in it; and how many blocks can have keys."""
     media = []
     most_blocks = math.inf
@@ -20,5 +20,5 @@ def media_extras(features: list[Any], block_size: int) -> tuple[dict[int, bytes]
         if _CONTENT_DIGEST.fullmatch(name):
             media.append((name, position.offset, position.length))
         else:
-            most_blocks = min(most_blocks, position.offset // block_size)
-    return block_extras(media, block_size), most_blocks
+            most_blocks = min(most_blocks, max(position.offset - lookahead, 0) // block_size)
+    return block_extras(media, block_size, lookahead), most_blocks

@@ -3,10 +3,10 @@
 from typing import Any
 
 from kvtier.core.errors import SetupError, quoted
+from kvtier_workers.vllm import drafts
 from kvtier_workers.vllm.messages import WORKER_SCHEDULERS
 
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "runai_streamer")
-_DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
 _SPECS = ("FullAttentionSpec", "AttentionSpec", "MLAAttentionSpec")
 _PARALLELISMS = {
     "pipeline_parallel_size": "use --tensor-parallel-size",
@@ -37,8 +37,9 @@ def check_config(config: Any) -> None:
         raise refusal(
             "this model with vLLM's prefix caching off", "vLLM turns that off where KV depends on later tokens"
         )
-    if (draft := config.speculative_config) and draft.method not in _DRAFTS_WITHOUT_KV:
-        raise refusal(f"with the speculative method {quoted(draft.method)}", "a draft's KV is not stored; use ngram")
+    if (draft := config.speculative_config) and draft.method not in drafts.METHODS:
+        advice = f"what its KV depends on is not known; use one of {', '.join(drafts.METHODS)}"
+        raise refusal(f"with the speculative method {quoted(draft.method)}", advice)
     if model.enable_sleep_mode or config.weight_transfer_config:
         raise refusal("with sleep mode or weight transfer", "the weights could change under the stored keys")
     if getattr(config.cache_config, "calculate_kv_scales", False):

@@ -70,14 +70,17 @@ class RankHalf:
         self._last_jobs |= step.loaded
         self._unfilled.update(step.unfilled_slots)
 
-    def after_forward(self) -> set[str]:
-        """Returns the requests whose loads have ended. Saves start here, for they may read what the step writes."""
+    def start_saves(self) -> None:
+        """After the step's last layer, a draft's included, for they may read what the step writes."""
         if jobs := self._unstarted_saves:
             assert self._copier
             device_slots = [slot for job in jobs for slot in job.device_slots]
             host_slots = [slot for job in jobs for slot in job.host_slots]
             self._saving.append((self._copier.to_host(device_slots, host_slots), [job.job_id for job in jobs]))
             self._unstarted_saves = []
+
+    def take_ended_loads(self) -> set[str]:
+        """The requests whose loads have ended."""
         for queue in (self._loading, self._saving):
             while queue and queue[0][0].query():
                 self._done.update(queue.popleft()[1])

@@ -12,6 +12,7 @@ from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.vllm import messages as vm
+from kvtier_workers.vllm.drafts import lookahead_tokens
 from kvtier_workers.vllm.scheduler.device_cache import VllmCache
 from kvtier_workers.vllm.scheduler.links import StoreLink
 from kvtier_workers.vllm.scheduler.loads import ANSWER_S, Loads
@@ -31,6 +32,7 @@ _PROGRESS_EVERY_S = 0.5  # steps that give no token, as after a preemption, show
 class SchedulerHalf:
     def __init__(self, config: Any, manager: Any, link: StoreLink, tickets: Tickets) -> None:
         self._block_size = size = int(manager.block_pool.hash_block_size)
+        self._lookahead = lookahead_tokens(config)
         self._link = link
         self._tickets = tickets
         self._worker = tickets if isinstance(tickets, WorkerTickets) else None
@@ -58,7 +60,9 @@ class SchedulerHalf:
         if worker := self._worker:
             deadline = now + _TICKET_S  # its ticket was sent first, but may be held up behind a full socket
             self._wait(lambda now: 0.0 if worker.has_seen(request) else min(deadline - now, ANSWER_S), self._catch_up)
-        chain = RequestChain(request, self._tickets.take(request), self._block_size, self._device.drop_unlisted)
+        chain = RequestChain(
+            request, self._tickets.take(request), self._block_size, self._device.drop_unlisted, self._lookahead
+        )
         self._chains[request.request_id] = chain
         self._store.add(chain)
         self._follow_device()

@@ -32,17 +32,23 @@ class RequestChain(CacheRequest):
     """`request` is vLLM's own. `drop_unlisted` takes blocks from vLLM's cache by their hashes."""
 
     def __init__(
-        self, request: Any, ticket: Ticket, block_size: int, drop_unlisted: Callable[[list[bytes]], None]
+        self,
+        request: Any,
+        ticket: Ticket,
+        block_size: int,
+        drop_unlisted: Callable[[list[bytes]], None],
+        lookahead: int = 0,
     ) -> None:
         super().__init__(request.request_id, ticket.params, block_size)
         self._drop_unlisted = drop_unlisted
+        self._lookahead = lookahead
         self._left = False
         self.request = request
         self.ticket_id = ticket.ticket_id
         self.admission = Admission(request.num_preemptions)
         self.reported = False
         self.scheduled_tokens = 0  # in all its steps
-        self._extras, most_blocks = media_extras(request.mm_features, block_size)
+        self._extras, most_blocks = media_extras(request.mm_features, block_size, lookahead)
         self._most_blocks = 0 if self.params.mode == CacheMode.OFF else most_blocks
         self.grow()
 
@@ -55,6 +61,11 @@ class RequestChain(CacheRequest):
         return int(self.request.num_tokens)
 
     @property
+    def known_tokens(self) -> int:
+        """Those whose KV is decided. A draft's at the last few depends on tokens that are yet to be sampled."""
+        return max(self.token_count - self._lookahead, 0)
+
+    @property
     def missing_slots(self) -> int:
         """What it may yet take for its tokens and the next block of its answer."""
         return self.token_count // self.block_size + 2 - max(self.admission.slots, self.admission.device_blocks)
@@ -62,10 +73,12 @@ class RequestChain(CacheRequest):
     def grow(self) -> None:
         """Add the keys of the blocks that have become full."""
         start, size = len(self.keys), self.block_size
-        if (end := int(min(self.request.num_tokens // size, self._most_blocks))) > start:
-            tokens = pack_tokens(self.request.all_token_ids[start * size : end * size])
+        if (end := int(min(self.known_tokens // size, self._most_blocks))) > start:
+            tokens = pack_tokens(self.request.all_token_ids[start * size : end * size + self._lookahead])
             extras = {depth - start: extra for depth, extra in self._extras.items()}
-            self.add_keys(block_keys(self.keys[-1] if start else self.params.root, tokens, size, extras))
+            self.add_keys(
+                block_keys(self.keys[-1] if start else self.params.root, tokens, size, extras, self._lookahead)
+            )
 
     def leave_cache(self) -> None:
         """Under a salt of its own, vLLM finds nothing for it, and nobody finds what vLLM caches of it."""

@@ -20,7 +20,7 @@ class Saves:
     def settle(self, chain: RequestChain, tokens: int, now: float) -> None:
         """After the step being scheduled, the request's slots hold the KV of so many tokens."""
         request, admission = chain.request, chain.admission
-        first, full = admission.settled, min(tokens, request.num_tokens) // chain.block_size
+        first, full = admission.settled, min(tokens, chain.known_tokens) // chain.block_size
         if full <= first:
             return
         chain.grow()
