@@ -21,12 +21,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvtier.cache.pool import Pool
-from kvtier.core.blocks import Tier
 from kvtier.core.costs import Meters
 from kvtier_workers.bridge.fair_shares import CONTEST_EVERY_S, MAX_PASSED, AdmissionOrder, Claim, FairShares, Holdings
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.engine.block_table import BlockTable
 from kvtier_workers.engine.parking import Parking
+from kvtier_workers.engine.reuse import PrefixReuse
 from kvtier_workers.engine.sequence import Sequence, Work
 
 BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -68,6 +68,7 @@ class Scheduler:
         self._short_of_slots = False
         self._shares = FairShares[Sequence]()
         self._parking = Parking(pool, limits.block_size)
+        self._reuse = PrefixReuse(pool, store, limits.block_size)
         self._contest_at = -math.inf
         self._now = 0.0
 
@@ -107,9 +108,7 @@ class Scheduler:
             self._shares.follow_turn(in_turn.computed, now)
         for sequence in self.running:
             if sequence.load:
-                self._store.check_load(sequence, now)
-            if sequence.load and sequence.load.done:
-                self._end_load(sequence, now)
+                self._reuse.advance(sequence, now)
         self._short_of_slots = not self._grow_running(now)
         if not self._short_of_slots:
             self._admit(now)
@@ -169,20 +168,8 @@ class Scheduler:
 
     def complete(self, work: Work) -> None:
         """The work's KV is in the pool: share the blocks that it filled, and write them through."""
-        sequence, block_size = work.sequence, self._limits.block_size
-        sequence.computed = work.end
-        if not sequence.writes:
-            return
-        first = len(sequence.table.sealed)
-        for depth in range(first, work.end // block_size):
-            older = self._pool.directory.get(sequence.keys[depth])
-            if not older and depth < sequence.prompt_tokens // block_size:
-                sequence.report.written += block_size
-            if older and sequence.launched:
-                sequence.spare_slots.append(sequence.table.share(older))
-            else:
-                sequence.table.seal(sequence.block(depth))
-        self._store.save(sequence.table.sealed[first:], sequence.params.retention, sequence.table.used_at)
+        work.sequence.computed = work.end
+        self._reuse.seal(work.sequence)
 
     def _turn(self, sequence: Sequence) -> float:
         if sequence.generated or not self._limits.cheap_first:
@@ -220,15 +207,7 @@ class Scheduler:
     def _vacate(self, sequence: Sequence, now: float) -> None:
         self.running.remove(sequence)
         self._shares.vacate(sequence, sequence.caller, now)
-        if sequence.load:
-            self._store.abandon_load(sequence, now)
-            return
-        sealed = sequence.table.sealed
-        self._pool.directory.touch(sequence.keys[: len(sealed)], now)
-        if sequence.writes:  # offering the whole chain also mends it below, where a tier has lost or declined a part
-            sequence.allow_disk(sealed)
-            self._store.save(sealed, sequence.params.retention, now)
-        if sequence.launched:
+        if not self._reuse.leave(sequence, now) or sequence.launched:
             return
         if self._shares.is_shared and not (sequence.writes or sequence.ended):
             self._parking.park(sequence)
@@ -312,7 +291,7 @@ class Scheduler:
         return [Claim(s, s.caller, s.table.slots, s.slots_needed) for s in self.running]
 
     def _waiting_claim(self, sequence: Sequence) -> Claim[Sequence]:
-        prefix = [entry.slot for entry in self._pool.directory.match(sequence.reusable_keys)]
+        prefix = self._reuse.cached_slots(sequence)
         return Claim(sequence, sequence.caller, prefix, sequence.slots_needed, bool(sequence.generated))
 
     def _try_start(self, sequence: Sequence, now: float) -> _Admission:
@@ -327,16 +306,13 @@ class Scheduler:
                 return _Admission.NO_ROOM
             self._parking.unpark(sequence)
             return _Admission.STARTED
-        keys = sequence.reusable_keys
-        prefix = self._pool.directory.match(keys)
-        depth = len(prefix)
-        if depth < len(keys) and any(other.will_seal(keys[depth], depth) for other in self.running):
-            return _Admission.NOT_READY  # it will find that block on the device, so the prefix is computed once
-        table = BlockTable(self._pool, sequence.tenant, prefix, now)
+        if not (table := self._reuse.table_for(sequence, self.running, now)):
+            return _Admission.NOT_READY
         if not self._get_slots(sequence, table, now):
             table.release()
             return _Admission.NO_ROOM
-        self._start(sequence, table, now)
+        sequence.table = table
+        self._reuse.start(sequence, now)
         return _Admission.STARTED
 
     def _get_slots(self, sequence: Sequence, table: BlockTable, now: float) -> bool:
@@ -357,33 +333,3 @@ class Scheduler:
             ahead = (s for s in ahead if s.decoding or not s.generated)
         tokens = sum(s.length - s.next_start for s in ahead)
         return sum(1 for s in own if s.load) >= _MAX_LOADING or tokens >= self._limits.max_batch_tokens
-
-    def _start(self, sequence: Sequence, table: BlockTable, now: float) -> None:
-        sequence.table = table
-        hit = sequence.plan_hit([(Tier.DEVICE, len(table.sealed))])
-        sequence.computed = hit.tokens
-        self._pool.directory.use(sequence.tenant, sequence.keys, now, again=sequence.admitted_at is not None)
-        self._store.touch(sequence, now)
-        keys, patient = sequence.reusable_keys, sequence.load_only
-        skip = self._store.load_policy.tiers_to_skip(hit.tokens, len(keys) * self._limits.block_size, now)
-        self._store.load(sequence, table, keys[len(table.sealed) :], now, skip=() if patient else skip, patient=patient)
-        if not sequence.load:
-            sequence.expected_cached = 0
-        if not sequence.reported_hits:
-            sequence.admitted_at = now
-            sequence.report.queue_s = now - sequence.arrived_at
-            sequence.report.cached = hit.tokens_by_tier(self._limits.block_size)
-            sequence.reported_hits = not sequence.load
-
-    def _end_load(self, sequence: Sequence, now: float) -> None:
-        hit, miss_reason = self._store.end_load(sequence, now)
-        loaded, seconds = hit.tokens > sequence.computed, now - sequence.table.used_at
-        sequence.computed, sequence.expected_cached = hit.tokens, 0
-        if not sequence.reported_hits:
-            sequence.reported_hits = True
-            sequence.report.cached = hit.tokens_by_tier(self._limits.block_size)
-            sequence.report.miss_reason = miss_reason
-            if loaded or miss_reason:
-                sequence.report.load_s = seconds
-            else:
-                sequence.report.queue_s += seconds
