@@ -2,10 +2,11 @@
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from kvtier.core.blocks import Block, Change, RemovalCause, Tier
+from kvtier.core.groups import is_leaf
 from kvtier.core.keys import Key
 from kvtier.core.watch_digest import DIGEST_MODULUS, digest_blocks, digest_change
 
@@ -17,7 +18,8 @@ _MOVES_AT_ONCE = 4096
 class Advert:
     """These blocks are now in exactly these tiers (a bit set of `Tier`); in none, if 0.
 
-    `parents` are blocks that now have a child here; or, with tiers of 0, that have none any more.
+    `parents` are blocks that now have a child here; or, with tiers of 0, that have none any more. They tell routers
+    where prompts went on, so a leaf is no child.
     """
 
     tiers: int
@@ -75,11 +77,11 @@ class Catalog:
         if reachable:
             self._announce(key, before, tiers, change.removed)
             if not before:
-                if parent:
+                if parent and not is_leaf(key):
                     self._adverts[-1].parents.append(parent)
                 self._unsettle(key, None)
             elif not tiers:
-                if parent and parent not in self._children:
+                if parent and not is_leaf(key) and not self._is_continued(parent):
                     self._adverts[-1].parents.append(parent)
                 self._unsettle(key, change.removed)
             self._move_descendants()
@@ -114,7 +116,12 @@ class Catalog:
 
         Its parents may be newer than that. The adverts that follow lead to the same end.
         """
-        return _by_tiers(iter(self._advertised.copy().items()), self._children)
+        return _by_tiers(iter(self._advertised.copy().items()), self._is_continued)
+
+    def _is_continued(self, key: Key) -> bool:
+        if isinstance(children := self._children.get(key), set):
+            return not all(map(is_leaf, children))
+        return children is not None and not is_leaf(children)
 
     def _link(self, parent: Key, key: Key) -> None:
         siblings = self._children.get(parent)
@@ -133,7 +140,8 @@ class Catalog:
     def _unsettle(self, key: Key, cause: RemovalCause | None) -> None:
         """The last advert has brought the block in or taken it out."""
         if children := self._children.get(key):
-            self._adverts[-1].parents.append(key)
+            if self._is_continued(key):
+                self._adverts[-1].parents.append(key)
             self._unsettled.append((key, list(children) if isinstance(children, set) else [children], cause))
 
     def _move_descendants(self) -> None:
@@ -159,7 +167,8 @@ class Catalog:
     def _announce_all(self, blocks: list[Block], tiers: int) -> None:
         if keys := [block.key for block in blocks]:
             self._digest += digest_blocks(b"".join(keys), tiers)
-            self._adverts.append(Advert(tiers, None, keys, [block.parent for block in blocks if block.parent]))
+            parents = [block.parent for block in blocks if block.parent and not is_leaf(block.key)]
+            self._adverts.append(Advert(tiers, None, keys, parents))
 
     def _announce(self, key: Key, before: int, tiers: int, cause: RemovalCause | None) -> None:
         self._digest += digest_change(key, before, tiers)
@@ -170,10 +179,10 @@ class Catalog:
         self._adverts[-1].keys.append(key)
 
 
-def _by_tiers(items: Iterator[tuple[Key, int]], parents: Container[Key]) -> Iterator[Advert]:
+def _by_tiers(items: Iterator[tuple[Key, int]], is_parent: Callable[[Key], bool]) -> Iterator[Advert]:
     while some := list(itertools.islice(items, _SNAPSHOT_STEP_BLOCKS)):
         by_tiers: defaultdict[int, list[Key]] = defaultdict(list)
         for key, tiers in some:
             by_tiers[tiers].append(key)
         for tiers, keys in by_tiers.items():
-            yield Advert(tiers, None, keys, [key for key in keys if key in parents])
+            yield Advert(tiers, None, keys, list(filter(is_parent, keys)))

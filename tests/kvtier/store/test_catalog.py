@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from kvtier.core.blocks import Change, RemovalCause, Tier
+from kvtier.core.groups import leaf_key
 from kvtier.store.catalog import Catalog
 from tests.chains import chain
 from tests.mirrors import digest_of, holds, mirror_of
@@ -94,3 +95,20 @@ def test_descendants_that_are_moved_in_steps_end_up_as_if_moved_at_once(steps):
             has_child |= dict.fromkeys(advert.parents, advert.tiers > 0)
         results.append([(tiers := index.tiers_of(b.key), tiers and has_child.get(b.key, False)) for b in TREE])
     assert results[0] == results[1]
+
+
+def test_a_leaf_does_not_make_its_block_a_parent():
+    first, second = BLOCKS[:2]
+    leaves = [replace(second, key=leaf_key(first.key, group)) for group in (1, 2)]
+    catalog = Catalog()
+
+    def parents(adverts):
+        return [(key, advert.tiers > 0) for advert in adverts for key in advert.parents]
+
+    catalog.add_all([first, leaves[0]], Tier.DISK)
+    catalog.apply(Change(leaves[1], Tier.HOST))
+    assert parents(catalog.take_adverts()) == parents(catalog.snapshot()) == []
+    catalog.apply(Change(second, Tier.HOST))
+    assert parents(catalog.take_adverts()) == parents(catalog.snapshot()) == [(first.key, True)]
+    catalog.apply(Change(second, Tier.HOST, RemovalCause.EVICTED))
+    assert parents(catalog.take_adverts()) == [(first.key, False)]
