@@ -112,8 +112,17 @@ def context_tokens(config: Any) -> int:
 
 
 def is_llama_like(config: Any) -> bool:
-    """Whether its layers are those that our own passes compute: RMS norms, rotary attention and a SiLU gate."""
+    """Whether its layers are those that the CPU's own pass computes: RMS norms, rotary attention and a SiLU gate."""
     return config.model_type in ("llama", "mistral", "qwen2", "qwen3") and config.hidden_act == "silu"
+
+
+def gate_activation(config: Any) -> str:
+    return str(config.hidden_activation if config.model_type == "gemma3_text" else config.hidden_act)
+
+
+def expert_modules(network: Any) -> list[Any]:
+    """Each holds the weights of all of one layer's experts."""
+    return [module for name, module in network.named_modules() if name.endswith(".experts")]
 
 
 def has_sinks(config: Any) -> bool:

@@ -19,6 +19,7 @@ from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.cuda.capture import CudaCapturer
+from kvtier_workers.engine.cuda.expert_choice import choose_experts
 from kvtier_workers.engine.cuda.graphs import buckets_for, checked_graphs, graph_bytes
 from kvtier_workers.engine.cuda.pass_choice import choose_pass, plain_pass
 from kvtier_workers.engine.cuda.static_steps import StaticSteps, bucket_sizes
@@ -46,7 +47,8 @@ class EngineSetup:
         self._model = load_model(model_folder, dtype, device, settings.block_size, memo, adapters)
         process_memory.keep_scratch_memory()
         self._backend = choose_backend(self._model.layout, self._model.heads, device, has_sinks=self._model.has_sinks)
-        self._static_backend = static_backend(self._backend) if settings.cuda_graphs else None
+        can_capture = choose_experts(self._model.network, device)
+        self._static_backend = static_backend(self._backend) if settings.cuda_graphs and can_capture else None
         self._fused = choose_pass(self._model, device)
         batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device.type]
         self._limits = SchedulerLimits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)

@@ -11,6 +11,7 @@ from kvtier_workers.attention.batch import KvLayout, Span
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.plugin import PagedStep
 from kvtier_workers.attention.upload import upload, upload_into
+from kvtier_workers.engine.cuda.expert_choice import use_checked_kernel, worst_expert_error
 from kvtier_workers.engine.cuda.pass_choice import checked_fused_pass, plain_pass, worst_kernel_error
 from kvtier_workers.engine.cuda.static_steps import StaticSteps, choose_buckets
 from tests import tiny
@@ -19,8 +20,9 @@ from tests.workers.fake_gpu import compiling_for, in_interpreter, load_unpacked,
 
 CPU = torch.device("cpu")
 ODD = {"hidden_size": 72, "num_attention_heads": 6, "head_dim": 20, "intermediate_size": 1100}
-FUSED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-CASES = {name: case for name, case in MODELS.items() if case[0] in FUSED_TYPES} | {"no powers of two": ("qwen3", ODD)}
+CASES = {name: case for name, case in MODELS.items() if case[0] not in ("gpt2", "phi")} | {
+    "no powers of two": ("qwen3", ODD)
+}
 
 
 def with_random_norms(model):
@@ -47,6 +49,7 @@ def every_model_matches_transformers(root):
         expected = two_steps(model, plain_pass(model))
         from kvtier_workers.engine.cuda.fused_pass import FusedPass
 
+        assert model_type not in ("gemma3_text", "phi3") or worst_kernel_error(model, CPU) <= 1e-4, name
         for forward in (FusedPass(model.network), plain_pass(model)):  # the second now runs on joined weights
             torch.testing.assert_close(two_steps(model, forward), expected, atol=1e-4, rtol=0, msg=name)
 
@@ -59,7 +62,7 @@ def the_check_passes_right_kernels_and_no_others(root):
     model, rotate = with_random_norms(load_unpacked(folder)), fused_kernels.rotate_and_store
     assert checked_fused_pass(model, CPU)
     for name, wrong in [
-        ("gated", lambda both: both.chunk(2, 1)[1]),
+        ("gated", lambda both, _: both.chunk(2, 1)[1]),
         ("add_and_norm", lambda x, update, weight, _: torch.nn.functional.rms_norm(x + update, weight.shape, weight)),
         ("rotate_and_store", lambda qkv, angles, norms, step, layer: rotate(qkv, angles, norms, step, 0)),
         ("rotate_and_store", mock.Mock(side_effect=RuntimeError("no C compiler"))),
@@ -79,7 +82,7 @@ def test_the_fused_pass_in_the_interpreter(case, errors, tmp_path):
     assert result.stderr.count("THE FUSED KERNELS FAILED THEIR CHECK") == errors
 
 
-@pytest.mark.parametrize(("model_type", "options"), [("gpt2", {}), ("llama", {"hidden_act": "gelu"})])
+@pytest.mark.parametrize(("model_type", "options"), [("gpt2", {}), ("phi", {}), ("llama", {"hidden_act": "gelu"})])
 def test_other_models_keep_transformers_pass_without_complaint(model_type, options, tmp_path, caplog):
     assert checked_fused_pass(load_unpacked(tiny.save_model(tmp_path, model_type, **options)), CPU) is None
     assert not caplog.records
@@ -125,10 +128,20 @@ def test_a_layer_of_a_decode_step_is_ten_kernels(tmp_path):
     assert plain > 3 * fused
 
 
+def unchecked(*arguments):
+    """Kernels that are only compiled give no results to compare."""
+    worst_expert_error(*arguments)
+    return 0
+
+
 @needs_triton
-@pytest.mark.parametrize(("capability", "model_type"), [(80, "llama"), (90, "qwen3")])
+@pytest.mark.parametrize(
+    ("capability", "model_type", "count"), [(80, "llama", 6), (90, "qwen3", 6), (90, "gpt_oss", 10)]
+)
 @torch.inference_mode()
-def test_no_step_compiles_a_kernel_that_the_checks_at_start_have_not(capability, model_type, tmp_path, monkeypatch):
+def test_no_step_compiles_a_kernel_that_the_checks_at_start_have_not(
+    capability, model_type, count, tmp_path, monkeypatch
+):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "compiled"))
     from kvtier_workers.attention.triton_kernel import StaticTritonAttention, triton_attention
     from kvtier_workers.engine.cuda.fused_pass import FusedPass
@@ -136,10 +149,12 @@ def test_no_step_compiles_a_kernel_that_the_checks_at_start_have_not(capability,
     model = load_unpacked(tiny.save_model(tmp_path, model_type, num_hidden_layers=17, head_dim=32), torch.bfloat16)
     pool = torch.zeros(64, *model.layout.block_shape, dtype=torch.bfloat16)
     with compiling_for(capability) as kernels:
-        choice.checked_kernel(model.layout, model.heads, CPU)
+        choice.checked_kernel(model.layout, model.heads, CPU, has_sinks=model.has_sinks)
+        with mock.patch("kvtier_workers.engine.cuda.expert_choice.worst_expert_error", unchecked):
+            use_checked_kernel(model.network)
         worst_kernel_error(model, CPU)
         at_start = set(kernels)
-        assert len(at_start) == 6
+        assert len(at_start) == count
         for forward in (FusedPass(model.network), plain_pass(model)):
             static = StaticSteps(model, forward, pool, StaticTritonAttention, choose_buckets(3, 33), uncaptured)
             for ranges in ([(0, 1)], [(500, 501)] * 3, [(300, 301), (400, 416)], [(0, 16)], [(1, 2), (479, 511)]):

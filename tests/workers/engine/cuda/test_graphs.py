@@ -16,6 +16,7 @@ from kvtier_workers.attention.plugin import PagedStep
 from kvtier_workers.attention.reference import TOLERANCE
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.cuda.capture import CudaCapturer
+from kvtier_workers.engine.cuda.expert_choice import choose_experts, use_checked_kernel
 from kvtier_workers.engine.cuda.graphs import buckets_for, checked_graphs, graph_bytes
 from kvtier_workers.engine.cuda.pass_choice import checked_fused_pass, plain_pass
 from kvtier_workers.engine.cuda.static_inputs import StaticStep, TokenInputs
@@ -85,6 +86,7 @@ def serve_with_every_kernel(folder, data_dir):
     replays, folder = [], Path(folder)
     on_cuda = {
         "choose_backend": lambda *_, **__: triton_attention,
+        "choose_experts": lambda network, _: use_checked_kernel(network),
         "choose_pass": checked_fused_pass,
         "CudaCapturer": lambda: counted(replays),
     }
@@ -104,8 +106,11 @@ def serve_with_every_kernel(folder, data_dir):
 
 @needs_triton
 @pytest.mark.triton
-def test_an_engine_serves_from_graphs_of_the_real_kernels_in_the_interpreter(tmp_path):
-    folder = tiny.save_model(tmp_path / "model", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_an_engine_serves_from_graphs_of_the_real_kernels_in_the_interpreter(model_type, tmp_path):
+    folder = tiny.save_model(
+        tmp_path / "model", model_type, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1
+    )
     result = in_interpreter(serve_with_every_kernel, str(folder), str(tmp_path))
     assert result.returncode == 0, result.stderr
 
@@ -281,10 +286,11 @@ def test_a_capture_follows_a_warm_up_on_its_stream_and_a_broken_one_is_cleaned_u
 def on_a_gpu(folder, dtype):
     device = hardware.choose_device("cuda", 0)
     model = load_model(folder, dtype, device, 8, folder / "digests")
+    assert choose_experts(model.network, device)
     return (
         model,
         hardware.allocate_device_pool(model.layout, 200, device),
-        choose_backend(model.layout, model.heads, device),
+        choose_backend(model.layout, model.heads, device, has_sinks=model.has_sinks),
     )
 
 
@@ -298,7 +304,7 @@ def test_on_a_gpu_graphs_match_transformers_within_their_memory(name, dtype, tol
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
     fused, buckets = checked_fused_pass(model, pool.device), choose_buckets(24, 64)
-    assert fused or model_type == "gpt2"
+    assert fused or model_type in ("gpt2", "phi")
     backends = (backend, static_backend(backend))
     graphs = checked_graphs(model, fused or plain_pass(model), pool, backends, buckets, CudaCapturer())
     assert graphs
@@ -343,10 +349,11 @@ def test_on_a_gpu_eager_steps_go_on_after_a_capture_breaks(tiny_model):
 
 @pytest.mark.gpu
 @torch.inference_mode()
-def test_on_a_gpu_no_step_waits_for_the_card_or_compiles(tiny_model, monkeypatch):
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt_oss", "qwen3_moe"])
+def test_on_a_gpu_no_step_waits_for_the_card_or_compiles(model_type, tmp_path, monkeypatch):
     import triton
 
-    model, pool, backend = on_a_gpu(tiny_model, torch.bfloat16)
+    model, pool, backend = on_a_gpu(tiny.save_model(tmp_path, model_type), torch.bfloat16)
     fused, backends = checked_fused_pass(model, pool.device), (backend, static_backend(backend))
     graphs = checked_graphs(model, fused, pool, backends, choose_buckets(4, 64), CudaCapturer())
     compiled = mock.Mock(return_value=None)

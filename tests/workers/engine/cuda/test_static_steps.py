@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from kvtier_workers.attention.batch import Bucket, Span
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.plugin import PagedStep, by_token
+from kvtier_workers.engine.architectures import expert_modules
+from kvtier_workers.engine.cuda.expert_choice import use_checked_kernel
 from kvtier_workers.engine.cuda.pass_choice import plain_pass
 from kvtier_workers.engine.cuda.static_inputs import DeviceTables
 from kvtier_workers.engine.cuda.static_steps import StaticSteps, bucket_sizes, choose_buckets
@@ -29,6 +31,10 @@ BATCHES = [dict.fromkeys(batch, 1) for batch in DECODES] + TAILS
 def step_like_transformers(folder, backend, capture, batches, make_pass=plain_pass):
     """The batch grows, shrinks and is reordered. Unused parts of the pool hold NaN."""
     model = load_unpacked(folder)
+    if backend is not MaskedAttention:
+        assert use_checked_kernel(model.network)
+    elif expert_modules(model.network):
+        model.network.set_experts_implementation("batched_mm")  # it stands in for our kernel: it reads nothing either
     pool = torch.empty(30, *model.layout.block_shape)
     static = StaticSteps(model, make_pass(model), pool, backend, choose_buckets(6, 24), capture)
     pool.fill_(torch.nan)

@@ -1,17 +1,20 @@
-"""The forward pass of the Llama-like models on CUDA, in 10 kernels a layer where transformers launches over 30.
+"""The forward pass on CUDA, in 10 kernels for a Llama's layer where transformers launches over 30.
 
 Even in a graph each kernel takes a few microseconds, and a decode step has little more than a hundred for a layer.
 The modules, and so the weights and options, are still transformers', whose own pass goes on working.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.functional import linear
 
 from kvtier_workers.attention.plugin import AttentionStep
-from kvtier_workers.engine.architectures import window_of
+from kvtier_workers.engine.architectures import gate_activation, window_of
 from kvtier_workers.engine.cuda.fused_kernels import add_and_norm, gated, rotate_and_store
+
+_Angles = tuple[torch.Tensor, torch.Tensor]
 
 
 class _Linears:
@@ -35,55 +38,89 @@ def _join(parameters: list[torch.Tensor]) -> torch.Tensor:
     return joined
 
 
-def _norm(module: Any) -> tuple[torch.Tensor, float]:
-    return module.weight.data, float(module.variance_epsilon)
+def norm_of(module: Any) -> tuple[torch.Tensor, float]:
+    """An RMS norm's weight and epsilon."""
+    if hasattr(module, "variance_epsilon"):
+        return module.weight.data, float(module.variance_epsilon)
+    return module.weight.data.float() + 1, float(module.eps)  # Gemma's are stored less one
 
 
 def head_norms(attention: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
-    return (attention.q_norm.weight.data, *_norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
+    return (norm_of(attention.q_norm)[0], *norm_of(attention.k_norm)) if hasattr(attention, "q_norm") else None
 
 
-def rotary_angles(base: Any, x: torch.Tensor, step: AttentionStep) -> tuple[torch.Tensor, torch.Tensor]:
-    cos, sin = base.rotary_emb(x, step.positions[None])
+def rotary_kind(attention: Any) -> tuple[str, ...]:
+    """The further arguments of `rotary_emb`: Gemma rotates each type of layer in its own way."""
+    return (attention.layer_type,) if attention.config.model_type == "gemma3_text" else ()
+
+
+def rotary_angles(base: Any, x: torch.Tensor, step: AttentionStep, kind: tuple[str, ...]) -> _Angles:
+    cos, sin = base.rotary_emb(x, step.positions[None], *kind)
+    if base.config.model_type == "gpt_oss":  # the others give each angle twice, once for each half
+        cos, sin = cos.tile(2), sin.tile(2)
     return cos[0].contiguous(), sin[0].contiguous()
+
+
+def _linears(parent: Any, joined: str, *apart: str) -> _Linears:
+    """Phi's are one layer already."""
+    return _Linears(*(getattr(parent, name) for name in ((joined,) if hasattr(parent, joined) else apart)))
+
+
+def _feed_forward(mlp: Any, activation: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    if hasattr(mlp, "experts"):
+        route = mlp.router if hasattr(mlp, "router") else mlp.gate
+
+        def mixture(x: torch.Tensor) -> Any:
+            _, shares, chosen = route(x)
+            return mlp.experts(x, chosen, shares)
+
+        return mixture
+    gate_and_up, down = _linears(mlp, "gate_up_proj", "gate_proj", "up_proj"), _Linears(mlp.down_proj)
+    return lambda x: down(gated(gate_and_up(x), activation))
 
 
 class _Layer:
     def __init__(self, module: Any, config: Any) -> None:
-        attention, mlp = module.self_attn, module.mlp
+        attention = module.self_attn
+        self.rotary_kind = rotary_kind(attention)
         self._index, self._scale = attention.layer_idx, attention.scaling
-        self._window = window_of(attention, config)
-        self._before_attention, self._before_mlp = _norm(module.input_layernorm), _norm(module.post_attention_layernorm)
+        self._window, self._sinks = window_of(attention, config), getattr(attention, "sinks", None)
         self._head_norms = head_norms(attention)
-        self._qkv, self._out = (
-            _Linears(attention.q_proj, attention.k_proj, attention.v_proj),
-            _Linears(attention.o_proj),
+        self._qkv, self._out = _linears(attention, "qkv_proj", "q_proj", "k_proj", "v_proj"), _Linears(attention.o_proj)
+        self._mlp = _feed_forward(module.mlp, gate_activation(config))
+        self._before_attention, self._before_mlp = (
+            norm_of(module.input_layernorm),
+            norm_of(module.post_attention_layernorm),
         )
-        self._gate_and_up, self._down = _Linears(mlp.gate_proj, mlp.up_proj), _Linears(mlp.down_proj)
+        self._after_attention = self._after_mlp = None
+        if hasattr(module, "pre_feedforward_layernorm"):  # Gemma norms each update too, before it is added
+            self._after_attention, self._before_mlp = self._before_mlp, norm_of(module.pre_feedforward_layernorm)
+            self._after_mlp = norm_of(module.post_feedforward_layernorm)
 
     def __call__(
-        self,
-        residual: torch.Tensor,
-        update: torch.Tensor,
-        angles: tuple[torch.Tensor, torch.Tensor],
-        step: AttentionStep,
+        self, residual: torch.Tensor, update: torch.Tensor, angles: _Angles, step: AttentionStep
     ) -> torch.Tensor:
         """The layer's input is `residual + update`. So is its output, with the update that it returns."""
         qkv = self._qkv(add_and_norm(residual, update, *self._before_attention))
         query = rotate_and_store(qkv, angles, self._head_norms, step, self._index)
-        update = self._out(step.attend(query, self._index, self._scale, self._window).flatten(1))
-        return self._down(gated(self._gate_and_up(add_and_norm(residual, update, *self._before_mlp))))
+        update = self._out(step.attend(query, self._index, self._scale, self._window, self._sinks).flatten(1))
+        if self._after_attention:
+            update = add_and_norm(update, None, *self._after_attention)
+        update = self._mlp(add_and_norm(residual, update, *self._before_mlp))
+        return add_and_norm(update, None, *self._after_mlp) if self._after_mlp else update
 
 
 class FusedPass:
     def __init__(self, network: Any) -> None:
         self._base = base = network.base_model
         self._layers = [_Layer(layer, network.config) for layer in base.layers]
-        self._norm = _norm(base.norm)
+        self._rotary_kinds = sorted({layer.rotary_kind for layer in self._layers})
+        self._norm = norm_of(base.norm)
 
     def __call__(self, token_ids: torch.Tensor, step: AttentionStep) -> torch.Tensor:
         update = self._base.embed_tokens(token_ids)
-        residual, angles = torch.zeros_like(update), rotary_angles(self._base, update, step)
+        residual = torch.zeros_like(update)
+        angles = {kind: rotary_angles(self._base, update, step, kind) for kind in self._rotary_kinds}
         for layer in self._layers:
-            update = layer(residual, update, angles, step)
+            update = layer(residual, update, angles[layer.rotary_kind], step)
         return add_and_norm(residual, update, *self._norm)
