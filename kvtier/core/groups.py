@@ -95,3 +95,8 @@ def spine_length(keys: Sequence[Key]) -> int:
 def pages_to_resume(groups: Groups, end: int) -> list[tuple[int, int]]:
     """The group and depth of each leaf that is needed to resume after `end` blocks."""
     return [(number, depth) for number, group in enumerate(groups, 1) for depth in range(group.first_needed(end), end)]
+
+
+def leaves_to_resume(groups: Groups, keys: Sequence[Key], end: int) -> list[Key]:
+    """The keys of those leaves, for a chain from its start."""
+    return [leaf_key(keys[depth], group) for group, depth in pages_to_resume(groups, end)]

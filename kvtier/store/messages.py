@@ -131,7 +131,7 @@ class Rules(Message, frozen=True):
 
 
 class Flush(Message, frozen=True):
-    """Offer as long a prefix of this stretch of a chain as the device has."""
+    """Offer as long a prefix of this stretch of a chain as the device has, and each leaf after it that it has."""
 
     command_id: int
     keys: list[Key]
@@ -139,7 +139,7 @@ class Flush(Message, frozen=True):
 
 
 class Done(Message, frozen=True):
-    """The answer to a `Purge` or a `Flush`, and the blocks that it found."""
+    """The answer to a `Purge` or a `Flush`, and the blocks that it found. A flush counts no leaves."""
 
     command_id: int
     blocks: int

@@ -8,13 +8,14 @@ from kvtier.cache.hit_plan import HitPlan
 from kvtier.cache.rules import OwnerRules
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Meters
+from kvtier.core.groups import leaves_to_resume, spine_length
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence
 from kvtier.store import messages as m
 from kvtier_workers.bridge.device_cache import DeviceCache
 from kvtier_workers.bridge.load_policy import LoadPolicy
 from kvtier_workers.bridge.request import CacheRequest
-from kvtier_workers.bridge.transfers import Copier, LeafSlot, Table, Transfers
+from kvtier_workers.bridge.transfers import Copier, LeafSlot, Load, Table, Transfers
 from kvtier_workers.messages import MissReason
 
 
@@ -77,9 +78,10 @@ class StoreClient:
             case m.Rules():
                 self._rules.push(message.policies)
             case m.Flush():
-                entries = self._device.match(message.keys)
-                self.save(entries, (), message.used_at)
-                self._send(m.Done(message.command_id, len(entries)))
+                spine = self._device.match(message.keys[: (length := spine_length(message.keys))])
+                leaves = [entry for key in message.keys[length:] for entry in self._device.match([key])]
+                self.save(spine + leaves, (), message.used_at)
+                self._send(m.Done(message.command_id, len(spine)))
 
     def lose_store(self, now: float) -> None:
         """The store has ended, with the purges that it had begun."""
@@ -87,12 +89,16 @@ class StoreClient:
         self.fence.targets.clear()
 
     def touch(self, request: CacheRequest, now: float, leaves: Sequence[Key] = ()) -> None:
-        """Tell the store that the request uses its chain and these leaves, and its rules. Call it before `admitted_at`
-        is set. Snapshots that it does not resume from are left to age.
+        """Tell the store that the request uses its chain and these leaves, and its rules.
+
+        Call it before `admitted_at` is set. Of its other leaves, only those at its breakpoints count as used.
         """
         if self._is_up():
             again = request.admitted_at is not None
-            self._send(m.Touch([*request.keys, *leaves], now, request.tenant, request.params.policy, again))
+            ends = [end for end, _ in request.params.retention if end <= len(request.keys)]
+            marked = [leaf for end in ends for leaf in leaves_to_resume(request.groups, request.keys, end)]
+            keys = [*request.keys, *dict.fromkeys([*leaves, *marked])]
+            self._send(m.Touch(keys, now, request.tenant, request.params.policy, again))
 
     def load(
         self,
@@ -108,7 +114,8 @@ class StoreClient:
         """Start to fill the table's next slots, and set `request.load`, if any block can come."""
         if (keys or leaves) and self._is_up():
             request.load = self.transfers.load(table, keys, skip, request.params.peer, now, leaves)
-            self.load_policy.open(request.load, request.token_count, now, patient=patient)
+            stake = self._stake(request, request.load) if request.groups else None
+            self.load_policy.open(request.load, request.token_count, now, patient=patient, stake=stake)
 
     def check_load(self, request: CacheRequest, now: float) -> None:
         """Cut its load short, if computing the rest has become the sooner way."""
@@ -136,9 +143,15 @@ class StoreClient:
         self.transfers.abandon(load)
 
     def save(self, entries: list[Entry], retention: tuple[tuple[int, float], ...], used_at: float) -> None:
-        """Offer a stretch of a chain to the tiers below, which take what they lack."""
+        """Offer a stretch of a chain, and then leaves, to the tiers below, which take what they lack."""
         if self._is_up() and (entries := [entry for entry in entries if entry.listed]):
             self.transfers.offer(self._device.hold(entries, used_at), retention, used_at)
+
+    def _stake(self, request: CacheRequest, load: Load) -> range:
+        """From where the device alone could resume, which may be far before the load's first block."""
+        spine = [(Tier.DEVICE, load.first_depth)]
+        alone = request.plan_hit(spine, leaf_tier=lambda key: Tier.DEVICE if self._device.match([key]) else None)
+        return range(alone.tokens, load.end_depth * request.block_size)
 
     def _apply_fence(self, request: CacheRequest) -> None:
         for target in self.fence.targets.values():

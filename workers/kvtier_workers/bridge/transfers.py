@@ -108,6 +108,10 @@ class Load:
     def done(self) -> bool:
         return self.ended and not self.moves
 
+    def pages_from(self, tier: Tier) -> int:
+        """Of those that are copied."""
+        return sum(count for source, count in self.loaded if source == tier) + [*self.leaves.values()].count(tier)
+
 
 @dataclass(slots=True)
 class _Save:
