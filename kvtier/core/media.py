@@ -8,6 +8,9 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from kvtier.core.keys import Key, digest_fields
+from kvtier.core.units import MIB
+
+MAX_PROMPT_IMAGE_BYTES = 64 * MIB  # all of a prompt's files together
 
 
 class PlacedImage(Protocol):

@@ -23,7 +23,7 @@ REMOVAL_CAUSE_EXPIRED: RemovalCause
 REMOVAL_CAUSE_PURGED: RemovalCause
 
 class WorkerGenerateRequest(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer", "sampling", "prompt_logprobs", "tenant", "memory_only", "purges_seen")
+    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer", "sampling", "prompt_logprobs", "tenant", "memory_only", "purges_seen", "images", "unexpanded_token_ids")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,8 @@ class WorkerGenerateRequest(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
     PURGES_SEEN_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    UNEXPANDED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: bytes
     token_ids: bytes
@@ -78,7 +80,51 @@ class WorkerGenerateRequest(_message.Message):
     tenant: str
     memory_only: bool
     purges_seen: int
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ..., sampling: _Optional[_Union[_inference_pb2.SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ..., tenant: _Optional[str] = ..., memory_only: bool = ..., purges_seen: _Optional[int] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    unexpanded_token_ids: bytes
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ..., sampling: _Optional[_Union[_inference_pb2.SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ..., tenant: _Optional[str] = ..., memory_only: bool = ..., purges_seen: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., unexpanded_token_ids: _Optional[bytes] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("digest", "data", "offset", "length")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    data: bytes
+    offset: int
+    length: int
+    def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ..., offset: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+
+class ExpandImagesRequest(_message.Message):
+    __slots__ = ("fingerprint", "token_ids", "images", "root", "owner", "tenant", "keep", "max_tokens")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    ROOT_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: bytes
+    token_ids: bytes
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    root: bytes
+    owner: str
+    tenant: str
+    keep: bool
+    max_tokens: int
+    def __init__(self, fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., root: _Optional[bytes] = ..., owner: _Optional[str] = ..., tenant: _Optional[str] = ..., keep: bool = ..., max_tokens: _Optional[int] = ...) -> None: ...
+
+class ExpandImagesResponse(_message.Message):
+    __slots__ = ("token_ids", "images", "at_least_tokens")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    AT_LEAST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: bytes
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    at_least_tokens: int
+    def __init__(self, token_ids: _Optional[bytes] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., at_least_tokens: _Optional[int] = ...) -> None: ...
 
 class PeerHint(_message.Message):
     __slots__ = ("address", "blocks")
@@ -361,7 +407,7 @@ class GetTokenizerRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetTokenizerResponse(_message.Message):
-    __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "tool_chat_template", "response_template", "sampling_defaults")
+    __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "tool_chat_template", "response_template", "sampling_defaults", "max_images", "image_placeholder")
     class SpecialTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -382,13 +428,17 @@ class GetTokenizerResponse(_message.Message):
     TOOL_CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
     tokenizer_json: str
     chat_template: str
     special_tokens: _containers.ScalarMap[str, str]
     tool_chat_template: str
     response_template: str
     sampling_defaults: _containers.ScalarMap[str, float]
-    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., tool_chat_template: _Optional[str] = ..., response_template: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    max_images: int
+    image_placeholder: str
+    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., tool_chat_template: _Optional[str] = ..., response_template: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., max_images: _Optional[int] = ..., image_placeholder: _Optional[str] = ...) -> None: ...
 
 class BlockCounts(_message.Message):
     __slots__ = ("blocks",)

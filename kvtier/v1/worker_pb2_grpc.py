@@ -55,6 +55,11 @@ class WorkerStub(object):
                 request_serializer=kvtier_dot_v1_dot_worker__pb2.GetTokenizerRequest.SerializeToString,
                 response_deserializer=kvtier_dot_v1_dot_worker__pb2.GetTokenizerResponse.FromString,
                 _registered_method=True)
+        self.ExpandImages = channel.unary_unary(
+                '/kvtier.v1.Worker/ExpandImages',
+                request_serializer=kvtier_dot_v1_dot_worker__pb2.ExpandImagesRequest.SerializeToString,
+                response_deserializer=kvtier_dot_v1_dot_worker__pb2.ExpandImagesResponse.FromString,
+                _registered_method=True)
         self.HandOver = channel.unary_unary(
                 '/kvtier.v1.Worker/HandOver',
                 request_serializer=kvtier_dot_v1_dot_worker__pb2.HandOverRequest.SerializeToString,
@@ -131,6 +136,13 @@ class WorkerServicer(object):
 
     def GetTokenizer(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExpandImages(self, request, context):
+        """The tokens that a prompt has once its images stand in it. INVALID_ARGUMENT names an image that cannot be read.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -220,6 +232,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetTokenizer,
                     request_deserializer=kvtier_dot_v1_dot_worker__pb2.GetTokenizerRequest.FromString,
                     response_serializer=kvtier_dot_v1_dot_worker__pb2.GetTokenizerResponse.SerializeToString,
+            ),
+            'ExpandImages': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpandImages,
+                    request_deserializer=kvtier_dot_v1_dot_worker__pb2.ExpandImagesRequest.FromString,
+                    response_serializer=kvtier_dot_v1_dot_worker__pb2.ExpandImagesResponse.SerializeToString,
             ),
             'HandOver': grpc.unary_unary_rpc_method_handler(
                     servicer.HandOver,
@@ -376,6 +393,33 @@ class Worker(object):
             '/kvtier.v1.Worker/GetTokenizer',
             kvtier_dot_v1_dot_worker__pb2.GetTokenizerRequest.SerializeToString,
             kvtier_dot_v1_dot_worker__pb2.GetTokenizerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExpandImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtier.v1.Worker/ExpandImages',
+            kvtier_dot_v1_dot_worker__pb2.ExpandImagesRequest.SerializeToString,
+            kvtier_dot_v1_dot_worker__pb2.ExpandImagesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -2,7 +2,8 @@
 
 import logging
 
-from kvtier.runtime.grpc_server import GrpcServer
+from kvtier.core.media import MAX_PROMPT_IMAGE_BYTES
+from kvtier.runtime.grpc_server import MAX_REQUEST_BYTES, GrpcServer
 from kvtier.runtime.tls import Identity
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
@@ -24,7 +25,8 @@ class WorkerServer(GrpcServer):
             ("grpc.server_handshake_timeout_ms", HANDSHAKE_MS),
             ("grpc.max_connection_idle_ms", IDLE_MS),
         ]
-        super().__init__(pb.DESCRIPTOR.services_by_name["Worker"].full_name, interceptors=interceptors, options=options)
+        name = pb.DESCRIPTOR.services_by_name["Worker"].full_name
+        super().__init__(name, MAX_REQUEST_BYTES + MAX_PROMPT_IMAGE_BYTES, interceptors=interceptors, options=options)
         self._certified = identity or token_certificate(token)
         add_WorkerServicer_to_server(servicer, self.server)
 

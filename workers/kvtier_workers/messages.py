@@ -43,6 +43,13 @@ class CacheSpec(Message, frozen=True):
     lookahead_tokens: int = 0  # see `block_keys`
 
 
+class ImageInput(Struct, frozen=True):
+    """What routers must know of how a model takes images."""
+
+    max_count: int = 0
+    placeholder: str = ""
+
+
 class Loaded(Message, frozen=True):
     cache: CacheSpec
     vocab_size: int
@@ -53,6 +60,7 @@ class Loaded(Message, frozen=True):
     tool_chat_template: str = ""
     response_template: str = ""
     sampling_defaults: dict[str, float] = field(default_factory=dict)
+    images: ImageInput = ImageInput()
 
 
 class Attach(Message, frozen=True):
@@ -85,6 +93,38 @@ class CacheParams(Struct, frozen=True, array_like=True):
         return self.tenant_id or self.owner.tenant
 
 
+class Image(Struct, frozen=True):
+    digest: bytes
+    data: bytes
+    offset: int
+    length: int
+
+
+class ImageScope(Struct, frozen=True):
+    root: Key
+    owner: str
+    caller: str
+    keep: bool  # whether the processed images may be cached
+
+
+class Expand(Message, frozen=True):
+    """Which tokens does this prompt have with its images? A `Cancel` ends it."""
+
+    request_id: str
+    packed_tokens: bytes
+    images: tuple[Image, ...]
+    scope: ImageScope
+    max_tokens: int
+
+
+class Expanded(Message, frozen=True):
+    request_id: str
+    packed_tokens: bytes = b""
+    places: list[tuple[int, int]] = field(default_factory=list)  # each image's offset and length
+    at_least_tokens: int = 0  # instead, if the images alone have more than `max_tokens`
+    problem: str = ""
+
+
 class Submit(Message, frozen=True):
     request_id: str
     packed_tokens: bytes
@@ -95,6 +135,8 @@ class Submit(Message, frozen=True):
     answered_tokens: int = 0  # the last so many tokens are the start of the answer, from another worker
     expected_cached_tokens: int = 0
     load_only: bool = False  # compute nothing: its one `Token` has only the report
+    images: tuple[Image, ...] = ()
+    unexpanded_tokens: bytes = b""  # with images: the prompt with a placeholder for each
 
 
 class Cancel(Message, frozen=True):
@@ -176,5 +218,5 @@ class Held(Message, frozen=True):
     leaves: dict[Key, Tier] = field(default_factory=dict)  # of those blocks
 
 
-ToEngine = Start | Attach | Submit | Cancel | Stop | tiers.ToEngine | tiers.Command
-FromEngine = Failed | Loaded | Ready | Token | Aborted | Progress | Changes | tiers.FromEngine
+ToEngine = Start | Attach | Submit | Expand | Cancel | Stop | tiers.ToEngine | tiers.Command
+FromEngine = Failed | Loaded | Ready | Token | Aborted | Expanded | Progress | Changes | tiers.FromEngine

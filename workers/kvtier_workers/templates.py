@@ -48,6 +48,14 @@ def model_templates(folder: Path) -> Templates:
     return Templates(chats.get("default", ""), chats.get("tool_use", ""), json.dumps(response) if response else "")
 
 
+def with_processors_template(templates: Templates, folder: Path) -> Templates:
+    """Where a tokenizer and an image processor each have a template, vLLM takes the tokenizer's only for tools."""
+    chat = read_object(folder / "chat_template.json").get("chat_template")
+    if not isinstance(chat, str) or chat in ("", templates.chat) or (folder / "chat_template.jinja").is_file():
+        return templates
+    return Templates(chat, templates.tool_chat or templates.chat, templates.response)
+
+
 def given_templates(chat_file: Path | None, response_file: Path | None) -> Templates:
     """Those of --chat-template and --response-template. Raises SetupError unless a router can use them."""
     return Templates(

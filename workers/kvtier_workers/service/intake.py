@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from grpc import StatusCode
+from msgspec.structs import replace
 
 from kvtier.core.blocks import Owner, Peer, Policy
-from kvtier.core.keys import TOKEN_BYTES, Scope, unpack_tokens
+from kvtier.core.keys import KEY_BYTES, TOKEN_BYTES, Scope, unpack_tokens
 from kvtier.core.modes import CacheMode, retention_problem
 from kvtier.core.sampling import Sampling, prompt_problem
 from kvtier.format.record import MAX_OWNER_BYTES
@@ -33,7 +34,9 @@ class Intake:
         max_requests: int,
         age_clock: Callable[[], float] = time.time,
         bars: Callable[[Owner, int | None, float], bool] = lambda *_: False,
+        max_images: int = 0,
     ) -> None:
+        self._max_images = max_images
         self._bars = bars
         self._age_clock = age_clock
         self._hello = hello
@@ -63,6 +66,13 @@ class Intake:
         code = StatusCode.INVALID_ARGUMENT if aborted.cause.bad_request else StatusCode.INTERNAL
         return Refusal(code, aborted.cause.reason)
 
+    def images_problem(self, images: Sequence[pb.Image]) -> str | None:
+        if len(images) > self._max_images:
+            return f"the prompt has {len(images)} images; this worker takes {self._max_images}"
+        if any(len(image.digest) != KEY_BYTES for image in images):
+            return f"an image's digest must have {KEY_BYTES} bytes"
+        return None
+
     def _take(self, request: pb.WorkerGenerateRequest, sampling: Sampling) -> m.Submit:
         if self._requests.closed or self._drain.begun:
             raise self.stopping()
@@ -72,6 +82,8 @@ class Intake:
         if self._bars(Owner(request.owner, request.generation), seen, time.monotonic()):
             request.cache_mode = CACHE_MODE_OFF
         submit = _submit(request, sampling, self._hello.model, self._age_clock)
+        if request.images:
+            submit = replace(submit, images=images_of(request.images), unexpanded_tokens=request.unexpanded_token_ids)
         if not self._requests.make_room(submit.cache.caller, self._max_requests, self._hello.max_running):
             raise Refusal(StatusCode.RESOURCE_EXHAUSTED, full_message(self._max_requests))
         return submit
@@ -104,9 +116,20 @@ class Intake:
         tokens = unpack_tokens(request.token_ids)
         if request.answered_tokens and request.answered_tokens >= len(tokens):
             return f"answered_tokens is {request.answered_tokens}, which leaves no prompt in {len(tokens)} tokens"
+        if request.images:
+            if problem := self.images_problem(request.images):
+                return problem
+            if len(request.unexpanded_token_ids) % TOKEN_BYTES:
+                return f"unexpanded_token_ids must have a multiple of {TOKEN_BYTES} bytes"
+            if any(image.offset + image.length > len(tokens) for image in request.images):
+                return "an image's place is beyond the end of token_ids"
         if len(tokens) > (pool_tokens := self._hello.device_tokens):
             return f"the prompt has {len(tokens)} tokens; the device pool holds {pool_tokens} (see --device-cache)"
         return prompt_problem(tokens, self._hello.model.vocab_size, self._hello.model.context_tokens)
+
+
+def images_of(images: Sequence[pb.Image]) -> tuple[m.Image, ...]:
+    return tuple(m.Image(image.digest, image.data, image.offset, image.length) for image in images)
 
 
 def policy_problem(rules: pb.OwnerPolicy) -> str | None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kvtier.cache.retention import MAX_PIN_S, PINNABLE
 from kvtier.core.blocks import Tier
 from kvtier.core.keys import KEY_BYTES, TOKEN_BYTES, block_keys, split_keys
+from kvtier.core.media import image_extras
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.store.messages import Touch
@@ -80,7 +81,8 @@ class Placement:
 
     async def _to_host(self, submit: m.Submit) -> pb.PrefetchResponse:
         cache, size = submit.cache, self._block_size
-        keys = block_keys(cache.root, submit.packed_tokens, size, lookahead=self._lookahead_tokens)
+        extras = image_extras(cache.root, submit.images, size, self._lookahead_tokens)
+        keys = block_keys(cache.root, submit.packed_tokens, size, extras, self._lookahead_tokens)
         use = Touch(keys, cache.arrived_at, cache.owner.tenant, cache.policy)
         done = await self._tiers.run(prefetch_to_host(self._tiers.store, use, cache.owner, cache.peer))
         found = tier_tokens({tier: blocks * size for tier, blocks in done.found.items()})

@@ -15,6 +15,7 @@ from kvtier.v1 import worker_pb2 as pb
 from kvtier.v1.worker_pb2_grpc import WorkerServicer
 from kvtier_workers import messages as m
 from kvtier_workers.service.drain import Drain
+from kvtier_workers.service.expansions import Expansions
 from kvtier_workers.service.intake import MAX_ADDRESS_CHARS, Intake
 from kvtier_workers.service.multiplex import Multiplexer
 from kvtier_workers.service.placement import Placement
@@ -40,6 +41,7 @@ class Parts:
     drain: Drain
     purges: Purges
     placement: Placement
+    expansions: Expansions
 
 
 class Servicer(WorkerServicer):
@@ -51,6 +53,9 @@ class Servicer(WorkerServicer):
 
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Context) -> pb.GetTokenizerResponse:
         return self._tokenizer
+
+    async def ExpandImages(self, request: pb.ExpandImagesRequest, context: Context) -> pb.ExpandImagesResponse:
+        return await self._answer(self._parts.expansions.expand, request, context)
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
         async with contextlib.aclosing(self._parts.publisher.subscribe(request.router_id)) as responses:

@@ -26,6 +26,7 @@ from kvtier_workers.checkpoint import find_model
 from kvtier_workers.service.drain import Drain
 from kvtier_workers.service.drain_file import DrainFile
 from kvtier_workers.service.engines import EngineHandle, StartEngine, start_own_engine
+from kvtier_workers.service.expansions import Expansions
 from kvtier_workers.service.intake import Intake
 from kvtier_workers.service.liveness import EngineLiveness
 from kvtier_workers.service.placement import Placement
@@ -94,6 +95,7 @@ class Worker:
         self._engine: EngineHandle
         self._tiers: Tiers
         self._requests: Requests
+        self._expansions: Expansions
         self._liveness: EngineLiveness
         self._drain: Drain
         self._purge_files: PurgeFiles
@@ -175,6 +177,8 @@ class Worker:
             tool_chat_template=templates.tool_chat,
             response_template=templates.response,
             sampling_defaults=model.sampling_defaults,
+            max_images=model.images.max_count,
+            image_placeholder=model.images.placeholder,
         )
         info = pb.ModelInfo(
             name=settings.served_model_name or settings.model,
@@ -205,10 +209,17 @@ class Worker:
         self._drain = Drain(self._requests, self._publisher, self._tiers, DrainFile(settings.data_dir), *handover)
         self._purges = Purges(self._tiers, self._purge_files, self._publisher)
         intake = Intake(
-            hello, self._requests, self._drain, max_requests, self._tiers.clock.now, self._purges.replica.bars
+            hello,
+            self._requests,
+            self._drain,
+            max_requests,
+            self._tiers.clock.now,
+            self._purges.replica.bars,
+            model.images.max_count,
         )
         placement = Placement(self._tiers, self._requests, intake, model.cache.lookahead_tokens)
-        parts = Parts(self._requests, intake, self._publisher, self._drain, self._purges, placement)
+        self._expansions = Expansions(self._engine.link.send, info, self._requests, intake)
+        parts = Parts(self._requests, intake, self._publisher, self._drain, self._purges, placement, self._expansions)
         self._server = WorkerServer(Servicer(hello, tokenizer, parts), self._token, self._identity)
 
     async def _relay_engine(self) -> None:
@@ -217,6 +228,8 @@ class Worker:
             for message in messages:
                 if isinstance(message, _ABOUT_REQUESTS):
                     self._requests.handle(message)
+                elif isinstance(message, m.Expanded):
+                    self._expansions.hear(message)
                 elif not isinstance(message, m.Ping):
                     self._tiers.hear(message, self._engine.link.send)
             self._tiers.advance()

@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvtier.core.errors import SetupError
 from kvtier_workers import messages as m
-from kvtier_workers.vllm import drafts, identity, support
+from kvtier_workers.vllm import drafts, embeddings, identity, support
 from kvtier_workers.vllm.messages import WORKER_KEY
 from kvtier_workers.vllm.rank.half import RankHalf
 from kvtier_workers.vllm.scheduler.half import SchedulerHalf
@@ -35,6 +35,7 @@ class KVTierConnector(KVConnectorBase_V1):
         self._link = WorkerLink(options[WORKER_KEY]) if WORKER_KEY in options else StandaloneLink(options)
         with self._starting():
             support.check_config(vllm_config)
+            embeddings.check_closed(vllm_config)
             if transfer.kv_role != "kv_both":
                 raise SetupError('KVTierConnector both loads and saves, so its kv_role must be "kv_both"')
 

@@ -19,6 +19,7 @@ from kvtier_workers import messages as m
 from kvtier_workers.bridge.prompt_logprobs import pack_prompt_logprobs
 from kvtier_workers.vllm.messages import CALLER, GRAMMAR, TICKET, Reported, Ticket
 from kvtier_workers.vllm.scheduler.grammars import PLACEHOLDER
+from kvtier_workers.vllm.worker.images import ExpansionDiffersError, Images
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _DIVERGED = (
     "vLLM cannot resume structured output or a presence or frequency penalty, and did not repeat the answer so far; "
     "send the request again"
 )
+_DIFFERS = "workers of this model give an image different tokens; give them all the same vLLM and transformers"
 
 
 class _CannotGoOnError(Exception):
@@ -50,7 +52,9 @@ class Generations:
         loras: dict[bytes, Any],
         to_scheduler: Callable[[Ticket | m.Cancel], None],
         answer: Callable[[m.Token | m.Aborted | m.Progress], None],
+        images: Images | None = None,
     ) -> None:
+        self._images = images
         self._engine = engine
         self._loras = loras
         self._to_scheduler = to_scheduler
@@ -103,6 +107,8 @@ class Generations:
             return
         except _CannotGoOnError as error:
             cause = m.SamplingError(str(error))
+        except ExpansionDiffersError:
+            cause = m.SamplingError(_DIFFERS)
         except (VLLMClientError, ValueError) as error:
             cause = m.SamplingError(f"vLLM refuses the request: {one_line(error)[:300]}", bad_request=True)
         except Exception as error:
@@ -137,8 +143,12 @@ class Generations:
         self, submit: m.Submit, ticket: str, prompt: list[int], repeated: int
     ) -> AsyncGenerator[tuple[m.SampledToken, str | None], None]:
         room = self._engine.model_config.max_model_len - len(prompt)
+        if submit.images and self._images:
+            engine_input = await self._images.engine_input(submit, prompt)
+        else:
+            engine_input = tokens_input(prompt, cache_salt=submit.cache.root.hex())
         outputs = self._engine.generate(
-            tokens_input(prompt, cache_salt=submit.cache.root.hex()),
+            engine_input,
             _sampling(submit, ticket, repeated, room),
             ticket,
             lora_request=self._loras.get(submit.adapter_digest),

@@ -14,15 +14,19 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier.core.units import GIB
 from kvtier_workers import messages as m
 from kvtier_workers.checkpoint import file_state, find_adapter
 from kvtier_workers.engine.model.tokenizer import choose_tokenizer, export_tokenizer
 from kvtier_workers.generation_config import end_token_ids
 from kvtier_workers.settings import WorkerSettings
-from kvtier_workers.vllm import identity, support
+from kvtier_workers.templates import with_processors_template
+from kvtier_workers.vllm import embeddings, identity, support
 from kvtier_workers.vllm.messages import WORKER_KEY, WORKER_SCHEDULERS
 from kvtier_workers.vllm.scheduler.adapters import adapter_digest, adapter_states
 from kvtier_workers.vllm.worker import alignment
+from kvtier_workers.vllm.worker.image_processor import ImageProcessor
+from kvtier_workers.vllm.worker.images import Images
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,7 @@ class _Parser(FlexibleArgumentParser):
 
 class Launch:
     def __init__(self, settings: WorkerSettings, folder: Path, socket_path: str, host_path: str) -> None:
+        embeddings.keep_closed()
         self._folder = folder
         self._adapter_folders = {name: find_adapter(name, source) for name, source in settings.adapters.items()}
         self._states = self._file_states()
@@ -70,24 +75,31 @@ class Launch:
         for name, digest in self.adapters.items():
             self.loras.setdefault(digest, LoRARequest(name, len(self.loras) + 1, str(self._adapter_folders[name])))
         self._logs_stats = not arguments.disable_log_stats
+        self._image_cache_bytes = _take_image_cache(self.config.model_config.multimodal_config)
+        self._image_input = m.ImageInput()
+        self.images: Images | None = None
 
     def start(self) -> Any:
         engine = AsyncLLM.from_vllm_config(self.config, disable_log_stats=not self._logs_stats)
         alignment.add_end_tokens(engine, self._end_token_ids)
+        if processor := ImageProcessor.of(engine.renderer.mm_processor, self.config.model_config):
+            self._image_input, self.images = processor.input, Images(processor, self._image_cache_bytes)
         return engine
 
     def describe(self, cache: m.CacheSpec) -> m.Loaded:
         tokenizer = self._tokenizer
+        templates = with_processors_template(tokenizer.templates, self._folder) if self.images else tokenizer.templates
         return m.Loaded(
             cache,
             vocab_size=self._vocab_size,
             tokenizer_json=tokenizer.json,
-            chat_template=tokenizer.templates.chat,
+            chat_template=templates.chat,
             special_tokens=tokenizer.special_tokens,
             adapters=self.adapters,
-            tool_chat_template=tokenizer.templates.tool_chat,
-            response_template=tokenizer.templates.response,
+            tool_chat_template=templates.tool_chat,
+            response_template=templates.response,
             sampling_defaults=self._sampling_defaults,
+            images=self._image_input,
         )
 
     async def load_adapters(self, engine: Any) -> None:
@@ -102,6 +114,16 @@ class Launch:
     def _file_states(self) -> list[object]:
         weights = map(file_state, identity.weight_files(self._folder))
         return [*weights, *map(adapter_states, self._adapter_folders.values())]
+
+
+def _take_image_cache(media: Any) -> int:
+    """The bytes of vLLM's cache of processed images. Ours takes its place, since that has no tenants and no purge."""
+    if media is None:
+        return 0
+    if media.media_io_kwargs:
+        log.warning("keys do not cover how an image is decoded, so --media-io-kwargs does nothing in a worker")
+    size_bytes, media.mm_processor_cache_gb = int(media.mm_processor_cache_gb * GIB), 0
+    return size_bytes
 
 
 def _command_line(settings: WorkerSettings, folder: Path) -> list[str]:

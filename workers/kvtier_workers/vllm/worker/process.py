@@ -50,7 +50,9 @@ async def serve(service: AsyncLink, folder: Path) -> bool:
     await launch.load_adapters(engine)
     service.send(launch.describe(model))
     attach = await _expect(service, m.Attach)
-    if stopped := await EngineRelay(engine, launch.loras, service, scheduler).run(attach, model.context_tokens):
+    if stopped := await EngineRelay(engine, launch.loras, service, scheduler, launch.images).run(
+        attach, model.context_tokens
+    ):
         service.flush()
         engine.shutdown(_SHUTDOWN_S)
     return stopped

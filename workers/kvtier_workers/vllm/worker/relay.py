@@ -18,6 +18,7 @@ from kvtier_workers import messages as m
 from kvtier_workers.engine.scheduler import WARM_UP_TOKENS
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.worker.generation import Generations
+from kvtier_workers.vllm.worker.images import Images
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,20 @@ _RESET_TRIES = 100
 
 
 class EngineRelay:
-    def __init__(self, engine: Any, loras: dict[bytes, Any], service: AsyncLink, scheduler: AsyncLink) -> None:
+    def __init__(
+        self,
+        engine: Any,
+        loras: dict[bytes, Any],
+        service: AsyncLink,
+        scheduler: AsyncLink,
+        images: Images | None = None,
+    ) -> None:
+        self._images = images
+        self._expansions: dict[str, asyncio.Task[None]] = {}
         self._engine = engine
         self._service = service
         self._scheduler = scheduler
-        self._generations = Generations(engine, loras, self._to_scheduler, self._answer)
+        self._generations = Generations(engine, loras, self._to_scheduler, self._answer, images)
         self._has_mail = asyncio.Event()
         self._pong = asyncio.Event()
         self._speeds = Speeds()
@@ -75,6 +85,11 @@ class EngineRelay:
         match message:
             case m.Submit():
                 self._generations.submit(message)
+            case m.Expand():
+                task = self._expansions[message.request_id] = asyncio.create_task(self._expand(message))
+                task.add_done_callback(lambda _: self._expansions.pop(message.request_id))
+            case m.Cancel() if message.request_id in self._expansions:
+                self._expansions[message.request_id].cancel()
             case m.Cancel():
                 self._generations.cancel(message.request_id)
             case vm.ResetDevice():
@@ -83,9 +98,19 @@ class EngineRelay:
             case _:
                 if isinstance(message, m.Stop):
                     self._generations.cancel_all()
+                elif isinstance(message, tiers.Purge) and self._images:
+                    self._images.purge(message.target)
                 self._to_scheduler(message)
                 if not isinstance(message, tiers.Found | tiers.Grant | m.Held):  # vLLM is awake for those
                     self._has_mail.set()
+
+    async def _expand(self, job: m.Expand) -> None:
+        assert self._images  # else the service has refused it
+        try:
+            self._service.send(await self._images.expand(job))
+        except Exception as error:
+            log.error("processing a prompt's images failed with %s", type(error).__name__)
+            self._service.send(m.Expanded(job.request_id, problem="the worker cannot process these images"))
 
     async def _hear_scheduler(self) -> bool:
         while messages := await self._scheduler.receive():
