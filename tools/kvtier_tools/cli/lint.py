@@ -50,7 +50,9 @@ def lint(
     special_tokens_in_chats: Annotated[
         bool, Option("--special-tokens-in-chats", help="The log is from a tenant that has this key set.")
     ] = False,
-    block_size: Annotated[int, Option(min=1, max=4096, help="Tokens in a block.")] = 32,
+    block_size: Annotated[
+        int | None, Option(min=1, max=65536, help="Tokens in a block. Default: 32, or vLLM's for recurrent layers.")
+    ] = None,
     fail_under: Annotated[
         float | None,
         Option(

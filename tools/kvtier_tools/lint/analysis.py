@@ -21,6 +21,7 @@ from kvtier_tools.lint.replay import Usage, play, usage
 from kvtier_tools.lint.report import Report
 from kvtier_tools.lint.search import find_candidates
 from kvtier_tools.lint.sections import to_content, to_sections
+from kvtier_tools.lint.snapshots import Snapshots
 from kvtier_tools.lint.trial import Trial
 from kvtier_tools.lint.verdicts import MAX_LISTED, Verdicts
 
@@ -35,7 +36,8 @@ class _FirstPass:
     skipped: list[Skipped] = field(default_factory=list)
 
 
-def analyse(file: IO[bytes], model: Model, block_size: int) -> Report:
+def analyse(file: IO[bytes], model: Model, block_size: int | None = None) -> Report:
+    block_size = block_size or model.usual_block_size()
     seen = _read_first_pass(file)
     sample = seen.sample.prompts()
     sections = [to_sections(prompt.content) for prompt in sample]
@@ -62,6 +64,7 @@ def analyse(file: IO[bytes], model: Model, block_size: int) -> Report:
         requests=seen.requests,
         prompt_tokens=totals.tokens,
         cached_tokens=totals.cached_tokens,
+        no_snapshot_tokens=totals.no_snapshot_tokens,
         hit_rate=totals.cached_tokens / totals.tokens,
         hit_rate_fixed=(totals.cached_tokens + (totals.regained_tokens if findings else 0)) / totals.tokens,
         findings=findings,
@@ -98,6 +101,8 @@ def _replay(
 ) -> Totals:
     """A log that is still being written is read only as far as the first time."""
     totals, as_it_is, with_fixes = Totals(), Prefixes(), Prefixes()
+    groups = model.layers.groups(block_size) if model.layers else ()
+    kept, kept_with_fixes = (Snapshots(model, groups, block_size) if groups else None for _ in range(2))
     for prompt in itertools.islice(read_prompts(file), seen.requests + seen.skipped_count):
         if isinstance(prompt, Unusable):
             verdicts.refuse(prompt.line, prompt.reason)
@@ -105,18 +110,20 @@ def _replay(
             continue
         rendered = model.render(prompt.content)
         match = play(as_it_is, prompt, rendered.data)
-        now = usage(model, block_size, prompt, rendered.data, match)
+        now = usage(model, block_size, prompt, rendered.data, match, kept)
         _judge(prompt, rendered, now, model, verdicts)
         totals.tokens += now.tokens
         totals.cached_tokens += now.cached_tokens
+        totals.no_snapshot_tokens += now.no_snapshot_tokens
         if not trial.fixes:
             continue
         sections = fixed(to_sections(prompt.content), trial.fixes, trial.off)
         mended = model.render(to_content(sections, prompt.content))
         totals.fixes_refused |= mended.substitute != rendered.substitute
-        if gain_bytes := (fixed_match := play(with_fixes, prompt, mended.data)).gain_over(match):
+        gain_bytes = (fixed_match := play(with_fixes, prompt, mended.data)).gain_over(match)
+        if gain_bytes or groups:  # a prompt that gains nothing still keeps snapshots for others
             totals.gaining_requests += gain_bytes > 0
-            then = usage(model, block_size, prompt, mended.data, fixed_match)
+            then = usage(model, block_size, prompt, mended.data, fixed_match, kept_with_fixes)
             # Respelling shortens a prompt, which a client's own fix need not do. So compare what is left to compute.
             totals.regained_tokens += now.tokens - now.cached_tokens - min(now.tokens, then.tokens - then.cached_tokens)
     if not totals.tokens:

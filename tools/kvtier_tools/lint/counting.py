@@ -5,10 +5,12 @@ A text is cut where the router cuts it, so a piece's count depends on the piece 
 A piece that keeps coming back is soon drawn, so shared prefixes stay exact.
 """
 
+import bisect
 import json
 import random
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tokenizers import Tokenizer
 
@@ -41,6 +43,9 @@ class RoughCounter:
     def count(self, text: str, shared_chars: int) -> Count:
         return Count(max(1, self._tokens(text)), self._tokens(text[:shared_chars]))
 
+    def chars_of(self, text: str, tokens: int) -> int:
+        return bisect.bisect_left(range(len(text)), tokens, key=lambda chars: self._tokens(text[:chars]))
+
     def _tokens(self, text: str) -> int:
         return round(len(text) / 4 + (len(text.encode()) - len(text)) * 3 / 8)
 
@@ -70,6 +75,19 @@ class TokenCounter:
             return self._count(text, shared_chars)
         except Refusal as refusal:
             return replace(RoughCounter().count(text, shared_chars), refusal=refusal.message)
+
+    def chars_of(self, text: str, tokens: int) -> int:
+        """How many characters its first `tokens` tokens take."""
+        left = float(tokens)
+        try:
+            for start, piece in self._pieces(text):
+                if (in_piece := self._known.get(hash(piece)) or self._new(piece)) > left:
+                    lengths = range(1, len(piece))
+                    return start + (left > 0) + bisect.bisect_left(lengths, left, key=partial(self._before, piece))
+                left -= in_piece
+        except Refusal:
+            return RoughCounter().chars_of(text, tokens)
+        return len(text)
 
     def _count(self, text: str, shared_chars: int) -> Count:
         tokens = shared_tokens = 0.0

@@ -16,6 +16,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier.v1.worker_pb2 import GetTokenizerResponse
+from kvtier_tools.layer_mix import LayerMix, read_layer_mix
 from kvtier_tools.lint.model import Model
 from kvtier_workers import random_model
 from kvtier_workers.checkpoint import NAMED_TEMPLATES, reading
@@ -72,7 +73,7 @@ def _read(name: str, folder: Path, serving: Serving, given: Templates, exact: bo
         tool_chat_template=templates.tool_chat,
         response_template=templates.response,
     )
-    context_tokens, vocab_size = _limits(folder)
+    context_tokens, vocab_size, layers = _from_config(folder)
     context_tokens = serving.context_tokens or context_tokens
     with reading("tokenizer", folder):
         model = Model(
@@ -82,19 +83,20 @@ def _read(name: str, folder: Path, serving: Serving, given: Templates, exact: bo
             vocab_size=vocab_size,
             special_tokens_in_chats=serving.special_tokens_in_chats,
             exact=exact,
+            layers=layers,
         )
     if not context_tokens:
         model.notes.append(f"No context length can be read from the model's {_CONFIG}. Give --context-length.")
     return model
 
 
-def _limits(folder: Path) -> tuple[int | None, int | None]:
-    """The context's tokens and the vocabulary's, where the folder has a config that transformers knows."""
+def _from_config(folder: Path) -> tuple[int | None, int | None, LayerMix | None]:
+    """The context's tokens, the vocabulary's and the layers, where the folder has a config that transformers knows."""
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-        return architectures.context_tokens(config), config.vocab_size
+        return architectures.context_tokens(config), config.vocab_size, read_layer_mix(config)
     except Exception:  # transformers reports a missing or broken file in many ways
-        return None, None
+        return None, None, None
 
 
 def find_tokenizer(model: str, wait_s: float) -> Path:

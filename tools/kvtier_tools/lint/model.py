@@ -11,18 +11,21 @@ import msgspec
 from tokenizers import Tokenizer
 
 from kvtier.core.errors import quoted
-from kvtier.core.keys import pack_tokens, unpack_tokens
+from kvtier.core.keys import TOKEN_BYTES, pack_tokens, unpack_tokens
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1.worker_pb2 import GetTokenizerResponse
 from kvtier_router.answers.planner import plan_here
-from kvtier_router.request import Chat, Request
+from kvtier_router.request import Chat, ChatPosition, Request
+from kvtier_router.text.chat_places import chars_before
 from kvtier_router.text.chat_rendering import ChatRenderer
 from kvtier_router.text.control_tokens import ControlTokens
 from kvtier_router.text.marks import unmarked
 from kvtier_router.text.tokenizing import ModelTokenizer
-from kvtier_tools.lint.counting import EXACT_TOKENS, RoughCounter, TokenCounter
+from kvtier_tools.layer_mix import LayerMix
+from kvtier_tools.lint.counting import EXACT_TOKENS, Count, RoughCounter, TokenCounter
 
+_BLOCK_SIZE = 32
 _TAIL_CHARS = 128  # more than a template writes of an answer
 _MAX_PLANS = 1024
 
@@ -54,8 +57,10 @@ class Model:
         vocab_size: int | None = None,
         special_tokens_in_chats: bool = False,
         exact: bool = False,
+        layers: LayerMix | None = None,
     ) -> None:
         self.name = name
+        self.layers = layers
         self.notes: list[str] = []
         self.counter: TokenCounter | RoughCounter = RoughCounter()
         self._files = files
@@ -73,6 +78,17 @@ class Model:
         control_ids = () if special_tokens_in_chats else control.ids
         self.counter = TokenCounter(tokenizer, math.inf if exact else EXACT_TOKENS, control_ids)
 
+    def usual_block_size(self) -> int:
+        """What its workers would use by default. It notes where that is a guess."""
+        if not (self.layers and self.layers.recurrent):
+            return _BLOCK_SIZE
+        size = self.layers.vllm_block_size or _BLOCK_SIZE
+        self.notes.append(
+            f"vLLM chooses the block size for recurrent layers, and {size} is a guess from the model's config. "
+            "Give --block-size the one that `kvtier admin status` shows."
+        )
+        return size
+
     def render(self, prompt: str | Chat | bytes) -> Rendered:
         if not isinstance(prompt, Chat):
             data = prompt.encode() if isinstance(prompt, str) else prompt
@@ -87,6 +103,28 @@ class Model:
             return Rendered((_json_lines(prompt.tools) + text).encode(), "tools_as_json")
         except Refusal as refusal:
             return Rendered(_chatml(prompt).encode(), "chatml", refusal.message)
+
+    def count(self, prompt: str | Chat | bytes, data: bytes, shared_bytes: int) -> Count:
+        """The tokens of a rendered prompt, and of its first `shared_bytes`."""
+        if isinstance(prompt, bytes):
+            return Count(len(data) // TOKEN_BYTES, shared_bytes // TOKEN_BYTES)
+        count = self.counter.count(data.decode(), len(data[:shared_bytes].decode(errors="ignore")))
+        frame = self.counter.frame_tokens if isinstance(prompt, str) else 0
+        return Count(count.tokens + frame, count.shared_tokens and count.shared_tokens + frame, count.refusal)
+
+    def bytes_of(self, prompt: str | Chat | bytes, data: bytes, tokens: int) -> int:
+        """How much of a rendered prompt its first `tokens` tokens take."""
+        if isinstance(prompt, bytes):
+            return tokens * TOKEN_BYTES
+        text, frame = data.decode(), self.counter.frame_tokens if isinstance(prompt, str) else 0
+        return len(text[: self.counter.chars_of(text, tokens - frame)].encode())
+
+    def bytes_before(self, position: ChatPosition, chat: Chat, data: bytes) -> int:
+        text = data.decode()
+        try:
+            return len(text[: chars_before(position, chat, text, lambda one: self.render(one).data.decode())].encode())
+        except Refusal:
+            return 0
 
     def verdict(self, request: Request, rendered: Rendered, tokens: int) -> Verdict:
         """The checks that need the model, in the order of the router and then the worker."""

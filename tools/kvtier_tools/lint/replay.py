@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from kvtier.core.keys import TOKEN_BYTES, reusable_blocks
+from kvtier.core.keys import reusable_blocks
 from kvtier.core.modes import CacheMode
-from kvtier_tools.lint.counting import Count
 from kvtier_tools.lint.log.prompts import Prompt
 from kvtier_tools.lint.model import Model
 from kvtier_tools.lint.prefixes import Prefixes
+from kvtier_tools.lint.snapshots import Snapshots
 
 _CHANCE_BYTES = 16  # two questions often start with the same few words
 
@@ -30,6 +30,7 @@ class Usage:
     tokens: int
     cached_tokens: int
     refusal: str
+    no_snapshot_tokens: int = 0
 
 
 def play(prefixes: Prefixes, prompt: Prompt, data: bytes) -> Match:
@@ -41,12 +42,11 @@ def play(prefixes: Prefixes, prompt: Prompt, data: bytes) -> Match:
     return Match(len(data), shared_bytes)
 
 
-def usage(model: Model, block_size: int, prompt: Prompt, data: bytes, match: Match) -> Usage:
-    if isinstance(prompt.content, bytes):
-        count = Count(len(data) // TOKEN_BYTES, match.shared_bytes // TOKEN_BYTES)
-    else:
-        count = model.counter.count(data.decode(), len(data[: match.shared_bytes].decode(errors="ignore")))
-    frame = model.counter.frame_tokens if isinstance(prompt.content, str) else 0
-    tokens, shared_tokens = count.tokens + frame, count.shared_tokens and count.shared_tokens + frame
-    cached_blocks = min(shared_tokens // block_size, reusable_blocks(tokens, block_size))
-    return Usage(tokens, block_size * cached_blocks, count.refusal)
+def usage(
+    model: Model, block_size: int, prompt: Prompt, data: bytes, match: Match, snapshots: Snapshots | None = None
+) -> Usage:
+    count = model.count(prompt.content, data, match.shared_bytes)
+    blocks = kv_blocks = min(count.shared_tokens // block_size, reusable_blocks(count.tokens, block_size))
+    if snapshots:
+        blocks = snapshots.resume(prompt, data, count.tokens, match.shared_bytes, kv_blocks)
+    return Usage(count.tokens, block_size * blocks, count.refusal, block_size * (kv_blocks - blocks))

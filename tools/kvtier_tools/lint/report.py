@@ -80,6 +80,7 @@ class Report:
     requests: int
     prompt_tokens: int
     cached_tokens: int
+    no_snapshot_tokens: int  # shared with an earlier prompt that kept no snapshot or window there
     hit_rate: float
     hit_rate_fixed: float
     findings: list[Finding]
@@ -119,6 +120,13 @@ def report_lines(report: Report) -> Iterator[str]:
         yield f"Hit rate with {_count(len(report.findings), 'finding')} fixed: {about}{report.hit_rate_fixed:.1%}"
     else:
         yield "No findings."
+    if report.no_snapshot_tokens:
+        yield ""
+        yield (
+            f"{report.no_snapshot_tokens:,} shared tokens ({report.no_snapshot_tokens / report.prompt_tokens:.1%}) "
+            "miss, because this model resumes only where an earlier prompt has kept its state."
+        )
+        yield "   Fix: Put a cache_control breakpoint at the end of the part that prompts share."
     yield from _verdict_lines(report)
     for rank, finding in enumerate(report.findings, 1):
         yield ""
