@@ -92,6 +92,17 @@ def spine_length(keys: Sequence[Key]) -> int:
     return length
 
 
+def split_chain(keys: list[Key]) -> tuple[list[Key], list[Key]]:
+    """Its spine and its leaves."""
+    length = spine_length(keys)
+    return (keys, []) if length == len(keys) else (keys[:length], keys[length:])
+
+
+def is_group_page(key: Key) -> bool:
+    """A leaf that has the tokens of its parent."""
+    return key[24:31] == _LEAF_TAG and key[31] < PARTIAL
+
+
 def pages_to_resume(groups: Groups, end: int) -> list[tuple[int, int]]:
     """The group and depth of each leaf that is needed to resume after `end` blocks."""
     return [(number, depth) for number, group in enumerate(groups, 1) for depth in range(group.first_needed(end), end)]
