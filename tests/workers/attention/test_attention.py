@@ -10,7 +10,7 @@ from tests.workers.fake_gpu import MaskedAttention, compiling_for, in_interprete
 
 CPU = torch.device("cpu")
 # (query heads, KV heads, head size, block size)
-SHAPES = [(9, 3, 64, 32), (8, 2, 128, 16), (2, 2, 64, 5), (20, 1, 80, 32)]
+SHAPES = [(9, 3, 64, 32), (8, 2, 128, 16), (2, 2, 64, 5), (20, 1, 80, 32), (2, 1, 256, 16)]
 
 
 def error_of(backend, shape, dtype, device, window, has_sinks=False):
@@ -43,7 +43,8 @@ def test_a_long_span_is_attended_in_slices(window, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("shape", "dtype"), list(zip(SHAPES, [torch.float16, torch.bfloat16, torch.float32, torch.bfloat16], strict=True))
+    ("shape", "dtype"),
+    list(zip(SHAPES, [torch.float16, torch.bfloat16, torch.float32, torch.bfloat16, torch.bfloat16], strict=True)),
 )  # each case compiles three kernels
 def test_on_a_gpu_the_kernel_passes_its_check(shape, dtype):
     heads, kv_heads, head_dim, block_size = shape
@@ -152,7 +153,9 @@ def test_on_a_gpu_tails_after_100k_tokens_match_the_reference(window):
 
 @needs_triton
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float32, 128)])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float32, 128), (torch.bfloat16, 256)]
+)
 def test_each_kernel_compiles_and_fits_shared_memory(capability, dtype, head_dim, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     from kvtier_workers.attention.triton_kernel import triton_attention

@@ -56,6 +56,10 @@ class Planner:
         fast = item_bytes == 2 and self.padded_dim <= 128 and card.capability >= 8
         rows, keys, warps, stages = (128, 64, 8, 3) if fast else (32, 32, 4, 2)
         wide_keys = keys if card.capability == 9 else 32  # only Hopper has the registers for 64
+        if self.padded_dim > 128 and item_bytes == 2 and card.capability >= 8:
+            rows, warps = 64, 4 if card.capability == 9 else 8  # Gemma's heads of 256: any more would spill
+        elif self.padded_dim > 128:
+            keys = wide_keys = 16  # more would not fit the shared memory of most cards
         share = max(card.multiprocessors // kv_heads, 1)
         self.narrow = Tiling(max(16, _power_of_two(self.group)), keys, 4, stages, 8 * share, 128)
         self.wide = Tiling(rows, wide_keys, warps, stages, 4 * share, 512)
