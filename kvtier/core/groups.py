@@ -62,8 +62,14 @@ def leaf_key(spine_key: bytes, group: int) -> Key:
 
 def partial_key(parent: bytes, packed_tokens: bytes, group: int = 0, extras: bytes = b"") -> Key:
     """The key of a group's page for the tokens after `parent`, which is the last full block or else the root."""
-    count = (len(packed_tokens) // TOKEN_BYTES).to_bytes(4, "little")
-    return partial_in_group(hashlib.sha256(_PARTIAL_DOMAIN + parent + packed_tokens + extras + count).digest(), group)
+    count = (len(packed_tokens) // TOKEN_BYTES).to_bytes(2, "little")
+    digest = hashlib.sha256(_PARTIAL_DOMAIN + parent + packed_tokens + extras + count).digest()
+    return partial_in_group(digest[:22] + count, group)
+
+
+def partial_tokens(key: Key) -> int:
+    """How many a partial block has. So a search hashes only the lengths that a tier holds."""
+    return int.from_bytes(key[22:24], "little")
 
 
 def partial_in_group(spine_partial: bytes, group: int) -> Key:

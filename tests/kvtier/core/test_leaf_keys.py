@@ -2,7 +2,16 @@
 
 import pytest
 
-from kvtier.core.groups import PARTIAL, group_of, is_leaf, is_partial, leaf_key, partial_in_group, partial_key
+from kvtier.core.groups import (
+    PARTIAL,
+    group_of,
+    is_leaf,
+    is_partial,
+    leaf_key,
+    partial_in_group,
+    partial_key,
+    partial_tokens,
+)
 from kvtier.core.keys import Key, pack_tokens
 
 PARENT = Key(bytes(range(32)))
@@ -16,19 +25,20 @@ def test_a_groups_leaf_keeps_its_stored_key():
 @pytest.mark.parametrize(
     ("group", "extras", "expected"),
     [
-        (0, b"", "1624e51b70c500ff975ce7ee6bf4144925cedc293ac32ae8ff6b766c65616680"),
-        (3, b"", "29503a665ca8a625975ce7ee6bf4144925cedc293ac32ae8ff6b766c65616683"),
-        (0, b"image", "e4dd59bbea1ccd853275f3f0f9425703dfc390991628a74aff6b766c65616680"),
+        (0, b"", "fcede6eeea2e026a83a3ecc1368b0b9df37b4a6675200300ff6b766c65616680"),
+        (3, b"", "c3993993c643a4b083a3ecc1368b0b9df37b4a6675200300ff6b766c65616683"),
+        (0, b"image", "6b0ed667e5f71b7009dfab037fd8d643e1c2ac6919b60300ff6b766c65616680"),
     ],
 )
 def test_a_partial_block_keeps_its_stored_key(group, extras, expected):
     assert partial_key(PARENT, TOKENS, group, extras).hex() == expected
 
 
-def test_a_partial_key_tells_its_kind_and_group():
+def test_a_partial_key_tells_its_kind_group_and_length():
     key = partial_key(PARENT, TOKENS, 3)
     assert (is_leaf(key), is_partial(key), group_of(key)) == (True, True, PARTIAL | 3)
     assert key == partial_in_group(partial_key(PARENT, TOKENS), 3)
+    assert partial_tokens(key) == 3
     assert not is_partial(leaf_key(PARENT, 3))
     assert not is_partial(PARENT)
 
