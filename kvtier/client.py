@@ -16,7 +16,7 @@ from kvtier.runtime.addresses import DEFAULT_ROUTER
 from kvtier.v1 import inference_pb2 as pb
 from kvtier.v1.inference_pb2_grpc import InferenceStub
 
-_Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+_Prompt = str | Sequence[int] | Sequence[Mapping[str, str | Sequence[bytes]]]
 _Tls = bool | str | Path
 _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # a new client does not inherit an old one's back-off
@@ -92,7 +92,7 @@ class Client:
     def generate(self, prompt: _Prompt, **options: Unpack[_Options]) -> Completion:
         """Answer text, token ids, or chat messages given as `{"role": ..., "content": ...}`.
 
-        An earlier answer's message may also have its `thought`.
+        An earlier answer's message may also have its `thought`. A message's `images` is a list of files, as bytes.
         """
         return join_chunks(list(self.stream(prompt, **options)))
 

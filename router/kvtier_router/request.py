@@ -25,7 +25,8 @@ _MAX_LABEL_CHARS = 128
 class Chat:
     """What the chat template gets, in the shapes that transformers documents.
 
-    `content` is always a string. An answer's thought is its `reasoning_content`.
+    `content` is always a string. An answer's thought is its `reasoning_content`. An image is a marker in the content
+    (`images/inline.py`).
     """
 
     messages: list[Json]
@@ -33,6 +34,13 @@ class Chat:
     continue_last: bool = False  # the last message is the start of the answer
     effort: str = ""  # "none" turns thoughts off, and "on" or one of EFFORTS turns them on
     template_kwargs: Json = field(default_factory=dict)
+    has_images: bool = False
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Image:
+    digest: bytes  # the SHA-256 of the file
+    data: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +137,7 @@ class Request:
     ignored_fields: tuple[str, ...] = ()
     route: str = ""  # this and the next are the caller's labels
     prompt_version: str = ""
+    images: dict[str, Image] = field(default_factory=dict)  # by their markers in the chat
 
     @property
     def conversation(self) -> str:

@@ -180,7 +180,12 @@ class Dispatcher:
         block_size = prepared.model.block_size
         if prepared.cache_mode != CacheMode.OFF:
             keys = self._keys.block_keys(
-                prepared.partition, prepared.root, packed, block_size, prepared.model.lookahead_tokens
+                prepared.partition,
+                prepared.root,
+                packed,
+                block_size,
+                prepared.model.lookahead_tokens,
+                prepared.placed_images,
             )
         if len(siblings := group.views) > len(workers):
             others = {*workers, *(view for view, cause in state.skipped.items() if cause in WORKER_GONE)}

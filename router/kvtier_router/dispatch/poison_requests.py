@@ -50,4 +50,6 @@ def request_digest(prepared: PreparedRequest) -> Digest:
     request = prepared.request
     digest = xxhash.xxh3_128(prepared.root + prepared.packed_tokens)
     digest.update(repr((request.grammar, replace(request.sampling, seed=0))).encode())
+    for image in prepared.placed_images:
+        digest.update(image.digest)
     return prepared.tenant.id, digest.digest()

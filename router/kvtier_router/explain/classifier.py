@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kvtier.core.blocks import RemovalCause
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
+from kvtier.core.media import image_extras
 from kvtier.core.modes import CacheMode
 from kvtier_router.explain import chat_parts
 from kvtier_router.explain.namespaces import RecentNamespaces
@@ -86,16 +87,18 @@ class MissClassifier:
         """Whether the block is or was cached under another model or generation."""
         prepared, size = miss.prepared, miss.prepared.model.block_size
 
-        ahead = prepared.model.lookahead_tokens
+        ahead, images = prepared.model.lookahead_tokens, prepared.placed_images
 
         def known(key: Key) -> bool:
             return bool(self._history.lookup(key).latest) or any(view.mirror.tiers_of(key) for view in miss.fleet)
 
         for other in self.namespaces.others(prepared, now):
             first = prepared.packed_tokens[: (size + ahead) * TOKEN_BYTES]
-            if known(*block_keys(other.root, first, size, lookahead=ahead)):
+            extras = image_extras(other.root, [image for image in images if image.offset < size + ahead], size, ahead)
+            if known(*block_keys(other.root, first, size, extras, ahead)):
                 tokens = prepared.packed_tokens[: ((miss.depth + 1) * size + ahead) * TOKEN_BYTES]
-                if known(key := self._keys.block_keys(prepared.partition, other.root, tokens, size, ahead)[-1]):
+                keys = self._keys.block_keys(prepared.partition, other.root, tokens, size, ahead, images)
+                if known(key := keys[-1]):
                     latest = self._history.lookup(key).latest
                     if other.cause == MissCause.OTHER_GENERATION and latest and latest.cause == RemovalCause.PURGED:
                         return _from_removal(latest, now)

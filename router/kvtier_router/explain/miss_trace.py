@@ -124,6 +124,9 @@ class MissTrace:
         end, parts = start + prepared.model.block_size, []
         if self._miss and isinstance(chat := prepared.request.prompt, Chat):
             tokens = range(start, end)
+            if images := prepared.images:
+                first = images.to_unexpanded(start)
+                tokens = range(first, max(images.to_unexpanded(end), first + 1))
             overlap = await prepared.tokenizer.overlap(
                 prepared.partition,
                 chat,

@@ -77,6 +77,7 @@ class WorkerSession:
     tokenizer: ModelTokenizer
     view: WorkerView
     generate: Callable[[pb.WorkerGenerateRequest], WorkerCall]
+    connection: "Connection | None" = None
 
     @property
     def base_model(self) -> ServedModel:
@@ -297,7 +298,7 @@ class Connection:
         view.block_format = hello.block_format
         view.purges = sync.link
         models = {name: replace(model, name=name, adapter_digest=digest) for name, digest in info.adapters.items()}
-        return WorkerSession(models | {model.name: model}, tokenizer, view, self._calls.start)
+        return WorkerSession(models | {model.name: model}, tokenizer, view, self._calls.start, self)
 
 
 async def _read(call: Any) -> pb.WatchResponse:

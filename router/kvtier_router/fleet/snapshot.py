@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import xxhash
 
-from kvtier_router.fleet.connection import ServedModel, WorkerSession
+from kvtier_router.fleet.connection import Connection, ServedModel, WorkerSession
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.request import Request
 from kvtier_router.text.tokenizing import ModelTokenizer
@@ -28,6 +28,7 @@ class WorkerGroup:
     ready: list[WorkerView] = field(default_factory=list)
     stalled: list[WorkerView] = field(default_factory=list)
     draining: list[WorkerView] = field(default_factory=list)
+    connections: list[Connection] = field(default_factory=list)  # of all three
 
     @property
     def views(self) -> list[WorkerView]:
@@ -78,6 +79,8 @@ class FleetSnapshot:
                 group = groups.setdefault(model, WorkerGroup(model, worker.tokenizer))
                 group.device_tokens = max(group.device_tokens, worker.device_tokens)
                 if session := self.sessions.get(address):
+                    if session.connection:
+                        group.connections.append(session.connection)
                     if session.view.draining:
                         group.draining.append(session.view)
                     else:
@@ -92,6 +95,8 @@ def ranked(groups: list[WorkerGroup], request: Request) -> list[WorkerGroup]:
     """
     if len(groups) < 2:
         return groups
+    if request.images:  # during a move from one engine to the other, only some can serve it
+        groups = [group for group in groups if group.tokenizer.max_images] or groups
     seed = xxhash.xxh3_64_intdigest(request.conversation.encode(errors="replace"))
 
     def distance(group: WorkerGroup) -> tuple[bool, bool, float]:

@@ -3,6 +3,7 @@
     start ─▶ one writer ─▶ worker ─▶ one reader ─▶ each request's own queue ─▶ its task ─▶ its client
 
 The reader never waits for a request, so a slow client holds up no other. A queue is bounded by its `max_tokens`.
+A request with images has a `Generate` call of its own, so that no other waits behind its megabytes.
 """
 
 import asyncio
@@ -90,6 +91,11 @@ class WorkerCalls:
         self._readers: set[asyncio.Task[None]] = set()
 
     def start(self, request: pb.WorkerGenerateRequest) -> WorkerCall:
+        if request.images:
+            rpc = self._stub.Generate(request)
+            call = WorkerCall(request.max_tokens, rpc.cancel)
+            self._run(_read_alone(rpc, call))
+            return call
         if not self._shared or self._shared.ended:
             self._shared = _SharedCall(self._stub.Multiplex())
             self._run(self._shared.run())
@@ -193,6 +199,10 @@ class _SharedCall:
         if self._closing:
             self.close_when_idle()
         return call
+
+
+async def _read_alone(rpc: Any, call: WorkerCall) -> None:
+    call.fail(await _read_all(rpc, call.put))
 
 
 async def _read_all(rpc: Any, take: Callable[[Any], None]) -> CallError:

@@ -20,6 +20,7 @@ from kvtier_router.answers.delta import Delta
 from kvtier_router.frontends.failures import as_refusal
 from kvtier_router.frontends.rpc.intake import Intake
 from kvtier_router.frontends.rpc.wire import parse_message
+from kvtier_router.images.inline import RequestImages
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.request import DEFAULT_MAX_TOKENS, EFFORTS, FREE_TEXT, Chat, Json, Output, Request, Retention
 from kvtier_router.telemetry.labels import Labels
@@ -96,20 +97,23 @@ def read_request(raw: bytes) -> Request:
     return request
 
 
-def _chat(chat: pb.Chat) -> Chat:
+def _chat(chat: pb.Chat, images: RequestImages) -> Chat:
     if chat.reasoning_effort not in ("", "none", *EFFORTS):
         raise invalid(f"reasoning_effort is {quoted(chat.reasoning_effort)}; it must be none, {', '.join(EFFORTS)}")
     messages = [
-        {"role": each.role, "content": each.content} | ({THOUGHT: each.thought} if each.thought else {})
+        {"role": each.role, "content": "".join([*map(images.add, each.images), each.content])}
+        | ({THOUGHT: each.thought} if each.thought else {})
         for each in chat.messages
     ]
-    return Chat(messages, [], chat.continue_final_message, chat.reasoning_effort)
+    images.check(messages)
+    return Chat(messages, [], chat.continue_final_message, chat.reasoning_effort, has_images=bool(images.by_marker))
 
 
 def _request(request: pb.GenerateRequest, schema: Json | None) -> Request:
     prompt: str | Chat | bytes = request.prompt
+    images = RequestImages()
     if request.HasField("chat"):
-        prompt = _chat(request.chat)
+        prompt = _chat(request.chat, images)
     elif request.HasField("tokens"):
         prompt = pack_counted(request.tokens.ids)
     sampling = Sampling(
@@ -135,6 +139,7 @@ def _request(request: pb.GenerateRequest, schema: Json | None) -> Request:
         output=FREE_TEXT if schema is None else Output(schema=schema),
         route=request.route,
         prompt_version=request.prompt_version,
+        images=images.by_marker,
     )
 
 

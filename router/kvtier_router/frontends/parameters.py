@@ -1,5 +1,6 @@
 """The parameters that all HTTP routes have."""
 
+import dataclasses
 import itertools
 import secrets
 from typing import Annotated, Any, Literal, Self
@@ -11,7 +12,7 @@ from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import Sampling
 from kvtier.runtime.refusal import invalid
 from kvtier_router.frontends.fields import check_unknown, unread_fields
-from kvtier_router.request import FREE_TEXT, Chat, Json, Output, Request, Retention
+from kvtier_router.request import FREE_TEXT, Chat, Image, Json, Output, Request, Retention
 from kvtier_router.text.chat_rendering import RESERVED_VARIABLES
 from kvtier_router.text.json_input import shallow, typed
 
@@ -131,6 +132,12 @@ class Parameters(Struct, kw_only=True):
             route=self.route,
             prompt_version=self.prompt_version,
         )
+
+
+def with_images(request: Request, images: dict[str, Image]) -> Request:
+    if not (images and isinstance(request.prompt, Chat)):
+        return request
+    return dataclasses.replace(request, prompt=dataclasses.replace(request.prompt, has_images=True), images=images)
 
 
 def template_variables(given: dict[str, Any] | None) -> Json:

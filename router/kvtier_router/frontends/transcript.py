@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.answers.delta import CallStart
+from kvtier_router.images.inline import RequestImages, ends_with_marker
 from kvtier_router.request import ChatPosition, InMessage, Json, Retention
 from kvtier_router.text.dialect import THOUGHT
 from kvtier_router.text.json_input import parse_object, shallow
@@ -31,6 +32,7 @@ class Transcript:
 
     def __init__(self) -> None:
         self.breakpoints: list[Retention] = []
+        self.images = RequestImages()
         self._turns: list[_Turn] = []
         self._separator = ""
 
@@ -56,10 +58,17 @@ class Transcript:
         if not text:
             return
         if turn.texts:
-            touches = not (text[0].isspace() or turn.texts[-1][-1].isspace())
+            touches = not (text[0].isspace() or turn.texts[-1][-1].isspace() or ends_with_marker(turn.texts[-1]))
             text = (self._separator or "\n" * touches) + text
         turn.texts.append(text)
         turn.chars += len(text)
+        self._separator = ""
+
+    def add_image(self, marker: str) -> None:
+        """`images` gives the marker."""
+        turn = self._turns[-1]
+        turn.texts.append(marker)
+        turn.chars += len(marker)
         self._separator = ""
 
     def add_thought(self, text: str) -> None:
@@ -79,12 +88,14 @@ class Transcript:
         self.breakpoints.append(Retention(ttl_s, position or InMessage(len(self._turns) - 1)))
 
     def messages(self) -> list[Json]:
-        return [
+        messages = [
             turn.fields
             | {"content": "".join(turn.texts)}
             | ({THOUGHT: "\n\n".join(turn.thoughts)} if turn.thoughts else {})
             for turn in self._turns
         ]
+        self.images.check(messages)
+        return messages
 
 
 def without_attribution(system_text: str) -> str:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+import secrets
 import time
 
 import msgspec
 import numpy as np
 
 from kvtier.core.errors import quoted
-from kvtier.core.keys import TOKEN_BYTES, Key
+from kvtier.core.keys import KEY_BYTES, TOKEN_BYTES, Key
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem, prompt_problem
 from kvtier.fairness.tenant_cache import CachePartition, partition_for
@@ -17,7 +18,9 @@ from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.answers.plan import AnswerPlan
 from kvtier_router.answers.planner import plan_fairly
 from kvtier_router.fleet.snapshot import WorkerGroup
+from kvtier_router.images.expansion import PromptImages
 from kvtier_router.request import AfterTool, Chat, ContextOverflow, InMessage, Request
+from kvtier_router.routing.expanding import check_takes_images, expand_images
 from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.tenancy.pacing import take_turn
 from kvtier_router.tenancy.tenants import Tenant
@@ -38,9 +41,9 @@ async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: Ca
         _check_length(len(ids), model.context_tokens)
         if ids.max() >= model.vocab_size:
             raise invalid(str(prompt_problem(ids.tolist(), model.vocab_size, model.context_tokens)))
-        packed, position_tokens = request.prompt, []
+        packed, position_tokens, images = request.prompt, [], None
     else:
-        encoded = await _encode(tenant, request.prompt, tokenizer, partition, positions, model.context_tokens)
+        encoded, images = await _encode(tenant, request, group, root, mode, partition, positions, model.context_tokens)
         packed, position_tokens = encoded.packed, encoded.position_tokens
         _check_length(len(packed) // TOKEN_BYTES, model.context_tokens)
     prompt_tokens = len(packed) // TOKEN_BYTES  # retention ends there, also if an answer is appended for another worker
@@ -49,16 +52,17 @@ async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: Ca
     retention = [pb.Retention(ttl_s=item.ttl_s, tokens=n) for item, n in zip(wanted, lengths, strict=True) if n]
     plan = await plan_fairly(tenant.id, request, tokenizer, packed)
     request = _for_model(request, tokenizer, plan)
-    return PreparedRequest(tenant, request, model, tokenizer, mode, root, partition, packed, retention, plan)
+    return PreparedRequest(tenant, request, model, tokenizer, mode, root, partition, packed, retention, plan, images)
 
 
 async def tokenize(tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode) -> bytes:
     """A prompt's packed tokens. It may be longer than the context, for clients count in order to find that out."""
     if isinstance(request.prompt, bytes):
         return request.prompt
-    partition = _partition(tenant, group.model.root(tenant.salt, request.cache_salt), mode)
+    root = group.model.root(tenant.salt, request.cache_salt)
     limit = max(2 * group.model.context_tokens, _MIN_COUNTED_TOKENS)
-    return (await _encode(tenant, request.prompt, group.tokenizer, partition, [], limit)).packed
+    encoded, _ = await _encode(tenant, request, group, root, mode, _partition(tenant, root, mode), [], limit)
+    return encoded.packed
 
 
 def _partition(tenant: Tenant, root: Key, mode: CacheMode) -> CachePartition:
@@ -69,15 +73,27 @@ def _partition(tenant: Tenant, root: Key, mode: CacheMode) -> CachePartition:
 
 async def _encode(
     tenant: Tenant,
-    prompt: str | Chat,
-    tokenizer: ModelTokenizer,
+    request: Request,
+    group: WorkerGroup,
+    root: Key,
+    mode: CacheMode,
     partition: CachePartition,
     positions: list[InMessage | AfterTool],
     limit: int,
-) -> Encoded:
-    return await tokenizer.encode(
-        partition.scope, prompt, positions, limit, partition.tenant, tenant.special_tokens_in_chats, tenant.id
+) -> tuple[Encoded, PromptImages | None]:
+    assert not isinstance(request.prompt, bytes)
+    if request.images:
+        check_takes_images(request, group)
+    encoded = await group.tokenizer.encode(
+        partition.scope, request.prompt, positions, limit, partition.tenant, tenant.special_tokens_in_chats, tenant.id
     )
+    if not request.images:
+        return encoded, None
+    if mode == CacheMode.OFF:  # so that the worker finds no processed image either
+        root = Key(secrets.token_bytes(KEY_BYTES))
+    images = await expand_images(tenant, request, group, root, partition, encoded.packed, limit)
+    position_tokens = list(map(images.to_expanded, encoded.position_tokens))
+    return Encoded(images.expansion.apply(encoded.packed), position_tokens), images
 
 
 def _check_length(prompt_tokens: int, context_tokens: int) -> None:

@@ -1,12 +1,13 @@
 """The state of one request across its attempts: its prompt, its answer so far, and the workers that failed it."""
 
 import enum
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys, pack_tokens
+from kvtier.core.media import image_extras
 from kvtier.core.modes import CacheMode
 from kvtier.fairness.tenant_cache import CachePartition
 from kvtier.runtime.wire_sampling import options_of
@@ -16,6 +17,7 @@ from kvtier_router.answers.plan import AnswerPlan
 from kvtier_router.fleet.connection import ServedModel
 from kvtier_router.fleet.snapshot import FleetSnapshot, WorkerGroup
 from kvtier_router.fleet.view import WorkerView
+from kvtier_router.images.expansion import PromptImage, PromptImages
 from kvtier_router.request import Request
 from kvtier_router.routing.policy import Choice
 from kvtier_router.tenancy.tenants import Tenant
@@ -58,6 +60,11 @@ class PreparedRequest:
     packed_tokens: bytes
     retention: list[inference.Retention]
     plan: AnswerPlan | None = None
+    images: PromptImages | None = None
+
+    @property
+    def placed_images(self) -> Sequence[PromptImage]:
+        return self.images.placed if self.images else ()
 
     @property
     def prompt_tokens(self) -> int:
@@ -65,7 +72,9 @@ class PreparedRequest:
 
     def block_keys(self) -> list[Key]:
         """Made anew, without the router's cache."""
-        return block_keys(self.root, self.packed_tokens, self.model.block_size, lookahead=self.model.lookahead_tokens)
+        size, ahead = self.model.block_size, self.model.lookahead_tokens
+        extras = image_extras(self.root, self.placed_images, size, ahead)
+        return block_keys(self.root, self.packed_tokens, size, extras, ahead)
 
     @property
     def max_tokens(self) -> int:
@@ -136,7 +145,7 @@ class RequestState:
         tenant, model, sampling = prepared.tenant, prepared.model, prepared.request.sampling
         if sampling.min_tokens > prepared.max_tokens:
             sampling = replace(sampling, min_tokens=prepared.max_tokens)
-        return pb.WorkerGenerateRequest(
+        request = pb.WorkerGenerateRequest(
             request_id=request_id,
             fingerprint=model.fingerprint,
             adapter_digest=model.adapter_digest,
@@ -165,3 +174,8 @@ class RequestState:
             expected_cached_tokens=choice.cached_tokens,
             peer=pb.PeerHint(address=choice.peer.address, blocks=choice.peer.blocks) if choice.peer else None,
         )
+        if prepared.images:
+            request.unexpanded_token_ids = prepared.images.unexpanded
+            for image in prepared.images.placed:
+                request.images.add(digest=image.digest, data=image.data, offset=image.offset, length=image.length)
+        return request

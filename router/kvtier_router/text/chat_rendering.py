@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from transformers.utils.chat_template_utils import _compile_jinja_template, rend
 
 from kvtier.core.errors import one_line, quoted
 from kvtier.runtime.refusal import Refusal, invalid
+from kvtier_router.images import parts
+from kvtier_router.images.inline import markers_in
 from kvtier_router.request import Chat
 from kvtier_router.text.budget import check_budget, exceed_budget
 from kvtier_router.text.control_tokens import ControlTokens, joined_strings
@@ -56,29 +59,41 @@ class ChatRenderer:
         special_tokens: Mapping[str, str],
         tool_template: str = "",
         control: ControlTokens | None = None,
+        image_placeholder: str = "",
     ) -> None:
         # It only renders, so it gets an empty vocabulary rather than a second copy of the real one.
         transformers = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), **special_tokens)
-        self._default = _ChatTemplate(template, transformers)
-        self._for_tools = _ChatTemplate(tool_template, transformers) if tool_template else self._default
+        self._default = _ChatTemplate(template, transformers, image_placeholder)
+        self._for_tools = (
+            _ChatTemplate(tool_template, transformers, image_placeholder) if tool_template else self._default
+        )
         self._reserved = RESERVED_VARIABLES.union(transformers.special_tokens_map)
         self._control = control
+        self._image_spelling = parts.spelling(image_placeholder)
 
     def render(self, chat: Chat, special_tokens: bool = False) -> str:
         """The text has marks (`marks.py`), unless the chat may spell `special_tokens`."""
         chat, render, suspect = self._prepare(chat, special_tokens)
         text = self._control.marked_text(chat, render) if suspect and self._control else render(chat)
-        return self.dialect(chat).finish(chat, text) if chat.effort else text
+        return self.dialect(chat).finish(chat, text) if chat.effort or chat.has_images else text
 
     def render_unless_suspect(self, chat: Chat, special_tokens: bool) -> str | None:
         """None if the chat may need marks, which can take too long for the event loop."""
         chat, render, suspect = self._prepare(chat, special_tokens)
-        if suspect:
+        if suspect or chat.has_images:
             return None
         return self.dialect(chat).finish(chat, render(chat)) if chat.effort else render(chat)
 
     def dialect(self, chat: Chat) -> Dialect:
         return (self._for_tools if chat.tools else self._default).dialect
+
+    def image_markers(self, chat: Chat) -> list[str]:
+        """In the prompt's order. Marks cannot tell a placeholder from its spelling if it has no control token."""
+        spelling = self._image_spelling
+        is_plain = spelling and not (self._control and self._control.has_token(spelling))
+        if is_plain and spelling in json.dumps([chat.messages, chat.tools, chat.template_kwargs], ensure_ascii=False):
+            raise invalid(f"beside an image, this model cannot read {quoted(spelling)} as plain text; leave it out")
+        return markers_in(self.dialect(chat).arranged(chat))
 
     def _prepare(self, chat: Chat, special_tokens: bool) -> tuple[Chat, Callable[[Chat], str], bool]:
         template = self._for_tools if chat.tools else self._default
@@ -99,8 +114,8 @@ class ChatRenderer:
 
 
 class _ChatTemplate:
-    def __init__(self, source: str, transformers: Any) -> None:
-        self.dialect = Dialect(source, transformers.special_tokens_map)
+    def __init__(self, source: str, transformers: Any, image_placeholder: str) -> None:
+        self.dialect = Dialect(source, transformers.special_tokens_map, image_placeholder)
         self.source = self.dialect.source
         self._transformers = transformers
         self._variables = {"documents": None, "add_generation_prompt": True, **transformers.special_tokens_map}

@@ -96,6 +96,9 @@ class ControlTokens:
                 return True
         return False
 
+    def has_token(self, text: str) -> bool:
+        return bool(self._whole.search(text))
+
     def marked_text(self, chat: Chat, render: Callable[[Chat], str]) -> str:
         """What `render` makes of the chat, with marks."""
         chat = _marked(chat, _Marker(self._whole))

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 import jinja2
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from kvtier_router.images import parts
 from kvtier_router.request import Chat, Json
 from kvtier_router.text.efforts import Efforts
 
@@ -41,7 +42,9 @@ _ANSWER = {"role": "assistant", "content": "ANSWER"}
 class Dialect:
     """Render `source` with what `adapt` gives, and pass the text through `finish`."""
 
-    def __init__(self, template: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, template: str, special_tokens: Mapping[str, str], image_placeholder: str = "") -> None:
+        self._image_placeholder = image_placeholder
+        self._only_parts = False  # it reads no content that is a string
         self.source = template
         self._special_tokens = special_tokens
         self._role_steps: list[_Step] = []
@@ -49,6 +52,8 @@ class Dialect:
         self._names: set[str] = set()
         with contextlib.suppress(jinja2.TemplateSyntaxError):  # rendering reports that
             self._names = {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
+        if "USER" not in self._probe([_USER]):
+            self._only_parts = "USER" in self._probe([parts.as_parts(_USER, with_images=False)])
         self._fills_tools = not self._probe([_USER], [_BARE_TOOL])
         self._learn_roles()
         self._learn_calls()
@@ -63,21 +68,36 @@ class Dialect:
         return "tools" in self._names
 
     def adapt(self, chat: Chat) -> Chat:
-        messages = chat.messages
+        messages = self.arranged(chat)
+        if chat.has_images and not self._image_roles:
+            messages = [parts.images_first(each, self._image_placeholder) for each in messages]
+        if self._only_parts or chat.has_images:
+            messages = self._as_parts(messages, with_images=chat.has_images and bool(self._image_roles))
+        if messages is chat.messages and not (chat.effort or chat.tools):
+            return chat
+        tools = list(map(_filled, chat.tools)) if self._fills_tools else chat.tools
+        variables = self._efforts.variables(chat.effort) | chat.template_kwargs if chat.effort else chat.template_kwargs
+        return Chat(messages, tools, chat.continue_last, chat.effort, variables, chat.has_images)
+
+    def arranged(self, chat: Chat) -> list[Json]:
+        """The messages that the template gets, with their contents still as strings."""
+        messages, image_roles = chat.messages, self._image_roles if chat.has_images else ()
         if self._thinks:
             messages = [self._with_thought(each) if each["role"] == "assistant" else each for each in messages]
+        if image_roles and "tool" not in image_roles:
+            messages = parts.after_results(messages)
         for step in self._role_steps:
             messages = step(messages)
         if self._tool_steps and any("tool_calls" in message for message in messages):
             for step in self._tool_steps:
                 messages = step(messages)
-        if messages is chat.messages and not (chat.effort or chat.tools):
-            return chat
-        tools = list(map(_filled, chat.tools)) if self._fills_tools else chat.tools
-        variables = self._efforts.variables(chat.effort) | chat.template_kwargs if chat.effort else chat.template_kwargs
-        return Chat(messages, tools, chat.continue_last, chat.effort, variables)
+        if image_roles and "system" not in image_roles:
+            parts.refuse_in("system", messages)
+        return messages
 
     def finish(self, chat: Chat, text: str) -> str:
+        if chat.has_images:
+            text = parts.with_placeholders(text, self._image_placeholder)
         return text + self._efforts.empty_thought(text) if chat.effort == "none" and not chat.continue_last else text
 
     def ignored_fields(self, chat: Chat) -> list[str]:
@@ -88,14 +108,44 @@ class Dialect:
     def _efforts(self) -> Efforts:
         return Efforts(self.source, self._names, lambda variables: self._probe([_USER], [], variables))
 
-    def _probe(self, messages: list[Json], tools: list[Json] | None = None, variables: Json | None = None) -> str:
+    @functools.cached_property
+    def _image_roles(self) -> frozenset[str]:
+        """Those in whose messages the template shows an image part. None, if it takes only strings."""
+
+        def shows(messages: list[Json], index: int) -> bool:
+            def render(content: str) -> str:
+                changed = [*messages[:index], messages[index] | {"content": content}, *messages[index + 1 :]]
+                return self._probe(changed, [], with_images=True)
+
+            return parts.shows_images(render)
+
+        probes = {"user": ([_USER], 0), "system": ([_SYSTEM, _USER], 0), "tool": (_turn(1), 2)}
+        roles = frozenset(role for role, probe in probes.items() if shows(*probe))
+        return roles if "user" in roles else frozenset()
+
+    def _as_parts(self, messages: list[Json], *, with_images: bool) -> list[Json]:
+        return [
+            parts.as_parts(each, with_images=with_images)
+            if self._only_parts or (with_images and parts.has_image(each))
+            else each
+            for each in messages
+        ]
+
+    def _probe(
+        self,
+        messages: list[Json],
+        tools: list[Json] | None = None,
+        variables: Json | None = None,
+        *,
+        with_images: bool = False,
+    ) -> str:
         """With the steps that are known so far. Empty if the template refuses."""
         for step in (*self._role_steps, *self._tool_steps):
             messages = step(messages)
         try:
             text: str = _compile_jinja_template(self.source).render(
                 {**self._special_tokens, **(variables or {})},
-                messages=messages,
+                messages=self._as_parts(messages, with_images=with_images),
                 tools=[_filled(_BARE_TOOL)] if tools is None else tools or None,
                 add_generation_prompt=True,
             )

@@ -23,6 +23,7 @@ class EncoderFiles:
     chat_template: str
     tool_chat_template: str
     special_tokens: dict[str, str]
+    image_placeholder: str = ""
 
 
 class Encoder:
@@ -32,8 +33,11 @@ class Encoder:
         tokenizer.no_padding()
         if resize := getattr(tokenizer.model, "_resize_cache", None):
             resize(0)  # the library's own cache of words would be shared by all owners
-        control = ControlTokens(tokenizer, [files.chat_template, files.tool_chat_template], files.special_tokens)
-        self.renderer = ChatRenderer(files.chat_template, files.special_tokens, files.tool_chat_template, control)
+        templates = [files.chat_template, files.tool_chat_template, files.image_placeholder]
+        control = ControlTokens(tokenizer, templates, files.special_tokens)
+        self.renderer = ChatRenderer(
+            files.chat_template, files.special_tokens, files.tool_chat_template, control, files.image_placeholder
+        )
         self.bos_eos = _detach_bos_eos(tokenizer)
         self._marked = MarkedEncoder(tokenizer, control.ids)
 

@@ -25,7 +25,7 @@ def is_short(prompt: str | Chat) -> bool:
     """Tools and their calls can be of any size, and measuring them takes as long as rendering them."""
     if isinstance(prompt, str):
         return len(prompt) <= _SHORT_CHARS
-    if prompt.tools or prompt.continue_last or len(prompt.messages) > _SHORT_MESSAGES:
+    if prompt.tools or prompt.continue_last or prompt.has_images or len(prompt.messages) > _SHORT_MESSAGES:
         return False
     if prompt.template_kwargs and not _are_short(prompt.template_kwargs):
         return False

@@ -80,8 +80,12 @@ class ModelTokenizer:
         tool_chat_template: str = "",
         response_template: str = "",
         sampling_defaults: Mapping[str, float] | None = None,
+        max_images: int = 0,
+        image_placeholder: str = "",
     ) -> None:
-        self._files = EncoderFiles(tokenizer_json.encode(), chat_template, tool_chat_template, dict(special_tokens))
+        self._files = EncoderFiles(
+            tokenizer_json.encode(), chat_template, tool_chat_template, dict(special_tokens), image_placeholder
+        )
         self._encoder = Encoder(self._files)
         tokenizer = self._encoder.tokenizer
         self.chat_template = chat_template
@@ -90,6 +94,8 @@ class ModelTokenizer:
         self.sampling_defaults = dict(sampling_defaults or {})
         self._renderer = self._encoder.renderer
         self.dialect = self._renderer.dialect
+        self.max_images = max_images
+        self.image_markers = self._renderer.image_markers
         added = tokenizer.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special_ids: frozenset[int] = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -100,7 +106,7 @@ class ModelTokenizer:
         self.decode_all: Callable[[list[int]], str] = functools.partial(tokenizer.decode, skip_special_tokens=False)
         self.token_name: Callable[[int], str | None] = tokenizer.id_to_token
         self._longest_token_chars = max(map(len, vocab), default=1)
-        self._cache: TenantCache[bytes] = TenantCache(cache_bytes)
+        self.cache: TenantCache[bytes] = TenantCache(cache_bytes)
         self._bos_eos = self._encoder.bos_eos
         self.bos_tokens = len(self._bos_eos[0]) // TOKEN_BYTES if self._bos_eos else 0  # put before a text prompt
         normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
@@ -115,6 +121,8 @@ class ModelTokenizer:
             tool_chat_template=files.tool_chat_template,
             response_template=files.response_template,
             sampling_defaults=files.sampling_defaults,
+            max_images=files.max_images,
+            image_placeholder=files.image_placeholder,
         )
 
     async def encode(
@@ -175,7 +183,7 @@ class ModelTokenizer:
 
     def forget(self, tenant: str | None) -> None:
         """Drop what is cached for one tenant, or for all."""
-        self._cache.clear(tenant)
+        self.cache.clear(tenant)
 
     def _encode_steps(
         self, job: _Job, prompt: str | Chat, positions: Sequence[ChatPosition], *, on_loop: bool
@@ -255,7 +263,7 @@ class ModelTokenizer:
         parts = self._cuts.parts(text, _SPAN_CHARS)
         spans: list[_Part] = []
         new_chars, loop_chars, tokens = 0, 0, 0
-        cached = self._cache.get(job.partition, [span for _, span in parts])
+        cached = self.cache.get(job.partition, [span for _, span in parts])
         uncached = (len(span) for (_, span), packed in zip(parts, cached, strict=True) if packed is None)
         if len(text) > _PASSING_CHARS and sum(uncached) > _PASSING_CHARS:
             yield Notice.LONG
@@ -269,7 +277,7 @@ class ModelTokenizer:
                     yield None
                 new_chars += len(span)
                 texts = [piece for _, piece in self._cuts.parts(span, _PIECE_CHARS)]
-                found = self._cache.get(job.partition, texts)
+                found = self.cache.get(job.partition, texts)
                 if on_loop:
                     loop_chars += sum([len(piece) for piece, known in zip(texts, found, strict=True) if known is None])
                     if loop_chars > _SHORT_NEW_CHARS:
@@ -279,7 +287,7 @@ class ModelTokenizer:
                     yield from self._complete_long(job, texts, found, tokens)
                 packed = b"".join(self._complete(job, texts, found))
                 if start != parts[-1][0]:  # the last span will have grown by the next turn
-                    self._cache.put(job.partition, [(span, packed)])
+                    self.cache.put(job.partition, [(span, packed)])
             spans.append(_Part(start, span, packed))
             tokens += len(packed) // TOKEN_BYTES
         return spans
@@ -288,7 +296,7 @@ class ModelTokenizer:
         """The tokens of each text. Those that were not found in the cache are made, and put there."""
         missing = [text for text, packed in zip(texts, found, strict=True) if packed is None]
         new = dict(zip(missing, self._tokenize(missing, marked=job.marked), strict=True))
-        self._cache.put(job.partition, new.items())
+        self.cache.put(job.partition, new.items())
         return [new[text] if packed is None else packed for text, packed in zip(texts, found, strict=True)]
 
     def _complete_long(self, job: _Job, texts: list[str], found: list[bytes | None], before: int) -> Steps[None]:
@@ -296,7 +304,7 @@ class ModelTokenizer:
         for index, text in enumerate(texts):
             if found[index] is None and len(text) > _UNMEASURED_CHARS:
                 found[index] = packed = yield from self._tokenize_whole(job, text, before)
-                self._cache.put(job.partition, [(text, packed)])
+                self.cache.put(job.partition, [(text, packed)])
 
     def _tokenize_whole(self, job: _Job, text: str, before: int, *, add_special_tokens: bool = False) -> Steps[bytes]:
         """For a text without a cut. If it cannot fit, counting a part of it shows that."""
@@ -333,7 +341,7 @@ class ModelTokenizer:
         *spans_before, span = (span for span in spans if span.start <= chars)
         parts = self._cuts.parts(span.text, _PIECE_CHARS)
         texts = [text for start, text in parts if span.start + start <= chars]
-        found = self._cache.get(job.partition, texts)
+        found = self.cache.get(job.partition, texts)
         yield from self._complete_long(job, texts, found, 0)
         *pieces_before, packed = self._complete(job, texts, found)
         chars -= span.start + parts[len(texts) - 1][0]

@@ -153,7 +153,7 @@ async def test_without_any_worker_nothing_is_confirmed(admin_rig):
 
 async def test_a_purge_clears_the_owners_text_from_every_router(routers, admin):
     def held(router):
-        return [set(cache._tenants) for cache in (router.fleet.tokenizers[0]._cache, keys(router))]
+        return [set(cache._tenants) for cache in (router.fleet.tokenizers[0].cache, keys(router))]
 
     def keys(router):
         return router.pipeline.dispatcher._keys._runs

@@ -47,7 +47,7 @@ def test_a_thought_takes_the_fast_path(monkeypatch):
 
 def test_each_template_gets_the_chat_in_its_own_dialect(monkeypatch):
     class Naming:
-        def __init__(self, template, special_tokens):
+        def __init__(self, template, special_tokens, image_placeholder):
             self.source = template
             self.adapt = lambda chat: replace(chat, messages=[{"content": [{"text": template[0]}], "name": None}])
 

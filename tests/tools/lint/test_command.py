@@ -99,7 +99,7 @@ CALLS = {
     [
         (TOOLS, tiny.CHAT_TEMPLATE, ["refuse 2 requests", "tools are counted as JSON", "--chat-template that shows"]),
         (PLAIN, "{{ raise_exception('never ' ~ messages | length) }}", ["never 2", "counted as ChatML"]),
-        ([*PLAIN, IMAGE], tiny.CHAT_TEMPLATE, ["refuse 1 request (line 3", "image_url", "out of the log"]),
+        ([*PLAIN, IMAGE], tiny.CHAT_TEMPLATE, ["refuse 1 request (line 3", "image 1", "out of the log"]),
         ([*PLAIN, {"messages": []}], tiny.CHAT_TEMPLATE, ["refuse 1 request (line 3", "0 messages"]),
         ([PLAIN[0] | {"temperature": -1}], tiny.CHAT_TEMPLATE, ["temperature is -1", "out of the log"]),
         (TOOLS, TOOL_TEMPLATE, ["refuse 2 requests", "--response-template"]),

@@ -9,6 +9,7 @@ from kvtier_tools.lint.analysis import MAX_LISTED_SKIPS, analyse
 from kvtier_tools.lint.log import records
 from kvtier_tools.lint.log.prompts import read_prompts
 from kvtier_tools.lint.model import Model
+from tests import pictures
 from tests.tools.lint.logs import Writer, body, jsonl, support_log
 
 BODIES = list(support_log(["timestamp", "tool_order"], "zh", requests=6))
@@ -217,3 +218,14 @@ def test_models_salts_and_cache_modes_keep_requests_apart(prompt):
     assert cached({}, {}) == cached({}, {"cache_mode": "read_only"}) >= 192
     assert cached({}, {"model": "other"}) == cached({"cache_salt": "a"}, {"cache_salt": "b"}) == 0
     assert cached({}, {"cache_mode": "off"}) == cached({"cache_mode": "read_only"}, {}) == 0
+
+
+def test_an_inline_image_is_not_refused_and_counts_as_a_word_that_follows_its_content():
+    def linted(*seeds):
+        files = (pictures.picture(seed, (200, 200)) for seed in seeds)
+        return lint(jsonl({"messages": [pictures.user(file, RULES)]} for file in files))
+
+    same, other = linted(1, 1), linted(1, 2)
+    assert same.refused_count == 0 and same.prompt_tokens < 1000
+    assert ("image_as_text", 2) in [(each.kind, each.requests) for each in same.substitutes]
+    assert same.cached_tokens >= 192 and other.cached_tokens == 0

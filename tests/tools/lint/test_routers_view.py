@@ -153,7 +153,7 @@ def test_the_attribution_block_costs_no_hit_and_is_no_finding(change):
 def test_an_adapted_body_differs_from_its_neighbours_only_in_what_was_refused(make, options, image):
     bodies = [make(RULES, ["Warm.", last], **options) for last in ("Cold.", [image])]
     plain, adapted = read_prompts(io.BytesIO(jsonl(bodies).encode()))
-    assert adapted.adapted and image["type"] in adapted.refusal and not plain.adapted
+    assert adapted.adapted and "image 1" in adapted.refusal and not plain.adapted
     adapted.content.messages[-1]["content"] = "Cold."
     assert adapted.content == plain.content
 

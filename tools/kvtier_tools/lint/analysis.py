@@ -135,6 +135,8 @@ def _replay(
 def _judge(prompt: Prompt, rendered: Rendered, used: Usage, model: Model, verdicts: Verdicts) -> None:
     if rendered.substitute:
         verdicts.substitute(prompt.line, rendered.substitute)
+    if prompt.had_images:
+        verdicts.substitute(prompt.line, "image_as_text")
     if prompt.adapted:  # what is left of it says nothing about the body that was sent
         verdicts.substitute(prompt.line, "adapted_body")
         verdicts.refuse(prompt.line, prompt.refusal)

@@ -28,6 +28,10 @@ _SUBSTITUTES = {
         "bodies are read without what the router refuses, and an image or a file counts as a few tokens",
         "Change those requests, or take them out of the log.",
     ),
+    "image_as_text": (
+        "an image counts as a few tokens, because only a worker's processor knows how many it has",
+        "Take the requests with images out of the log.",
+    ),
 }
 
 

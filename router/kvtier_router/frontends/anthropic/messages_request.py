@@ -7,7 +7,15 @@ from msgspec import Meta, Struct
 
 from kvtier.core.errors import quoted
 from kvtier.runtime.refusal import invalid
-from kvtier_router.frontends.parameters import MAX_INT64, CacheControl, Effort, Hint, Parameters, template_variables
+from kvtier_router.frontends.parameters import (
+    MAX_INT64,
+    CacheControl,
+    Effort,
+    Hint,
+    Parameters,
+    template_variables,
+    with_images,
+)
 from kvtier_router.frontends.transcript import Transcript, unwrap_thought
 from kvtier_router.request import AfterTool, Chat, InMessage, Json, Output, Request, Retention, Tool
 from kvtier_router.text.json_input import shallow
@@ -15,6 +23,24 @@ from kvtier_router.text.json_input import shallow
 
 class _Text(Struct, tag="text"):
     text: str
+    cache_control: CacheControl | None = None
+
+
+class _Base64Source(Struct, tag="base64"):
+    data: str
+    media_type: str = ""  # the file's own signature counts
+
+
+class _UrlSource(Struct, tag="url"):
+    url: str
+
+
+class _FileSource(Struct, tag="file"):
+    pass
+
+
+class _Image(Struct, tag="image"):
+    source: _Base64Source | _UrlSource | _FileSource
     cache_control: CacheControl | None = None
 
 
@@ -42,12 +68,12 @@ class _ToolReference(Struct, tag="tool_reference"):
 
 class _ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[_Text | _ToolReference] | None = None
+    content: str | list[_Text | _Image | _ToolReference] | None = None
     is_error: bool | None = None
     cache_control: CacheControl | None = None
 
 
-_Block = _Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
+_Block = _Text | _Image | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
 
 
 class _Message(Struct):
@@ -133,9 +159,9 @@ class CountParameters(Parameters, kw_only=True):
         chat = Chat(messages, tools, continues, self._effort(), template_variables(self.chat_template_kwargs))
         user = (self.metadata and self.metadata.user_id) or ""
         output = self._output((*listed, *blocks.loaded.values()))
-        return self.request(
-            chat, self.sampling(max(self.max_tokens, 1)), self.stop_sequences, breakpoints, user, output
-        )
+        sampling = self.sampling(max(self.max_tokens, 1))
+        request = self.request(chat, sampling, self.stop_sequences, breakpoints, user, output)
+        return with_images(request, blocks.transcript.images.by_marker)
 
     def _effort(self) -> str:
         if self.thinking and self.thinking.type == "disabled":
@@ -173,9 +199,9 @@ class _Blocks:
         for index, block in enumerate(blocks):
             if isinstance(block, _ToolResult) and role == "user":
                 self._add_result(block)
-            elif isinstance(block, _Text):
+            elif isinstance(block, _Text | _Image):
                 transcript.resume(role, paragraph=not index)
-                self._add_text(block.text, block.cache_control)
+                self._add_part(block)
                 continue
             elif isinstance(block, _ToolResult) or role != "assistant":
                 raise invalid(f"a {block.__struct_config__.tag} block cannot be in a message with the role {role}")
@@ -201,17 +227,25 @@ class _Blocks:
         gone = (InMessage(len(messages), 0), InMessage(len(messages)))
         return messages, [Retention(each.ttl_s) if each.end in gone else each for each in breakpoints], False
 
-    def _add_text(self, text: str, control: CacheControl | None) -> None:
-        self.transcript.add_text(text)
-        if control:
-            self.transcript.retain_text(control.ttl_s)
+    def _add_part(self, part: _Text | _Image | _ToolReference) -> None:
+        transcript, images = self.transcript, self.transcript.images
+        if not isinstance(part, _Image):
+            transcript.add_text(part.text if isinstance(part, _Text) else self._load(part.tool_name))
+        elif isinstance(source := part.source, _FileSource):
+            raise images.not_inline("a file id")
+        else:
+            transcript.add_image(
+                images.add_url(source.url) if isinstance(source, _UrlSource) else images.add_base64(source.data)
+            )
+        if part.cache_control:
+            transcript.retain_text(part.cache_control.ttl_s)
 
     def _add_result(self, block: _ToolResult) -> None:
         self.transcript.begin("tool", tool_call_id=block.tool_use_id)
         if block.is_error:
             self.transcript.add_text("Error: ")  # templates have no field for it
         for part in [_Text(block.content)] if isinstance(block.content, str) else block.content or ():
-            self._add_text(part.text if isinstance(part, _Text) else self._load(part.tool_name), part.cache_control)
+            self._add_part(part)
 
     def _load(self, name: str) -> str:
         """Only the first reference to a tool has its definition."""

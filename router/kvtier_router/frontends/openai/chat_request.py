@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier_router.frontends.openai.parameters import Breakpoint, ChoicesParameters
-from kvtier_router.frontends.parameters import MAX_INT64, CacheControl, Effort, Int64, template_variables
+from kvtier_router.frontends.parameters import MAX_INT64, CacheControl, Effort, Int64, template_variables, with_images
 from kvtier_router.frontends.transcript import Transcript, arguments_of, without_attribution
-from kvtier_router.request import FREE_TEXT, AfterTool, Chat, Json, Output, Request, Retention, Tool
+from kvtier_router.request import FREE_TEXT, AfterTool, Chat, Image, Json, Output, Request, Retention, Tool
 
 _SYSTEM_ROLES = ("system", "developer")
 _Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -18,6 +18,17 @@ _Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 class _TextPart(Struct, tag="text"):
     text: str
+    cache_control: CacheControl | None = None
+    prompt_cache_breakpoint: Breakpoint | None = None
+
+
+class _ImageUrl(Struct):
+    url: str
+    detail: str | None = None
+
+
+class _ImagePart(Struct, tag="image_url"):
+    image_url: _ImageUrl | str
     cache_control: CacheControl | None = None
     prompt_cache_breakpoint: Breakpoint | None = None
 
@@ -47,7 +58,7 @@ class _PlainMessage(Struct, forbid_unknown_fields=True, gc=False):
 
 class _Message(Struct):
     role: _Role
-    content: str | list[_TextPart | _RefusalPart | _ThinkingPart] | None = None
+    content: str | list[_TextPart | _ImagePart | _RefusalPart | _ThinkingPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     name: str | None = None
@@ -140,7 +151,7 @@ class ChatParameters(ChoicesParameters, kw_only=True):
         limits = (self.max_completion_tokens, self.max_tokens, MAX_INT64)
         max_tokens = next(limit for limit in limits if limit is not None)
         sampling = self.sampling(max_tokens, self.top_logprobs if self.logprobs else None)
-        messages, breakpoints = self._transcript()
+        messages, breakpoints, images = self._transcript()
         if self.continue_final_message and not (
             messages and messages[-1]["content"] and "tool_calls" not in messages[-1]
         ):
@@ -148,7 +159,9 @@ class ChatParameters(ChoicesParameters, kw_only=True):
         output = self._output()
         tools, variables = [tool.for_template() for tool in output.tools], template_variables(self.chat_template_kwargs)
         chat = Chat(messages, tools, self.continue_final_message, self._effort(), variables)
-        return self.openai_request(chat, sampling, breakpoints, output)
+        if images and any(map(_sets_detail, self.messages)):
+            self.ignore("messages[].content[].image_url.detail")
+        return with_images(self.openai_request(chat, sampling, breakpoints, output), images)
 
     def _effort(self) -> str:
         reasoning = self.reasoning or _Reasoning()
@@ -173,7 +186,7 @@ class ChatParameters(ChoicesParameters, kw_only=True):
         schema = form.json_schema.schema if isinstance(form, _SchemaFormat) else schema
         return Output(tools, mode, names, self.parallel_tool_calls, schema, self.stream)
 
-    def _transcript(self) -> tuple[list[Json], list[Retention]]:
+    def _transcript(self) -> tuple[list[Json], list[Retention], dict[str, Image]]:
         transcript = Transcript()
         for index, tool in enumerate(self.tools):
             if tool.cache_control:
@@ -182,7 +195,7 @@ class ChatParameters(ChoicesParameters, kw_only=True):
             if message.content is None and message.role != "assistant":
                 raise invalid(f"messages[{index}] has no content")
             _add_message(transcript, message)
-        return transcript.messages(), transcript.breakpoints
+        return transcript.messages(), transcript.breakpoints, transcript.images.by_marker
 
 
 class _PlainChatParameters(ChatParameters, kw_only=True):
@@ -190,11 +203,11 @@ class _PlainChatParameters(ChatParameters, kw_only=True):
 
     messages: list[_PlainMessage]  # type: ignore[assignment]
 
-    def _transcript(self) -> tuple[list[Json], list[Retention]]:
+    def _transcript(self) -> tuple[list[Json], list[Retention], dict[str, Image]]:
         for message in self.messages:
             if message.role in _SYSTEM_ROLES:
                 message.role, message.content = "system", without_attribution(message.content)
-        return msgspec.to_builtins(self.messages), []
+        return msgspec.to_builtins(self.messages), [], {}
 
 
 def chat_parameters(body: Json) -> ChatParameters:
@@ -202,6 +215,12 @@ def chat_parameters(body: Json) -> ChatParameters:
         with contextlib.suppress(Refusal):
             return _PlainChatParameters.of(body)
     return ChatParameters.of(body)
+
+
+def _sets_detail(message: _Message) -> bool:
+    """The model's processor alone chooses an image's resolution."""
+    urls = (part.image_url for part in message.content or () if isinstance(part, _ImagePart))
+    return isinstance(message.content, list) and any(getattr(url, "detail", None) not in (None, "auto") for url in urls)
 
 
 def _add_message(transcript: Transcript, message: _Message) -> None:
@@ -215,7 +234,11 @@ def _add_message(transcript: Transcript, message: _Message) -> None:
         elif isinstance(part, _ThinkingPart):
             transcript.add_thought(part.thinking)
         else:
-            transcript.add_text(part.text)
+            if isinstance(part, _ImagePart):
+                url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
+                transcript.add_image(transcript.images.add_url(url))
+            else:
+                transcript.add_text(part.text)
             if control := part.prompt_cache_breakpoint or part.cache_control:
                 transcript.retain_text(control.ttl_s)
     for call in message.tool_calls or ():

@@ -13,7 +13,7 @@ from msgspec import Struct
 from kvtier.core.errors import quoted
 from kvtier.runtime.refusal import invalid
 from kvtier_router.frontends.openai.parameters import Breakpoint, OpenAiParameters
-from kvtier_router.frontends.parameters import MAX_INT64, Effort, Int64, template_variables
+from kvtier_router.frontends.parameters import MAX_INT64, Effort, Int64, template_variables, with_images
 from kvtier_router.frontends.transcript import Transcript, arguments_of, unwrap_thought
 from kvtier_router.request import Chat, Json, Output, Request, Tool
 
@@ -24,9 +24,12 @@ _OWN_TOOLS = ("function", "custom", "namespace", None)
 
 
 class _Part(Struct):
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    type: Literal["input_text", "input_image", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
     text: str = ""
     refusal: str = ""
+    image_url: str | None = None
+    file_id: str | None = None
+    detail: str | None = None
     prompt_cache_breakpoint: Breakpoint | None = None
     annotations: Any = None  # this and the next are ours, sent back
     logprobs: Any = None
@@ -184,6 +187,8 @@ class ResponseParameters(OpenAiParameters, kw_only=True):
             transcript.add_text(self.instructions)
         for item in [_Message("user", self.input)] if isinstance(self.input, str) else self.input:
             _add_item(transcript, item)
+        for name in _details(self.input) if transcript.images.by_marker else ():
+            self.ignore(name)
         if any(isinstance(tool, _Custom) and _grammar(tool) for _, tool in self._tools()):
             self.ignore("tools[].format")
         output = self._output()
@@ -193,7 +198,8 @@ class ResponseParameters(OpenAiParameters, kw_only=True):
         )
         chat = Chat(transcript.messages(), [tool.for_template() for tool in output.tools], False, effort, variables)
         sampling = self.sampling(self.max_output_tokens, self.top_logprobs if self.with_logprobs else None)
-        return self.openai_request(chat, sampling, transcript.breakpoints, output)
+        request = self.openai_request(chat, sampling, transcript.breakpoints, output)
+        return with_images(request, transcript.images.by_marker)
 
     def client_tools(self) -> dict[str, ClientTool]:
         """By the name that the model knows."""
@@ -268,8 +274,22 @@ def _add_item(transcript: Transcript, item: _Input) -> None:
             _add_parts(transcript, item.output)
 
 
+def _details(items: str | list[_Input]) -> list[str]:
+    """The fields that ask for an image's resolution, which the model's processor alone chooses."""
+    lists = [(name, getattr(item, name, None)) for item in items for name in ("content", "output")]
+    parts = [(name, part) for name, content in lists if isinstance(content, list) for part in content]
+    return sorted({f"input[].{name}[].detail" for name, part in parts if part.detail not in (None, "auto")})
+
+
 def _add_parts(transcript: Transcript, content: str | list[_Part]) -> None:
     for part in [_Part("text", content)] if isinstance(content, str) else content:
-        transcript.add_text(part.text or part.refusal)
+        if part.type != "input_image":
+            transcript.add_text(part.text or part.refusal)
+        elif part.file_id:
+            raise transcript.images.not_inline("a file id")
+        elif part.image_url:
+            transcript.add_image(transcript.images.add_url(part.image_url))
+        else:
+            raise invalid("an input_image has no image_url; give it a data: URL")
         if part.prompt_cache_breakpoint:
             transcript.retain_text(part.prompt_cache_breakpoint.ttl_s)

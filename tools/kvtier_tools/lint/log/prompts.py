@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 import msgspec
@@ -13,6 +13,7 @@ from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem
 from kvtier.runtime.refusal import Refusal
 from kvtier_router.frontends.readers import READERS, route_of
+from kvtier_router.images.inline import MARKER
 from kvtier_router.request import Chat, Json, Request
 from kvtier_router.text.json_input import parse_object
 from kvtier_tools.lint.log import hosted
@@ -32,6 +33,7 @@ class Prompt:
     size_bytes: int
     refusal: str  # why the router would refuse the body, whatever its model
     adapted: bool  # the router could not read the body as it was
+    had_images: bool = False
 
     @property
     def content(self) -> str | Chat | bytes:
@@ -80,6 +82,10 @@ def _prompts(record: Record, number: int) -> Iterator[Prompt | Unusable]:
     except Refusal as refusal:
         unreadable = refusal.message
         requests, size_bytes = _adapted(route, body, refusal)
+    had_images = any(request.images for request in requests)
+    if had_images:
+        requests = list(map(_images_as_text, requests))
+        size_bytes = len(msgspec.json.encode(requests[0].prompt))
     for request in requests:
         content, problem = request.prompt, unreadable or request.problem() or ""
         if isinstance(content, Chat) and not content.messages:
@@ -89,8 +95,19 @@ def _prompts(record: Record, number: int) -> Iterator[Prompt | Unusable]:
         else:
             sent = unpack_tokens(content) if isinstance(content, bytes) else content
             own_bytes = size_bytes if len(requests) == 1 else len(msgspec.json.encode(sent))
-            yield Prompt(record.line, number, cache, request, own_bytes, problem, bool(unreadable))
+            yield Prompt(record.line, number, cache, request, own_bytes, problem, bool(unreadable), had_images)
             number += 1
+
+
+def _images_as_text(request: Request) -> Request:
+    """Each is a word that differs when the file does."""
+    chat = request.prompt
+    assert isinstance(chat, Chat)
+    messages = [
+        each | {"content": MARKER.sub(lambda marker: f"<image {marker[0][1:13]}>", each["content"])}
+        for each in chat.messages
+    ]
+    return replace(request, prompt=replace(chat, messages=messages, has_images=False), images={})
 
 
 def _route(body: Json, url: str) -> str:
