@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from kvtier.core.costs import Speeds
 from kvtier.core.groups import Groups
 from kvtier.core.keys import Key
 from kvtier.v1.worker_pb2 import TierStats
+from kvtier_router.fleet.failing_peers import FailingPeers
 from kvtier_router.fleet.purge_keeper import PurgeLink
 from kvtier_router.index.index import ExpectedBlocks, WorkerIndex
 
@@ -65,7 +66,9 @@ class WorkerView:
         self.max_running = max_running
         self.mirror = mirror
         self.peer_address = peer_address  # empty if it neither serves nor fetches blocks
+        self.failing_peers = FailingPeers()
         self.groups = groups  # of layers, besides full attention's
+        mirror.set_groups(groups)
         self.block_format = b""  # it exchanges blocks only with workers that have the same
         self.purges = PurgeLink()
         self.draining = False
@@ -117,13 +120,15 @@ class WorkerView:
                 self._others.append(prefill)
         self._expire()
 
-    def begin(self, request_id: str, prefill: Prefill, keys: list[Key], settled: int, now: float) -> None:
-        """`keys` is the chain that the request will write, if it writes."""
+    def begin(
+        self, request_id: str, prefill: Prefill, keys: list[Key], settled: int, now: float, points: Sequence[int] = ()
+    ) -> None:
+        """`keys` is the chain that the request will write, if it writes. With groups, `points` will be resumable."""
         self._recent_tokens = self.recent_tokens(now) + prefill.end - prefill.start
         self.chosen_at = now
         self._changes += 1
         shared_tokens = prefill.end * self._shared_blocks(keys) // max(len(keys), 1)
-        expected = self.mirror.expect(keys, settled) if keys else None
+        expected = self.mirror.expect(keys, settled, points) if keys else None
         self._in_flight[request_id] = _InFlightRequest(prefill, expected, keys, shared_tokens)
 
     def prefilled(self, request_id: str, watch_sequence: int) -> None:

@@ -7,7 +7,7 @@ is then the least of those lengths between the two, so one binary search serves 
 import contextlib
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -76,6 +76,41 @@ class InFlightChains(Generic[Holder]):
             else:
                 high, after = middle, shared
         return low, before, after
+
+
+class InFlightPoints(Generic[Holder]):
+    """The points at which requests in flight will keep their snapshots and windows."""
+
+    def __init__(self) -> None:
+        self._holders: dict[int, dict[Key, dict[Holder, int]]] = {}  # by point and the key before it: so many requests
+        self._added: dict[object, tuple[Holder, list[tuple[int, Key]]]] = {}
+
+    def add(self, handle: object, holder: Holder, keys: list[Key], points: Iterable[int]) -> None:
+        places = [(point, keys[point - 1]) for point in points if 0 < point <= len(keys)]
+        self._added[handle] = holder, places
+        for point, key in places:
+            counts = self._holders.setdefault(point, {}).setdefault(key, {})
+            counts[holder] = counts.get(holder, 0) + 1
+
+    def remove(self, handle: object) -> None:
+        holder, places = self._added.pop(handle)
+        for point, key in places:
+            counts = self._holders[point][key]
+            counts[holder] -= 1
+            if not counts[holder]:
+                del counts[holder]
+            if not counts:
+                del self._holders[point][key]
+            if not self._holders[point]:
+                del self._holders[point]
+
+    def within(self, keys: list[Key]) -> dict[Holder, list[int]]:
+        """Each holder's points that lie on this chain."""
+        found: dict[Holder, list[int]] = {}
+        for point, by_key in self._holders.items():
+            for holder in by_key.get(keys[point - 1], ()) if point <= len(keys) else ():
+                found.setdefault(holder, []).append(point)
+        return found
 
 
 def _shared(one: list[Key], other: list[Key], at_least: int) -> int:

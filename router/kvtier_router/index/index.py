@@ -8,19 +8,33 @@ from operator import sub
 
 from msgspec import Struct
 
+from kvtier.core.groups import Groups
 from kvtier.core.keys import KEY_BYTES, Key
-from kvtier_router.index.in_flight import InFlightChains
+from kvtier_router.index.in_flight import InFlightChains, InFlightPoints
 from kvtier_router.index.pages import Pages
 from kvtier_router.index.parents import ParentBits
 from kvtier_router.index.removals import RemovalHistory
+from kvtier_router.index.resuming import PointSearch, as_probed
 from kvtier_router.index.search import search
-from kvtier_router.index.table import Table
+from kvtier_router.index.table import ANY, DEVICE, DISK, HOST, Table
+
+
+class Resume(Struct, frozen=True, gc=False):
+    """Where a worker whose model has groups of layers can resume a prompt, in blocks."""
+
+    blocks: int
+    pages: tuple[bytes, ...]  # for each group, the tiers of its pages just before that point
+    stored: int  # the deepest point for which it has everything on the host or on disk, from where a peer can fetch it
+
+
+_NO_RESUME = Resume(0, (), 0)
 
 
 class Match(Struct, frozen=True, gc=False):
     """A prompt's longest cached prefix on one worker, in blocks, each counted in its fastest tier.
 
-    `blocks` is exact. The fields are exact where each tier holds a prefix, and estimates otherwise.
+    `blocks` is exact. The fields are exact where each tier holds a prefix, and estimates otherwise. With groups of
+    layers they are about the spine, and the hit ends at `resume`.
     """
 
     device: int
@@ -28,23 +42,27 @@ class Match(Struct, frozen=True, gc=False):
     disk: int
     settled: int  # how many at its start Watch has announced on the device
     stored: int  # how many at its start are on the host or on disk, from where a peer can fetch them
+    resume: Resume | None = None
 
     @property
     def blocks(self) -> int:
         return self.device + self.host + self.disk
 
+    @property
+    def resumable(self) -> int:
+        return self.resume.blocks if self.resume else self.device + self.host + self.disk
+
 
 class ExpectedBlocks:
     """Blocks that are about to be on a worker's device. They match until this is released."""
 
-    def __init__(self, flights: "InFlightChains[WorkerIndex] | None") -> None:
-        self._flights = flights
+    def __init__(self) -> None:
+        self.listed_in: list[InFlightChains[WorkerIndex] | InFlightPoints[WorkerIndex]] = []
 
     def release(self) -> None:
         """Safe to call twice."""
-        if self._flights:
-            self._flights.remove(self)
-            self._flights = None
+        while self.listed_in:
+            self.listed_in.pop().remove(self)
 
 
 class WorkerIndex:
@@ -52,6 +70,7 @@ class WorkerIndex:
 
     def __init__(self, index: "Index") -> None:
         self.incarnation = ""  # of the worker's process, if known
+        self.groups: Groups = ()
         self._index = index
         self._table = Table(index._pages)
         self.parents = ParentBits(self._table)
@@ -61,6 +80,11 @@ class WorkerIndex:
 
     def __len__(self) -> int:
         return self._table.count
+
+    def set_groups(self, groups: Groups) -> None:
+        """Of the worker's model, before any match."""
+        self.groups = groups
+        self._index._has_groups |= bool(groups)
 
     def tiers_of(self, key: Key) -> int:
         return self._table.get(key)
@@ -81,12 +105,18 @@ class WorkerIndex:
         if history := self._index.history:
             history.missed(self.incarnation)
 
-    def expect(self, keys: list[Key], start: int) -> ExpectedBlocks:
-        """`keys` is a whole chain, whose first `start` blocks are settled. It must not change until the release."""
-        if self._closed or start >= len(keys):
-            return ExpectedBlocks(None)
-        expected = ExpectedBlocks(self._flights)
-        self._flights.add(expected, self, keys, start)
+    def expect(self, keys: list[Key], start: int, points: Sequence[int] = ()) -> ExpectedBlocks:
+        """`keys` is a whole chain, whose first `start` blocks are settled. It must not change until the release.
+
+        With groups of layers, the chain will be resumable only after so many blocks as one of `points`.
+        """
+        expected = ExpectedBlocks()
+        if not self._closed and start < len(keys):
+            self._flights.add(expected, self, keys, start)
+            expected.listed_in.append(self._flights)
+        if points:
+            self._index._points.add(expected, self, keys, points)
+            expected.listed_in.append(self._index._points)
         return expected
 
     def digests(self) -> Iterator[int]:
@@ -119,6 +149,8 @@ class Index:
         self.history: RemovalHistory | None = None
         self._pages = Pages()
         self._flights: InFlightChains[WorkerIndex] = InFlightChains()
+        self._points: InFlightPoints[WorkerIndex] = InFlightPoints()
+        self._has_groups = False
 
     @property
     def used_bytes(self) -> int:
@@ -140,6 +172,38 @@ class Index:
                     if end > blocks[place]:
                         blocks[place] = end
         host, disk = map(sub, in_memory, on_device), map(sub, blocks, in_memory)
-        matches = list(map(Match, on_device, host, disk, settled, stored))
+        resumes = [self._resumes(mirrors, keys, blocks, stored)] if self._has_groups else []
+        matches = list(map(Match, on_device, host, disk, settled, stored, *resumes))
         distinct: dict[Match, Match] = {}
         return list(map(distinct.setdefault, matches, matches))
+
+    def _resumes(
+        self, mirrors: Sequence[WorkerIndex], keys: list[Key], blocks: list[int], stored: list[int]
+    ) -> list[Resume | None]:
+        resumes: list[Resume | None] = [_NO_RESUME if mirror.groups else None for mirror in mirrors]
+        holders: dict[Groups, list[int]] = {}
+        for place, mirror in enumerate(mirrors):
+            if blocks[place] and mirror.groups:
+                holders.setdefault(mirror.groups, []).append(place)
+        expected = self._points.within(keys) if holders else {}
+        for groups, places in holders.items():
+            tables, ends = [mirrors[place]._table for place in places], [blocks[place] for place in places]
+            search = PointSearch(self._pages, keys[: max(ends)], groups)
+            points = search.deepest(tables, ends, ANY)
+            # Most points are stored themselves, and need no second search.
+            known = [
+                point * (point <= stored[place] and not any(DEVICE in tiers for tiers in pages))
+                for place, (point, pages) in zip(places, points, strict=True)
+            ]
+            ends = [0 if done else min(p[0], stored[at]) for at, p, done in zip(places, points, known, strict=True)]
+            others = search.deepest(tables, ends, HOST | DISK)
+            for place, (point, pages), done, (other, _) in zip(places, points, known, others, strict=True):
+                resume = Resume(point, pages, done or other)
+                if coming := [at for at in expected.get(mirrors[place], ()) if point <= at <= blocks[place]]:
+                    resume = Resume(at := max(coming), _on_device(groups, at), resume.stored)
+                resumes[place] = resume
+        return resumes
+
+
+def _on_device(groups: Groups, point: int) -> tuple[bytes, ...]:
+    return tuple(bytes([DEVICE]) * min(group.last_blocks, point) for group in as_probed(groups))

@@ -1,22 +1,26 @@
 """What one prompt would take on each worker, if it had the worker to itself."""
 
 import statistics
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from kvtier.cache.hit_plan import HitPlan, plan_hit
+from kvtier.cache.hit_plan import HitPlan, Span, plan_hit
 from kvtier.core.blocks import Peer, Tier
 from kvtier.core.costs import Speeds
+from kvtier.core.groups import Groups
 from kvtier.core.keys import Key, reusable_blocks
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.index.index import Index, Match
+from kvtier_router.index.resuming import as_probed
 
 _SAME_SPEED = 1.25  # a worker that measures within this factor of the median is taken for typical
 _DOUBT_S = 60.0  # the half-life of the belief that an idle worker is slow, so that it gets measured again
 _UNTRIED_FETCH = 0.2  # of the prefill that it saves
 _MEDIAN_OF = 16  # workers
+_FASTEST = [Tier(tiers & -tiers) if tiers else None for tiers in range(Tier.PEER)]
 
 
 class Estimate(NamedTuple):
@@ -25,6 +29,11 @@ class Estimate(NamedTuple):
     load_s: float
     prefill_s: float
     slowness: float  # the worker's time for a prefill, over the typical one
+
+
+# The tokens at which a worker can resume by itself, how many of those take no load, and the pages to load from each
+# tier. Then a peer that takes it further, if any, and the pages that this adds.
+_Plan = tuple[int, int, dict[Tier, int], Peer | None, dict[Tier, int]]
 
 
 class Estimator:
@@ -43,37 +52,82 @@ class Estimator:
         matches = index.match([w.mirror for w in everyone], keys[: reusable_blocks(prompt_tokens, block_size)])
         self.workers = workers
         self.matches = matches[: len(workers)]
+        self.source_matches = matches[len(workers) :]
         self.speeds = _typical_speeds(workers)
         self.now = max([worker.chosen_at for worker in workers])
         self.prompt_tokens = prompt_tokens
         self.block_size = block_size
-        self._sources = _best_sources(everyone, matches)
-        self._hits: dict[tuple[Match, bytes], tuple[HitPlan, int]] = {}  # most workers share their match with others
+        self._offers = _offers(everyone, matches)
+        self._plans: dict[tuple[Match, bytes], _Plan] = {}  # most workers share their match with others
+        self._plans_with_pauses: dict[tuple[Match, bytes, Peer | None], _Plan] = {}
 
     def estimate(self, worker: WorkerView, match: Match) -> Estimate:
         speeds, own, size, slowness = self.speeds, worker.speeds, self.block_size, self._slowness(worker)
-        hit, end = self._hits.get((match, worker.block_format)) or self._plan(match, worker.block_format)
-        cached_tokens, peer, load_s = hit.tokens, None, 0.0
-        if (on_device := match.device * size) < cached_tokens:
-            for tier, blocks in hit.blocks.items():
-                load_s += blocks * size * (own.load_token_s(tier) or speeds.load_token_s(tier))
+        if worker.failing_peers.paused_until > self.now:
+            plan = self._plan_around_pauses(worker, match)
+        elif not (plan := self._plans.get(key := (match, worker.block_format))):
+            plan = self._plans[key] = self._plan(worker, match, next(self._sources(worker, match), None))
+        cached_tokens, on_device, loads, source, fetches = plan
+        peer, load_s = None, 0.0
+        if loads:
+            for tier, pages in loads.items():
+                load_s += pages * size * (own.load_token_s(tier) or speeds.load_token_s(tier))
             load_s = min(load_s, speeds.prefill_s(on_device, cached_tokens) * slowness)  # it waits no longer
-        if end > cached_tokens and worker.peer_address:
-            saved_s = speeds.prefill_s(cached_tokens, end) * slowness
-            fetch_s = (end - cached_tokens) * (own.peer_token_s or speeds.peer_token_s) or saved_s * _UNTRIED_FETCH
+        if source and worker.peer_address:
+            saved_s = speeds.prefill_s(cached_tokens, end := source.blocks * size) * slowness
+            fetch_s = fetches[Tier.PEER] * size * (own.peer_token_s or speeds.peer_token_s) or saved_s * _UNTRIED_FETCH
+            for tier in (Tier.HOST, Tier.DISK) if match.resume else ():
+                fetch_s += fetches[tier] * size * (own.load_token_s(tier) or speeds.load_token_s(tier))
             if fetch_s <= saved_s:
-                cached_tokens, peer, load_s = end, self._sources[worker.block_format], load_s + fetch_s
+                cached_tokens, peer, load_s = end, source, load_s + fetch_s
         prefill_s = speeds.prefill_s(cached_tokens, self.prompt_tokens) * slowness
         return Estimate(cached_tokens, peer, load_s, prefill_s, slowness)
 
-    def _plan(self, match: Match, block_format: bytes) -> tuple[HitPlan, int]:
-        """A worker's own hit, and the tokens that it would have with the best peer's blocks too."""
-        present = [(Tier.DEVICE, match.device), (Tier.HOST, match.host), (Tier.DISK, match.disk)]
-        own = with_peer = plan_hit(self.prompt_tokens, self.block_size, present)
-        if (source := self._sources.get(block_format)) and (more := source.blocks - match.blocks) > 0:
-            with_peer = plan_hit(self.prompt_tokens, self.block_size, [*present, (Tier.PEER, more)])
-        self._hits[match, block_format] = own, with_peer.tokens
-        return own, with_peer.tokens
+    def _plan_around_pauses(self, worker: WorkerView, match: Match) -> _Plan:
+        failing = worker.failing_peers
+        sources = () if failing.pauses_all(self.now) else self._sources(worker, match)
+        source = next((peer for peer in sources if not failing.is_paused(peer.address, self.now)), None)
+        if (key := (match, worker.block_format, source)) not in self._plans_with_pauses:
+            self._plans_with_pauses[key] = self._plan(worker, match, source)
+        return self._plans_with_pauses[key]
+
+    def _plan(self, worker: WorkerView, match: Match, source: Peer | None) -> _Plan:
+        present: list[Span] = [(Tier.DEVICE, match.device), (Tier.HOST, match.host), (Tier.DISK, match.disk)]
+        if match.resume:
+            return self._plan_with_groups(worker.groups, match, present, source)
+        hit = plan_hit(self.prompt_tokens, self.block_size, present)
+        hit.blocks.pop(Tier.DEVICE, None)
+        fetches = {Tier.PEER: source.blocks - match.blocks} if source else {}
+        return hit.tokens, match.device * self.block_size, hit.blocks, source, fetches
+
+    def _plan_with_groups(self, groups: Groups, match: Match, present: list[Span], source: Peer | None) -> _Plan:
+        assert match.resume
+        point, pages, size = match.resume.blocks, match.resume.pages, self.block_size
+
+        def own_leaf(group: int, depth: int) -> Tier | None:
+            return _FASTEST[pages[group - 1][depth - point]] if point - len(pages[group - 1]) <= depth < point else None
+
+        def any_leaf(group: int, depth: int) -> Tier:
+            return (own_leaf(group, depth) if point else None) or Tier.PEER
+
+        # The index has found the points, so each plan is for a prompt that ends just past one.
+        own = plan_hit(point * size + 1, size, present, (), as_probed(groups), own_leaf)
+        loads, fetches = _pages_to_load(own, size, present, groups), Counter[Tier]()
+        if source:
+            present = [*present, (Tier.PEER, source.blocks)]
+            with_peer = plan_hit(source.blocks * size + 1, size, present, (), as_probed(groups), any_leaf)
+            fetches = _pages_to_load(with_peer, size, present, groups)
+            fetches.subtract(loads)
+        return own.tokens, 0 if loads else own.tokens, loads, source, fetches
+
+    def _sources(self, worker: WorkerView, match: Match) -> Iterator[Peer]:
+        """The peers that can take the worker further, best first. One that may have missed a purge serves nothing."""
+        own_blocks = match.resumable
+        for blocks, _, _, address, _, source in self._offers:
+            if blocks <= own_blocks:
+                return
+            if source.block_format == worker.block_format and not source.purges.is_withholding:
+                yield Peer(address, blocks)
 
     def _slowness(self, worker: WorkerView) -> float:
         """Noise between equal workers must not outweigh a match."""
@@ -85,15 +139,24 @@ class Estimator:
         return 1.0 if 1 / _SAME_SPEED <= ratio <= _SAME_SPEED else ratio
 
 
-def _best_sources(workers: list[WorkerView], matches: list[Match]) -> dict[bytes, Peer]:
-    """By block format, the longest stored match; of equal ones, that with least on disk, and then the least busy."""
+def _pages_to_load(hit: HitPlan, block_size: int, present: list[Span], groups: Groups) -> Counter[Tier]:
+    """A `full` group has a page beside each of the spine's. Workers measure any page as a block's worth of tokens."""
+    pages = Counter(leaf.tier for leaf in hit.leaves if groups[leaf.group - 1].kind != "full")
+    per_block = 1 + sum(group.kind == "full" for group in groups)
+    for tier, blocks in plan_hit(hit.tokens + 1, block_size, present).blocks.items():
+        pages[tier] += blocks * per_block
+    del pages[Tier.DEVICE]
+    return pages
+
+
+def _offers(workers: list[WorkerView], matches: list[Match]) -> list[tuple[int, int, float, str, int, WorkerView]]:
+    """Best first: the deepest point that can be served; of equal ones, that with least on disk, then the least busy."""
     offers = [
-        (match.stored, -match.disk, -worker.chosen_at, worker.peer_address, worker.block_format)
+        (blocks, -match.disk, -worker.chosen_at, worker.peer_address, id(worker), worker)
         for worker, match in zip(workers, matches, strict=True)
-        if match.stored and worker.peer_address
+        if (blocks := match.resume.stored if match.resume else match.stored) and worker.peer_address
     ]
-    best = {offer[-1]: offer for offer in sorted(offers)}
-    return {block_format: Peer(address, blocks) for blocks, _, _, address, block_format in best.values()}
+    return sorted(offers, reverse=True)
 
 
 def _typical_speeds(workers: Sequence[WorkerView]) -> Speeds:

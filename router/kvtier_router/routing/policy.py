@@ -4,16 +4,19 @@
          + charge * (load + prefill)   the work that the choice adds to the fleet, at a typical worker's speed
          + stall * prefill             the decodes there that it holds up, while they hold the device pool
          + crowding * prefill          new blocks for a worker that already gets most of them
+         - credit * unusable prefill   with groups of layers: KV that is there already, and gets the snapshot it lacks
 
 All in seconds. Without the first charge, a short queue at the holder would have every worker compute the same prefix.
 Without the last, a quiet fleet would send all prompts with one system prompt to one worker, and use only its cache.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import xxhash
 
+from kvtier.cache.hit_plan import HitPlan
+from kvtier.cache.resume_points import resume_points
 from kvtier.core.blocks import Peer
 from kvtier.core.costs import Speeds
 from kvtier.core.keys import Key
@@ -24,6 +27,7 @@ from kvtier_router.routing.estimates import Estimate, Estimator
 _WORK_CHARGE = 2.0
 _STALL_CHARGE = 4.0  # on a worker whose device pool and batch are both full
 _CROWDING_CHARGE = 0.5
+_SNAPSHOT_CREDIT = 1.0
 _FAIR_SHARES = 1.5  # of the fleet's recent prefill, before a worker counts as crowded
 _AGED_SHARE = 0.1  # of a queue, taken to have waited so long that no cheaper prompt may overtake it
 
@@ -40,6 +44,14 @@ class Choice:
     peer: Peer | None = None  # from which the worker is to fetch; its blocks are among `cached_tokens`
     estimator: Estimator | None = None  # this and the options are for explanations
     options: Sequence[Option] = ()
+    forks: tuple[int, ...] = ()  # with groups: where the prompt parts from the worker's KV, and from the fleet's
+
+    def resume_points(self, prompt_tokens: int, block_size: int, breakpoints: Iterable[int] = ()) -> list[int]:
+        """With groups, the points that the worker will be able to resume from once it has computed the prompt."""
+        if not self.worker.groups:
+            return []
+        hit = HitPlan(self.cached_tokens, {}, False)
+        return [hit.tokens // block_size, *resume_points(prompt_tokens, block_size, hit, [*self.forks, *breakpoints])]
 
 
 # What stands in for `choose` takes the same arguments.
@@ -68,11 +80,15 @@ def choose(
         cost_s += (estimate.load_s + estimate.prefill_s / estimate.slowness) * _WORK_CHARGE
         cost_s += estimate.prefill_s * _CROWDING_CHARGE * crowded.get(worker, 0.0)
         if worker.backlog.requests:
-            cost_s += _sharing_s(worker, estimate, prompt_tokens - match.device * block_size, estimator.speeds)
+            cost_s += _sharing_s(worker, estimate, prompt_tokens - match.device * block_size, estimator)
+        if match.resume and (kv_tokens := match.blocks * block_size) > estimate.cached_tokens:
+            cost_s -= estimator.speeds.prefill_s(estimate.cached_tokens, kv_tokens) * _SNAPSHOT_CREDIT
         options.append((cost_s, -match.blocks, _tie_break(worker, hint), len(options), estimate))
     cost_s, _, _, number, estimate = min(options)
-    settled = estimator.matches[number].settled
-    return Choice(workers[number], estimate.cached_tokens, settled, cost_s, estimate.peer, estimator, options)
+    worker, match = workers[number], estimator.matches[number]
+    others = (*estimator.matches, *estimator.source_matches) if match.resume else ()
+    forks = (match.blocks, max([other.blocks for other in others])) if others else ()
+    return Choice(worker, estimate.cached_tokens, match.settled, cost_s, estimate.peer, estimator, options, forks)
 
 
 def predicted_ttft_s(estimator: Estimator, number: int, estimate: Estimate) -> float:
@@ -83,17 +99,35 @@ def predicted_ttft_s(estimator: Estimator, number: int, estimate: Estimate) -> f
     new_tokens = estimator.prompt_tokens - estimator.matches[number].device * estimator.block_size
     stride, queue_s = _sample_s(worker, estimate, speeds)
     delayed = stride * sum([seconds > estimate.prefill_s for seconds in queue_s]) if speeds.prefill_token_s else 0
-    stall_s = _stall_s(estimate, backlog.held_tokens / worker.device_tokens, backlog.requests / worker.max_running)
-    return own_s + _sharing_s(worker, estimate, new_tokens, speeds) - stall_s - delayed * estimate.prefill_s
+    pool_share, _ = _pool_shares(worker, new_tokens, estimator)
+    stall_s = _stall_s(estimate, pool_share, backlog.requests / worker.max_running)
+    return own_s + _sharing_s(worker, estimate, new_tokens, estimator) - stall_s - delayed * estimate.prefill_s
 
 
-def _sharing_s(worker: WorkerView, estimate: Estimate, new_tokens: int, speeds: Speeds) -> float:
+def _sharing_s(worker: WorkerView, estimate: Estimate, new_tokens: int, estimator: Estimator) -> float:
     """The time that this request and those already on the worker cost each other."""
-    backlog = worker.backlog
-    pool_share, batch_share = backlog.held_tokens / worker.device_tokens, backlog.requests / worker.max_running
-    excess = max(pool_share + new_tokens / worker.device_tokens - 1, batch_share + 1 / worker.max_running - 1, 0.0)
+    speeds, batch_share = estimator.speeds, worker.backlog.requests / worker.max_running
+    pool_share, new_share = _pool_shares(worker, new_tokens, estimator)
+    excess = max(pool_share + new_share - 1, batch_share + 1 / worker.max_running - 1, 0.0)
     room_s = excess * speeds.request_s / 2  # so many must end first, and each is half done
     return room_s + _stall_s(estimate, pool_share, batch_share) + _queue_s(worker, estimate, speeds)
+
+
+def _pool_shares(worker: WorkerView, new_tokens: int, estimator: Estimator) -> tuple[float, float]:
+    """Of the device pool: what the worker's requests hold, and what this one would add."""
+    backlog = worker.backlog
+    if not worker.groups:
+        return backlog.held_tokens / worker.device_tokens, new_tokens / worker.device_tokens
+
+    def leaf_tokens(tokens: float) -> float:
+        """The room of a request's windows and states, in tokens of its other pages."""
+        size, groups = estimator.block_size, worker.groups
+        recent = [min(group.last_blocks * size, max(tokens, size)) for group in groups if group.kind != "full"]
+        return sum(recent) / (1 + len(groups) - len(recent))
+
+    pool_tokens = worker.device_tokens + leaf_tokens(worker.device_tokens)  # the longest request fills it
+    held_tokens = backlog.held_tokens + backlog.requests * leaf_tokens(backlog.held_tokens / backlog.requests)
+    return held_tokens / pool_tokens, (new_tokens + leaf_tokens(estimator.prompt_tokens)) / pool_tokens
 
 
 def _stall_s(estimate: Estimate, pool_share: float, batch_share: float) -> float:
