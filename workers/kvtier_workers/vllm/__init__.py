@@ -23,5 +23,7 @@ def __getattr__(name: str) -> Any:
 
     check_vllm()
     from kvtier_workers.vllm.connector import KVTierConnector
+    from kvtier_workers.vllm.early import watch_configs
 
+    watch_configs()
     return KVTierConnector

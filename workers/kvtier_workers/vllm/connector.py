@@ -8,8 +8,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvtier.core.errors import SetupError
 from kvtier_workers import messages as m
-from kvtier_workers.vllm import drafts, embeddings, identity, support
+from kvtier_workers.vllm import drafts, early, embeddings, identity, support
+from kvtier_workers.vllm.deployment import Deployment
 from kvtier_workers.vllm.messages import WORKER_KEY
+from kvtier_workers.vllm.rank.facts_line import fetch_facts, offer_facts
 from kvtier_workers.vllm.rank.half import RankHalf
 from kvtier_workers.vllm.scheduler.half import SchedulerHalf
 from kvtier_workers.vllm.scheduler.links import StoreLink, WorkerLink
@@ -26,18 +28,19 @@ class KVTierConnector(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         self._link: StoreLink | None = None
         self._scheduler: SchedulerHalf
+        self._deployment = deployment = Deployment.of(vllm_config)
+        self._replica: int = vllm_config.parallel_config.data_parallel_index
         if role == KVConnectorRole.WORKER:
             self._rank = RankHalf(vllm_config, kv_cache_config)
             return
         transfer = vllm_config.kv_transfer_config
         transfer.kv_load_failure_policy = "recompute"  # vLLM reads it next; its default fails the request
         options = transfer.kv_connector_extra_config
-        self._link = WorkerLink(options[WORKER_KEY]) if WORKER_KEY in options else StandaloneLink(options)
+        self._link = WorkerLink(options[WORKER_KEY]) if WORKER_KEY in options else StandaloneLink(options, deployment)
         with self._starting():
             support.check_config(vllm_config)
             embeddings.check_closed(vllm_config)
-            if transfer.kv_role != "kv_both":
-                raise SetupError('KVTierConnector both loads and saves, so its kv_role must be "kv_both"')
+            early.check_role(transfer.kv_role)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -74,11 +77,14 @@ class KVTierConnector(KVConnectorBase_V1):
         with self._starting():
             support.check_manager(kv_cache_manager)
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, ShardFacts]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], ShardFacts]) -> None:
         assert self._link
         link, config, pool = self._link, self._vllm_config, self._kv_cache_manager.block_pool
         with self._starting():
-            shards = _all_shards(metadata, config.parallel_config.tensor_parallel_size)
+            count, facts = config.parallel_config.world_size, list(metadata.values())
+            if self._deployment.has_siblings:
+                facts = [fetch_facts(self._deployment, self._replica, rank) for rank in range(count)]
+            shards = _all_shards(facts, count)
             with contextlib.suppress(OSError):  # the tiers say what is wrong with it
                 link.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             fingerprint = identity.model_fingerprint(config, link.data_dir / "weight-digests.json")
@@ -92,6 +98,8 @@ class KVTierConnector(KVConnectorBase_V1):
         self._scheduler.add(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        if self._deployment.has_siblings and (request.kv_transfer_params or {}).get("do_remote_prefill"):
+            return 0, False  # NIXL brings the whole prompt, and vLLM would let only the first of us load
         tokens = self._scheduler.promise(request, num_computed_tokens)
         return tokens, bool(tokens)
 
@@ -121,9 +129,11 @@ class KVTierConnector(KVConnectorBase_V1):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._rank.register(kv_caches)
+        if self._deployment.has_siblings:
+            offer_facts(self._deployment, self._replica, self._rank.facts)
 
-    def get_handshake_metadata(self) -> ShardFacts:
-        return self._rank.facts
+    def get_handshake_metadata(self) -> ShardFacts | None:
+        return None if self._deployment.has_siblings else self._rank.facts
 
     def bind_connector_metadata(self, connector_metadata: ConnectorStep) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -152,10 +162,11 @@ class KVTierConnector(KVConnectorBase_V1):
         self._rank.start_saves()
 
 
-def _all_shards(by_rank: dict[int, ShardFacts], count: int) -> list[ShardFacts]:
-    if [(rank, shard.rank) for rank, shard in sorted(by_rank.items())] != [(rank, rank) for rank in range(count)]:
-        raise support.refusal("this vLLM's shards", f"it has the ranks {sorted(by_rank)}, and not {count} from 0")
-    shards = [by_rank[rank] for rank in range(count)]
+def _all_shards(facts: list[ShardFacts], count: int) -> list[ShardFacts]:
+    """In the order of their ranks: stage by stage."""
+    shards = sorted(facts, key=lambda shard: shard.rank)
+    if (ranks := [shard.rank for shard in shards]) != list(range(count)):
+        raise support.refusal("this vLLM's shards", f"it has the ranks {ranks}, and not {count} from 0")
     if problem := next((shard.problem for shard in shards if shard.problem), None):
         raise SetupError(problem)
     return shards

@@ -28,7 +28,14 @@ class Reported(Message, frozen=True):
 
 
 class Stopped(Message, frozen=True):
-    """After a `Stop`: the host has every block that it is to get."""
+    """After a `Stop`: the host has every block that it is to get. From standalone tiers: others still use them."""
+
+
+class Joined(Message, frozen=True):
+    """From tiers that another replica has started: their process, and its descriptor of the host pool."""
+
+    pid: int
+    host_fd: int
 
 
 class Clear(Message, frozen=True):
@@ -41,5 +48,5 @@ class ResetDevice(Message, frozen=True):
 
 ToStore = tiers.FromEngine | m.Changes | m.Lookup | m.Ping
 FromStore = tiers.ToEngine | tiers.Command | m.Held | m.Ping
-ToScheduler = FromStore | m.Attach | m.Failed | Ticket | m.Cancel | m.Stop | Clear
+ToScheduler = FromStore | m.Attach | m.Failed | Ticket | m.Cancel | m.Stop | Clear | Joined | Stopped
 FromScheduler = ToStore | m.CacheSpec | m.Failed | m.Progress | m.Aborted | Reported | Stopped

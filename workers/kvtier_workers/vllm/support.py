@@ -9,8 +9,6 @@ from kvtier_workers.vllm.messages import WORKER_SCHEDULERS
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "runai_streamer")
 _SPECS = ("FullAttentionSpec", "AttentionSpec", "MLAAttentionSpec")
 _PARALLELISMS = {
-    "pipeline_parallel_size": "use --tensor-parallel-size",
-    "data_parallel_size": "run a vLLM for each replica, each with its own data folder",
     "decode_context_parallel_size": "use --tensor-parallel-size",
     "prefill_context_parallel_size": "use --tensor-parallel-size",
     "nnodes": "all shards must be on the machine that has the host pool",

@@ -14,7 +14,7 @@ TESTED = ((0, 32), (0, 35), (0, 36))
 _CONNECTOR = (
     "bind_connector_metadata", "bind_kv_cache_manager", "build_connector_worker_meta", "get_finished",
     "get_block_ids_with_load_errors", "get_handshake_metadata", "has_pending_block_frees", "has_pending_push_work",
-    "on_new_request", "request_finished", "set_xfer_handshake_metadata", "update_connector_output",
+    "on_new_request", "request_finished", "set_xfer_handshake_metadata_pp_aware", "update_connector_output",
 )  # fmt: skip
 _POOL = (
     "blocks", "enable_kv_cache_events", "evict_blocks", "free_block_queue", "free_blocks", "get_cached_block",

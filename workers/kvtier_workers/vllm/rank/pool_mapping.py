@@ -5,9 +5,7 @@ So each rank names a socket in its description, and the scheduler half calls the
 """
 
 import contextlib
-import os
 import socket
-import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +13,11 @@ from dataclasses import dataclass
 import msgspec
 
 from kvtier.core.errors import SetupError, one_line
+from kvtier_workers.vllm.local_sockets import is_own_user
 from kvtier_workers.vllm.support import refusal
 
 _PIN_S = 900.0  # pinning takes about 0.1 s a GB, and the ranks may take turns
 _MESSAGE_BYTES = 1 << 16
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @dataclass(frozen=True)
@@ -54,8 +52,7 @@ class PoolListener:
         with self._socket, contextlib.suppress(OSError):  # closed, or the caller has gone
             while True:
                 with self._socket.accept()[0] as caller:
-                    credentials = caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-                    if _CREDENTIALS.unpack(credentials)[1] == os.geteuid():
+                    if is_own_user(caller):
                         caller.send(msgspec.msgpack.encode(self._problem_with(caller.recv(_MESSAGE_BYTES))))
                         return
 

@@ -44,7 +44,7 @@ class SchedulerHalf:
         self._progress_at = 0.0
         self._meters = Meters(pair_cost(config.model_config))
         self._device = VllmCache(manager.block_pool, self._changes.append, exclusive=bool(self._worker))
-        self._copier = RankCopier(config.parallel_config.tensor_parallel_size)
+        self._copier = RankCopier(config.parallel_config.world_size)
         self._store = store = StoreClient(
             self._device, self._copier, self._outbox.append, self._meters, size, lambda: link.up
         )
@@ -243,6 +243,8 @@ class SchedulerHalf:
         self._transfers.poll()
         self._spills.put_back()
         self._loads.advance(now)
+        if not self._transfers.busy:
+            self._link.release_pool()
         if self._link.lost and not self._transfers.busy:
             self._flush()  # what is left was meant for the old tiers
             self._link.revive(now)

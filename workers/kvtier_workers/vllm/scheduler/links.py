@@ -46,6 +46,9 @@ class StoreLink(ABC):
         """Whether a purge of everything has been asked for. A worker's purges come from its routers."""
         return False
 
+    def release_pool(self) -> None:  # noqa: B027 (only replicas share one)
+        """Call it whenever no copy uses the host pool."""
+
     def revive(self, now: float) -> None:  # noqa: B027 (a worker's link is never lost: vLLM ends with it)
         """Call it once no copy uses the host pool."""
 

@@ -1,0 +1,86 @@
+"""What the connector does while vLLM builds its config: before the weights load, and before the replicas part.
+
+vLLM has no hook there, so `watch_configs` adds to its last check of a connector's config. That is done by our plugin,
+or else when vLLM looks up the connector's class, which it mostly does before that check.
+"""
+
+import copy
+import dataclasses
+import functools
+import logging
+import secrets
+from typing import Any
+
+from kvtier.core.errors import SetupError
+from kvtier_workers.vllm import embeddings
+from kvtier_workers.vllm.deployment import DEPLOYMENT_KEY, Deployment
+
+log = logging.getLogger(__name__)
+
+_CONNECTOR = "KVTierConnector"
+
+
+def plug_in() -> None:
+    """vLLM calls it in each of its processes, also where kvtier is only installed. It then changes nothing."""
+    embeddings.keep_closed()
+    watch_configs()
+
+
+@functools.cache
+def watch_configs() -> None:
+    from vllm.config import VllmConfig
+
+    if not (verify := getattr(VllmConfig, "_verify_kv_transfer_compat", None)):
+        return
+
+    @functools.wraps(verify)
+    def verify_and_prepare(config: Any) -> None:
+        verify(config)
+        _prepare(config)
+
+    VllmConfig._verify_kv_transfer_compat = verify_and_prepare
+
+
+def check_role(role: str | None) -> None:
+    if role != "kv_both":
+        raise SetupError('KVTierConnector both loads and saves, so its kv_role must be "kv_both"')
+
+
+def _prepare(config: Any) -> None:
+    """Only once: vLLM later derives other configs from this one, as for a draft."""
+    if not (config.kv_transfer_config and config.model_config and _own_entries(vars(config.kv_transfer_config))):
+        return
+    transfer = copy.deepcopy(config.kv_transfer_config)  # the original is its user's
+    ours = _own_entries(vars(transfer))
+    if len(ours) > 1:
+        raise SetupError("the MultiConnector has KVTierConnector twice; one is enough")
+    options = ours[0].setdefault("kv_connector_extra_config", {})
+    if DEPLOYMENT_KEY in options:
+        return
+    _check(config, ours[0].get("kv_role"), options)
+    has_siblings = transfer.kv_connector != _CONNECTOR
+    if has_siblings and transfer.kv_load_failure_policy != "recompute":
+        log.warning("kvtier sets the MultiConnector's kv_load_failure_policy to recompute, for all its connectors")
+    transfer.kv_load_failure_policy = "recompute"  # vLLM reads only the outermost, and its default fails the request
+    replicas = max(config.parallel_config.data_parallel_size_local, 1)
+    options[DEPLOYMENT_KEY] = dataclasses.asdict(Deployment(secrets.token_hex(16), replicas, has_siblings))
+    config.kv_transfer_config = transfer
+
+
+def _check(config: Any, role: str | None, options: dict[str, Any]) -> None:
+    from kvtier_workers.vllm import support  # late, for the sake of a vLLM that does not use us
+    from kvtier_workers.vllm.messages import WORKER_KEY
+    from kvtier_workers.vllm.standalone.options import read_options
+
+    support.check_config(config)
+    embeddings.check_closed(config)
+    check_role(role)
+    if WORKER_KEY not in options:
+        read_options(options)
+
+
+def _own_entries(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    if entry.get("kv_connector") == _CONNECTOR:
+        return [entry]
+    children = (entry.get("kv_connector_extra_config") or {}).get("connectors") or []
+    return [own for child in children if isinstance(child, dict) for own in _own_entries(child)]
