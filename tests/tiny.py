@@ -86,6 +86,18 @@ def save_model(folder, model_type="llama", seed=0, **options):
     return folder
 
 
+def save_multimodal_gemma(folder, *, original_names=True):
+    """Gemma 3 from 4B up. Google's files have the original names, and some fine-tunes transformers' newer ones."""
+    text = transformers.AutoConfig.from_pretrained(save_model(folder, "gemma3_text")).to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, tie_word_embeddings=original_names
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder, save_original_format=original_names)
+    return folder
+
+
 @functools.cache
 def plain_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")

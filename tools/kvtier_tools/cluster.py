@@ -20,7 +20,7 @@ from kvtier_router.admin.access import load_access
 from kvtier_router.settings import FrontendSettings, RouterSettings
 from kvtier_tools.server_process import ServerProcess
 from kvtier_tools.settings import UpSettings
-from kvtier_workers.checkpoint import find_model
+from kvtier_workers.model_support import find_supported_model
 from kvtier_workers.service.drain_file import DrainFile
 from kvtier_workers.settings import EngineSettings, WorkerSettings
 from kvtier_workers.templates import given_templates
@@ -99,7 +99,7 @@ class LocalCluster:
         while len(ports) < 2:
             ports[free_port(ip, settings.http_port, "--http-port")] = None
         engine = _part(settings, EngineSettings) | {
-            "model": str(find_model(settings.model, settings.revision)),
+            "model": str(find_supported_model(settings.model, settings.revision)),
             "served_model_name": settings.served_model_name or settings.model,
         }
         grpc_port, http_port = ports

@@ -14,7 +14,7 @@ from kvtier.core.errors import SetupError, one_line
 from kvtier_tools.bench.report import progress
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.scratch import load_tokenizer, logbook_tokens, scratch_settings, show_problems
-from kvtier_workers.checkpoint import find_model
+from kvtier_workers.model_support import find_supported_model
 
 _WORKERS = 2
 _ANSWER_TOKENS = 16
@@ -27,9 +27,11 @@ Prompt = str | list[dict[str, str]]
 
 def run_demo(model: str, document_tokens: int) -> None:
     progress(f"Loading {one_line(model)} ...")
-    folder = find_model(model)
+    folder = find_supported_model(model)
     config = json.loads((folder / "config.json").read_bytes())
-    context_tokens = config.get("max_position_embeddings") or config.get("n_positions")
+    config = config.get("text_config") or config
+    lengths = ("original_max_position_embeddings", "max_position_embeddings", "n_positions")  # the first is LongRoPE's
+    context_tokens = next(filter(None, map(config.get, lengths)), None)
     document_tokens = min(document_tokens, (context_tokens or 1 << 30) - _SPARE_TOKENS)
     tokenizer = load_tokenizer(folder)
     text = _OPENING + tokenizer.decode(logbook_tokens(tokenizer, document_tokens, seed=0)) + _QUESTION

@@ -29,8 +29,18 @@ def find_model(model: str, revision: str | None = None, more_files: Sequence[str
         if revision:
             raise SetupError(f"--model {quoted(model)} has no revisions; leave --revision out")
         return random_model.shape_folder(model)
-    setting = f"--model {quoted(model)}" + (f" at --revision {quoted(revision)}" if revision else "")
-    return _checked(_find(model, setting, [*_MODEL_FILES, *more_files], revision))
+    return _checked(_find(model, _setting(model, revision), [*_MODEL_FILES, *more_files], revision))
+
+
+def find_config(model: str, revision: str | None = None) -> Path:
+    """The config.json of a model. Nothing else is downloaded."""
+    if model.startswith(random_model.PREFIX):
+        return find_model(model, revision) / "config.json"
+    return _config_in(_find(model, _setting(model, revision), ["config.json"], revision))
+
+
+def _setting(model: str, revision: str | None) -> str:
+    return f"--model {quoted(model)}" + (f" at --revision {quoted(revision)}" if revision else "")
 
 
 def find_adapter(name: str, source: str) -> Path:
@@ -91,9 +101,14 @@ def _download(name: str, setting: str, files: list[str], revision: str | None) -
         ) from None
 
 
-def _checked(folder: Path) -> Path:
+def _config_in(folder: Path) -> Path:
     if not (folder / "config.json").is_file():
         raise SetupError(f"the model folder {folder} has no config.json")
+    return folder / "config.json"
+
+
+def _checked(folder: Path) -> Path:
+    _config_in(folder)
     if not random_model.is_random(folder):
         weight_files(folder)
     return folder

@@ -121,6 +121,9 @@ class EngineSettings(BaseModel):
         None, description="A JSON file that says how to find thoughts and tool calls in answers. Default: the model's."
     )
     dtype: Dtype = Field("auto", description="float32, float16 or bfloat16. auto is float32 on CPU, bfloat16 on CUDA.")
+    context_length: int | None = Field(
+        None, ge=2, description="The most tokens in a prompt and its answer together. Default: the model's."
+    )
     device: str = Field("auto", description="cpu, cuda or cuda:N. auto takes CUDA where there is one.")
     block_size: int = Field(32, ge=1, le=4096, description="Tokens in a block.")
     device_cache: DeviceBudget = Field(

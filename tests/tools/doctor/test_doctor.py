@@ -82,7 +82,7 @@ def test_a_wrong_kernel_and_a_wrong_copy_both_fail_and_the_rest_is_reported(conf
 
     to_device = CpuCopier.to_device
     monkeypatch.setattr(CpuCopier, "to_device", lambda self, sources, targets: to_device(self, sources[::-1], targets))
-    monkeypatch.setattr(examination, "choose_backend", lambda *_: doubled_attention)
+    monkeypatch.setattr(examination, "choose_backend", lambda *_, **__: doubled_attention)
     result = doctor("--model", config_only, "--device", "cpu", "--data-dir", tmp_path, "--json")
     report = json.loads(result.stdout)
     assert result.exit_code == 1
@@ -148,7 +148,13 @@ def test_the_built_in_shapes_are_those_of_the_real_models(name, token_bytes, wei
     assert shape.layer_weights * shape.layout.layers == pytest.approx(weights, rel=0.01)
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "mistral", "qwen2", "qwen3"])
+def test_a_token_costs_only_the_experts_that_it_meets(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')  # the defaults are those of Mixtral-8x7B
+    shape = find_shape(str(tmp_path), 32, torch.bfloat16)
+    assert (32 * shape.layer_weights, 32 * shape.stored_layer_weights) == pytest.approx((12.6e9, 46.4e9), rel=0.01)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "mistral", "qwen2", "qwen3", "gpt_oss", "phi3"])
 def test_other_architectures_are_estimated_too(model_type, tmp_path):
     shape = find_shape(str(tiny.save_model(tmp_path, model_type)), 24, torch.float32)
     compute = estimate_compute(shape, torch.device("cpu"), gathered_attention)

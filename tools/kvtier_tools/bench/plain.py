@@ -20,7 +20,7 @@ class PlainModel:
         transformers.logging.disable_progress_bar()
         self._device = worker_device()
         self._network = _load(folder, hardware.choose_dtype(dtype, self._device), self._device)
-        self.context_tokens = int(self._network.config.max_position_embeddings)
+        self.context_tokens = int(self._network.config.get_text_config().max_position_embeddings)
         self.next_token([0] * min(_WARM_UP_TOKENS, self.context_tokens))
 
     @torch.inference_mode()

@@ -15,6 +15,7 @@ from kvtier_tools.probes.shapes import SAMPLE_VOCAB_SIZE, ModelShape, random_net
 from kvtier_workers.attention.batch import Backend, Span
 from kvtier_workers.engine import architectures, hardware
 from kvtier_workers.engine.cpu.weights import prepare_for_cpu
+from kvtier_workers.engine.cuda.expert_choice import choose_experts
 from kvtier_workers.engine.cuda.pass_choice import choose_pass
 from kvtier_workers.engine.model.loading import Model
 from kvtier_workers.engine.runner import ModelRunner
@@ -50,14 +51,15 @@ def estimate_compute(shape: ModelShape, device: torch.device, backend: Backend) 
     depth = shape.layout.layers
     token_s, pair_s = fit_prefill(tokens, far, step_s(0, tokens) * depth, step_s(far, tokens) * depth)
     near_s, far_s = step_s(1, 1), step_s(far, 1)
-    weights = depth * shape.layer_weights
+    windows = architectures.short_windows(shape.config) if getattr(shape.config, "layer_types", None) else []
+    weights, full = depth * shape.layer_weights, depth - len(windows)
     weight_s, product_s = _plain_products_s(shape, tokens, device)
     return Compute(
         sampled_layers=layers,
-        prefill_token_s=token_s,
-        attention_pair_s=pair_s,
+        prefill_token_s=token_s + pair_s * sum(windows) / depth,
+        attention_pair_s=pair_s * full / depth,
         decode_step_s=near_s * (depth + shape.output_weights / shape.layer_weights),
-        decode_pair_s=max(far_s - near_s, 0.0) * depth / far,
+        decode_pair_s=max(far_s - near_s, 0.0) * full / far,
         raw_prefill_token_s=weights * product_s,
         raw_decode_step_s=(weights + shape.output_weights) * weight_s,
     )
@@ -71,7 +73,7 @@ def fit_prefill(tokens: int, far: int, first_s: float, far_s: float) -> tuple[fl
 
 def _layers_that_fit(shape: ModelShape, blocks: int, device: torch.device) -> int:
     layout = shape.layout
-    layer_bytes = shape.layer_weights * layout.dtype.itemsize + blocks * layout.block_bytes // layout.layers
+    layer_bytes = shape.stored_layer_weights * layout.dtype.itemsize + blocks * layout.block_bytes // layout.layers
     if device.type == "cuda":
         budget_bytes = int(torch.cuda.mem_get_info(device)[0] * _VRAM_SHARE)
     else:
@@ -85,6 +87,7 @@ def _sample_runner(shape: ModelShape, layers: int, blocks: int, device: torch.de
     network = random_network(shape.config, layers, layout.dtype, device)
     if device.type == "cpu":
         prepare_for_cpu(network)
+    choose_experts(network, device)
     model = Model(
         network=network,
         adapters={},

@@ -26,7 +26,7 @@ from kvtier_workers.attention.batch import Backend, KvLayout, dtype_name
 from kvtier_workers.attention.choice import choose_backend
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.attention.reference import TOLERANCE, worst_error
-from kvtier_workers.engine import hardware
+from kvtier_workers.engine import architectures, hardware
 from kvtier_workers.engine.copiers import as_bytes
 from kvtier_workers.settings import WorkerSettings
 
@@ -83,7 +83,7 @@ class _Examination:
 
     def _examine_compute(self) -> None:
         place = (self._layout, self._shape.heads, self._device)
-        backend, logged = _worker_backend(*place)
+        backend, logged = _worker_backend(*place, has_sinks=architectures.has_sinks(self._shape.config))
         self._check("attention", partial(check_attention, backend, logged, *place))
         self._compute = self._attempt("model speed", partial(estimate_compute, self._shape, self._device, backend))
 
@@ -168,12 +168,13 @@ def check_device(device: torch.device, dtype: torch.dtype) -> str:
     return f"{torch.cuda.get_device_name(device)}, {free} of {total} free; torch {torch.__version__}"
 
 
-def _worker_backend(layout: KvLayout, heads: int, device: torch.device) -> tuple[Backend, str]:
+def _worker_backend(layout: KvLayout, heads: int, device: torch.device, *, has_sinks: bool) -> tuple[Backend, str]:
     """The attention that a worker would choose, and what it would log about that."""
     log, handler = logging.getLogger(choose_backend.__module__), logging.handlers.BufferingHandler(capacity=100)
     log.addHandler(handler)
     try:
-        return choose_backend(layout, heads, device), " ".join(record.getMessage() for record in handler.buffer)
+        backend = choose_backend(layout, heads, device, has_sinks=has_sinks)
+        return backend, " ".join(record.getMessage() for record in handler.buffer)
     finally:
         log.removeHandler(handler)
 

@@ -24,7 +24,8 @@ class ModelShape:
     layout: KvLayout
     heads: int
     context_tokens: int
-    layer_weights: int  # in one layer
+    layer_weights: int  # those of one layer that a token meets
+    stored_layer_weights: int  # with all its experts
     output_weights: int
 
     @property
@@ -37,12 +38,12 @@ def find_shape(name: str, block_size: int, dtype: torch.dtype) -> ModelShape:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        config = _config(name)
+        config = architectures.served_config(_config(name))
         options = architectures.effective_config(config)
         heads, head_dim = config.num_attention_heads, architectures.head_dim(config)
         kv_heads = options.get("num_key_value_heads", heads)
         layout = KvLayout(config.num_hidden_layers, kv_heads, block_size, head_dim, dtype)
-        one, two = (random_network(config, layers, dtype, torch.device("meta")).num_parameters() for layers in (1, 2))
+        one, two = (random_network(config, layers, dtype, torch.device("meta")) for layers in (1, 2))
     except SetupError:
         raise
     except Exception as error:  # transformers reports a broken or missing config in many ways
@@ -54,7 +55,8 @@ def find_shape(name: str, block_size: int, dtype: torch.dtype) -> ModelShape:
     if min(layout.block_shape) < 1 or architectures.context_tokens(config) < 4:
         raise SetupError(f"the config of --model {quoted(name)} has no layers, heads or context")
     output_weights = config.vocab_size * config.hidden_size
-    return ModelShape(name, config, layout, heads, architectures.context_tokens(config), two - one, output_weights)
+    active, stored = (count(two) - count(one) for count in (architectures.active_weights, type(one).num_parameters))
+    return ModelShape(name, config, layout, heads, architectures.context_tokens(config), active, stored, output_weights)
 
 
 def _config(name: str) -> Any:
@@ -69,12 +71,17 @@ def _config(name: str) -> Any:
 
 
 def random_network(config: Any, layers: int, dtype: torch.dtype, device: torch.device) -> Any:
-    """The model's first layers with random weights, and a vocabulary too small to count."""
+    """The model's first layers with random weights, and a vocabulary too small to count.
+
+    Of mixed layers, they are those with full attention.
+    """
     config = copy.deepcopy(config)
     config.num_hidden_layers, config.vocab_size = layers, SAMPLE_VOCAB_SIZE
     config.pad_token_id = config.bos_token_id = config.eos_token_id = None
-    if kinds := getattr(config, "layer_types", None):
-        config.layer_types = (kinds * layers)[:layers]
+    if getattr(config, "layer_types", None):
+        config.layer_types = ["full_attention"] * layers
     with device:
-        network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=ATTENTION_NAME)
+        network = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=ATTENTION_NAME, experts_implementation="eager"
+        )
     return network.eval().requires_grad_(False)

@@ -4,11 +4,13 @@ The lists are fixed rather than read from transformers, whose defaults gain keys
 that library must not change a key.
 """
 
+import copy
 import json
 from typing import Any
 
 from kvtier.core.errors import SetupError, quoted
 from kvtier.core.keys import digest_fields
+from kvtier_workers.model_support import check_support
 
 _ROTARY = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
@@ -60,19 +62,34 @@ _UNDECLARED = {
     "swiglu_limit": 7.0,
 }
 
-# `dynamic` and `longrope` depend on the length of the batch, so a cached key would differ from a fresh one.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# `dynamic` depends on the length of the batch, so a cached key would differ from a fresh one.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
-def check_model_type(model_type: object) -> None:
-    if not isinstance(model_type, str) or model_type not in _OPTIONS:
-        raise SetupError(f"the model's type is {quoted(model_type)}; the supported types are {', '.join(_OPTIONS)}")
+def served_config(config: Any, context_length: int | None = None) -> Any:
+    """The config of the network that we build: a multimodal checkpoint's text model, with LongRoPE held to one side.
+
+    transformers takes LongRoPE's long factors once a batch passes the trained length, so a cached key could differ from
+    a fresh one. Like vLLM, we choose once, by the context that is served. The fingerprint has the factors.
+    """
+    check_support(config.to_dict())
+    served = copy.deepcopy(config)
+    if config.model_type == "gemma3":
+        served = served.text_config
+        served.tie_word_embeddings = config.tie_word_embeddings
+    if context_length and context_length > (longest := longest_context(served)):
+        raise SetupError(f"--context-length is {context_length}, but the model has at most {longest} tokens")
+    if has_longrope(served):
+        served.standardize_rope_params()  # an option outside the RoPE's own may override one of them
+        rope = served.rope_parameters
+        factors = rope["long_factor" if (context_length or 0) > context_tokens(served) else "short_factor"]
+        rope.update(short_factor=factors, long_factor=factors)
+    return served
 
 
 def effective_config(config: Any) -> dict[str, Any]:
-    """The options that decide the logits. Raises SetupError for any that we would get wrong."""
-    check_model_type(config.model_type)
+    """The options that decide the logits. Raises SetupError for any of a served config that we would get wrong."""
     names = _OPTIONS[config.model_type]
     for name, default in (type(config)().to_dict() | _UNDECLARED).items():
         value = getattr(config, name, default)
@@ -92,7 +109,8 @@ def effective_config(config: Any) -> dict[str, Any]:
 
 
 def _rope(parameters: dict[str, Any]) -> dict[str, Any]:
-    if parameters.get("rope_type") not in _ROPE_TYPES:
+    is_fixed = parameters.get("short_factor") == parameters.get("long_factor")
+    if parameters.get("rope_type") not in _ROPE_TYPES or (parameters["rope_type"] == "longrope" and not is_fixed):
         raise SetupError(
             f"the model's RoPE scaling is {quoted(parameters.get('rope_type'))}; "
             f"only {', '.join(_ROPE_TYPES)} give the same keys in every batch"
@@ -104,7 +122,18 @@ def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
+def has_longrope(config: Any) -> bool:
+    return (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+
+
 def context_tokens(config: Any) -> int:
+    """What is served unless the user gives a length. LongRoPE's long factors would cost short prompts quality."""
+    if has_longrope(config):
+        return int(min(config.rope_parameters["original_max_position_embeddings"], longest_context(config)))
+    return longest_context(config)
+
+
+def longest_context(config: Any) -> int:
     """The longest sequence. Linear and YaRN scaling stretch it; under `llama3` the config's length is the whole."""
     length, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
     trained = {"linear": length, "yarn": rope.get("original_max_position_embeddings") or length}
@@ -123,6 +152,26 @@ def gate_activation(config: Any) -> str:
 def expert_modules(network: Any) -> list[Any]:
     """Each holds the weights of all of one layer's experts."""
     return [module for name, module in network.named_modules() if name.endswith(".experts")]
+
+
+def active_weights(network: Any) -> int:
+    """The weights that one token is multiplied by. Of a layer's experts, it meets only a few."""
+    total = int(network.num_parameters(exclude_embeddings=True))
+    for module in expert_modules(network):
+        experts, weights = len(module.down_proj), sum(each.numel() for each in module.parameters())
+        total -= weights // experts * (experts - network.config.num_experts_per_tok)
+    return total
+
+
+def pair_cost(config: Any, weights: int) -> float:
+    """The arithmetic of one query-key pair in all layers, as a share of one token's other work."""
+    windows, pair = short_windows(config), 2 * config.num_attention_heads * head_dim(config)
+    return float(pair * (config.num_hidden_layers - len(windows)) / (weights + pair * sum(windows)))
+
+
+def short_windows(config: Any) -> list[int]:
+    """Those that most of the context lies beyond. Such a layer costs each token the same, wherever it stands."""
+    return [window for window in layer_windows(config) if window and 8 * window <= context_tokens(config)]
 
 
 def has_sinks(config: Any) -> bool:
@@ -149,4 +198,6 @@ def _canonical(value: Any) -> Any:
     """10000 and 10000.0 are one value, and None is the same as absent."""
     if isinstance(value, dict):
         return {name: _canonical(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_canonical(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

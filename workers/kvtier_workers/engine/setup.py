@@ -14,7 +14,7 @@ from kvtier_workers import messages as m
 from kvtier_workers.attention.batch import Bucket, Span, dtype_name
 from kvtier_workers.attention.choice import choose_backend, static_backend
 from kvtier_workers.attention.upload import reserve_staging
-from kvtier_workers.checkpoint import find_adapter
+from kvtier_workers.checkpoint import find_adapter, read_object
 from kvtier_workers.engine import hardware
 from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
 from kvtier_workers.engine.core import Engine
@@ -27,6 +27,7 @@ from kvtier_workers.engine.model.loading import load_model
 from kvtier_workers.engine.runner import ModelRunner
 from kvtier_workers.engine.sampling.sampler import rehearse
 from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, SchedulerLimits
+from kvtier_workers.model_support import overflows_in_float16
 from kvtier_workers.settings import WorkerSettings
 
 _FIRST_CALL_TOKENS = 64
@@ -41,10 +42,18 @@ class EngineSetup:
         self._settings = settings
         self._device = device = hardware.choose_device(settings.device, settings.local_index)
         dtype = hardware.choose_dtype(settings.dtype, device)
+        if (
+            settings.dtype == "auto"
+            and dtype == torch.float16
+            and overflows_in_float16(read_object(model_folder / "config.json"))
+        ):
+            dtype = torch.float32
         memo = settings.data_dir / "weight-digests.json"
         adapters = {name: find_adapter(name, source) for name, source in settings.adapters.items()}
         process_memory.bound_kernel_caches()
-        self._model = load_model(model_folder, dtype, device, settings.block_size, memo, adapters)
+        self._model = load_model(
+            model_folder, dtype, device, settings.block_size, memo, adapters, settings.context_length
+        )
         process_memory.keep_scratch_memory()
         self._backend = choose_backend(self._model.layout, self._model.heads, device, has_sinks=self._model.has_sinks)
         can_capture = choose_experts(self._model.network, device)

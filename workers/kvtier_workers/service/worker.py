@@ -22,7 +22,7 @@ from kvtier.transfer.handshake import Handshake, block_format
 from kvtier.v1 import worker_pb2 as pb
 from kvtier.worker_auth.server import WorkerServer
 from kvtier_workers import messages as m
-from kvtier_workers.checkpoint import find_model
+from kvtier_workers.model_support import find_supported_model
 from kvtier_workers.service.drain import Drain
 from kvtier_workers.service.drain_file import DrainFile
 from kvtier_workers.service.engines import EngineHandle, StartEngine, start_own_engine
@@ -61,7 +61,7 @@ class EngineLostError(SetupError):
 def run_worker(settings: WorkerSettings) -> None:
     with open_worker(settings, start_own_engine) as worker:
         start_logging(worker.name, settings.log_format)
-        run_until_signal(worker.run(find_model(settings.model, settings.revision)))
+        run_until_signal(worker.run(find_supported_model(settings.model, settings.revision)))
 
 
 @contextlib.contextmanager

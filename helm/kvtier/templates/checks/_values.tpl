@@ -14,7 +14,7 @@
 {{- end }}
 {{- end }}
 {{- if eq .engine "vllm" }}
-{{- range $setting := list "cuda_graphs" "threads" "max_batch_tokens" }}
+{{- range $setting := list "context_length" "cuda_graphs" "threads" "max_batch_tokens" }}
 {{- if hasKey ($.settings | default dict) $setting }}
 {{- fail (printf "%s.settings.%s is not for the engine vllm; give vLLM's own option in %s.vllmArgs" $.path $setting $.path) }}
 {{- end }}

@@ -15,6 +15,7 @@ from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.engine import architectures
 from kvtier_workers.engine.model.loading import load_model
 from kvtier_workers.engine.runner import ModelRunner
+from kvtier_workers.model_support import MODEL_TYPES
 from tests import tiny
 from tests.model_files import update_json
 
@@ -46,8 +47,8 @@ MODELS = {
 }
 
 
-def load(folder, dtype=torch.float32):
-    return load_model(folder, dtype, torch.device("cpu"), 8, folder / "digests")
+def load(folder, dtype=torch.float32, **options):
+    return load_model(folder, dtype, torch.device("cpu"), 8, folder / "digests", **options)
 
 
 def edited(source, tmp_path, **options):
@@ -157,10 +158,12 @@ def test_unchanged_weights_are_not_hashed_twice(tiny_model, tmp_path, monkeypatc
     assert checkpoint.weight_digests(files, tmp_path / "memo") == first
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", "gpt2"])
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_fingerprints_and_namespaces_equal_the_golden_vectors(model_type, request):
     golden = json.loads((request.config.rootpath / "tests/fixtures/format-1/models.json").read_text())[model_type]
-    options = architectures.effective_config(transformers.AutoConfig.for_model(model_type, **golden["config"]))
+    options = architectures.effective_config(
+        architectures.served_config(transformers.AutoConfig.for_model(model_type, **golden["config"]))
+    )
     fingerprint = architectures.fingerprint([bytes(range(32))], options, "bfloat16")
     assert fingerprint.hex() == golden["fingerprint"]
     assert KvLayout(2, 2, 32, 64, torch.bfloat16).namespace(fingerprint).hex() == golden["namespace"]

@@ -17,6 +17,9 @@ from kvtier_workers.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from kvtier_workers.engine.model.lora_config import LoraConfig
 
 _PREFIX = "base_model.model."
+# An adapter for a multimodal checkpoint has the text model under one of these. Its other layers see only images.
+_TEXT_MODELS = ("model.language_model.", "language_model.model.")
+_IMAGE_LAYERS = (".vision_tower.", ".multi_modal_projector.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,17 +49,24 @@ def load_adapter(name: str, folder: Path, network: Any, device: torch.device) ->
 
 def _fit(config: LoraConfig, tensors: dict[str, torch.Tensor], network: Any, device: torch.device) -> Adapter:
     layers, digests = {}, []
-    for name, module in sorted(network.named_modules()):
+    tensors = {key: tensor for key, tensor in tensors.items() if not any(part in key for part in _IMAGE_LAYERS)}
+    if key := min((key for key in tensors if ".experts." in key), default=None):
+        raise SetupError(
+            f"it changes the experts ({quoted(key)}), which is not supported; merge it into a model instead"
+        )
+    root = next((root for root in _TEXT_MODELS if any(key.startswith(_PREFIX + root) for key in tensors)), "model.")
+    for own_name, module in sorted(network.named_modules()):
+        name = root + own_name.removeprefix("model.") if own_name.startswith("model.") else own_name
         if not config.targets(name) or any(module.children()):
             continue
         if not isinstance(module, torch.nn.Linear | Conv1D):
-            raise SetupError(f"it targets {name}; only linear layers are supported, not embeddings or norms")
+            raise SetupError(f"it targets {name}; only linear layers are supported, not embeddings, norms or routers")
         outputs, inputs = module.weight.T.shape if isinstance(module, Conv1D) else module.weight.shape
         rank, scale = config.rank(name), config.scale(name)
         down = _take(tensors, f"{_PREFIX}{name}.lora_A.weight", (rank, inputs))
         up = _take(tensors, f"{_PREFIX}{name}.lora_B.weight", (outputs, rank))
-        digests.append(_layer_digest(name, scale, down, up))
-        layers[name] = layer = LowRank(down.to(device, network.dtype), (up * scale).to(device, network.dtype))
+        digests.append(_layer_digest(own_name, scale, down, up))
+        layers[own_name] = layer = LowRank(down.to(device, network.dtype), (up * scale).to(device, network.dtype))
         if not (layer.down.isfinite().all() and layer.up.isfinite().all()):
             raise SetupError(f"its weights for {name} are not finite in {network.dtype}")
     _check_leftovers(tensors, network)

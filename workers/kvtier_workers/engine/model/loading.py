@@ -1,6 +1,6 @@
 """Loading a checkpoint: weights, adapters, fingerprint, and the tokenizer that routers get from us."""
 
-import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from kvtier.core.errors import SetupError
-from kvtier_workers import checkpoint, generation_config
+from kvtier_workers import checkpoint, generation_config, model_support
 from kvtier_workers.attention.batch import KvLayout, dtype_name
 from kvtier_workers.attention.plugin import ATTENTION_NAME
 from kvtier_workers.engine import architectures
@@ -19,6 +19,15 @@ from kvtier_workers.engine.model.adapters import Adapter, load_adapter
 from kvtier_workers.engine.model.tokenizer import export_tokenizer, load_tokenizer
 from kvtier_workers.random_model import is_random
 from kvtier_workers.templates import Templates
+
+log = logging.getLogger(__name__)
+
+# Where a multimodal checkpoint has its text model's weights, in transformers' older and newer names.
+_TEXT_WEIGHTS = {
+    r"^language_model\.model\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^model\.language_model\.": "model.",
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Model:
     vocab_size: int
     context_tokens: int
     eos_token_ids: frozenset[int]
-    pair_cost: float  # the arithmetic of one query-key pair, as a share of one token's linear layers
+    pair_cost: float  # the arithmetic of one query-key pair, as a share of one token's other work
     tokenizer_json: str
     special_tokens: dict[str, str]
     templates: Templates
@@ -46,13 +55,23 @@ def load_model(
     block_size: int,
     digest_memo: Path,
     adapter_folders: dict[str, Path] | None = None,
+    context_length: int | None = None,
 ) -> Model:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with checkpoint.reading("config", folder):
-        architectures.check_model_type(json.loads((folder / "config.json").read_bytes()).get("model_type"))
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model_support.check_support(saved := checkpoint.read_object(folder / "config.json"))
+        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = architectures.served_config(whole, context_length)
+    if dtype == torch.float16 and model_support.overflows_in_float16(saved):
+        raise SetupError("this model's activations overflow in float16; give --dtype bfloat16 or float32")
     options = architectures.effective_config(config)
+    context_tokens = context_length or architectures.context_tokens(config)
+    if not context_length and context_tokens < (longest := architectures.longest_context(config)):
+        log.info(
+            "the context is %d tokens; --context-length raises it to at most %d, with the model's factors for long "
+            "prompts, which cost short ones some quality", context_tokens, longest,
+        )  # fmt: skip
     tokenizer = export_tokenizer(load_tokenizer(folder), folder)
     sampling_defaults = generation_config.sampling_defaults(folder)
     eos_token_ids = generation_config.end_token_ids(folder, tokenizer.eos_token_id, config.vocab_size)
@@ -64,8 +83,10 @@ def load_model(
             network = random_weights.random_network(folder, dtype, device, ATTENTION_NAME)
         else:
             digests = checkpoint.weight_digests(files, digest_memo)
-            network = _load_network(folder, config, dtype)
-        linear_weights = network.num_parameters(exclude_embeddings=True)
+            network = _load_network(
+                folder, config, dtype, _TEXT_WEIGHTS if whole.model_type != config.model_type else None
+            )
+        pair_cost = architectures.pair_cost(config, architectures.active_weights(network))
         adapters = {name: load_adapter(name, path, network, device) for name, path in (adapter_folders or {}).items()}
         if device.type == "cpu":
             prepare_for_cpu(network)
@@ -83,9 +104,9 @@ def load_model(
         heads=heads,
         has_sinks=architectures.has_sinks(config),
         vocab_size=config.vocab_size,
-        context_tokens=architectures.context_tokens(config),
+        context_tokens=context_tokens,
         eos_token_ids=eos_token_ids,
-        pair_cost=2 * config.num_hidden_layers * heads * head_dim / linear_weights,
+        pair_cost=pair_cost,
         tokenizer_json=tokenizer.json,
         special_tokens=tokenizer.special_tokens,
         templates=tokenizer.templates,
@@ -93,14 +114,15 @@ def load_model(
     )
 
 
-def _load_network(folder: Path, config: Any, dtype: torch.dtype) -> Any:
+def _load_network(folder: Path, config: Any, dtype: torch.dtype, renames: dict[str, str] | None) -> Any:
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
+        key_mapping=renames,
         generation_config=transformers.GenerationConfig(),  # it would refuse files that only `generate` cannot use
         dtype=dtype,
         attn_implementation=ATTENTION_NAME,
-        experts_implementation="eager",
+        experts_implementation="eager",  # it takes any shape; on CUDA our kernel replaces it
         use_safetensors=True,
         use_kernels=False,  # else it may fetch code from the hub
         output_loading_info=True,
@@ -108,4 +130,6 @@ def _load_network(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     network, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers fills these at random, under an unchanged fingerprint
         raise SetupError(f"the weights in {folder} lack {missing[0]}, and {len(missing) - 1} more")
+    if architectures.has_longrope(config):
+        network.base_model.rotary_emb.rope_type = "default"  # else it would look for the batch's length in each step
     return network.eval().requires_grad_(False)

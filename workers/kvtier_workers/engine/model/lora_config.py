@@ -37,6 +37,11 @@ class LoraConfig:
             if options.get(name) not in choices:
                 supported = ", ".join(str(choice) for choice in choices if choice is not None)
                 raise SetupError(f"its config sets {name} to {quoted(options.get(name))}; supported: {supported}")
+        if options.get("target_parameters"):
+            raise SetupError(
+                "its config sets target_parameters, to change experts or routers, which is not supported; "
+                "merge it into a model instead"
+            )
         for name, value in options.items():
             if value and name not in _USED | _HARMLESS | _CHOICES.keys():
                 raise SetupError(f"its config sets {quoted(name)} to {quoted(value)}; only plain LoRA is supported")

@@ -21,6 +21,7 @@ _SHARED = {
 }
 _OWN_ENGINE = {
     "device": "set CUDA_VISIBLE_DEVICES",
+    "context_length": "give vLLM --max-model-len",
     "cuda_graphs": "give vLLM --enforce-eager",
     "threads": "set OMP_NUM_THREADS",
     "max_batch_tokens": "give vLLM --max-num-batched-tokens",
