@@ -5,7 +5,10 @@ import contextlib
 import itertools
 import secrets
 
+from kvtier.cache.hit_plan import plan_hit
+from kvtier.cache.resume_points import resume_points
 from kvtier.core.blocks import Block, Change, Owner, Tier
+from kvtier.core.groups import leaf_key, pages_to_resume
 from kvtier.core.incidents import Incidents
 from kvtier.core.keys import TOKEN_BYTES, Scope, block_keys, pack_tokens, reusable_blocks
 from kvtier.core.sampling import Sampling
@@ -37,9 +40,10 @@ def tenant(name="a", owner=None, generation="", **policy):
 class CachingWorker(MockWorker):
     """`before(request)` is awaited when a request arrives, and may give a status to end it with."""
 
-    def __init__(self, worker, **model):
+    def __init__(self, worker, groups=(), peer_port=0, **model):
         super().__init__(worker=worker, block_size=BLOCK, context_tokens=10_000, **model)
         self.load, self.before = pb.Load(), lambda _: asyncio.sleep(0)
+        self.groups, self.peer_port, self.requests, self.tail_tokens = groups, peer_port, [], 0
         self.publisher = None
         self.restart()
 
@@ -49,6 +53,8 @@ class CachingWorker(MockWorker):
         hello = pb.Hello(
             worker=self.worker, incarnation=secrets.token_hex(4), model=self.model, device_tokens=10_000, max_running=8
         )
+        hello.peer_port = self.peer_port
+        hello.groups.extend(pb.LayerGroup(kind=group.kind, last_blocks=group.last_blocks) for group in self.groups)
         self.catalog, self.held, self.chain = Catalog(), {}, []
         self.publisher = Publisher(self.catalog, hello, lambda: self.load, Incidents())
 
@@ -72,21 +78,39 @@ class CachingWorker(MockWorker):
         return pb.HandOverResponse()
 
     async def Generate(self, request, context):
+        self.requests.append(request)
         if status := await self.before(request):
             await context.abort(status, "as planted")
         root = Scope(request.fingerprint, BLOCK, request.tenant_salt, request.cache_salt, request.adapter_digest).root()
         keys = block_keys(root, request.token_ids + pack_tokens(ANSWER[: request.max_tokens - 1]), BLOCK)
         reusable = keys[: reusable_blocks(len(request.token_ids) // TOKEN_BYTES, BLOCK)]
         cached = len(list(itertools.takewhile(self.held.__contains__, reusable)))
+        hit, self.leaves = self._plan(request, keys, cached)
         self.chain = [Block(key, keys[n - 1] if n else None, n, Owner("", "")) for n, key in enumerate(keys)]
-        for block in self.chain * (request.cache_mode == inference.CACHE_MODE_ON):
+        for block in (self.chain + self.leaves) * (request.cache_mode == inference.CACHE_MODE_ON):
             self.held[block.key] = block
             self.catalog.apply(Change(block, Tier.HOST))
         self.publisher.publish()
-        tokens = cached * BLOCK * (request.cache_mode != inference.CACHE_MODE_OFF)
+        tokens = (hit.tokens + self.tail_tokens) * (request.cache_mode != inference.CACHE_MODE_OFF)
         report = inference.CacheReport(worker=self.worker, cached_tokens=tokens)
         last = inference.FINISH_REASON_LENGTH
-        await context.write(pb.WorkerGenerateResponse(token_id=ANSWER[0], finish_reason=last, cache=report))
+        response = pb.WorkerGenerateResponse(token_id=ANSWER[0], finish_reason=last, cache=report)
+        response.unusable_tokens = hit.unusable_blocks * BLOCK
+        await context.write(response)
+
+    def _plan(self, request, keys, cached):
+        """The hit, and the leaves to keep."""
+
+        def find_leaf(group, depth):
+            return Tier.HOST if leaf_key(keys[depth], group) in self.held else None
+
+        tokens = len(request.token_ids) // TOKEN_BYTES
+        hit = plan_hit(tokens, BLOCK, [(Tier.HOST, cached)], (), self.groups, find_leaf)
+        wanted = [request.shared_blocks, *(item.tokens // BLOCK for item in request.retention)]
+        pages = {
+            page for end in resume_points(tokens, BLOCK, hit, wanted) for page in pages_to_resume(self.groups, end)
+        }
+        return hit, [Block(leaf_key(keys[n], group), keys[n], n + 1, Owner("", "")) for group, n in sorted(pages)]
 
 
 class Router:

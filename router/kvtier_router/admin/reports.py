@@ -1,6 +1,7 @@
 """The verbs that only report: status, explain, verify, and the list of tenants."""
 
 import re
+import time
 
 import msgspec
 from grpc import StatusCode
@@ -87,6 +88,7 @@ def _worker_status(worker: Connection, snapshot: FleetSnapshot) -> pb.WorkerStat
         speeds=worker_pb.Speeds(**msgspec.structs.asdict(view.speeds)),
         incidents=view.incidents,
         pinned_blocks=view.pinned_blocks,
+        failing_peers=[peer.name for peer in view.fails_to_fetch_from(snapshot.addresses, time.monotonic())],
     )
 
 

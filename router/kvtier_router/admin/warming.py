@@ -164,12 +164,12 @@ async def pin(fleet: Fleet, warmer: Warmer, prompt: PreparedPrompt, ttl_s: float
 
 
 def _holders(fleet: Fleet, by_group: list[PromptBlocks]) -> list[tuple[Connection, PromptBlocks]]:
-    """Serving workers that hold the whole prompt. The last block tells, for it is announced only with its ancestors."""
+    """Serving workers that can resume after the whole prompt."""
     return [
         (worker, blocks)
         for worker in fleet.connections
         for blocks in by_group
-        if (session := worker.session) and not session.view.draining and session.view.mirror.tiers_of(blocks.keys[-1])
+        if (session := worker.session) and not session.view.draining and session.view.mirror.holds(blocks.keys)
     ]
 
 

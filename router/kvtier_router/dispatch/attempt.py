@@ -8,6 +8,8 @@ from kvtier.core.errors import one_line
 from kvtier.core.keys import Key
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import worker_pb2 as pb
+from kvtier.v1.inference_pb2 import CacheReport
+from kvtier_router.explain.reasons import MissReason
 from kvtier_router.fleet.view import Prefill, WorkerView
 from kvtier_router.fleet.worker_calls import CANCELLED, ENDED_EARLY, CallError, WorkerCall
 from kvtier_router.routing.policy import Choice
@@ -34,18 +36,35 @@ class Attempt:
         self._prefill = Prefill(choice.cached_tokens, state.tokens)
         self._keys = keys
         self._abandoned_for: Failure | None = None
-        self.view.begin(request_id, self._prefill, keys, choice.settled_blocks, self.began_at)
+        self._peer = None if state.is_barred else choice.peer
+        size = state.prepared.model.block_size
+        self._points = choice.resume_points(
+            state.tokens, size, (item.tokens // size for item in state.prepared.retention)
+        )
+        self.view.begin(request_id, self._prefill, keys, choice.settled_blocks, self.began_at, self._points)
+        if self._peer:
+            self.view.failing_peers.asked(self._peer.address, self.began_at)
 
     def on_first_token(self, response: pb.WorkerGenerateResponse) -> None:
+        if self._peer:
+            self._note_fetch(self._peer.address, response.cache)
         self.answered, self._keys = True, []
         self._prefill = Prefill(self._prefill.end, self._prefill.end)
         self.view.prefilled(self._request_id, response.watch_sequence)
+
+    def _note_fetch(self, address: str, report: CacheReport) -> None:
+        """A worker that found the blocks in its own tiers has not tried the peer."""
+        is_short = report.cached_tokens < self._prefill.start
+        if is_short and (not report.by_tier.peer or report.miss_reason == MissReason.LOAD_FAILED):
+            self.view.failing_peers.failed(address, self.began_at, time.monotonic())
+        elif report.by_tier.peer:
+            self.view.failing_peers.worked(address)
 
     def move_to(self, view: WorkerView) -> None:
         """Count the load on the same worker's new session."""
         self.view.end(self._request_id)
         self.view = view
-        view.begin(self._request_id, self._prefill, self._keys, 0, time.monotonic())
+        view.begin(self._request_id, self._prefill, self._keys, 0, time.monotonic(), self._points)
 
     def abandon(self, cause: FailoverCause) -> None:
         self._abandoned_for = Failure(cause, f"the worker {self.view.name} is {cause}")

@@ -136,7 +136,7 @@ class Dispatcher:
         attempt.on_first_token(response)
         if not attempt.state.answer:
             attempt.state.report = response.cache
-            await trace.answered(response.cache)
+            await trace.answered(response.cache, response.unusable_tokens)
 
     async def _try_start(
         self, state: RequestState, trace: MissTrace, prepared_by_model: dict[ServedModel, PreparedRequest]

@@ -16,13 +16,14 @@ _LONGEST = 3
 
 
 class Candidate(Struct, frozen=True, array_like=True, gc=False):
-    """One worker's match, in tokens by tier, and its predicted times. Those are 0 if it takes no requests."""
+    """What one worker can resume from, in tokens by tier, and its predicted times, if it takes requests."""
 
     worker: str
     requests: int
     device: int
     host: int
     disk: int
+    unusable: int  # past those, KV without a snapshot
     peer: int = 0
     ttft_s: float = 0.0
     cost_s: float = 0.0
@@ -40,6 +41,7 @@ class Candidate(Struct, frozen=True, array_like=True, gc=False):
             predicted_ttft_ms=round(self.ttft_s * 1000, 3),
             cost_ms=round(self.cost_s * 1000, 3),
             requests=self.requests,
+            unusable_tokens=self.unusable,
         )
 
 
@@ -49,7 +51,7 @@ def candidates_of(choice: Choice, options: Sequence[Option]) -> list[Candidate]:
     estimator, candidates = choice.estimator, []
     for cost_s, _, _, number, estimate in options:
         worker, match, size = estimator.workers[number], estimator.matches[number], estimator.block_size
-        tokens = match.device * size, match.host * size, match.disk * size, estimate.cached_tokens - match.blocks * size
+        tokens = *_tokens(match, size), estimate.cached_tokens - match.resumable * size
         ttft_s = predicted_ttft_s(estimator, number, estimate)
         candidates.append(
             Candidate(worker.name, worker.backlog.requests, *tokens, ttft_s, cost_s, worker is choice.worker)
@@ -66,5 +68,14 @@ def shortlist(options: Sequence[Option]) -> list[Option]:
 
 
 def unavailable(worker: WorkerView, match: Match, block_size: int) -> Candidate:
-    tokens = match.device * block_size, match.host * block_size, match.disk * block_size
-    return Candidate(worker.name, worker.backlog.requests, *tokens)
+    return Candidate(worker.name, worker.backlog.requests, *_tokens(match, block_size))
+
+
+def _tokens(match: Match, size: int) -> tuple[int, int, int, int]:
+    """On the device, on the host, on disk, and unusable."""
+    device, host, disk = match.device, match.host, match.disk
+    if not match.resume:
+        return device * size, host * size, disk * size, 0
+    point = match.resume.blocks
+    on_device, in_memory = min(device, point), min(device + host, point)
+    return on_device * size, (in_memory - on_device) * size, (point - in_memory) * size, (match.blocks - point) * size

@@ -5,9 +5,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from kvtier.core.blocks import RemovalCause
+from kvtier.core.groups import leaf_key
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys
 from kvtier.core.media import image_extras
 from kvtier.core.modes import CacheMode
+from kvtier.core.watch_digest import WORD
 from kvtier_router.explain import chat_parts
 from kvtier_router.explain.namespaces import RecentNamespaces
 from kvtier_router.explain.prompt_digests import OwnerDigests, PromptDigests
@@ -15,11 +17,13 @@ from kvtier_router.explain.reasons import Diagnosis, MissCause
 from kvtier_router.explain.sketch import STRIDE_TOKENS, PromptSketch
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.index.removals import BlockHistory, Removal, RemovalHistory
+from kvtier_router.index.resuming import leaf_words
 from kvtier_router.request import Chat
 from kvtier_router.routing.request_state import PreparedRequest
 from kvtier_router.text.key_cache import KeyCache
 
 MIN_WINDOW_S = 300.0  # with less complete history than this, a block that is not in it is not called new
+_SEARCHED_LEAVES = 16_384
 
 _BY_CAUSE: dict[RemovalCause | None, MissCause] = {
     RemovalCause.EVICTED: MissCause.EVICTED,
@@ -68,6 +72,18 @@ class MissClassifier:
         """The index had the block, and the worker did not. Only a removal since routing can explain that."""
         latest = self._history.lookup(key).latest
         return _from_removal(latest, now) if latest and latest.at + 1 > routed_at else Diagnosis(MissCause.STALE)
+
+    def without_snapshot(self, keys: list[Key], start: int, end: int, group_count: int, now: float) -> Diagnosis:
+        """The KV of keys[start:end] was there, and no point to resume from. The deepest one that has left says why."""
+        start = max(start, end - _SEARCHED_LEAVES // group_count)
+        removed = self._history.has_any(leaf_words(keys[start:end], group_count).view(WORD))
+        depths, groups = removed.T.nonzero()
+        depth, group = (start + int(depths[-1]), int(groups[-1]) + 1) if len(depths) else (end - 1, 1)
+        if not (latest := self._history.lookup(leaf_key(keys[depth], group)).latest):
+            return Diagnosis(MissCause.SNAPSHOT_NOT_KEPT)
+        if latest.cause == RemovalCause.EVICTED:
+            return Diagnosis(MissCause.SNAPSHOT_EVICTED, now - latest.at)
+        return _from_removal(latest, now)
 
     def served(self, miss: FirstMiss, missed: bool, now: float) -> None:
         """Remember the prompt. That waits for its first token, so a refused request's retry gets the same reason."""

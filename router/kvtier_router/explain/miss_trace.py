@@ -6,9 +6,14 @@ The worker's hit is compared with the one that the router expected, and with the
     hit <  longest    another worker held it
     hit == longest    no worker held it; the classifier said why at routing, before the request could change that
     hit >  longest    the index was behind
+
+With groups of layers a match counts up to its last point to resume from. KV beyond that lacked a snapshot, unless the
+block after that KV was removed, and has likely taken the snapshot with it.
 """
 
 import time
+
+from msgspec.structs import replace
 
 from kvtier.core.keys import Key, reusable_blocks
 from kvtier.core.modes import CacheMode
@@ -27,6 +32,7 @@ _FROM_WORKER: dict[str, MissCause] = {
     MissReason.RECOMPUTE_FASTER: MissCause.RECOMPUTED,
     MissReason.LOAD_FAILED: MissCause.UNREADABLE,
 }
+_REMOVED = (MissReason.EVICTED, MissReason.EXPIRED, MissReason.PURGED, MissReason.LOAD_FAILED)
 
 
 class MissTrace:
@@ -36,9 +42,10 @@ class MissTrace:
         self._index = index
         self._classifier = classifier
         self._routed_at = 0.0
-        self._miss: FirstMiss | None = None  # where the longest match in the fleet ends
-        self._miss_diagnosis: Diagnosis | None = None  # None if that match is the whole prompt
-        self._routing_diagnosis = Diagnosis(MissCause.STALE)  # for a hit that is shorter than that match
+        self._miss: FirstMiss | None = None  # where the longest KV in the fleet ends
+        self._miss_diagnosis: Diagnosis | None = None  # None if that is the whole prompt
+        self._resumable = 0  # blocks, on the worker that has most
+        self._routing_diagnosis = Diagnosis(MissCause.STALE)  # for a hit that is shorter than that
         self._matches: list[Match] = []
 
     def routed(self, snapshot: FleetSnapshot, group: WorkerGroup, keys: list[Key]) -> None:
@@ -59,10 +66,10 @@ class MissTrace:
         elif not (before and before.prepared is prepared and before.depth == miss.depth):
             self._miss_diagnosis = self._classifier.classify(miss, self._routed_at)
 
-    async def answered(self, report: inference.CacheReport) -> None:
+    async def answered(self, report: inference.CacheReport, unusable_tokens: int) -> None:
         prepared, record, miss = self._state.prepared, self._record, self._miss
         report.request_id = self._state.request_id
-        diagnosis = self._diagnose(report)
+        diagnosis = self._diagnose(report, unusable_tokens)
         if diagnosis and diagnosis.cause.reason == MissReason.DIVERGED:
             diagnosis = await self._locate(diagnosis, report)
         if diagnosis and diagnosis.cause == MissCause.NEW and prepared.cache_mode == CacheMode.READ_ONLY:
@@ -86,20 +93,24 @@ class MissTrace:
         if len(siblings := group.views) > len(views):
             others = list(set(siblings).difference(views))
             views, matches = views + others, matches + self._index.match([v.mirror for v in others], keys[:reusable])
-        self._matches, lengths = matches, [match.blocks for match in matches]
-        depth = max(lengths)
+        self._matches, lengths = matches, [match.resumable for match in matches]
+        depth = self._resumable = max(lengths)
         if depth * estimator.block_size > state.choice.cached_tokens:
             holder = views[number := lengths.index(depth)]
             cause = MissCause.ROUTED if number < len(estimator.workers) else MissCause.HOLDER_UNAVAILABLE
             if state.skipped.get(holder) in WORKER_GONE:
                 cause = MissCause.WORKER_LOST
+            elif (peer := holder.peer_address) and state.choice.worker.failing_peers.is_paused(peer, estimator.now):
+                cause = MissCause.PEER_FAILING
             self._routing_diagnosis = Diagnosis(cause, worker=holder.name)
+        if state.choice.worker.groups:
+            depth = max(lengths := [match.blocks for match in matches])
         holders = [view for view, length in zip(views, lengths, strict=True) if length == depth]
         return FirstMiss(state.prepared, keys, depth, holders, snapshot.addresses)
 
-    def _diagnose(self, report: inference.CacheReport) -> Diagnosis | None:
+    def _diagnose(self, report: inference.CacheReport, unusable_tokens: int) -> Diagnosis | None:
         prepared, miss, reusable_tokens = self._state.prepared, self._miss, self._record.reusable_tokens
-        if not reusable_tokens:
+        if not (reusable_tokens or report.cached_tokens):  # a hit may end inside a block
             return Diagnosis(MissCause.TOO_SHORT)
         if report.cached_tokens >= reusable_tokens:
             return None
@@ -110,17 +121,32 @@ class MissTrace:
             return Diagnosis(MissCause.WITHHELD if is_withheld else MissCause.PURGED_MEANWHILE)
         if report.miss_reason:
             return Diagnosis(_FROM_WORKER.get(report.miss_reason, MissCause.STALE))
-        depth, now = report.cached_tokens // prepared.model.block_size, time.monotonic()
-        if report.cached_tokens < self._state.choice.cached_tokens:
-            if any(depth < max(match.settled, match.stored) for match in self._matches):
-                return self._classifier.vanished(miss.keys[depth], self._routed_at, now)
-            return self._classifier.unannounced(miss.keys[depth], now)
-        if depth < miss.depth:
-            return self._routing_diagnosis
-        return self._miss_diagnosis if depth == miss.depth else self._classifier.unannounced(miss.keys[depth], now)
+        size, choice, now = prepared.model.block_size, self._state.choice, time.monotonic()
+        depth = report.cached_tokens // size
+        kv_depth = min((report.cached_tokens + unusable_tokens) // size, len(miss.keys))
+        if choice.cached_tokens <= report.cached_tokens:
+            if depth < self._resumable:
+                return self._routing_diagnosis
+            kv_depth = max(kv_depth, miss.depth)
+        diagnosis = self._why_kv_ends(miss, kv_depth, report.cached_tokens < choice.cached_tokens, now)
+        if kv_depth <= depth or not choice.worker.groups or (diagnosis and diagnosis.cause.reason in _REMOVED):
+            return diagnosis
+        diagnosis = self._classifier.without_snapshot(miss.keys, depth, kv_depth, len(choice.worker.groups), now)
+        return replace(diagnosis, unusable_tokens=kv_depth * size - report.cached_tokens)
+
+    def _why_kv_ends(self, miss: FirstMiss, depth: int, is_short: bool, now: float) -> Diagnosis | None:
+        """`is_short` says that the hit is shorter than the router expected."""
+        if depth == miss.depth:
+            return self._miss_diagnosis
+        if depth == len(miss.keys):
+            return None
+        if is_short and any(depth < max(match.settled, match.stored) for match in self._matches):
+            return self._classifier.vanished(miss.keys[depth], self._routed_at, now)
+        return self._classifier.unannounced(miss.keys[depth], now)
 
     async def _locate(self, diagnosis: Diagnosis, report: inference.CacheReport) -> Diagnosis:
-        prepared, start = self._state.prepared, report.cached_tokens
+        prepared = self._state.prepared
+        start = report.cached_tokens - report.cached_tokens % prepared.model.block_size
         end, parts = start + prepared.model.block_size, []
         if self._miss and isinstance(chat := prepared.request.prompt, Chat):
             tokens = range(start, end)

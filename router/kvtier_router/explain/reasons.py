@@ -13,6 +13,7 @@ class MissReason(enum.StrEnum):
     EVICTED = enum.auto()
     EXPIRED = enum.auto()
     PURGED = enum.auto()
+    NO_SNAPSHOT = enum.auto()
     ROUTED_FOR_LOAD = enum.auto()
     RECOMPUTE_FASTER = enum.auto()
     LOAD_FAILED = enum.auto()
@@ -56,6 +57,16 @@ class MissCause(enum.Enum):
         "a purge of the tenant's blocks began while the request waited",
         "The cache fills again with use, or by `warm`",
     )
+    SNAPSHOT_NOT_KEPT = (
+        MissReason.NO_SNAPSHOT,
+        "the KV of the next {unusable} tokens was cached, but no snapshot or window to resume from",
+        "A prefix gets one at its second use, or at its first with a cache_control breakpoint at its end",
+    )
+    SNAPSHOT_EVICTED = (
+        MissReason.NO_SNAPSHOT,
+        "the KV of the next {unusable} tokens was cached, but a snapshot or window in it was evicted {age} earlier",
+        "Give the tiers more room, or pin or retain the prefix",
+    )
     ROUTED = (
         MissReason.ROUTED_FOR_LOAD,
         "the worker {worker} held more of the prompt, but another was to answer sooner",
@@ -65,6 +76,11 @@ class MissCause(enum.Enum):
         MissReason.ROUTED_FOR_LOAD,
         "the worker {worker} held more of the prompt, but could not take the request",
         "See whether it is full, draining or stalled",
+    )
+    PEER_FAILING = (
+        MissReason.ROUTED_FOR_LOAD,
+        "the worker {worker} held more of the prompt, but fetches from it keep failing, so none was tried",
+        "See the log of the worker that answered, and check that it can reach the other's peer port",
     )
     RECOMPUTED = (
         MissReason.RECOMPUTE_FASTER,
@@ -142,12 +158,15 @@ class Diagnosis(Struct, frozen=True, gc=False):
     cause: MissCause
     age_s: float = 0.0  # how long ago the block was removed
     worker: str = ""  # the one that held more of the prompt
+    unusable_tokens: int = 0  # of KV past the hit
 
     def summary(self, report: CacheReport, reusable_tokens: int) -> str:
         span = report.divergence
         position = f"at tokens {span.from_token:,} to {span.to_token:,}"
         position += f", in {' or '.join(span.parts)}" if span.parts else ""
-        happened = self.cause.happened.format(position=position, age=_duration(self.age_s), worker=self.worker)
+        happened = self.cause.happened.format(
+            position=position, age=_duration(self.age_s), worker=self.worker, unusable=f"{self.unusable_tokens:,}"
+        )
         lost = f"{reusable_tokens - report.cached_tokens:,} of {reusable_tokens:,} reusable tokens were computed"
         return f"{lost if reusable_tokens else 'Nothing was reusable'}: {happened}. {self.cause.advice}."
 

@@ -259,6 +259,8 @@ class Connection:
         if not self.session:
             self.session, self.name = session, view.name
             self.on_session()
+            for sibling in self.siblings(session) if view.peer_address else ():
+                sibling.view.failing_peers.forget(view.peer_address)
             log.info("the worker %s at %s is in, with %d blocks", view.name, self.address, len(view.mirror))
         if view.draining and not was_draining and (not self._handover or self._handover.done()):
             self._handover = asyncio.create_task(self._hand_over(session))
@@ -270,8 +272,7 @@ class Connection:
 
     async def _hand_over(self, session: WorkerSession) -> None:
         """Name the peers for a draining worker's handover. An empty list is sent too, so that it need not wait."""
-        views = [other.view for other in self.siblings(session) if other.view.block_format == session.view.block_format]
-        peers = [view.peer_address for view in views if view.peer_address]
+        peers = session.view.handover_peers([other.view for other in self.siblings(session)], time.monotonic())
         with contextlib.suppress(grpc.aio.AioRpcError):
             await self.call("HandOver", pb.HandOverRequest(peers=peers), _HAND_OVER_S)
 

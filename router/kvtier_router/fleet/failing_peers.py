@@ -39,9 +39,9 @@ class FailingPeers:
         self._of_all = _Pause()
         self._in_a_row: set[str] = set()
 
-    def __contains__(self, address: str) -> bool:
-        """From its first pause until a fetch works."""
-        return any(pause.backoff.delay_s for pause in self._of(address))
+    def is_failing(self, address: str, now: float) -> bool:
+        """From its first pause until a fetch works, or until none has been tried for long."""
+        return self.is_paused(address, now - MAX_PAUSE_S)
 
     def pauses_all(self, now: float) -> bool:
         return now < self._of_all.ends_at

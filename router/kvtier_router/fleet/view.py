@@ -12,7 +12,7 @@ from kvtier.core.costs import Speeds
 from kvtier.core.groups import Groups
 from kvtier.core.keys import Key
 from kvtier.v1.worker_pb2 import TierStats
-from kvtier_router.fleet.failing_peers import FailingPeers
+from kvtier_router.fleet.failing_peers import MAX_PAUSE_S, FailingPeers
 from kvtier_router.fleet.purge_keeper import PurgeLink
 from kvtier_router.index.index import ExpectedBlocks, WorkerIndex
 
@@ -145,11 +145,27 @@ class WorkerView:
         if expected := self._in_flight.pop(request_id).expected:
             expected.release()
 
+    def fails_to_fetch_from(self, others: Iterable["WorkerView"], now: float) -> list["WorkerView"]:
+        if self.failing_peers.paused_until + MAX_PAUSE_S <= now:
+            return []
+        return [other for other in self._peers_among(others) if self.failing_peers.is_failing(other.peer_address, now)]
+
+    def handover_peers(self, siblings: Iterable["WorkerView"], now: float) -> list[str]:
+        """It calls them, and they fetch from it. Those for which either way fails are named only if all are such."""
+        peers = [other for other in self._peers_among(siblings) if not other.purges.is_withholding]
+        failing = self.fails_to_fetch_from(peers, now)
+        working = [other for other in peers if other not in failing and not other.fails_to_fetch_from([self], now)]
+        return [other.peer_address for other in working or peers]
+
     def continues(self, keys: list[Key], depth: int) -> bool:
         """Whether it holds, or is computing, some block that follows keys[:depth]."""
         last = keys[depth - 1]
         chains = (request.keys for request in self._in_flight.values())
         return last in self.mirror.parents or any(len(chain) > depth and chain[depth - 1] == last for chain in chains)
+
+    def _peers_among(self, others: Iterable["WorkerView"]) -> list["WorkerView"]:
+        alike = [other for other in others if other.block_format == self.block_format]
+        return [other for other in alike if other.peer_address and other is not self]
 
     def _shared_blocks(self, keys: list[Key]) -> int:
         """The longest prefix that a recent request in flight has too."""

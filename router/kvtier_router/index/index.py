@@ -8,7 +8,7 @@ from operator import sub
 
 from msgspec import Struct
 
-from kvtier.core.groups import Groups
+from kvtier.core.groups import Groups, leaf_key, pages_to_resume
 from kvtier.core.keys import KEY_BYTES, Key
 from kvtier_router.index.in_flight import InFlightChains, InFlightPoints
 from kvtier_router.index.pages import Pages
@@ -88,6 +88,11 @@ class WorkerIndex:
 
     def tiers_of(self, key: Key) -> int:
         return self._table.get(key)
+
+    def holds(self, keys: list[Key]) -> bool:
+        """Whether it has announced all that it takes to resume after the chain. A block comes with its ancestors."""
+        pages = pages_to_resume(as_probed(self.groups), len(keys))
+        return all(map(self._table.get, [keys[-1], *(leaf_key(keys[depth], group) for group, depth in pages)]))
 
     def apply(self, joined_keys: bytes, tiers: int) -> None:
         self.apply_each(joined_keys, bytes([tiers]) * (len(joined_keys) // KEY_BYTES))

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvtier.core.blocks import RemovalCause
 from kvtier.core.keys import KEY_BYTES, Key
 from kvtier.core.units import MIB
-from kvtier.core.watch_digest import WORD, first_words
+from kvtier.core.watch_digest import WORD, Words, first_words
 from kvtier_router.index.table import Table
 
 BUCKETS = 1 << 19  # this and the next are powers of two
@@ -111,6 +112,14 @@ class RemovalHistory:
             if lost.table.get(key) and not (latest and latest.at + 1 > lost.at):
                 latest = Removal(None, lost.at) if lost.returned else Removal(RemovalCause.FAILED, lost.at, True)
         return BlockHistory(latest, complete_since)
+
+    def has_any(self, words: Words) -> NDArray[np.bool_]:
+        """For the first 8 bytes of each of many keys, whether `lookup` would find an entry."""
+        if self._keys:
+            self._write()
+        rows = self._entries.take(words.view(np.int64) & BUCKETS - 1, axis=0)
+        found: NDArray[np.bool_] = ((rows ^ words[..., None]) & np.uint64(_TAG_BITS) == 0).any(axis=-1)
+        return found
 
     def _removal(self, entry: int) -> Removal:
         seconds, cause = divmod(entry & ~_TAG_BITS, 1 << _CAUSE_BITS)

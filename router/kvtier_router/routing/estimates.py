@@ -52,14 +52,17 @@ class Estimator:
         matches = index.match([w.mirror for w in everyone], keys[: reusable_blocks(prompt_tokens, block_size)])
         self.workers = workers
         self.matches = matches[: len(workers)]
-        self.source_matches = matches[len(workers) :]
         self.speeds = _typical_speeds(workers)
         self.now = max([worker.chosen_at for worker in workers])
         self.prompt_tokens = prompt_tokens
         self.block_size = block_size
+        self._all_matches = matches
         self._offers = _offers(everyone, matches)
         self._plans: dict[tuple[Match, bytes], _Plan] = {}  # most workers share their match with others
         self._plans_with_pauses: dict[tuple[Match, bytes, Peer | None], _Plan] = {}
+
+    def longest_kv_blocks(self) -> int:
+        return max([match.blocks for match in self._all_matches])
 
     def estimate(self, worker: WorkerView, match: Match) -> Estimate:
         speeds, own, size, slowness = self.speeds, worker.speeds, self.block_size, self._slowness(worker)

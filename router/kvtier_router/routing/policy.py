@@ -44,14 +44,15 @@ class Choice:
     peer: Peer | None = None  # from which the worker is to fetch; its blocks are among `cached_tokens`
     estimator: Estimator | None = None  # this and the options are for explanations
     options: Sequence[Option] = ()
-    forks: tuple[int, ...] = ()  # with groups: where the prompt parts from the worker's KV, and from the fleet's
+    kv_blocks: int = 0  # with groups: where the prompt parts from the worker's KV
+    shared_blocks: int = 0  # and from that of all workers
 
     def resume_points(self, prompt_tokens: int, block_size: int, breakpoints: Iterable[int] = ()) -> list[int]:
         """With groups, the points that the worker will be able to resume from once it has computed the prompt."""
         if not self.worker.groups:
             return []
-        hit = HitPlan(self.cached_tokens, {}, False)
-        return [hit.tokens // block_size, *resume_points(prompt_tokens, block_size, hit, [*self.forks, *breakpoints])]
+        hit, wanted = HitPlan(self.cached_tokens, {}, False), [self.kv_blocks, self.shared_blocks, *breakpoints]
+        return [hit.tokens // block_size, *resume_points(prompt_tokens, block_size, hit, wanted)]
 
 
 # What stands in for `choose` takes the same arguments.
@@ -86,9 +87,8 @@ def choose(
         options.append((cost_s, -match.blocks, _tie_break(worker, hint), len(options), estimate))
     cost_s, _, _, number, estimate = min(options)
     worker, match = workers[number], estimator.matches[number]
-    others = (*estimator.matches, *estimator.source_matches) if match.resume else ()
-    forks = (match.blocks, max([other.blocks for other in others])) if others else ()
-    return Choice(worker, estimate.cached_tokens, match.settled, cost_s, estimate.peer, estimator, options, forks)
+    forks = (match.blocks, estimator.longest_kv_blocks()) if match.resume else ()
+    return Choice(worker, estimate.cached_tokens, match.settled, cost_s, estimate.peer, estimator, options, *forks)
 
 
 def predicted_ttft_s(estimator: Estimator, number: int, estimate: Estimate) -> float:

@@ -172,6 +172,7 @@ class RequestState:
             prompt_logprobs=self.scores_prompt,
             grammar=prepared.request.grammar,
             expected_cached_tokens=choice.cached_tokens,
+            shared_blocks=choice.shared_blocks,
             peer=pb.PeerHint(address=choice.peer.address, blocks=choice.peer.blocks) if choice.peer else None,
         )
         if prepared.images:

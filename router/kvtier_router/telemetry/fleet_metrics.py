@@ -71,6 +71,10 @@ def _worker_lines(views: list[WorkerView], now: float) -> Iterator[str]:
         Family("kvtier_worker_incidents_total", "Faults and skipped work since the worker's start."),
         (({"kind": kind, "worker": view.name}, count) for view in views for kind, count in view.incidents.items()),
     )
+    yield from _lines(
+        Family("kvtier_worker_failing_peers", "Peers from which its fetches keep failing, so that few are tried."),
+        (({"worker": view.name}, len(view.fails_to_fetch_from(views, now))) for view in views),
+    )
     for family, read in _BY_WORKER.items():
         yield from _lines(family, (({"worker": view.name}, read(view)) for view in views))
 

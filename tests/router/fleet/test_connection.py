@@ -3,6 +3,7 @@ import contextlib
 import itertools
 import math
 import random
+import time
 from unittest import mock
 
 import pytest
@@ -192,6 +193,25 @@ async def test_a_draining_worker_is_told_once_who_can_take_its_blocks(ports):
         await until(lambda: worker.handed_to)
         await worker.report(fleet.sessions[0].view)
         assert worker.handed_to == [[f"127.0.0.1:{port}" for port in ports if port]]
+
+
+async def test_a_handover_spares_peers_that_keep_failing_until_they_restart():
+    workers = [await PublishingWorker(worker=str(port), peer_port=port).start() for port in (7000, 7001, 7002, 7003)]
+    async with fleet_of(*workers) as fleet:
+        await until(lambda: len(fleet.sessions) == len(workers))
+        leaving, unreachable, cut_off, fine = (session.view for session in fleet.sessions)
+        now = time.monotonic()
+        for _ in range(3):
+            leaving.failing_peers.failed(unreachable.peer_address, now, now)
+            cut_off.failing_peers.failed(leaving.peer_address, now, now)
+        assert leaving.handover_peers([unreachable, cut_off], now) == ["127.0.0.1:7001", "127.0.0.1:7002"]
+        assert leaving.handover_peers([unreachable, cut_off, fine], now) == ["127.0.0.1:7003"]
+        await workers[1].server.stop(None)
+        await workers[1].start(f"127.0.0.1:{workers[1].port}")
+        await until(lambda: not leaving.failing_peers.is_failing(unreachable.peer_address, now))
+        workers[0].publisher.draining = True
+        await workers[0].report(leaving)
+        assert await until(lambda: workers[0].handed_to) == [["127.0.0.1:7001", "127.0.0.1:7003"]]
 
 
 async def test_the_view_has_the_groups_of_the_hello():

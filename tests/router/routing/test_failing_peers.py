@@ -16,11 +16,12 @@ def test_three_failures_in_a_row_pause_a_peer_and_a_fetch_that_works_clears_them
     fail(peers, "a", 0, 2)
     peers.worked("a")
     fail(peers, "a", 0, 2)
-    assert not peers.is_paused("a", 1) and "a" not in peers
+    assert not peers.is_paused("a", 1) and not peers.is_failing("a", 1)
     fail(peers, "a", 0)
-    assert peers.is_paused("a", 1) and "a" in peers and not peers.is_paused("b", 1)
+    assert peers.is_paused("a", 1) and not peers.is_paused("b", 1)
+    assert peers.is_failing("a", 60) and not peers.is_failing("a", 600)
     peers.worked("a")
-    assert not peers.is_paused("a", 1) and "a" not in peers
+    assert not peers.is_paused("a", 1) and not peers.is_failing("a", 1)
 
 
 def test_one_request_probes_after_a_pause_that_doubles_and_a_burst_of_failures_counts_once():

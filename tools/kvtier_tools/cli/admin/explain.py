@@ -57,15 +57,18 @@ def lookup(client: AdminClient, options: prompts.PromptOptions) -> None:
 
 
 def _candidates(candidates: Sequence[pb.Candidate]) -> str:
+    unusable = ["no snapshot"] * any(item.unusable_tokens for item in candidates)
     rows = (
         [
             item.worker,
             "yes" if item.chosen else "",
             *(f"{getattr(item.match, tier):,}" for tier in TIERS),
+            *(f"{item.unusable_tokens:,}" for _ in unusable),
             item.requests,
             seconds(item.predicted_ttft_ms / 1000),
             seconds(item.cost_ms / 1000),
         ]
         for item in candidates
     )
-    return table(["worker", "chosen", *TIERS[:3], "from a peer", "requests", "predicted TTFT", "cost"], rows, left=2)
+    headings = ["worker", "chosen", *TIERS[:3], "from a peer", *unusable, "requests", "predicted TTFT", "cost"]
+    return table(headings, rows, left=2)

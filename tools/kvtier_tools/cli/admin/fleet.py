@@ -11,6 +11,8 @@ from kvtier_tools.cli.admin.client import AdminClient
 from kvtier_tools.cli.admin.exits import AdminError, Exit
 from kvtier_tools.cli.admin.output import TIERS, cache_switch, jsonable, percent, print_json, seconds, table
 
+_NAMED_PEERS = 4
+
 
 def status(client: AdminClient) -> None:
     """Show the routers, their version of the tenants file, and whether all is well (else exit status 3)."""
@@ -26,6 +28,7 @@ def status(client: AdminClient) -> None:
             rows = [[*row, router.processes or ""] for row, router in zip(rows, response.routers, strict=True)]
         print(table(headings, rows, left=5), end="\n\n")
         print(worker_table(response.workers))
+        _print_failing_peers(response.workers)
     if problems:
         raise AdminError(Exit.UNCONFIRMED, "; ".join(problems))
 
@@ -39,6 +42,7 @@ def workers(client: AdminClient) -> None:
     print(worker_table(response.workers), end="\n\n")
     headings = ["worker", "address", "weights", "incidents", "blocks", "pinned", "prefill tokens/s"]
     print(table(headings, map(_detail_row, response.workers), left=4))
+    _print_failing_peers(response.workers)
 
 
 def verify(
@@ -91,6 +95,13 @@ def narrow_worker_table(statuses: Sequence[pb.WorkerStatus]) -> str:
         for w in statuses
     )
     return table(["worker", "state", "requests", "queued", *TIERS[:3]], rows, left=2)
+
+
+def _print_failing_peers(statuses: Sequence[pb.WorkerStatus]) -> None:
+    for number, worker in enumerate(worker for worker in statuses if worker.failing_peers):
+        more = len(worker.failing_peers) - _NAMED_PEERS
+        peers = ", ".join(worker.failing_peers[:_NAMED_PEERS]) + (f" and {more:,} more" if more > 0 else "")
+        print("" if number else "\n", one_line(f"Fetches by {worker.name} keep failing from {peers}."), sep="")
 
 
 def _fill(worker: pb.WorkerStatus, name: str, capacity: str = " of {:,}") -> str:
