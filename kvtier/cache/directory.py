@@ -49,6 +49,7 @@ class Directory:
         self.most_copies = 0.25  # of this tier; if they are no larger than that, it can afford a copy of all they hold
         self.reserved_count = 0  # ever
         self.last_taker = ""
+        self.on_leaf: Callable[[Block, int], None] = lambda *_: None  # with 1 as one is added, and -1 as it goes
         self.drop: Callable[[Entry, RemovalCause], None] = self.remove
         self.on_move: Callable[[Entry], None] = lambda _: None
         self.order = FairLru(capacity)
@@ -113,6 +114,7 @@ class Directory:
         self._entries[entry.block.key] = entry
         if is_leaf(entry.block.key):
             self.leaves.add(entry.block)
+            self.on_leaf(entry.block, 1)
         self.order.charge(entry.tenant, entry.size)
         self._expiry.add(entry)
         entry.spare = self._is_copy(entry.block.key)
@@ -125,6 +127,7 @@ class Directory:
         self._entries.update([(entry.block.key, entry) for entry in entries])
         for block in [entry.block for entry in entries if is_leaf(entry.block.key)]:
             self.leaves.add(block)
+            self.on_leaf(block, 1)
         self.order.add_new(entries)
         self.idle_count += len(entries)
         self._expiry.add_all(entries)
@@ -141,6 +144,7 @@ class Directory:
         del self._entries[entry.block.key]
         if is_leaf(entry.block.key):
             self.leaves.discard(entry.block)
+            self.on_leaf(entry.block, -1)
         self._expiry.discard(entry.block.key)
         entry.listed = False
         if entry.leaving:

@@ -26,9 +26,13 @@ class HitPlan(NamedTuple):
     skipped: bool  # it would be longer, but for a tier that was not to be used
     leaves: tuple[Leaf, ...] = ()  # those that it needs
     unusable_blocks: int = 0  # the spine goes on for so many, but no snapshot or window is there to resume from
+    partial_tier: Tier | None = None  # where its tokens after the last full block come from
 
     def tokens_by_tier(self, block_size: int) -> dict[Tier, int]:
-        return {tier: self.blocks.get(tier, 0) * block_size for tier in Tier}
+        tokens = {tier: self.blocks.get(tier, 0) * block_size for tier in Tier}
+        if self.partial_tier:
+            tokens[self.partial_tier] += self.tokens % block_size
+        return tokens
 
 
 def plan_hit(

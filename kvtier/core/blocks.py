@@ -81,3 +81,4 @@ class Peer(Struct, frozen=True, array_like=True):
     address: str
     blocks: int
     writes: bool = True  # if not, they stay off the disk
+    partial_tokens: int = 0  # and a partial block of so many after them

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvtier.core.blocks import Block, Owner
-from kvtier.core.keys import Key
+from kvtier.core.groups import is_leaf, is_partial, partial_key, partial_tokens
+from kvtier.core.keys import TOKEN_BYTES, Key
 from kvtier.core.steps import STEP_BLOCKS, Steps, portions
 
 NO_PURGES = bytes(16)  # the digest of an empty purge log
+NO_PARENT = Key(b"")  # among `parents`, for the first blocks of chains
 
 
 class Held(Protocol):
@@ -27,6 +30,9 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
     owners: frozenset[Owner] = frozenset()
     keys: frozenset[Key] = frozenset()  # with their descendants
     key_tenants: frozenset[str] = frozenset()  # whose those are
+    parents: frozenset[Key] = (
+        frozenset()
+    )  # of those. A partial block under one may share tokens with them, so it goes too
 
     def has_owner(self, owner: Owner) -> bool:
         return self.everything or owner.tenant in self.tenants or owner in self.owners
@@ -38,15 +44,25 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
     def may_have(self, owner: Owner) -> bool:
         return owner.tenant in self.key_tenants or self.has_owner(owner)
 
+    def is_sibling(self, block: Block) -> bool:
+        return (block.parent or NO_PARENT) in self.parents and block.owner.tenant in self.key_tenants
+
+    def has_opening(self, parent: Key, packed_tokens: bytes) -> bool:
+        """Whether the tokens after that block or root begin with a partial block that it names."""
+        named = filter(is_partial, self.keys)
+        return any(partial_key(parent, packed_tokens[: partial_tokens(key) * TOKEN_BYTES]) == key for key in named)
+
     def includes(self, other: "PurgeTarget") -> bool:
         named = self.tenants >= other.tenants and self.owners >= other.owners and self.keys >= other.keys
-        return self.everything or (named and not other.everything)
+        return self.everything or (named and self.parents >= other.parents and not other.everything)
 
     def select(self, held: Sequence[Held]) -> Steps[list[Block]]:
         """Its blocks among these, children first.
 
         A block whose ancestors are not all here may descend from one of `keys`, and could be hit again once they are
         computed anew. So it is taken too, unless it is another tenant's.
+
+        A named partial block takes along the full block that its request's answer made of it, which is as old.
         """
         by_depth: defaultdict[int, list[Block]] = defaultdict(list)
         for some in portions(held):
@@ -55,12 +71,18 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
             yield None
         selected: list[Block] = []
         spared: set[Key] = set()
+        partials = set(filter(is_partial, self.keys))
         done = 0
         for depth in sorted(by_depth):
             above, spared = spared, set()
-            for block in by_depth.pop(depth):
+            blocks = by_depth.pop(depth)
+            requests = {(each.parent, each.created_at) for each in blocks if each.key in partials} if partials else ()
+            for block in blocks:
                 untraced = block.parent and block.parent not in above
-                if untraced or block.key in self.keys or self.has_owner(block.owner):
+                shares = self.is_sibling(block) and (
+                    is_partial(block.key) or (block.parent, block.created_at) in requests
+                )
+                if untraced or shares or block.key in self.keys or self.has_owner(block.owner):
                     selected.append(block)
                 else:
                     spared.add(block.key)
@@ -81,6 +103,7 @@ def union(targets: Sequence[PurgeTarget]) -> PurgeTarget:
         owners=frozenset().union(*(target.owners for target in targets)),
         keys=frozenset().union(*(target.keys for target in targets)),
         key_tenants=frozenset().union(*(target.key_tenants for target in targets)),
+        parents=frozenset().union(*(target.parents for target in targets)),
     )
 
 
@@ -98,6 +121,12 @@ class PurgeFence:
 
     def may_serve_peer(self, log_digest: bytes, now: float) -> bool:
         return log_digest == self.log_digest and now < self.trusted_until
+
+    def add_opened(self, block: Block) -> None:
+        """The device has purged this block. Only it knows which full blocks begin with a target's partial one."""
+        for command_id, target in self.targets.items():
+            if target.is_sibling(block) and not is_leaf(block.key) and any(map(is_partial, target.keys)):
+                self.targets[command_id] = replace(target, keys=target.keys | {block.key})
 
     def blocks_chain(self, owner: Owner, keys: Sequence[Key]) -> bool:
         return owner in self.retired or any(target.has_chain(owner, keys) for target in self.targets.values())

@@ -1,6 +1,7 @@
 """Chains on their way into the host pool. Each block comes from the first source that has it (see `sources`).
 
 A fetch delivers its blocks in order, and ends at the first that does not come. One that stalls ends as a miss.
+A partial block may take the place of the first that no source has.
 """
 
 from collections import deque
@@ -62,6 +63,9 @@ class _Fetching:
         for source in self.sources if self.started < self.end else ():
             if source.has(self.started):
                 return source
+        if self.started < self.end and (partial := self.request.endings.pop(self.started, None)):
+            self.request.keys[self.started :], self.end = [partial], self.started + 1
+            return self.source_of_next()
         return None
 
 

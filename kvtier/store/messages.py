@@ -46,6 +46,9 @@ class Fetch(Message, frozen=True):
     tenant: str = ""
     parent: Key | None = None  # this and `depth` are those of the first of `keys`
     depth: int = 0
+    endings: dict[int, Key] = field(
+        default_factory=dict
+    )  # by index: a partial block to end with, if that one is lacking
 
 
 class EndFetch(Message, frozen=True):
@@ -107,6 +110,19 @@ class Release(Message, frozen=True):
     lease_id: int
 
 
+class WatchPartials(Message, frozen=True):
+    """Send `Partials`: for all that there are, and from then on for each change."""
+
+
+class Partials(Message, frozen=True):
+    """The spine's partial blocks that have entered or left the tiers.
+
+    Each is its parent, or its tenant's name if it has none; its key; and how many more copies there are now.
+    """
+
+    changes: list[tuple[bytes, Key, int]]
+
+
 class Purge(Message, frozen=True):
     """Drop the target from the device. Its requests, and those that come before `EndPurge`, go on without the cache."""
 
@@ -146,5 +162,5 @@ class Done(Message, frozen=True):
 
 
 Command = Purge | EndPurge | Retire | Rules | Flush
-FromEngine = Touch | Fetch | EndFetch | Offer | EndOffer | Release | Done
-ToEngine = Found | Grant
+FromEngine = Touch | Fetch | EndFetch | Offer | EndOffer | Release | Done | WatchPartials
+ToEngine = Found | Grant | Partials

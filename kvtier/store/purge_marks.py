@@ -27,7 +27,7 @@ class PurgeMarks:
         self.all = [*(mark for mark in self.all if mark.target != target), PurgeMark(target)]
         if len(self.all) > _MAX_MARKS:
             joined = union([mark.target for mark in self.all[:2]])
-            names = len(joined.tenants) + len(joined.owners) + len(joined.keys)
+            names = len(joined.tenants) + len(joined.owners) + len(joined.keys) + len(joined.parents)
             self.all[:2] = [PurgeMark(joined if names <= _MAX_NAMES else EVERYTHING)]
         self.on_change()
 

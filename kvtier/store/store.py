@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from kvtier.core.blocks import Change, Owner, Peer, Policy, Tier
+from kvtier.core.blocks import Change, Owner, Peer, Policy, RemovalCause, Tier
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence, PurgeTarget
@@ -19,6 +19,7 @@ from kvtier.store.fetches import Fetches
 from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.offers import Offers, SlotLeases
 from kvtier.store.overlap import TierOverlap
+from kvtier.store.partials import PartialsFeed
 from kvtier.store.peers import messages as peer_messages
 from kvtier.store.peers.handover import HandoverReceiver
 from kvtier.store.peers.server import PeerBlockServer
@@ -81,6 +82,7 @@ class Store:
         self._offers = Offers(tiers, self._overlap, self._leases, send)
         self.sources = [*tiers.sources, self._peers.source] if to_peers else [*tiers.sources]  # fastest first
         self._fetches = Fetches(tiers.host.directory, self.sources, self._leases)
+        self._partials = PartialsFeed(tiers, send)
         self._now = 0.0
 
     @property
@@ -91,10 +93,12 @@ class Store:
     @property
     def is_expiring(self) -> bool:
         """Whether `advance` has more to do at once."""
-        return self.tiers.is_expiring or self._handovers.is_behind
+        return self.tiers.is_expiring or self._handovers.is_behind or self._partials.is_behind
 
     def device_changed(self, change: Change, now: float) -> None:
         self._overlap.device_changed(change, now)
+        if change.removed == RemovalCause.PURGED:
+            self.fence.add_opened(change.block)
 
     def handle(self, message: m.FromEngine, now: float) -> None:
         match message:
@@ -127,6 +131,8 @@ class Store:
                 self._leases.release(message.lease_id)
             case m.Done():
                 self.commands.hear(message)
+            case m.WatchPartials():
+                self._partials.watch()
 
     def locate(self, keys: list[Key]) -> bytes:
         """For each key, the `Tier` from which a fetch without a peer would now read it, or 0."""
@@ -222,6 +228,7 @@ class Store:
         self._overlap.spill_host()
         while self.tiers.staging and self.tiers.host.directory.idle_count:
             self.tiers.host.evict()
+        self._partials.advance()
 
     def _touch(self, keys: list[Key], used_at: float) -> None:
         self.tiers.touch(keys, used_at)
