@@ -47,6 +47,10 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
     def is_sibling(self, block: Block) -> bool:
         return (block.parent or NO_PARENT) in self.parents and block.owner.tenant in self.key_tenants
 
+    def is_precaution(self, block: Block) -> bool:
+        """Whether it may go only for the tokens that it could share. Then it is no sign that the prompt was held."""
+        return is_partial(block.key) and self.is_sibling(block) and block.key not in self.keys
+
     def has_opening(self, parent: Key, packed_tokens: bytes) -> bool:
         """Whether the tokens after that block or root begin with a partial block that it names."""
         named = filter(is_partial, self.keys)

@@ -80,7 +80,7 @@ class Purger:
         for step, some in enumerate(portions(selected), 1):
             writing = disk.writing.keys()
             for block in some:
-                self._remove(block.key, counts)
+                self._remove(block.key, Counter() if target.is_precaution(block) else counts)
                 if block.key in writing:
                     late.add(block.key)
             yield from self._pause(step)

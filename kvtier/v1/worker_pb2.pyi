@@ -129,12 +129,14 @@ class ExpandImagesResponse(_message.Message):
     def __init__(self, token_ids: _Optional[bytes] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., at_least_tokens: _Optional[int] = ...) -> None: ...
 
 class PeerHint(_message.Message):
-    __slots__ = ("address", "blocks")
+    __slots__ = ("address", "blocks", "partial_tokens")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     address: str
     blocks: int
-    def __init__(self, address: _Optional[str] = ..., blocks: _Optional[int] = ...) -> None: ...
+    partial_tokens: int
+    def __init__(self, address: _Optional[str] = ..., blocks: _Optional[int] = ..., partial_tokens: _Optional[int] = ...) -> None: ...
 
 class HandOverRequest(_message.Message):
     __slots__ = ("peers",)
@@ -485,20 +487,22 @@ class SetRulesResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerPurgeRequest(_message.Message):
-    __slots__ = ("all", "owner", "key", "retired", "key_owner", "id")
+    __slots__ = ("all", "owner", "key", "retired", "key_owner", "id", "parent")
     ALL_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     RETIRED_FIELD_NUMBER: _ClassVar[int]
     KEY_OWNER_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     all: bool
     owner: OwnerScope
     key: bytes
     retired: Retired
     key_owner: str
     id: bytes
-    def __init__(self, all: bool = ..., owner: _Optional[_Union[OwnerScope, _Mapping]] = ..., key: _Optional[bytes] = ..., retired: _Optional[_Union[Retired, _Mapping]] = ..., key_owner: _Optional[str] = ..., id: _Optional[bytes] = ...) -> None: ...
+    parent: bytes
+    def __init__(self, all: bool = ..., owner: _Optional[_Union[OwnerScope, _Mapping]] = ..., key: _Optional[bytes] = ..., retired: _Optional[_Union[Retired, _Mapping]] = ..., key_owner: _Optional[str] = ..., id: _Optional[bytes] = ..., parent: _Optional[bytes] = ...) -> None: ...
 
 class OwnerScope(_message.Message):
     __slots__ = ("owner",)

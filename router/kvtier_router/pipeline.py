@@ -172,4 +172,5 @@ def _first_token(state: RequestState, report: pb.CacheReport, now: float) -> Fir
         predicted_tokens=state.choice.cached_tokens,
         saved_s=speeds.prefill_s(0, cached_tokens),
         computed_s=speeds.prefill_s(cached_tokens, prompt_tokens),
+        block_size=block_size,
     )

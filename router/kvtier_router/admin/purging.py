@@ -6,29 +6,45 @@ A purge is first a record in the fleet's purge log, so it also reaches those who
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import msgspec
 
 from kvtier.core.errors import quoted
+from kvtier.core.groups import is_partial
+from kvtier.core.keys import Key
 from kvtier.core.purge_log import ID_BYTES, PurgeNews, PurgeRecord
-from kvtier.core.purge_target import EVERYTHING, PurgeTarget
+from kvtier.core.purge_target import EVERYTHING, NO_PARENT, PurgeTarget
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import admin_pb2 as pb
 from kvtier.v1 import worker_pb2 as worker_pb
 from kvtier.v1.relay_pb2 import Forget, RouterQuestion
-from kvtier_router.admin.prompts import PreparedPrompt
+from kvtier_router.admin.prompts import PreparedPrompt, PromptBlocks
 from kvtier_router.admin.purge_file import PurgeFile
 from kvtier_router.admin.routers import RouterRelay
 from kvtier_router.admin.workers import PROMPT_MATCH_HINT, ConfirmedCalls, found_nothing, join_names, receipt
 from kvtier_router.fleet.fleet import Fleet
+from kvtier_router.routing.tails import tail_key
 
 PURGE_S = 60.0
 FORGET_S = 5.0
 _SAVE_S = 5.0
+_WITHIN_A_BLOCK = (
+    " The prompt ends inside that block, so a longer prompt that fills the block may still be cached. To be sure of"
+    " those, purge from an earlier block, or purge the tenant."
+)
 
 Retired = frozenset[tuple[str, str]]  # (owner, generation)
 # Puts a new tenants file in force. It returns the routers' confirmations, and what the file retires.
 _Retire = Callable[[], Awaitable[tuple[list[pb.Confirmation], Retired]]]
+
+
+class _Start(NamedTuple):
+    """The first block that a purge takes."""
+
+    token: int
+    key: Key
+    parent: Key
 
 
 class FleetPurger:
@@ -44,18 +60,16 @@ class FleetPurger:
         return await self._receipt("Purged all blocks.", workers, routers)
 
     async def prefix(self, prompt: PreparedPrompt, from_token: int) -> pb.Receipt:
-        sized = [(blocks.keys, blocks.prepared.model.block_size) for blocks in prompt.cacheable()]
-        starts = [(keys[from_token // size], size) for keys, size in sized if from_token // size < len(keys)]
+        starts = [start for blocks in prompt.by_group if (start := _start_of(blocks, from_token))]
         if not starts:
-            tokens = max(len(keys) * size for keys, size in sized)
-            raise invalid(f"from_token is {from_token}, but the prompt's whole blocks end at token {tokens}")
-        owner, first = prompt.tenant.owner, min(from_token // size * size for _, size in starts)
+            raise invalid(f"from_token is {from_token}, but the prompt has {prompt.first.prompt_tokens} tokens")
+        owner, first = prompt.tenant.owner, min(start.token for start in starts)
         purges = [
             (
-                PurgeTarget(keys=frozenset([key]), key_tenants=frozenset([owner])),
-                worker_pb.WorkerPurgeRequest(key=key, key_owner=owner),
+                PurgeTarget(keys=frozenset([key]), key_tenants=frozenset([owner]), parents=frozenset([parent])),
+                worker_pb.WorkerPurgeRequest(key=key, key_owner=owner, parent=parent),
             )
-            for key, _ in starts
+            for _, key, parent in starts
         ]
         workers, routers = await self._purge(purges, Forget(owner=owner, prefix=True))
         summary = (
@@ -64,6 +78,8 @@ class FleetPurger:
         if found_nothing(workers):
             summary = f"Nothing was purged: no worker held that prompt of {quoted(owner)} from token {first:,} on."
             summary += f" {PROMPT_MATCH_HINT}"
+        if any(is_partial(start.key) for start in starts):
+            summary += _WITHIN_A_BLOCK
         return await self._receipt(summary, workers, routers)
 
     async def owner(
@@ -135,6 +151,15 @@ class FleetPurger:
                 problem = f"it has workers that this purge did not reach ({join_names(unknown)}); purge through it too"
             confirmations.append(pb.Confirmation(name=router_id, problem=problem))
         return confirmations
+
+
+def _start_of(blocks: PromptBlocks, from_token: int) -> _Start | None:
+    prepared, keys, size = blocks.prepared, blocks.keys, blocks.prepared.model.block_size
+    tail = tail_key(prepared.root, keys, prepared.packed_tokens, size)
+    chain, depth = [NO_PARENT, *keys, *([tail] if tail else [])], from_token // size
+    if from_token >= prepared.prompt_tokens or depth + 1 >= len(chain):
+        return None
+    return _Start(depth * size, chain[depth + 1], chain[depth])
 
 
 def record_purge(fleet: Fleet, target: PurgeTarget) -> PurgeRecord:

@@ -38,6 +38,7 @@ from kvtier_router.routing.request_state import (
     PreparedRequest,
     RequestState,
 )
+from kvtier_router.routing.tails import tail_key, with_peer_tail
 from kvtier_router.text.key_cache import KeyCache
 
 log = logging.getLogger(__name__)
@@ -191,7 +192,10 @@ class Dispatcher:
             others = {*workers, *(view for view, cause in state.skipped.items() if cause in WORKER_GONE)}
             sources = [view for view in siblings if view not in others]
         readable = [] if state.scores_prompt else keys
-        choice = state.choice = self._choose(prepared, workers, readable, state.tokens, sources)
+        reads = prepared.cache_mode != CacheMode.OFF and not state.scores_prompt
+        tail = tail_key(prepared.root, keys, packed, block_size) if reads else None
+        choice = self._choose(prepared, workers, [*readable, tail] if tail else readable, state.tokens, sources)
+        choice = state.choice = with_peer_tail(choice, [*workers, *sources], keys, packed, block_size)
         owner = Owner(prepared.tenant.owner, prepared.tenant.generation)
         state.is_barred = self._fleet.purges.bars(choice.worker.purges, owner, state.purge_position)
         if not state.answer:

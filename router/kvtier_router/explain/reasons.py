@@ -114,8 +114,8 @@ class MissCause(enum.Enum):
     )
     TOO_SHORT = (
         MissReason.TOO_SHORT,
-        "the prompt has no whole block before its last token",
-        "Only longer prompts can hit",
+        "the prompt has no whole block before its last token, and no partial block was cached for it",
+        "With the cache on, kvtier's own engine can hit it the next time",
     )
     OFF = (
         MissReason.DISABLED,
@@ -168,7 +168,7 @@ class Diagnosis(Struct, frozen=True, gc=False):
             position=position, age=_duration(self.age_s), worker=self.worker, unusable=f"{self.unusable_tokens:,}"
         )
         lost = f"{reusable_tokens - report.cached_tokens:,} of {reusable_tokens:,} reusable tokens were computed"
-        return f"{lost if reusable_tokens else 'Nothing was reusable'}: {happened}. {self.cause.advice}."
+        return f"{lost if reusable_tokens else 'Nothing was reused'}: {happened}. {self.cause.advice}."
 
 
 def _duration(seconds: float) -> str:

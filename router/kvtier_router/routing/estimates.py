@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from kvtier.cache.hit_plan import HitPlan, Span, plan_hit
 from kvtier.core.blocks import Peer, Tier
 from kvtier.core.costs import Speeds
-from kvtier.core.groups import Groups
+from kvtier.core.groups import Groups, is_partial
 from kvtier.core.keys import Key, reusable_blocks
 from kvtier_router.fleet.view import WorkerView
 from kvtier_router.index.index import Index, Match
@@ -37,7 +37,10 @@ _Plan = tuple[int, int, dict[Tier, int], Peer | None, dict[Tier, int]]
 
 
 class Estimator:
-    """`sources` are siblings that cannot take the request, but can give their blocks."""
+    """`sources` are siblings that cannot take the request, but can give their blocks.
+
+    The prompt's partial last block may follow its other `keys`.
+    """
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class Estimator:
         self.now = max([worker.chosen_at for worker in workers])
         self.prompt_tokens = prompt_tokens
         self.block_size = block_size
+        self._tail = keys[-1] if keys and is_partial(keys[-1]) else None
         self._all_matches = matches
         self._offers = _offers(everyone, matches)
         self._plans: dict[tuple[Match, bytes], _Plan] = {}  # most workers share their match with others
@@ -83,6 +87,8 @@ class Estimator:
                 fetch_s += fetches[tier] * size * (own.load_token_s(tier) or speeds.load_token_s(tier))
             if fetch_s <= saved_s:
                 cached_tokens, peer, load_s = end, source, load_s + fetch_s
+        if self._tail and self.prompt_tokens - cached_tokens < size and not peer and worker.mirror.tiers_of(self._tail):
+            cached_tokens = self.prompt_tokens - 1
         prefill_s = speeds.prefill_s(cached_tokens, self.prompt_tokens) * slowness
         return Estimate(cached_tokens, peer, load_s, prefill_s, slowness)
 

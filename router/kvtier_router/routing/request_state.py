@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from kvtier.core.blocks import Peer
 from kvtier.core.keys import TOKEN_BYTES, Key, block_keys, pack_tokens
 from kvtier.core.media import image_extras
 from kvtier.core.modes import CacheMode
@@ -173,10 +174,14 @@ class RequestState:
             grammar=prepared.request.grammar,
             expected_cached_tokens=choice.cached_tokens,
             shared_blocks=choice.shared_blocks,
-            peer=pb.PeerHint(address=choice.peer.address, blocks=choice.peer.blocks) if choice.peer else None,
+            peer=_hint(choice.peer) if choice.peer else None,
         )
         if prepared.images:
             request.unexpanded_token_ids = prepared.images.unexpanded
             for image in prepared.images.placed:
                 request.images.add(digest=image.digest, data=image.data, offset=image.offset, length=image.length)
         return request
+
+
+def _hint(peer: Peer) -> pb.PeerHint:
+    return pb.PeerHint(address=peer.address, blocks=peer.blocks, partial_tokens=peer.partial_tokens)

@@ -47,6 +47,13 @@ class FirstToken:
     predicted_tokens: int
     saved_s: float  # this and the next are estimates, from the worker's speeds
     computed_s: float
+    block_size: int = 1
+
+    @property
+    def surplus_tokens(self) -> int:
+        """Over the prediction, in whole blocks: the router does not know where in a block a hit will end."""
+        size = self.block_size
+        return (self.report.cached_tokens // size - self.predicted_tokens // size) * size
 
     @property
     def lost_tokens(self) -> int:

@@ -171,7 +171,7 @@ def _amounts(record: RequestRecord, now: float) -> Iterator[tuple[Family, str, f
         yield _MISSES, reason, 1
         yield _LOST, reason, first.lost_tokens
     yield _PREDICTED, "", first.predicted_tokens
-    if surplus := report.cached_tokens - first.predicted_tokens:
+    if surplus := first.surplus_tokens:
         yield _MISPREDICTED, "more" if surplus > 0 else "fewer", abs(surplus)
     yield _COMPUTE, "prefill", first.computed_s
     yield _COMPUTE, "decode", record.decode_share_s

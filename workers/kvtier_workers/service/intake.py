@@ -153,7 +153,7 @@ def _submit(
     policy, prompt_tokens = policy_of(request.policy, model.block_size), len(request.token_ids) // TOKEN_BYTES
     mode = CacheMode.from_wire(request.cache_mode)
     writes = mode == CacheMode.ON and not request.memory_only
-    peer = Peer(request.peer.address[:MAX_ADDRESS_CHARS], request.peer.blocks, writes)
+    peer = Peer(request.peer.address[:MAX_ADDRESS_CHARS], request.peer.blocks, writes, request.peer.partial_tokens)
     cache = m.CacheParams(
         root=scope.root(),
         owner=Owner(request.owner, request.generation),

@@ -141,7 +141,10 @@ def _target(request: pb.WorkerPurgeRequest) -> PurgeTarget:
                 raise invalid(f"the key has {len(request.key)} bytes, and not {KEY_BYTES}")
             if not (tenant := _owner(request.key_owner, "").tenant):
                 raise invalid("the key has no key_owner")
-            return PurgeTarget(keys=frozenset([Key(request.key)]), key_tenants=frozenset([tenant]))
+            if len(request.parent) not in (0, KEY_BYTES):
+                raise invalid(f"the parent has {len(request.parent)} bytes, and not {KEY_BYTES}")
+            parents = frozenset([Key(request.parent)] if request.HasField("parent") else [])
+            return PurgeTarget(keys=frozenset([Key(request.key)]), key_tenants=frozenset([tenant]), parents=parents)
         case "retired":
             if (count := len(request.retired.generations)) > MAX_GENERATIONS:
                 raise invalid(f"there are {count} retired generations; the limit is {MAX_GENERATIONS}")
