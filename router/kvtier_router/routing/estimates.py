@@ -1,26 +1,24 @@
 """What one prompt would take on each worker, if it had the worker to itself."""
 
-import statistics
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from kvtier.cache.hit_plan import HitPlan, Span, plan_hit
+from kvtier.cache.hit_plan import Span, plan_hit
 from kvtier.core.blocks import Peer, Tier
 from kvtier.core.costs import Speeds
 from kvtier.core.groups import Groups, is_partial
 from kvtier.core.keys import Key, reusable_blocks
 from kvtier_router.fleet.view import WorkerView
-from kvtier_router.index.index import Index, Match
-from kvtier_router.index.resuming import as_probed
+from kvtier_router.index.index import Index, Match, Resume
 
 _SAME_SPEED = 1.25  # a worker that measures within this factor of the median is taken for typical
 _DOUBT_S = 60.0  # the half-life of the belief that an idle worker is slow, so that it gets measured again
 _UNTRIED_FETCH = 0.2  # of the prefill that it saves
 _MEDIAN_OF = 16  # workers
-_FASTEST = [Tier(tiers & -tiers) if tiers else None for tiers in range(Tier.PEER)]
+_DEVICE, _HOST, _DISK, _PEER = Tier
+_FASTEST = bytes(tiers & -tiers for tiers in range(256))
 
 
 class Estimate(NamedTuple):
@@ -32,8 +30,8 @@ class Estimate(NamedTuple):
 
 
 # The tokens at which a worker can resume by itself, how many of those take no load, and the pages to load from each
-# tier. Then a peer that takes it further, if any, and the pages that this adds.
-_Plan = tuple[int, int, dict[Tier, int], Peer | None, dict[Tier, int]]
+# tier. Then a peer that takes it further, if any, the pages to fetch, and what that adds to the loads.
+_Plan = tuple[int, int, dict[Tier, int], Peer | None, int, dict[Tier, int]]
 
 
 class Estimator:
@@ -69,12 +67,14 @@ class Estimator:
         return max([match.blocks for match in self._all_matches])
 
     def estimate(self, worker: WorkerView, match: Match) -> Estimate:
-        speeds, own, size, slowness = self.speeds, worker.speeds, self.block_size, self._slowness(worker)
+        speeds, own, size = self.speeds, worker.speeds, self.block_size
+        ratio = own.prefill_token_s / speeds.prefill_token_s if own.prefill_token_s and speeds.prefill_token_s else 1.0
+        slowness = 1.0 if 1 / _SAME_SPEED <= ratio <= _SAME_SPEED else self._slowness(worker, ratio)
         if worker.failing_peers.paused_until > self.now:
             plan = self._plan_around_pauses(worker, match)
         elif not (plan := self._plans.get(key := (match, worker.block_format))):
             plan = self._plans[key] = self._plan(worker, match, next(self._sources(worker, match), None))
-        cached_tokens, on_device, loads, source, fetches = plan
+        cached_tokens, on_device, loads, source, fetched, more_loads = plan
         peer, load_s = None, 0.0
         if loads:
             for tier, pages in loads.items():
@@ -82,9 +82,9 @@ class Estimator:
             load_s = min(load_s, speeds.prefill_s(on_device, cached_tokens) * slowness)  # it waits no longer
         if source and worker.peer_address:
             saved_s = speeds.prefill_s(cached_tokens, end := source.blocks * size) * slowness
-            fetch_s = fetches[Tier.PEER] * size * (own.peer_token_s or speeds.peer_token_s) or saved_s * _UNTRIED_FETCH
-            for tier in (Tier.HOST, Tier.DISK) if match.resume else ():
-                fetch_s += fetches[tier] * size * (own.load_token_s(tier) or speeds.load_token_s(tier))
+            fetch_s = fetched * size * (own.peer_token_s or speeds.peer_token_s) or saved_s * _UNTRIED_FETCH
+            for tier, pages in more_loads.items():
+                fetch_s += pages * size * (own.load_token_s(tier) or speeds.load_token_s(tier))
             if fetch_s <= saved_s:
                 cached_tokens, peer, load_s = end, source, load_s + fetch_s
         if self._tail and self.prompt_tokens - cached_tokens < size and not peer and worker.mirror.tiers_of(self._tail):
@@ -101,33 +101,23 @@ class Estimator:
         return self._plans_with_pauses[key]
 
     def _plan(self, worker: WorkerView, match: Match, source: Peer | None) -> _Plan:
-        present: list[Span] = [(Tier.DEVICE, match.device), (Tier.HOST, match.host), (Tier.DISK, match.disk)]
-        if match.resume:
-            return self._plan_with_groups(worker.groups, match, present, source)
-        hit = plan_hit(self.prompt_tokens, self.block_size, present)
-        hit.blocks.pop(Tier.DEVICE, None)
-        fetches = {Tier.PEER: source.blocks - match.blocks} if source else {}
-        return hit.tokens, match.device * self.block_size, hit.blocks, source, fetches
-
-    def _plan_with_groups(self, groups: Groups, match: Match, present: list[Span], source: Peer | None) -> _Plan:
-        assert match.resume
-        point, pages, size = match.resume.blocks, match.resume.pages, self.block_size
-
-        def own_leaf(group: int, depth: int) -> Tier | None:
-            return _FASTEST[pages[group - 1][depth - point]] if point - len(pages[group - 1]) <= depth < point else None
-
-        def any_leaf(group: int, depth: int) -> Tier:
-            return (own_leaf(group, depth) if point else None) or Tier.PEER
-
-        # The index has found the points, so each plan is for a prompt that ends just past one.
-        own = plan_hit(point * size + 1, size, present, (), as_probed(groups), own_leaf)
-        loads, fetches = _pages_to_load(own, size, present, groups), Counter[Tier]()
-        if source:
-            present = [*present, (Tier.PEER, source.blocks)]
-            with_peer = plan_hit(source.blocks * size + 1, size, present, (), as_probed(groups), any_leaf)
-            fetches = _pages_to_load(with_peer, size, present, groups)
-            fetches.subtract(loads)
-        return own.tokens, 0 if loads else own.tokens, loads, source, fetches
+        size, present = self.block_size, [(_DEVICE, match.device), (_HOST, match.host), (_DISK, match.disk)]
+        if not (resume := match.resume):
+            hit = plan_hit(self.prompt_tokens, size, present)
+            hit.blocks.pop(_DEVICE, None)
+            return (
+                hit.tokens,
+                match.device * size,
+                hit.blocks,
+                source,
+                source.blocks - match.blocks if source else 0,
+                {},
+            )
+        tokens, loads = resume.blocks * size, _pages_to_load(worker.groups, present, resume, resume.blocks)
+        more = _pages_to_load(worker.groups, present, resume, source.blocks) if source else {}
+        fetched = more.pop(_PEER, 0)
+        more = {tier: more.get(tier, 0) - loads.get(tier, 0) for tier in (_HOST, _DISK)}
+        return tokens, 0 if loads else tokens, loads, source, fetched, more
 
     def _sources(self, worker: WorkerView, match: Match) -> Iterator[Peer]:
         """The peers that can take the worker further, best first. One that may have missed a purge serves nothing."""
@@ -138,24 +128,27 @@ class Estimator:
             if source.block_format == worker.block_format and not source.purges.is_withholding:
                 yield Peer(address, blocks)
 
-    def _slowness(self, worker: WorkerView) -> float:
+    def _slowness(self, worker: WorkerView, ratio: float) -> float:
         """Noise between equal workers must not outweigh a match."""
-        if not (worker.speeds.prefill_token_s and self.speeds.prefill_token_s):
-            return 1.0
-        ratio = worker.speeds.prefill_token_s / self.speeds.prefill_token_s
         if ratio > _SAME_SPEED and not worker.backlog.requests:
             ratio **= 0.5 ** ((self.now - worker.chosen_at) / _DOUBT_S)
         return 1.0 if 1 / _SAME_SPEED <= ratio <= _SAME_SPEED else ratio
 
 
-def _pages_to_load(hit: HitPlan, block_size: int, present: list[Span], groups: Groups) -> Counter[Tier]:
-    """A `full` group has a page beside each of the spine's. Workers measure any page as a block's worth of tokens."""
-    pages = Counter(leaf.tier for leaf in hit.leaves if groups[leaf.group - 1].kind != "full")
-    per_block = 1 + sum(group.kind == "full" for group in groups)
-    for tier, blocks in plan_hit(hit.tokens + 1, block_size, present).blocks.items():
-        pages[tier] += blocks * per_block
-    del pages[Tier.DEVICE]
-    return pages
+def _pages_to_load(groups: Groups, spine: list[Span], own: Resume, point: int) -> dict[Tier, int]:
+    """To resume at the worker's own point, or at a later one with a peer's help. Workers time a page as a block."""
+    blocks = plan_hit(point + 1, 1, [*spine, (_PEER, point)]).blocks
+    per_block, ahead, fetched, held = 1, point - own.blocks, 0, b""
+    for number, group in enumerate(groups):
+        if group.kind == "full":
+            per_block += 1
+            continue
+        fetched += min(group.last_blocks, ahead)
+        if own.blocks and ahead < group.last_blocks:
+            held += own.pages[number][ahead - group.last_blocks :]
+    held = held.translate(_FASTEST)
+    leaves = ((_HOST, held.count(_HOST)), (_DISK, held.count(_DISK)), (_PEER, fetched))
+    return {tier: pages for tier, count in leaves if (pages := count + blocks.get(tier, 0) * per_block)}
 
 
 def _offers(workers: list[WorkerView], matches: list[Match]) -> list[tuple[int, int, float, str, int, WorkerView]]:
@@ -171,4 +164,5 @@ def _offers(workers: list[WorkerView], matches: list[Match]) -> list[tuple[int, 
 def _typical_speeds(workers: Sequence[WorkerView]) -> Speeds:
     """The median of what has been measured."""
     columns = zip(*(astuple(worker.speeds) for worker in workers[:: len(workers) // _MEDIAN_OF + 1]), strict=True)
-    return Speeds(*(statistics.median_low([value for value in column if value] or [0.0]) for column in columns))
+    measured = [sorted(filter(None, column)) for column in columns]
+    return Speeds(*[values[(len(values) - 1) // 2] if values else 0.0 for values in measured])

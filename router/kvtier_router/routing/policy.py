@@ -12,6 +12,7 @@ Without the last, a quiet fleet would send all prompts with one system prompt to
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import xxhash
 
@@ -19,8 +20,9 @@ from kvtier.cache.hit_plan import HitPlan
 from kvtier.cache.resume_points import resume_points
 from kvtier.core.blocks import Peer
 from kvtier.core.costs import Speeds
+from kvtier.core.groups import Groups
 from kvtier.core.keys import Key
-from kvtier_router.fleet.view import EXACT_REQUESTS, WorkerView
+from kvtier_router.fleet.view import EXACT_REQUESTS, Backlog, WorkerView
 from kvtier_router.index.index import Index
 from kvtier_router.routing.estimates import Estimate, Estimator
 
@@ -77,13 +79,13 @@ def choose(
     options: list[Option] = []
     for worker, match in zip(workers, estimator.matches, strict=True):
         estimate = estimator.estimate(worker, match)
-        cost_s = estimate.load_s + estimate.prefill_s
-        cost_s += (estimate.load_s + estimate.prefill_s / estimate.slowness) * _WORK_CHARGE
-        cost_s += estimate.prefill_s * _CROWDING_CHARGE * crowded.get(worker, 0.0)
+        cached_tokens, _, load_s, prefill_s, slowness = estimate
+        cost_s = load_s + prefill_s + (load_s + prefill_s / slowness) * _WORK_CHARGE
+        cost_s += prefill_s * _CROWDING_CHARGE * crowded.get(worker, 0.0)
         if worker.backlog.requests:
             cost_s += _sharing_s(worker, estimate, prompt_tokens - match.device * block_size, estimator)
-        if match.resume and (kv_tokens := match.blocks * block_size) > estimate.cached_tokens:
-            cost_s -= estimator.speeds.prefill_s(estimate.cached_tokens, kv_tokens) * _SNAPSHOT_CREDIT
+        if match.resume and (kv_tokens := match.blocks * block_size) > cached_tokens:
+            cost_s -= estimator.speeds.prefill_s(cached_tokens, kv_tokens) * _SNAPSHOT_CREDIT
         options.append((cost_s, -match.blocks, _tie_break(worker, hint), len(options), estimate))
     cost_s, _, _, number, estimate = min(options)
     worker, match = workers[number], estimator.matches[number]
@@ -99,35 +101,35 @@ def predicted_ttft_s(estimator: Estimator, number: int, estimate: Estimate) -> f
     new_tokens = estimator.prompt_tokens - estimator.matches[number].device * estimator.block_size
     stride, queue_s = _sample_s(worker, estimate, speeds)
     delayed = stride * sum([seconds > estimate.prefill_s for seconds in queue_s]) if speeds.prefill_token_s else 0
-    pool_share, _ = _pool_shares(worker, new_tokens, estimator)
+    pool_share, _ = _pool_shares(worker, backlog, new_tokens, estimator)
     stall_s = _stall_s(estimate, pool_share, backlog.requests / worker.max_running)
     return own_s + _sharing_s(worker, estimate, new_tokens, estimator) - stall_s - delayed * estimate.prefill_s
 
 
 def _sharing_s(worker: WorkerView, estimate: Estimate, new_tokens: int, estimator: Estimator) -> float:
     """The time that this request and those already on the worker cost each other."""
-    speeds, batch_share = estimator.speeds, worker.backlog.requests / worker.max_running
-    pool_share, new_share = _pool_shares(worker, new_tokens, estimator)
+    speeds, backlog = estimator.speeds, worker.backlog
+    batch_share = backlog.requests / worker.max_running
+    pool_share, new_share = _pool_shares(worker, backlog, new_tokens, estimator)
     excess = max(pool_share + new_share - 1, batch_share + 1 / worker.max_running - 1, 0.0)
     room_s = excess * speeds.request_s / 2  # so many must end first, and each is half done
     return room_s + _stall_s(estimate, pool_share, batch_share) + _queue_s(worker, estimate, speeds)
 
 
-def _pool_shares(worker: WorkerView, new_tokens: int, estimator: Estimator) -> tuple[float, float]:
+def _pool_shares(worker: WorkerView, backlog: Backlog, new_tokens: int, estimator: Estimator) -> tuple[float, float]:
     """Of the device pool: what the worker's requests hold, and what this one would add."""
-    backlog = worker.backlog
     if not worker.groups:
         return backlog.held_tokens / worker.device_tokens, new_tokens / worker.device_tokens
-
-    def leaf_tokens(tokens: float) -> float:
-        """The room of a request's windows and states, in tokens of its other pages."""
-        size, groups = estimator.block_size, worker.groups
-        recent = [min(group.last_blocks * size, max(tokens, size)) for group in groups if group.kind != "full"]
-        return sum(recent) / (1 + len(groups) - len(recent))
-
+    leaf_tokens = partial(_leaf_tokens, worker.groups, estimator.block_size)
     pool_tokens = worker.device_tokens + leaf_tokens(worker.device_tokens)  # the longest request fills it
     held_tokens = backlog.held_tokens + backlog.requests * leaf_tokens(backlog.held_tokens / backlog.requests)
     return held_tokens / pool_tokens, (new_tokens + leaf_tokens(estimator.prompt_tokens)) / pool_tokens
+
+
+def _leaf_tokens(groups: Groups, block_size: int, tokens: float) -> float:
+    """The room that the windows and states of a request of so many tokens take, in tokens of its other pages."""
+    recent = [min(group.last_blocks * block_size, max(tokens, block_size)) for group in groups if group.kind != "full"]
+    return sum(recent) / (1 + len(groups) - len(recent))
 
 
 def _stall_s(estimate: Estimate, pool_share: float, batch_share: float) -> float:
