@@ -10,6 +10,7 @@ from kvtier.core.groups import (
     leaf_key,
     partial_in_group,
     partial_key,
+    partial_keys,
     partial_tokens,
 )
 from kvtier.core.keys import Key, pack_tokens
@@ -41,6 +42,10 @@ def test_a_partial_key_tells_its_kind_group_and_length():
     assert partial_tokens(key) == 3
     assert not is_partial(leaf_key(PARENT, 3))
     assert not is_partial(PARENT)
+
+
+def test_the_keys_of_all_lengths_are_those_of_each():
+    assert list(partial_keys(PARENT, TOKENS)) == [partial_key(PARENT, TOKENS[:end]) for end in (4, 8, 12)]
 
 
 def test_extras_cannot_pass_for_tokens():
