@@ -75,7 +75,7 @@ worker:
     prometheusUrl: ""
   # Other settings of `kvtier worker`, such as dtype: bfloat16.
   settings: {}
-  # Arguments for vLLM. The chart adds --tensor-parallel-size.
+  # Arguments for vLLM. The chart adds --tensor-parallel-size: `gpus`, divided by any pipeline stages.
   vllmArgs: []
   # A whole image reference, in place of the one from `image`.
   image: ""

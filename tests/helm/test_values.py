@@ -295,6 +295,12 @@ def test_a_tensor_parallel_size_that_is_given_is_not_given_again(given):
     assert settings_of(render("-f", VLLM, worker={"vllmArgs": given}).worker()).vllm_args == list(map(str, given))
 
 
+@pytest.mark.parametrize(("gpus", "added"), [(2, []), (8, ["--tensor-parallel-size", "4"])])
+def test_pipeline_stages_divide_the_gpus(gpus, added):
+    worker = render("-f", VLLM, worker={"gpus": gpus, "vllmArgs": ["-pp", 2]}).worker()
+    assert settings_of(worker).vllm_args == [*added, "-pp", "2"]
+
+
 @pytest.mark.parametrize(("engine", "reload_s"), [("kvtier", 0), ("vllm", 900)])
 def test_probes_allow_for_a_long_load_and_for_the_time_after_an_engines_death(engine, reload_s):
     (container,) = render(model="acme/m", engine=engine, worker={"startupSeconds": 900}).worker()["containers"]

@@ -13,6 +13,7 @@ from typing import Any
 
 WAIT_S = 240  # for routers and workers; `helm test` itself gives up after 300
 REPEATS = 5  # another router may not have heard of the blocks yet
+FIRST_TOKENS = 128
 NOT_YET = (404, 429, 503)
 
 
@@ -51,9 +52,11 @@ class Routers:
             time.sleep(1)
 
 
-def see_a_hit(routers: Routers, model: str, block_size: int) -> None:
-    prompt = random.choices(range(32, 127), k=max(4 * block_size, 128) + 1)
-    routers.complete(model, prompt)
+def see_a_hit(routers: Routers, model: str) -> None:
+    """The engine may have chosen the block size, so the prompt grows until it has a full block."""
+    prompt = random.choices(range(32, 127), k=FIRST_TOKENS + 1)
+    while routers.complete(model, prompt).get("miss_reason") == "too_short":
+        prompt = random.choices(range(32, 127), k=2 * len(prompt) - 1)
     for _ in range(REPEATS):
         report = routers.complete(model, prompt)
         if report["cached_tokens"]:
@@ -66,14 +69,14 @@ def see_a_hit(routers: Routers, model: str, block_size: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--url", required=True)
-    parser.add_argument("--block-sizes", type=json.loads, required=True, help="by model, as JSON")
+    parser.add_argument("--models", type=json.loads, required=True, help="as a JSON list")
     parser.add_argument("--certificate")
     options = parser.parse_args()
-    if not options.block_sizes:
+    if not options.models:
         sys.exit("error: every group has 0 replicas")
     routers = Routers(options.url, options.certificate)
-    for model, block_size in options.block_sizes.items():
-        see_a_hit(routers, model, block_size)
+    for model in options.models:
+        see_a_hit(routers, model)
 
 
 if __name__ == "__main__":

@@ -46,10 +46,19 @@ has not been replaced yet keeps the old ones.
 {{- toJson $templates }}
 {{- end }}
 
+{{/* (list group flags). The value that its `vllmArgs` give to one of the flags, which are a pattern. */}}
+{{- define "kvtier.vllmFlag" -}}
+{{- $found := regexFind (printf ` (%s)[ =]\S*` (last .)) (print " " (join " " (first .).vllmArgs)) }}
+{{- regexReplaceAll `^ [^ =]+[ =]` $found "" }}
+{{- end }}
+
 {{/* A group's --tensor-parallel-size, if its `vllmArgs` give one. */}}
 {{- define "kvtier.givenShards" -}}
-{{- $found := regexFind ` (--tensor[-_]parallel[-_]size|-tp)[ =]\S*` (print " " (join " " .vllmArgs)) }}
-{{- regexReplaceAll `^ [^ =]+[ =]` $found "" }}
+{{- include "kvtier.vllmFlag" (list . "--tensor[-_]parallel[-_]size|-tp") }}
+{{- end }}
+
+{{- define "kvtier.stages" -}}
+{{- include "kvtier.vllmFlag" (list . "--pipeline[-_]parallel[-_]size|-pp") | int | max 1 }}
 {{- end }}
 
 {{/* A worker waits 1.5 s for peers, chooses blocks and gives them, and flushes for up to 120 s. */}}

@@ -38,8 +38,9 @@
 {{- include "kvtier.flags" (dict "host_cache" (include "kvtier.hostCache" $group) "disk_cache" (include "kvtier.diskCache" .)) }}
 {{- include "kvtier.flags" (mergeOverwrite (dict "log_format" "json") ($group.settings | default dict)) }}
 {{- $vllmArgs := $group.vllmArgs | default list }}
-{{- if and (gt (int $group.gpus) 1) (not (include "kvtier.givenShards" $group)) }}
-{{- $vllmArgs = concat (list "--tensor-parallel-size" $group.gpus) $vllmArgs }}
+{{- $shards := div $group.gpus (include "kvtier.stages" $group) }}
+{{- if and (gt $shards 1) (not (include "kvtier.givenShards" $group)) }}
+{{- $vllmArgs = concat (list "--tensor-parallel-size" $shards) $vllmArgs }}
 {{- end }}
 {{- with $vllmArgs }}
 - "--"

@@ -33,8 +33,15 @@
 {{- fail (printf "%s.gpus is 0, and the vLLM image needs a GPU; raise it, or set %s.image to a CPU build" .path .path) }}
 {{- end }}
 {{- $shards := include "kvtier.givenShards" . }}
-{{- if and $gpus $shards (ne $shards (toString $gpus)) }}
+{{- $stages := include "kvtier.stages" . | int }}
+{{- if mod $gpus $stages }}
+{{- fail (printf "%s.vllmArgs has %d pipeline stages, but %s.gpus is %d; give each stage the same number" .path $stages .path $gpus) }}
+{{- end }}
+{{- if and $gpus $shards (ne $shards (div $gpus $stages | toString)) }}
 {{- fail (printf "%s.vllmArgs has a tensor-parallel size of %s, but %s.gpus is %d; set only gpus" .path $shards .path $gpus) }}
+{{- end }}
+{{- if gt (include "kvtier.vllmFlag" (list . "--data[-_]parallel[-_]size|-dp") | int) 1 }}
+{{- fail (printf "%s.vllmArgs has a data-parallel size, but routers find one worker in a pod; raise %s.replicas instead" .path .path) }}
 {{- end }}
 {{- else if gt $gpus 1 }}
 {{- fail (printf "%s.gpus is %d, but the engine kvtier uses one GPU a worker; add replicas, or set engine to vllm" .path $gpus) }}

@@ -1,7 +1,7 @@
-{{- $blocks := dict }}
+{{- $models := list }}
 {{- range include "kvtier.groups" . | fromJson }}
 {{- if .replicas }}
-{{- $_ := set $blocks .servedName (max (get $blocks .servedName) ((.settings | default dict).block_size | default 32)) }}
+{{- $models = append $models .servedName }}
 {{- end }}
 {{- end }}
 {{- $tls := .Values.tls.routerSecret }}
@@ -24,7 +24,7 @@ spec:
       command: [python3, -c, {{ .Files.Get "files/see_a_hit.py" | replace "$" "$$" | toJson }}]
       args:
         - --url=http{{ if $tls }}s{{ end }}://{{ include "kvtier.routersHost" . }}:8080
-        {{- include "kvtier.arg" (print "--block-sizes=" (toJson $blocks)) | nindent 8 }}
+        {{- include "kvtier.arg" (print "--models=" (uniq $models | toJson)) | nindent 8 }}
         {{- if $tls }}
         - --certificate=/etc/kvtier/tls/tls.crt
         {{- end }}
