@@ -45,6 +45,7 @@ class Dialect:
     def __init__(self, template: str, special_tokens: Mapping[str, str], image_placeholder: str = "") -> None:
         self._image_placeholder = image_placeholder
         self._only_parts = False  # it reads no content that is a string
+        self._system_in_parts = False
         self.source = template
         self._special_tokens = special_tokens
         self._role_steps: list[_Step] = []
@@ -57,6 +58,7 @@ class Dialect:
         self._fills_tools = not self._probe([_USER], [_BARE_TOOL])
         self._learn_roles()
         self._learn_calls()
+        self._system_in_parts = bool(image_placeholder) and not self._only_parts and self._spaces_system_parts()
         if "<｜tool▁call▁begin｜>" in template and "tools" not in self._names and "ARGUMENT" in self._probe(_turn(1)):  # noqa: RUF001
             self.source = _TOOL_LIST + template
             self._names.add("tools")
@@ -71,7 +73,7 @@ class Dialect:
         messages = self.arranged(chat)
         if chat.has_images and not self._image_roles:
             messages = [parts.images_first(each, self._image_placeholder) for each in messages]
-        if self._only_parts or chat.has_images:
+        if self._only_parts or self._system_in_parts or chat.has_images:
             messages = self._as_parts(messages, with_images=chat.has_images and bool(self._image_roles))
         if messages is chat.messages and not (chat.effort or chat.tools):
             return chat
@@ -126,7 +128,9 @@ class Dialect:
     def _as_parts(self, messages: list[Json], *, with_images: bool) -> list[Json]:
         return [
             parts.as_parts(each, with_images=with_images)
-            if self._only_parts or (with_images and parts.has_image(each))
+            if self._only_parts
+            or (self._system_in_parts and each["role"] == "system")
+            or (with_images and parts.has_image(each))
             else each
             for each in messages
         ]
@@ -152,6 +156,13 @@ class Dialect:
         except Exception:  # a template is a program, and can fail in any way
             return ""
         return text
+
+    def _spaces_system_parts(self) -> bool:
+        """vLLM gives a vision model every content as parts. Gemma 4 then ends the system prompt with a space."""
+        as_text, as_parts = (
+            self._probe([each, _USER]) for each in (_SYSTEM, parts.as_parts(_SYSTEM, with_images=False))
+        )
+        return as_parts != as_text and "".join(as_parts.split()) == "".join(as_text.split())
 
     def _learn_roles(self) -> None:
         if "USER" not in self._probe([_USER]):
