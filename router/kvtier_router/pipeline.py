@@ -143,7 +143,8 @@ async def _prepare_counted(
     """A text's tokens can take four times its size. Those that came as ids were counted when they were read."""
     prepared = await prepare(tenant, request, group, mode)
     if not isinstance(request.prompt, bytes):
-        memory.resize(prepared.prompt_tokens * _HELD_TOKEN_BYTES)
+        copied_bytes = sum(len(image.data) for image in prepared.placed_images)  # on the way to a worker
+        memory.resize(prepared.prompt_tokens * _HELD_TOKEN_BYTES + copied_bytes)
     return prepared
 
 

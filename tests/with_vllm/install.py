@@ -48,6 +48,7 @@ def main(folder, version=None):
         (packages / "with_vllm.pth").write_text("".join(lines))
     needs = install_makers_wheel(folder, version) if version else []
     pip(folder, "install", "--no-compile", "--no-warn-conflicts", *needs, *FOR_TESTS, "--editable", ROOT)
+    pip(folder, "install", "--no-compile", "--no-deps", "--requirement", ROOT / "requirements/templates.txt")
     stamp.write_text(wanted)
 
 

@@ -54,7 +54,7 @@ class RequestImages:
             raise self._refusal("is no PNG, JPEG, WebP or GIF file; convert it to one of those")
         self._count += 1
         self._size_bytes += len(data)
-        current_tally().text_bytes += 2 * len(data)  # with a copy on the way to a worker
+        current_tally().text_bytes += len(data)
         digest = hashlib.sha256(data).digest()
         marker = _OPEN + digest.hex()[:32].translate(_LETTERS) + _CLOSE
         self.by_marker[marker] = Image(digest, data)
