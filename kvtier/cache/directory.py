@@ -8,9 +8,9 @@ from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.adaptive import Adaptive
 from kvtier.cache.eviction.lru import Eviction, FairLru, rank
 from kvtier.cache.expiry import Expiry
-from kvtier.cache.leaves import Leaves
+from kvtier.cache.leaves import Leaves, resume_depth
 from kvtier.core.blocks import Block, Change, RemovalCause, Tier
-from kvtier.core.groups import is_leaf, spine_length
+from kvtier.core.groups import is_leaf, split_chain
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS
 
@@ -41,7 +41,7 @@ class Directory:
         self._on_unused = on_unused
         self._entries: dict[Key, Entry] = {}
         self._expiry = Expiry(self._entries)
-        self.leaves = Leaves()
+        self.leaves = Leaves(self._entries)
         self._untidy: dict[str, None] = {}  # tenants whose order may begin with removed blocks
         self._above: dict[Key, bool] = {}  # what faster tiers hold, and whether it is staying there
         self._needed: Counter[Key] = Counter()
@@ -54,7 +54,9 @@ class Directory:
         self.on_move: Callable[[Entry], None] = lambda _: None
         self.order = FairLru(capacity)
         self.idle_count = 0
-        self._adaptive = Adaptive(self._entries, self.order, entry_size) if eviction == "adaptive" else None
+        self._adaptive = (
+            Adaptive(self._entries, self.leaves, self.order, entry_size) if eviction == "adaptive" else None
+        )
         if self._adaptive:
             self.order.as_if_used_at = self._adaptive.as_if_used_at
             self.order.on_empty = self._adaptive.note_empty
@@ -117,7 +119,7 @@ class Directory:
             self.on_leaf(entry.block, 1)
         self.order.charge(entry.tenant, entry.size)
         self._expiry.add(entry)
-        entry.spare = self._is_copy(entry.block.key)
+        entry.spare = self._is_spare(entry.block.key)
         self._let_go(entry)
         self._notify(Change(entry.block, self._tier))
         self.on_move(entry)
@@ -163,21 +165,47 @@ class Directory:
         self.on_move(entry)
 
     def use(self, tenant: str, keys: list[Key], used_at: float, *, again: bool = False) -> None:
-        """A request begins to use this chain, whether or not the tier has it."""
-        if self._adaptive:
-            length, size_above = spine_length(keys), self.size_above if self.is_exclusive else 0
-            self._adaptive.use(tenant, keys[:length], used_at, size_above, again=again)
-            self._adaptive.touch_leaves(keys[length:], used_at)
-            self.keep(keys)
+        """A request begins to use this chain and resumes from the leaves after it, whether or not the tier has them."""
+        spine, leaves = split_chain(keys)
+        if self._adaptive and not again:
+            self.keep(spine)
+            size_above = self.size_above if self.is_exclusive else 0
+            self._adaptive.use(tenant, spine, used_at, size_above, resume_depth(spine, leaves))
         else:
-            self.touch(keys, used_at)
+            self._touch_spine(spine, used_at)
+        if leaves:
+            self._touch_leaves(leaves, used_at)
+            for key in () if again else self.leaves.use(spine, leaves):
+                self._review(key)
 
     def touch(self, keys: list[Key], used_at: float) -> None:
+        """A stretch of a chain, and then leaves. The pages that its latest user has made or used go along."""
+        spine, leaves = split_chain(keys)
+        if self.leaves.count:
+            leaves = leaves + self.leaves.in_step_with(spine)
+        self._touch_spine(spine, used_at)
+        if leaves:
+            self._touch_leaves(leaves, used_at)
+
+    def _touch_spine(self, keys: list[Key], used_at: float) -> None:
         self.keep(keys)
         if self._adaptive:
-            self._adaptive.touch(keys[: (length := spine_length(keys))], used_at)
-            self._adaptive.touch_leaves(keys[length:], used_at)
-            return
+            self._adaptive.touch(keys, used_at)
+        else:
+            self._set_used_at(keys, used_at)
+
+    def _touch_leaves(self, keys: list[Key], used_at: float) -> None:
+        self.keep(keys)
+        for key in self.leaves.superseded.intersection(keys):
+            if self._entries[key].used_at < used_at:  # a flush before a stop is no use of it
+                self.leaves.superseded.remove(key)
+                self._review(key)
+        if self._adaptive:
+            self._adaptive.touch_leaves(keys, used_at)
+        else:
+            self._set_used_at(keys, used_at)
+
+    def _set_used_at(self, keys: list[Key], used_at: float) -> None:
         for key in keys:
             if (entry := self._entries.get(key)) and entry.used_at < used_at:
                 entry.used_at = used_at
@@ -265,11 +293,11 @@ class Directory:
             return victim.priority >= priority and rank(victim.block, victim.used_at) > rank(block, used_at)
         return rank(victim.block, victim.used_at, victim.priority) > rank(block, used_at, priority)
 
-    def _is_copy(self, key: Key) -> bool:
-        return self._above.get(key, False) and key not in self._needed
+    def _is_spare(self, key: Key) -> bool:
+        return (self._above.get(key, False) or key in self.leaves.superseded) and key not in self._needed
 
     def _review(self, key: Key) -> None:
-        if (entry := self._entries.get(key)) and entry.spare != self._is_copy(key):
+        if (entry := self._entries.get(key)) and entry.spare != self._is_spare(key):
             entry.spare = not entry.spare
             if entry.leaving:
                 self.keep([key])

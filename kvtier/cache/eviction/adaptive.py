@@ -16,7 +16,9 @@ from kvtier.cache.eviction.history import UsageHistory
 from kvtier.cache.eviction.lifetimes import Plan, plan
 from kvtier.cache.eviction.lru import FairLru
 from kvtier.cache.eviction.survival import EPOCHS_PER_TURNOVER, HORIZON_EPOCHS, Survival
+from kvtier.cache.leaves import Leaves
 from kvtier.core.blocks import Block
+from kvtier.core.groups import is_leaf
 from kvtier.core.keys import Key
 
 _REQUESTS_PER_PLAN = 16  # at least, and at least an epoch
@@ -86,11 +88,14 @@ class _Expected(Struct, gc=False):
     used_at: float
     priority: float = 0.0
     bonus: float = 0.0
+    leaf_of: Key | None = None  # its parent, if it is a leaf
 
 
 class Adaptive:
-    def __init__(self, entries: Mapping[Key, Entry], order: FairLru, entry_size: int) -> None:
+    def __init__(self, entries: Mapping[Key, Entry], leaves: Leaves, order: FairLru, entry_size: int) -> None:
         self._entries = entries
+        self._leaves = leaves
+        self._leaves_above = 0
         self._order = order
         self._entry_size = float(entry_size)  # a running mean
         self._expected: OrderedDict[Key, _Expected] = OrderedDict()
@@ -101,9 +106,12 @@ class Adaptive:
         self._most_expected = 0
         self._origin = float(HORIZON_EPOCHS)  # no bonus takes a priority below 0, which is that of restored blocks
 
-    def use(self, tenant: str, keys: list[Key], used_at: float, size_above: int, *, again: bool) -> None:
-        """`size_above` is the room of the faster tiers, if it adds to this one's."""
-        if again or not (keys and self._order.capacity and (learner := self._learner(tenant))):
+    def use(self, tenant: str, keys: list[Key], used_at: float, size_above: int, resumed: int) -> None:
+        """`size_above` is the room of the faster tiers, if it adds to this one's.
+
+        The first `resumed` blocks are of use only with the leaves at their end, so they get the lifetime of those.
+        """
+        if not (keys and self._order.capacity and (learner := self._learner(tenant))):
             self.touch(keys, used_at)
             return
         if victim := self._order.first_of(tenant):
@@ -111,7 +119,10 @@ class Adaptive:
         missed = [key for key in keys if key not in self._entries and key not in self._above]
         blocks = (self._order.capacity + size_above) / self._entry_size
         self._history_bytes -= learner.history.size_bytes
-        bonuses = learner.use(keys, len(missed), blocks * self._room(tenant) / self._order.capacity, used_at)
+        room = blocks * self._spine_share() * self._room(tenant) / self._order.capacity
+        bonuses = learner.use(keys, len(missed), room, used_at)
+        if resumed:
+            bonuses[:resumed] = [bonuses[resumed - 1]] * resumed
         self._history_bytes += learner.history.size_bytes
         priority = 0.0
         for key, bonus in zip(reversed(keys), reversed(bonuses), strict=True):
@@ -142,7 +153,7 @@ class Adaptive:
         for key in keys:
             if known := self._find(key):
                 known.used_at = max(known.used_at, used_at)
-                if isinstance(known, Entry) and (parent := self._find(known.block.parent)):
+                if parent := self._find(known.block.parent if isinstance(known, Entry) else known.leaf_of):
                     known.priority = max(known.priority, parent.priority)
 
     def expect(self, block: Block, used_at: float) -> None:
@@ -163,11 +174,15 @@ class Adaptive:
 
     def add_above(self, block: Block, used_at: float) -> None:
         if block.key not in self._above:
-            self._above[block.key] = _Expected(block.owner.tenant, used_at, *self.value(block))
+            above = self._above[block.key] = _Expected(block.owner.tenant, used_at, *self.value(block))
+            if is_leaf(block.key):
+                above.leaf_of = block.parent
+                self._leaves_above += 1
             self._expected.pop(block.key, None)
 
     def remove_above(self, key: Key) -> None:
-        self._above.pop(key, None)
+        if self._above.pop(key, None):
+            self._leaves_above -= is_leaf(key)
 
     def value(self, block: Block) -> tuple[float, float]:
         """A newcomer's priority and bonus. One that no request has named, such as a generated one, has its parent's."""
@@ -194,6 +209,12 @@ class Adaptive:
         expected = self._expected.setdefault(key, _Expected(tenant, used_at))
         self._expected.move_to_end(key)
         return expected
+
+    def _spine_share(self) -> float:
+        """Of the room, the part that is left beside leaves. Superseded ones only fill what is free."""
+        leaves = self._leaves.count - len(self._leaves.superseded) + self._leaves_above
+        spine = len(self._entries) + len(self._above) - self._leaves.count - self._leaves_above
+        return (spine + 1) / (spine + leaves + 1)
 
     def _room(self, tenant: str) -> float:
         return max(self._order.usage(tenant), self._order.share(tenant))

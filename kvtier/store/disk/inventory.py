@@ -8,6 +8,7 @@ from msgspec.structs import force_setattr
 
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Owner
+from kvtier.core.groups import is_group_page
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, Steps, portions
 from kvtier.format.index_row import Stored
@@ -82,9 +83,15 @@ class Inventory:
             self._newest_at = max(self._newest_at, max(above.values(), default=0.0))
 
     def hand_over(self) -> Iterator[list[Entry]]:
-        """The stamped entries, parents first. All are older than any later use, whose times start at 0."""
+        """The stamped entries, parents first. All are older than any later use, whose times start at 0.
+
+        A group's page is as new as its parent. Its own age would put a shared prefix's snapshot first in line to go.
+        """
         entries = itertools.chain.from_iterable(self._by_depth[depth] for depth in sorted(self._by_depth))
         while some := list(itertools.islice(entries, STEP_BLOCKS)):
             for entry in some:
                 entry.used_at -= self._newest_at + 1
+            for entry in some:
+                if is_group_page(entry.block.key) and (parent := self._entries.get(entry.block.parent or Key(b""))):
+                    entry.used_at = parent.used_at
             yield some
