@@ -41,6 +41,10 @@ class Pins:
     def ends_at(self, key: Key) -> float | None:
         return self._deadlines.get(key)
 
+    def has_room_for(self, entries: Iterable[Entry]) -> bool:
+        more = sum(entry.size for entry in entries if entry.block.key not in self._leases)
+        return not more or self._size + more <= self._directory.order.capacity * PINNABLE
+
     def pin(self, entry: Entry, ends_at: float) -> bool:
         """Whether there was room. An earlier deadline changes nothing, since other chains may share the block."""
         if ends_at > (self.ends_at(entry.block.key) or 0.0):
@@ -52,7 +56,7 @@ class Pins:
     def restore(self, entry: Entry, ends_at: float) -> bool:
         key = entry.block.key
         if key not in self._leases:
-            if self._size + entry.size > self._directory.order.capacity * PINNABLE:
+            if not self.has_room_for([entry]):
                 return False
             self._leases[key] = Lease(self._directory, [entry])
             self._size += entry.size

@@ -1,10 +1,15 @@
 """The tiers that keep blocks on this worker, below the device: the host pool and the disk, with the tenants' rules."""
 
+import itertools
+from collections.abc import Callable, Iterator
+
 from kvtier.cache.entry import Entry
+from kvtier.cache.hit_plan import plan_hit
 from kvtier.cache.pool import Pool
 from kvtier.cache.retention import Retentions
 from kvtier.cache.rules import OwnerRules
 from kvtier.core.blocks import Policy, RemovalCause, Tier
+from kvtier.core.groups import Groups, leaf_key, leaves_to_resume, split_chain
 from kvtier.core.keys import Key
 from kvtier.store.disk.tier import DiskTier
 from kvtier.store.messages import Fetch, FetchEndReason
@@ -14,10 +19,11 @@ from kvtier.store.sources import OnBlock, OpenSource
 class LocalTiers:
     """With `staging`, the host pool is no tier: it keeps a block only on its way to or from the disk."""
 
-    def __init__(self, host: Pool, disk: DiskTier, *, staging: bool) -> None:
+    def __init__(self, host: Pool, disk: DiskTier, *, staging: bool, groups: Groups = ()) -> None:
         self.host = host
         self.disk = disk
         self.staging = staging
+        self.groups = groups
         self.directories = {Tier.HOST: host.directory, Tier.DISK: disk.directory}  # fastest first
         self.retentions = {Tier.HOST: Retentions(host.directory), Tier.DISK: disk.retentions}
         self.sources: list[OpenSource] = [lambda fetch: _HostSource(self, fetch), disk.source]
@@ -41,13 +47,45 @@ class LocalTiers:
         """The groups' pages that any tier has for these spine blocks."""
         return list(dict.fromkeys(leaf for tier in self.directories.values() for leaf in tier.leaves.of(keys)))
 
+    def resume_point(self, keys: list[Key], has: Callable[[Key], object]) -> int:
+        """After how many of a spine's blocks a request could resume at most, with the leaves that `has` says yes to."""
+
+        def find_leaf(group: int, depth: int) -> Tier | None:
+            return Tier.HOST if has(leaf_key(keys[depth], group)) else None
+
+        return plan_hit(len(keys) + 1, 1, [(Tier.HOST, len(keys))], (), self.groups, find_leaf).tokens
+
+    def resumable(self, keys: list[Key], has: Callable[[Key], object]) -> tuple[list[Key], list[Key]]:
+        """A prompt's spine up to its deepest resume point, and the leaves that a hit on it needs.
+
+        A prompt that ends with a full block resumes one block earlier than a longer one, so those leaves count too.
+        """
+        leaves = leaves_to_resume(self.groups, keys, end := self.resume_point(keys, has))
+        if end == len(keys) and all(map(has, earlier := leaves_to_resume(self.groups, keys, max(end - 1, 0)))):
+            leaves = list(dict.fromkeys(leaves + earlier))
+        return keys[:end], leaves
+
     def touch(self, keys: list[Key], used_at: float) -> None:
         for directory in self.directories.values():
             directory.touch(keys, used_at)
 
     def renew(self, keys: list[Key]) -> None:
+        """A request that passes through a retained prefix keeps that resumable, whichever leaves it uses itself."""
+        spine = split_chain(keys)[0] if self.groups else []
         for retentions in self.retentions.values():
             retentions.renew(keys)
+            if spine:
+                ttls_s = [retained.ttl_s if (retained := retentions.of(key)) else 0.0 for key in spine]
+                retentions.renew(key for key, _ in self._leaves_at_breakpoints(spine, ttls_s))
+
+    def retain_leaves(self, keys: list[Key], ttls_s: list[float]) -> None:
+        """A request that hit past its breakpoints does not offer the leaves that are here for them."""
+        spine = split_chain(keys)[0] if self.groups else []
+        for key, ttl_s in self._leaves_at_breakpoints(spine, ttls_s[: len(spine)]):
+            if entry := self.host.directory.get(key):
+                self.write_through(entry, ttl_s)
+            elif entry := self.disk.directory.get(key):
+                self.disk.retentions.keep(entry, ttl_s)
 
     def may_write(self, entry: Entry) -> bool:
         """Whether the disk may have this block."""
@@ -65,6 +103,12 @@ class LocalTiers:
         self.disk.space.expire(wall_now)
         self.retentions[Tier.HOST].expire(wall_now)
         self.host.expire(wall_now)
+
+    def _leaves_at_breakpoints(self, spine: list[Key], ttls_s: list[float]) -> Iterator[tuple[Key, float]]:
+        """Each with its time to live. A breakpoint is where that time drops."""
+        for end, (ttl_s, next_ttl_s) in enumerate(itertools.pairwise([*ttls_s, 0.0]), 1):
+            if ttl_s > next_ttl_s:
+                yield from ((key, ttl_s) for key in leaves_to_resume(self.groups, spine, end))
 
     def _apply_policy(self, tenant: str, policy: Policy) -> None:
         self.host.directory.limit_age(tenant, policy.max_age_s)

@@ -8,6 +8,7 @@ from functools import partial
 
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block
+from kvtier.core.groups import is_group_page
 from kvtier.core.keys import Key
 from kvtier.core.steps import Steps, outlast
 from kvtier.store import messages as m
@@ -61,6 +62,8 @@ class Offers:
 
     def begin(self, offer: m.Offer, now: float) -> None:
         self._offers[offer.offer_id] = _Offered(offer, now + OFFER_WAIT_S)
+        if self._tiers.groups and any(offer.ttls_s):
+            self._tiers.retain_leaves([block.key for block in offer.blocks], offer.ttls_s)
 
     def hurry(self, offer_id: int) -> None:
         if offered := self._offers.get(offer_id):
@@ -127,4 +130,6 @@ class Offers:
                 entry.hits = max(entry.hits, source.hits)
                 if not source.block.memory_only:  # a later offer may have lifted the mark
                     entry.allow_disk()
+            if is_group_page(block.key) and block.parent and (parent := self._overlap.device.get(block.parent)):
+                entry.hits = max(entry.hits, parent.hits)  # KV that is worth a place on disk is so only with its state
             self._tiers.write_through(entry, self._filling.pop(block.key))

@@ -7,8 +7,10 @@ room, and drops them first. In return the faster tier spills its next victims to
 from collections.abc import Iterator
 
 from kvtier.cache.entry import Entry
+from kvtier.cache.leaves import Leaves
 from kvtier.cache.runway import Runway
 from kvtier.core.blocks import Block, Change
+from kvtier.core.groups import is_leaf
 from kvtier.core.keys import Key
 from kvtier.store.local_tiers import LocalTiers
 
@@ -25,6 +27,7 @@ class DeviceView:
     def __init__(self) -> None:
         self._entries: dict[Key, Entry] = {}
         self._newest_children: dict[Key, Key] = {}
+        self.leaves = Leaves(self._entries)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._entries.values())
@@ -35,7 +38,9 @@ class DeviceView:
     def add(self, block: Block, now: float) -> Entry:
         parent = self._entries.get(block.parent) if block.parent else None
         entry = self._entries[block.key] = Entry(block, 0, parent.used_at if parent else now)
-        if parent:
+        if is_leaf(block.key):
+            self.leaves.add(block)
+        elif parent:
             self._newest_children[parent.block.key] = block.key
         return entry
 
@@ -43,9 +48,11 @@ class DeviceView:
         self._newest_children.pop(key, None)
         if entry := self._entries.pop(key, None):
             entry.listed = False
+            if is_leaf(key):
+                self.leaves.discard(entry.block)
 
     def descendants(self, key: Key) -> Iterator[Key]:
-        """How the block's chain goes on. Where it forks, that is a guess."""
+        """How the block's spine goes on. Where it forks, that is a guess."""
         while (child := self._newest_children.get(key)) and child in self._entries:
             yield (key := child)
 

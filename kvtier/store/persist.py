@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from kvtier.cache.entry import Entry
+from kvtier.core.groups import is_leaf
 from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, Steps, portions
 from kvtier.store.local_tiers import LocalTiers
@@ -51,7 +52,11 @@ def _is_wanted(entry: Entry, tiers: LocalTiers) -> bool:
 def _stretches(entries: Sequence[Entry]) -> Iterator[tuple[list[Key], float]]:
     for used_at, alike in itertools.groupby(entries, key=lambda entry: entry.used_at):
         by_last: dict[Key | None, list[Key]] = {}
+        leaves = []
         for entry in alike:
+            if is_leaf(entry.block.key):
+                leaves.append(entry.block.key)
+                continue
             keys = by_last[entry.block.key] = by_last.pop(entry.block.parent, [])
             keys.append(entry.block.key)
-        yield from ((keys, used_at) for keys in by_last.values())
+        yield from ((keys, used_at) for keys in (*by_last.values(), leaves) if keys)

@@ -5,9 +5,7 @@ No wait is unbounded: a stalled fetch ends as a miss, and an offer that finds no
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from kvtier.core.blocks import Change, Owner, Peer, Policy, RemovalCause, Tier
 from kvtier.core.incidents import Incident, Incidents
@@ -134,6 +132,10 @@ class Store:
             case m.WatchPartials():
                 self._partials.watch()
 
+    def has(self, key: Key) -> bool:
+        """Whether any tier of this worker has the block, the device included."""
+        return bool(self.device.get(key) or self.tiers.tier_of(key))
+
     def locate(self, keys: list[Key]) -> bytes:
         """For each key, the `Tier` from which a fetch without a peer would now read it, or 0."""
         sources = [open_source(m.Fetch(0, keys, self._now)) for open_source in self.sources]
@@ -189,7 +191,7 @@ class Store:
         return self._offers.outlast()
 
     def flush(self, keys: list[Key], used_at: float) -> Steps[int]:
-        """Take what the device has of a chain's start, and return how many blocks it has."""
+        """Take what the device has of a chain's start and its leaves. Returns how many blocks of the spine it has."""
         return self.flush_all([(keys, used_at)])
 
     def flush_all(self, stretches: list[tuple[list[Key], float]]) -> Steps[int]:
@@ -233,24 +235,3 @@ class Store:
     def _touch(self, keys: list[Key], used_at: float) -> None:
         self.tiers.touch(keys, used_at)
         self.tiers.renew(keys)
-
-
-@dataclass(frozen=True, slots=True)
-class Prefetched:
-    found: Counter[Tier]  # each block in the fastest tier that had it
-    moved_blocks: int
-
-
-def prefetch_to_host(store: Store, use: m.Touch, owner: Owner, peer: Peer | None) -> Steps[Prefetched]:
-    """Bring a chain into the host pool, with no request that waits for it."""
-    host = store.tiers.host
-    keys, now = use.keys[: host.slot_count], use.used_at
-    lacking = [key for key in keys if key not in host.directory]
-    store.handle(use, now)
-    tiers: list[Tier] = []
-    with host.directory.needing(keys):
-        on_device = yield from store.flush(keys, now)
-        if not store.fence.blocks_chain(owner, keys):
-            tiers = yield from store.fetch_to_host(keys, owner, peer, now)
-    found = Counter([Tier.DEVICE] * on_device + tiers[on_device:])
-    return Prefetched(found, sum(key in host.directory for key in lacking))

@@ -72,7 +72,7 @@ class DiskTier:
         self._steps: Iterator[bool | None] = iter(())
         self._reading: dict[int, _Reading] = {}
         self._writing: OrderedDict[Key, _Writing] = OrderedDict()  # oldest first
-        self._backlog = WriteBacklog()
+        self._backlog = WriteBacklog(self._host.directory)
         self._memory_only: set[str] = set()  # tenants
         self._fetch_reads = self._fetch_reads_ended = 0  # for all fetches: in flight, and ever
         self._now = self._swept_at = 0.0
@@ -205,7 +205,7 @@ class DiskTier:
 
     def withdraw(self) -> None:
         """The disk process is given up. Until it has exited it may touch its slots, so they stay taken."""
-        self._found, self._backlog = Inventory(self.space.namespace), WriteBacklog()
+        self._found, self._backlog = Inventory(self.space.namespace), WriteBacklog(self._host.directory)
         self._syncs.give_up()
         self._begin(self.space.close())
 

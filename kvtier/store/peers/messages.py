@@ -87,7 +87,7 @@ class Hold(Struct, frozen=True, array_like=True):
 
 
 class HandoverRun(Struct, frozen=True, array_like=True):
-    """Consecutive blocks that a draining worker offers. Their ancestors are among those offered before them."""
+    """Consecutive blocks that a draining worker offers, and then leaves. Their ancestors were offered before them."""
 
     keys: list[Key]
     parent: Key | None  # this and `depth` are those of the first

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block, Peer, Tier
-from kvtier.core.groups import is_leaf
+from kvtier.core.groups import group_of, is_group_page, is_leaf, leaf_key
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence
@@ -27,7 +27,7 @@ _NO_PEER = Peer("", 0)
 
 @dataclass(frozen=True, slots=True)
 class BlockRun:
-    """Consecutive blocks of a chain. `parent` and `depth` are those of the first."""
+    """Consecutive blocks of a chain, and then leaves. `parent` and `depth` are those of the first."""
 
     keys: list[Key]
     parent: Key | None
@@ -122,8 +122,9 @@ class PeerTier:
         run, index = fetch.run, fetch.arrived
         if not fetch.slots:
             return False
-        if is_leaf(run.keys[index]):  # its place does not follow from the keys before it
-            return (block.key, block.owner.tenant) == (run.keys[index], run.tenant)
+        if is_leaf(key := run.keys[index]):  # its place does not follow from the keys before it
+            is_placed = not is_group_page(key) or leaf_key(block.parent or b"", group_of(key)) == key
+            return is_placed and (block.key, block.owner.tenant) == (key, run.tenant)
         expected = (run.keys[index], run.keys[index - 1] if index else run.parent, run.depth + index, run.tenant)
         return (block.key, block.parent, block.depth, block.owner.tenant) == expected
 

@@ -5,7 +5,7 @@ import pytest
 from kvtier.core.blocks import Owner, Peer, Policy, Tier
 from kvtier.core.modes import CacheMode
 from kvtier.store.messages import Touch
-from kvtier.store.store import prefetch_to_host
+from kvtier.store.prefetch import prefetch_to_host
 from tests.kvtier.store.peers.test_handover import SHAPE, prompt
 from tests.workers.rig import BLOCK, Rig, keys_of
 

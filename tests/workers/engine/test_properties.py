@@ -9,7 +9,7 @@ from kvtier.store.messages import Touch
 from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.persist import persist
-from kvtier.store.store import prefetch_to_host
+from kvtier.store.prefetch import prefetch_to_host
 from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
 

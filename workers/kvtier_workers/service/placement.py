@@ -16,7 +16,7 @@ from kvtier.core.media import image_extras
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.store.messages import Touch
-from kvtier.store.store import prefetch_to_host
+from kvtier.store.prefetch import prefetch_to_host
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
 from kvtier_workers.service.intake import Intake, policy_of, policy_problem

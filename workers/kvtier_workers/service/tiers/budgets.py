@@ -1,4 +1,8 @@
-"""A worker's byte budgets as whole blocks, once the model has said how large a block is."""
+"""A worker's byte budgets as whole blocks, once the model has said how large a block is.
+
+With groups of layers a block here is one group's page. A size in tokens has room for their pages in every group, so it
+holds them however short the prompts are. Long prompts need few leaves, and it holds more of those.
+"""
 
 import contextlib
 import os
@@ -10,6 +14,7 @@ import psutil
 
 from kvtier.config.sizes import Size
 from kvtier.core.errors import SetupError
+from kvtier.core.groups import Groups
 from kvtier.core.units import GIB, MIB, format_bytes
 from kvtier.disk_process.layout import DiskLayout, budget_for, budget_keeping, data_files, environments_in
 from kvtier.runtime.file_systems import FileSystem, file_system_of
@@ -36,16 +41,18 @@ class Budgets:
     host_reason: str = ""  # why `auto` chose that size
     disk_reason: str = ""
     disk_reserve_bytes: int = 0  # with less free space, its files do not grow
+    groups: Groups = ()
 
     @classmethod
     def plan(cls, settings: WorkerSettings, model: CacheSpec, machine: Machine | None = None) -> Self:
         """What a worker would take now. It takes nothing."""
         machine = machine or _survey(settings)
         block, host, folders = (settings.block_size, model.block_bytes), settings.host_cache, settings.disk_folders
-        host_blocks = host.blocks("--host-cache", *block) if host else 0
+        host_blocks = _in_all_groups(host, model.groups, block[0]).blocks("--host-cache", *block) if host else 0
         shape = (model.block_bytes, environments_in(folders), len(folders))
         if settings.disk_cache:
-            disk_bytes, disk_reason = _given_disk_bytes(settings.disk_cache, settings.block_size, shape), ""
+            size = _in_all_groups(settings.disk_cache, model.groups, block[0])
+            disk_bytes, disk_reason = _given_disk_bytes(size, block[0], shape), ""
         else:
             most_bytes = machine.disk_bytes(host_blocks * model.block_bytes)
             disk_bytes, disk_reason = _auto_disk_bytes(settings, model, most_bytes, shape)
@@ -55,7 +62,8 @@ class Budgets:
             host_blocks, host_reason = _auto_host_blocks(model, machine.host_bytes(disk_bytes))
         sizes = (model.device_blocks, host_blocks, disk_blocks)
         reserve_bytes = machine.disk_reserve_bytes if disk_reason else 0
-        return cls(*block, model.context_tokens, *sizes, disk_bytes, host_reason, disk_reason, reserve_bytes)
+        reasons = host_reason, disk_reason
+        return cls(*block, model.context_tokens, *sizes, disk_bytes, *reasons, reserve_bytes, model.groups)
 
     @classmethod
     def allocate(
@@ -104,12 +112,14 @@ class Budgets:
         return self.host_blocks if self.host_blocks or not self.disk_bytes else _staging_slots(self.block_bytes)
 
     def blocks_in(self, size: Size) -> int:
+        size = _in_all_groups(size, self.groups, self.block_size)
         return size.amount // (self.block_size if size.in_tokens else self.block_bytes)
 
     def __str__(self) -> str:
         def tier(name: str, blocks: int, size_bytes: int, reason: str = "") -> str:
             notes = [format_bytes(size_bytes)] * bool(blocks) + [f"auto: {reason}"] * bool(reason)
-            size = f"{blocks * self.block_size:,} tokens" if blocks else "off"
+            tokens = blocks // (1 + len(self.groups)) * self.block_size
+            size = f"{tokens:,} tokens{' or more' * bool(self.groups)}" if blocks else "off"
             return f"{name} {size} ({', '.join(notes)})" if notes else f"{name} {size}"
 
         return (
@@ -118,6 +128,12 @@ class Budgets:
             f"{tier('disk', self.disk_blocks, self.disk_bytes, self.disk_reason)}; "
             f"the longest prompt that fits is {min(self.context_tokens, self.device_tokens):,} tokens"
         )
+
+
+def _in_all_groups(size: Size, groups: Groups, block_size: int) -> Size:
+    if not (size.in_tokens and groups):
+        return size
+    return Size(-(-size.amount // block_size) * block_size * (1 + len(groups)), in_tokens=True)
 
 
 def _staging_slots(block_bytes: int) -> int:

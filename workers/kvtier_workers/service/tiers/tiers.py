@@ -108,7 +108,7 @@ class Tiers:
         self.transport = self._listen(peering) if peering and budgets.host_slots else None
         to_peers = self.transport.send if self.transport else None
         self.store = Store(
-            LocalTiers(host, self._disk, staging=staging),
+            LocalTiers(host, self._disk, staging=staging, groups=budgets.groups),
             self._tell_engine,
             device_blocks=budgets.device_blocks,
             to_peers=to_peers,
