@@ -1,4 +1,4 @@
-"""Real workers, called as a router would call them."""
+"""Real workers that fetch from each other, called directly and through a router."""
 
 import contextlib
 import itertools
@@ -7,13 +7,17 @@ import grpc
 import psutil
 import pytest
 
+from kvtier import Client
 from kvtier.core.keys import pack_tokens
 from kvtier.runtime.addresses import join_address
+from kvtier.runtime.datadir import read_secret
 from kvtier.runtime.grpc_server import DRAINING
+from kvtier.v1 import admin_pb2 as admin
 from kvtier.v1 import worker_pb2 as pb
+from kvtier.v1.admin_pb2_grpc import AdminStub
 from kvtier.v1.worker_pb2_grpc import WorkerStub
 from tests import tiny
-from tests.e2e.running import cluster_of, part, worker_channel
+from tests.e2e.running import SMALL_FLAGS, cluster_of, kvtier, metrics, part, server, tiers, worker_channel
 from tests.waiting import wait_for
 
 _IDS = itertools.count()
@@ -90,3 +94,64 @@ def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_block
         assert any("handed 13 blocks over" in line for line in cluster.log)
         again, cache = b.ask(given)
         assert (again, cache.by_tier.host) == (tokens, 96)
+
+
+class Fleet:
+    """A router and two workers. Peers are told to reach `walled` at an address where it does not listen."""
+
+    def __init__(self, stack, model, folder):
+        def start(name, *flags):
+            shared = ["--data-dir", folder / name, "--worker-token-file", folder / "token", "--grpc-port=0"]
+            return stack.enter_context(server(folder / f"{name}.log", *flags, *shared))
+
+        (folder / "token").write_text("a worker token of some length")
+        flags = ["worker", "--model", model, "--handover-size=0", *SMALL_FLAGS, "--host-cache=4096tokens"]
+        hosts = {"walled": "127.0.0.2", "open": "127.0.0.1"}
+        workers = [start(name, *flags, "--name", name, "--peer-host", host) for name, host in hosts.items()]
+        addresses = ",".join(worker.wait_for_line(r"serving on (\S+)")[1] for worker in workers)
+        router = start("router", "router", "--worker-addresses", addresses, "--http-port=0")
+        self.address, self.http = router.wait_for_line(r"(?s)gRPC on (\S+), HTTP on ([\d.:]+).* is in.* is in").groups()
+        self.token_file = folder / "router/secrets/admin-token"
+        self._client = stack.enter_context(Client(self.address, timeout_s=120))
+        self._admin = AdminStub(stack.enter_context(grpc.insecure_channel(self.address)))
+
+    def admin(self, method, **fields):
+        metadata = [("authorization", f"Bearer {read_secret(self.token_file)}")]
+        return getattr(self._admin, method)(getattr(admin, f"{method}Request")(**fields), metadata=metadata)
+
+    def only(self, name):
+        for other in ("walled", "open"):
+            self.admin("Drain", worker=other, undrain=other == name)
+        wait_for(lambda: [w.name for w in self.admin("Status").workers if w.state == "serving"] == [name])
+
+    def ask(self, prompt):
+        return self._client.generate(prompt, max_tokens=3, temperature=0, ignore_eos=True)
+
+    def wait_for_offer(self, prompt):
+        """Until the worker that serves would fetch all of the prompt."""
+        lookup = {"prompt": {"tokens": {"ids": prompt}}}
+        whole = (len(prompt) - 1) // 8 * 8
+        wait_for(lambda: any(each.match.peer == whole for each in self.admin("Lookup", **lookup).candidates))
+
+
+def test_a_router_stops_counting_on_a_peer_that_cannot_be_reached(tiny_model, tmp_path):
+    prompts = [tiny.random_tokens(97, seed) for seed in range(5)]
+    with contextlib.ExitStack() as stack:
+        fleet = Fleet(stack, tiny_model, tmp_path)
+        fleet.only("walled")
+        for prompt in prompts[:4]:
+            fleet.ask(prompt)
+        fleet.only("open")
+        fleet.wait_for_offer(prompts[3])
+        reports = [fleet.ask(prompt).cache for prompt in prompts[:4]]
+        assert [report.miss_reason for report in reports] == [*["load_failed"] * 3, "routed_for_load"]
+        assert "fetches from it keep failing" in fleet.admin("Explain", request_id=reports[3].request_id).summary
+        assert metrics(fleet.http, "kvtier_worker_failing_peers", "worker") == {"walled": 0, "open": 1}
+        status = kvtier("admin", "status", "--router", fleet.address, "--token-file", fleet.token_file)
+        assert (status.returncode, status.stdout.splitlines()[-1]) == (0, "Fetches by open keep failing from walled.")
+
+        expected = fleet.ask(prompts[4]).token_ids
+        fleet.only("walled")
+        fleet.wait_for_offer(prompts[4])
+        answer = fleet.ask(prompts[4])
+        assert (answer.token_ids, tiers(answer)) == (expected, {"peer": 96})

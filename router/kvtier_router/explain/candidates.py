@@ -51,7 +51,7 @@ def candidates_of(choice: Choice, options: Sequence[Option]) -> list[Candidate]:
     estimator, candidates = choice.estimator, []
     for cost_s, _, _, number, estimate in options:
         worker, match, size = estimator.workers[number], estimator.matches[number], estimator.block_size
-        tokens = *_tokens(match, size), estimate.cached_tokens - match.resumable * size
+        tokens = *_tokens(match, size), (estimate.peer.blocks - match.resumable) * size if estimate.peer else 0
         ttft_s = predicted_ttft_s(estimator, number, estimate)
         candidates.append(
             Candidate(worker.name, worker.backlog.requests, *tokens, ttft_s, cost_s, worker is choice.worker)
