@@ -218,5 +218,5 @@ class Held(Message, frozen=True):
     leaves: dict[Key, Tier] = field(default_factory=dict)  # of those blocks
 
 
-ToEngine = Start | Attach | Submit | Expand | Cancel | Stop | tiers.ToEngine | tiers.Command
-FromEngine = Failed | Loaded | Ready | Token | Aborted | Expanded | Progress | Changes | tiers.FromEngine
+ToEngine = Start | Attach | Submit | Expand | Cancel | Stop | Held | tiers.ToEngine | tiers.Command
+FromEngine = Failed | Loaded | Ready | Token | Aborted | Expanded | Progress | Changes | Lookup | tiers.FromEngine

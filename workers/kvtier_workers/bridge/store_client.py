@@ -110,11 +110,18 @@ class StoreClient:
         skip: tuple[Tier, ...] = (),
         patient: bool = False,
         leaves: Sequence[LeafSlot] = (),
+        gap: range | None = None,
     ) -> None:
-        """Start to fill the table's next slots, and set `request.load`, if any block can come."""
+        """Start to fill the table's next slots, and set `request.load`, if any block can come.
+
+        A spine that is a window gives the `gap`: the blocks between where it could resume and the first of `keys`.
+        """
         if (keys or leaves) and self._is_up():
-            request.load = self.transfers.load(table, keys, skip, request.params.peer, now, leaves)
+            after = (gap.stop, request.keys[gap.stop - 1]) if gap is not None and gap.stop else None
+            request.load = self.transfers.load(table, keys, skip, request.params.peer, now, leaves, after)
             stake = self._stake(request, request.load) if request.groups else None
+            if gap:
+                stake = range(gap.start * request.block_size, request.load.end_depth * request.block_size)
             self.load_policy.open(request.load, request.token_count, now, patient=patient, stake=stake)
 
     def check_load(self, request: CacheRequest, now: float) -> None:

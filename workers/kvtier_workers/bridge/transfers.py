@@ -162,15 +162,19 @@ class Transfers:
         peer: Peer | None,
         now: float,
         leaves: Sequence[LeafSlot] = (),
+        after: tuple[int, Key] | None = None,
     ) -> Load:
-        """Start to fill the table's next slots, and then the leaves', with as many of these blocks as the store has."""
-        depth, end = len(table.sealed), len(table.sealed) + len(keys)
+        """Start to fill the table's next slots, and then the leaves', with as many of these blocks as the store has.
+
+        `after` is the depth and the parent of the first, if it does not follow the table's sealed blocks.
+        """
+        depth, parent = after or (len(table.sealed), table.sealed[-1].block.key if table.sealed else None)
+        end = depth + len(keys)
         load = Load(next(self._ids), table, depth, end, table.slots[depth:end] + [leaf.slot for leaf in leaves], now)
         self._loads[load.fetch_id] = load
         keys = keys + [leaf.key for leaf in leaves]
         at_peer = (len(keys) if peer.blocks >= end else peer.blocks - depth) if peer else 0
         rest = Peer(peer.address, at_peer, peer.writes) if peer and at_peer > 0 else None
-        parent = table.sealed[-1].block.key if depth else None
         self._send(m.Fetch(load.fetch_id, keys, table.used_at, skip, rest, table.tenant, parent, depth))
         return load
 

@@ -7,6 +7,9 @@ from kvtier.core.blocks import Block
 
 
 class BlockTable:
+    can_shrink = True
+    group_slots: tuple[list[int], ...] = ()  # the tables of the model's other groups of layers
+
     def __init__(self, pool: Pool, tenant: str, prefix: list[Entry], used_at: float) -> None:
         self._pool = pool
         self.tenant = tenant
@@ -17,6 +20,14 @@ class BlockTable:
     @property
     def sealed(self) -> list[Entry]:
         return self._lease.entries
+
+    @property
+    def size(self) -> int:
+        return len(self.slots)
+
+    @property
+    def held_slots(self) -> list[int]:
+        return self.slots
 
     def grow_to(self, slot_count: int) -> bool:
         """Take all the slots that are missing, or none."""
@@ -46,6 +57,14 @@ class BlockTable:
         self._lease.add(entry)
         slot, self.slots[depth] = self.slots[depth], entry.slot
         return slot
+
+    def cover(self, start: int, end: int) -> int:
+        """Up to where a step can compute tokens [start, end). Here every token has its slot already."""
+        return end
+
+    def give_back_spare(self, tokens: int, slot_count: int) -> bool:
+        """Whether it had slots beyond that count which so many tokens do not use."""
+        return False
 
     def release(self) -> None:
         self._pool.give_back(self.slots[len(self.sealed) :])

@@ -21,7 +21,9 @@ from kvtier_workers.bridge.expiry_pace import ExpiryPace
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.bridge.transfers import Copier
 from kvtier_workers.engine.device_cache import PoolCache
+from kvtier_workers.engine.groups.reuse import GroupReuse
 from kvtier_workers.engine.pacing import Pacer
+from kvtier_workers.engine.reuse import PrefixReuse
 from kvtier_workers.engine.scheduler import Scheduler, SchedulerLimits
 from kvtier_workers.engine.sequence import Sequence, Work
 
@@ -57,7 +59,9 @@ class Engine:
     ) -> None:
         self._block_size = limits.block_size
         self._max_batch_tokens = limits.max_batch_tokens
-        self._max_length = min(context_tokens, device_blocks * limits.block_size) + 1  # the last token needs no KV
+        self._paging = paging = limits.paging
+        pool_tokens = paging.longest_tokens(device_blocks, limits.block_size, context_tokens)
+        self._max_length = min(context_tokens, pool_tokens) + 1  # the last token needs no KV
         self._eos_token_ids = eos_token_ids
         self._meters = meters
         self._masks = masks
@@ -75,7 +79,9 @@ class Engine:
         self._device = PoolCache(self.pool.directory)
         self.store = StoreClient(self._device, copier, self._outbox.append, meters, limits.block_size)
         self.transfers, self.load_policy = self.store.transfers, self.store.load_policy
-        self.scheduler = Scheduler(self.pool, self.store, meters, limits)
+        parts, ask = (self.pool, self.store, limits.block_size), self._outbox.append if copier else None
+        reuse = PrefixReuse(*parts) if paging.is_plain else GroupReuse(*parts, paging, ask)
+        self.scheduler = Scheduler(self.pool, self.store, reuse, meters, limits)
         self._pacer = Pacer(self.transfers, self.scheduler, meters, limits.block_size)
 
     @property
@@ -85,7 +91,8 @@ class Engine:
     def handle(self, message: m.ToEngine, now: float) -> None:
         match message:
             case m.Submit():
-                sequence = self._sequences[message.request_id] = Sequence(message, self._block_size, self._max_length)
+                sequence = Sequence(message, self._block_size, self._max_length, self._paging)
+                self._sequences[message.request_id] = sequence
                 self.store.add(sequence)
                 self.scheduler.add(sequence)
                 if sequence.grammar and self._masks:
@@ -98,6 +105,8 @@ class Engine:
                 self._stopping = True
                 for sequence in list(self._sequences.values()):
                     self._remove(sequence, now)
+            case m.Held():
+                self.scheduler.reuse.hear(message)
             case tiers.Found() | tiers.Grant():
                 self.store.handle(message, now)
                 if not self.scheduler.decoding:

@@ -49,7 +49,7 @@ class Pacer:
         if not batch:
             self._paused_at = None
             return wait_s
-        answer_s = self._transfers.answer_due_at - now
+        answer_s = self._answer_due_at - now
         if not self._copied and answer_s <= 0:
             return None
         if self._paused_at is None:
@@ -63,7 +63,7 @@ class Pacer:
         if not batch or launch_s > QUICK_LAUNCH_S or self._is_awaited(running):
             return self._poll_s
         early_s = self._step_s(running) - ran_s - 2 * launch_s - _PLAN_S
-        wait_s = max(early_s, self._transfers.answer_due_at - now)
+        wait_s = max(early_s, self._answer_due_at - now)
         return min(wait_s, self._poll_s) if wait_s > 0 else None
 
     def _is_awaited(self, batch: list[Work]) -> bool:
@@ -74,6 +74,10 @@ class Pacer:
             work.start < work.sequence.prompt_tokens or work.sequence.ended or work.end + 1 >= work.sequence.max_length
             for work in batch
         )
+
+    @property
+    def _answer_due_at(self) -> float:
+        return max(self._transfers.answer_due_at, self._scheduler.reuse.answer_due_at)
 
     @property
     def _poll_s(self) -> float:

@@ -16,7 +16,10 @@ class Parking:
 
     def park(self, sequence: Sequence) -> None:
         self._parked[sequence] = None
-        self._shrink(sequence, -(-sequence.computed // self._block_size))
+        if sequence.table.can_shrink:
+            self._shrink(sequence, -(-sequence.computed // self._block_size))
+        else:
+            sequence.table.give_back_spare(sequence.computed, 0)
 
     def unpark(self, sequence: Sequence) -> None:
         del self._parked[sequence]
@@ -29,17 +32,17 @@ class Parking:
         """As `BlockTable.grow_to`, at the cost of parked sequences if that is enough."""
         if self._parked and not self.lacking(table, slot_count):
             for sequence in [each for each in self._parked if each.table is not table]:
-                if (missing := slot_count - len(table.slots) - self._pool.available) > 0:
-                    self._shrink(sequence, len(sequence.table.slots) - missing)
+                if (missing := slot_count - table.size - self._pool.available) > 0:
+                    self._shrink(sequence, sequence.table.size - missing)
         return table.grow_to(slot_count)
 
     def lacking(self, table: BlockTable, slot_count: int) -> int:
         """The slots that the table would still be short of with all the parked ones."""
-        parked = sum(len(each.table.slots) for each in self._parked if each.table is not table)
-        return max(slot_count - len(table.slots) - self._pool.available - parked, 0)
+        parked = sum(each.table.size for each in self._parked if each.table is not table)
+        return max(slot_count - table.size - self._pool.available - parked, 0)
 
     def _shrink(self, sequence: Sequence, slot_count: int) -> None:
-        if slot_count <= len(sequence.table.sealed):  # the rest is in the cache
+        if slot_count <= len(sequence.table.sealed) or not sequence.table.can_shrink:  # what is sealed is in the cache
             self.drop(sequence)
         else:
             sequence.table.shrink_to(slot_count)

@@ -1,12 +1,14 @@
 """What a sequence takes from the cache when it is admitted, and what it leaves there. The scheduler says when."""
 
+import math
+
 from kvtier.cache.hit_plan import HitPlan
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Tier
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.engine.block_table import BlockTable
 from kvtier_workers.engine.sequence import Sequence
-from kvtier_workers.messages import MissReason
+from kvtier_workers.messages import Held, MissReason
 
 
 class PrefixReuse:
@@ -16,6 +18,14 @@ class PrefixReuse:
         self._pool = pool
         self._store = store
         self._block_size = block_size
+
+    @property
+    def answer_due_at(self) -> float:
+        """As `Transfers.answer_due_at`, for its own questions to the store."""
+        return -math.inf
+
+    def hear(self, held: Held) -> None:
+        raise AssertionError("it has asked nothing")
 
     def cached_slots(self, sequence: Sequence) -> list[int]:
         """Those that a waiting sequence would start with."""
@@ -83,13 +93,13 @@ class PrefixReuse:
         return () if sequence.load_only else self._store.load_policy.tiers_to_skip(sequence.computed, end, now)
 
     def _report_start(self, sequence: Sequence, hit: HitPlan, now: float) -> None:
-        if not sequence.load:
+        if not sequence.loading:
             sequence.expected_cached = 0
         if not sequence.reported_hits:
             sequence.admitted_at = now
             sequence.report.queue_s = now - sequence.arrived_at
             sequence.report.cached = hit.tokens_by_tier(self._block_size)
-            sequence.reported_hits = not sequence.load
+            sequence.reported_hits = not sequence.loading
 
     def _report_load(self, sequence: Sequence, hit: HitPlan, miss_reason: MissReason | None, now: float) -> None:
         loaded, seconds = hit.tokens > sequence.computed, now - sequence.table.used_at

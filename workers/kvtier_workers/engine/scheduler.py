@@ -3,7 +3,8 @@
     waiting ──admit──▶ loading ──▶ prefilling ──▶ decoding ──▶ removed
        ▲                  └────────────┴─────────────┘ preempt, newest first
 
-A sequence gets the slots for its whole prompt when it is admitted, so only decoding can run out of them.
+A sequence gets the slots for its whole prompt when it is admitted, so only decoding can run out of them. With
+groups of layers it gets what its longest step needs, and a chunk borrows more while it runs (see `groups.table`).
 
 `FairShares` orders the tenants. One tenant's prompts go by their arrival plus a multiple of the prefill that they still
 need. So a cheap one passes an expensive one, but only if it arrives within that time of it, and none starves.
@@ -25,6 +26,7 @@ from kvtier.core.costs import Meters
 from kvtier_workers.bridge.fair_shares import CONTEST_EVERY_S, MAX_PASSED, AdmissionOrder, Claim, FairShares, Holdings
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.engine.block_table import BlockTable
+from kvtier_workers.engine.groups.paging import PLAIN, Paging
 from kvtier_workers.engine.parking import Parking
 from kvtier_workers.engine.reuse import PrefixReuse
 from kvtier_workers.engine.sequence import Sequence, Work
@@ -45,6 +47,7 @@ class SchedulerLimits:
     max_running: int
     max_batch_tokens: int
     cheap_first: bool = True
+    paging: Paging = PLAIN
 
 
 class _Admission(enum.Enum):
@@ -55,7 +58,9 @@ class _Admission(enum.Enum):
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, store: StoreClient, meters: Meters, limits: SchedulerLimits) -> None:
+    def __init__(
+        self, pool: Pool, store: StoreClient, reuse: PrefixReuse, meters: Meters, limits: SchedulerLimits
+    ) -> None:
         self._meters = meters
         self._speeds = meters.speeds()
         self._pool = pool
@@ -68,7 +73,7 @@ class Scheduler:
         self._short_of_slots = False
         self._shares = FairShares[Sequence]()
         self._parking = Parking(pool, limits.block_size)
-        self._reuse = PrefixReuse(pool, store, limits.block_size)
+        self.reuse = reuse
         self._contest_at = -math.inf
         self._now = 0.0
 
@@ -107,8 +112,8 @@ class Scheduler:
         if in_turn := self._shares.in_turn:
             self._shares.follow_turn(in_turn.computed, now)
         for sequence in self.running:
-            if sequence.load:
-                self._reuse.advance(sequence, now)
+            if sequence.loading:
+                self.reuse.advance(sequence, now)
         self._short_of_slots = not self._grow_running(now)
         if not self._short_of_slots:
             self._admit(now)
@@ -123,10 +128,12 @@ class Scheduler:
             return []  # preempting has to wait until the device is idle
         most = self._limits.max_batch_tokens
         short = max(most // _SHORT_STEP_PARTS, _FEWEST_TOKENS) if self._limits.cheap_first else most
-        ready = [s for s in self.running if len(s.table.slots) >= s.slots_needed and s.next_start < s.length]
+        ready = [s for s in self.running if s.table.size >= s.slots_needed and s.next_start < s.length]
         ready = [s for s in ready if not s.awaits_mask]
-        batch = [Work(s, s.next_start, s.length, samples=True) for s in ready if s.decoding and not s.load][:most]
-        prompts = [s for s in ready if s.load or not s.decoding]
+        batch = [Work(s, s.next_start, s.length, samples=True) for s in ready if s.decoding and not s.loading][:most]
+        if not self._limits.paging.is_plain:
+            batch = [work for work in batch if work.sequence.table.cover(work.start, work.end) == work.end]
+        prompts = [s for s in ready if s.loading or not s.decoding]
         # A short prompt that waited out another tenant's turn does not also wait for the answers that it displaced.
         resumed = (s.table.used_at for s in prompts if s.generated and self._shares.is_shared)
         early_until = max(resumed, default=-math.inf) + _EARLY_S
@@ -136,9 +143,9 @@ class Scheduler:
         budget = chunk_budget = int(min(most - len(batch), max(shared, short)))
         for sequence in prompts:
             start, length = sequence.next_start, len(sequence.tokens)
-            fills = length <= short and not sequence.load
-            tokens = 0 if sequence.load else min(length - start, budget if fills else chunk_budget)
-            if tokens:
+            fills = length <= short and not sequence.loading
+            tokens = 0 if sequence.loading else min(length - start, budget if fills else chunk_budget)
+            if tokens and (tokens := sequence.table.cover(start, sequence.chunk_end(start, start + tokens)) - start):
                 batch.append(Work(sequence, start, start + tokens, samples=start + tokens == length))
             budget = budget - tokens if fills else min(budget - tokens, short)
             chunk_budget = max(0, min(chunk_budget - tokens, budget, short))
@@ -169,7 +176,7 @@ class Scheduler:
     def complete(self, work: Work) -> None:
         """The work's KV is in the pool: share the blocks that it filled, and write them through."""
         work.sequence.computed = work.end
-        self._reuse.seal(work.sequence)
+        self.reuse.seal(work.sequence)
 
     def _turn(self, sequence: Sequence) -> float:
         if sequence.generated or not self._limits.cheap_first:
@@ -189,9 +196,11 @@ class Scheduler:
         """Whether every running sequence got a slot for its next token, at no other's cost."""
         enough = True
         for sequence in list(self.running):
-            while len(sequence.table.slots) < sequence.slots_needed and sequence in self.running:
+            while sequence.table.size < sequence.slots_needed and sequence in self.running:
                 if self._parking.grow(sequence.table, sequence.slots_needed):
                     break
+                if any(s.table.give_back_spare(s.next_start, s.slots_needed) for s in self.running if not s.loading):
+                    continue
                 enough = False
                 if self._store.transfers.reclaim(1, now) or self.launched:
                     break
@@ -207,7 +216,7 @@ class Scheduler:
     def _vacate(self, sequence: Sequence, now: float) -> None:
         self.running.remove(sequence)
         self._shares.vacate(sequence, sequence.caller, now)
-        if not self._reuse.leave(sequence, now) or sequence.launched:
+        if not self.reuse.leave(sequence, now) or sequence.launched:
             return
         if self._shares.is_shared and not (sequence.writes or sequence.ended):
             self._parking.park(sequence)
@@ -256,10 +265,13 @@ class Scheduler:
         """Whether the turn is paused for another tenant's first token. No other request is admitted meanwhile."""
         shares, host = self._shares, self._shares.in_turn
         assert host
-        if shares.may_pause(now) and not (host.load or host.decoding):
+        if shares.may_pause(now) and not (host.loading or host.decoding):
             firsts = (next((s for s in queue if not s.generated), None) for queue in self._queues.values())
             claims = (self._waiting_claim(s) for s in firsts if s and not s.awaits_mask)
-            room, computed = self._pool.available + len(host.table.slots), host.computed // self._limits.block_size
+            room, computed = self._pool.available + host.table.size, host.computed // self._limits.block_size
+            if not host.table.can_shrink:  # it would lose all, not just its tail
+                spare = room - host.table.size
+                claims = (claim for claim in claims if claim.needed - len(claim.slots) <= spare)
             shares.pause(itertools.islice(claims, _MAX_NEW_TENANTS), room, computed, now)
         if not (guest := shares.guest):
             return False
@@ -288,10 +300,10 @@ class Scheduler:
         return not self._shares.winner
 
     def _claims(self) -> list[Claim[Sequence]]:
-        return [Claim(s, s.caller, s.table.slots, s.slots_needed) for s in self.running]
+        return [Claim(s, s.caller, s.table.held_slots, s.slots_needed) for s in self.running]
 
     def _waiting_claim(self, sequence: Sequence) -> Claim[Sequence]:
-        prefix = self._reuse.cached_slots(sequence)
+        prefix = self.reuse.cached_slots(sequence)
         return Claim(sequence, sequence.caller, prefix, sequence.slots_needed, bool(sequence.generated))
 
     def _try_start(self, sequence: Sequence, now: float) -> _Admission:
@@ -306,13 +318,13 @@ class Scheduler:
                 return _Admission.NO_ROOM
             self._parking.unpark(sequence)
             return _Admission.STARTED
-        if not (table := self._reuse.table_for(sequence, self.running, now)):
+        if not (table := self.reuse.table_for(sequence, self.running, now)):
             return _Admission.NOT_READY
         if not self._get_slots(sequence, table, now):
             table.release()
             return _Admission.NO_ROOM
         sequence.table = table
-        self._reuse.start(sequence, now)
+        self.reuse.start(sequence, now)
         return _Admission.STARTED
 
     def _get_slots(self, sequence: Sequence, table: BlockTable, now: float) -> bool:
@@ -328,8 +340,8 @@ class Scheduler:
     def _has_enough_work(self, sequence: Sequence) -> bool:
         """Admitting more than the next step can use would only evict blocks early."""
         own, turn = [s for s in self.running if s.caller == sequence.caller], self._turn(sequence)
-        ahead = (s for s in own if s.decoding or (not s.load and self._turn(s) <= turn))
+        ahead = (s for s in own if s.decoding or (not s.loading and self._turn(s) <= turn))
         if self._shares.is_shared:  # `batch` lets short prompts pass answers that resume
             ahead = (s for s in ahead if s.decoding or not s.generated)
         tokens = sum(s.length - s.next_start for s in ahead)
-        return sum(1 for s in own if s.load) >= _MAX_LOADING or tokens >= self._limits.max_batch_tokens
+        return sum(1 for s in own if s.loading) >= _MAX_LOADING or tokens >= self._limits.max_batch_tokens

@@ -1,5 +1,6 @@
 """A request inside the engine."""
 
+import bisect
 import sys
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from kvtier.core.keys import Key, block_keys, pack_tokens, unpack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier_workers.bridge.request import CacheRequest
 from kvtier_workers.engine.block_table import BlockTable
+from kvtier_workers.engine.groups.paging import PLAIN, Paging
 from kvtier_workers.messages import Submit
 
 
@@ -18,8 +20,9 @@ class Sequence(CacheRequest):
 
     table: BlockTable
 
-    def __init__(self, request: Submit, block_size: int, max_length: int = sys.maxsize) -> None:
-        super().__init__(request.request_id, request.cache, block_size)
+    def __init__(self, request: Submit, block_size: int, max_length: int = sys.maxsize, paging: Paging = PLAIN) -> None:
+        super().__init__(request.request_id, request.cache, block_size, paging.groups)
+        self._paging = None if paging.is_plain else paging
         self.caller = request.cache.caller
         self.sampling = request.sampling
         self.arrived_at = request.cache.arrived_at
@@ -38,6 +41,9 @@ class Sequence(CacheRequest):
         self.most_computed = 0  # before any preemption
         self.launched = 0
         self.spare_slots: list[int] = []  # no longer in its table, but a launched step reads them
+        self.points: list[int] = []  # after how many blocks it is yet to keep its groups' pages, rising
+        self.is_resuming = False  # it has groups, and where it begins is still open
+        self.lacked_room = False  # for its own copy of a cached spine that it could not resume from
         self.ended = False
         self.expected_cached = request.expected_cached_tokens  # the router's word, until the tiers have had theirs
         self.reported_hits = False
@@ -53,6 +59,10 @@ class Sequence(CacheRequest):
     def reusable_keys(self) -> list[Key]:
         """None while it needs its prompt's logits, which the cache does not have."""
         return [] if self.sampling.prompt_logprobs and not self.generated else super().reusable_keys
+
+    @property
+    def loading(self) -> bool:
+        return self.is_resuming or self.load is not None
 
     @property
     def may_end(self) -> bool:
@@ -85,7 +95,19 @@ class Sequence(CacheRequest):
 
     @property
     def slots_needed(self) -> int:
-        return -(-self.length // self.block_size)
+        blocks = -(-self.length // self.block_size)
+        return self._paging.pages(blocks, prefilling=not self.generated) if self._paging else blocks
+
+    def chunk_end(self, start: int, end: int) -> int:
+        """Where to end a chunk that could go up to `end`.
+
+        State is known only where a chunk ends. So that is at the next resume point, and never within a later block.
+        """
+        size = self.block_size
+        if not (self._paging and self._paging.has_state and self.writes) or end // size == start // size:
+            return end
+        index = bisect.bisect_right(self.points, start // size)
+        return min([end // size, *self.points[index : index + 1]]) * size
 
     def append(self, token_id: int) -> None:
         self.tokens.append(token_id)
