@@ -13,13 +13,16 @@ from typer import Argument, Option
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
 from kvtier.config.sizes import Size
 from kvtier.core.errors import SetupError
+from kvtier.core.units import format_bytes
 from kvtier_tools.bench.report import Panel, progress
 from kvtier_tools.cli.bench.output import AsJson, Out, percentages, publish, show_table
 from kvtier_tools.cli.lists import listed, number, one_of, worker_count
 from kvtier_tools.simulator.hardware import REFERENCE, Hardware, read_profile
 from kvtier_tools.simulator.labels import label, refusals, swept_size, varied
+from kvtier_tools.simulator.layers import NAMED_MIXES, LayerMix
 from kvtier_tools.simulator.sizes import disk_tokens, pool_tokens
 from kvtier_tools.simulator.spec import FleetSpec, PolicyName
+from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS
 from kvtier_workers.service.tiers.auto_sizes import HOST_POOLS, wanted_disk_bytes
 
 _DEFAULT = FleetSpec()
@@ -52,6 +55,14 @@ def simulate(
     profile: Annotated[
         Path | None, Option(help="What `kvtier doctor --json` printed. Default: an H100 with Llama-3.1-8B.")
     ] = None,
+    layers: Annotated[
+        str | None,
+        Option(
+            metavar="MIX",
+            help=f"The model's layers, like full=12,state:536=36 or full=10,window:1024=52, or one of "
+            f"{', '.join(NAMED_MIXES)}. Caches keep their sizes in bytes. Default: the profile's, or all full.",
+        ),
+    ] = None,
     routers: Annotated[int, Option(min=1, max=64, help="Routers, which get the requests in turn.")] = 1,
     worker_speeds: Annotated[
         str, Option(metavar="FACTOR,...", help="Unequal devices: 1,0.5 makes every second worker half as fast.")
@@ -74,6 +85,13 @@ def simulate(
     if on_ray and jobs > 1:
         raise SetupError("--jobs is for this machine; with --ray the runs take all free CPUs of the cluster")
     hardware = read_profile(profile) if profile else REFERENCE
+    try:
+        hardware = hardware if layers is None else replace(hardware, layers=LayerMix.parse(layers))
+        hardware.layers.paging(TRACE_BLOCK_TOKENS)
+    except ValueError as error:
+        raise SetupError(
+            f"{'the profile' if layers is None else '--layers'} has a bad mix of layers: {error}"
+        ) from None
     devices = listed(
         "--device-cache", device_cache, lambda text: pool_tokens("--device-cache", Size.parse(text), hardware)
     )
@@ -98,7 +116,7 @@ def simulate(
         "policy": listed("--policy", policy, lambda text: one_of(PolicyName, text)),
         "eviction": listed("--eviction", eviction, lambda text: one_of(Eviction, text)),
     }
-    _check(sweep, speed, join_at_s)
+    _check(sweep, speed, join_at_s, hardware.layers.page_share(TRACE_BLOCK_TOKENS))
     base = FleetSpec(
         routers=routers,
         hardware=hardware,
@@ -114,7 +132,7 @@ def simulate(
     specs = [replace(base, **dict(zip(sweep, values, strict=True))) for values in itertools.product(*sweep.values())]
     specs = [replace(s, peer_fetch=s.policy == "kvtier" if peer_fetch is None else peer_fetch) for s in specs]
     rows = load_trace(trace)
-    if (shortest := min(row.input_length for row in rows)) > min(sweep["device_tokens"]):
+    if (shortest := min(row.input_length for row in rows)) > min(spec.max_prompt_tokens for spec in specs):
         raise SetupError(f"--device-cache holds none of the prompts; the shortest has {shortest:,} tokens")
     runs = []
     results = run_on_ray(rows, speed, specs) if on_ray else run_all(rows, speed, specs, jobs)
@@ -133,7 +151,7 @@ def simulate(
     _publish(runs, hardware, out, as_json=as_json)
 
 
-def _check(sweep: dict[str, list[Any]], speed: float, join_at_s: float) -> None:
+def _check(sweep: dict[str, list[Any]], speed: float, join_at_s: float, page_share: float) -> None:
     if not 1e-3 <= speed <= 1e6:
         raise SetupError(f"--speed is {speed:g}; it must be from 0.001 to 1000000")
     if not 0 <= join_at_s < math.inf:
@@ -142,8 +160,9 @@ def _check(sweep: dict[str, list[Any]], speed: float, join_at_s: float) -> None:
         raise SetupError("--join-at-s needs --workers of 2 or more, so that one serves from the start")
     if 0 in sweep["device_tokens"]:
         raise SetupError("--device-cache cannot be 0, because running requests live in the device pool")
-    if max(sweep["workers"]) * (max(sweep["device_tokens"]) + max(sweep["host_tokens"])) > _MAX_POOL_TOKENS:
-        raise SetupError(f"all device and host pools together may hold {_MAX_POOL_TOKENS:,} tokens at most")
+    most_tokens = int(_MAX_POOL_TOKENS * page_share)
+    if max(sweep["workers"]) * (max(sweep["device_tokens"]) + max(sweep["host_tokens"])) > most_tokens:
+        raise SetupError(f"all device and host pools together may hold {most_tokens:,} tokens at most")
     if (count := math.prod(map(len, sweep.values()))) > _MAX_RUNS:
         raise SetupError(f"the sweep has {count:,} runs; the limit is {_MAX_RUNS:,}")
 
@@ -181,5 +200,9 @@ def _show(runs: dict[str, dict[str, Any]]) -> None:
         for name, run in runs.items()
     ]
     show_table(["simulated", "hit rate", "best", *times, "hits by tier"], rows)
+    for name, run in runs.items():
+        stored, written = format_bytes(run["stored_bytes"]), run["written_bytes"]
+        copies = " and ".join(f"{format_bytes(size)} to {tier}" for tier, size in written.items())
+        print(f"{name}: {stored} of distinct pages were cached; written: {copies}")
     for line in refusals(list(runs.values())):
         print(line)

@@ -13,7 +13,7 @@ from kvtier_tools.simulator.spec import FleetSpec
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.pacing import COPY_POLL_S
-from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, SchedulerLimits
+from kvtier_workers.engine.scheduler import WARM_UP_TOKENS, SchedulerLimits
 from kvtier_workers.engine.sequence import Work
 
 _TOKEN = m.SampledToken(0)
@@ -38,12 +38,12 @@ class EngineProcess:
         self._send = send
         self._on_tokens = on_tokens
         device = "cpu" if spec.hardware.on_cpu else "cuda"
-        batch_tokens = spec.max_batch_tokens or BATCH_TOKENS[device]
+        batch_tokens = spec.batch_tokens
         self.limits = SchedulerLimits(
-            spec.block_size, min(spec.max_running, batch_tokens), batch_tokens, spec.cheap_first
+            spec.block_size, min(spec.max_running, batch_tokens), batch_tokens, spec.cheap_first, spec.paging
         )
-        self._copier = Copier(clock, hardware, hardware.token_bytes * spec.block_size)
-        copier = self._copier if spec.host_tokens or spec.disk_tokens else None
+        self.copier = Copier(clock, hardware, spec.page_bytes)
+        copier = self.copier if spec.host_tokens or spec.disk_tokens else None
         self.meters = Meters(spec.hardware.attention_pair_s / spec.hardware.prefill_token_s)
         warm_up = [(0, min(WARM_UP_TOKENS[device], batch_tokens))]
         self.meters.add_step(hardware.step_s(warm_up, 0, 0), warm_up)
@@ -74,7 +74,7 @@ class EngineProcess:
         if wait_s is None:
             self._begin(batch)
         elif wait_s == COPY_POLL_S and not batch:
-            self._alarm.no_later_than(self._copier.next_end_at() + _PLAN_S)
+            self._alarm.no_later_than(self.copier.next_end_at() + _PLAN_S)
         elif engine.transfers.busy or engine.scheduler.running or engine.scheduler.has_waiting:
             self._alarm.no_later_than(now + wait_s + _PLAN_S)
         self._send(engine.take_messages())

@@ -35,7 +35,7 @@ def simulate(requests: Iterable[SimRequest], spec: FleetSpec) -> Outcome:
         fleet.clock.run(_START_S + request.at_s)
         fleet.send(request, fleet.routers[number % spec.routers])
     fleet.clock.run()
-    return fleet.recorder.outcome()
+    return fleet.outcome()
 
 
 class _Fleet:
@@ -45,7 +45,8 @@ class _Fleet:
         self.routers = [Router(number, spec) for number in range(spec.routers)]
         self._spec = spec
         link = spec.hardware.peer if spec.queueing else INSTANT.peer
-        self._network = Network(self.clock, link, spec.hardware.token_bytes * spec.block_size)
+        self._network = Network(self.clock, link, spec.page_bytes)
+        self._max_prompt_tokens = spec.max_prompt_tokens
         self._root = Scope(b"", spec.block_size, b"", "").root()
         self._workers: dict[str, Worker] = {}
         self._flights: dict[str, _Flight] = {}
@@ -56,7 +57,7 @@ class _Fleet:
 
     def send(self, request: SimRequest, router: Router) -> None:
         spec, now, packed = self._spec, self.clock.now, request.packed_prompt()
-        if (prompt_tokens := len(packed) // TOKEN_BYTES) > spec.max_prompt_tokens:
+        if (prompt_tokens := len(packed) // TOKEN_BYTES) > self._max_prompt_tokens:
             self.recorder.refused += 1
             return
         request_id, choice = router.route(block_keys(self._root, packed, spec.block_size), prompt_tokens, now)
@@ -68,6 +69,14 @@ class _Fleet:
         worker.submit(submit)
         while not spec.queueing and (self._flights or worker.busy):
             self.clock.run(self.clock.now + _SETTLE_S)
+
+    def outcome(self) -> Outcome:
+        workers, page_bytes = self._workers.values(), self._spec.page_bytes
+        written = {
+            "host": sum(worker.process.copier.writes.moved_blocks for worker in workers) * page_bytes,
+            "disk": sum(worker.disk_process.writes.moved_blocks for worker in workers) * page_bytes,
+        }
+        return self.recorder.outcome(len(set().union(*(worker.ever_held for worker in workers))) * page_bytes, written)
 
     def _add_worker(self) -> None:
         spec, number = self._spec, len(self._workers)

@@ -11,6 +11,8 @@ from kvtier.core.costs import Speeds
 from kvtier.core.errors import SetupError, one_line
 from kvtier.core.text import decode
 from kvtier.core.units import MIB
+from kvtier_tools.simulator.layers import ALL_FULL, LayerMix
+from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,13 +27,17 @@ class Hardware:
     attention_pair_s: float
     decode_step_s: float  # the least that a step with a decode takes: the weights are read once
     decode_pair_s: float  # what each token of context adds to a decode
-    token_bytes: int
+    token_bytes: int  # if every layer had full attention
     host_read: LinkSpeed
     host_write: LinkSpeed
     disk_read: LinkSpeed
     disk_write: LinkSpeed
     peer: LinkSpeed
     on_cpu: bool = False  # it decides the default size of a step
+    layers: LayerMix = ALL_FULL  # it changes what is kept, and no step's time
+
+    def page_bytes(self, block_size: int) -> int:
+        return math.ceil(self.token_bytes * block_size * self.layers.page_share(block_size))
 
     def step_s(self, prefills: list[tuple[int, int]], decodes: int, decode_context_tokens: int) -> float:
         """All tokens share the pass over the weights. Attention is paid for each."""
@@ -40,10 +46,10 @@ class Hardware:
         weights_s = max(tokens * self.prefill_token_s, self.decode_step_s if decodes else 0.0)
         return weights_s + pairs * self.attention_pair_s + decode_context_tokens * self.decode_pair_s
 
-    def speeds(self) -> Speeds:
+    def speeds(self, block_size: int = TRACE_BLOCK_TOKENS) -> Speeds:
         """What a worker would measure, alone with one request."""
         host_s, disk_s, peer_s = (
-            self.token_bytes / min(link.bytes_per_s, self.host_read.bytes_per_s)
+            self.page_bytes(block_size) / block_size / min(link.bytes_per_s, self.host_read.bytes_per_s)
             for link in (self.host_read, self.disk_read, self.peer)
         )
         return Speeds(self.prefill_token_s, self.attention_pair_s, host_s, disk_s, peer_token_s=peer_s)
@@ -92,6 +98,7 @@ class _Link(msgspec.Struct):
 
 class _Model(msgspec.Struct):
     token_bytes: Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
+    layer_mix: str = "full=1"
 
 
 class _Profile(msgspec.Struct):
@@ -116,6 +123,10 @@ def read_profile(path: Path) -> Hardware:
     if not (compute and host and disk):
         missing = " or ".join(name for name in ("compute", "host", "disk") if not getattr(profile, name))
         raise SetupError(f"the profile {path} has no {missing} speed; `kvtier doctor` says which check failed")
+    try:
+        layers = LayerMix.parse(profile.model.layer_mix)
+    except ValueError as error:
+        raise SetupError(f"the profile {path} has a bad `model.layer_mix`: {error}") from None
     return Hardware(
         **msgspec.structs.asdict(compute),
         token_bytes=profile.model.token_bytes,
@@ -125,4 +136,5 @@ def read_profile(path: Path) -> Hardware:
         disk_write=LinkSpeed(disk.write_bytes_per_s, disk.latency_s),
         peer=REFERENCE.peer,
         on_cpu=profile.device.startswith("cpu"),
+        layers=layers,
     )

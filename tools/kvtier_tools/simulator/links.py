@@ -17,9 +17,11 @@ class Pipe:
         self._latency_s = link.latency_s
         self._block_s = block_bytes / link.bytes_per_s
         self._free_at = 0.0
+        self.moved_blocks = 0
 
     def move(self, blocks: int) -> float:
         """When they will have arrived."""
+        self.moved_blocks += blocks
         self._free_at = max(self._free_at, self._clock.now) + blocks * self._block_s
         return self._free_at + self._latency_s
 
@@ -37,14 +39,14 @@ class Copier:
     def __init__(self, clock: Clock, hardware: Hardware, block_bytes: int) -> None:
         self._clock = clock
         self._up = Pipe(clock, hardware.host_read, block_bytes)
-        self._down = Pipe(clock, hardware.host_write, block_bytes)
+        self.writes = Pipe(clock, hardware.host_write, block_bytes)
         self._ends: list[float] = []
 
     def to_device(self, host_slots: list[int], device_slots: list[int]) -> _Copy:
         return self._start(self._up, len(host_slots))
 
     def to_host(self, device_slots: list[int], host_slots: list[int]) -> _Copy:
-        return self._start(self._down, len(host_slots))
+        return self._start(self.writes, len(host_slots))
 
     def next_end_at(self) -> float:
         """Now, if no copy is under way."""
@@ -61,11 +63,11 @@ class Disk:
     def __init__(self, clock: Clock, hardware: Hardware, block_bytes: int, reply: Callable[[m.FromDisk], None]) -> None:
         self._clock = clock
         self._reads = Pipe(clock, hardware.disk_read, block_bytes)
-        self._writes = Pipe(clock, hardware.disk_write, block_bytes)
+        self.writes = Pipe(clock, hardware.disk_write, block_bytes)
         self._reply = reply
 
     def send(self, message: m.ToDisk) -> None:
         if isinstance(message, m.Read):
             self._clock.at(self._reads.move(1), partial(self._reply, m.ReadDone(message.slot, True)))
         elif isinstance(message, m.Write):
-            self._clock.at(self._writes.move(1), partial(self._reply, m.WriteDone(message.block.key, 1)))
+            self._clock.at(self.writes.move(1), partial(self._reply, m.WriteDone(message.block.key, 1)))

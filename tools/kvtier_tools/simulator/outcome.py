@@ -28,6 +28,8 @@ class Outcome:
     tbt_mean_s: float  # time between tokens
     tbt_p99_s: float
     requests_by_worker: list[int]
+    stored_bytes: int  # of all pages that were ever cached, each counted once
+    written_bytes: dict[str, int]  # from the devices to the host pools, and from those to the disks
 
 
 class Recorder:
@@ -57,7 +59,7 @@ class Recorder:
     def ended(self, request_id: str) -> None:
         del self._last_token_at[request_id]
 
-    def outcome(self) -> Outcome:
+    def outcome(self, stored_bytes: int, written_bytes: dict[str, int]) -> Outcome:
         ttfts_s = self._ttfts_s or [0.0]
         gaps_s, counts = zip(*(self._gaps_s or {0.0: 1}).items(), strict=True)
         by_tier = {tier.name.lower(): self._cached[tier] / max(self._prompt_tokens, 1) for tier in Tier}
@@ -75,4 +77,6 @@ class Recorder:
             tbt_mean_s=float(np.average(gaps_s, weights=counts)),
             tbt_p99_s=float(np.percentile(gaps_s, 99, weights=counts, method="inverted_cdf")),
             requests_by_worker=self._by_worker,
+            stored_bytes=stored_bytes,
+            written_bytes=written_bytes,
         )

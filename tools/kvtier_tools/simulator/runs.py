@@ -68,10 +68,12 @@ def run(rows: list[Row], speed: float, spec: FleetSpec) -> dict[str, Any]:
         outcome = simulate(requests, spec)
     finally:
         gc.set_threshold(*thresholds)
-    served = [row for row in rows if row.input_length <= spec.max_prompt_tokens]
+    longest = spec.max_prompt_tokens
+    served = [row for row in rows if row.input_length <= longest]
     fastest = spec.hardware.faster(max(spec.worker_speeds[: spec.workers]))
     best = best_possible(served, spec.fleet_tokens, fastest.speeds())
     fleet = {name: value for name, value in asdict(spec).items() if name not in ("hardware", "block_size")}
+    fleet["layers"] = str(spec.hardware.layers)
     return {"simulated": True, **asdict(outcome), "best_possible": asdict(best), "speed": speed, "fleet": fleet}
 
 

@@ -7,6 +7,8 @@ from typing import Literal
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
 from kvtier_tools.simulator.hardware import REFERENCE, Hardware
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS
+from kvtier_workers.engine.groups.paging import Paging, least_chunk_blocks
+from kvtier_workers.engine.scheduler import BATCH_TOKENS
 
 PolicyName = Literal["kvtier", "round-robin", "longest-match", "sglang", "dynamo", "llm-d", "lmetric"]
 
@@ -20,7 +22,7 @@ class SimRequest:
 
 @dataclass(frozen=True, slots=True)
 class FleetSpec:
-    """By default, the reference fleet. Tier sizes are for each worker."""
+    """By default, the reference fleet. Tier sizes are for each worker, in tokens of full attention in every layer."""
 
     workers: int = 8
     routers: int = 1
@@ -40,11 +42,24 @@ class FleetSpec:
     join_at_s: float = 0.0  # when the last worker joins
 
     def blocks(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+        """The pages of a tier of that size. It has the same bytes, whatever the model's layers."""
+        return -(-tokens // self.block_size) * self.block_size * self.hardware.token_bytes // self.page_bytes
+
+    @property
+    def page_bytes(self) -> int:
+        return self.hardware.page_bytes(self.block_size)
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.max_batch_tokens or BATCH_TOKENS["cpu" if self.hardware.on_cpu else "cuda"]
+
+    @property
+    def paging(self) -> Paging:
+        return self.hardware.layers.paging(self.block_size, least_chunk_blocks(self.block_size, self.batch_tokens))
 
     @property
     def max_prompt_tokens(self) -> int:
-        return self.blocks(self.device_tokens) * self.block_size
+        return self.paging.longest_tokens(self.blocks(self.device_tokens), self.block_size, 0)
 
     @property
     def fleet_tokens(self) -> int:

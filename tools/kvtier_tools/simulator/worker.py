@@ -6,6 +6,7 @@ from functools import partial
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Speeds
+from kvtier.core.keys import Key
 from kvtier.disk_process import messages as disk_messages
 from kvtier.store.catalog import Catalog
 from kvtier.store.disk.space import DiskSpace
@@ -45,9 +46,11 @@ class Worker:
         self.hardware = hardware
         self.subscribers: list[Callable[[Update], None]] = []
         self.sequence = 0
+        self.ever_held: set[Key] = set()
         self._clock = clock
         self._on_answer = on_answer
-        self._known_speeds: Speeds | None = None if spec.queueing else hardware.speeds()  # no time passes to measure
+        # Without queueing, no time passes to measure.
+        self._known_speeds: Speeds | None = None if spec.queueing else hardware.speeds(spec.block_size)
         self._lag_s = _WATCH_LAG_S if spec.queueing else 0.0
         timing = hardware if spec.queueing else INSTANT
         self.process = EngineProcess(clock, spec, timing, self._from_engine, on_tokens)
@@ -55,13 +58,14 @@ class Worker:
         self._one_router = spec.routers == 1
         self._progressed: set[str] = set()  # since the last update
         self._catalog = catalog = Catalog()
-        block_bytes, staging = hardware.token_bytes * spec.block_size, not spec.host_tokens
+        block_bytes, staging = spec.page_bytes, not spec.host_tokens
         device, host_blocks, disk = map(spec.blocks, (spec.device_tokens, spec.host_tokens, spec.disk_tokens))
         slots = Budgets(spec.block_size, block_bytes, 0, device, host_blocks, disk, disk * block_bytes).host_slots
         host = (
             Pool(Tier.HOST, slots, lambda _: None) if staging else Pool(Tier.HOST, slots, catalog.apply, spec.eviction)
         )
-        to_disk = Disk(clock, timing, block_bytes, self._from_disk).send
+        self.disk_process = Disk(clock, timing, block_bytes, self._from_disk)
+        to_disk = self.disk_process.send
         self._disk = DiskTier(host, DiskSpace(b"", 1, to_disk, catalog.apply, eviction=spec.eviction), to_disk)
         if spec.disk_tokens:
             self._disk.handle(disk_messages.Opened([spec.blocks(spec.disk_tokens)]))
@@ -109,6 +113,7 @@ class Worker:
                 continue
             if isinstance(message, m.Changes):
                 for change in message.changes:
+                    self.ever_held.add(change.block.key)
                     self._catalog.apply(change)
                     self.store.device_changed(change, self._clock.now)
             elif isinstance(message, m.Progress):
