@@ -113,8 +113,9 @@ class LocalTiers:
     def _apply_policy(self, tenant: str, policy: Policy) -> None:
         self.host.directory.limit_age(tenant, policy.max_age_s)
         self.disk.set_policy(tenant, policy)
+        quota = policy.retention_quota_blocks
         for retentions in self.retentions.values():
-            retentions.set_quota(tenant, policy.retention_quota_blocks)
+            retentions.set_quota(tenant, quota and quota * (1 + len(self.groups)))  # as for any size in tokens
 
     def _drop_from_host(self, entry: Entry, cause: RemovalCause) -> None:
         self.retentions[Tier.HOST].drop(entry.block.key)

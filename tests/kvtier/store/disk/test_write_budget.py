@@ -4,6 +4,7 @@ import pytest
 
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Policy, Tier
+from kvtier.core.groups import STATE
 from kvtier.core.incidents import Incidents
 from kvtier.disk_process import messages as m
 from kvtier.disk_process.packing import Packing
@@ -16,7 +17,7 @@ from kvtier.store.messages import Offer, Touch
 from kvtier.store.store import Store
 from kvtier_workers.service.tiers.age_clock import AgeClock
 from kvtier_workers.service.tiers.state_file import WorkerStateFile
-from tests.chains import chain
+from tests.chains import chain, leaves_at
 
 
 class SlowDisk:
@@ -52,6 +53,16 @@ def test_behind_a_slow_disk_the_host_pool_stays_free_and_precious_blocks_and_hea
     assert disk.host.available == 8
     assert disk.drain() == [*first, retained[0], hit[0], retained[1], hit[1], *plain]
     assert (disk.incidents.counts["write_skipped_slow"], disk.tier.busy) == (3, False)
+
+
+def test_a_slow_disk_takes_whole_prefixes_with_their_snapshots_and_the_shortest_first():
+    disk, groups = SlowDisk(slots=30), (STATE, STATE)
+    disk.offer(first := chain("first", 1))
+    disk.tier.advance(5, 0)
+    long, short = chain("long", 6), chain("short", 3)
+    disk.offer([*long, *(deep := leaves_at(long, 5, groups))], used_at=1)
+    disk.offer([*short, *(shallow := leaves_at(short, 3, groups))], used_at=2)
+    assert disk.drain() == [*first, *short, *shallow, *long[:5], *deep, long[5]]
 
 
 def test_a_burst_leaves_half_of_a_large_host_pool_free_and_is_written_whole():
