@@ -116,6 +116,9 @@ class Worker:
                     self.ever_held.add(change.block.key)
                     self._catalog.apply(change)
                     self.store.device_changed(change, self._clock.now)
+            elif isinstance(message, m.Lookup):
+                tiers, leaves = self.store.locate(message.keys), self.store.locate_leaves(message.keys)
+                self.process.receive(m.Held(message.lookup_id, tiers, leaves))
             elif isinstance(message, m.Progress):
                 self._book.note(message)
                 self._progressed.update(message.computed)
