@@ -73,7 +73,7 @@ class Store:
         self._overlap = TierOverlap(tiers, device_blocks)
         self.device = self._overlap.device
         tell_peers = to_peers or (lambda _: None)
-        self._peers = PeerTier(tiers, tell_peers, self._incidents, self.fence)
+        self._peers = PeerTier(tiers, self.device, tell_peers, self._incidents, self.fence)
         self._handovers = HandoverReceiver(tiers, self._peers, tell_peers)
         self._server = PeerBlockServer(tiers, self.device, self.flush, tell_peers, self.fence)
         self._leases = SlotLeases()

@@ -16,6 +16,7 @@ from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence
 from kvtier.store.local_tiers import LocalTiers
 from kvtier.store.messages import Fetch, FetchEndReason
+from kvtier.store.overlap import DeviceView
 from kvtier.store.peers import messages as m
 from kvtier.store.peers.backoff import PeerBackoff
 from kvtier.store.sources import OnBlock
@@ -51,10 +52,16 @@ class _Fetching:
 
 class PeerTier:
     def __init__(
-        self, tiers: LocalTiers, send: Callable[[m.PeerFetch], None], incidents: Incidents, fence: PurgeFence
+        self,
+        tiers: LocalTiers,
+        device: DeviceView,
+        send: Callable[[m.PeerFetch], None],
+        incidents: Incidents,
+        fence: PurgeFence,
     ) -> None:
         self._backoff = PeerBackoff()
         self._tiers = tiers
+        self._device = device
         self._host = tiers.host
         self._send = send
         self._incidents = incidents
@@ -117,16 +124,23 @@ class PeerTier:
     def _has_slot(self, tenant: str) -> bool:
         return self._spare_slots > 0 and self._host.has_room_for(tenant)
 
-    @staticmethod
-    def _is_next(block: Block, fetch: _Fetching) -> bool:
+    def _is_next(self, block: Block, fetch: _Fetching) -> bool:
         run, index = fetch.run, fetch.arrived
         if not fetch.slots:
             return False
         if is_leaf(key := run.keys[index]):  # its place does not follow from the keys before it
-            is_placed = not is_group_page(key) or leaf_key(block.parent or b"", group_of(key)) == key
-            return is_placed and (block.key, block.owner.tenant) == (key, run.tenant)
+            return (block.key, block.owner.tenant) == (key, run.tenant) and self._hangs_right(block)
         expected = (run.keys[index], run.keys[index - 1] if index else run.parent, run.depth + index, run.tenant)
         return (block.key, block.parent, block.depth, block.owner.tenant) == expected
+
+    def _hangs_right(self, leaf: Block) -> bool:
+        """A purge finds it by its parent and its depth."""
+        if is_group_page(leaf.key) and leaf_key(leaf.parent or b"", group_of(leaf.key)) != leaf.key:
+            return False
+        if not leaf.parent:
+            return not leaf.depth
+        copies = (tier.get(leaf.parent) for tier in (self._device, *self._tiers.directories.values()))
+        return all(parent.block.depth + 1 == leaf.depth for parent in copies if parent)
 
     def _is_too_old(self, block: Block) -> bool:
         """The peer may not have heard of its owner's present limit."""

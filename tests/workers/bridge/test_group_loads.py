@@ -125,8 +125,8 @@ def test_a_flush_offers_leaves_beyond_a_gap_and_counts_the_spine():
     assert [block.key for block in offer.blocks] == keys[:5] + leaves_to_resume(GROUPS, keys, 4) and done.blocks == 5
 
 
-def test_a_request_uses_the_snapshots_at_its_breakpoints_too():
-    engine = Engine(retention=((7, 300.0),))
+def test_a_request_uses_the_snapshots_at_the_breakpoints_that_it_passes():
+    engine = Engine(retention=((7, 300.0), (90, 300.0)))
     keys = engine.request.keys
     engine.client.touch(engine.request, 0.0, resumed := leaves_to_resume(GROUPS, keys, 50))
     assert engine.sent[0].keys == keys + resumed + leaves_to_resume(GROUPS, keys, 7)

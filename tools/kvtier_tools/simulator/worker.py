@@ -72,7 +72,7 @@ class Worker:
         to_peers = network.attach(name, self._from_peers)
         send = self.process.receive
         self.store = Store(
-            LocalTiers(host, self._disk, staging=staging),
+            LocalTiers(host, self._disk, staging=staging, groups=spec.paging.groups),
             send,
             device_blocks=device,
             to_peers=to_peers,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import HitPlan
+from kvtier.cache.leaves import resume_depth
 from kvtier.cache.rules import OwnerRules
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Meters
@@ -91,11 +92,12 @@ class StoreClient:
     def touch(self, request: CacheRequest, now: float, leaves: Sequence[Key] = ()) -> None:
         """Tell the store that the request uses its chain and these leaves, and its rules.
 
-        Call it before `admitted_at` is set. Of its other leaves, only those at its breakpoints count as used.
+        Call it before `admitted_at` is set. Of its other leaves, only those at earlier breakpoints count as used.
         """
         if self._is_up():
             again = request.admitted_at is not None
-            ends = [end for end, _ in request.params.retention if end <= len(request.keys)]
+            passed = resume_depth(request.keys, leaves) if request.params.retention else 0
+            ends = [end for end, _ in request.params.retention if end < passed]
             marked = [leaf for end in ends for leaf in leaves_to_resume(request.groups, request.keys, end)]
             keys = [*request.keys, *dict.fromkeys([*leaves, *marked])]
             self._send(m.Touch(keys, now, request.tenant, request.params.policy, again))
