@@ -50,7 +50,9 @@ def cached(answer):
 
 
 def agree(ours, theirs):
-    return ours.said == theirs.said and ours.scores == pytest.approx(theirs.scores, abs=2e-3)
+    """vLLM leaves an unfinished character out of the text."""
+    said = [(tokens, text.rstrip("\ufffd")) for tokens, text in (ours.said, theirs.said)]
+    return said[0] == said[1] and ours.scores == pytest.approx(theirs.scores, abs=2e-3)
 
 
 def when_up(client):
@@ -148,12 +150,12 @@ def test_every_api_gives_the_same_prompt_and_answer(fleet):
     options = {"model": "tiny", "extra_body": {"ignore_eos": True, "temperature": 0}}
     given = [user(INTRO, CAT, QUESTION, part=response_part)]
     response = fleet.openai("sdks").responses.create(input=given, max_output_tokens=8, **options)
-    assert (response.usage.input_tokens, response.output_text) == (tokens, text)
+    assert (response.usage.input_tokens, response.output_text.rstrip("\ufffd")) == (tokens, text.rstrip("\ufffd"))
     claude = anthropic.Anthropic(base_url=fleet.url, api_key="key-sdks", max_retries=0)
     given = [user(INTRO, CAT, QUESTION, part=block)]
     assert claude.messages.count_tokens(model="tiny", messages=given).input_tokens == tokens
     with claude.messages.stream(messages=given, max_tokens=8, **options) as stream:
-        assert "".join(stream.text_stream) == text
+        assert "".join(stream.text_stream) == response.output_text
         assert stream.get_final_message().usage.cache_read_input_tokens == (tokens - 1) // BLOCK * BLOCK
     with Client(fleet.address, api_key="key-sdks") as client:
         answer = client.generate([{"role": "user", "content": "Hi", "images": [CAT]}], max_tokens=8, ignore_eos=True)

@@ -27,7 +27,11 @@ _TEXT = {
 }
 _VISION = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 IMAGE_TOKENS = 67  # with SmolVLM
-PLACEHOLDERS = {"smolvlm": "<image>", "gemma3": "<start_of_image>", "qwen2_5_vl": "<|vision_start|><|image_pad|><|vision_end|>"}
+PLACEHOLDERS = {
+    "smolvlm": "<image>",
+    "gemma3": "<start_of_image>",
+    "qwen2_5_vl": "<|vision_start|><|image_pad|><|vision_end|>",
+}
 
 
 def save_vision_model(folder, family):
@@ -35,10 +39,14 @@ def save_vision_model(folder, family):
         pytest.importorskip("torchvision")
     backend, template = tiny.byte_tokenizer(), templates.real(family)
     torch.manual_seed(0)
-    config, preprocessor, processor, named = {"smolvlm": _smolvlm, "gemma3": _gemma3, "qwen2_5_vl": _qwen}[family](backend)
+    config, preprocessor, processor, named = {"smolvlm": _smolvlm, "gemma3": _gemma3, "qwen2_5_vl": _qwen}[family](
+        backend
+    )
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():
-        if re.search("projector|connector|merger", name) and parameter.dim() == 2:  # so that the answer depends on the picture
+        if (
+            re.search("projector|connector|merger", name) and parameter.dim() == 2
+        ):  # so that the answer depends on the picture
             torch.nn.init.normal_(parameter, std=0.3)
     model.save_pretrained(folder)
     transformers.PreTrainedTokenizerFast(
