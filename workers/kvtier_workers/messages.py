@@ -41,6 +41,7 @@ class CacheSpec(Message, frozen=True):
     context_tokens: int
     groups: Groups = ()  # besides the spine; `block_bytes` is the room of one page, of any group
     lookahead_tokens: int = 0  # see `block_keys`
+    device_tokens: int = 0  # of the longest sequence that the pool holds, if that is not a block for each slot
 
 
 class ImageInput(Struct, frozen=True):

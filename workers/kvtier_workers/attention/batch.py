@@ -51,6 +51,7 @@ class Span(NamedTuple):
     start: int
     end: int
     slots: list[int]
+    group_slots: tuple[list[int], ...] = ()  # for the model's other groups of layers: see `layer_groups`
 
 
 # For each query head, a logit that takes its share of the softmax and has no value. It is not scaled.
@@ -97,7 +98,7 @@ def token_places(spans: list[Span], block_size: int) -> npt.NDArray[np.int64]:
     """Two rows: each token's position in its sequence, and the slot that gets its KV."""
     slots: list[int] = []
     shifts, tokens = [], 0
-    for start, end, table in spans:
+    for start, end, table, _ in spans:
         first_block = start // block_size
         shifts.append((end - start, start - tokens, len(slots) - first_block))
         slots += table[first_block : (end - 1) // block_size + 1]

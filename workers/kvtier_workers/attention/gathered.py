@@ -91,7 +91,7 @@ class _Sequence:
 
     def _mask(self, query: torch.Tensor, first: int, keys: int, window: int | None, copies: int) -> torch.Tensor:
         if (mask := self._masks.get((window, keys))) is None:
-            start, end, _ = self._span
+            start, end = self._span.start, self._span.end
             hidden = query.new_full((end - start, end - first), -torch.inf)
             mask = hidden.triu(start - first + 1)
             if window:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from kvtier_workers.attention.batch import Backend, Span
-from kvtier_workers.attention.plugin import Forward, PagedStep
+from kvtier_workers.attention.plugin import Forward, paged_step
 from kvtier_workers.attention.upload import upload
 from kvtier_workers.engine.cpu.forward import CpuPass
 from kvtier_workers.engine.cuda.pass_choice import plain_pass
@@ -81,6 +81,7 @@ class ModelRunner:
         self.asynchronous = pool.is_cuda  # whether a step goes on after `launch` has returned
         self._model = model
         self._pool = pool
+        self._groups = model.groups_in(pool)
         self._backend = backend
         self._static = static
         self._hooked_pass = plain_pass(model)
@@ -117,7 +118,7 @@ class ModelRunner:
         if fed:
             assert previous
             previous.feed(token_ids, fed)
-        spans = [Span(work.start, work.end, work.sequence.table.slots) for work in batch]
+        spans = [Span(w.start, w.end, w.sequence.table.slots, w.sequence.table.group_slots) for w in batch]
         digests = [work.sequence.adapter_digest for work in batch]
         logits, hidden = self._forward(token_ids, spans, rows, digests, every_row=bool(scoring))
         step = LaunchedStep(batch, logits, self.masks, self._adjustments)
@@ -152,13 +153,15 @@ class ModelRunner:
         elif self._cpu_pass:
             hidden, rows = self._cpu_pass(token_ids, spans, rows), list(range(len(rows)))
         else:
-            hidden = self._pass(token_ids, PagedStep(self._pool, spans, self._model.heads, self._backend))
+            hidden = self._pass(
+                token_ids, paged_step(self._pool, self._groups, spans, self._model.heads, self._backend)
+            )
         return self._output(hidden, rows), hidden
 
     def _adapted(
         self, token_ids: torch.Tensor, spans: list[Span], rows: list[int], digests: list[bytes]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        step = PagedStep(self._pool, spans, self._model.heads, self._backend)
+        step = paged_step(self._pool, self._groups, spans, self._model.heads, self._backend)
         adapters: list[Adapter | None] = []
         for span, digest in zip(spans, digests, strict=True):
             # The service admits only digests that we announced. Falling back to the base would poison their keys.

@@ -2,12 +2,14 @@
 
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from kvtier.core.costs import Meters
 from kvtier.core.errors import SetupError
+from kvtier.core.groups import FULL, window
 from kvtier.runtime import process_memory
 from kvtier.runtime.resources import usable_cores
 from kvtier_workers import messages as m
@@ -23,6 +25,7 @@ from kvtier_workers.engine.cuda.expert_choice import choose_experts
 from kvtier_workers.engine.cuda.graphs import buckets_for, checked_graphs, graph_bytes
 from kvtier_workers.engine.cuda.pass_choice import choose_pass, plain_pass
 from kvtier_workers.engine.cuda.static_steps import StaticSteps, bucket_sizes
+from kvtier_workers.engine.groups.paging import Paging, least_chunk_blocks
 from kvtier_workers.engine.model.loading import load_model
 from kvtier_workers.engine.runner import ModelRunner
 from kvtier_workers.engine.sampling.sampler import rehearse
@@ -60,8 +63,10 @@ class EngineSetup:
         self._static_backend = static_backend(self._backend) if settings.cuda_graphs and can_capture else None
         self._fused = choose_pass(self._model, device)
         batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device.type]
-        self._limits = SchedulerLimits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
-        self._pool = hardware.allocate_device_pool(self._model.layout, self._device_blocks(), device)
+        running, paging = min(settings.max_running, batch_tokens), self._paging(batch_tokens)
+        self._limits = SchedulerLimits(settings.block_size, running, batch_tokens, paging=paging)
+        self._page = self._model.groups.page(self._model.layout)
+        self._pool = hardware.allocate_device_pool(self._page, self._device_blocks(), device)
         self._graphs = self._capture()
         self.runner = ModelRunner(self._model, self._pool, self._backend, self._graphs, self._fused)
         self.meters = Meters(self._model.pair_cost)
@@ -71,20 +76,22 @@ class EngineSetup:
         self._warm_up()
 
     def describe(self) -> m.Loaded:
-        model = self._model
+        model, paging = self._model, self._limits.paging
         attention = self._backend.__name__.removesuffix("_attention")
         cache = m.CacheSpec(
             fingerprint=model.fingerprint,
-            namespace=model.layout.namespace(model.fingerprint),
+            namespace=model.groups.namespace(model.layout, model.fingerprint),
             description=(
                 f"{dtype_name(model.layout.dtype)} on {self._device}, {'fused layers, ' if self._fused else ''}"
                 f"{attention} attention, CUDA graphs: {'on' if self._graphs else 'off'}, "
                 f"threads: {torch.get_num_threads()}"
             ),
-            block_bytes=model.layout.block_bytes,
+            block_bytes=self._page.block_bytes,
             value_bytes=model.layout.dtype.itemsize,
             device_blocks=len(self._pool),
             context_tokens=model.context_tokens,
+            groups=paging.groups,
+            device_tokens=paging.longest_tokens(len(self._pool), self._page.block_size, model.context_tokens),
         )
         return m.Loaded(
             cache,
@@ -101,17 +108,28 @@ class EngineSetup:
     def attach(self, host_fd: int, host_slots: int) -> Engine:
         model = self._model
         self._host = hardware.attach_host_pool(
-            host_fd, host_slots, model.layout.block_bytes, self._device, may_shrink=self._settings.host_cache is None
+            host_fd, host_slots, self._page.block_bytes, self._device, may_shrink=self._settings.host_cache is None
         )
         copier_type = CudaCopier if self._device.type == "cuda" else CpuCopier
         copier = copier_type(self._pool, self._host) if host_slots else None
         shape = (self._limits, len(self._pool), model.context_tokens, model.eos_token_ids)
         return Engine(*shape, copier, self.meters, self._settings.eviction, self.runner.masks)
 
+    def _paging(self, batch_tokens: int) -> Paging:
+        model, size = self._model, self._settings.block_size
+        groups = tuple(window(tokens, size) for tokens in model.groups.windows)
+        spine = window(model.only_window, size) if model.only_window else FULL
+        return Paging(groups, spine, least_chunk_blocks(size, batch_tokens))
+
     def _device_blocks(self) -> int:
-        layout, settings = self._model.layout, self._settings
-        if settings.device_cache:
-            return settings.device_cache.blocks("--device-cache", layout.block_size, layout.block_bytes)
+        """The pool's pages. A size in tokens has room for them in every group, as in the other tiers."""
+        layout, size, groups = self._page, self._settings.device_cache, len(self._model.groups)
+        if size:
+            return size.blocks("--device-cache", layout.block_size, layout.block_bytes * groups) * groups
+        return self._auto_blocks() * groups
+
+    def _auto_blocks(self) -> int:
+        settings, layout = self._settings, replace(self._page, layers=self._page.layers * len(self._model.groups))
         if self._device.type == "cpu":
             return hardware.auto_device_blocks(layout, self._device, step_bytes=0, sharers=1)
         cards = 1 if ":" in settings.device else torch.cuda.device_count()
@@ -122,12 +140,14 @@ class EngineSetup:
         """The VRAM needed beside the pools. Graphs keep theirs to themselves, so it adds to that of a full batch."""
         model, tokens, rows = self._model, self._limits.max_batch_tokens, self._limits.max_running
         length = min(tokens, model.context_tokens)
-        prefills = [Span(0, length, [0] * math.ceil(length / model.layout.block_size))] * math.ceil(tokens / length)
+        prefills = [model.groups.span(0, length, [0] * math.ceil(length / self._page.block_size))] * -(
+            -tokens // length
+        )
         digests = [b"", *(adapter.digest for adapter in model.adapters.values())]
         working_bytes = self._step_bytes(prefills, rows, digests)
         if self._static_backend:
             buckets = self._buckets(blocks=tokens)  # no pool would allow larger ones
-            largest = [Span(0, 1, [0])] * max(buckets).tokens
+            largest = [model.groups.span(0, 1, [0])] * max(buckets).tokens
             working_bytes += graph_bytes(model, buckets, self._step_bytes(largest, 0, [b""]))
         return working_bytes
 
@@ -136,7 +156,7 @@ class EngineSetup:
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
-        scratch = hardware.allocate_device_pool(self._model.layout, 1, self._device)
+        scratch = hardware.allocate_device_pool(self._page, 1, self._device)
         runner = ModelRunner(self._model, scratch, self._backend, forward=self._fused)
         token_ids = [0] * sum(span.end - span.start for span in spans)
         for digest in digests:
@@ -151,21 +171,26 @@ class EngineSetup:
         self._capturer = CudaCapturer()
         forward, backends = self._fused or plain_pass(self._model), (self._backend, self._static_backend)
         return checked_graphs(
-            self._model, forward, self._pool, backends, self._buckets(len(self._pool)), self._capturer
+            self._model, forward, self._pool, backends, self._buckets(self._blocks_each), self._capturer
         )
 
     def _buckets(self, blocks: int) -> list[Bucket]:
         return buckets_for(self._model, blocks, self._limits.max_running, self._limits.max_batch_tokens)
 
+    @property
+    def _blocks_each(self) -> int:
+        """A step's tokens have a page in every group."""
+        return len(self._pool) // len(self._model.groups)
+
     def _longest_span(self) -> int:
         """The most tokens of one sequence that a step can hold."""
-        return min(self._limits.max_batch_tokens, self._model.context_tokens, len(self._pool) * self._limits.block_size)
+        return min(self._limits.max_batch_tokens, self._model.context_tokens, self._blocks_each * self._page.block_size)
 
     def _load_kernels(self) -> None:
         """cuBLAS and torch choose kernels by size, and CUDA loads each at its first launch. So run many sizes."""
         block_size, limits = self._limits.block_size, self._limits
         for tokens in reversed(bucket_sizes(self._longest_span())):
-            span = Span(0, tokens, list(range(math.ceil(tokens / block_size))))
+            span = self._model.groups.span(0, tokens, list(range(math.ceil(tokens / block_size))))
             try:
                 rehearse(self.runner.logits([0] * tokens, [span], list(range(min(tokens, limits.max_running)))))
             except torch.OutOfMemoryError:
@@ -181,5 +206,5 @@ class EngineSetup:
         for start, end in ((0, tokens), (few // 2, few), (few - 1, few), (0, tokens)):
             slots = list(range(math.ceil(end / layout.block_size)))
             started_at = time.monotonic()
-            self.runner.logits([0] * (end - start), [Span(start, end, slots)], [0]).cpu()
+            self.runner.logits([0] * (end - start), [self._model.groups.span(start, end, slots)], [0]).cpu()
         self.meters.add_step(time.monotonic() - started_at, [(0, tokens)])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from kvtier_workers.attention.plugin import AttentionStep
+from kvtier_workers.attention.plugin import ModelStep
 from kvtier_workers.engine.architectures import gate_activation, window_of
 from kvtier_workers.engine.cuda.fused_kernels import add_and_norm, gated, rotate_and_store
 
@@ -54,7 +54,7 @@ def rotary_kind(attention: Any) -> tuple[str, ...]:
     return (attention.layer_type,) if attention.config.model_type == "gemma3_text" else ()
 
 
-def rotary_angles(base: Any, x: torch.Tensor, step: AttentionStep, kind: tuple[str, ...]) -> _Angles:
+def rotary_angles(base: Any, x: torch.Tensor, step: ModelStep, kind: tuple[str, ...]) -> _Angles:
     cos, sin = base.rotary_emb(x, step.positions[None], *kind)
     if base.config.model_type == "gpt_oss":  # the others give each angle twice, once for each half
         cos, sin = cos.tile(2), sin.tile(2)
@@ -97,13 +97,12 @@ class _Layer:
             self._after_attention, self._before_mlp = self._before_mlp, norm_of(module.pre_feedforward_layernorm)
             self._after_mlp = norm_of(module.post_feedforward_layernorm)
 
-    def __call__(
-        self, residual: torch.Tensor, update: torch.Tensor, angles: _Angles, step: AttentionStep
-    ) -> torch.Tensor:
+    def __call__(self, residual: torch.Tensor, update: torch.Tensor, angles: _Angles, step: ModelStep) -> torch.Tensor:
         """The layer's input is `residual + update`. So is its output, with the update that it returns."""
         qkv = self._qkv(add_and_norm(residual, update, *self._before_attention))
-        query = rotate_and_store(qkv, angles, self._head_norms, step, self._index)
-        update = self._out(step.attend(query, self._index, self._scale, self._window, self._sinks).flatten(1))
+        own, index = step.of_layer(self._index)
+        query = rotate_and_store(qkv, angles, self._head_norms, own, index)
+        update = self._out(own.attend(query, index, self._scale, self._window, self._sinks).flatten(1))
         if self._after_attention:
             update = add_and_norm(update, None, *self._after_attention)
         update = self._mlp(add_and_norm(residual, update, *self._before_mlp))
@@ -117,7 +116,7 @@ class FusedPass:
         self._rotary_kinds = sorted({layer.rotary_kind for layer in self._layers})
         self._norm = norm_of(base.norm)
 
-    def __call__(self, token_ids: torch.Tensor, step: AttentionStep) -> torch.Tensor:
+    def __call__(self, token_ids: torch.Tensor, step: ModelStep) -> torch.Tensor:
         update = self._base.embed_tokens(token_ids)
         residual = torch.zeros_like(update)
         angles = {kind: rotary_angles(self._base, update, step, kind) for kind in self._rotary_kinds}

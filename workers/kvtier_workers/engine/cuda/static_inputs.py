@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kvtier_workers.attention.batch import Attend, Span, token_places
-from kvtier_workers.attention.plugin import by_token
+from kvtier_workers.attention.plugin import AttentionStep, by_token
 from kvtier_workers.attention.upload import upload, upload_into
 
 
@@ -87,6 +87,9 @@ class StaticStep:
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         sources, places = self._writes
         by_token(self.pool)[layer].index_put_(places, torch.cat((key, value)).permute(2, 0, 1, 3)[sources])
+
+    def of_layer(self, layer: int) -> tuple[AttentionStep, int]:
+        return self, layer
 
     @functools.cached_property
     def _writes(self) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import torch
 
 from kvtier_workers.attention.batch import Bucket, Span, StaticBackend
-from kvtier_workers.attention.plugin import Forward
+from kvtier_workers.attention.layer_groups import LayerGroups
+from kvtier_workers.attention.plugin import Forward, GroupedStep
 from kvtier_workers.engine.cuda.static_inputs import DeviceTables, StaticStep, TokenInputs
 from kvtier_workers.engine.model.loading import Model
 
@@ -36,8 +37,10 @@ def choose_buckets(max_rows: int, max_tokens: int) -> list[Bucket]:
     return decodes + [Bucket(size, min(size, max_rows), prefill=True) for size in sizes]
 
 
-def table_blocks(model: Model) -> int:
-    return -(-model.context_tokens // model.layout.block_size)
+def table_blocks(model: Model, groups: LayerGroups, tokens: int) -> list[int]:
+    """The longest table of each group, in a step of so many tokens. A window's begins and ends within a block."""
+    size = model.layout.block_size
+    return [-(-model.context_tokens // size), *((window + tokens) // size + 2 for window in groups.windows)]
 
 
 class StaticSteps:
@@ -56,19 +59,24 @@ class StaticSteps:
         self.buckets = buckets
         largest_first = sorted(buckets, reverse=True)  # so that the others fit in the memory that it has used
         tokens = largest_first[0].tokens
-        self._tables = DeviceTables(max(bucket.spans for bucket in buckets), table_blocks(model), pool.device)
-        inputs = self._inputs = TokenInputs(tokens, model.layout.block_size, pool.device)
+        groups, self._block_size = model.groups_in(pool), model.layout.block_size
+        self._groups, lines = groups, max(bucket.spans for bucket in buckets)
+        self._tables = [DeviceTables(lines, blocks, pool.device) for blocks in table_blocks(model, groups, tokens)]
+        inputs = self._inputs = [TokenInputs(tokens, self._block_size, pool.device) for _ in self._tables]
         hidden = self._hidden = pool.new_zeros(tokens, model.network.config.hidden_size)
-        attention = self._attention = {each: backend(pool, self._tables.slots, each, model.heads) for each in buckets}
+        attention = self._attention = {
+            each: [backend(pool, tables.slots, each, model.heads) for tables in self._tables] for each in buckets
+        }
 
         def run(bucket: Bucket) -> None:
-            step = StaticStep(pool, inputs, bucket.tokens, attention[bucket])
-            hidden[: bucket.tokens] = forward(step.token_ids, step)
+            parts = zip(inputs, attention[bucket], strict=True)
+            steps = [StaticStep(pool, own, bucket.tokens, attend) for own, attend in parts]
+            hidden[: bucket.tokens] = forward(steps[0].token_ids, GroupedStep(groups, steps))
 
         self._kept = (pool, forward)  # a graph holds addresses, not references
         self._replays = {}
         for bucket in largest_first:
-            self._load(bucket, pool.new_zeros(1, dtype=torch.int64), [Span(0, 1, [0])])
+            self._load(bucket, pool.new_zeros(1, dtype=torch.int64), [groups.span(0, 1, [0])])
             self._replays[bucket] = capture(functools.partial(run, bucket))
 
     def takes(self, spans: list[Span]) -> bool:
@@ -90,5 +98,7 @@ class StaticSteps:
         return next(fitting, None) if spans else None
 
     def _load(self, bucket: Bucket, token_ids: torch.Tensor, spans: list[Span]) -> None:
-        self._inputs.load(token_ids, spans)
-        self._attention[bucket].load(spans, self._tables.load(spans))
+        parts = self._groups.split(spans, self._block_size), self._inputs, self._tables, self._attention[bucket]
+        for own, inputs, tables, attention in zip(*parts, strict=True):
+            inputs.load(token_ids, own)
+            attention.load(own, tables.load(own))

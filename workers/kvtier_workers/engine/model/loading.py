@@ -11,6 +11,7 @@ import transformers
 from kvtier.core.errors import SetupError
 from kvtier_workers import checkpoint, generation_config, model_support
 from kvtier_workers.attention.batch import KvLayout, dtype_name
+from kvtier_workers.attention.layer_groups import ONE_GROUP, LayerGroups
 from kvtier_workers.attention.plugin import ATTENTION_NAME
 from kvtier_workers.engine import architectures
 from kvtier_workers.engine.cpu.weights import prepare_for_cpu
@@ -35,7 +36,7 @@ class Model:
     network: Any
     adapters: dict[str, Adapter]  # by name
     fingerprint: bytes
-    layout: KvLayout
+    layout: KvLayout  # of a block with every layer
     heads: int
     has_sinks: bool
     vocab_size: int
@@ -46,6 +47,12 @@ class Model:
     special_tokens: dict[str, str]
     templates: Templates
     sampling_defaults: dict[str, float]
+    groups: LayerGroups = ONE_GROUP
+    only_window: int | None = None  # in tokens, if every layer has it and the context is longer
+
+    def groups_in(self, pool: torch.Tensor) -> LayerGroups:
+        """A pool of blocks with every layer takes one table a sequence."""
+        return ONE_GROUP if pool.shape[1] == self.layout.layers else self.groups
 
 
 def load_model(
@@ -96,11 +103,14 @@ def load_model(
             raise SetupError(f"the weights in {folder} changed while they were read; start again")
     heads, head_dim = config.num_attention_heads, architectures.head_dim(config)
     kv_heads = options.get("num_key_value_heads", heads)
+    window = architectures.only_window(config)
     return Model(
         network=network,
         adapters=adapters,
         fingerprint=architectures.fingerprint(digests, options, dtype_name(dtype)),
         layout=KvLayout(config.num_hidden_layers, kv_heads, block_size, head_dim, dtype),
+        groups=architectures.layer_groups(config),
+        only_window=window if window and window < context_tokens else None,
         heads=heads,
         has_sinks=architectures.has_sinks(config),
         vocab_size=config.vocab_size,

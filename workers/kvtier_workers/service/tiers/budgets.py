@@ -43,6 +43,8 @@ class Budgets:
     disk_reserve_bytes: int = 0  # with less free space, its files do not grow
     groups: Groups = ()
 
+    longest_tokens: int = 0  # see `CacheSpec.device_tokens`
+
     @classmethod
     def plan(cls, settings: WorkerSettings, model: CacheSpec, machine: Machine | None = None) -> Self:
         """What a worker would take now. It takes nothing."""
