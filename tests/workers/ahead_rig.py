@@ -5,7 +5,7 @@ from collections import deque
 import msgspec
 
 from kvtier_workers import messages as m
-from tests.workers.rig import BLOCK, EOS, Rig, expected_answer, kv_of
+from tests.workers.rig import EOS, Rig, expected_answer, kv_of
 
 
 class FakeStep:
@@ -14,8 +14,8 @@ class FakeStep:
     def __init__(self, rig, batch, previous):
         self._rig, self._batch = rig, batch
         self._previous = previous
-        self._inputs = [(work.sequence.tokens[: work.end], work.sequence.table.slots.copy()) for work in batch]
-        self.slots = {slot for _, slots in self._inputs for slot in slots}
+        self._inputs = [(work.sequence.tokens[: work.end], rig.pages_of(work)) for work in batch]
+        self.slots = {slot for _, pages in self._inputs for slots in pages for slot in slots.values()}
         self.sampled = None
         rig.batches.append([(work.sequence.request_id, work.start, work.end) for work in batch])
 
@@ -25,17 +25,13 @@ class FakeStep:
             self.sampled = {work.sequence: token for work, token in zip(self._batch, computed, strict=True) if token}
             self._previous = None
 
-    def _compute(self, work, tokens, slots):
+    def _compute(self, work, tokens, pages):
         request_id = work.sequence.request_id
         if len(tokens) < work.end:
             tokens = [*tokens, getattr(self._previous.sampled[work.sequence], "token_id", 7)]
         assert len(tokens) == work.end
         values = kv_of(self._rig.requests[request_id][2], tokens)
-        for position, value in enumerate(values):
-            block = self._rig.device_bytes[slots[position // BLOCK]]
-            if position >= work.start:
-                block[position % BLOCK] = value
-            assert block[position % BLOCK] == value, "a step would have attended to wrong KV"
+        self._rig.attend(values, work.start, pages)
         return work.samples and self._rig.endings.get((request_id, work.end), m.SampledToken(values[-1] % 3))
 
 

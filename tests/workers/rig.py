@@ -25,6 +25,7 @@ from kvtier.store.purger import Purger
 from kvtier.store.store import Store
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
+from kvtier_workers.engine.groups.paging import PLAIN
 from kvtier_workers.engine.scheduler import SchedulerLimits
 from tests.mirrors import holds, mirror_of
 from tests.workers.wire import Wire
@@ -90,6 +91,7 @@ class Rig:
         context=1000,
         seed=0,
         eviction=DEFAULT_EVICTION,
+        paging=PLAIN,
     ):
         self.rng = random.Random(seed)
         self.now = 0.0
@@ -97,7 +99,7 @@ class Rig:
         self.copies, self.to_engine, self.to_service, self.to_disk = [], deque(), deque(), []
         self.stored, self.disk_blocks, self.disk_hangs, self.disk_failure_rate = {}, disk, False, 0.0
         self.catalog, self.index, self.staging = Catalog(), mirror_of([]), staging
-        limits = SchedulerLimits(BLOCK, running, batch_tokens)
+        self.paging, limits = paging, SchedulerLimits(BLOCK, running, batch_tokens, paging=paging)
         self.meters = Meters(0.0)
         self.engine = Engine(limits, device, context, frozenset([EOS]), self if host else None, self.meters, eviction)
         self.host = Pool(
@@ -195,12 +197,35 @@ class Rig:
     def _compute(self, work):
         sequence = work.sequence
         values = kv_of(self.requests[sequence.request_id][2], sequence.tokens[: work.end])
-        for position, value in enumerate(values):
-            block = self.device_bytes[sequence.table.slots[position // BLOCK]]
-            if position >= work.start:
-                block[position % BLOCK] = value
-            assert block[position % BLOCK] == value, "a step would have attended to wrong KV"
+        self.attend(values, work.start, self.pages_of(work))
         return m.SampledToken(values[-1] % 3) if work.samples else None
+
+    def pages_of(self, work):
+        """For each group, the slots that the step reads or writes, by depth."""
+        table, last, pages = work.sequence.table, (work.end - 1) // BLOCK, []
+        shared = {entry.slot for entry in self.engine.pool.directory}
+        for group, slots in zip(
+            (self.paging.spine, *self.paging.groups), (table.slots, *table.group_slots), strict=True
+        ):
+            depths = range(group.first_needed(work.start // BLOCK), last + 1)
+            if group.kind == "state":
+                depths = (max(work.start - 1, 0) // BLOCK, last) if work.start else (last,)
+            pages.append({depth: slots[depth] for depth in depths})
+            assert shared.isdisjoint(slots[depth] for depth in depths if depth >= work.start // BLOCK), "a shared page"
+        return pages
+
+    def attend(self, values, start, pages):
+        for number, (group, slots) in enumerate(zip((self.paging.spine, *self.paging.groups), pages, strict=True)):
+            own = [hash((number, value)) for value in values] if number else values
+            if group.kind == "state":
+                assert not start or self.device_bytes[slots[(start - 1) // BLOCK]][0] == own[start - 1], "wrong state"
+                self.device_bytes[slots[max(slots)]] = [own[-1]] * BLOCK
+                continue
+            for position in range(min(slots) * BLOCK, len(values)):
+                block = self.device_bytes[slots[position // BLOCK]]
+                if position >= start:
+                    block[position % BLOCK] = own[position]
+                assert block[position % BLOCK] == own[position], "a step would have attended to wrong KV"
 
     def step_service(self):
         while self.to_service:
@@ -215,6 +240,8 @@ class Rig:
                         self.catalog.apply(change)
                         self.store.device_changed(change, self.now)
                         self.parents[change.block.key] = change.block.parent
+                case m.Lookup(lookup_id, keys):
+                    self.to_engine.append(m.Held(lookup_id, self.store.locate(keys), self.store.locate_leaves(keys)))
                 case m.Progress():
                     pass
                 case _:

@@ -42,7 +42,6 @@ class Budgets:
     disk_reason: str = ""
     disk_reserve_bytes: int = 0  # with less free space, its files do not grow
     groups: Groups = ()
-
     longest_tokens: int = 0  # see `CacheSpec.device_tokens`
 
     @classmethod
@@ -65,7 +64,9 @@ class Budgets:
         sizes = (model.device_blocks, host_blocks, disk_blocks)
         reserve_bytes = machine.disk_reserve_bytes if disk_reason else 0
         reasons = host_reason, disk_reason
-        return cls(*block, model.context_tokens, *sizes, disk_bytes, *reasons, reserve_bytes, model.groups)
+        return cls(
+            *block, model.context_tokens, *sizes, disk_bytes, *reasons, reserve_bytes, model.groups, model.device_tokens
+        )
 
     @classmethod
     def allocate(
@@ -106,7 +107,7 @@ class Budgets:
 
     @property
     def device_tokens(self) -> int:
-        return self.device_blocks * self.block_size
+        return self.longest_tokens or self.device_blocks * self.block_size
 
     @property
     def host_slots(self) -> int:
