@@ -7,8 +7,6 @@ import pytest
 import torch
 import vllm.plugins
 from vllm.config import DeviceConfig, KVTransferConfig, VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.renderers.chat_utils import parse_chat_messages
 from vllm.utils.serial_utils import tensor2base64
@@ -81,8 +79,7 @@ def test_another_connector_that_loads_keeps_what_vllm_gives_it(configure, transf
     embeddings.check_closed(config)
 
 
-def test_the_connector_refuses_to_start_if_vllm_was_told_to_load_no_plugin(configure, monkeypatch, tmp_path):
+def test_the_connector_refuses_to_start_if_vllm_was_told_to_load_no_plugin(configure, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "")
-    config = configure(OURS | {"kv_connector_extra_config": {"data_dir": str(tmp_path / "data")}})
     with pytest.raises(SetupError, match="VLLM_PLUGINS"):
-        KVConnectorFactory.create_connector(config, KVConnectorRole.SCHEDULER, mock.Mock())
+        configure(OURS)

@@ -43,7 +43,7 @@ class Rig:
         self.images = Images(self.processor, 64 * MIB)
 
     def prompt(self, count):
-        return self.vllms.info.get_tokenizer().encode("Look\n" + f"{self.placeholder}\nand " * count + "say.")
+        return self.vllms.info.get_tokenizer().encode("Look\n" + f"{self.placeholder} and " * count + "say.")
 
     async def expand(self, *files, tenant="acme", max_tokens=1000, prompt=None):
         images = tuple(m.Image(hashlib.sha256(file).digest(), file, 0, 0) for file in files)
