@@ -17,14 +17,13 @@ from unittest import mock
 
 import numpy
 import torch
+from vllm import platforms
 from vllm.config import DeviceConfig, KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
-from vllm.v1 import kv_cache_interface as kinds
-from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -32,25 +31,19 @@ from vllm.v1.request import Request
 from vllm.v1.worker.gpu import kv_connector as runner
 from vllm.v1.worker.utils import allocate_kv_cache
 
-BLOCK = 16
-LAYERS = [f"model.layers.{number}.self_attn.attn" for number in range(3)]
+from tests.with_vllm.layers import BLOCK, PLAIN
+
 _PATIENCE_S = 60
 CAN_POLL = hasattr(runner.ActiveKVConnector, "poll")
 
 
-def _layer(config, window):
-    """vLLM 0.32 has a class for each kind of attention; later ones name its manager."""
-    fp8 = config.cache_config.cache_dtype.startswith("fp8")
-    shape = {"block_size": BLOCK, "num_kv_heads": 2, "head_size": 8, "dtype": torch.uint8 if fp8 else torch.float32}
-    more = {"sliding_window": window} if window else {}
-    if hasattr(kinds, "FullAttentionSpec"):
-        return (kinds.SlidingWindowSpec if window else kinds.FullAttentionSpec)(**shape, **more)
-    manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-    return manager.layer_config(kinds.AttentionSpec(**shape), **more)
+def layer_name(number):
+    return f"model.layers.{number}.self_attn.attn"
 
 
 class Rank:
-    def __init__(self, config, number, kv_cache_config, apart):
+    def __init__(self, config, number, kv_cache_config, apart, layers):
+        self._layers = layers
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = self.number = number
@@ -61,17 +54,24 @@ class Rank:
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_cache_config)
         self.config, self.kv_cache_config = config, kv_cache_config
 
-    def compute(self, states, slots, start):
+    def begin(self, step):
+        """What vLLM's runner does before a step."""
+        self._checkpoints = getattr(step, "mamba_prefill_checkpoints", None) or {}
+        for pair in step.kv_cache_block_copies or ():
+            pages = {name: cache[pair.src_block_id].clone() for name, cache in self.caches.items()}
+            for name, cache in self.caches.items():
+                cache[pair.dst_block_id] = pages[name]
+
+    def compute(self, request_id, states, tables, start):
         """Check the KV of the tokens before `start`, and write that of the others."""
-        positions = torch.arange(len(states))
-        blocks, offsets = torch.tensor(slots)[positions // BLOCK], positions % BLOCK
-        seeds = torch.from_numpy(numpy.frombuffer(b"".join(states), numpy.uint8).reshape(-1, 1, 16).copy())
-        for number, name in enumerate(LAYERS):
-            cache = self.caches[name].view(torch.uint8)
-            heads = torch.arange(cache.shape[1], dtype=torch.uint8)[:, None]
-            wanted = seeds.repeat(1, 1, cache.shape[3] // 16) + heads + 7 * number + 50 * self.number
-            assert torch.equal(cache[blocks[:start], :, offsets[:start]], wanted[:start]), "the context has wrong KV"
-            cache[blocks[start:], :, offsets[start:]] = wanted[start:]
+        seeds = torch.from_numpy(numpy.frombuffer(b"".join(states), numpy.uint8).reshape(-1, 16).copy())
+        for index, group in enumerate(self.kv_cache_config.kv_cache_groups):
+            for name in group.layer_names:
+                number, cache = int(name.split(".")[2]), self.caches[name].view(torch.uint8)
+                layer, own = self._layers[number], seeds + 7 * number + 50 * self.number
+                layer.compute(cache, tables[index], getattr(group, "kv_cache_spec", group).block_size, own, start)
+                if checkpoint := self._checkpoints.get(index, {}).get(request_id):
+                    layer.write(cache, checkpoint[1], own[start + checkpoint[0] - 1])
 
 
 class Ranks(Executor):
@@ -80,7 +80,7 @@ class Ranks(Executor):
     With `apart`, each layer has a storage of its own, as on CUDA.
     """
 
-    layout, window, backend, weights, apart = "LBNHC", None, "SOME_ATTN", None, False
+    layout, layers, backend, weights, apart = "LBNHC", PLAIN, "SOME_ATTN", None, False
 
     @classmethod
     def supports_async_scheduling(cls):
@@ -90,23 +90,29 @@ class Ranks(Executor):
         self.count = self.parallel_config.tensor_parallel_size
         self.rig, self.ranks, self._queued = None, [], []
         layer = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: self.backend))
-        self.vllm_config.compilation_config.static_forward_context.update(dict.fromkeys(LAYERS, layer))
+        names = map(layer_name, range(len(self.layers)))
+        self.vllm_config.compilation_config.static_forward_context.update(dict.fromkeys(names, layer))
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
         match method:
             case "get_kv_cache_spec" | "get_kv_cache_layer_configs":
-                return [{name: _layer(self.vllm_config, self.window) for name in LAYERS} for _ in range(self.count)]
+                return [self.describe_layers() for _ in range(self.count)]
             case "get_supported_kv_cache_layouts":
                 return [[self.layout]] * self.count
             case "determine_available_memory":
                 return [1 << 26] * self.count
             case "initialize_from_config":
-                self.ranks = [Rank(self.vllm_config, number, one, self.apart) for number, one in enumerate(args[0])]
+                self.ranks = [
+                    Rank(self.vllm_config, number, one, self.apart, self.layers) for number, one in enumerate(args[0])
+                ]
                 for rank in self.ranks:
                     self.register(rank)
             case "get_kv_connector_handshake_metadata":
                 return [{(0, rank.number): rank.connector.get_handshake_metadata()} for rank in self.ranks]
         return []
+
+    def describe_layers(self):
+        return {layer_name(number): layer.describe(self.vllm_config) for number, layer in enumerate(self.layers)}
 
     def register(self, rank):
         rank.connector.register_kv_caches(rank.caches)
@@ -131,11 +137,14 @@ class Ranks(Executor):
         for rank in self.ranks:
             connector = rank.connector
             connector.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
+            rank.begin(step)
             sampled = [self.rig.compute(rank, name, *one) for name, one in work.items()]
             connector.start_load_kv(None)
             connector.wait_for_save()
+            transfers = connector.get_transfer_results(step.finished_req_ids)
             result = KVConnectorOutput(
-                finished_recving=connector.get_transfer_results(step.finished_req_ids).finished_recving,
+                finished_recving=transfers.finished_recving,
+                failed_recving=transfers.failed_recving,
                 invalid_block_ids=connector.get_block_ids_with_load_errors(),
                 kv_connector_worker_meta=connector.build_connector_worker_meta(),
             )
@@ -171,6 +180,7 @@ class GpuRanks(Ranks):
         if not work:
             return rank.runner.no_forward(step), None
         rank.runner.pre_forward(step)
+        rank.begin(step)
         sampled = [self.rig.compute(rank, name, *one) for name, one in work.items()]
         take = rank.runner.transfer_results_taker()
         return _output(work, sampled, rank.runner.post_forward(step.finished_req_ids)), take
@@ -250,7 +260,10 @@ def make_config(model, extra_config, slots=32, role="kv_both", **arguments):
         "distributed_executor_backend": Ranks,
     }
     fixed = {"block_size": BLOCK, "num_gpu_blocks_override": slots + 1, "kv_transfer_config": transfer}
-    with mock.patch("vllm.engine.arg_utils.DeviceConfig", return_value=DeviceConfig(device="cpu")):
+    with (
+        mock.patch("vllm.engine.arg_utils.DeviceConfig", return_value=DeviceConfig(device="cpu")),
+        mock.patch.object(type(platforms.current_platform), "support_hybrid_kv_cache", return_value=True),
+    ):
         return EngineArgs(model=str(model), **fixed, **defaults | arguments).create_engine_config()
 
 
@@ -318,12 +331,12 @@ class Rig:
     def plan_work(self, name, count):
         end = self.calls[name].request.num_computed_tokens
         samples = not self.calls[name].request.is_prefill_chunk
-        return self.scheduler.kv_cache_manager.get_block_ids(name)[0], end - count, end, samples
+        return self.scheduler.kv_cache_manager.get_block_ids(name), end - count, end, samples
 
-    def compute(self, rank, name, slots, start, end, samples):
+    def compute(self, rank, name, tables, start, end, samples):
         call = self.calls[name]
         states = call.state_up_to(end)
-        rank.compute(states, slots, start)
+        rank.compute(name, states, tables, start)
         if not rank.number:
             call.computed += end - start
             call.first_start = start if call.first_start is None else call.first_start

@@ -13,7 +13,8 @@ from kvtier_workers.vllm.rank import half as rank_half
 from kvtier_workers.vllm.rank.shard import Shard
 from kvtier_workers.vllm.scheduler.step_meter import StepMeter
 from tests import tiny
-from tests.with_vllm.rig import BLOCK, CAN_POLL, LAYERS, GpuRanks
+from tests.with_vllm.layers import PLAIN
+from tests.with_vllm.rig import BLOCK, CAN_POLL, GpuRanks
 from tests.workers.vllm.fake_driver import Driver, on_cuda
 
 PROMPT = tiny.random_tokens(6 * BLOCK + 5, seed=1)
@@ -24,7 +25,8 @@ polling = pytest.mark.skipif(not CAN_POLL, reason="this vLLM does not poll for t
 
 @pytest.fixture
 def driver(monkeypatch):
-    monkeypatch.setattr("kvtier_workers.vllm.scheduler.loads.ANSWER_S", 10)  # so that no load starts a step late
+    for module in ("loads", "lookups"):  # so that no load starts a step late
+        monkeypatch.setattr(f"kvtier_workers.vllm.scheduler.{module}.ANSWER_S", 10)
     monkeypatch.setattr(rank_half, "Shard", lambda *arguments: on_cuda(Shard(*arguments)))
     return Driver(monkeypatch)
 
@@ -47,7 +49,7 @@ def test_a_hit_is_one_batch_for_all_its_blocks_and_layers_and_the_models_thread_
     driver.batches.clear()
     assert rig.run(PROMPT) == 6 * BLOCK
     ((thread, _, sizes),) = driver.batches
-    assert sizes == [PAGE_BYTES] * 6 * len(LAYERS) and thread != threading.current_thread()
+    assert sizes == [PAGE_BYTES] * 6 * len(PLAIN) and thread != threading.current_thread()
 
 
 def test_blocks_that_were_staged_from_one_allocation_hit_in_batches_with_a_storage_for_each_layer(
@@ -122,7 +124,7 @@ def test_a_step_is_timed_by_its_own_output_whenever_the_ranks_report(start, over
 
 
 def test_every_rank_has_pinned_the_host_pool_in_pieces_before_the_first_step(start, driver, standalone, monkeypatch):
-    block_bytes = 2 * len(LAYERS) * PAGE_BYTES
+    block_bytes = 2 * len(PLAIN) * PAGE_BYTES
     monkeypatch.setattr(pinning, "_PIECE_BYTES", 50 * block_bytes)
     rig = start(tensor_parallel_size=2)
     pieces = [28 * block_bytes] * 2 + [50 * block_bytes] * 4

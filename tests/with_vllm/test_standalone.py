@@ -22,6 +22,7 @@ from kvtier_workers.vllm.rank.shard_copies import DirectCopies
 from tests import tiny
 from tests.adapters import save_adapter
 from tests.e2e.running import all_gone, part
+from tests.with_vllm.layers import Recurrent
 from tests.with_vllm.rig import BLOCK
 
 PROMPT = tiny.random_tokens(6 * BLOCK + 5, seed=1)
@@ -250,7 +251,7 @@ def test_blocks_of_a_step_that_a_preemption_by_priority_takes_back_are_never_hit
         low = rig.add(tiny.random_tokens(14 * BLOCK + 5, 100 + seed), priority=9)
         rig.until(lambda low=low, steps=steps: low.computed >= 32 * steps)
         rig.add(tiny.random_tokens(blocks * BLOCK + 5, 200 + seed), new_tokens=1)
-        with mock.patch("kvtier_workers.vllm.scheduler.loads.ANSWER_S", 1):  # so that it is admitted in the next step
+        with mock.patch("kvtier_workers.vllm.scheduler.lookups.ANSWER_S", 1):  # so that it is admitted in the next step
             rig.settle()
         preemptions += low.request.num_preemptions
     assert preemptions
@@ -367,7 +368,7 @@ def test_random_traffic_through_small_tiers_never_sees_wrong_kv_and_holds_no_slo
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"ranks": {"window": 32}}, "keeps in SlidingWindowManager"),
+        ({"ranks": {"layers": [Recurrent()]}}, "a model without attention layers"),
         ({"role": "kv_producer"}, 'kv_role must be "kv_both"'),
         ({"tiers": {"host_cach": "1GiB"}}, "unknown key 'host_cach'; did you mean host_cache?"),
         ({"tiers": {"disk_cache": "lots"}}, "disk_cache in kv_connector_extra_config: 'lots' is not a size"),

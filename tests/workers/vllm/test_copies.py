@@ -47,7 +47,7 @@ def layers(kind, device):
 
 def shard_of(caches, padding=0, blocks=BLOCKS):
     specs = {name: SimpleNamespace(page_size_bytes=one.nbytes // blocks + padding) for name, one in caches.items()}
-    return Shard(caches, specs, blocks)
+    return Shard(caches, {0: specs}, blocks)
 
 
 @contextlib.contextmanager
@@ -78,7 +78,7 @@ def test_every_way_to_copy_moves_the_same_bytes_in_every_layout(kind, method, na
         pytest.skip("batches are not used on this card")
     caches = layers(kind, name)
     shard, before = shard_of(caches), {layer: cache.clone() for layer, cache in caches.items()}
-    assert len(shard.views) == (LAYERS if kind == "apart" else 1)
+    assert len(shard.views[0]) == (LAYERS if kind == "apart" else 1)
     stream = torch.cuda.Stream(shard.device)
 
     def run(copy, *slots):
@@ -89,14 +89,14 @@ def test_every_way_to_copy_moves_the_same_bytes_in_every_layout(kind, method, na
         other_rank, host = pool.chunk(2, dim=1)
         with torch.cuda.stream(stream):
             if method == "staged":
-                copies = StagedCopies(shard.views, host, staging_bytes=2 * shard.size_bytes)
+                copies = StagedCopies(shard.views[0], host, staging_bytes=2 * shard.size_bytes)
             else:
-                copies = BatchedCopies(shard.views, host, CudaBatch(shard.device))
+                copies = BatchedCopies(shard.views[0], host, CudaBatch(shard.device))
         run(copies.save, [7, 2, 5], [0, 1, 2])
-        DirectCopies(shard.views, host).save([0, 1, 3], [0, 1, 2])
+        DirectCopies(shard.views[0], host).save([0, 1, 3], [0, 1, 2])
         assert torch.equal(host[[7, 2, 5]], host[[0, 1, 3]]) and not other_rank.any()
         run(copies.load, [7, 2, 5], [5, 4, 3])
-        DirectCopies(shard.views, host).load([3], [0])
+        DirectCopies(shard.views[0], host).load([3], [0])
     for layer, cache in caches.items():
         assert torch.equal(
             cache.view(BLOCKS, -1, *cache.shape[1:]), before[layer].unflatten(0, (BLOCKS, -1))[[2, 1, 2, 2, 1, 0]]
@@ -128,7 +128,7 @@ def test_8192_tokens_of_32_layers_with_a_storage_each_load_in_one_call_and_no_op
     caches = {f"layer.{n}": torch.zeros(256, 32, 2, 4).transpose(1, 2) for n in range(32)}
     shard, slots, operators = shard_of(caches, blocks=256), [*range(256)], []
     with torch.cuda.stream(torch.cuda.Stream(None)):
-        copies = BatchedCopies(shard.views, torch.ones(256, shard.size_bytes).byte(), CudaBatch(shard.device))
+        copies = BatchedCopies(shard.views[0], torch.ones(256, shard.size_bytes).byte(), CudaBatch(shard.device))
         driver.batches.clear()
         with Counting():
             copies.load(slots, slots[::-1])
@@ -142,7 +142,7 @@ def test_a_longer_load_takes_a_call_for_each_8192_pages(driver):
         driver.batches.clear()
         wait_for(copier.to_device(slots, slots[::-1]).query)
     assert [len(sizes) for *_, sizes in driver.batches] == [8192, 8192, 2816]
-    assert torch.equal(torch.cat([view.flatten(1) for view in shard.views], 1), host.flip(0))
+    assert torch.equal(torch.cat([view.flatten(1) for view in shard.views[0]], 1), host.flip(0))
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_launch_that_blocks_holds_up_neither_the_caller_nor_the_other_directio
             driver.room.set()
         wait_for(loads[-1].query)
         assert all(load.query() for load in loads)
-    assert all((view[:3] == 7).all() for view in shard.views)
+    assert all((view[:3] == 7).all() for view in shard.views[0])
     assert threading.current_thread() not in {thread for thread, *_ in driver.batches}
 
 
@@ -179,7 +179,7 @@ def test_a_save_reads_what_the_kernels_before_it_write_and_waits_for_no_later_on
     shard, host, closing = faked_copier()
     ran = []
     with closing as copier:
-        driver.compute.queue.append(lambda: ran and [view.fill_(9) for view in shard.views])
+        driver.compute.queue.append(lambda: ran and [view.fill_(9) for view in shard.views[0]])
         copy = copier.to_host([1], [4])
         driver.compute.queue.append(lambda: False)
         driver.launched()
@@ -205,7 +205,7 @@ def test_a_driver_whose_batches_do_not_work_gets_a_warning_and_staged_copies(dri
     with closing as copier:
         wait_for(copier.to_host([2], [0]).query)
     assert copier.method == "staged" and message in caplog.text
-    assert torch.equal(host[0], torch.cat([view[2].flatten() for view in shard.views]))
+    assert torch.equal(host[0], torch.cat([view[2].flatten() for view in shard.views[0]]))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from kvtier.core.errors import SetupError
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm import identity
 from kvtier_workers.vllm.scheduler.adapters import adapter_digest
+from kvtier_workers.vllm.scheduler.layout import GroupLayout, VllmGroup
 from kvtier_workers.vllm.scheduler.request import RequestChain
 from kvtier_workers.vllm.scheduler.tickets import StandaloneTickets
 from kvtier_workers.vllm.worker.arguments import resolve
@@ -81,7 +82,8 @@ def vectors(folder):
     image = SimpleNamespace(mm_hash="ab" * 32, mm_position=SimpleNamespace(offset=5, length=4))
     plain = {"lora_request": None, "prompt_embeds": None, "resumable": False, "num_preemptions": 0, "request_id": ""}
     request = SimpleNamespace(all_token_ids=range(16), num_tokens=16, cache_salt="acme", mm_features=[image], **plain)
-    keys = RequestChain(request, StandaloneTickets(fingerprint, 4, None).take(request), 4, print).keys
+    layout = GroupLayout(4, 4, (VllmGroup(0, "full", 4),))
+    keys = RequestChain(request, StandaloneTickets(fingerprint, 4, None).take(request), layout, print).keys
     return {
         "fingerprint": fingerprint.hex(),
         "namespace": identity.namespace(fingerprint, "0.36.0", ["first", "second"]).hex(),

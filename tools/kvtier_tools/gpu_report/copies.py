@@ -61,7 +61,7 @@ def _shard(layout: KvLayout, blocks: int, device: torch.device) -> Shard:
         for layer in range(layout.layers)
     }
     spec = SimpleNamespace(page_size_bytes=layout.block_bytes // layout.layers)
-    return Shard(caches, dict.fromkeys(caches, spec), blocks)
+    return Shard(caches, {0: dict.fromkeys(caches, spec)}, blocks)
 
 
 def _measure(path: str, copier: Copier, pools: Pools, journal: Journal) -> None:

@@ -4,7 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
 
 from kvtier.core.errors import SetupError
 from kvtier_workers import messages as m
@@ -14,6 +19,7 @@ from kvtier_workers.vllm.messages import WORKER_KEY
 from kvtier_workers.vllm.rank.facts_line import fetch_facts, offer_facts
 from kvtier_workers.vllm.rank.half import RankHalf
 from kvtier_workers.vllm.scheduler.half import SchedulerHalf
+from kvtier_workers.vllm.scheduler.layout import GroupLayout
 from kvtier_workers.vllm.scheduler.links import StoreLink, WorkerLink
 from kvtier_workers.vllm.scheduler.tickets import StandaloneTickets, WorkerTickets
 from kvtier_workers.vllm.standalone.link import StandaloneLink
@@ -21,13 +27,14 @@ from kvtier_workers.vllm.steps import ConnectorStep, ShardFacts, StepResult
 from kvtier_workers.vllm.versions import installed_version
 
 
-class KVTierConnector(KVConnectorBase_V1):
+class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
     """Keeps vLLM's blocks in kvtier's host and disk tiers. Name it in `--kv-transfer-config`; only vLLM calls it."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._link: StoreLink | None = None
         self._scheduler: SchedulerHalf
+        self._mixes = False
         self._deployment = deployment = Deployment.of(vllm_config)
         self._replica: int = vllm_config.parallel_config.data_parallel_index
         if role == KVConnectorRole.WORKER:
@@ -50,6 +57,11 @@ class KVTierConnector(KVConnectorBase_V1):
     def supports_transfer_polling(self) -> bool:
         """vLLM then asks while the GPU runs a step, and a load that ends meanwhile is in that step's output."""
         return True
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """vLLM then takes its hit on the device from `get_computed_blocks_for_connector`, which is ours."""
+        return self._mixes
 
     @property
     def scheduler_half(self) -> SchedulerHalf:
@@ -75,7 +87,7 @@ class KVTierConnector(KVConnectorBase_V1):
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         with self._starting():
-            support.check_manager(kv_cache_manager)
+            self._layout = GroupLayout.of(kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], ShardFacts]) -> None:
         assert self._link
@@ -88,11 +100,16 @@ class KVTierConnector(KVConnectorBase_V1):
             with contextlib.suppress(OSError):  # the tiers say what is wrong with it
                 link.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             fingerprint = identity.model_fingerprint(config, link.data_dir / "weight-digests.json")
-            model = _describe(config, fingerprint, shards, pool)
-            link.start(model, shards, pool.hash_block_size)
-        standalone = (fingerprint, pool.hash_block_size, config.lora_config)
+            model = _describe(config, fingerprint, shards, self._layout, pool)
+            link.start(model, shards, self._layout.block_size)
+        standalone = (fingerprint, self._layout.block_size, config.lora_config)
         tickets = WorkerTickets() if isinstance(link, WorkerLink) else StandaloneTickets(*standalone)
-        self._scheduler = SchedulerHalf(config, self._kv_cache_manager, link, tickets)
+        self._scheduler = SchedulerHalf(config, self._kv_cache_manager, self._layout, link, tickets)
+        # A sibling would not know which pages such a hit lacks. And vLLM 0.32 must find a draft's hit itself.
+        ahead = getattr(pool, "num_hash_lookahead_tokens", 0)
+        self._mixes = not (self._layout.is_plain or self._deployment.has_siblings or ahead < model.lookahead_tokens)
+        if self._mixes:
+            self._kv_cache_manager.get_computed_blocks_for_connector = self._scheduler.device_hit
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -104,17 +121,24 @@ class KVTierConnector(KVConnectorBase_V1):
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.admit(request, lambda: blocks.get_block_ids()[0], num_external_tokens)
+        self._scheduler.admit(request, blocks.blocks, num_external_tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(group.number for group in self._layout.vllm_groups if group.kind != "scratch")
 
     def build_connector_meta(self, scheduler_output: Any) -> ConnectorStep:
-        return self._scheduler.plan(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or set())
+        step = scheduler_output
+        snapshots = step.kv_connector_block_state.boundary_state_offloads
+        return self._scheduler.plan(step.num_scheduled_tokens, step.preempted_req_ids or set(), snapshots)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.complete(connector_output.kv_connector_worker_meta)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
-        self._scheduler.remove(request, block_ids)
+    def request_finished(self, request: Any, block_ids: object) -> tuple[bool, None]:
+        self._scheduler.remove(request)
         return False, None
+
+    request_finished_all_groups = request_finished
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.will_free_slots()
@@ -139,8 +163,9 @@ class KVTierConnector(KVConnectorBase_V1):
         super().bind_connector_metadata(connector_metadata)
         self._rank.before_forward(connector_metadata)
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        return None, self._rank.take_ended_loads()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        ended, failed = self._rank.take_ended_loads()
+        return KVConnectorTransferResults(finished_recving=ended, failed_recving=failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._rank.take_unfilled()
@@ -172,16 +197,17 @@ def _all_shards(facts: list[ShardFacts], count: int) -> list[ShardFacts]:
     return shards
 
 
-def _describe(config: Any, fingerprint: bytes, shards: list[ShardFacts], pool: Any) -> m.CacheSpec:
+def _describe(config: Any, fingerprint: bytes, shards: list[ShardFacts], layout: GroupLayout, pool: Any) -> m.CacheSpec:
     model, version = config.model_config, installed_version()
     dtype = str(model.dtype).removeprefix("torch.")
     return m.CacheSpec(
         fingerprint=fingerprint,
-        namespace=identity.namespace(fingerprint, version, [shard.layout for shard in shards]),
+        namespace=identity.namespace(fingerprint, version, [*(shard.layout for shard in shards), *layout.description]),
         description=f"{dtype} on vLLM {version}, {shards[0].backend} attention, shards: {len(shards)}",
         block_bytes=sum(shard.size_bytes for shard in shards),
-        value_bytes=shards[0].value_bytes,
+        value_bytes=max(shard.value_bytes for shard in shards),
         device_blocks=pool.num_gpu_blocks - 1,  # one is vLLM's null block
         context_tokens=model.max_model_len,
+        groups=layout.groups,
         lookahead_tokens=drafts.lookahead_tokens(config),
     )

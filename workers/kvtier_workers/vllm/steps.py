@@ -27,7 +27,7 @@ class ShardFacts(KVConnectorHandshakeMetadata):
 class CopyJob:
     job_id: int
     host_slots: list[int]
-    device_slots: list[int]
+    device_slots: list[int]  # see `pages.page_number`
 
 
 @dataclass
@@ -37,6 +37,7 @@ class ConnectorStep(KVConnectorMetadata):
     saves: list[CopyJob] = field(default_factory=list)
     loaded: dict[str, int | None] = field(default_factory=dict)  # requests that get no more loads, and their last job
     unfilled_slots: list[int] = field(default_factory=list)  # promised to them, in vain
+    failed: set[str] = field(default_factory=set)  # of those requests, the ones that must compute all again
 
 
 @dataclass

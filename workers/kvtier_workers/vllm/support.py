@@ -7,7 +7,7 @@ from kvtier_workers.vllm import drafts
 from kvtier_workers.vllm.messages import WORKER_SCHEDULERS
 
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "runai_streamer")
-_SPECS = ("FullAttentionSpec", "AttentionSpec", "MLAAttentionSpec")
+_NOT_KV = ("HiddenStateCacheSpec", "CrossAttentionSpec", "EncoderOnlyAttentionSpec")
 _PARALLELISMS = {
     "decode_context_parallel_size": "use --tensor-parallel-size",
     "prefill_context_parallel_size": "use --tensor-parallel-size",
@@ -27,8 +27,7 @@ def check_config(config: Any) -> None:
             raise refusal(f"with --{name.replace('_', '-')} {size}", advice)
     if model.runner_type != "generate" or model.is_encoder_decoder or getattr(model, "is_diffusion", False):
         raise refusal("this model", "it is no causal, decoder-only language model")
-    if model.is_hybrid or model.is_attention_free:
-        raise refusal("this model", "it has layers with a recurrent state, such as Mamba")
+    _check_layers(config)
     if (scheduler := config.scheduler_config.scheduler_cls) and scheduler not in WORKER_SCHEDULERS:
         raise refusal(f"under the scheduler {quoted(scheduler)}", "it may have rules of its own for what can be reused")
     if not config.cache_config.enable_prefix_caching and _may_forbid_reuse(config):
@@ -47,6 +46,23 @@ def check_config(config: Any) -> None:
         raise refusal(f"weights from {quoted(source)}", "keys cover their content, so give a folder or a hub name")
 
 
+def _check_layers(config: Any) -> None:
+    model, alone = config.model_config, "serve it with vLLM alone"
+    if model.is_attention_free:
+        raise refusal("a model without attention layers", alone)
+    if model.is_hybrid and not config.cache_config.enable_prefix_caching:
+        why = "vLLM keeps no snapshots of them then; give --enable-prefix-caching"
+        raise refusal("recurrent layers with vLLM's prefix caching off", why)
+    if getattr(model, "rswa_window", None):
+        raise refusal(
+            "reference sliding windows", f"an answer's KV is not that of the same tokens in a prompt; {alone}"
+        )
+    if getattr(model.hf_text_config, "param_sink_number", 0):
+        raise refusal("attention with learnt sink tokens", f"vLLM keeps those in its pool; {alone}")
+    if getattr(config.attention_config, "hisparse_config", None):
+        raise refusal("with HiSparse", "it keeps KV in a host pool of its own; turn it off")
+
+
 def _may_forbid_reuse(config: Any) -> bool:
     """Whether it can have been vLLM, and not its user, that turned prefix caching off."""
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
@@ -54,23 +70,22 @@ def _may_forbid_reuse(config: Any) -> bool:
     return config.model_config.architecture in MODELS_CONFIG_MAP or not config.scheduler_config.enable_chunked_prefill
 
 
-def check_manager(manager: Any) -> None:
-    kinds = [type(one).__name__ for one in manager.coordinator.single_type_managers]
-    if kinds != ["FullAttentionManager"]:
-        advice = "every layer must keep the KV of all its tokens; --disable-sliding-window may help"
-        raise refusal(f"this model's KV, which vLLM keeps in {', '.join(kinds) or 'no cache'}", advice)
-    if manager.block_pool.hash_block_size != manager.coordinator.single_type_managers[0].block_size:
-        raise refusal("prefixes that end inside a block", "leave vLLM's unit of matching at its block size")
+def is_cacheable(group: Any) -> bool:
+    """Whether vLLM shares a group's pages between requests. If not, they are a request's scratch."""
+    return bool(getattr(group, "kv_cache_spec", group).prefix_cacheable)  # until 0.32, a group has one spec
 
 
-def layer_specs(kv_cache_config: Any) -> dict[str, Any]:
-    """For each layer with KV of its own, how vLLM lays that out."""
-    if len(kv_cache_config.kv_cache_groups) != 1:
-        raise refusal("this model's KV", f"vLLM keeps it in {len(kv_cache_config.kv_cache_groups)} groups, not in one")
-    (group,) = kv_cache_config.kv_cache_groups
+def layer_specs(kv_cache_config: Any) -> dict[int, dict[str, Any]]:
+    """By the number of each group that is stored: how vLLM lays out each of its layers in this rank."""
+    groups = enumerate(kv_cache_config.kv_cache_groups)
+    return {number: _group_specs(group) for number, group in groups if group.layer_names and is_cacheable(group)}
+
+
+def _group_specs(group: Any) -> dict[str, Any]:
     shared = getattr(group, "kv_cache_spec", group)  # until 0.32, unless its layers differ
-    specs = getattr(shared, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, shared)
+    by_layer = getattr(shared, "kv_cache_specs", {})
+    specs = {name: by_layer.get(name, shared) for name in by_layer or group.layer_names if name in group.layer_names}
     for name, spec in specs.items():
-        if type(spec).__name__ not in _SPECS or getattr(spec, "non_causal", False) or spec.tokens_per_state != 1:
-            raise refusal(f"the layer {name}", f"its {type(spec).__name__} is not causal attention over every token")
-    return dict(specs)
+        if type(spec).__name__ in _NOT_KV or getattr(spec, "non_causal", False):
+            raise refusal(f"the layer {name}", f"its {type(spec).__name__} does not follow from the tokens before it")
+    return specs

@@ -12,19 +12,19 @@ log = logging.getLogger(__name__)
 
 TESTED = ((0, 32), (0, 35), (0, 36))
 _CONNECTOR = (
-    "bind_connector_metadata", "bind_kv_cache_manager", "build_connector_worker_meta", "get_finished",
+    "bind_connector_metadata", "bind_kv_cache_manager", "build_connector_worker_meta", "get_transfer_results",
     "get_block_ids_with_load_errors", "get_handshake_metadata", "has_pending_block_frees", "has_pending_push_work",
     "on_new_request", "request_finished", "set_xfer_handshake_metadata_pp_aware", "update_connector_output",
 )  # fmt: skip
 _POOL = (
-    "blocks", "enable_kv_cache_events", "evict_blocks", "free_block_queue", "free_blocks", "get_cached_block",
-    "get_num_free_blocks", "hash_block_size", "kv_event_queue", "num_gpu_blocks", "touch",
+    "blocks", "cache_partial_block", "enable_kv_cache_events", "evict_blocks", "free_block_queue", "free_blocks",
+    "get_cached_block", "get_num_free_blocks", "hash_block_size", "kv_event_queue", "num_gpu_blocks", "touch",
 )  # fmt: skip
 _FREE_QUEUE = ("iter_blocks_after", "popleft_n", "prepend_n", "remove")
 _REQUEST = (
     "all_token_ids", "block_hashes", "cache_salt", "kv_transfer_params", "lora_request", "mm_features",
     "num_computed_tokens", "num_in_flight_tokens", "num_preemptions", "num_prompt_tokens", "num_tokens",
-    "prompt_embeds", "resumable", "update_block_hashes",
+    "prompt_embeds", "resumable", "shared_prefix_boundary", "update_block_hashes",
 )  # fmt: skip
 
 

@@ -40,6 +40,7 @@ class RankHalf:
         self._saving: deque[tuple[Copy, list[int]]] = deque()
         self._last_jobs: dict[str, int | None] = {}  # of the requests whose loads are about to end
         self._unfilled: set[int] = set()
+        self._failed: set[str] = set()
         self._done: Counter[int] = Counter()
         self.facts = ShardFacts(self._rank, problem="vLLM gave the connector no KV tensors")
 
@@ -49,7 +50,8 @@ class RankHalf:
             specs = layer_specs(self._kv_cache_config)
             self._shard = shard = Shard(caches, specs, self._kv_cache_config.num_blocks)
             layers = self._config.compilation_config.static_forward_context
-            backends = "+".join(sorted({layers[name].get_attn_backend().get_name() for name in specs}))
+            names = [name for group in specs.values() for name in group]
+            backends = "+".join(sorted({layers[name].get_attn_backend().get_name() for name in names}))
             layout = f"{_hardware(shard.device)} {backends} {shard.layout}"
         except SetupError as error:
             self.facts = ShardFacts(self._rank, problem=str(error))
@@ -69,6 +71,7 @@ class RankHalf:
         self._unstarted_saves += step.saves
         self._last_jobs |= step.loaded
         self._unfilled.update(step.unfilled_slots)
+        self._failed |= step.failed
 
     def start_saves(self) -> None:
         """After the step's last layer, a draft's included, for they may read what the step writes."""
@@ -79,8 +82,8 @@ class RankHalf:
             self._saving.append((self._copier.to_host(device_slots, host_slots), [job.job_id for job in jobs]))
             self._unstarted_saves = []
 
-    def take_ended_loads(self) -> set[str]:
-        """The requests whose loads have ended."""
+    def take_ended_loads(self) -> tuple[set[str], set[str]]:
+        """The requests whose loads have ended, and those of them that have failed."""
         for queue in (self._loading, self._saving):
             while queue and queue[0][0].query():
                 self._done.update(queue.popleft()[1])
@@ -88,7 +91,9 @@ class RankHalf:
         ended = {request_id for request_id, job_id in self._last_jobs.items() if job_id is None or job_id < first_open}
         for request_id in ended:
             del self._last_jobs[request_id]
-        return ended
+        failed = ended & self._failed
+        self._failed -= failed
+        return ended, failed
 
     def take_unfilled(self) -> set[int]:
         unfilled, self._unfilled = self._unfilled, set()

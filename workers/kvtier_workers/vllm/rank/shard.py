@@ -13,6 +13,8 @@ import torch
 
 from kvtier_workers.vllm.support import refusal
 
+_ALIGNMENT_BYTES = 16
+
 
 @dataclass(slots=True)
 class _Stack:
@@ -45,7 +47,9 @@ class _Stack:
         return self.first.as_strided((len(self.first), *sizes), (self.first.stride(0), *strides))
 
 
-class Shard:
+class _Layers:
+    """Those of one of vLLM's groups. Together they have one page in a slot."""
+
     def __init__(self, caches: dict[str, Any], specs: dict[str, Any], block_count: int) -> None:
         layers = {name: _pages(name, caches.get(name), spec, block_count) for name, spec in specs.items()}
         stacks: list[_Stack] = []
@@ -53,15 +57,31 @@ class Shard:
             if not (stacks and stacks[-1].take(layer)):
                 stacks.append(_Stack(layer))
         self.views = [stack.view() for stack in stacks]
-        self.device = self.views[0].device
-        self.size_bytes = sum(view[0].numel() for view in self.views)
-        self.value_bytes = min(caches[name].element_size() for name in specs)
-        self.layout = json.dumps(
-            {
-                "layers": [[name, str(caches[name].dtype), *layer.shape[1:]] for name, layer in layers.items()],
-                "order": [axes for stack in stacks for axes in stack.order()],
-            }
-        )
+        self.layout = {
+            "layers": [[name, str(caches[name].dtype), *layer.shape[1:]] for name, layer in layers.items()],
+            "order": [axes for stack in stacks for axes in stack.order()],
+        }
+
+
+class Shard:
+    """`specs` has the layers of each group. Every page takes the room of the largest."""
+
+    def __init__(self, caches: dict[str, Any], specs: dict[int, dict[str, Any]], block_count: int) -> None:
+        groups = {number: _Layers(caches, layers, block_count) for number, layers in specs.items()}
+        self.views = {number: layers.views for number, layers in groups.items()}
+        self.device = next(iter(self.views.values()))[0].device
+        self.size_bytes = max(map(page_bytes, self.views.values()))
+        if list(groups) == [0]:
+            self.layout = json.dumps(groups[0].layout)
+        else:
+            self.layout = json.dumps({number: layers.layout for number, layers in groups.items()})
+            self.size_bytes += -self.size_bytes % _ALIGNMENT_BYTES
+        sizes = [min(caches[name].element_size() for name in layers) for layers in specs.values()]
+        self.value_bytes = max(sizes)  # a recurrent state is seen as bytes, whatever its values are
+
+
+def page_bytes(views: list[torch.Tensor]) -> int:
+    return sum(view[0].numel() for view in views)
 
 
 def _pages(name: str, cache: Any, spec: Any, block_count: int) -> torch.Tensor:
@@ -69,6 +89,7 @@ def _pages(name: str, cache: Any, spec: Any, block_count: int) -> torch.Tensor:
     if not isinstance(cache, torch.Tensor) or cache.dim() < 2 or len(cache) % block_count or cache.stride(-1) != 1:
         raise refusal(f"the layer {name}", "its KV is not one tensor whose first axis is the block")
     pages: torch.Tensor = cache.view(torch.uint8).unflatten(0, (block_count, -1))
-    if (size_bytes := math.prod(pages.shape[1:])) != spec.page_size_bytes:
+    size_bytes = math.prod(pages.shape[1:])
+    if size_bytes != spec.page_size_bytes and size_bytes != getattr(spec, "unpadded_page_size_bytes", None):
         raise refusal(f"the layer {name}", f"its tensor shows {size_bytes} of a page's {spec.page_size_bytes} bytes")
     return pages

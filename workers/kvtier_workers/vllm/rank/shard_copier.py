@@ -12,7 +12,15 @@ from kvtier_workers.bridge.transfers import Copy
 from kvtier_workers.engine.copiers import Finished, on_stream
 from kvtier_workers.vllm.rank.cuda_batch import BatchError, CudaBatch
 from kvtier_workers.vllm.rank.shard import Shard
-from kvtier_workers.vllm.rank.shard_copies import BatchedCopies, DirectCopies, ShardCopies, StagedCopies, extents
+from kvtier_workers.vllm.rank.shard_copies import (
+    STAGING_BYTES,
+    BatchedCopies,
+    DirectCopies,
+    GroupCopies,
+    ShardCopies,
+    StagedCopies,
+    extents,
+)
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +31,7 @@ class _CpuStream:
     """Copies at once. A thread of its own would only take the model's cores."""
 
     def __init__(self, shard: Shard, host: torch.Tensor) -> None:
-        self.copies: ShardCopies = DirectCopies(shard.views, host)
+        self.copies = GroupCopies(shard.views, host, DirectCopies)
 
     def start(self, copy: Callable[[], None]) -> Copy:
         with torch.inference_mode():  # vLLM's tensors may have been made in it
@@ -50,7 +58,8 @@ class _CudaStream:
         self._device = shard.device
         self._stream = torch.cuda.Stream(shard.device)
         self._thread = ThreadPoolExecutor(1, "kvtier-copies", partial(torch.cuda.set_device, shard.device))
-        self.copies = self._thread.submit(self._choose_copies, shard.views, host).result()
+        self._staging_bytes = STAGING_BYTES // len(shard.views)
+        self.copies = self._thread.submit(GroupCopies, shard.views, host, self._choose_copies).result()
 
     def start(self, copy: Callable[[], None]) -> Copy:
         after = torch.cuda.current_stream(self._device).record_event()
@@ -72,7 +81,7 @@ class _CudaStream:
                     return BatchedCopies(views, host, CudaBatch(views[0].device))
                 except BatchError as error:
                     log.warning("cannot copy blocks in batches (%s), so they go through a staging buffer", error)
-            return StagedCopies(views, host)
+            return StagedCopies(views, host, self._staging_bytes)
 
 
 class ShardCopier:

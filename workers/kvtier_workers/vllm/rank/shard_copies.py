@@ -1,15 +1,17 @@
 """Copies between a shard's views, each [block, ...], and its bytes of the host pool, [slot, byte]."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy
 import torch
 
+from kvtier_workers.vllm.pages import group_and_slot
 from kvtier_workers.vllm.rank.cuda_batch import Addresses, CudaBatch
+from kvtier_workers.vllm.rank.shard import page_bytes
 
-_STAGING_BYTES = 32 << 20
+STAGING_BYTES = 32 << 20
 
 
 class ShardCopies(Protocol):
@@ -18,6 +20,45 @@ class ShardCopies(Protocol):
     def load(self, host_slots: list[int], device_slots: list[int]) -> None: ...
 
     def save(self, host_slots: list[int], device_slots: list[int]) -> None: ...
+
+
+class GroupCopies:
+    """Its device slots are page numbers. A save clears the rest of a host slot, which may hold another tenant's KV."""
+
+    def __init__(
+        self,
+        views: dict[int, list[torch.Tensor]],
+        host: torch.Tensor,
+        choose: Callable[[list[torch.Tensor], torch.Tensor], ShardCopies],
+    ) -> None:
+        self._host = host
+        self._sizes = {group: page_bytes(layers) for group, layers in views.items()}
+        self._copies = {group: choose(layers, host[:, : self._sizes[group]]) for group, layers in views.items()}
+        self.method = "+".join(sorted({copies.method for copies in self._copies.values()}))
+
+    def load(self, host_slots: list[int], device_slots: list[int]) -> None:
+        for group, slots in _by_group(host_slots, device_slots).items():
+            if group in self._copies:  # a pipeline's stage may have none of its layers
+                self._copies[group].load(*slots)
+
+    def save(self, host_slots: list[int], device_slots: list[int]) -> None:
+        for group, slots in _by_group(host_slots, device_slots).items():
+            if group in self._copies:
+                self._copies[group].save(*slots)
+            if (size_bytes := self._sizes.get(group, 0)) < self._host.shape[1]:
+                for slot in slots[0]:
+                    self._host[slot, size_bytes:].zero_()
+
+
+def _by_group(host_slots: list[int], pages: list[int]) -> dict[int, tuple[list[int], list[int]]]:
+    if group_and_slot(max(pages))[0] <= 0:
+        return {0: (host_slots, pages)}
+    groups: dict[int, tuple[list[int], list[int]]] = {}
+    for host_slot, (group, slot) in zip(host_slots, map(group_and_slot, pages), strict=True):
+        hosts, slots = groups.setdefault(group, ([], []))
+        hosts.append(host_slot)
+        slots.append(slot)
+    return groups
 
 
 def _parts(slots: torch.Tensor, views: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -95,7 +136,7 @@ class StagedCopies:
 
     method = "staged"
 
-    def __init__(self, views: list[torch.Tensor], host: torch.Tensor, staging_bytes: int = _STAGING_BYTES) -> None:
+    def __init__(self, views: list[torch.Tensor], host: torch.Tensor, staging_bytes: int = STAGING_BYTES) -> None:
         self._host = host
         shape = (max(1, staging_bytes // host.shape[1]), host.shape[1])
         self._staging = torch.empty(shape, dtype=torch.uint8, device=views[0].device)

@@ -10,31 +10,37 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved
-from vllm.v1.core.kv_cache_utils import get_block_hash
+from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id
 
 from kvtier.cache.directory import Notify
 from kvtier.cache.entry import Entry
 from kvtier.cache.expiry import Expiry
 from kvtier.core.blocks import Block, Change, RemovalCause, Tier
+from kvtier.core.groups import is_partial
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeTarget
 from kvtier.core.steps import at_once
 from kvtier_workers.bridge.expiry_pace import ExpiryPace
+from kvtier_workers.vllm.pages import group_and_slot
+from kvtier_workers.vllm.scheduler.layout import GroupLayout, PageHash
 
 
-def _short(block_hash: bytes | int) -> int:
+def _short(block_hash: bytes | int, group: int) -> int:
     """Events name a block by its hash, or by the last 64 bits of it."""
-    return block_hash if isinstance(block_hash, int) else int.from_bytes(block_hash[-8:])
+    return group << 64 | (block_hash if isinstance(block_hash, int) else int.from_bytes(block_hash[-8:]))
 
 
 class VllmCache:
-    def __init__(self, pool: Any, notify: Notify, *, exclusive: bool) -> None:
+    """The slots of the entries that it gives and takes are page numbers."""
+
+    def __init__(self, pool: Any, layout: GroupLayout, notify: Notify, *, exclusive: bool) -> None:
         pool.enable_kv_cache_events = True
         self._pool = pool
+        self._layout = layout
         self._notify = notify
         self._exclusive = exclusive
         self._entries: dict[Key, Entry] = {}  # without a slot, for vLLM may hold a block twice
-        self._hashes: dict[Key, bytes] = {}
+        self._hashes: dict[Key, PageHash] = {}
         self._keys: dict[int, Key] = {}
         self._unannounced: set[Key] = set()
         self._tenant_blocks: Counter[str] = Counter()
@@ -73,23 +79,24 @@ class VllmCache:
         for key in filter(self._entries.__contains__, reversed(keys)):
             self.get(key)
 
-    def agrees(self, key: Key, block_hash: bytes) -> bool:
+    def agrees(self, key: Key, block_hash: PageHash) -> bool:
         """Whether vLLM's block of that hash is known to be the one of that key."""
         return self._exclusive or self._hashes.get(key) == block_hash
 
-    def add(self, block: Block, block_hash: bytes, now: float, *, has_adapter: bool) -> Entry:
+    def add(self, block: Block, block_hash: PageHash, now: float, *, has_adapter: bool) -> Entry:
         """A block that vLLM does not cache, as with its prefix caching off, gets an entry but is not announced.
 
         Nor is an adapter's, unless we are `exclusive`. vLLM knows an adapter by its name, so by the time of a spill
         the hash could be that of other weights' KV. The tiers take what is not announced when it is written through.
+        Nor is a partial block, whose slot may still be written to.
         """
         entry = Entry(block, 0, now)
-        if self._slot(block_hash) is not None and _short(block_hash) not in self._keys:
+        if self._slot(block_hash) is not None and _short(*block_hash) not in self._keys:
             self._entries[block.key], self._hashes[block.key] = entry, block_hash
-            self._keys[_short(block_hash)] = block.key
+            self._keys[_short(*block_hash)] = block.key
             self._tenant_blocks[entry.tenant] += 1
             self._expiry.add(entry)
-            if has_adapter and not self._exclusive:
+            if (has_adapter and not self._exclusive) or is_partial(block.key):
                 self._unannounced.add(block.key)
             else:
                 self._notify(Change(entry.block, Tier.DEVICE))
@@ -117,14 +124,17 @@ class VllmCache:
         """The free slots in the order that vLLM will take them, each with its block if that is yet to be spilled."""
         for free in self._pool.free_block_queue.iter_blocks_after(None):
             entry = self._entry_in(free)
-            yield free.block_id, None if not entry or entry.leaving or entry.block.key in self._unannounced else entry
+            if not entry or entry.leaving or entry.block.key in self._unannounced:
+                yield free.block_id, None
+            else:
+                yield self._layout.page(entry.block.key, free.block_id), entry
 
     def return_to_runway(self, leases: list["VllmLease"]) -> None:
         """Release spilled blocks. vLLM would now take them last, as if they had just been used."""
         queue = self._pool.free_block_queue
         ahead = sum(1 for _ in itertools.takewhile(lambda victim: not victim[1], self.next_victims()))
         runway = queue.popleft_n(ahead)
-        slots = [self._pool.blocks[entry.slot] for lease in leases for entry in reversed(lease.entries)]
+        slots = [self._pool.blocks[slot] for lease in leases for slot in reversed(lease.slots)]
         for lease in leases:
             lease.release()
         for slot in {slot.block_id: slot for slot in slots}.values():
@@ -138,21 +148,25 @@ class VllmCache:
         for key in keys:
             if not self.get(key) or (slot := self._slot(self._hashes[key])) is None:
                 break
-            entries.append(Entry(self._entries[key].block, slot, self._entries[key].used_at))
+            entries.append(Entry(self._entries[key].block, self._layout.page(key, slot), self._entries[key].used_at))
         return entries
+
+    def match_announced(self, keys: Iterable[Key]) -> list[Entry]:
+        """Each of these that is here, and that can be copied down from whichever slot has it."""
+        return [entry for key in keys if key not in self._unannounced for entry in self.match([key])]
 
     def hold(self, entries: list[Entry], used_at: float) -> "VllmLease":
         self.use((entry.block.key for entry in entries), used_at)
         return self.lease(entries)
 
-    def drop_unlisted(self, block_hashes: Iterable[bytes]) -> None:
+    def drop_unlisted(self, block_hashes: Iterable[PageHash]) -> None:
         for block_hash in block_hashes if self._exclusive else ():
-            if _short(block_hash) not in self._keys:
+            if _short(*block_hash) not in self._keys:
                 self._evict(block_hash)
 
-    def drop(self, block_hashes: Iterable[bytes]) -> None:
+    def drop(self, block_hashes: Iterable[PageHash]) -> None:
         for block_hash in block_hashes:
-            if key := self._keys.get(_short(block_hash)):
+            if key := self._keys.get(_short(*block_hash)):
                 self._remove(key, RemovalCause.EVICTED)
             self._evict(block_hash)
 
@@ -172,7 +186,8 @@ class VllmCache:
         events, self._events_read = self._events[self._events_read :], len(self._events)
         for event in events:
             if isinstance(event, BlockRemoved):
-                self._forget_gone([key for name in event.block_hashes if (key := self._keys.get(_short(name)))])
+                names = [_short(block_hash, event.group_idx or 0) for block_hash in event.block_hashes]
+                self._forget_gone([key for name in names if (key := self._keys.get(name))])
             elif isinstance(event, AllBlocksCleared):
                 self._forget_gone(sorted(self._entries, key=lambda key: -self._entries[key].block.depth))
         for entry in (due := self._expiry.take_due(wall_now, self._expiry_pace.allowance(wall_now))):
@@ -184,18 +199,19 @@ class VllmCache:
         return VllmLease(self._pool, self._leased, entries)
 
     def _entry_in(self, slot: Any) -> Entry | None:
-        key = self._keys.get(_short(get_block_hash(slot.block_hash))) if slot.block_hash else None
+        name = slot.block_hash
+        key = self._keys.get(_short(get_block_hash(name), get_group_id(name))) if name else None
         return self._entries[key] if key else None
 
     def _recall(self, entry: Entry) -> None:
         self._recalled += entry.leaving
         entry.leaving = False
 
-    def _slot(self, block_hash: bytes) -> int | None:
-        blocks = self._pool.get_cached_block(block_hash, [0])
+    def _slot(self, block_hash: PageHash) -> int | None:
+        blocks = self._pool.get_cached_block(block_hash[0], [block_hash[1]])
         return int(blocks[0].block_id) if blocks else None
 
-    def _evict(self, block_hash: bytes) -> None:
+    def _evict(self, block_hash: PageHash) -> None:
         """Requests that use the block keep it."""
         while (slot := self._slot(block_hash)) is not None:
             self._pool.evict_blocks({slot})
@@ -207,7 +223,7 @@ class VllmCache:
 
     def _remove(self, key: Key, cause: RemovalCause) -> None:
         entry, block_hash = self._entries.pop(key), self._hashes.pop(key)
-        del self._keys[_short(block_hash)]
+        del self._keys[_short(*block_hash)]
         self._tenant_blocks[entry.tenant] -= 1
         if not self._tenant_blocks[entry.tenant]:
             del self._tenant_blocks[entry.tenant]
@@ -227,12 +243,13 @@ class VllmLease:
         self._pool = pool
         self._leased = leased
         self.entries = entries
-        pool.touch([pool.blocks[entry.slot] for entry in entries])
-        leased.update(entry.slot for entry in entries)
+        self.slots = [group_and_slot(entry.slot)[1] for entry in entries]
+        pool.touch([pool.blocks[slot] for slot in self.slots])
+        leased.update(self.slots)
 
     def release(self) -> None:
-        slots = [entry.slot for entry in reversed(self.entries)]  # so that a chain's tail is evicted first
-        self.entries = []
+        slots = self.slots[::-1]  # so that a chain's tail is evicted first
+        self.entries, self.slots = [], []
         self._pool.free_blocks([self._pool.blocks[slot] for slot in slots])
         for slot in slots:
             self._leased[slot] -= 1

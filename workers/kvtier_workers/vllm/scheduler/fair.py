@@ -17,6 +17,7 @@ from vllm.v1.request import RequestStatus
 from kvtier_workers.bridge.fair_shares import CONTEST_EVERY_S, MAX_PASSED, AdmissionOrder, Claim, FairShares, Holdings
 from kvtier_workers.vllm.messages import CALLER
 from kvtier_workers.vllm.scheduler.grammars import WorkerGrammars
+from kvtier_workers.vllm.scheduler.layout import GroupLayout
 
 _SHORT_STEP_PARTS = 8
 
@@ -33,6 +34,7 @@ class FairScheduler(Scheduler):
         self._tenants: dict[Any, str] = {}
         self._reached: dict[Any, int] = {}  # the most tokens that a preempted request has had computed
         self._pool = self.kv_cache_manager.block_pool
+        self._layout = GroupLayout.of(self.kv_cache_manager)
         self._shape = self.max_num_active_reqs, self._pool.num_gpu_blocks - 1
         self._contest_at = -math.inf
         self._waited_in_vain = False
@@ -126,7 +128,7 @@ class FairScheduler(Scheduler):
         offered: list[Any] = []
         passed, holdings = 0, None
         for request in order:
-            claim = self._claim(request, self._cached_slots(request))
+            claim = self._waiting_claim(request)
             new_slots = claim.needed - sum(1 for slot in claim.slots if self._pool.blocks[slot].ref_cnt)
             if len(offered) < places and new_slots <= slots:
                 offered.append(request)
@@ -147,7 +149,7 @@ class FairScheduler(Scheduler):
 
     def _make_room(self, winner: Any, now: float) -> bool:
         """Whether it is still the winner. A victim that is loading can be preempted only once it runs."""
-        for victim in self._shares.victims(self._holdings(), self._claim(winner, self._cached_slots(winner)), now):
+        for victim in self._shares.victims(self._holdings(), self._waiting_claim(winner), now):
             if victim.status == RequestStatus.RUNNING:
                 self.running.remove(victim)
                 self._preempt_request(victim, now)
@@ -164,9 +166,8 @@ class FairScheduler(Scheduler):
 
         self.running.sort(key=lambda r: (served_s(r) if r.is_prefill_chunk else -math.inf, r.arrival_time))
         prefilling = [request for request in self.running if request.is_prefill_chunk]
-        if self.running and self._pool.get_num_free_blocks() < len(self.running) + sum(
-            map(self._missing_slots, prefilling)
-        ):
+        next_slots = len(self.running) * len(self._layout.vllm_groups) + sum(map(self._missing_slots, prefilling))
+        if self.running and self._pool.get_num_free_blocks() < next_slots:
             oldest_first = sorted(self.running, key=lambda request: request.arrival_time)
             victim = self._shares.first_to_leave([self._claim(request, []) for request in oldest_first])
             self.running.remove(victim)
@@ -188,8 +189,9 @@ class FairScheduler(Scheduler):
             return most
         start = max((request.num_computed_tokens for request in self.running if request.is_prefill_chunk), default=0)
         prefill = self._shares.step_tokens(start, self.connector.scheduler_half.speeds(), now)
+        least = self.block_size if self._layout.has_state else 1  # vLLM cuts a chunk back to a block's end
         decodes = len(self.running) * (1 + self.num_spec_tokens)
-        return int(min(most, decodes + max(prefill, most // _SHORT_STEP_PARTS, 1)))
+        return int(min(most, decodes + max(prefill, most // _SHORT_STEP_PARTS, least)))
 
     def _schedule_only(self, offered: list[Any], loading: list[Any], tokens: int, *args: Any, **kwargs: Any) -> Any:
         """vLLM's own scheduling, with only these in its two queues, and a budget of so many tokens."""
@@ -227,24 +229,25 @@ class FairScheduler(Scheduler):
 
     def _holdings(self) -> Holdings[Any]:
         requests = [*self.kv_holding_waiting, *sorted(self.running, key=lambda request: request.arrival_time)]
-        slots = self.kv_cache_manager.get_block_ids
-        return Holdings(*self._shape, (self._claim(request, slots(request.request_id)[0]) for request in requests))
+        tables = self.kv_cache_manager.coordinator.get_blocks
+        return Holdings(*self._shape, (self._claim(one, _slots(tables(one.request_id))) for one in requests))
 
-    def _claim(self, request: Any, slots: list[int]) -> Claim[Any]:
-        needed = -(-request.num_tokens // self.block_size)
+    def _claim(self, request: Any, slots: list[int], cached_tokens: int = 0) -> Claim[Any]:
+        needed = self._layout.slots(request.num_tokens, request.num_computed_tokens or cached_tokens)
         return Claim(request, self._tenants[request], slots, needed, bool(request.num_output_tokens))
+
+    def _waiting_claim(self, request: Any) -> Claim[Any]:
+        find_hit = self.kv_cache_manager.coordinator.find_longest_cache_hit
+        tables, tokens, _ = find_hit(request.block_hashes, request.num_tokens - 1)
+        return self._claim(request, _slots(tables), tokens)
 
     def _missing_slots(self, request: Any) -> int:
         """vLLM gives a prompt its slots chunk by chunk."""
-        return int(max(-(-request.num_tokens // self.block_size) + request.num_computed_tokens // -self.block_size, 0))
+        return self._layout.more_slots(request.num_tokens, request.num_computed_tokens)
 
-    def _cached_slots(self, request: Any) -> list[int]:
-        slots = []
-        for block_hash in request.block_hashes[: (request.num_tokens - 1) // self.block_size]:
-            if not (blocks := self._pool.get_cached_block(block_hash, [0])):
-                break
-            slots.append(blocks[0].block_id)
-        return slots
+
+def _slots(tables: Any) -> list[int]:
+    return [block.block_id for table in tables for block in table if not block.is_null]
 
 
 class FairAsyncScheduler(FairScheduler, AsyncScheduler):

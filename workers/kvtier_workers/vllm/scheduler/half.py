@@ -3,10 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kvtier.core.blocks import Change, Tier
 from kvtier.core.costs import Meters, Speeds
+from kvtier.core.groups import leaves_to_resume
 from kvtier.core.modes import CacheMode
 from kvtier.store import messages as tiers
 from kvtier_workers import messages as m
@@ -14,10 +16,14 @@ from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.drafts import lookahead_tokens
 from kvtier_workers.vllm.scheduler.device_cache import VllmCache
+from kvtier_workers.vllm.scheduler.hits import device_tables
+from kvtier_workers.vllm.scheduler.layout import GroupLayout
+from kvtier_workers.vllm.scheduler.leaves import Snapshot
 from kvtier_workers.vllm.scheduler.links import StoreLink
-from kvtier_workers.vllm.scheduler.loads import ANSWER_S, Loads
+from kvtier_workers.vllm.scheduler.loads import Loads
+from kvtier_workers.vllm.scheduler.lookups import ANSWER_S
 from kvtier_workers.vllm.scheduler.rank_copier import RankCopier
-from kvtier_workers.vllm.scheduler.request import Admission, RequestChain
+from kvtier_workers.vllm.scheduler.request import Admission, Promise, RequestChain
 from kvtier_workers.vllm.scheduler.saves import Saves
 from kvtier_workers.vllm.scheduler.spills import Spills
 from kvtier_workers.vllm.scheduler.step_meter import StepMeter, pair_cost
@@ -30,8 +36,10 @@ _PROGRESS_EVERY_S = 0.5  # steps that give no token, as after a preemption, show
 
 
 class SchedulerHalf:
-    def __init__(self, config: Any, manager: Any, link: StoreLink, tickets: Tickets) -> None:
-        self._block_size = size = int(manager.block_pool.hash_block_size)
+    def __init__(self, config: Any, manager: Any, layout: GroupLayout, link: StoreLink, tickets: Tickets) -> None:
+        self._manager = manager
+        self._layout = layout
+        self._block_size = size = layout.block_size
         self._lookahead = lookahead_tokens(config)
         self._link = link
         self._tickets = tickets
@@ -43,7 +51,7 @@ class SchedulerHalf:
         self._stopping = False
         self._progress_at = 0.0
         self._meters = Meters(pair_cost(config.model_config))
-        self._device = VllmCache(manager.block_pool, self._changes.append, exclusive=bool(self._worker))
+        self._device = VllmCache(manager.block_pool, layout, self._changes.append, exclusive=bool(self._worker))
         self._copier = RankCopier(config.parallel_config.world_size)
         self._store = store = StoreClient(
             self._device, self._copier, self._outbox.append, self._meters, size, lambda: link.up
@@ -51,9 +59,12 @@ class SchedulerHalf:
         store.load_policy.mode = link.load_policy
         self._transfers = store.transfers
         self._loads = Loads(store, self._outbox.append)
-        self._saves = Saves(self._device, store, lambda request_id: manager.get_block_ids(request_id)[0])
+        self._lookups = self._loads.lookups
+        self._saves = Saves(manager, self._device, store)
         self._spills = Spills(self._device, self._transfers)
         self._step_meter = StepMeter(self._meters, store.load_policy, config.scheduler_config.max_num_batched_tokens)
+        if not layout.is_plain:
+            manager.reset_prefix_cache = partial(self._reset_device, manager.reset_prefix_cache)
 
     def add(self, request: Any) -> None:
         now = self._catch_up()
@@ -61,7 +72,7 @@ class SchedulerHalf:
             deadline = now + _TICKET_S  # its ticket was sent first, but may be held up behind a full socket
             self._wait(lambda now: 0.0 if worker.has_seen(request) else min(deadline - now, ANSWER_S), self._catch_up)
         chain = RequestChain(
-            request, self._tickets.take(request), self._block_size, self._device.drop_unlisted, self._lookahead
+            request, self._tickets.take(request), self._layout, self._device.drop_unlisted, self._lookahead
         )
         self._chains[request.request_id] = chain
         self._store.add(chain)
@@ -69,44 +80,55 @@ class SchedulerHalf:
         if self._worker and chain.params.mode == CacheMode.OFF:
             chain.leave_cache()
         if self._link.up:
-            self._loads.look_up(chain, now)
+            self._lookups.ask(chain, now)
         self._flush()
 
-    def promise(self, request: Any, device_tokens: int) -> int | None:
-        """vLLM is in the middle of its scheduling, so only answers to lookups are acted on."""
-        now = time.monotonic()
-        chain = self._current(request.request_id)
-        chain.admission.device_blocks = device_tokens // self._block_size
-        if -(-request.num_tokens // self._block_size) - chain.admission.device_blocks > self._device.free_slots:
-            self._transfers.hurry(now)
-        blocks: int | None = 0
-        if self._link.up and not chain.admission.admitted:  # else its load has failed, and it is not to try again
-            chain.grow()
-            self._loads.look_up(chain, now)
-            self._wait(lambda now: self._loads.lookup_wait_s(chain, now), self._receive)
-            blocks = self._loads.promise(chain, time.monotonic())
-        return blocks and blocks * self._block_size
+    def device_hit(self, request: Any, limit: int | None = None) -> tuple[Any, int, int, bool]:
+        """vLLM's own hit, and what else our hit takes from the device. As `get_computed_blocks_for_connector`."""
+        chain, size = self._current(request.request_id), self._block_size
+        blocks, tokens, parts_at = self._manager.get_computed_blocks(request, *() if limit is None else (limit,))
+        promise = self._search(chain, tokens, self._device if limit is None else None, limit)
+        chain.admission.is_searched = True
+        if not (promise and promise.on_device):
+            return blocks, tokens, parts_at, False
+        tables = device_tables(chain, promise, blocks.blocks, self._manager.block_pool)
+        spine = (depth for part, depth in promise.pages[:1] if not part)
+        local_blocks = next(spine, (promise.tokens - 1) // size)  # vLLM waits for a load only if it has tokens
+        return self._manager.create_kv_cache_blocks(tables), local_blocks * size, parts_at, True
 
-    def admit(self, request: Any, slots: Callable[[], list[int]], promised_tokens: int) -> None:
+    def promise(self, request: Any, device_tokens: int) -> int | None:
+        """How many tokens to load. None is "ask again"."""
+        chain = self._current(request.request_id)
+        admission = chain.admission
+        promise = admission.promise if admission.is_searched else self._search(chain, device_tokens)
+        admission.is_searched, admission.local_tokens = False, device_tokens
+        if promise and not self._layout.is_plain:
+            self._saves.leaves.choose_points(chain, promise.tokens)
+        return promise and promise.tokens - device_tokens
+
+    def admit(self, request: Any, tables: Any, promised_tokens: int) -> None:
         now = time.monotonic()
         chain = self._current(request.request_id)
-        if chain.admission.admitted:
+        if (admission := chain.admission).admitted:
             return
-        chain.admission.admitted, chain.admission.slots = True, chain.admission.device_blocks
+        admission.admitted, admission.reached = True, admission.local_tokens
+        tokens = admission.local_tokens + promised_tokens
         if self._link.up and (chain.keys or chain.writes):  # it tells the policy, for the answer's blocks too
-            self._store.touch(chain, now)
-            self._device.use(chain.keys, now)
+            leaves = leaves_to_resume(chain.groups, chain.keys, min(tokens // self._block_size, len(chain.keys)))
+            self._store.touch(chain, now, leaves + (admission.promise.tail if admission.promise else []))
+            self._device.use(chain.keys + leaves, now)
         if chain.admitted_at is None:
             chain.admitted_at = now
             chain.report.queue_s = now - chain.params.arrived_at
-            hit = chain.plan_hit([(Tier.DEVICE, chain.admission.device_blocks)])
-            chain.report.cached = hit.tokens_by_tier(self._block_size)
+            chain.report.cached[Tier.DEVICE] = min(admission.device_blocks, len(chain.keys)) * self._block_size
         self._loads.forget(chain, now)
         if promised_tokens:
-            self._loads.begin(chain, slots(), promised_tokens // self._block_size, now, store_is_up=self._link.up)
+            self._loads.begin(chain, tables, tokens, now, store_is_up=self._link.up)
         self._flush()
 
-    def plan(self, scheduled_tokens: dict[str, int], preempted: set[str]) -> ConnectorStep:
+    def plan(
+        self, scheduled_tokens: dict[str, int], preempted: set[str], snapshots: dict[str, list[Snapshot]]
+    ) -> ConnectorStep:
         now = self._catch_up()
         for request_id in preempted & self._chains.keys():
             self._current(request_id)
@@ -118,7 +140,10 @@ class SchedulerHalf:
             chain.scheduled_tokens += count
             chains.append(chain)
             self._count_slots(chain, start + count)
-            self._saves.settle(chain, start + count, now)
+            if chain.admission.resumed_at is None:
+                self._resume(chain, start)
+            if leaves := self._saves.settle(chain, start + count, snapshots.get(request_id, []), now):
+                self._spills.count_taken(leaves)
             if chain.ticket_id and not chain.reported:
                 progress[chain.ticket_id] = start + count
                 if start + count >= chain.request.num_tokens:
@@ -143,13 +168,13 @@ class SchedulerHalf:
             self._outbox.append(m.Progress(progress, self._meters.speeds()))
         self._catch_up()
 
-    def remove(self, request: Any, slots: list[int]) -> None:
+    def remove(self, request: Any) -> None:
         now = time.monotonic()
         chain = self._current(request.request_id)
         del self._chains[chain.request_id]
         self._store.remove(chain)
         self._loads.forget(chain, now)
-        self._saves.end_admission(chain, slots, now)
+        self._saves.end_admission(chain, now)
         if chain.admitted_at is not None:
             self._meters.request.add(now - chain.admitted_at, 1)
         self._flush()
@@ -164,8 +189,11 @@ class SchedulerHalf:
 
     def will_free_slots(self) -> bool:
         """If so, vLLM waits for them, instead of preempting."""
+        now = time.monotonic()
+        if not self._layout.is_plain and self._saves.make_room(self._chains.values(), now):
+            return True
         if will := self._device.leases_alone_hold_slots:
-            self._transfers.hurry(time.monotonic())
+            self._transfers.hurry(now)
         return will
 
     def needs_steps(self) -> bool:
@@ -187,19 +215,55 @@ class SchedulerHalf:
         self._wait(left_s, self._catch_up)
         return bool(self._store.fence.targets) or not self._link.clearing
 
+    def _search(
+        self, chain: RequestChain, device_tokens: int, device: VllmCache | None = None, limit: int | None = None
+    ) -> Promise | None:
+        """vLLM is in the middle of its scheduling, so only answers to lookups are acted on."""
+        now, admission = time.monotonic(), chain.admission
+        admission.device_blocks = device_tokens // self._block_size
+        start = admission.device_blocks * self._block_size
+        if self._layout.more_slots(chain.token_count, start) > self._device.free_slots:
+            self._transfers.hurry(now)
+        admission.promise = Promise(start, [])
+        if self._link.up and not admission.admitted:  # else its load has failed, and it is not to try again
+            chain.grow()
+            self._lookups.ask(chain, now)
+            most_tokens = chain.token_count - 1 if limit is None else min(chain.token_count - 1, limit)
+            for _ in range(1 + self._layout.has_tails):  # a partial block takes a second question
+                self._wait(lambda now: self._lookups.wait_s(chain, now), self._receive)
+                admission.promise = self._loads.promise(chain, device, most_tokens, time.monotonic())
+                if admission.promise:
+                    break
+        return admission.promise
+
+    def _resume(self, chain: RequestChain, start: int) -> None:
+        """Its first step since it was admitted. vLLM's own hit may end inside a block, or follow a failed load."""
+        self._loads.settled(chain)
+        if not (self._layout.is_plain or chain.admission.loaded or chain.admission.preemptions):
+            own = self._layout.has_tails and start < (chain.admission.device_blocks + 1) * self._block_size
+            chain.report.cached[Tier.DEVICE] = start if own else chain.admission.device_blocks * self._block_size
+
+    def _reset_device(self, reset: Callable[[], bool]) -> bool:
+        """vLLM may have preempted all requests for it, and then fails if any slot is held."""
+        for chain in self._chains.values():
+            if chain.admission.preemptions != chain.request.num_preemptions:
+                self._saves.leaves.release(chain)
+        return reset()
+
     def _current(self, request_id: str) -> RequestChain:
         """vLLM may preempt a request and admit it again before it tells us."""
         chain = self._chains[request_id]
         if chain.admission.preemptions != chain.request.num_preemptions:
-            self._saves.preempt(chain)
+            self._saves.preempt(chain, time.monotonic())
             chain.admission = Admission(chain.request.num_preemptions)
         return chain
 
     def _count_slots(self, chain: RequestChain, tokens: int) -> None:
         """A load's slots count only once it has ended, for then the host can give up those blocks for the spill."""
-        if (more := -(-tokens // self._block_size) - chain.admission.slots) > 0:
-            chain.admission.slots += more
-            self._spills.count_taken(more)
+        if (reached := chain.admission.reached) < tokens:
+            chain.admission.reached = tokens
+            if more := self._layout.more_slots(tokens, reached):
+                self._spills.count_taken(more)
 
     def _spill(self) -> None:
         if self._link.up and not self._stopping:
@@ -225,7 +289,7 @@ class SchedulerHalf:
         self._flush()
         for message in self._link.receive(0.0 if self._inbox else timeout_s):
             if isinstance(message, m.Held):
-                self._loads.hear(message)
+                self._lookups.hear(message)
             elif isinstance(message, m.Attach) and not self._worker:  # the tiers have been started again
                 self._changes.clear()
                 self._device.announce_again()
@@ -256,10 +320,12 @@ class SchedulerHalf:
 
     def _follow_device(self) -> None:
         """vLLM's lookups do not ask us. So while expiry is behind, what a waiting request could hit goes first."""
+        self._saves.drop_freed()
         self._device.catch_up(self._store.age_clock(time.monotonic(), time.time()))
         for chain in self._chains.values() if self._device.is_expiring else ():
             if not chain.admission.admitted:
-                self._device.drop_expired(chain.keys)
+                for part in range(len(self._layout.parts)):
+                    self._device.drop_expired([chain.key(depth, part) for depth in range(len(chain.keys))])
 
     def _flush(self) -> None:
         if not (self._worker or self._link.up):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from kvtier.cache.entry import Entry
 from kvtier.cache.runway import Bursts
+from kvtier.core.groups import is_leaf
 from kvtier_workers.bridge.transfers import Transfers
 from kvtier_workers.vllm.scheduler.device_cache import VllmCache, VllmLease
 
@@ -94,7 +95,7 @@ class Spills:
             else:
                 break
             if child := entry:
-                if not continues:
+                if not (continues or (stretches and _share_a_window(stretches[-1][-1][0], entry))):
                     stretches.append([])
                 stretches[-1].append((entry, slot))
         if beyond and longest:
@@ -104,6 +105,12 @@ class Spills:
                 return [*stretches, last[-longest:]], covered + beyond
             stretches.append(last[:within])
         return stretches, covered
+
+
+def _share_a_window(one: Entry, other: Entry) -> bool:
+    """Or seem to. An offer for each page of a window would be hundreds of messages."""
+    alike = (one.block.owner, one.used_at) == (other.block.owner, other.used_at)
+    return alike and is_leaf(one.block.key) and is_leaf(other.block.key)
 
 
 def _mark_leaving(stretch: _Stretch) -> None:
