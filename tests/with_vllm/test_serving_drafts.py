@@ -18,7 +18,7 @@ pytestmark = pytest.mark.timeout(1200)
 
 def save_eagle(folder, hidden_size):
     weights = load_file(
-        (file := tiny.save_model(folder, hidden_size=hidden_size, num_hidden_layers=1) / "model.safetensors")
+        file := tiny.save_model(folder, hidden_size=hidden_size, num_hidden_layers=1) / "model.safetensors"
     )
     layer = {name.removeprefix("model."): value for name, value in weights.items() if ".layers." in name}
     del layer["layers.0.input_layernorm.weight"]

@@ -1,82 +1,82 @@
-"""What a model's layers keep, read from its config: KV for every token, a window of it, or a recurrent state."""
+"""A model's mix of layers, written like `full=12,state:536=36`, and the equal pages that it is kept in."""
 
-from collections import Counter
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
-from kvtier.core.groups import STATE, Groups, window
+from kvtier.core.errors import quoted
+from kvtier.core.groups import MAX_GROUPS, STATE, Groups, window
+from kvtier_workers.engine.groups.paging import Paging
 
-_BLOCK_STEP = 16  # vLLM's attention kernels take multiples of it
-_LATENT = "kv_lora_rank"
-_WINDOWED = ("sliding_attention", "chunked_attention")
-_RECURRENT = ("linear_attention", "mamba", "conv", "hybrid")  # a hybrid layer has attention too
-_WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe")
+NAMED_MIXES = {
+    "qwen3-next": "full=12,state:536=36",  # 80B: a layer's state has 1,097,728 bytes, and a token's KV 2,048
+    "gemma-3": "full=10,window:1024=52",  # 27B
+    "gpt-oss": "full=18,window:128=18",  # 120B
+}
+_PART = re.compile(r"(?:full|(window|state):([1-9][0-9]{0,6}))=([1-9][0-9]{0,3})")
+_HOW = f"write it like full=12,state:536=36 or full=10,window:1024=52, or name one of {', '.join(NAMED_MIXES)}"
 
 
 @dataclass(frozen=True, slots=True)
 class LayerMix:
-    """The counts are of layers, and the sizes are for one layer."""
+    """Counts of layers. A recurrent layer's state is as large as a full layer's KV of `state_tokens`."""
 
-    full: int
-    windowed: int
-    recurrent: int
-    window_tokens: int
-    token_bytes: int
-    state_bytes: int  # 0 if we do not know this kind of recurrent layer
-    is_latent: bool
+    full: int = 1
+    window: int = 0
+    window_tokens: int = 0
+    state: int = 0
+    state_tokens: int = 0
 
-    def groups(self, block_size: int) -> Groups:
-        """One of each kind, since layers of a kind are kept and loaded together."""
-        has_windows = self.windowed and self.full  # else the windows are the spine
-        return (window(self.window_tokens, block_size),) * bool(has_windows) + (STATE,) * bool(self.recurrent)
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        fields: dict[str, int] = {}
+        for part in NAMED_MIXES.get(text.strip().lower(), text).split(","):
+            if not (match := _PART.fullmatch(part.strip().lower())):
+                raise ValueError(f"{quoted(part)} is no kind of layer with a count; {_HOW}")
+            if (kind := match[1] or "full") in fields:
+                raise ValueError(f"it names {kind} layers twice")
+            fields |= {kind: int(match[3])} | ({f"{kind}_tokens": int(match[2])} if match[2] else {})
+        mix = cls(**{"full": 0} | fields)
+        if mix.state and not mix.full:
+            raise ValueError("recurrent layers need some full ones beside them, whose blocks the snapshots hang from")
+        return mix
+
+    def __str__(self) -> str:
+        parts = {"full": self.full, f"window:{self.window_tokens}": self.window}
+        parts[f"state:{self.state_tokens}"] = self.state
+        return ",".join(f"{kind}={count}" for kind, count in parts.items() if count)
 
     @property
-    def vllm_block_size(self) -> int | None:
-        """vLLM makes a block of attention large enough to hold a recurrent layer's state in its place."""
-        return -(-self.state_bytes // (_BLOCK_STEP * self.token_bytes)) * _BLOCK_STEP or None
+    def count(self) -> int:
+        return self.full + self.window + self.state
+
+    @property
+    def resumes_anywhere(self) -> bool:
+        """Without full layers, the windows are the spine, and all of their pages are kept."""
+        return not (self.state or (self.window and self.full))
+
+    def hit_share(self, tokens: int) -> float:
+        """What a hit of so many tokens loads, as a share of what it would if every layer had full attention."""
+        loaded = self.full * tokens + self.window * min(tokens, self.window_tokens) + self.state * self.state_tokens
+        return loaded / (self.count * tokens)
+
+    def paging(self, block_size: int, chunk_blocks: int = 1) -> Paging:
+        """A page holds as many layers as have full attention. The last group of a kind may have room left."""
+        if not self.full:
+            return Paging((), window(self.window_tokens, block_size), chunk_blocks)
+        windows, states = -(-self.window // self.full), -(-self.state // self.full) * self._state_pages(block_size)
+        if windows + states > MAX_GROUPS:
+            raise ValueError(f"it needs {windows + states:,} groups of layers; the limit is {MAX_GROUPS}")
+        groups: Groups = (window(self.window_tokens, block_size),) * windows + (STATE,) * states
+        return Paging(groups, chunk_blocks=chunk_blocks)
+
+    def page_share(self, block_size: int) -> float:
+        """Of the bytes of a block in which every layer has full attention. All pages are padded to fit a snapshot."""
+        padding = max(self.state_tokens / self._state_pages(block_size) / block_size, 1.0)
+        return (self.full or self.window) / self.count * padding
+
+    def _state_pages(self, block_size: int) -> int:
+        return max(round(self.state_tokens / block_size), 1)
 
 
-def read_layer_mix(config: Any, value_bytes: int = 2) -> LayerMix:
-    """`config` is transformers' own, of the text model."""
-    types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
-    layers = config.per_layer_config
-    windowed_layer = layers[next((number for number, kind in enumerate(types) if kind in _WINDOWED), 0)]
-    window_tokens = _first(windowed_layer, "sliding_window", "attention_chunk_size")
-    kinds = Counter(types)
-    if not kinds:
-        kinds["sliding_attention" if window_tokens else "full_attention"] = config.num_hidden_layers
-    windowed = sum(kinds[kind] for kind in _WINDOWED) if window_tokens else 0
-    full = kinds.total() - windowed - sum(kinds[kind] for kind in _WITHOUT_ATTENTION)
-    recurrent = sum(kinds[kind] for kind in _RECURRENT)
-    token_bytes = value_bytes * _token_values(layers[types.index("full_attention") if "full_attention" in types else 0])
-    state_bytes = _state_bytes(config, value_bytes) if recurrent else 0
-    return LayerMix(full, windowed, recurrent, window_tokens, token_bytes, state_bytes, bool(_first(config, _LATENT)))
-
-
-def _token_values(layer: Any) -> int:
-    if latent := _first(layer, _LATENT):
-        return latent + _first(layer, "qk_rope_head_dim")
-    heads = _first(layer, "num_attention_heads") or 1
-    head_size = _first(layer, "attention_head_dim", "head_dim") or layer.hidden_size // heads
-    return int(2 * (_first(layer, "num_key_value_heads") or heads) * head_size)
-
-
-def _state_bytes(config: Any, value_bytes: int) -> int:
-    """A convolution's last inputs and a matrix for each head, for Gated DeltaNet and for Mamba."""
-    if heads := _first(config, "linear_num_value_heads"):
-        width, matrix = heads * config.linear_value_head_dim, config.linear_key_head_dim
-        inputs = width + 2 * config.linear_num_key_heads * matrix
-    elif matrix := _first(config, "ssm_state_size", "mamba_d_state"):
-        width = _first(config, "mamba_num_heads") * _first(config, "mamba_head_dim")
-        width = width or _first(config, "mamba_d_ssm") or config.mamba_expand * config.hidden_size
-        inputs = width + 2 * _first(config, "n_groups", "mamba_n_groups", "mamba_ngroups") * matrix
-    else:
-        return 0
-    kernel = _first(config, "linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv")
-    is_wide = "float32" in (getattr(config, "mamba_ssm_dtype", None), getattr(config, "mamba_ssm_cache_dtype", None))
-    return int(inputs * (kernel - 1) * value_bytes + width * matrix * (4 if is_wide else value_bytes))
-
-
-def _first(config: Any, *names: str) -> int:
-    """Families name one thing differently. 0 if it has none of these."""
-    return int(next(filter(None, (getattr(config, name, None) for name in names)), 0))
+ALL_FULL = LayerMix()

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import transformers
 from typer.testing import CliRunner
 
 from kvtier.core.costs import Speeds
@@ -19,6 +20,7 @@ from kvtier_tools.doctor import examination
 from kvtier_tools.doctor.compute import estimate_compute, fit_prefill
 from kvtier_tools.probes.profile import Compute, TierSpeeds, load_s, pays_from_tokens
 from kvtier_tools.probes.shapes import find_shape
+from kvtier_tools.simulator.hardware import read_profile
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.engine.copiers import CpuCopier
 from tests import tiny
@@ -201,3 +203,20 @@ def test_a_random_model_is_named_as_for_a_worker():
     assert find_shape("random:8b", 32, torch.bfloat16).layout == find_shape("8b", 32, torch.bfloat16).layout
     with pytest.raises(SetupError, match="is not one of random:tiny"):
         find_shape("random:70b", 32, torch.bfloat16)
+
+
+def test_a_recurrent_model_has_its_tiers_checked_at_vllms_block_size(tmp_path):
+    transformers.AutoConfig.for_model("qwen3_next", num_hidden_layers=4).save_pretrained(tmp_path / "model")
+    result = doctor("--model", tmp_path / "model", "--device", "cpu", "--dtype", "bf16", "--data-dir", tmp_path)
+    assert result.exit_code == 0
+    assert "2 KiB of KV a token, 3.141 MiB for a snapshot (full=1,state:536=3, in blocks of 544)" in result.stdout
+    assert "only vLLM runs this model" in result.stdout and "after a restart" in result.stdout
+
+
+def test_a_profile_tells_the_simulator_of_windows_and_a_long_hit_loads_only_the_last(tmp_path):
+    model = tiny.save_model(tmp_path / "model", "gemma3_text")
+    result = doctor("--model", model, "--device", "cpu", "--data-dir", tmp_path, "--json")
+    (tmp_path / "profile.json").write_text(result.stdout)
+    hardware = read_profile(tmp_path / "profile.json")
+    assert (str(hardware.layers), hardware.token_bytes) == ("full=1,window:20=2", 3 * 2 * 2 * 32 * 4)
+    assert [hardware.layers.hit_share(tokens) for tokens in (20, 200)] == [1, 0.4]

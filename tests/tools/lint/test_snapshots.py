@@ -10,7 +10,6 @@ from kvtier.core.blocks import Tier
 from kvtier.core.groups import STATE, leaf_key, pages_to_resume, window
 from kvtier.core.keys import block_keys, pack_tokens
 from kvtier_router.text.tokenizing import ModelTokenizer
-from kvtier_tools.layer_mix import read_layer_mix
 from kvtier_tools.lint.analysis import analyse
 from kvtier_tools.lint.loading import Serving, load_model
 from kvtier_tools.lint.log.prompts import read_prompts
@@ -44,24 +43,6 @@ def engines_hits(prompts, groups):
         held |= {leaf_key(keys[depth], group): Tier.HOST for group, depth in pages}
         cached_tokens += hit.tokens
     return cached_tokens
-
-
-@pytest.mark.parametrize(
-    ("model_type", "layers", "groups", "block_size"),
-    [
-        ("llama", (32, 0, 0), (), None),
-        ("mistral", (0, 32, 0), (), None),
-        ("gpt_oss", (18, 18, 0), (window(128, BLOCK),), None),
-        ("gemma4", (5, 25, 0), (window(512, BLOCK),), None),
-        ("deepseek_v3", (61, 0, 0), (), None),
-        ("qwen3_next", (12, 0, 36), (STATE,), 544),
-        ("falcon_h1", (32, 0, 32), (STATE,), 144),
-    ],
-)
-def test_a_config_tells_the_groups_and_vllms_block_size(model_type, layers, groups, block_size):
-    mix = read_layer_mix(transformers.AutoConfig.for_model(model_type).get_text_config())
-    assert ((mix.full, mix.windowed, mix.recurrent), mix.groups(BLOCK)) == (layers, groups)
-    assert mix.vllm_block_size == block_size
 
 
 @pytest.mark.parametrize("language", ["en", "zh"])

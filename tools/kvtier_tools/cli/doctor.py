@@ -11,6 +11,7 @@ from kvtier.core.units import format_bytes
 from kvtier_tools.bench.report import progress, three_digits
 from kvtier_tools.cli.bench.output import AsJson, show_table
 from kvtier_tools.cli.options import read_settings
+from kvtier_tools.layer_mix import LayerMix
 from kvtier_tools.probes.profile import Compute, TierSpeeds, load_s
 from kvtier_workers.settings import WorkerSettings
 
@@ -59,20 +60,31 @@ def doctor(
 def _show(report: dict[str, Any]) -> None:
     model = report["model"]
     folders = ", ".join(f"{folder['path']} ({folder['file_system']})" for folder in report["folders"])
-    print(f"Model: {model['name']} in {model['dtype']}, {format_bytes(model['token_bytes'])} of KV a token")
+    print(f"Model: {model['name']} in {model['dtype']}, {_kept(model)}")
     print(f"Disk:  {folders}\n")
     checks = ([c["name"], c["status"].replace("failed", "FAILED"), c["detail"]] for c in report["checks"])
     show_table(["check", "", ""], checks, text_columns=(0, 1, 2))
     if speeds := list(_speeds(report)):
         print()
         show_table(["speed", "kvtier", "raw", "share", "raw is"], speeds, text_columns=(0, 4))
-    if report["pays_from_tokens"]:
+    if report["host"]:
         tokens = min(_EXAMPLE_TOKENS, model["context_tokens"])
         print()
         headings = ["tier", "pays from", "first block", f"{tokens:,} tokens", "against prefill"]
         show_table(headings, _gains(report, tokens))
     for note in (*_estimate_note(report), *report["notes"]):
         print(f"\n{note}")
+
+
+def _kept(model: dict[str, Any]) -> str:
+    mix = LayerMix.parse(model["layer_mix"])
+    layer_bytes = model["token_bytes"] // mix.count
+    parts = [f"{format_bytes(layer_bytes * (mix.full or mix.window))} of KV a token"]
+    if mix.full and mix.window:
+        parts.append(f"{format_bytes(layer_bytes * mix.window * mix.window_tokens)} for the last window")
+    if mix.state:
+        parts.append(f"{format_bytes(layer_bytes * mix.state * mix.state_tokens)} for a snapshot")
+    return ", ".join(parts) + ("" if mix.resumes_anywhere else f" ({mix}, in blocks of {model['block_size']})")
 
 
 def _speeds(report: dict[str, Any]) -> Iterator[list[str]]:
@@ -94,18 +106,16 @@ def _speeds(report: dict[str, Any]) -> Iterator[list[str]]:
 
 
 def _gains(report: dict[str, Any], tokens: int) -> Iterator[list[str]]:
-    links = []
-    for tier, least in report["pays_from_tokens"].items():
+    model, links = report["model"], []
+    size_bytes = round(tokens * model["token_bytes"] * LayerMix.parse(model["layer_mix"]).hit_share(tokens))
+    for tier in [tier for tier in ("host", "disk") if report[tier]]:
         links.append(TierSpeeds(**report[tier]))
-        seconds = load_s(links, tokens * report["model"]["token_bytes"])
-        gain = Compute(**report["compute"]).prefill_s(tokens) / seconds
-        yield [
-            tier,
-            f"{least:,} tokens" if least else "never",
-            f"{three_digits(load_s(links, 0) * 1000)} ms",
-            f"{three_digits(seconds * 1000)} ms",
-            f"{three_digits(gain)}x faster" if gain >= 1 else f"{three_digits(1 / gain)}x slower",
-        ]
+        seconds, pays, against = load_s(links, size_bytes), "unknown", "unknown"
+        if report["compute"]:
+            least, gain = report["pays_from_tokens"][tier], Compute(**report["compute"]).prefill_s(tokens) / seconds
+            pays = f"{least:,} tokens" if least else "never"
+            against = f"{three_digits(gain)}x faster" if gain >= 1 else f"{three_digits(1 / gain)}x slower"
+        yield [tier, pays, f"{three_digits(load_s(links, 0) * 1000)} ms", f"{three_digits(seconds * 1000)} ms", against]
 
 
 def _estimate_note(report: dict[str, Any]) -> list[str]:

@@ -17,9 +17,9 @@ from kvtier.core.units import format_bytes
 from kvtier_tools.bench.report import Panel, progress
 from kvtier_tools.cli.bench.output import AsJson, Out, percentages, publish, show_table
 from kvtier_tools.cli.lists import listed, number, one_of, worker_count
+from kvtier_tools.layer_mix import NAMED_MIXES, LayerMix
 from kvtier_tools.simulator.hardware import REFERENCE, Hardware, read_profile
 from kvtier_tools.simulator.labels import label, refusals, swept_size, varied
-from kvtier_tools.simulator.layers import NAMED_MIXES, LayerMix
 from kvtier_tools.simulator.sizes import disk_tokens, pool_tokens
 from kvtier_tools.simulator.spec import FleetSpec, PolicyName
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS

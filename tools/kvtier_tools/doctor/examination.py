@@ -21,7 +21,7 @@ from kvtier_tools.probes.disk import measure_disk
 from kvtier_tools.probes.driver import TierDriver, TierPlan, chain
 from kvtier_tools.probes.folders import disk_caveats, nearest_folder, require_memory, require_space, scratch_folders
 from kvtier_tools.probes.profile import Compute, TierSpeeds, pays_from_tokens
-from kvtier_tools.probes.shapes import find_shape
+from kvtier_tools.probes.shapes import ModelShape, find_cached_model
 from kvtier_workers.attention.batch import Backend, KvLayout, dtype_name
 from kvtier_workers.attention.choice import choose_backend
 from kvtier_workers.attention.gathered import gathered_attention
@@ -61,8 +61,8 @@ class _Examination:
         except RuntimeError as error:  # the card is taken, or its driver is broken
             raise SetupError(f"cannot use --device {settings.device}: {one_line(error)[:300]}") from None
         dtype = hardware.choose_dtype(settings.dtype, self._device)
-        self._shape = find_shape(model or _DEFAULT_SHAPES[self._device.type], settings.block_size, dtype)
-        self._layout = self._shape.layout
+        self._model = find_cached_model(model or _DEFAULT_SHAPES[self._device.type], settings.block_size, dtype)
+        self._layout = self._model.page
         self._parents = parents
         self._scratch = scratch
         self._progress = progress
@@ -77,15 +77,18 @@ class _Examination:
 
     def run(self) -> dict[str, Any]:
         if self._check("device", partial(check_device, self._device, self._layout.dtype)):
-            self._examine_compute()
+            if self._model.shape:
+                self._examine_compute(self._model.shape)
+            else:
+                self._record("attention", "skipped", "only vLLM runs this model, so its prefill is not estimated")
             self._examine_tiers()
         return self._report()
 
-    def _examine_compute(self) -> None:
-        place = (self._layout, self._shape.heads, self._device)
-        backend, logged = _worker_backend(*place, has_sinks=architectures.has_sinks(self._shape.config))
+    def _examine_compute(self, shape: ModelShape) -> None:
+        place = (shape.layout, shape.heads, self._device)
+        backend, logged = _worker_backend(*place, has_sinks=architectures.has_sinks(shape.config))
         self._check("attention", partial(check_attention, backend, logged, *place))
-        self._compute = self._attempt("model speed", partial(estimate_compute, self._shape, self._device, backend))
+        self._compute = self._attempt("model speed", partial(estimate_compute, shape, self._device, backend))
 
     def _examine_tiers(self) -> None:
         layout, device = self._layout, self._device
@@ -121,7 +124,7 @@ class _Examination:
         self._checks.append({"name": name, "status": status, "detail": detail})
 
     def _report(self) -> dict[str, Any]:
-        shape, layout = self._shape, self._layout
+        model, layout = self._model, self._layout
         return {
             "format": _FORMAT,
             "ok": all(check["status"] != "failed" for check in self._checks),
@@ -130,12 +133,13 @@ class _Examination:
             "device": str(self._device),
             "folders": [{"path": str(folder), "file_system": file_system_type(folder)} for folder in self._parents],
             "model": {
-                "name": shape.name,
+                "name": model.name,
                 "dtype": dtype_name(layout.dtype),
-                "layers": layout.layers,
-                "context_tokens": shape.context_tokens,
+                "layers": model.mix.count,
+                "layer_mix": str(model.mix),
+                "context_tokens": model.context_tokens,
                 "block_size": layout.block_size,
-                "token_bytes": shape.token_bytes,
+                "token_bytes": model.token_bytes,
             },
             "compute": asdict(self._compute) if self._compute else None,
             **{tier: asdict(self._links[tier]) if tier in self._links else None for tier in ("host", "disk")},
@@ -145,7 +149,7 @@ class _Examination:
     def _pays_from_tokens(self) -> dict[str, int | None]:
         if not self._compute or "host" not in self._links:
             return {}
-        sizes = (self._shape.token_bytes, self._layout.block_size, self._shape.context_tokens)
+        sizes = (self._model.token_bytes, self._layout.block_size, self._model.context_tokens, self._model.mix)
         links = list(self._links.values())  # the way from the disk leads through the host
         return {tier: pays_from_tokens(self._compute, links[:n], *sizes) for n, tier in enumerate(self._links, 1)}
 

@@ -10,6 +10,7 @@ from typing import IO
 
 from kvtier.core.errors import SetupError, one_line
 from kvtier.core.units import format_bytes
+from kvtier_tools.layer_mix import ALL_FULL
 from kvtier_tools.lint.findings import Totals, rank_findings
 from kvtier_tools.lint.fixes import MARKS, fixed
 from kvtier_tools.lint.log.prompts import Prompt, Unusable, read_prompts
@@ -101,8 +102,8 @@ def _replay(
 ) -> Totals:
     """A log that is still being written is read only as far as the first time."""
     totals, as_it_is, with_fixes = Totals(), Prefixes(), Prefixes()
-    groups = model.layers.groups(block_size) if model.layers else ()
-    kept, kept_with_fixes = (Snapshots(model, groups, block_size) if groups else None for _ in range(2))
+    mix = model.layers.mix if model.layers else ALL_FULL
+    kept, kept_with_fixes = (None if mix.resumes_anywhere else Snapshots(model, mix, block_size) for _ in range(2))
     for prompt in itertools.islice(read_prompts(file), seen.requests + seen.skipped_count):
         if isinstance(prompt, Unusable):
             verdicts.refuse(prompt.line, prompt.reason)
@@ -121,7 +122,7 @@ def _replay(
         mended = model.render(to_content(sections, prompt.content))
         totals.fixes_refused |= mended.substitute != rendered.substitute
         gain_bytes = (fixed_match := play(with_fixes, prompt, mended.data)).gain_over(match)
-        if gain_bytes or groups:  # a prompt that gains nothing still keeps snapshots for others
+        if gain_bytes or kept:  # a prompt that gains nothing still keeps snapshots for others
             totals.gaining_requests += gain_bytes > 0
             then = usage(model, block_size, prompt, mended.data, fixed_match, kept_with_fixes)
             # Respelling shortens a prompt, which a client's own fix need not do. So compare what is left to compute.

@@ -16,8 +16,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier.v1.worker_pb2 import GetTokenizerResponse
-from kvtier_tools.layer_mix import LayerMix, read_layer_mix
 from kvtier_tools.lint.model import Model
+from kvtier_tools.model_config import ModelLayers, read_layers
 from kvtier_workers import random_model
 from kvtier_workers.checkpoint import NAMED_TEMPLATES, reading
 from kvtier_workers.engine import architectures
@@ -90,11 +90,11 @@ def _read(name: str, folder: Path, serving: Serving, given: Templates, exact: bo
     return model
 
 
-def _from_config(folder: Path) -> tuple[int | None, int | None, LayerMix | None]:
+def _from_config(folder: Path) -> tuple[int | None, int | None, ModelLayers | None]:
     """The context's tokens, the vocabulary's and the layers, where the folder has a config that transformers knows."""
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-        return architectures.context_tokens(config), config.vocab_size, read_layer_mix(config)
+        return architectures.context_tokens(config), config.vocab_size, read_layers(config)
     except Exception:  # transformers reports a missing or broken file in many ways
         return None, None, None
 

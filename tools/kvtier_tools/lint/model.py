@@ -22,8 +22,8 @@ from kvtier_router.text.chat_rendering import ChatRenderer
 from kvtier_router.text.control_tokens import ControlTokens
 from kvtier_router.text.marks import unmarked
 from kvtier_router.text.tokenizing import ModelTokenizer
-from kvtier_tools.layer_mix import LayerMix
 from kvtier_tools.lint.counting import EXACT_TOKENS, Count, RoughCounter, TokenCounter
+from kvtier_tools.model_config import ModelLayers
 
 _BLOCK_SIZE = 32
 _TAIL_CHARS = 128  # more than a template writes of an answer
@@ -57,7 +57,7 @@ class Model:
         vocab_size: int | None = None,
         special_tokens_in_chats: bool = False,
         exact: bool = False,
-        layers: LayerMix | None = None,
+        layers: ModelLayers | None = None,
     ) -> None:
         self.name = name
         self.layers = layers
@@ -80,7 +80,7 @@ class Model:
 
     def usual_block_size(self) -> int:
         """What its workers would use by default. It notes where that is a guess."""
-        if not (self.layers and self.layers.recurrent):
+        if not (self.layers and self.layers.mix.state):
             return _BLOCK_SIZE
         size = self.layers.vllm_block_size or _BLOCK_SIZE
         self.notes.append(

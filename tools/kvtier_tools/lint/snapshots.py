@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterator
 
 from kvtier.cache.hit_plan import HitPlan
 from kvtier.cache.resume_points import resume_points
-from kvtier.core.groups import Groups
+from kvtier.core.groups import window
 from kvtier.core.modes import CacheMode
 from kvtier_router.request import Chat
+from kvtier_tools.layer_mix import LayerMix
 from kvtier_tools.lint.log.prompts import Prompt
 from kvtier_tools.lint.model import Model
 from kvtier_tools.lint.prefixes import Prefixes
@@ -19,12 +20,12 @@ _MAX_STEPS = 500_000
 class Snapshots:
     """A point is known by the text before it: the hash of its whole steps, and the length and hash of the rest."""
 
-    def __init__(self, model: Model, groups: Groups, block_size: int) -> None:
+    def __init__(self, model: Model, mix: LayerMix, block_size: int) -> None:
         self._model = model
         self._block_size = block_size
         self._points: OrderedDict[int, dict[int, dict[int, int]]] = OrderedDict()  # to the point's depth in blocks
         # A window that reaches back to the prompt's start serves every point before its end too.
-        self._window_blocks = min(group.last_blocks if group.kind == "window" else 0 for group in groups)
+        self._window_blocks = 0 if mix.state else window(mix.window_tokens, block_size).last_blocks
         self._first_windows = Prefixes()
 
     def resume(self, prompt: Prompt, data: bytes, tokens: int, shared_bytes: int, kv_blocks: int) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvtier.core.costs import Speeds
+from kvtier_tools.layer_mix import ALL_FULL, LayerMix
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,15 @@ def load_s(links: list[TierSpeeds], size_bytes: int) -> float:
 
 
 def pays_from_tokens(
-    compute: Compute, links: list[TierSpeeds], token_bytes: int, block_size: int, context_tokens: int
+    compute: Compute,
+    links: list[TierSpeeds],
+    token_bytes: int,
+    block_size: int,
+    context_tokens: int,
+    mix: LayerMix = ALL_FULL,
 ) -> int | None:
     """The shortest prefix that loads faster than it computes. Every longer one does too, as its tokens cost more."""
-    lengths = range(block_size, context_tokens, block_size)
-    return next((tokens for tokens in lengths if load_s(links, tokens * token_bytes) < compute.prefill_s(tokens)), None)
+    for tokens in range(block_size, context_tokens, block_size):
+        if load_s(links, round(tokens * token_bytes * mix.hit_share(tokens))) < compute.prefill_s(tokens):
+            return tokens
+    return None

@@ -1,7 +1,9 @@
 """A model's shape, without its weights: built in, or from a config.json."""
 
+import contextlib
 import copy
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ import torch
 import transformers
 
 from kvtier.core.errors import SetupError, one_line, quoted
+from kvtier_tools.layer_mix import LayerMix
+from kvtier_tools.model_config import read_layers
 from kvtier_workers.attention.batch import KvLayout
 from kvtier_workers.attention.plugin import ATTENTION_NAME
 from kvtier_workers.engine import architectures
@@ -33,17 +37,60 @@ class ModelShape:
         return self.layout.block_bytes // self.layout.block_size
 
 
-def find_shape(name: str, block_size: int, dtype: torch.dtype) -> ModelShape:
-    """Refuses a model that a worker would refuse."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+@dataclass(frozen=True)
+class CachedModel:
+    """What the tiers hold of a model, whichever engine runs it."""
+
+    name: str
+    mix: LayerMix
+    token_bytes: int  # if every layer had full attention
+    page: KvLayout
+    context_tokens: int
+    shape: ModelShape | None  # None if only vLLM runs it
+
+
+def find_cached_model(name: str, block_size: int, dtype: torch.dtype) -> CachedModel:
+    """`block_size` is raised as vLLM would raise it."""
+    with _reading_config(name):
+        config = _config(name).get_text_config()
+        layers, context_tokens = read_layers(config, dtype.itemsize), architectures.context_tokens(config)
+    mix, shape = layers.mix, None
     try:
+        shape = find_shape(name, block_size, dtype)
+        context_tokens = shape.context_tokens
+    except SetupError:
+        if not (mix.full and (mix.state or mix.window or layers.is_latent)):
+            raise
+    block_size = max(block_size, layers.vllm_block_size or 0)
+    if mix.state and not mix.state_tokens:
+        mix = replace(mix, state_tokens=block_size)
+    page = shape.layout if shape else KvLayout(mix.full, 1, block_size, layers.token_values // 2, dtype)
+    token_bytes = mix.count * layers.token_values * dtype.itemsize
+    return CachedModel(name, mix, token_bytes, replace(page, layers=mix.full or mix.window), context_tokens, shape)
+
+
+def find_shape(name: str, block_size: int, dtype: torch.dtype) -> ModelShape:
+    """Refuses a model that our own engine would refuse."""
+    with _reading_config(name):
         config = architectures.served_config(_config(name))
         options = architectures.effective_config(config)
         heads, head_dim = config.num_attention_heads, architectures.head_dim(config)
         kv_heads = options.get("num_key_value_heads", heads)
         layout = KvLayout(config.num_hidden_layers, kv_heads, block_size, head_dim, dtype)
         one, two = (random_network(config, layers, dtype, torch.device("meta")) for layers in (1, 2))
+    if min(layout.block_shape) < 1 or architectures.context_tokens(config) < 4:
+        raise SetupError(f"the config of --model {quoted(name)} has no layers, heads or context")
+    output_weights = config.vocab_size * config.hidden_size
+    active, stored = (count(two) - count(one) for count in (architectures.active_weights, type(one).num_parameters))
+    return ModelShape(name, config, layout, heads, architectures.context_tokens(config), active, stored, output_weights)
+
+
+@contextlib.contextmanager
+def _reading_config(name: str) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
     except SetupError:
         raise
     except Exception as error:  # transformers reports a broken or missing config in many ways
@@ -52,11 +99,6 @@ def find_shape(name: str, block_size: int, dtype: torch.dtype) -> ModelShape:
             f"cannot read the config of --model {quoted(name)} ({reason}); "
             f"give {', '.join(SHAPES)}, a folder with a config.json, or a hub name"
         ) from None
-    if min(layout.block_shape) < 1 or architectures.context_tokens(config) < 4:
-        raise SetupError(f"the config of --model {quoted(name)} has no layers, heads or context")
-    output_weights = config.vocab_size * config.hidden_size
-    active, stored = (count(two) - count(one) for count in (architectures.active_weights, type(one).num_parameters))
-    return ModelShape(name, config, layout, heads, architectures.context_tokens(config), active, stored, output_weights)
 
 
 def _config(name: str) -> Any:

@@ -11,7 +11,7 @@ from kvtier.core.costs import Speeds
 from kvtier.core.errors import SetupError, one_line
 from kvtier.core.text import decode
 from kvtier.core.units import MIB
-from kvtier_tools.simulator.layers import ALL_FULL, LayerMix
+from kvtier_tools.layer_mix import ALL_FULL, LayerMix
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS
 
 
