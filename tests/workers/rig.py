@@ -112,7 +112,7 @@ class Rig:
         )
         self.incidents, self.wire = Incidents(), Wire(self)
         self.store = Store(
-            LocalTiers(self.host, self.disk, staging=staging),
+            LocalTiers(self.host, self.disk, staging=staging, groups=paging.groups),
             self.to_engine.append,
             device_blocks=device,
             to_peers=self.wire.send,
