@@ -24,11 +24,12 @@ def wait_for_start(running, pattern, times=1):
 
 
 @contextlib.contextmanager
-def vllm_worker(model, folder, name, *flags, vllm_flags=()):
+def vllm_worker(model, folder, name, *flags, vllm_flags=(), block_size=BLOCK):
     """It is not yet serving on return."""
     own = [f"--data-dir={folder / name}", f"--name={name}", f"--worker-token-file={secret_file(folder, 'token')}"]
     sizes = ["--device-cache=1024tokens", "--host-cache=8192tokens", "--disk-cache=256MiB", "--load-policy=always"]
     vllm = [model, "--served-model-name", "tiny", *VLLM_FLAGS, *vllm_flags]
+    own += [f"--block-size={block_size}"] if block_size else []
     with server(folder / f"{name}.log", "worker", "--engine=vllm", *own, *sizes, *flags, "--", *vllm) as running:
         yield running
 

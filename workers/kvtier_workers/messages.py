@@ -41,6 +41,7 @@ class CacheSpec(Message, frozen=True):
     context_tokens: int
     groups: Groups = ()  # besides the spine; `block_bytes` is the room of one page, of any group
     lookahead_tokens: int = 0  # see `block_keys`
+    block_size: int = 0  # if the engine has chosen it, in place of the setting
     device_tokens: int = 0  # of the longest sequence that the pool holds, if that is not a block for each slot
 
 
@@ -62,6 +63,7 @@ class Loaded(Message, frozen=True):
     response_template: str = ""
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     images: ImageInput = ImageInput()
+    in_lock_step: bool = False  # with the engines of other workers
 
 
 class Attach(Message, frozen=True):

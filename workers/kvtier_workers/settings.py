@@ -125,7 +125,7 @@ class EngineSettings(BaseModel):
         None, ge=2, description="The most tokens in a prompt and its answer together. Default: the model's."
     )
     device: str = Field("auto", description="cpu, cuda or cuda:N. auto takes CUDA where there is one.")
-    block_size: int = Field(32, ge=1, le=4096, description="Tokens in a block.")
+    block_size: int = Field(32, ge=1, le=4096, description="Tokens in a block. vLLM chooses, unless this is given.")
     device_cache: DeviceBudget = Field(
         None, description="A worker's device pool, like 512MiB, 2GB or 4096tokens. auto is free VRAM, or 1GiB on CPU."
     )

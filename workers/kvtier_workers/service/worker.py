@@ -82,6 +82,7 @@ class Worker:
     def __init__(self, settings: WorkerSettings, start_engine: StartEngine, ip: str, port: int, lock_fd: int) -> None:
         self.name = settings.name or f"{socket.gethostname()}:{port}"
         self.port = port
+        self.in_lock_step = False
         self._ip = ip
         self._settings = settings
         self._start_engine = start_engine
@@ -135,8 +136,9 @@ class Worker:
         self._engine = await self._start_engine(self.name, host_fd)
         parts.push_async_callback(self._engine.end)
         send = self._engine.link.send
-        send(m.Start(settings.model_dump_json(), str(model_folder), host_fd))
+        send(m.Start(settings.model_dump_json(exclude_unset=True), str(model_folder), host_fd))
         model = await self._expect(m.Loaded)
+        self.in_lock_step = model.in_lock_step
         budgets = Budgets.allocate(settings, model.cache, host_fd)
         send(m.Attach(budgets.host_slots))
         ready = await self._expect(m.Ready)
@@ -183,7 +185,7 @@ class Worker:
         info = pb.ModelInfo(
             name=settings.served_model_name or settings.model,
             fingerprint=model.cache.fingerprint,
-            block_size=settings.block_size,
+            block_size=budgets.block_size,
             context_tokens=model.cache.context_tokens,
             vocab_size=model.vocab_size,
             adapters=model.adapters,

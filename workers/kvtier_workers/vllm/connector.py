@@ -101,7 +101,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
                 link.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             fingerprint = identity.model_fingerprint(config, link.data_dir / "weight-digests.json")
             model = _describe(config, fingerprint, shards, self._layout, pool)
-            link.start(model, shards, self._layout.block_size)
+            link.start(model, shards)
         standalone = (fingerprint, self._layout.block_size, config.lora_config)
         tickets = WorkerTickets() if isinstance(link, WorkerLink) else StandaloneTickets(*standalone)
         self._scheduler = SchedulerHalf(config, self._kv_cache_manager, self._layout, link, tickets)
@@ -209,5 +209,6 @@ def _describe(config: Any, fingerprint: bytes, shards: list[ShardFacts], layout:
         device_blocks=pool.num_gpu_blocks - 1,  # one is vLLM's null block
         context_tokens=model.max_model_len,
         groups=layout.groups,
+        block_size=layout.block_size,
         lookahead_tokens=drafts.lookahead_tokens(config),
     )

@@ -48,7 +48,8 @@ class Budgets:
     def plan(cls, settings: WorkerSettings, model: CacheSpec, machine: Machine | None = None) -> Self:
         """What a worker would take now. It takes nothing."""
         machine = machine or _survey(settings)
-        block, host, folders = (settings.block_size, model.block_bytes), settings.host_cache, settings.disk_folders
+        block_size = model.block_size or settings.block_size
+        block, host, folders = (block_size, model.block_bytes), settings.host_cache, settings.disk_folders
         host_blocks = _in_all_groups(host, model.groups, block[0]).blocks("--host-cache", *block) if host else 0
         shape = (model.block_bytes, environments_in(folders), len(folders))
         if settings.disk_cache:

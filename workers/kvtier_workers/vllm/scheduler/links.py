@@ -30,7 +30,7 @@ class StoreLink(ABC):
         return False
 
     @abstractmethod
-    def start(self, model: m.CacheSpec, shards: list[ShardFacts], block_size: int) -> None: ...
+    def start(self, model: m.CacheSpec, shards: list[ShardFacts]) -> None: ...
 
     @abstractmethod
     def send(self, *messages: object) -> None: ...
@@ -63,16 +63,13 @@ class StoreLink(ABC):
 
 class WorkerLink(StoreLink):
     def __init__(self, worker: dict[str, Any]) -> None:
-        super().__init__(settings := WorkerSettings.model_validate(worker["settings"]))
+        super().__init__(WorkerSettings.model_validate(worker["settings"]))
         self._host_path = worker["host_pool"]
-        self._block_size = settings.block_size
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(worker["socket"])
             self._link = Link(connection.detach(), vm.ToScheduler)
 
-    def start(self, model: m.CacheSpec, shards: list[ShardFacts], block_size: int) -> None:
-        if block_size != self._block_size:
-            raise SetupError(f"vLLM chose blocks of {block_size} tokens for this model; give --block-size {block_size}")
+    def start(self, model: m.CacheSpec, shards: list[ShardFacts]) -> None:
         self._shards = shards
         self._link.send(model)
 

@@ -61,9 +61,8 @@ class StandaloneLink(StoreLink):
     def needs_steps(self) -> bool:
         return self.clearing > 0 and not self.lost
 
-    def start(self, model: m.CacheSpec, shards: list[ShardFacts], block_size: int) -> None:
+    def start(self, model: m.CacheSpec, shards: list[ShardFacts]) -> None:
         self._model, self._shards = model, shards
-        self._settings = self._settings.model_copy(update={"block_size": block_size})
         try:
             link = self._connect()
             answers = link.receive(_START_S)

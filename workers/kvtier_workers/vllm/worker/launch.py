@@ -1,6 +1,7 @@
 """From a worker's settings to a vLLM engine that has loaded its model and adapters. vLLM's HTTP server is not run."""
 
 import argparse
+import copy
 import importlib
 import logging
 from pathlib import Path
@@ -9,28 +10,35 @@ from typing import Any
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.executor.abstract import Executor
 
 from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier.core.units import GIB
 from kvtier_workers import messages as m
-from kvtier_workers.checkpoint import file_state, find_adapter
+from kvtier_workers.checkpoint import file_state, find_adapter, read_object
 from kvtier_workers.engine.model.tokenizer import choose_tokenizer, export_tokenizer
 from kvtier_workers.generation_config import end_token_ids
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.templates import with_processors_template
-from kvtier_workers.vllm import embeddings, identity, support
+from kvtier_workers.vllm import early, identity, support
 from kvtier_workers.vllm.messages import WORKER_KEY, WORKER_SCHEDULERS
+from kvtier_workers.vllm.old_stores import OLD_BLOCK_SIZE, has_old_layout
 from kvtier_workers.vllm.scheduler.adapters import adapter_digest, adapter_states
+from kvtier_workers.vllm.versions import installed_version
 from kvtier_workers.vllm.worker import alignment
 from kvtier_workers.vllm.worker.image_processor import ImageProcessor
 from kvtier_workers.vllm.worker.images import Images
+from kvtier_workers.vllm.worker.token_pool import sized_executor
 
 log = logging.getLogger(__name__)
 
 _LORAS_AT_ONCE = 8
+_BLACKWELL = 100  # its compute capability
+_CONNECTORS_SETTINGS = {"data_dir", "load_policy", "host_cache", "disk_cache", "disk_dirs"}
 _SERVER_FLAGS_IN = ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.launchers.cli_args")
 
 
@@ -41,12 +49,12 @@ class _Parser(FlexibleArgumentParser):
 
 class Launch:
     def __init__(self, settings: WorkerSettings, folder: Path, socket_path: str, host_path: str) -> None:
-        embeddings.keep_closed()
+        early.plug_in()
         self._folder = folder
         self._adapter_folders = {name: find_adapter(name, source) for name, source in settings.adapters.items()}
         self._states = self._file_states()
         arguments = AsyncEngineArgs.from_cli_args(_parse(_command_line(settings, folder)))
-        own = settings.model_dump(mode="json", include={"data_dir", "load_policy", "block_size", "host_cache"})
+        own = settings.model_dump(mode="json", include=_CONNECTORS_SETTINGS)
         arguments.kv_transfer_config = KVTransferConfig(
             kv_connector="KVTierConnector",
             kv_connector_module_path="kvtier_workers.vllm",
@@ -58,7 +66,9 @@ class Launch:
         self._tokenizer = export_tokenizer(tokenizer, folder)
         if differs:
             alignment.use_tokenizer(arguments, tokenizer, folder, settings.data_dir / "tokenizer")
+        arguments.block_size = _block_size(settings, folder)
         try:
+            _part_dense_replicas(arguments)
             self.config = alignment.engine_config(arguments, folder, UsageContext.OPENAI_API_SERVER)  # its batch sizes
         except (ValueError, NotImplementedError, RuntimeError, OSError) as error:
             raise SetupError(f"vLLM refuses its arguments: {one_line(error)[:600]}") from None
@@ -74,13 +84,16 @@ class Launch:
         self.loras: dict[bytes, Any] = {}  # one for each content, so that vLLM shares blocks as our keys do
         for name, digest in self.adapters.items():
             self.loras.setdefault(digest, LoRARequest(name, len(self.loras) + 1, str(self._adapter_folders[name])))
+        size = settings.device_cache
+        tokens = size.amount if size and size.in_tokens else 0
+        self._executor = sized_executor(self.config, tokens) if tokens else Executor.get_class(self.config)
         self._logs_stats = not arguments.disable_log_stats
         self._image_cache_bytes = _take_image_cache(self.config.model_config.multimodal_config)
         self._image_input = m.ImageInput()
         self.images: Images | None = None
 
     def start(self) -> Any:
-        engine = AsyncLLM.from_vllm_config(self.config, disable_log_stats=not self._logs_stats)
+        engine = AsyncLLM(self.config, self._executor, self._logs_stats, log_requests=False)
         alignment.add_end_tokens(engine, self._end_token_ids)
         if processor := ImageProcessor.of(engine.renderer.mm_processor, self.config.model_config):
             self._image_input, self.images = processor.input, Images(processor, self._image_cache_bytes)
@@ -100,6 +113,7 @@ class Launch:
             response_template=templates.response,
             sampling_defaults=self._sampling_defaults,
             images=self._image_input,
+            in_lock_step=self.config.parallel_config.data_parallel_size > 1,
         )
 
     async def load_adapters(self, engine: Any) -> None:
@@ -126,11 +140,35 @@ def _take_image_cache(media: Any) -> int:
     return size_bytes
 
 
+def _block_size(settings: WorkerSettings, folder: Path) -> int | None:
+    """None leaves it to vLLM."""
+    is_old = has_old_layout(settings, installed_version())
+    if "block_size" in settings.model_fields_set:
+        return settings.block_size
+    if not is_old:
+        return None
+    is_sparse = "index_topk" in str(read_object(folder / "config.json"))
+    if is_sparse and not current_platform.has_device_capability(_BLACKWELL):
+        return None  # its backends take no such blocks, so the disk tier has none of this model's
+    log.info("keeping blocks of %d tokens, as in the disk tier; empty that to let vLLM choose", OLD_BLOCK_SIZE)
+    return OLD_BLOCK_SIZE
+
+
+def _part_dense_replicas(arguments: Any) -> None:
+    """They share nothing, and vLLM takes a rank only for an MoE model."""
+    if arguments.data_parallel_rank is None:
+        return
+    plain = copy.deepcopy(arguments)
+    plain.max_model_len = None
+    if not plain.create_model_config().is_moe:
+        arguments.data_parallel_size, arguments.data_parallel_rank = 1, None
+        arguments.data_parallel_external_lb = False
+
+
 def _command_line(settings: WorkerSettings, folder: Path) -> list[str]:
     return [
         f"--model={folder}",
         f"--served-model-name={settings.served_model_name or settings.model}",
-        f"--block-size={settings.block_size}",
         f"--max-num-seqs={settings.max_running}",
         *([f"--dtype={settings.dtype}"] if settings.dtype != "auto" else []),
         *settings.vllm_args,
@@ -168,7 +206,6 @@ def _adjust(arguments: Any, settings: WorkerSettings, adapter_count: int) -> Non
         if not any(word.partition("=")[0] == "--max-loras" for word in settings.vllm_args):
             arguments.max_loras = min(adapter_count, _LORAS_AT_ONCE)
         arguments.max_cpu_loras = max(adapter_count, arguments.max_loras, arguments.max_cpu_loras or 0)
-    if (size := settings.device_cache) and size.in_tokens:
-        arguments.num_gpu_blocks_override = -(-size.amount // settings.block_size) + 1  # and vLLM's null block
-    elif size:
-        arguments.kv_cache_memory_bytes = size.amount // arguments.tensor_parallel_size
+    if (size := settings.device_cache) and not size.in_tokens:
+        shards = arguments.tensor_parallel_size * arguments.pipeline_parallel_size
+        arguments.kv_cache_memory_bytes = size.amount // shards

@@ -2,11 +2,8 @@
 
 import asyncio
 import importlib.util
-import logging
 import signal
 import sys
-import time
-from collections import deque
 from pathlib import Path
 
 from kvtier.core.errors import SetupError, quoted
@@ -21,12 +18,11 @@ from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm.messages import ResetDevice
 from kvtier_workers.vllm.worker.arguments import resolve
 from kvtier_workers.vllm.worker.group import kill_group
-
-log = logging.getLogger(__name__)
+from kvtier_workers.vllm.worker.replica_group import run_replicas
+from kvtier_workers.vllm.worker.replicas import replica_count
+from kvtier_workers.vllm.worker.restarts import GroupLostError, Restarts
 
 _MORE_MODEL_FILES = ("*.py", "*.tiktoken", "*.txt")
-_MAX_RESTARTS = 3
-_RESTART_WINDOW_S = 3600.0
 
 
 class _Vllm(Child):
@@ -53,6 +49,11 @@ def run_vllm_worker(settings: WorkerSettings) -> None:
     if sys.platform != "linux" or not importlib.util.find_spec("vllm"):
         raise SetupError(f"--engine vllm needs Linux, and vLLM in this Python ({sys.executable}); install kvtier there")
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if replica_count(settings) > 1:
+        start_logging(settings.name or "replicas", settings.log_format)
+        find_model(settings.model, settings.revision, _MORE_MODEL_FILES)  # so that it is downloaded once
+        run_until_signal(run_replicas(settings))
+        return
     with open_worker(settings, _start_vllm) as worker:
         start_logging(worker.name, settings.log_format)
         folder = find_model(settings.model, settings.revision, _MORE_MODEL_FILES)
@@ -66,15 +67,12 @@ async def _start_vllm(name: str, host_fd: int) -> _Vllm:
 
 
 async def _supervise(worker: Worker, folder: Path) -> None:
-    deaths: deque[float] = deque(maxlen=_MAX_RESTARTS + 1)
+    restarts = Restarts()
     while True:
         try:
             await worker.run(folder)
         except EngineLostError as lost:
-            deaths.append(time.monotonic())
-            if len(deaths) > _MAX_RESTARTS and deaths[-1] - deaths[0] < _RESTART_WINDOW_S:
-                raise SetupError(
-                    f"vLLM {lost.how}; that is {len(deaths)} times in an hour, so the worker stops"
-                ) from None
-            log.error("vLLM %s; starting it again", lost.how)
+            if worker.in_lock_step:
+                raise GroupLostError(lost.how) from None
+            restarts.allow(lost.how)
             worker = worker.successor()
