@@ -75,7 +75,7 @@ def triton_experts(module: Any, x: torch.Tensor, chosen: torch.Tensor, shares: t
     numbers = torch.arange(len(module.down_proj) + 1, device=x.device)
     bounds = torch.searchsorted(experts, numbers, out_int32=True)
     gated = module._apply_gate(_product(module, "gate_up_proj", x, order, bounds))
-    outputs = _product(module, "down_proj", gated, order, bounds).unflatten(0, chosen.shape)
+    outputs: torch.Tensor = _product(module, "down_proj", gated, order, bounds).unflatten(0, chosen.shape)
     return (outputs * shares.to(x.dtype)[..., None]).sum(1)
 
 
