@@ -157,7 +157,7 @@ class GroupReuse(PrefixReuse):
         point = bisect.bisect_left(depths, True, end, key=lambda depth: keys[depth] != others[depth])
         if other.computed >= point * self._block_size:
             return False
-        if point not in other.points:
+        if self._has_full_spine and point not in other.points:
             bisect.insort(other.points, point)
         return True
 
