@@ -222,4 +222,4 @@ class Held(Message, frozen=True):
 
 
 ToEngine = Start | Attach | Submit | Expand | Cancel | Stop | Held | tiers.ToEngine | tiers.Command
-FromEngine = Failed | Loaded | Ready | Token | Aborted | Expanded | Progress | Changes | Lookup | tiers.FromEngine
+FromEngine = Failed | Loaded | Ready | Token | Aborted | Progress | Changes | Lookup | tiers.FromEngine

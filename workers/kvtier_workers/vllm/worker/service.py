@@ -61,7 +61,9 @@ def run_vllm_worker(settings: WorkerSettings) -> None:
 
 
 async def _start_vllm(name: str, host_fd: int) -> _Vllm:
-    vllm = await _Vllm.start("kvtier_workers.vllm.worker.process", name, m.FromEngine | m.Ping | m.Lookup, [host_fd])
+    vllm = await _Vllm.start(
+        "kvtier_workers.vllm.worker.process", name, m.FromEngine | m.Expanded | m.Ping | m.Lookup, [host_fd]
+    )
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, vllm.link.send, ResetDevice())
     return vllm
 
