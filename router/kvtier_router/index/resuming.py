@@ -57,7 +57,7 @@ class PointSearch:
             depths = np.array(lasts)[:, None] + np.arange(-points - behind, 0)
             held = self._probe([tables[number] for number in numbers], depths)
             pending = []
-            for number, last, pages, stop in zip(numbers, lasts, held, self._stops(held & tiers), strict=True):
+            for number, last, pages, stop in zip(numbers, lasts, held, self._stops(held & tiers == 0), strict=True):
                 if not stop:
                     pending.append((number, last - points))
                 elif (point := last - points - behind + stop) > 0:
@@ -83,9 +83,9 @@ class PointSearch:
         held[numbers, :, columns] = probed.T
         return held
 
-    def _stops(self, held: NDArray[np.uint8]) -> list[int]:
+    def _stops(self, lacking: NDArray[np.bool_]) -> list[int]:
         """For each table, the last place in its stretch before which each group has enough pages in a row, or 0."""
-        places = np.arange(1, held.shape[2] + 1)
-        in_a_row = places - np.maximum.accumulate(places * (held == 0), axis=2)
+        places = np.arange(1, lacking.shape[2] + 1)
+        in_a_row = places - np.maximum.accumulate(places * lacking, axis=2)
         stops: list[int] = (places * (in_a_row >= np.array(self._needed)[:, None]).all(axis=1)).max(axis=1).tolist()
         return stops

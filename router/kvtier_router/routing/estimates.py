@@ -70,6 +70,7 @@ class Estimator:
         speeds, own, size = self.speeds, worker.speeds, self.block_size
         ratio = own.prefill_token_s / speeds.prefill_token_s if own.prefill_token_s and speeds.prefill_token_s else 1.0
         slowness = 1.0 if 1 / _SAME_SPEED <= ratio <= _SAME_SPEED else self._slowness(worker, ratio)
+        plan: _Plan | None
         if worker.failing_peers.paused_until > self.now:
             plan = self._plan_around_pauses(worker, match)
         elif not (plan := self._plans.get(key := (match, worker.block_format))):
@@ -135,7 +136,7 @@ class Estimator:
         return 1.0 if 1 / _SAME_SPEED <= ratio <= _SAME_SPEED else ratio
 
 
-def _pages_to_load(groups: Groups, spine: list[Span], own: Resume, point: int) -> dict[Tier, int]:
+def _pages_to_load(groups: Groups, spine: Sequence[Span], own: Resume, point: int) -> dict[Tier, int]:
     """To resume at the worker's own point, or at a later one with a peer's help. Workers time a page as a block."""
     blocks = plan_hit(point + 1, 1, [*spine, (_PEER, point)]).blocks
     per_block, ahead, fetched, held = 1, point - own.blocks, 0, b""
