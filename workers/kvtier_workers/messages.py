@@ -89,6 +89,7 @@ class CacheParams(Struct, frozen=True, array_like=True):
     peer: Peer | None = None
     memory_only: bool = False  # the request's own wish, beside its owner's policy
     tenant_id: str = ""  # if the owner is its group
+    shared_blocks: int = 0  # the router has seen the prompt part from another there, perhaps on another worker
 
     @property
     def caller(self) -> str:

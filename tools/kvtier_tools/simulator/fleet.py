@@ -63,7 +63,7 @@ class _Fleet:
         request_id, choice = router.route(block_keys(self._root, packed, spec.block_size), prompt_tokens, now)
         self._flights[request_id] = _Flight(choice.worker, prompt_tokens, now)
         sampling = Sampling(max(request.output_tokens, 1) if spec.queueing else 1)
-        cache = m.CacheParams(self._root, _OWNER, now, now, peer=choice.peer)
+        cache = m.CacheParams(self._root, _OWNER, now, now, peer=choice.peer, shared_blocks=choice.shared_blocks)
         submit = m.Submit(request_id, packed, sampling, cache, expected_cached_tokens=choice.cached_tokens)
         worker = self._workers[choice.worker.name]
         worker.submit(submit)

@@ -39,9 +39,8 @@ class Router:
         """A worker's name is also its address for peers."""
         spec = self._spec
         fetches = spec.peer_fetch and (spec.host_tokens or spec.disk_tokens)
-        view = WorkerView(
-            name, spec.max_prompt_tokens, max_running, self._prefix, self._index.mirror(), name if fetches else ""
-        )
+        mirror, address = self._index.mirror(), name if fetches else ""
+        view = WorkerView(name, spec.max_prompt_tokens, max_running, self._prefix, mirror, address, spec.paging.groups)
         self._views.append(view)
         return functools.partial(_apply, view)
 
@@ -49,7 +48,9 @@ class Router:
         choice = self._choose(self._index, self._views, keys, prompt_tokens, self._spec.block_size)
         request_id = f"{self._prefix}{next(self._serial)}"
         now = self._routed_at = max(now, math.nextafter(self._routed_at, math.inf))  # a burst keeps its order
-        choice.worker.begin(request_id, Prefill(choice.cached_tokens, prompt_tokens), keys, choice.settled_blocks, now)
+        points = choice.resume_points(prompt_tokens, self._spec.block_size)
+        prefill = Prefill(choice.cached_tokens, prompt_tokens)
+        choice.worker.begin(request_id, prefill, keys, choice.settled_blocks, now, points)
         return request_id, choice
 
 

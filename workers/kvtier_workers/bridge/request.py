@@ -52,7 +52,8 @@ class CacheRequest:
 
     def resume_points(self, hit: HitPlan) -> list[int]:
         """After how many blocks it is to keep its groups' pages, besides the end of its answer."""
-        return resume_points(self.token_count, self.block_size, hit, [end for end, _ in self.params.retention])
+        wanted = [self.params.shared_blocks, *(end for end, _ in self.params.retention)]
+        return resume_points(self.token_count, self.block_size, hit, wanted)
 
     def key(self, depth: int, group: int = 0) -> Key:
         return leaf_key(self.keys[depth], group) if group else self.keys[depth]

@@ -167,6 +167,7 @@ def _submit(
         ),
         peer=peer if request.HasField("peer") else None,
         tenant_id=request.tenant,
+        shared_blocks=request.shared_blocks,
         memory_only=request.memory_only,
     )
     extras = (request.adapter_digest, request.grammar, request.answered_tokens)
