@@ -198,7 +198,7 @@ class Directory:
         self.keep(keys)
         for key in self.leaves.superseded.intersection(keys):
             if self._entries[key].used_at < used_at:  # a flush before a stop is no use of it
-                self.leaves.superseded.remove(key)
+                self.leaves.revive(key)
                 self._review(key)
         if self._adaptive:
             self._adaptive.touch_leaves(keys, used_at)

@@ -4,18 +4,31 @@
           s1          s3          s5            s3 ended an earlier turn, so it is superseded
            └── other prompts part here          s1 is shared, so it stays
 
-A page is shared if it was made for a block that an earlier request had computed, or if two requests have used it.
+A page is shared if it was made for a block that an earlier request had computed, or if two requests have resumed at its
+point. The windows of a conversation's short turns overlap, so it is not enough that two have used the page.
 """
 
-from collections import Counter
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block
-from kvtier.core.groups import PARTIAL, group_of, leaf_key
+from kvtier.core.groups import is_group_page
 from kvtier.core.keys import Key
 
-_SHARED_USES = 2
+
+class _ByParent(dict[Key, list[Key]]):
+    def add(self, block: Block) -> None:
+        self.setdefault(block.parent or Key(b""), []).append(block.key)
+
+    def discard(self, block: Block) -> None:
+        if block.key in (pages := self.get(parent := block.parent or Key(b""), [])):
+            pages.remove(block.key)
+            if not pages:
+                del self[parent]
+
+    def of(self, keys: Iterable[Key]) -> Iterator[Key]:
+        return itertools.chain.from_iterable(filter(None, map(self.get, keys if self else ())))
 
 
 class Leaves:
@@ -25,29 +38,31 @@ class Leaves:
         self.count = 0  # with partial blocks
         self.superseded: set[Key] = set()
         self._entries = entries
-        self._groups: dict[Key, int] = {}  # a bit for each
-        self._uses: Counter[Key] = Counter()
+        self._all = _ByParent()
+        self._current = _ByParent()  # not superseded: of a long conversation's pages, a request looks at few
+        self._resumed: set[Key] = set()  # pages at the very point at which a request has resumed
+        self._shared: set[Key] = set()
 
     def add(self, block: Block) -> None:
         self.count += 1
-        if block.parent and (group := group_of(block.key)) < PARTIAL:
-            self._groups[block.parent] = self._groups.get(block.parent, 0) | 1 << group
+        if is_group_page(block.key):
+            self._all.add(block)
+            self._current.add(block)
 
     def discard(self, block: Block) -> None:
         self.count -= 1
-        self.superseded.discard(block.key)
-        self._uses.pop(block.key, None)
-        if block.parent and (rest := self._groups.pop(block.parent, 0) & ~(1 << group_of(block.key))):
-            self._groups[block.parent] = rest
+        if is_group_page(block.key):
+            for index in (self._all, self._current):
+                index.discard(block)
+            for marked in (self.superseded, self._resumed, self._shared):
+                marked.discard(block.key)
 
-    def of(self, keys: Iterable[Key]) -> Iterator[Key]:
-        for key in filter(self._groups.__contains__, keys) if self._groups else ():
-            groups = self._groups[key]
-            yield from (leaf_key(key, group) for group in range(groups.bit_length()) if groups >> group & 1)
+    def of(self, keys: Iterable[Key]) -> list[Key]:
+        return list(self._all.of(keys))
 
     def in_step_with(self, keys: Iterable[Key]) -> list[Key]:
         """The pages that the latest user of these spine blocks has made or used."""
-        pages = (self._with_parent(key) for key in self.of(keys))
+        pages = map(self._with_parent, self._current.of(keys))
         return [page.block.key for page, parent in pages if parent and page.used_at >= parent.used_at]
 
     def use(self, spine: list[Key], leaves: list[Key]) -> list[Key]:
@@ -55,18 +70,26 @@ class Leaves:
 
         It supersedes none unless its point is here. That may be a peer's, and fail to come.
         """
-        self._uses.update(filter(self._entries.__contains__, leaves))
         spine, used = spine[: resume_depth(spine, leaves)], set(leaves)
-        if used.isdisjoint(self.of(spine[-1:])):
+        if not (at_point := used.intersection(self._all.of(spine[-1:]))):
             return []
-        passed = [key for key in self.of(spine) if key not in used and key not in self.superseded]
-        passed = [key for key in passed if not self._may_be_shared(key)]
+        if not self._resumed.isdisjoint(at_point):
+            self._shared.update(filter(self._entries.__contains__, leaves))
+        self._resumed |= at_point
+        passed = [key for key in self._current.of(spine) if key not in used and not self._may_be_shared(key)]
         self.superseded.update(passed)
+        for key in passed:
+            self._current.discard(self._entries[key].block)
         return passed
+
+    def revive(self, key: Key) -> None:
+        """A superseded page is used again."""
+        self.superseded.remove(key)
+        self._current.add(self._entries[key].block)
 
     def _may_be_shared(self, key: Key) -> bool:
         page, parent = self._with_parent(key)
-        return not parent or parent.block.created_at < page.block.created_at or self._uses[key] >= _SHARED_USES
+        return key in self._shared or not parent or parent.block.created_at < page.block.created_at
 
     def _with_parent(self, key: Key) -> tuple[Entry, Entry | None]:
         page = self._entries[key]

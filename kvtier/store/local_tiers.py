@@ -43,9 +43,14 @@ class LocalTiers:
                 return tier
         return None
 
-    def leaves_of(self, keys: list[Key]) -> list[Key]:
-        """The groups' pages that any tier has for these spine blocks."""
-        return list(dict.fromkeys(leaf for tier in self.directories.values() for leaf in tier.leaves.of(keys)))
+    def locate_leaves(self, keys: list[Key]) -> dict[Key, Tier]:
+        """The groups' pages for these spine blocks, each with the tier that a fetch would read it from."""
+        found: dict[Key, Tier] = {}
+        for tier, directory in reversed(self.directories.items()):
+            pages = directory.leaves.of(keys)
+            alive = filter(directory.__contains__, pages) if directory.is_expiring else pages
+            found |= dict.fromkeys(alive, Tier.DISK if self.staging else tier)
+        return found
 
     def resume_point(self, keys: list[Key], has: Callable[[Key], object]) -> int:
         """After how many of a spine's blocks a request could resume at most, with the leaves that `has` says yes to."""

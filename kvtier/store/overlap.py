@@ -37,10 +37,11 @@ class DeviceView:
 
     def add(self, block: Block, now: float) -> Entry:
         parent = self._entries.get(block.parent) if block.parent else None
+        is_new = block.key not in self._entries  # an engine may announce all its blocks again
         entry = self._entries[block.key] = Entry(block, 0, parent.used_at if parent else now)
-        if is_leaf(block.key):
+        if is_leaf(block.key) and is_new:
             self.leaves.add(block)
-        elif parent:
+        elif parent and not is_leaf(block.key):
             self._newest_children[parent.block.key] = block.key
         return entry
 

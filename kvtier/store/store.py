@@ -149,8 +149,7 @@ class Store:
 
     def locate_leaves(self, keys: list[Key]) -> dict[Key, Tier]:
         """As `locate`, for all the leaves of these spine blocks that are below the device."""
-        leaves = self.tiers.leaves_of(keys)
-        return {key: Tier(tier) for key, tier in zip(leaves, self.locate(leaves), strict=True) if tier}
+        return self.tiers.locate_leaves(keys)
 
     def handle_peer(self, message: peer_messages.FromPeers, now: float) -> None:
         match message:

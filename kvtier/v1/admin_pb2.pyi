@@ -107,7 +107,7 @@ class Traffic(_message.Message):
     def __init__(self, requests: _Optional[int] = ..., failed: _Optional[int] = ..., hit_requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[_Mapping[str, int]] = ..., miss_reasons: _Optional[_Mapping[str, int]] = ..., ttft_bounds_s: _Optional[_Iterable[float]] = ..., ttft_counts: _Optional[_Iterable[int]] = ..., ttft_sum_s: _Optional[float] = ..., in_flight: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "address", "state", "problem", "model", "fingerprint", "block_size", "requests", "queued_tokens", "indexed_blocks", "tiers", "speeds", "incidents", "pinned_blocks", "failing_peers")
+    __slots__ = ("name", "address", "state", "problem", "model", "fingerprint", "block_size", "requests", "queued_tokens", "indexed_blocks", "tiers", "speeds", "incidents", "pinned_blocks", "failing_peers", "further_groups")
     class IncidentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +130,7 @@ class WorkerStatus(_message.Message):
     INCIDENTS_FIELD_NUMBER: _ClassVar[int]
     PINNED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FAILING_PEERS_FIELD_NUMBER: _ClassVar[int]
+    FURTHER_GROUPS_FIELD_NUMBER: _ClassVar[int]
     name: str
     address: str
     state: str
@@ -145,7 +146,8 @@ class WorkerStatus(_message.Message):
     incidents: _containers.ScalarMap[str, int]
     pinned_blocks: int
     failing_peers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., block_size: _Optional[int] = ..., requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., indexed_blocks: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[_worker_pb2.TierStats, _Mapping]]] = ..., speeds: _Optional[_Union[_worker_pb2.Speeds, _Mapping]] = ..., incidents: _Optional[_Mapping[str, int]] = ..., pinned_blocks: _Optional[int] = ..., failing_peers: _Optional[_Iterable[str]] = ...) -> None: ...
+    further_groups: int
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., block_size: _Optional[int] = ..., requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., indexed_blocks: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[_worker_pb2.TierStats, _Mapping]]] = ..., speeds: _Optional[_Union[_worker_pb2.Speeds, _Mapping]] = ..., incidents: _Optional[_Mapping[str, int]] = ..., pinned_blocks: _Optional[int] = ..., failing_peers: _Optional[_Iterable[str]] = ..., further_groups: _Optional[int] = ...) -> None: ...
 
 class ExplainRequest(_message.Message):
     __slots__ = ("request_id",)

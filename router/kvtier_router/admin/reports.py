@@ -81,6 +81,7 @@ def _worker_status(worker: Connection, snapshot: FleetSnapshot) -> pb.WorkerStat
         model=one_line(model.name),
         fingerprint=model.fingerprint.hex()[:_SHOWN_DIGITS],
         block_size=model.block_size,
+        further_groups=len(view.groups),
         requests=len(load),
         queued_tokens=sum(prefill.end - prefill.start for prefill in load),
         indexed_blocks=len(view.mirror),

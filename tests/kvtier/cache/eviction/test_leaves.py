@@ -89,6 +89,17 @@ def test_a_conversations_superseded_snapshots_go_before_anything_older(eviction)
 
 
 @both_policies
+def test_the_overlapping_windows_of_short_turns_are_superseded_but_not_a_point_that_two_resume_at(eviction):
+    cache = Cache(100, eviction, WINDOWS)
+    cache.serve(other := extended(cache.rng, [], 5))
+    talk = extended(cache.rng, [], 12)
+    for end in (4, 4, 4, *range(5, 13)):
+        cache.serve(talk[:end])
+    cache.evict(4 * len(WINDOWS))
+    assert cache.points(talk) == [4, 11, 12] and cache.points(other) == [5]
+
+
+@both_policies
 def test_a_superseded_snapshot_that_is_used_again_stays(eviction):
     cache = Cache(100, eviction)
     cache.serve(extended(cache.rng, [], 5))

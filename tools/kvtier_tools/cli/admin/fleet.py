@@ -108,7 +108,8 @@ def _fill(worker: pb.WorkerStatus, name: str, capacity: str = " of {:,}") -> str
     for tier in worker.tiers:
         if tier.tier == name and tier.capacity_blocks:
             share = tier.used_blocks / tier.capacity_blocks
-            return f"{share:.0%}{capacity.format(tier.capacity_blocks * worker.block_size)}"
+            tokens = tier.capacity_blocks // (1 + worker.further_groups) * worker.block_size
+            return f"{share:.0%}{capacity.format(tokens)}"
     return ""
 
 
