@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 
 from kvtier.core.costs import Meters
+from kvtier.core.groups import Groups
 from kvtier.core.keys import digest_fields
 from kvtier.runtime.link import AsyncLink, Link
 from kvtier_tools.simulator.clock import Clock
@@ -20,6 +21,7 @@ from kvtier_tools.simulator.hardware import Hardware
 from kvtier_tools.simulator.links import Copier
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
+from kvtier_workers.engine.groups.paging import least_chunk_blocks
 from kvtier_workers.engine.loops import run_steps
 from kvtier_workers.engine.pacing import COPY_POLL_S
 from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, SchedulerLimits
@@ -107,17 +109,18 @@ class _EngineThread:
         (start,) = link.receive()
         settings, hardware = WorkerSettings.model_validate_json(start.settings_json), self._hardware
         assert settings.device_cache
-        device_blocks = settings.device_cache.blocks("--device-cache", settings.block_size, _BLOCK_BYTES)
-        link.send(_description(device_blocks))
+        size, device = settings.block_size, "cpu" if hardware.on_cpu else "cuda"
+        batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device]
+        paging = hardware.layers.paging(size, least_chunk_blocks(size, batch_tokens))
+        device_blocks = settings.device_cache.blocks("--device-cache", size, _BLOCK_BYTES) * (1 + len(paging.groups))
+        link.send(_description(device_blocks, paging.groups, paging.longest_tokens(device_blocks, size, 0)))
         (attach,) = link.receive()
 
-        device = "cpu" if hardware.on_cpu else "cuda"
-        batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device]
-        limits = SchedulerLimits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
+        limits = SchedulerLimits(size, min(settings.max_running, batch_tokens), batch_tokens, paging=paging)
         meters = Meters(hardware.attention_pair_s / hardware.prefill_token_s)
         warm_up = [(0, min(WARM_UP_TOKENS[device], batch_tokens))]
         meters.add_step(hardware.step_s(warm_up, 0, 0), warm_up)
-        copier = Copier(_WallClock(), hardware, hardware.token_bytes * settings.block_size)
+        copier = Copier(_WallClock(), hardware, hardware.page_bytes(size))
         shape = (limits, device_blocks, _CONTEXT_TOKENS, frozenset[int]())
         engine = _RestingEngine(*shape, copier if attach.host_slots else None, meters, settings.eviction)
         engine.next_copy_end_at = copier.next_end_at
@@ -133,7 +136,7 @@ class _EngineThread:
         return [_TOKEN for work in batch if work.samples]
 
 
-def _description(device_blocks: int) -> m.Loaded:
+def _description(device_blocks: int, groups: Groups, device_tokens: int) -> m.Loaded:
     fingerprint = digest_fields(model=b"simulated")
     cache = m.CacheSpec(
         fingerprint=fingerprint,
@@ -143,6 +146,8 @@ def _description(device_blocks: int) -> m.Loaded:
         value_bytes=2,
         device_blocks=device_blocks,
         context_tokens=_CONTEXT_TOKENS,
+        groups=groups,
+        device_tokens=device_tokens,
     )
     return m.Loaded(
         cache,

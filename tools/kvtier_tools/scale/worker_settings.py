@@ -1,5 +1,6 @@
 """The settings that a test's own workers get."""
 
+import math
 from pathlib import Path
 
 from kvtier.config.sizes import Size
@@ -34,8 +35,13 @@ def worker_settings(config: Path | None, flags: dict[str, str | None], hardware:
             disk = disk_tokens(given.disk_cache or Size(wanted_disk_bytes(device * hardware.token_bytes)), hardware)
     except ValueError as error:
         raise SetupError(f"--disk-cache: {error}") from None
+    try:
+        groups = 1 + len(hardware.layers.paging(block_size).groups)
+    except ValueError as error:
+        raise SetupError(f"with blocks of {block_size} tokens, the profile's mix of layers is bad: {error}") from None
+    share = hardware.layers.page_share(block_size)
     for flag, tokens in (("--device-cache", device), ("--host-cache", host), ("--disk-cache", disk)):
-        if tokens > (most := _MAX_POOL_BLOCKS * block_size):
+        if tokens > (most := int(_MAX_POOL_BLOCKS * block_size * share)):
             raise SetupError(f"{flag} holds {tokens:,} tokens; a simulated worker's tier may hold {most:,} at most")
     handover = given.handover_size
     tiers = {
@@ -45,4 +51,6 @@ def worker_settings(config: Path | None, flags: dict[str, str | None], hardware:
         "handover_size": handover.amount // (1 if handover.in_tokens else hardware.token_bytes),
     }
     own = {"served_model_name": "simulated", "adapters": {}, "block_size": block_size}
-    return given.model_copy(update=own | {name: Size(tokens, in_tokens=True) for name, tokens in tiers.items()})
+    # As in the simulator, a tier keeps its bytes. A worker's size in tokens has a page for them in every group.
+    sizes = {name: Size(math.ceil(tokens / (share * groups)), in_tokens=True) for name, tokens in tiers.items()}
+    return given.model_copy(update=own | sizes)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 import statistics
 from dataclasses import asdict, replace
@@ -13,6 +14,7 @@ import numpy as np
 from kvtier.core.errors import SetupError
 from kvtier.core.units import MIB
 from kvtier_tools.bench.replay.player import Played, Target, ask
+from kvtier_tools.layer_mix import ALL_FULL, LayerMix
 from kvtier_tools.probes.disk import measure_disk
 from kvtier_tools.settings import UpSettings
 from kvtier_tools.simulator.fleet import simulate
@@ -48,7 +50,17 @@ class Predictor:
                 f"the profile has {profile.token_bytes:,} bytes a token, and this model {self._shape.token_bytes:,}; "
                 "run `kvtier doctor --json` with the same --model and --dtype"
             )
-        self._hardware = profile or self._with_own_links(settings.data_dir)
+        self._hardware = replace(profile or self._with_own_links(settings.data_dir), layers=self._layers())
+
+    def _layers(self) -> LayerMix:
+        """As our own engine keeps them."""
+        from kvtier_workers.engine import architectures
+
+        config, only_window = self._shape.config, architectures.only_window(self._shape.config)
+        if not (architectures.layer_groups(config).windows or (only_window or math.inf) < self._shape.context_tokens):
+            return ALL_FULL
+        windows = list(filter(None, architectures.layer_windows(config)))
+        return LayerMix(config.num_hidden_layers - len(windows), len(windows), max(windows))
 
     def _with_own_links(self, folder: Path) -> Hardware:
         from kvtier_tools.probes.copies import measure_host
@@ -69,20 +81,28 @@ class Predictor:
     def fleet(self, policy: PolicyName, device_tokens: int, speeds: dict[str, Any]) -> FleetSpec:
         settings, size = self._settings, self._settings.block_size
         engine = settings.model_dump(include={*EngineSettings.model_fields, "data_dir"})
-        model = CacheSpec(b"", b"", "", self._shape.layout.block_bytes, 0, device_tokens // size, 0)
+        fleet = FleetSpec(hardware=replace(self._hardware, **speeds), block_size=size)
+        fleet = replace(fleet, max_batch_tokens=settings.max_batch_tokens)
+        paging, page_bytes = fleet.paging, fleet.page_bytes
+        pages = paging.pages(device_tokens // size) if paging.groups else device_tokens // size
+        if settings.device_cache and not (paging.is_plain or paging.groups):  # its longest prompt may exceed its pool
+            pages = settings.device_cache.blocks("--device-cache", size, page_bytes)
+        model = CacheSpec(b"", b"", "", page_bytes, 0, pages, 0, paging.groups)
         budgets = Budgets.plan(WorkerSettings.model_validate(engine), model)
-        return FleetSpec(
+        device, host, disk = (
+            count * page_bytes // self._hardware.token_bytes
+            for count in (pages, budgets.host_blocks, budgets.disk_blocks)
+        )
+        return replace(
+            fleet,
             workers=settings.workers,
-            hardware=replace(self._hardware, **speeds),
-            block_size=size,
-            device_tokens=device_tokens,
-            host_tokens=budgets.host_blocks * size,
-            disk_tokens=budgets.disk_blocks * size,
+            device_tokens=device,
+            host_tokens=host,
+            disk_tokens=disk,
             policy=policy,
             peer_fetch=policy == "kvtier",  # a router with one worker knows no peer
             eviction=settings.eviction,
             max_running=settings.max_running,
-            max_batch_tokens=settings.max_batch_tokens,
         )
 
 
