@@ -104,6 +104,7 @@ class Fleet:
             shared = ["--data-dir", folder / name, "--worker-token-file", folder / "token", "--grpc-port=0"]
             return stack.enter_context(server(folder / f"{name}.log", *flags, *shared))
 
+        self.model = model
         (folder / "token").write_text("a worker token of some length")
         flags = ["worker", "--model", model, "--handover-size=0", *SMALL_FLAGS, "--host-cache=4096tokens"]
         hosts = {"walled": "127.0.0.2", "open": "127.0.0.1"}
@@ -112,6 +113,7 @@ class Fleet:
         router = start("router", "router", "--worker-addresses", addresses, "--http-port=0")
         self.address, self.http = router.wait_for_line(r"(?s)gRPC on (\S+), HTTP on ([\d.:]+).* is in.* is in").groups()
         self.token_file = folder / "router/secrets/admin-token"
+        self.flags = ["--router", self.address, "--token-file", self.token_file]
         self._client = stack.enter_context(Client(self.address, timeout_s=120))
         self._admin = AdminStub(stack.enter_context(grpc.insecure_channel(self.address)))
 
@@ -134,24 +136,40 @@ class Fleet:
         wait_for(lambda: any(each.match.peer == whole for each in self.admin("Lookup", **lookup).candidates))
 
 
-def test_a_router_stops_counting_on_a_peer_that_cannot_be_reached(tiny_model, tmp_path):
-    prompts = [tiny.random_tokens(97, seed) for seed in range(5)]
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("peers")
     with contextlib.ExitStack() as stack:
-        fleet = Fleet(stack, tiny_model, tmp_path)
-        fleet.only("walled")
-        for prompt in prompts[:4]:
-            fleet.ask(prompt)
-        fleet.only("open")
-        fleet.wait_for_offer(prompts[3])
-        reports = [fleet.ask(prompt).cache for prompt in prompts[:4]]
-        assert [report.miss_reason for report in reports] == [*["load_failed"] * 3, "routed_for_load"]
-        assert "fetches from it keep failing" in fleet.admin("Explain", request_id=reports[3].request_id).summary
-        assert metrics(fleet.http, "kvtier_worker_failing_peers", "worker") == {"walled": 0, "open": 1}
-        status = kvtier("admin", "status", "--router", fleet.address, "--token-file", fleet.token_file)
-        assert (status.returncode, status.stdout.splitlines()[-1]) == (0, "Fetches by open keep failing from walled.")
+        yield Fleet(stack, tiny.save_model(folder / "model", "gemma3_text"), folder)
 
-        expected = fleet.ask(prompts[4]).token_ids
-        fleet.only("walled")
-        fleet.wait_for_offer(prompts[4])
-        answer = fleet.ask(prompts[4])
-        assert (answer.token_ids, tiers(answer)) == (expected, {"peer": 96})
+
+def test_a_router_stops_counting_on_a_peer_that_cannot_be_reached(fleet):
+    prompts = [tiny.random_tokens(97, seed) for seed in range(4)]
+    fleet.only("walled")
+    for prompt in prompts[:4]:
+        fleet.ask(prompt)
+    fleet.only("open")
+    fleet.wait_for_offer(prompts[3])
+    reports = [fleet.ask(prompt).cache for prompt in prompts[:4]]
+    assert [report.miss_reason for report in reports] == [*["load_failed"] * 3, "routed_for_load"]
+    assert "fetches from it keep failing" in fleet.admin("Explain", request_id=reports[3].request_id).summary
+    assert metrics(fleet.http, "kvtier_worker_failing_peers", "worker") == {"walled": 0, "open": 1}
+    status = kvtier("admin", "status", *fleet.flags)
+    assert (status.returncode, status.stdout.splitlines()[-1]) == (0, "Fetches by open keep failing from walled.")
+
+
+def test_a_prefix_gets_its_window_at_its_second_use_wherever_that_runs_and_peers_fetch_it(fleet):
+    first, second, third, fourth = (tiny.random_tokens(96, 10) + tiny.random_tokens(49, seed) for seed in range(11, 15))
+    fleet.only("walled")
+    assert fleet.ask(first).cache.miss_reason == "new_prefix"
+    fleet.only("open")
+    report = fleet.ask(second).cache
+    assert (report.cached_tokens, report.miss_reason) == (0, "no_snapshot")
+    explained = kvtier("admin", "explain", report.request_id, *fleet.flags).stdout
+    assert "KV of the next 96 tokens" in explained
+    assert fleet.ask(third).cache.cached_tokens == 96
+    fleet.only("walled")
+    fleet.wait_for_offer(fourth[:97])
+    answer = fleet.ask(fourth)
+    assert (answer.token_ids, answer.cache.cached_tokens) == (tiny.plain_greedy(fleet.model, fourth, 3), 96)
+    assert tiers(answer)["peer"] == 24  # it had the KV, and lacked the window
