@@ -106,9 +106,9 @@ def test_a_hit_gives_the_tokens_of_a_miss(served_model, tmp_path, kind):
     [
         ({}, ["--no-such-flag"], "error: in vLLM's arguments: unrecognized arguments: --no-such-flag"),
         ({}, ["--load-format=sharded_state"], "error: kvtier cannot cache weights from"),
-        ({"model_type": "mistral", "sliding_window": 64}, [], "error: kvtier cannot cache this model's KV"),
+        ({"model_type": "mamba2", "num_heads": 8}, [], "error: kvtier cannot cache a model without attention layers"),
     ],
-    ids=["flag", "weights", "window"],
+    ids=["flag", "weights", "no attention"],
 )
 def test_a_worker_that_cannot_work_ends_with_one_line_that_says_why(tmp_path, options, flags, message):
     model = tiny.save_model(tmp_path / "model", hidden_size=256, **options)

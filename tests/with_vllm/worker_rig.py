@@ -53,9 +53,10 @@ class Worker:
         self.rig, self._link, self._heard = rig, link, []
         link.send(m.Attach(0))
 
-    def add(self, tenant, prompt, new_tokens=2, grammar="", **options):
+    def add(self, tenant, prompt, new_tokens=2, grammar="", cache=None, **options):
         ticket, root = next(_NUMBERS), Scope(b"model", BLOCK, tenant.encode(), "").root()
-        self._link.send(vm.Ticket(ticket, m.CacheParams(root, Owner(tenant, ""), time.monotonic(), time.time())))
+        params = m.CacheParams(root, Owner(tenant, ""), time.monotonic(), time.time(), **cache or {})
+        self.send(vm.Ticket(ticket, params))
         extra_args = {"kv_transfer_params": {vm.TICKET: ticket}, vm.CALLER: tenant, vm.GRAMMAR: grammar}
         if grammar:
             options["structured_outputs"] = StructuredOutputsParams(grammar=PLACEHOLDER)
@@ -66,21 +67,27 @@ class Worker:
         self.heard(m.Ping)
         return call
 
+    def send(self, message):
+        self._link.send(message)
+
     def heard(self, kind):
         self._heard += self._link.receive(0)
         return [message for message in self._heard if isinstance(message, kind)]
 
 
 @contextlib.contextmanager
-def running_worker(model, folder, is_async):
+def running_worker(model, folder, is_async, slots=SLOTS, ranks=None, **arguments):
     path = f"\0kvtier-worker-{os.getpid()}-{next(_NUMBERS)}"
     settings = {"data_dir": str(folder), "block_size": BLOCK, "load_policy": "always"}
     link = {vm.WORKER_KEY: {"settings": settings, "socket": path, "host_pool": str(folder / "host")}}
-    drafts = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}} if not is_async else {}
+    drafts = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}} if not (is_async or ranks) else {}
     shape = {"max_num_seqs": PLACES, "max_model_len": SLOTS * BLOCK, "skip_tokenizer_init": False}
-    config = make_config(model, link, SLOTS, async_scheduling=is_async, **shape, **drafts)
+    config = make_config(model, link, slots, async_scheduling=is_async, **shape, **drafts, **arguments)
     config.scheduler_config.scheduler_cls = vm.WORKER_SCHEDULERS[is_async]
-    with socket.create_server(path, family=socket.AF_UNIX) as listener, running(config, kind=MaskedRanks) as rig:
+    with (
+        socket.create_server(path, family=socket.AF_UNIX) as listener,
+        running(config, kind=MaskedRanks, **ranks or {}) as rig,
+    ):
         worker = Worker(rig, Link(listener.accept()[0].detach(), vm.FromScheduler))
         step = rig.step
         rig.step = lambda: (step(), worker.heard(m.Ping))  # or the link would fill up

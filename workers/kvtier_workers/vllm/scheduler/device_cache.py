@@ -160,9 +160,12 @@ class VllmCache:
         return self.lease(entries)
 
     def drop_unlisted(self, block_hashes: Iterable[PageHash]) -> None:
+        """A listed block stays, though vLLM may know it by the hash of its first few tokens too."""
         for block_hash in block_hashes if self._exclusive else ():
-            if _short(*block_hash) not in self._keys:
-                self._evict(block_hash)
+            while _short(*block_hash) not in self._keys and (slot := self._slot(block_hash)) is not None:
+                if self._entry_in(self._pool.blocks[slot]):
+                    break
+                self._pool.evict_blocks({slot})
 
     def drop(self, block_hashes: Iterable[PageHash]) -> None:
         for block_hash in block_hashes:

@@ -149,6 +149,7 @@ class SchedulerHalf:
                 if start + count >= chain.request.num_tokens:
                     chain.reported = True
                     self._outbox.append(vm.Reported(chain.ticket_id, chain.report))
+        self._saves.drop_late()
         self._spill()
         self._wait(self._loads.fetch_wait_s, self._catch_up)
         if not spans and self._transfers.busy and not self._transfers.copying:
@@ -320,7 +321,7 @@ class SchedulerHalf:
 
     def _follow_device(self) -> None:
         """vLLM's lookups do not ask us. So while expiry is behind, what a waiting request could hit goes first."""
-        self._saves.drop_freed()
+        self._saves.drop_late()
         self._device.catch_up(self._store.age_clock(time.monotonic(), time.time()))
         for chain in self._chains.values() if self._device.is_expiring else ():
             if not chain.admission.admitted:

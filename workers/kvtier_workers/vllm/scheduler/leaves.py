@@ -31,18 +31,17 @@ class Leaves:
     def choose_points(self, chain: RequestChain, resumes_at: int) -> None:
         """Before vLLM cuts the request's first chunk. `admission.points` has where prompts are known to part."""
         request, admission, size = chain.request, chain.admission, chain.block_size
-        points = {
-            *chain.resume_points(HitPlan(0, {}, False)),
-            *admission.points,
-            request.shared_prefix_boundary // size,
-        }
+        parts_at = request.shared_prefix_boundary // size  # from what is on the device
+        points = {*chain.resume_points(HitPlan(0, {}, False)), *admission.points, parts_at}
         admission.points = sorted(point for point in points if 0 < point <= len(chain.keys) and chain.writes)
         self.steer(chain, resumes_at)
+        if not (admission.preemptions or chain.report.miss_reason):
+            chain.report.unusable = max(chain.report.unusable, parts_at * size - resumes_at)
 
     def steer(self, chain: RequestChain, tokens: int) -> None:
         """To the next point after so many tokens. vLLM may get a prompt's last snapshot from inside a chunk."""
         size = chain.block_size
-        its_own = -1 if chain.layout.has_tails else min(chain.token_count - 1, chain.known_tokens) // size
+        its_own = chain.tail_end // size if chain.layout.hash_tokens == size else None
         if point := next((one for one in chain.admission.points if one * size > tokens and one != its_own), None):
             chain.request.shared_prefix_boundary = point * size
 
@@ -78,8 +77,7 @@ class Leaves:
     def settle_tail(self, chain: RequestChain, tokens: int, snapshots: list[Snapshot], now: float) -> list[Entry]:
         """The step ends at `tokens`. vLLM hands a partial block's state over once it has a slot of its own."""
         layout, request, size = chain.layout, chain.request, chain.block_size
-        last = min(request.num_prompt_tokens - 1, request.num_prompt_tokens - chain.token_count + chain.known_tokens)
-        last -= last % layout.hash_tokens
+        last = chain.tail_end
         if not (last % size and request.num_computed_tokens <= last <= tokens):
             return []
         tables, depth = self._manager.coordinator.get_blocks(chain.request_id), last // size
@@ -96,7 +94,6 @@ class Leaves:
             if entry and handed and chain.writes:
                 slot = handed.get(group) if part.group.kind == "state" else tables[group][depth].block_id
                 entries += [Entry(entry.block, layout.page(key, slot), now)] if slot else []
-        self._device.drop_unlisted(chain.page_hashes(depth, depth + 1))
         return entries if len(entries) == len(layout.parts) else []
 
     def let_go(self, chain: RequestChain, now: float) -> list[Entry]:

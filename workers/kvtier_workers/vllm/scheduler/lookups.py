@@ -64,7 +64,7 @@ class Lookups:
     def tail(
         self, chain: RequestChain, depth: int, most_tokens: int, skip: tuple[Tier, ...], now: float
     ) -> Tail | None:
-        """The longest partial block after `depth` blocks that the store has, or (0, []). None is "ask again".
+        """The longest partial block after `depth` blocks that can be loaded, or (0, []). None is "ask again".
 
         It takes a question of its own, since only the first answer tells which block to look in.
         """
@@ -80,9 +80,12 @@ class Lookups:
         if not lookup.held:
             return None if now - lookup.asked_at < _LIMIT_S else (0, [])
         count = len(chain.layout.parts)
+        peer = chain.params.peer if Tier.PEER not in skip else None
+        at_peer = peer.blocks * chain.block_size + peer.partial_tokens if peer else 0
         for index, (end, keys) in enumerate(lookup.tails):
             tiers = lookup.held.tiers[index * count : (index + 1) * count]
-            if all(tier and tier not in skip for tier in tiers) and keys == chain.tail_keys(end):  # a purge ends them
+            is_held = end == at_peer or all(tier and tier not in skip for tier in tiers)
+            if is_held and keys == chain.tail_keys(end):  # a purge ends them
                 return end, keys
         return 0, []
 

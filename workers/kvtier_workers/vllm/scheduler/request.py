@@ -89,6 +89,12 @@ class RequestChain(CacheRequest):
         return max(self.token_count - self._lookahead, 0)
 
     @property
+    def tail_end(self) -> int:
+        """Where vLLM caches the prompt's last page, if that is inside a block."""
+        end = max(self.request.num_prompt_tokens - max(self._lookahead, 1), 0)
+        return int(end - end % self.layout.hash_tokens)
+
+    @property
     def missing_slots(self) -> int:
         """What it may yet take for its tokens and the next block of its answer."""
         size, admission = self.block_size, self.admission

@@ -3,6 +3,7 @@
 They are sealed when their step is scheduled, as vLLM shares them. Ranks copy only after the steps before have run.
 """
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +21,8 @@ class Saves:
         self._manager = manager
         self._device = device
         self._store = store
-        self._freed: list[PageHash] = []
+        self._late: list[PageHash] = []  # vLLM may cache a state as it frees a request, after it has told us of the end
+        self._barred_tails: dict[str, list[PageHash]] = {}  # vLLM caches a prompt's last page anew at every step
         self.leaves = Leaves(manager, device)
 
     def settle(self, chain: RequestChain, tokens: int, snapshots: list[Snapshot], now: float) -> int:
@@ -47,6 +49,9 @@ class Saves:
             leaves += self.leaves.settle_tail(chain, tokens, snapshots, now)
         if full > first:
             self._device.drop_unlisted(chain.page_hashes(first, full))
+        if not chain.writes and (end := chain.tail_end) % chain.block_size:
+            block_hash = chain.request.block_hashes[end // layout.hash_tokens - 1]
+            self._barred_tails[chain.request_id] = [(block_hash, group.number) for group in layout.vllm_groups]
         if chain.writes and (full > first or leaves):
             self._offer(chain, max(first, chain.hit_blocks), leaves, now)
         return len(leaves)
@@ -62,20 +67,22 @@ class Saves:
                     one.cache_blocks_on_free(request)
         self._offer_all(chain, 0, now)
         self._device.drop_unlisted(chain.page_hashes(admission.settled))
-        if chain.layout.has_state:
-            self._freed += chain.page_hashes(request.num_prompt_tokens // chain.block_size)
+        self._barred_tails.pop(chain.request_id, None)
+        if not chain.layout.is_plain:
+            self._late += chain.page_hashes(chain.tail_end // chain.block_size)
 
     def preempt(self, chain: RequestChain, now: float) -> None:
         """By priority, vLLM can preempt a request that it has just scheduled, and keep blocks that nothing filled."""
         self._device.drop(chain.page_hashes(chain.admission.settled))
         if not chain.layout.is_plain:
             self._offer_all(chain, len(chain.admission.sealed), now)
-            self._device.drop_unlisted(chain.page_hashes(chain.request.num_prompt_tokens // chain.block_size))
+            self._device.drop_unlisted(chain.page_hashes(chain.tail_end // chain.block_size))
 
-    def drop_freed(self) -> None:
-        """vLLM may cache a state when it frees a request's slots, which is after it has told us of the end."""
-        freed, self._freed = self._freed, []
-        self._device.drop_unlisted(freed)
+    def drop_late(self) -> None:
+        """What vLLM may have cached since we last looked, and we may not keep."""
+        if self._late or self._barred_tails:
+            late, self._late = self._late, []
+            self._device.drop_unlisted(itertools.chain(late, *self._barred_tails.values()))
 
     def make_room(self, chains: Iterable[RequestChain], now: float) -> bool:
         """Whether it gives up slots that were held for answers' ends. They are saved, for a preemption is near."""
