@@ -76,6 +76,9 @@ def test_blocks_go_to_shared_memory_and_back_bit_for_bit(name, copier_type):
     assert os.pread(fd, LAYOUT.block_bytes, LAYOUT.block_bytes) == as_bytes(pool)[2].cpu().numpy().tobytes()
     wait_for(copier.to_device([3, 4, 1], [3, 4, 5]).query)
     assert torch.equal(pool[:3], pool[3:])
+    copier.clear([(2, 64)])
+    wait_for(copier.to_host([2], [0]).query)
+    assert torch.equal(host[0, :64], host[1, :64]) and not host[0, 64:].any()
     if name == "cuda":
         unpin(host)
     os.close(fd)

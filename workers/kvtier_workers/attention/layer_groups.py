@@ -7,6 +7,7 @@ Keys are rotated before they are stored, so attention needs only distances. A wi
 at the first page that they read, and so a step's work for them does not grow with the context.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -44,6 +45,11 @@ class LayerGroups:
     def page(self, layout: KvLayout) -> KvLayout:
         """From the layout of a block with all the model's layers."""
         return replace(layout, layers=sum(group == 0 for group, _ in self.places)) if self.windows else layout
+
+    def short_pages(self, page: KvLayout) -> dict[int, int]:
+        """The bytes of each group that leaves room in its page."""
+        counts = Counter(group for group, _ in self.places)
+        return {group: replace(page, layers=n).block_bytes for group, n in counts.items() if n < page.layers}
 
     def namespace(self, layout: KvLayout, fingerprint: bytes) -> bytes:
         whole = layout.namespace(fingerprint)

@@ -132,6 +132,7 @@ class Transfers:
         self._saves: dict[int, _Save] = {}
         self._unstarted: deque[_Move] = deque()
         self.spill_blocks = 0  # the store's limit
+        self.before_save: Callable[[list[Entry]], None] = lambda _: None  # gets what is about to be copied down
 
     @property
     def busy(self) -> bool:
@@ -231,7 +232,8 @@ class Transfers:
             save = self._saves[message.offer_id]
             save.ended, self.spill_blocks = message.last, message.spill_blocks
             if message.lease_id is not None:
-                sources = [save.lease.entries[index].slot for index in message.indexes]
+                self.before_save(entries := [save.lease.entries[index] for index in message.indexes])
+                sources = [entry.slot for entry in entries]
                 save.moves.append(move := _Move(message.lease_id, self._copier.to_host, sources, message.slots))
                 self._unstarted.append(move)
         elif (load := self._loads.get(message.fetch_id)) and not load.ended:

@@ -1,17 +1,21 @@
 """Block copies between the device pool and the host pool, both seen as [slot, byte]."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
+from kvtier.cache.entry import Entry
+from kvtier.core.groups import PARTIAL, group_of
 from kvtier_workers.bridge.transfers import Copy
 from kvtier_workers.engine.pinning import piece_slots
 
 _LAUNCH_BLOCKS = 64  # between two events
 _STREAM_BLOCKS = 512  # launched and not ended. A stream holds about 1,000 launches, and then the next one blocks
+
+Ends = list[tuple[int, int]]  # device slots, each with the bytes that its page fills
 
 
 def as_bytes(pool: torch.Tensor) -> torch.Tensor:
@@ -46,6 +50,10 @@ class _Pools:
         for host, device, count in runs(host_slots, device_slots, self._piece):
             self._host.narrow(0, host, count).copy_(self._device.narrow(0, device, count), non_blocking=True)
 
+    def clear(self, ends: Ends) -> None:
+        for slot, size_bytes in ends:
+            self._device[slot, size_bytes:].zero_()
+
 
 class Finished:
     def query(self) -> bool:
@@ -66,6 +74,10 @@ class CpuCopier:
         self._pools.save(host_slots, device_slots)
         return Finished()
 
+    def clear(self, ends: Ends) -> None:
+        """Zero the rest of these slots, before any later copy to the host."""
+        self._pools.clear(ends)
+
 
 class _CopyQueue:
     """A stream, and the copies that wait for room on it. They are launched whenever any copy is queried."""
@@ -84,6 +96,10 @@ class _CopyQueue:
         self._added_blocks += len(host_slots)
         self._launch()
         return _QueuedCopy(self, self._added_blocks)
+
+    def run_first(self, launch: Callable[[], None]) -> None:
+        """Before the copies that are added from now on."""
+        on_stream(self._stream, launch)
 
     def has_copied(self, blocks: int) -> bool:
         """Whether the first so many blocks that were ever added are complete."""
@@ -117,7 +133,7 @@ class CudaCopier:
     """
 
     def __init__(self, device_pool: torch.Tensor, host_pool: torch.Tensor) -> None:
-        pools = _Pools(device_pool, host_pool)
+        self._pools = pools = _Pools(device_pool, host_pool)
         self._upload = _CopyQueue(pools.load)
         self._download = _CopyQueue(pools.save)
         torch.cuda.synchronize()  # the warm-up wrote to the pool
@@ -127,6 +143,20 @@ class CudaCopier:
 
     def to_host(self, device_slots: list[int], host_slots: list[int]) -> Copy:
         return self._download.add(host_slots, device_slots)
+
+    def clear(self, ends: Ends) -> None:
+        """Zero the rest of these slots, before any later copy to the host."""
+        self._download.run_first(partial(self._pools.clear, ends))
+
+
+def clear_spare_layers(copier: CpuCopier | CudaCopier, short_pages: Mapping[int, int], entries: list[Entry]) -> None:
+    """`short_pages` has the bytes of each group whose layers do not fill a slot.
+
+    The rest still has KV of the slot's last user, who may be another tenant. It must not reach a disk or a peer.
+    """
+    sizes = ((entry.slot, short_pages.get(group_of(entry.block.key) & ~PARTIAL)) for entry in entries)
+    if ends := [(slot, size_bytes) for slot, size_bytes in sizes if size_bytes]:
+        copier.clear(ends)
 
 
 def on_stream(stream: torch.cuda.Stream, launch: Callable[[], None]) -> Copy:

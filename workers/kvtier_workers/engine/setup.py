@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from kvtier_workers.attention.choice import choose_backend, static_backend
 from kvtier_workers.attention.upload import reserve_staging
 from kvtier_workers.checkpoint import find_adapter, read_object
 from kvtier_workers.engine import hardware
-from kvtier_workers.engine.copiers import CpuCopier, CudaCopier
+from kvtier_workers.engine.copiers import CpuCopier, CudaCopier, clear_spare_layers
 from kvtier_workers.engine.core import Engine
 from kvtier_workers.engine.cuda.capture import CudaCapturer
 from kvtier_workers.engine.cuda.expert_choice import choose_experts
@@ -113,7 +114,10 @@ class EngineSetup:
         copier_type = CudaCopier if self._device.type == "cuda" else CpuCopier
         copier = copier_type(self._pool, self._host) if host_slots else None
         shape = (self._limits, len(self._pool), model.context_tokens, model.eos_token_ids)
-        return Engine(*shape, copier, self.meters, self._settings.eviction, self.runner.masks)
+        engine = Engine(*shape, copier, self.meters, self._settings.eviction, self.runner.masks)
+        if copier and (short_pages := model.groups.short_pages(self._page)):
+            engine.transfers.before_save = partial(clear_spare_layers, copier, short_pages)
+        return engine
 
     def _paging(self, batch_tokens: int) -> Paging:
         model, size = self._model, self._settings.block_size
