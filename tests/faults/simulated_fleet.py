@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from kvtier.core.blocks import Owner, Peer
+from kvtier.core.groups import is_group_page
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_log import PurgeNews, PurgeRecord, SyncRequest
 from kvtier.core.purge_target import union
 from kvtier.store.peers.messages import PeerFetched
 from kvtier.store.purge_replica import PurgeReplica
 from kvtier_router.fleet.purge_keeper import PurgeKeeper
+from kvtier_workers.engine.groups.paging import PLAIN
 from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
 TENANTS = {"a": 1, "b": 2}  # with the number on which their KV depends
@@ -60,7 +62,9 @@ class Volume:
 
 class Worker(Rig):
     def __init__(self, fleet, address, volume):
-        super().__init__(device=12, host=16, disk=40, batch_tokens=32, seed=fleet.rng.random())
+        paging, pages = fleet.paging, 1 + len(fleet.paging.groups)
+        shape = {"device": paging.pages(12), "host": 16 * pages, "disk": 40 * pages}
+        super().__init__(**shape, batch_tokens=32, seed=fleet.rng.random(), paging=paging)
         self.fleet, self.address, self.volume, self.now = fleet, address, volume, fleet.now
         self.attempts, self.sweeps, self.wall_s = {}, {}, 0.0
         self.stored, self.disk.space.marks.all = volume.blocks, list(volume.marks)
@@ -103,26 +107,31 @@ class Worker(Rig):
         listed = {(entry.slot, entry.block.key) for entry in self.disk.directory}
         held += [item for name, item in self.stored.items() if name in listed]
         for block, values in held:
-            assert not self.fleet.is_purged(block.key, values[-1], applied), "a purged block is stored"
+            assert not self.fleet.is_purged([block.key, block.parent], values, applied), "a purged block is stored"
 
     def _purge(self, records):
         self.errands.append(steps := self.purger.purge(union([record.target for record in records])))
         self.sweeps |= dict.fromkeys([record.id for record in records], steps)
 
     def _compute(self, work):
-        sampled, sequence = super()._compute(work), work.sequence
-        request, began = self.attempts[sequence.request_id]
-        keys = keys_of(list(sequence.tokens[: work.end]), TENANTS[request.tenant], request.tenant)
+        request, began = self.attempts[work.sequence.request_id]
+        keys = keys_of(list(work.sequence.tokens[: work.end]), TENANTS[request.tenant], request.tenant)
         self.fleet.parents.update(zip(keys, [None, *keys], strict=False))
-        for position in range(work.end):
-            values = self.device_bytes[sequence.table.slots[position // BLOCK]]
-            if position >= work.start:
-                values[position % BLOCK] = value = Kv(values[position % BLOCK])
-                value.request = request
-            elif position % BLOCK == BLOCK - 1 and (value := values[-1]).request is not request:
-                earlier = [purge for purge in self.fleet.purges if purge.ended and purge.ended < began]
-                assert not self.fleet.is_purged(keys[position // BLOCK], value, earlier), "a purged block is served"
-                self.fleet.counts["served"] += 1
+        earlier = [purge for purge in self.fleet.purges if purge.ended and purge.ended < began]
+        pages = [(number, *page) for number, slots in enumerate(self.pages_of(work)) for page in slots.items()]
+        for number, depth, slot in pages:
+            if depth < work.start // BLOCK and (values := self.device_bytes[slot])[-1].request is not request:
+                assert not self.fleet.is_purged([keys[depth]], values, earlier), "a purged block is served"
+                self.fleet.counts["served leaves" if number else "served"] += 1
+        sampled = super()._compute(work)
+        for number, depth, slot in pages:
+            is_state = number and self.paging.groups[number - 1].kind == "state"
+            first = (work.end - 1) // BLOCK * BLOCK if is_state else work.start
+            for position in range(max(first, depth * BLOCK), (depth + 1) * BLOCK):
+                if is_state or position < work.end:
+                    values = self.device_bytes[slot]
+                    values[position % BLOCK] = value = Kv(values[position % BLOCK])
+                    value.request = request
         return sampled
 
     def _check_lent(self, message):
@@ -132,9 +141,9 @@ class Worker(Rig):
             )
             began = self.fleet.transfers.setdefault((self, message.fetch_id), next(self.fleet.events))
             earlier = [purge for purge in self.fleet.purges if purge.ended and purge.ended < began]
-            value = self.host_bytes[transfer.fetch.slots[transfer.delivered - 1]][-1]
-            assert not self.fleet.is_purged(message.blocks[0].key, value, earlier), "a purged block is lent"
-            self.fleet.counts["lent"] += 1
+            block, values = message.blocks[0], self.host_bytes[transfer.fetch.slots[transfer.delivered - 1]]
+            assert not self.fleet.is_purged([block.key, block.parent], values, earlier), "a purged block is lent"
+            self.fleet.counts["lent leaves" if is_group_page(block.key) else "lent"] += 1
 
 
 class Session:
@@ -179,7 +188,8 @@ class Router:
 
 
 class SimulatedFleet:
-    def __init__(self, rng, workers=3, routers=2):
+    def __init__(self, rng, paging=PLAIN, workers=3, routers=2):
+        self.paging = paging
         self.rng, self.now, self.events, self.counts = rng, 0.0, itertools.count(1), Counter()
         self.purges, self.requests, self.parents, self.transfers, self.rules = [], [], {}, {}, {}
         self.volumes = {f"w{number}": Volume() for number in range(workers)}
@@ -190,12 +200,11 @@ class SimulatedFleet:
     def new_id(self):
         return f"{next(self.events):016x}"
 
-    def is_purged(self, key, value, purges):
-        """Whether one of these purges means the block whose last value this is."""
-        request, chain = value.request, []
-        while key:
-            chain.append(key)
-            key = self.parents[key]
+    def is_purged(self, keys, values, purges):
+        """Whether one of these purges means the page with these values. The last of its `keys` is of the spine."""
+        request, chain = [value for value in values if isinstance(value, Kv)][-1].request, keys.copy()
+        while chain[-1]:
+            chain.append(self.parents[chain[-1]])
         owner = Owner(request.tenant, "")
         return any(request.arrived < purge.began and purge.record.target.has_chain(owner, chain) for purge in purges)
 

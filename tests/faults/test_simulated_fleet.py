@@ -8,17 +8,20 @@ import pytest
 
 from kvtier.core import purge_log
 from kvtier.core.blocks import Policy
+from kvtier.core.groups import STATE, window
 from kvtier.core.purge_target import EVERYTHING, PurgeFence, PurgeTarget
 from kvtier.core.steps import at_once
 from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.purge_replica import LEASE_S, WAIT_S, PurgeReplica
 from kvtier_router.fleet.purge_keeper import PurgeKeeper
+from kvtier_workers.engine.groups.paging import PLAIN, Paging
 from tests.faults.simulated_fleet import TENANTS, SimulatedFleet
-from tests.workers.rig import keys_of
+from tests.workers.rig import BLOCK, keys_of
 
 FAULTS = int(os.environ.get("SIMULATED_FAULTS", "300"))
 _FAULTS_EACH = 100  # for one seed
+_HYBRID = Paging((window(2 * BLOCK, BLOCK), STATE))
 
 
 class Faults:
@@ -117,7 +120,7 @@ _KINDS = [name for name in vars(Faults) if not name.startswith("_") for _ in ran
 
 
 def simulate(seed):
-    fleet = SimulatedFleet(rng := random.Random(seed))
+    fleet = SimulatedFleet(rng := random.Random(seed), _HYBRID if seed % 2 else PLAIN)
     fleet.rules = dict.fromkeys(TENANTS, Policy())
     for address in fleet.volumes:
         fleet.start(address)
@@ -142,6 +145,7 @@ def test_no_purged_block_is_served_lent_or_stored_and_no_token_is_wrong():
     counts = sum(map(simulate, range(FAULTS // _FAULTS_EACH)), Counter())
     print(dict(counts.most_common()))
     assert all(counts[kind] for kind in (*_KINDS, "served", "lent", "receipts", "failovers", "withheld", "answers"))
+    assert counts["served leaves"] and counts["lent leaves"]
 
 
 @pytest.mark.parametrize(
