@@ -16,11 +16,13 @@ class FakeStep:
         self._previous = previous
         self._inputs = [(work.sequence.tokens[: work.end], rig.pages_of(work)) for work in batch]
         self.slots = {slot for _, pages in self._inputs for slots in pages for slot in slots.values()}
+        self.slots |= {slot for work in batch for copy in work.copies for slot in copy[:2]}
         self.sampled = None
         rig.batches.append([(work.sequence.request_id, work.start, work.end) for work in batch])
 
     def run(self):
         if self.sampled is None:
+            self._rig.copy_pages(self._batch)
             computed = [self._compute(work, *inputs) for work, inputs in zip(self._batch, self._inputs, strict=True)]
             self.sampled = {work.sequence: token for work, token in zip(self._batch, computed, strict=True) if token}
             self._previous = None

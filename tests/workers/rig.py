@@ -11,6 +11,7 @@ from kvtier.cache.eviction.lru import DEFAULT_EVICTION
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Owner, Tier
 from kvtier.core.costs import Meters
+from kvtier.core.groups import is_partial, partial_tokens
 from kvtier.core.incidents import Incidents
 from kvtier.core.keys import Scope, block_keys, pack_tokens
 from kvtier.core.sampling import Sampling
@@ -130,6 +131,9 @@ class Rig:
         return self.copies[-1]
 
     def to_host(self, device_slots, host_slots):
+        tails = {entry.slot: entry.block.key for entry in self.engine.pool.directory if is_partial(entry.block.key)}
+        for slot in tails.keys() & device_slots:
+            assert not any(self.device_bytes[slot][partial_tokens(tails[slot]) :]), "a tail would leak other KV"
         self.copies.append(LateCopy(self.device_bytes, device_slots, self.host_bytes, host_slots))
         return self.copies[-1]
 
@@ -186,10 +190,15 @@ class Rig:
 
     def run_batch(self, batch):
         self.batches.append([(work.sequence.request_id, work.start, work.end) for work in batch])
+        self.copy_pages(batch)
         sampled = [self._compute(work) for work in batch]
         started_at = self.now
         self.spend_step(batch)
         self.engine.complete(batch, [token for token in sampled if token], started_at, self.now)
+
+    def copy_pages(self, batch):
+        for source, target, tokens in [copy for work in batch for copy in work.copies]:
+            self.device_bytes[target] = self.device_bytes[source][:tokens] + [0] * (BLOCK - tokens)
 
     def spend_step(self, batch):
         """Steps take no time here, so prefill is never measured and every load goes to its end."""

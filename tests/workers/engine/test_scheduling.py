@@ -42,13 +42,13 @@ def test_without_a_disk_a_small_host_pool_keeps_the_head():
 def test_generated_blocks_are_cached_too():
     rig = Rig()
     rig.ask([0, 1], max_tokens=12)
-    assert rig.ask([0, 1, *expected_answer([0, 1], 12)]) == (12, 0, 0)
+    assert rig.ask([0, 1, *expected_answer([0, 1], 12)]) == (13, 0, 0)
 
 
-def test_a_wholly_cached_prompt_still_computes_its_last_block():
+def test_a_wholly_cached_prompt_still_computes_its_last_token():
     rig = Rig()
     rig.ask(DOCUMENT)
-    assert rig.ask(DOCUMENT) == (20, 0, 0)
+    assert rig.ask(DOCUMENT) == (23, 0, 0)
     assert [report.written for report in rig.reports.values()] == [24, 0]
 
 

@@ -59,9 +59,9 @@ def test_an_end_token_goes_out_at_once_and_the_step_after_it_is_thrown_away():
     rig.complete_step()
     rig.step_service()
     assert rig.finished[request_id] == "stop"
-    assert rig.engine.pool.available == 7
+    assert rig.engine.pool.available == 6  # the step writes its page, and copies its prompt's tail to another
     rig.settle()
-    assert (len(rig.answers[request_id]), len(rig.batches), len(rig.engine.pool.directory)) == (1, 2, 0)
+    assert (len(rig.answers[request_id]), len(rig.batches), len(rig.engine.pool.directory)) == (1, 2, 1)
     rig.assert_nothing_lost()
 
 
@@ -92,7 +92,7 @@ def test_equal_answers_share_their_blocks_and_still_run_ahead():
         rig.launch_step()
     rig.settle()
     assert [rig.answers[request_id] for request_id in ids] == [expected_answer([1], 14)] * 2
-    assert (rig.launched_ahead, len(rig.engine.pool.directory)) == (13, 3)
+    assert (rig.launched_ahead, len(rig.engine.pool.directory)) == (13, 4)
     rig.assert_nothing_lost()
 
 

@@ -84,7 +84,8 @@ class EngineProcess:
         contexts = [work.start for work in batch if work.sequence.decoding]
         prefills = [(work.start, work.end) for work in batch if not work.sequence.decoding]
         step_s = self._hardware.step_s(prefills, len(contexts), sum(contexts))
-        if not (prefills or self.engine.transfers.busy) and (steps := self._uneventful_steps(batch)):
+        is_eventful = prefills or self.engine.transfers.busy or any(work.copies for work in batch)
+        if not is_eventful and (steps := self._uneventful_steps(batch)):
             growth_s = len(batch) * self._hardware.decode_pair_s
             ends = itertools.accumulate((step_s + step * growth_s for step in range(steps)), initial=now)
             self._coasting, self._coast_ends = batch, list(ends)[1:]
@@ -116,4 +117,5 @@ class EngineProcess:
         for work in batch:
             work.sequence.tokens += [_TOKEN.token_id] * len(ends)
             work.sequence.computed += len(ends)
+            work.sequence.tail.written = work.sequence.computed
         self._on_tokens([work.sequence.request_id for work in batch], ends)

@@ -9,6 +9,7 @@ from kvtier.core.blocks import Block, Tier
 from kvtier.core.groups import Groups, leaf_key
 from kvtier.core.keys import Key, reusable_blocks
 from kvtier.core.modes import CacheMode
+from kvtier.core.purge_target import PurgeTarget
 from kvtier_workers.bridge.transfers import Load
 from kvtier_workers.messages import CacheParams, Report
 
@@ -24,6 +25,7 @@ class CacheRequest:
         self.tenant = params.owner.tenant
         self.keys: list[Key] = []
         self.writes = params.mode == CacheMode.ON
+        self.uses_partials = params.mode != CacheMode.OFF  # no purge that may mean its partial blocks has met it
         self.memory_only = params.memory_only or params.policy.memory_only
         self.purged_keys: frozenset[Key] = frozenset()  # in its lifetime; its answer may yet reach one
         self.load: Load | None = None
@@ -60,7 +62,11 @@ class CacheRequest:
 
     def block(self, depth: int, group: int = 0) -> Block:
         """A group's page for the tokens of the spine block at `depth`."""
-        params, key, depth = self.params, self.key(depth, group), depth + bool(group)
+        return self.block_of(self.key(depth, group), depth + bool(group))
+
+    def block_of(self, key: Key, depth: int) -> Block:
+        """Any page of this request that follows its first `depth` blocks."""
+        params = self.params
         expires_at = params.arrived_wall_at + params.policy.max_age_s
         parent = self.keys[depth - 1] if depth else None
         return Block(key, parent, depth, params.owner, params.arrived_wall_at, expires_at, self.memory_only)
@@ -75,6 +81,10 @@ class CacheRequest:
         if self.purged_keys and not self.purged_keys.isdisjoint(keys):
             self.leave_cache()
 
+    def begins_with(self, target: PurgeTarget) -> bool:
+        """Whether its tokens go on from a partial block that the target names. That takes an engine that has them."""
+        return False
+
     def leave_cache(self) -> None:
         """From now on it is as with the cache off. It keeps the KV that it has."""
-        self.keys, self.writes = [], False
+        self.keys, self.writes, self.uses_partials = [], False, False

@@ -1,7 +1,7 @@
 """An engine's side of the store: loads, saves, the purge fence and the store's commands. Every engine has one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import HitPlan
@@ -45,6 +45,10 @@ class StoreClient:
         self._send = send
         self._is_up = is_up if copier else lambda: False
         self._requests: dict[str, CacheRequest] = {}
+
+    @property
+    def has_tiers(self) -> bool:
+        return self._is_up()
 
     def add(self, request: CacheRequest) -> None:
         self._requests[request.request_id] = request
@@ -113,6 +117,7 @@ class StoreClient:
         patient: bool = False,
         leaves: Sequence[LeafSlot] = (),
         gap: range | None = None,
+        endings: Mapping[int, Key] = {},
     ) -> None:
         """Start to fill the table's next slots, and set `request.load`, if any block can come.
 
@@ -120,7 +125,7 @@ class StoreClient:
         """
         if (keys or leaves) and self._is_up():
             after = (gap.stop, request.keys[gap.stop - 1]) if gap is not None and gap.stop else None
-            request.load = self.transfers.load(table, keys, skip, request.params.peer, now, leaves, after)
+            request.load = self.transfers.load(table, keys, skip, request.params.peer, now, leaves, after, endings)
             stake = self._stake(request, request.load) if request.groups else None
             if gap:
                 stake = range(gap.start * request.block_size, request.load.end_depth * request.block_size)
@@ -163,9 +168,14 @@ class StoreClient:
         return range(alone.tokens, load.end_depth * request.block_size)
 
     def _apply_fence(self, request: CacheRequest) -> None:
-        for target in self.fence.targets.values():
+        owner, targets = request.params.owner, self.fence.targets.values()
+        for target in targets:
             request.purged_keys |= target.keys
-        if self.fence.blocks_chain(request.params.owner, request.keys):
+        if self.fence.blocks_chain(owner, request.keys) or any(map(request.begins_with, targets)):
             request.leave_cache()
             if request.load:
                 self.transfers.keep_private(request.load)
+        elif any(target.parents and target.may_have(owner) for target in targets):
+            request.uses_partials = False
+            if request.load and request.load.has_partials:
+                self.transfers.cut_short(request.load)

@@ -7,14 +7,14 @@ a lease or a block table, host slots by the store's lease.
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import Span
 from kvtier.core.blocks import Block, Peer, Tier
-from kvtier.core.groups import PARTIAL, group_of
+from kvtier.core.groups import PARTIAL, group_of, is_partial
 from kvtier.core.keys import Key
 from kvtier.store import messages as m
 from kvtier_workers.bridge.device_cache import DeviceLease
@@ -99,6 +99,7 @@ class Load:
     ended: bool = False
     abandoned: bool = False
     private: bool = False  # what arrives is not sealed
+    has_partials: bool = False  # among what it may bring
 
     @property
     def next_depth(self) -> int:
@@ -164,19 +165,23 @@ class Transfers:
         now: float,
         leaves: Sequence[LeafSlot] = (),
         after: tuple[int, Key] | None = None,
+        endings: Mapping[int, Key] = {},
     ) -> Load:
         """Start to fill the table's next slots, and then the leaves', with as many of these blocks as the store has.
 
-        `after` is the depth and the parent of the first, if it does not follow the table's sealed blocks.
+        `after` is the depth and the parent of the first, if it does not follow the table's sealed blocks. `endings` are
+        partial blocks by depth. If the store lacks the block at one, that comes in its slot, and the load ends there.
         """
         depth, parent = after or (len(table.sealed), table.sealed[-1].block.key if table.sealed else None)
         end = depth + len(keys)
         load = Load(next(self._ids), table, depth, end, table.slots[depth:end] + [leaf.slot for leaf in leaves], now)
         self._loads[load.fetch_id] = load
         keys = keys + [leaf.key for leaf in leaves]
+        load.has_partials = bool(endings) or any(is_partial(leaf.key) for leaf in leaves)
+        by_index = {at - depth: key for at, key in endings.items()}
         at_peer = (len(keys) if peer.blocks >= end else peer.blocks - depth) if peer else 0
         rest = Peer(peer.address, at_peer, peer.writes) if peer and at_peer > 0 else None
-        self._send(m.Fetch(load.fetch_id, keys, table.used_at, skip, rest, table.tenant, parent, depth))
+        self._send(m.Fetch(load.fetch_id, keys, table.used_at, skip, rest, table.tenant, parent, depth, by_index))
         return load
 
     def cut_short(self, load: Load) -> None:
@@ -284,6 +289,8 @@ class Transfers:
             for block in () if load.private else found.blocks:
                 load.table.seal(block)
             spine = load.end_depth - load.first_depth - sum([count for _, count in load.loaded])
+            if load.has_partials:
+                spine = min(spine, len(found.blocks) - sum(is_partial(block.key) for block in found.blocks))
             load.loaded += [(tier, len(list(run))) for tier, run in itertools.groupby(found.tiers[:spine])]
             load.leaves.update(zip([block.key for block in found.blocks[spine:]], found.tiers[spine:], strict=True))
         if load.done:

@@ -4,6 +4,7 @@ from kvtier.cache.directory import Lease
 from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Block
+from kvtier.core.keys import Key
 
 
 class BlockTable:
@@ -16,6 +17,7 @@ class BlockTable:
         self._lease = Lease(pool.directory, prefix)
         self.slots = [entry.slot for entry in prefix]
         self.used_at = used_at
+        self.private: dict[Key, Block | None] = {}  # what a load is to put in own slots, and what has come
 
     @property
     def sealed(self) -> list[Entry]:
@@ -45,6 +47,9 @@ class BlockTable:
 
     def seal(self, block: Block) -> None:
         """The first own slot is complete: share it. If the pool has that block already, use the older copy."""
+        if block.key in self.private:
+            self.private[block.key] = block
+            return
         assert block.depth == len(self.sealed)
         entry = self._pool.publish(block, self.slots[block.depth], self.used_at)
         self._lease.add(entry)
@@ -57,6 +62,15 @@ class BlockTable:
         self._lease.add(entry)
         slot, self.slots[depth] = self.slots[depth], entry.slot
         return slot
+
+    def pages(self, depth: int) -> list[int]:
+        """That block's slot in each group, the spine's first."""
+        return [self.slots[depth], *(slots[depth] for slots in self.group_slots)]
+
+    def hand_over(self, depth: int) -> list[int]:
+        """End before that block, and leave its pages, which are its own, to the caller."""
+        self.shrink_to(depth + 1)
+        return [self.slots.pop()]
 
     def cover(self, start: int, end: int) -> int:
         """Up to where a step can compute tokens [start, end). Here every token has its slot already."""

@@ -26,6 +26,7 @@ from kvtier_workers.engine.pacing import Pacer
 from kvtier_workers.engine.reuse import PrefixReuse
 from kvtier_workers.engine.scheduler import Scheduler, SchedulerLimits
 from kvtier_workers.engine.sequence import Sequence, Work
+from kvtier_workers.engine.tails.reuse import TailReuse
 
 _MASK_POLL_S = 0.001
 _SIGN_OF_LIFE_S = 0.5
@@ -79,7 +80,11 @@ class Engine:
         self._device = PoolCache(self.pool.directory)
         self.store = StoreClient(self._device, copier, self._outbox.append, meters, limits.block_size)
         self.transfers, self.load_policy = self.store.transfers, self.store.load_policy
-        parts, ask = (self.pool, self.store, limits.block_size), self._outbox.append if copier else None
+        self._tails = TailReuse(self.pool, self.store, limits.block_size, len(paging.groups))
+        self._device.widen, self._device.worth_spilling = self._tails.purge, self._tails.cache.worth_spilling
+        if copier:
+            self._outbox.append(tiers.WatchPartials())
+        parts, ask = (self.pool, self.store, self._tails, limits.block_size), self._outbox.append if copier else None
         reuse = PrefixReuse(*parts) if paging.is_plain else GroupReuse(*parts, paging, ask)
         self.scheduler = Scheduler(self.pool, self.store, reuse, meters, limits)
         self._pacer = Pacer(self.transfers, self.scheduler, meters, limits.block_size)
@@ -107,6 +112,8 @@ class Engine:
                     self._remove(sequence, now)
             case m.Held():
                 self.scheduler.reuse.hear(message)
+            case tiers.Partials():
+                self._tails.cache.stored.apply(message)
             case tiers.Found() | tiers.Grant():
                 self.store.handle(message, now)
                 if not self.scheduler.decoding:
@@ -191,9 +198,10 @@ class Engine:
             token = next(tokens) if work.samples else None
             if sequence.ended:
                 continue
+            sequence.tail.written = work.end
             if token and sequence.is_unmasked:
                 sequence.is_unmasked = False
-                self.scheduler.complete(Work(sequence, work.start, work.end - 1, samples=False))
+                self.scheduler.complete(Work(sequence, work.start, work.end - 1, False, work.copies))
                 continue
             if isinstance(token, m.SamplingError):
                 self._abort(sequence, token, now)

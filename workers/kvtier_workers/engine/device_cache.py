@@ -1,5 +1,7 @@
 """The device cache of kvtier's own engine: a pool whose directory and eviction are ours."""
 
+from collections.abc import Callable
+
 from kvtier.cache.directory import Directory, Lease
 from kvtier.cache.entry import Entry
 from kvtier.cache.runway import Runway
@@ -11,8 +13,12 @@ from kvtier_workers.bridge.transfers import Transfers
 
 
 class PoolCache:
+    """Its owner sets `widen` and `worth_spilling`, which take the tokens of blocks to decide (see `tails.cache`)."""
+
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
+        self.widen: Callable[[PurgeTarget], PurgeTarget] = lambda target: target
+        self.worth_spilling: Callable[[list[Entry]], list[Entry]] = lambda entries: entries
         self._runway = Runway(directory)
         self._put_off_for: int | None = None  # the load that spills wait for; they never wait for two in a row
 
@@ -24,11 +30,12 @@ class PoolCache:
         return self._lease(entries)
 
     def purge(self, target: PurgeTarget) -> int:
+        target = self.widen(target)
         blocks = at_once(target.select(list(self._directory)))
         for block in blocks:
             if entry := self._directory.get(block.key):
                 self._directory.remove(entry, RemovalCause.PURGED)
-        return len(blocks)
+        return sum(not target.is_precaution(block) for block in blocks)
 
     def limit_age(self, tenant: str, max_age_s: float) -> None:
         self._directory.limit_age(tenant, max_age_s)
@@ -42,7 +49,7 @@ class PoolCache:
             self._put_off_for = load_id
             return
         self._put_off_for = None
-        for stretch in self._runway.extend(transfers.spill_blocks):
+        for stretch in filter(None, map(self.worth_spilling, self._runway.extend(transfers.spill_blocks))):
             transfers.offer(self._lease(stretch), (), stretch[0].used_at, spill=True)
 
     def _lease(self, entries: list[Entry]) -> Lease:

@@ -8,13 +8,15 @@ from kvtier.core.blocks import Tier
 from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.engine.block_table import BlockTable
 from kvtier_workers.engine.sequence import Sequence
+from kvtier_workers.engine.tails.reuse import TailReuse
 from kvtier_workers.messages import Held, MissReason
 
 
 class PrefixReuse:
     """For a model whose layers all keep every token. `groups.reuse` extends it to the others."""
 
-    def __init__(self, pool: Pool, store: StoreClient, block_size: int) -> None:
+    def __init__(self, pool: Pool, store: StoreClient, tails: TailReuse, block_size: int) -> None:
+        self.tails = tails
         self._pool = pool
         self._store = store
         self._block_size = block_size
@@ -38,6 +40,8 @@ class PrefixReuse:
         depth = len(prefix)
         if depth < len(keys) and any(other.will_seal(keys[depth], depth) for other in running):
             return None
+        if self.tails.is_coming(sequence, depth):
+            return None
         return BlockTable(self._pool, sequence.tenant, prefix, now)
 
     def start(self, sequence: Sequence, now: float) -> None:
@@ -46,16 +50,19 @@ class PrefixReuse:
         hit = sequence.plan_hit([(Tier.DEVICE, len(table.sealed))])
         sequence.computed = hit.tokens
         self._pool.directory.use(sequence.tenant, sequence.keys, now, again=sequence.admitted_at is not None)
-        self._store.touch(sequence, now)
-        keys, skip = sequence.reusable_keys[len(table.sealed) :], self._tiers_to_skip(sequence, now)
-        self._store.load(sequence, table, keys, now, skip=skip, patient=sequence.load_only)
+        self._store.touch(sequence, now, self.tails.stored_keys(sequence))
+        self._start_load(sequence, now)
+        if not sequence.load:
+            hit = self.tails.resume(sequence, hit, {})
+            sequence.computed = hit.tokens
         self._report_start(sequence, hit, now)
 
     def advance(self, sequence: Sequence, now: float) -> None:
         """For a sequence that is `loading`."""
         self._store.check_load(sequence, now)
-        if sequence.load and sequence.load.done:
-            self._report_load(sequence, *self._store.end_load(sequence, now), now)
+        if (load := sequence.load) and load.done:
+            hit, miss_reason = self._store.end_load(sequence, now)
+            self._report_load(sequence, self.tails.resume(sequence, hit, load.leaves), miss_reason, now)
 
     def seal(self, sequence: Sequence) -> None:
         """Share the blocks that it has filled, and write them through."""
@@ -75,6 +82,27 @@ class PrefixReuse:
             self._store.save(sealed, sequence.params.retention, now)
         return True
 
+    def _start_load(self, sequence: Sequence, now: float) -> None:
+        """Of the rest of its spine, and of a partial block wherever that may end."""
+        first, keys, peer = len(sequence.table.sealed), sequence.reusable_keys, sequence.params.peer
+        last = len(keys)
+        if peer and peer.partial_tokens and first <= peer.blocks < last:  # the peer is asked for the blocks named last
+            last = peer.blocks
+        endings = self.tails.wanted(sequence, first, last, is_asking=first < last)
+        slots = {depth: self.tails.expect(sequence, depth, key) for depth, key in endings.items()}
+        leaves, skip = slots.get(last, ()), self._tiers_to_skip(sequence, now, with_tail=bool(endings))
+        endings.pop(last, None)
+        self._store.load(
+            sequence,
+            sequence.table,
+            keys[first:last],
+            now,
+            skip=skip,
+            patient=sequence.load_only,
+            leaves=leaves,
+            endings=endings,
+        )
+
     def _seal_spine(self, sequence: Sequence) -> int:
         """Returns the depth at which it began."""
         first, block_size = len(sequence.table.sealed), self._block_size
@@ -86,10 +114,11 @@ class PrefixReuse:
                 sequence.spare_slots.append(sequence.table.share(older))
             else:
                 sequence.table.seal(sequence.block(depth))
+        self.tails.sealed(sequence, range(first, len(sequence.table.sealed)))
         return first
 
-    def _tiers_to_skip(self, sequence: Sequence, now: float) -> tuple[Tier, ...]:
-        end = len(sequence.reusable_keys) * self._block_size
+    def _tiers_to_skip(self, sequence: Sequence, now: float, *, with_tail: bool = False) -> tuple[Tier, ...]:
+        end = (len(sequence.reusable_keys) + with_tail) * self._block_size
         return () if sequence.load_only else self._store.load_policy.tiers_to_skip(sequence.computed, end, now)
 
     def _report_start(self, sequence: Sequence, hit: HitPlan, now: float) -> None:
@@ -102,7 +131,8 @@ class PrefixReuse:
             sequence.reported_hits = not sequence.loading
 
     def _report_load(self, sequence: Sequence, hit: HitPlan, miss_reason: MissReason | None, now: float) -> None:
-        loaded, seconds = hit.tokens > sequence.computed, now - sequence.table.used_at
+        borrowed = hit.tokens % self._block_size if hit.partial_tier == Tier.DEVICE else 0
+        loaded, seconds = hit.tokens - borrowed > sequence.computed, now - sequence.table.used_at
         sequence.computed, sequence.expected_cached = hit.tokens, 0
         if not sequence.reported_hits:
             sequence.reported_hits = True

@@ -16,7 +16,7 @@ from kvtier_workers.engine.sampling.adjustments import Adjustments
 from kvtier_workers.engine.sampling.grammar_masks import GrammarMasks
 from kvtier_workers.engine.sampling.prompt_scores import ROWS_AT_ONCE, PromptScores
 from kvtier_workers.engine.sampling.sampler import Draws
-from kvtier_workers.engine.sequence import Sequence, Work
+from kvtier_workers.engine.sequence import PageCopy, Sequence, Work
 from kvtier_workers.messages import SampledToken, SamplingError
 
 
@@ -69,6 +69,14 @@ class LaunchedStep:
         token_ids.index_copy_(0, targets, self._draws.token_ids.index_select(0, sources))
 
 
+def copy_page(pool: torch.Tensor, copy: PageCopy) -> None:
+    """On the steps' own stream, so after those that were launched before, and before those that follow."""
+    page, tokens = pool[copy.target], copy.tokens
+    if tokens:
+        page[..., :tokens, :] = pool[copy.source, ..., :tokens, :]
+    page[..., tokens:, :].zero_()
+
+
 class ModelRunner:
     def __init__(
         self,
@@ -115,6 +123,9 @@ class ModelRunner:
             if work.samples:
                 rows.append(len(known) - 1)
         token_ids = self._upload(known)
+        for work in batch:
+            for copy in work.copies:
+                copy_page(self._pool, copy)
         if fed:
             assert previous
             previous.feed(token_ids, fed)

@@ -149,7 +149,7 @@ class Scheduler:
                 batch.append(Work(sequence, start, start + tokens, samples=start + tokens == length))
             budget = budget - tokens if fills else min(budget - tokens, short)
             chunk_budget = max(0, min(chunk_budget - tokens, budget, short))
-        return batch
+        return self.reuse.tails.add_copies(batch)
 
     def launch(self, batch: list[Work]) -> None:
         self.launched.append(batch)
@@ -165,7 +165,10 @@ class Scheduler:
             if sequence.spare_slots:
                 self._pool.give_back(sequence.spare_slots)
                 sequence.spare_slots = []
+            if sequence.ended:
+                self.reuse.tails.ran_in_vain(work)
             if sequence.ended and not sequence.launched:
+                self.reuse.tails.leave(sequence, self._now)
                 sequence.table.release()
         return batch
 
@@ -177,6 +180,7 @@ class Scheduler:
         """The work's KV is in the pool: share the blocks that it filled, and write them through."""
         work.sequence.computed = work.end
         self.reuse.seal(work.sequence)
+        self.reuse.tails.ran(work)
 
     def _turn(self, sequence: Sequence) -> float:
         if sequence.generated or not self._limits.cheap_first:
@@ -216,7 +220,10 @@ class Scheduler:
     def _vacate(self, sequence: Sequence, now: float) -> None:
         self.running.remove(sequence)
         self._shares.vacate(sequence, sequence.caller, now)
-        if not self.reuse.leave(sequence, now) or sequence.launched:
+        if not self.reuse.leave(sequence, now):
+            return
+        self.reuse.tails.leave(sequence, now)
+        if sequence.launched:
             return
         if self._shares.is_shared and not (sequence.writes or sequence.ended):
             self._parking.park(sequence)

@@ -2,14 +2,31 @@
 
 import bisect
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from kvtier.cache.directory import Lease
+from kvtier.core.blocks import Block
 from kvtier.core.keys import Key, block_keys, pack_tokens, unpack_tokens
 from kvtier.core.modes import CacheMode
+from kvtier.core.purge_target import NO_PARENT, PurgeTarget
 from kvtier_workers.bridge.request import CacheRequest
 from kvtier_workers.engine.block_table import BlockTable
 from kvtier_workers.engine.groups.paging import PLAIN, Paging
 from kvtier_workers.messages import Submit
+
+
+@dataclass(slots=True)
+class TailState:
+    """What a running sequence has to do with partial blocks (see `tails.reuse`)."""
+
+    source: Lease | None = None  # the pages that it resumes within, until a step has copied them
+    loaded: dict[Key, Block] = field(default_factory=dict)  # into its own pages
+    has_all: bool = False  # the cache had its prompt's last token too
+    prompt_slots: list[int] = field(default_factory=list)  # for a copy of its prompt's tail
+    written: int = 0  # where its latest step ended, even if that one was thrown away
 
 
 class Sequence(CacheRequest):
@@ -44,6 +61,8 @@ class Sequence(CacheRequest):
         self.points: list[int] = []  # after how many blocks it is yet to keep its groups' pages, rising
         self.is_resuming = False  # it has groups, and where it begins is still open
         self.lacked_room = False  # for its own copy of a cached spine that it could not resume from
+        self.tail = TailState()
+        self.uses_partials &= not paging.has_state  # a snapshot cannot be cut back to an earlier token
         self.ended = False
         self.expected_cached = request.expected_cached_tokens  # the router's word, until the tiers have had theirs
         self.reported_hits = False
@@ -56,9 +75,13 @@ class Sequence(CacheRequest):
         return len(self.tokens)
 
     @property
+    def needs_all_logits(self) -> bool:
+        """Those of its prompt, which the cache does not have."""
+        return self.sampling.prompt_logprobs and not self.generated
+
+    @property
     def reusable_keys(self) -> list[Key]:
-        """None while it needs its prompt's logits, which the cache does not have."""
-        return [] if self.sampling.prompt_logprobs and not self.generated else super().reusable_keys
+        return [] if self.needs_all_logits else super().reusable_keys
 
     @property
     def loading(self) -> bool:
@@ -115,11 +138,35 @@ class Sequence(CacheRequest):
             parent = self.keys[-1] if self.keys else self.params.root
             self.add_keys(block_keys(parent, pack_tokens(self.tokens[-self.block_size :]), self.block_size))
 
+    def packed_block(self, depth: int) -> bytes:
+        return pack_tokens(self.tokens[depth * self.block_size : (depth + 1) * self.block_size])
+
+    def parent_of(self, depth: int) -> Key:
+        return self.keys[depth - 1] if depth else self.params.root
+
+    def block_of(self, key: Key, depth: int) -> Block:
+        """One that was loaded keeps its age."""
+        if loaded := self.tail.loaded.get(key):
+            return replace(loaded, memory_only=loaded.memory_only and self.memory_only)
+        return super().block_of(key, depth)
+
+    def begins_with(self, target: PurgeTarget) -> bool:
+        depths = (depth for depth, parent in enumerate([NO_PARENT, *self.keys]) if parent in target.parents)
+        return any(target.has_opening(self.parent_of(depth), self.packed_block(depth)) for depth in depths)
+
     def will_seal(self, key: Key, depth: int) -> bool:
         """Whether this running sequence is about to put that block on the device."""
         if not (self.writes or self.load):
             return False
         return len(self.table.sealed) <= depth < len(self.keys) and self.keys[depth] == key
+
+
+class PageCopy(NamedTuple):
+    """The target slot gets the source's first `tokens`, and zeros after them."""
+
+    source: int
+    target: int
+    tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,3 +177,4 @@ class Work:
     start: int
     end: int
     samples: bool
+    copies: tuple[PageCopy, ...] = ()  # in order, before the pass

@@ -24,6 +24,7 @@ from kvtier_workers.engine.groups.paging import Paging
 from kvtier_workers.engine.groups.table import GroupedTable, Page
 from kvtier_workers.engine.reuse import PrefixReuse
 from kvtier_workers.engine.sequence import Sequence
+from kvtier_workers.engine.tails.reuse import TailReuse
 from kvtier_workers.messages import Held, Lookup, MissReason
 
 
@@ -41,6 +42,7 @@ class _Run:
     own_point: int = 0  # the deepest that this worker's tiers have
     spine_end: int = 0
     kept: dict[Key, Entry] = field(default_factory=dict)  # pages that it has resumed from or shared; not all are held
+    hit: HitPlan | None = None  # in whole blocks, while a partial one is loaded after them
     kept_blocks: int = 0  # of a spine that is a window
 
 
@@ -48,9 +50,15 @@ class GroupReuse(PrefixReuse):
     """Without `ask`, there is no tier below the device."""
 
     def __init__(
-        self, pool: Pool, store: StoreClient, block_size: int, paging: Paging, ask: Callable[[Lookup], None] | None
+        self,
+        pool: Pool,
+        store: StoreClient,
+        tails: TailReuse,
+        block_size: int,
+        paging: Paging,
+        ask: Callable[[Lookup], None] | None,
     ) -> None:
-        super().__init__(pool, store, block_size)
+        super().__init__(pool, store, tails, block_size)
         self._paging = paging
         self._has_full_spine = 0 not in paging.recent
         self._ask = ask
@@ -74,6 +82,8 @@ class GroupReuse(PrefixReuse):
         """It holds all the spine that the device has, since the other pages for that may be in a tier below."""
         prefix, end = self._on_device(sequence)
         if end < len(sequence.reusable_keys) and any(self._will_keep(other, sequence, end) for other in running):
+            return None
+        if self.tails.is_coming(sequence, end):
             return None
         table = GroupedTable(self._pool, sequence.tenant, now, self._paging, self._block_size)
         table.resume(prefix[:end] if sequence.lacked_room else prefix, self._entries(sequence, end), end)
@@ -101,7 +111,9 @@ class GroupReuse(PrefixReuse):
             tiers = (tier for tier, count in load.loaded for _ in range(count) if tier)
             run.came_from |= dict(zip(sequence.keys[load.first_depth :], tiers, strict=False)) | load.leaves
             run.miss_reason = self._store.end_load(sequence, now)[1] or run.miss_reason
-        if not sequence.load:
+        if run.hit and not sequence.load:
+            self._end_resuming(sequence, run, run.hit, now)
+        elif not sequence.load:
             prefix, end = self._on_device(sequence)
             run.to_load = [point for point in run.to_load if end < point <= len(sequence.keys)]
             if run.to_load:
@@ -176,7 +188,7 @@ class GroupReuse(PrefixReuse):
             run.to_load.append(min(peer.blocks, len(keys)))
         leaves = [sequence.key(depth, number) for number, depth in self._pages(run.to_load[-1]) if number]
         directory.use(sequence.tenant, sequence.keys + leaves, now, again=sequence.admitted_at is not None)
-        self._store.touch(sequence, now, leaves)
+        self._store.touch(sequence, now, leaves + self.tails.stored_keys(sequence))
         self._report_start(sequence, hit, run.table.used_at)
 
     def _load(self, sequence: Sequence, run: _Run, prefix: list[Entry], now: float) -> None:
@@ -218,8 +230,16 @@ class GroupReuse(PrefixReuse):
             hit = hit._replace(blocks={max(hit.blocks): end} if end else {})  # no more than the window was read
         if not sequence.reported_hits:
             sequence.report.unusable = max(run.spine_end - max(end, run.own_point), 0) * self._block_size
+        run.hit, wanted = hit, self.tails.wanted(sequence, end, end, is_asking=bool(run.came_from))
+        if wanted and self._ask and run.table.cover(hit.tokens, hit.tokens + 1) > hit.tokens:
+            leaves = self.tails.expect(sequence, end, wanted[end])
+            self._store.load(sequence, run.table, [], now, skip=run.skip, leaves=leaves, gap=range(end, end))
+        else:
+            self._end_resuming(sequence, run, hit, now)
+
+    def _end_resuming(self, sequence: Sequence, run: _Run, hit: HitPlan, now: float) -> None:
         sequence.is_resuming = False
-        self._report_load(sequence, hit, run.miss_reason, now)
+        self._report_load(sequence, self.tails.resume(sequence, hit, run.came_from), run.miss_reason, now)
 
     def _keep(self, sequence: Sequence, run: _Run, pages: Iterable[Page]) -> list[Entry]:
         """Returns those that it had not kept yet."""
@@ -235,7 +255,9 @@ class GroupReuse(PrefixReuse):
         first, run.kept_blocks = run.kept_blocks, blocks
         in_prompt = sequence.keys[first : min(blocks, sequence.prompt_tokens // self._block_size)]
         sequence.report.written += sum(key not in self._pool.directory for key in in_prompt) * self._block_size
-        return self._keep(sequence, run, [(0, depth) for depth in range(first, blocks)])
+        entries = self._keep(sequence, run, [(0, depth) for depth in range(first, blocks)])
+        self.tails.sealed(sequence, range(first, blocks))
+        return entries
 
     def _on_device(self, sequence: Sequence) -> tuple[list[Entry], int]:
         """Its spine there, and the deepest point at which it can resume without a load."""

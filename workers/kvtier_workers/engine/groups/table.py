@@ -136,6 +136,14 @@ class GroupedTable(BlockTable):
         self._trim(slot_count)
         return self._size < size
 
+    def hand_over(self, depth: int) -> list[int]:
+        self._retract(depth + 1)
+        pages = self.pages(depth)
+        self._retract(depth)
+        self._stock = [slot for slot in self._stock if slot not in pages]
+        self._size -= len(pages)
+        return pages
+
     def release(self) -> None:
         self._drop_all()
         self._trim(0)

@@ -1,0 +1,69 @@
+"""The tokens of the device's blocks, by their parents. So a prompt finds the block that it parts from latest."""
+
+import bisect
+from typing import NamedTuple
+
+from kvtier.core.keys import TOKEN_BYTES, Key
+
+
+class Sibling(NamedTuple):
+    packed_tokens: bytes
+    key: Key
+
+
+class Siblings:
+    """A parent's children are sorted, so the one that shares most with any tokens is next to where those would go.
+
+    The parent of a chain's first block is its root here.
+    """
+
+    def __init__(self) -> None:
+        self._children: dict[Key, list[Sibling]] = {}
+        self._places: dict[Key, tuple[Key, bytes]] = {}
+
+    def place_of(self, key: Key) -> tuple[Key, bytes] | None:
+        """Its parent and its tokens."""
+        return self._places.get(key)
+
+    def add(self, parent: Key, packed_tokens: bytes, key: Key) -> Key | None:
+        """Returns a tail that is now superseded: one that this block goes on from, or itself."""
+        self._places[key], new = (parent, packed_tokens), Sibling(packed_tokens, key)
+        if (children := self._children.get(parent)) is None:
+            self._children[parent] = [new]
+            return None
+        index = bisect.bisect_left(children, new)
+        if children[index : index + 1] == [new]:
+            return None
+        children.insert(index, new)
+        if index + 1 < len(children) and children[index + 1].packed_tokens.startswith(packed_tokens):
+            return key
+        return children[index - 1].key if index and packed_tokens.startswith(children[index - 1][0]) else None
+
+    def discard(self, key: Key) -> None:
+        self.hide(key)
+        self._places.pop(key, None)
+
+    def hide(self, key: Key) -> None:
+        """`nearest` no longer finds it, until it is added again."""
+        if (place := self._places.get(key)) and (children := self._children.get(place[0])):
+            index = bisect.bisect_left(children, (place[1], key))
+            if index < len(children) and children[index].key == key:
+                del children[index]
+            if not children:
+                del self._children[place[0]]
+
+    def nearest(self, parent: Key, packed_tokens: bytes) -> list[tuple[int, Key]]:
+        """Two children at most, and how many of their first tokens are these. The best comes first."""
+        if not (children := self._children.get(parent)):
+            return []
+        index = bisect.bisect_left(children, (packed_tokens,))
+        shared = [
+            (shared_tokens(packed_tokens, tokens), key) for tokens, key in children[max(index - 1, 0) : index + 1]
+        ]
+        return sorted([each for each in shared if each[0]], reverse=True)
+
+
+def shared_tokens(one: bytes, other: bytes) -> int:
+    size = min(len(one), len(other))
+    difference = int.from_bytes(one[:size], "big") ^ int.from_bytes(other[:size], "big")
+    return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
