@@ -50,10 +50,11 @@ class MaskedAttention:
 
     def __call__(self, query, layer, scale, window, sinks=None):
         blocks, _, _, kv_heads, block_size, _ = self.pool.shape
-        columns = torch.arange(blocks * block_size)
+        first = (self.lengths[:, None] - window).clamp(min=0) if window else 0  # a sequence may outgrow the pool
+        columns = first + torch.arange(blocks * block_size)
         slots = self.slots[(self.starts[:, None] + columns // block_size).clamp(max=len(self.slots) - 1)]
         distance = self.lengths[:, None] - 1 - columns
-        unseen = (distance < 0) | (distance >= (window or len(columns)))
+        unseen = (distance < 0) | (distance >= (window or blocks * block_size))
         kv = self.pool[slots, layer, :, :, columns % block_size].float().masked_fill_(unseen[..., None, None, None], 0)
         scores = torch.einsum("rhgd,rthd->rhgt", query.float().unflatten(1, (kv_heads, -1)), kv[:, :, 0]) * scale
         scores = scores.masked_fill(unseen[:, None, None], -1e30)

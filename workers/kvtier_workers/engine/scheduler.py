@@ -277,7 +277,7 @@ class Scheduler:
             claims = (self._waiting_claim(s) for s in firsts if s and not s.awaits_mask)
             room, computed = self._pool.available + host.table.size, host.computed // self._limits.block_size
             if not host.table.can_shrink:  # it would lose all, not just its tail
-                spare = room - host.table.size
+                spare = room - self._limits.paging.pages(computed + 1, prefilling=False)
                 claims = (claim for claim in claims if claim.needed - len(claim.slots) <= spare)
             shares.pause(itertools.islice(claims, _MAX_NEW_TENANTS), room, computed, now)
         if not (guest := shares.guest):
