@@ -60,15 +60,15 @@ class LayerMix:
         loaded = self.full * tokens + self.window * min(tokens, self.window_tokens) + self.state * self.state_tokens
         return loaded / (self.count * tokens)
 
-    def paging(self, block_size: int, chunk_blocks: int = 1) -> Paging:
+    def paging(self, block_size: int) -> Paging:
         """A page holds as many layers as have full attention. The last group of a kind may have room left."""
         if not self.full:
-            return Paging((), window(self.window_tokens, block_size), chunk_blocks)
+            return Paging((), window(self.window_tokens, block_size))
         windows, states = -(-self.window // self.full), -(-self.state // self.full) * self._state_pages(block_size)
         if windows + states > MAX_GROUPS:
             raise ValueError(f"it needs {windows + states:,} groups of layers; the limit is {MAX_GROUPS}")
         groups: Groups = (window(self.window_tokens, block_size),) * windows + (STATE,) * states
-        return Paging(groups, chunk_blocks=chunk_blocks)
+        return Paging(groups)
 
     def page_share(self, block_size: int) -> float:
         """Of the bytes of a block in which every layer has full attention. All pages are padded to fit a snapshot."""

@@ -21,7 +21,6 @@ from kvtier_tools.simulator.hardware import Hardware
 from kvtier_tools.simulator.links import Copier
 from kvtier_workers import messages as m
 from kvtier_workers.engine.core import Engine
-from kvtier_workers.engine.groups.paging import least_chunk_blocks
 from kvtier_workers.engine.loops import run_steps
 from kvtier_workers.engine.pacing import COPY_POLL_S
 from kvtier_workers.engine.scheduler import BATCH_TOKENS, WARM_UP_TOKENS, SchedulerLimits
@@ -111,8 +110,9 @@ class _EngineThread:
         assert settings.device_cache
         size, device = settings.block_size, "cpu" if hardware.on_cpu else "cuda"
         batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device]
-        paging = hardware.layers.paging(size, least_chunk_blocks(size, batch_tokens))
+        paging = hardware.layers.paging(size)
         device_blocks = settings.device_cache.blocks("--device-cache", size, _BLOCK_BYTES) * (1 + len(paging.groups))
+        paging = paging.fitted(device_blocks, size, batch_tokens)
         link.send(_description(device_blocks, paging.groups, paging.longest_tokens(device_blocks, size, 0)))
         (attach,) = link.receive()
 

@@ -7,7 +7,7 @@ from typing import Literal
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION, Eviction
 from kvtier_tools.simulator.hardware import REFERENCE, Hardware
 from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS
-from kvtier_workers.engine.groups.paging import Paging, least_chunk_blocks
+from kvtier_workers.engine.groups.paging import Paging
 from kvtier_workers.engine.scheduler import BATCH_TOKENS
 
 PolicyName = Literal["kvtier", "round-robin", "longest-match", "sglang", "dynamo", "llm-d", "lmetric"]
@@ -55,7 +55,8 @@ class FleetSpec:
 
     @property
     def paging(self) -> Paging:
-        return self.hardware.layers.paging(self.block_size, least_chunk_blocks(self.block_size, self.batch_tokens))
+        paging = self.hardware.layers.paging(self.block_size)
+        return paging.fitted(self.blocks(self.device_tokens), self.block_size, self.batch_tokens)
 
     @property
     def max_prompt_tokens(self) -> int:

@@ -26,7 +26,7 @@ from kvtier_workers.engine.cuda.expert_choice import choose_experts
 from kvtier_workers.engine.cuda.graphs import buckets_for, checked_graphs, graph_bytes
 from kvtier_workers.engine.cuda.pass_choice import choose_pass, plain_pass
 from kvtier_workers.engine.cuda.static_steps import StaticSteps, bucket_sizes
-from kvtier_workers.engine.groups.paging import Paging, least_chunk_blocks
+from kvtier_workers.engine.groups.paging import Paging
 from kvtier_workers.engine.model.loading import load_model
 from kvtier_workers.engine.runner import ModelRunner
 from kvtier_workers.engine.sampling.sampler import rehearse
@@ -64,10 +64,11 @@ class EngineSetup:
         self._static_backend = static_backend(self._backend) if settings.cuda_graphs and can_capture else None
         self._fused = choose_pass(self._model, device)
         batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device.type]
-        running, paging = min(settings.max_running, batch_tokens), self._paging(batch_tokens)
-        self._limits = SchedulerLimits(settings.block_size, running, batch_tokens, paging=paging)
+        self._limits = SchedulerLimits(settings.block_size, min(settings.max_running, batch_tokens), batch_tokens)
         self._page = self._model.groups.page(self._model.layout)
         self._pool = hardware.allocate_device_pool(self._page, self._device_blocks(), device)
+        paging = self._paging().fitted(len(self._pool), settings.block_size, batch_tokens)
+        self._limits = replace(self._limits, paging=paging)
         self._graphs = self._capture()
         self.runner = ModelRunner(self._model, self._pool, self._backend, self._graphs, self._fused)
         self.meters = Meters(self._model.pair_cost)
@@ -119,11 +120,11 @@ class EngineSetup:
             engine.transfers.before_save = partial(clear_spare_layers, copier, short_pages)
         return engine
 
-    def _paging(self, batch_tokens: int) -> Paging:
+    def _paging(self) -> Paging:
         model, size = self._model, self._settings.block_size
         groups = tuple(window(tokens, size) for tokens in model.groups.windows)
         spine = window(model.only_window, size) if model.only_window else FULL
-        return Paging(groups, spine, least_chunk_blocks(size, batch_tokens))
+        return Paging(groups, spine)
 
     def _device_blocks(self) -> int:
         """The pool's pages. A size in tokens has room for them in every group, as in the other tiers."""

@@ -84,7 +84,7 @@ def test_the_start_up_check_finds_a_graph_that_writes_to_another_groups_page(fol
 def test_the_same_memory_holds_several_times_the_tokens(folders, tmp_path):
     cache = RealEngine(folders["gemma"], tmp_path, device_tokens=160).loaded.cache
     assert (cache.groups, cache.device_blocks) == ((window(20, BLOCK),) * 2, 60)
-    assert cache.device_tokens == (60 - 2 * 7) * BLOCK
+    assert cache.device_tokens == (60 - 2 * 5) * BLOCK
 
 
 @pytest.mark.parametrize("name", ["mistral", "qwen"])

@@ -82,7 +82,7 @@ class Predictor:
         settings, size = self._settings, self._settings.block_size
         engine = settings.model_dump(include={*EngineSettings.model_fields, "data_dir"})
         fleet = FleetSpec(hardware=replace(self._hardware, **speeds), block_size=size)
-        fleet = replace(fleet, max_batch_tokens=settings.max_batch_tokens)
+        fleet = replace(fleet, device_tokens=device_tokens, max_batch_tokens=settings.max_batch_tokens)
         paging, page_bytes = fleet.paging, fleet.page_bytes
         pages = paging.pages(device_tokens // size) if paging.groups else device_tokens // size
         if settings.device_cache and not (paging.is_plain or paging.groups):  # its longest prompt may exceed its pool

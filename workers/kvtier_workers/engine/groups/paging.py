@@ -2,12 +2,14 @@
 
 import bisect
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from kvtier.core.groups import FULL, Group, Groups
 
 _LEAST_CHUNK_TOKENS = 256  # a prompt is sure of pages for so many a step; it takes more if the pool has them
+_CHUNKS_IN_POOL = 16  # at least, or a small pool would go to chunks rather than to prompts
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Paging:
         assert FULL not in self.groups
         return {number: group for number, group in enumerate((self.spine, *self.groups)) if group != FULL}
 
+    def fitted(self, pages: int, block_size: int, max_batch_tokens: int) -> Self:
+        """With the least chunk that suits a pool of so many pages."""
+        wanted = -(-min(_LEAST_CHUNK_TOKENS, max_batch_tokens) // block_size)
+        return replace(self, chunk_blocks=max(min(wanted, pages // (1 + len(self.groups)) // _CHUNKS_IN_POOL), 1))
+
     def pages(self, blocks: int, *, prefilling: bool = True) -> int:
         """With so many, a sequence of that length can always take its next step."""
         pages = blocks if self.spine.kind == "full" else 0
@@ -49,7 +56,3 @@ class Paging:
 
 
 PLAIN = Paging()
-
-
-def least_chunk_blocks(block_size: int, max_batch_tokens: int) -> int:
-    return -(-min(_LEAST_CHUNK_TOKENS, max_batch_tokens) // block_size)
