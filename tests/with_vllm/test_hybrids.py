@@ -5,12 +5,16 @@ import random
 from unittest import mock
 
 import pytest
+import transformers
 from vllm.v1.core.kv_cache_utils import get_group_id
 from vllm.v1.request import RequestStatus
 
+from kvtier.core.errors import SetupError
 from kvtier_workers.vllm.rank.shard_copies import GroupCopies
+from kvtier_workers.vllm.worker import token_pool
 from tests import tiny
 from tests.with_vllm.layers import BLOCK, FULL, HYBRIDS, Recurrent, ranks_of
+from tests.with_vllm.rig import Ranks, make_config
 from tests.with_vllm.test_standalone import PROMPT, both_schedulers
 
 ROOM = {"host_cache": "64MiB"}
@@ -217,3 +221,24 @@ def test_random_traffic_through_small_tiers_never_sees_a_wrong_byte_and_holds_no
     rig.settle()
     assert all(call.done for call in calls)
     assert sum(call.first_start or 0 for call in calls) > sum(call.prompt_tokens for call in calls) / 4
+
+
+@pytest.mark.parametrize(("kind", "slots"), [("recurrent", 4 * 20), ("block sizes", 20 + 80 + 40)])
+def test_a_workers_pool_in_tokens_has_room_for_them_in_every_group(standalone, kind, slots):
+    sized = type("Sized", (token_pool.SizedInTokens, Ranks), {})
+    with mock.patch.object(token_pool, "_pool_tokens", return_value=20 * BLOCK):
+        assert standalone(ranks=ranks_of(kind) | {"kind": sized}).pool.get_num_free_blocks() == slots
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "message"),
+    [
+        ("mamba2", {}, "a model without attention layers: serve it with vLLM alone"),
+        ("qwen3_next", {"enable_prefix_caching": False}, "give --enable-prefix-caching"),
+    ],
+)
+def test_what_cannot_be_stored_is_refused_before_any_weights_are_read(tmp_path, model_type, options, message):
+    architecture = {"mamba2": "Mamba2ForCausalLM", "qwen3_next": "Qwen3NextForCausalLM"}[model_type]
+    transformers.AutoConfig.for_model(model_type, architectures=[architecture]).save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match=message):
+        make_config(tmp_path, {"data_dir": str(tmp_path)}, **options)

@@ -104,7 +104,7 @@ class SchedulerHalf:
         admission.is_searched, admission.local_tokens = False, device_tokens
         if promise and not self._layout.is_plain:
             self._saves.leaves.choose_points(chain, promise.tokens)
-        return promise and promise.tokens - device_tokens
+        return promise.tokens - device_tokens if promise else None
 
     def admit(self, request: Any, tables: Any, promised_tokens: int) -> None:
         now = time.monotonic()

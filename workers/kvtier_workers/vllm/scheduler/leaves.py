@@ -10,7 +10,6 @@ from typing import Any
 
 from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import HitPlan
-from kvtier.core.blocks import Block
 from kvtier.core.keys import Key
 from kvtier_workers.vllm.scheduler.device_cache import VllmCache
 from kvtier_workers.vllm.scheduler.layout import PageHash
@@ -84,13 +83,8 @@ class Leaves:
         handed = {group: slot for group, slot, at in snapshots if at == last}
         block_hash, entries = request.block_hashes[last // layout.hash_tokens - 1], []
         for key, part in zip(chain.tail_keys(last), layout.parts, strict=False):
-            group, params = part.group.number, chain.params
-            parent, expires_at = (
-                chain.keys[depth - 1] if depth else None,
-                params.arrived_wall_at + params.policy.max_age_s,
-            )
-            new = Block(key, parent, depth, params.owner, params.arrived_wall_at, expires_at, chain.memory_only)
-            entry = self._list(chain, key, new, (block_hash, group), now)
+            group = part.group.number
+            entry = self._list(chain, key, depth, (block_hash, group), now)
             if entry and handed and chain.writes:
                 slot = handed.get(group) if part.group.kind == "state" else tables[group][depth].block_id
                 entries += [Entry(entry.block, layout.page(key, slot), now)] if slot else []
@@ -147,15 +141,16 @@ class Leaves:
             if not block.block_hash and self._pool.enable_caching:
                 tokens = (part.index(depth) + 1) * part.group.page_tokens
                 self._pool.cache_partial_block(chain.request, block, tokens, part.group.number, part.group.page_tokens)
-            entry = self._list(chain, key, chain.block(depth, number), chain.page_hash(depth, number), now)
+            entry = self._list(chain, key, depth + bool(number), chain.page_hash(depth, number), now)
             if entry and number and key not in admission.leaves:
                 admission.leaves[key] = entry
                 if chain.writes and depth >= resumed:
                     entries.append(Entry(entry.block, layout.page(key, block.block_id), now))
         return entries
 
-    def _list(self, chain: RequestChain, key: Key, new: Block, page_hash: PageHash, now: float) -> Entry | None:
+    def _list(self, chain: RequestChain, key: Key, depth: int, page_hash: PageHash, now: float) -> Entry | None:
         if entry := self._device.get(key):
             return entry
-        block = chain.admission.loaded.get(key) or (new if chain.writes else None)
-        return block and self._device.add(block, page_hash, now, has_adapter=bool(chain.request.lora_request))
+        if not (block := chain.admission.loaded.get(key) or (chain.block_of(key, depth) if chain.writes else None)):
+            return None
+        return self._device.add(block, page_hash, now, has_adapter=bool(chain.request.lora_request))

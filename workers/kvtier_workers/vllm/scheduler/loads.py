@@ -204,7 +204,7 @@ def _tokens_by_tier(chain: RequestChain, load: Load, arrived: dict[Key, Block]) 
     """A block counts under the slowest tier that a page of it has come from."""
     assert chain.admission.promise
     size, tokens = chain.block_size, chain.admission.promise.tokens
-    tiers = [Tier.DEVICE] * load.first_depth + [tier for tier, count in load.loaded for _ in range(count)]
+    tiers = [Tier.DEVICE] * load.first_depth + [tier for tier, count in load.loaded if tier for _ in range(count)]
     tiers += [Tier.DEVICE] * bool(tokens % size)
     for key, tier in load.leaves.items():
         depth = arrived[key].depth - is_group_page(key) if key in arrived else len(tiers) - 1

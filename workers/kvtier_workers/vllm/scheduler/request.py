@@ -10,6 +10,7 @@ from kvtier.core.blocks import Block
 from kvtier.core.groups import partial_in_group, partial_key
 from kvtier.core.keys import Key, block_keys, pack_tokens
 from kvtier.core.modes import CacheMode
+from kvtier.core.purge_target import NO_PARENT, PurgeTarget
 from kvtier_workers.bridge.request import CacheRequest
 from kvtier_workers.vllm.media import media_extras
 from kvtier_workers.vllm.messages import Ticket
@@ -116,12 +117,18 @@ class RequestChain(CacheRequest):
     def tail_keys(self, tokens: int) -> list[Key]:
         """For each part, the key of its page for the partial block that ends there. Empty if that can have none."""
         depth = tokens // self.block_size
-        if not (self._left or tokens > self.known_tokens or depth >= self._most_blocks or depth > len(self.keys)):
-            packed = pack_tokens(self.request.all_token_ids[depth * self.block_size : tokens + self._lookahead])
-            parent = self.keys[depth - 1] if depth else self.params.root
-            key = partial_key(parent, packed, extras=self._extras.get(depth, b""))
-            return [key, *(partial_in_group(key, part) for part in range(1, len(self.layout.parts)))]
-        return []
+        if not self.uses_partials or tokens > self.known_tokens or depth >= self._most_blocks or depth > len(self.keys):
+            return []
+        packed = pack_tokens(self.request.all_token_ids[depth * self.block_size : tokens + self._lookahead])
+        key = partial_key(self._parent(depth), packed, extras=self._extras.get(depth, b""))
+        return [key, *(partial_in_group(key, part) for part in range(1, len(self.layout.parts)))]
+
+    def begins_with(self, target: PurgeTarget) -> bool:
+        size, tokens = self.block_size, self.request.all_token_ids
+        depths = (depth for depth, parent in enumerate([NO_PARENT, *self.keys]) if parent in target.parents)
+        return any(
+            target.has_opening(self._parent(at), pack_tokens(tokens[at * size : (at + 1) * size])) for at in depths
+        )
 
     def grow(self) -> None:
         """Add the keys of the blocks that have become full."""
@@ -129,9 +136,7 @@ class RequestChain(CacheRequest):
         if (end := int(min(self.known_tokens // size, self._most_blocks))) > start:
             tokens = pack_tokens(self.request.all_token_ids[start * size : end * size + self._lookahead])
             extras = {depth - start: extra for depth, extra in self._extras.items()}
-            self.add_keys(
-                block_keys(self.keys[-1] if start else self.params.root, tokens, size, extras, self._lookahead)
-            )
+            self.add_keys(block_keys(self._parent(start), tokens, size, extras, self._lookahead))
 
     def leave_cache(self) -> None:
         """Under a salt of its own, vLLM finds nothing for it, and nobody finds what vLLM caches of it."""
@@ -143,3 +148,6 @@ class RequestChain(CacheRequest):
         self.request.cache_salt = secrets.token_hex(32)
         self.request.block_hashes.clear()
         self.request.update_block_hashes()
+
+    def _parent(self, depth: int) -> Key:
+        return self.keys[depth - 1] if depth else self.params.root

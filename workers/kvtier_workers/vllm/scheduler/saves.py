@@ -49,7 +49,7 @@ class Saves:
             leaves += self.leaves.settle_tail(chain, tokens, snapshots, now)
         if full > first:
             self._device.drop_unlisted(chain.page_hashes(first, full))
-        if not chain.writes and (end := chain.tail_end) % chain.block_size:
+        if not (chain.writes and chain.uses_partials) and (end := chain.tail_end) % chain.block_size:
             block_hash = chain.request.block_hashes[end // layout.hash_tokens - 1]
             self._barred_tails[chain.request_id] = [(block_hash, group.number) for group in layout.vllm_groups]
         if chain.writes and (full > first or leaves):
