@@ -164,7 +164,8 @@ class Worker:
         match await self._engine.link.receive():
             case [m.Failed(reason)]:
                 raise SetupError(reason)
-            case [message] if isinstance(message, kind):
+            case [message, *rest] if isinstance(message, kind):
+                self._unread = rest  # an engine that is ready may speak at once
                 return message
         raise SetupError(f"the engine process {await self._engine.end(5)} while starting")
 
@@ -225,7 +226,8 @@ class Worker:
         self._server = WorkerServer(Servicer(hello, tokenizer, parts), self._token, self._identity)
 
     async def _relay_engine(self) -> None:
-        while messages := await self._engine.link.receive():
+        while messages := self._unread or await self._engine.link.receive():
+            self._unread = []
             self._liveness.hear(time.monotonic())
             for message in messages:
                 if isinstance(message, _ABOUT_REQUESTS):
