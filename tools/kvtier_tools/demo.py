@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,8 @@ from kvtier.core.errors import SetupError, one_line
 from kvtier_tools.bench.report import progress
 from kvtier_tools.cluster import LocalCluster
 from kvtier_tools.scratch import load_tokenizer, logbook_tokens, scratch_settings, show_problems
+from kvtier_workers.checkpoint import reading
+from kvtier_workers.engine import architectures
 from kvtier_workers.model_support import find_supported_model
 
 _WORKERS = 2
@@ -28,12 +31,9 @@ Prompt = str | list[dict[str, str]]
 def run_demo(model: str, document_tokens: int) -> None:
     progress(f"Loading {one_line(model)} ...")
     folder = find_supported_model(model)
-    config = json.loads((folder / "config.json").read_bytes())
-    config = config.get("text_config") or config
-    lengths = ("original_max_position_embeddings", "max_position_embeddings", "n_positions")  # the first is LongRoPE's
-    context_tokens = next(filter(None, map(config.get, lengths)), None)
-    document_tokens = min(document_tokens, (context_tokens or 1 << 30) - _SPARE_TOKENS)
     tokenizer = load_tokenizer(folder)
+    context_tokens, fillers = _context_and_fillers(folder)
+    document_tokens = min(document_tokens, context_tokens - _SPARE_TOKENS)
     text = _OPENING + tokenizer.decode(logbook_tokens(tokenizer, document_tokens, seed=0)) + _QUESTION
     prompt: Prompt = [{"role": "user", "content": text}] if tokenizer.chat_template else text
     pool_tokens = document_tokens + _SPARE_TOKENS
@@ -43,8 +43,18 @@ def run_demo(model: str, document_tokens: int) -> None:
         tenants = settings.data_dir / "tenants.yaml"
         keys = _write_tenants(tenants)
         cluster = LocalCluster(settings.model_copy(update={"tenants": tenants}), show_problems)
-        rows = _tour(cluster, keys, prompt, logbook_tokens(tokenizer, pool_tokens - 1, seed=1))
+        rows = _tour(cluster, keys, prompt, logbook_tokens(tokenizer, pool_tokens - 1, seed=1), fillers)
     _show(rows)
+
+
+def _context_and_fillers(folder: Path) -> tuple[int, int]:
+    """The model's context, and how many prompts of a pool's size fill it: window layers keep little of each."""
+    import transformers
+
+    with reading("config", folder):
+        config = architectures.served_config(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    windows = architectures.layer_windows(config)
+    return architectures.context_tokens(config), math.ceil(len(windows) / (windows.count(None) or len(windows)))
 
 
 def _write_tenants(path: Path) -> list[str]:
@@ -54,7 +64,9 @@ def _write_tenants(path: Path) -> list[str]:
     return list(keys.values())
 
 
-def _tour(cluster: LocalCluster, keys: list[str], prompt: Prompt, filler: list[int]) -> dict[str, Completion]:
+def _tour(
+    cluster: LocalCluster, keys: list[str], prompt: Prompt, filler: list[int], fillers: int
+) -> dict[str, Completion]:
     rows = {}
 
     def ask(case: str, key: str) -> None:
@@ -68,7 +80,8 @@ def _tour(cluster: LocalCluster, keys: list[str], prompt: Prompt, filler: list[i
         ask("device hit", keys[0])
         progress("Pushing the document out of the device pools with other prompts ...")
         with Client(cluster.grpc_address, api_key=keys[0]) as client:
-            _crowd_out(client, filler[: rows["cold"].prompt_tokens + _SPARE_TOKENS], rows["cold"].cache.worker)
+            for _ in range(fillers):
+                _crowd_out(client, filler[: rows["cold"].prompt_tokens + _SPARE_TOKENS], rows["cold"].cache.worker)
         ask("host hit", keys[0])
         progress("Restarting everything ...")
     with cluster:
