@@ -16,12 +16,14 @@ from kvtier_workers import messages as m
 from kvtier_workers.vllm import drafts, early, embeddings, identity, support
 from kvtier_workers.vllm.deployment import Deployment
 from kvtier_workers.vllm.messages import WORKER_KEY
+from kvtier_workers.vllm.old_stores import has_old_layout
 from kvtier_workers.vllm.rank.facts_line import fetch_facts, offer_facts
 from kvtier_workers.vllm.rank.half import RankHalf
 from kvtier_workers.vllm.scheduler.half import SchedulerHalf
 from kvtier_workers.vllm.scheduler.layout import GroupLayout
 from kvtier_workers.vllm.scheduler.links import StoreLink, WorkerLink
 from kvtier_workers.vllm.scheduler.tickets import StandaloneTickets, WorkerTickets
+from kvtier_workers.vllm.slot_plan import SlotPlan, plan_slot
 from kvtier_workers.vllm.standalone.link import StandaloneLink
 from kvtier_workers.vllm.steps import ConnectorStep, ShardFacts, StepResult
 from kvtier_workers.vllm.versions import installed_version
@@ -100,8 +102,11 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
             with contextlib.suppress(OSError):  # the tiers say what is wrong with it
                 link.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             fingerprint = identity.model_fingerprint(config, link.data_dir / "weight-digests.json")
-            model = _describe(config, fingerprint, shards, self._layout, pool)
-            link.start(model, shards)
+            may_share = not has_old_layout(link.settings, installed_version())
+            stage_ranks = config.parallel_config.tensor_parallel_size
+            plan = plan_slot([shard.parts for shard in shards], stage_ranks, may_share=may_share)
+            model = _describe(config, fingerprint, shards, plan, self._layout, pool)
+            link.start(model, shards, plan)
         standalone = (fingerprint, self._layout.block_size, config.lora_config)
         tickets = WorkerTickets() if isinstance(link, WorkerLink) else StandaloneTickets(*standalone)
         self._scheduler = SchedulerHalf(config, self._kv_cache_manager, self._layout, link, tickets)
@@ -197,14 +202,16 @@ def _all_shards(facts: list[ShardFacts], count: int) -> list[ShardFacts]:
     return shards
 
 
-def _describe(config: Any, fingerprint: bytes, shards: list[ShardFacts], layout: GroupLayout, pool: Any) -> m.CacheSpec:
+def _describe(
+    config: Any, fingerprint: bytes, shards: list[ShardFacts], plan: SlotPlan, layout: GroupLayout, pool: Any
+) -> m.CacheSpec:
     model, version = config.model_config, installed_version()
     dtype = str(model.dtype).removeprefix("torch.")
     return m.CacheSpec(
         fingerprint=fingerprint,
-        namespace=identity.namespace(fingerprint, version, [*(shard.layout for shard in shards), *layout.description]),
+        namespace=identity.namespace(fingerprint, version, [*plan.layouts, *layout.description]),
         description=f"{dtype} on vLLM {version}, {shards[0].backend} attention, shards: {len(shards)}",
-        block_bytes=sum(shard.size_bytes for shard in shards),
+        block_bytes=plan.block_bytes,
         value_bytes=max(shard.value_bytes for shard in shards),
         device_blocks=pool.num_gpu_blocks - 1,  # one is vLLM's null block
         context_tokens=model.max_model_len,

@@ -9,15 +9,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvtier_workers.vllm.slot_plan import RankParts
+
 
 @dataclass
 class ShardFacts(KVConnectorHandshakeMetadata):
     """A rank's part of every block, or the `problem` with it."""
 
     rank: int
-    size_bytes: int = 0
+    parts: RankParts = field(default_factory=RankParts)
     value_bytes: int = 0
-    layout: str = ""
     backend: str = ""
     address: bytes = b""  # where it waits to be told of the host pool
     problem: str | None = None

@@ -17,9 +17,11 @@ from kvtier.core.errors import SetupError
 from kvtier_workers.bridge.transfers import Copy
 from kvtier_workers.engine.hardware import map_host_pool
 from kvtier_workers.engine.pinning import PinError, pin, unpin
+from kvtier_workers.vllm.rank.common_layers import SharingCopier, part_of, split_shard
 from kvtier_workers.vllm.rank.pool_mapping import HostPool, PoolListener, out_of_reach
 from kvtier_workers.vllm.rank.shard import Shard
 from kvtier_workers.vllm.rank.shard_copier import ShardCopier
+from kvtier_workers.vllm.slot_plan import RankParts
 from kvtier_workers.vllm.steps import ConnectorStep, CopyJob, ShardFacts, StepResult
 from kvtier_workers.vllm.support import layer_specs, refusal
 
@@ -32,7 +34,7 @@ class RankHalf:
         self._kv_cache_config = kv_cache_config
         self._rank: int = config.parallel_config.rank
         self._listener = PoolListener(self._attach)
-        self._copier: ShardCopier | None = None
+        self._copier: ShardCopier | SharingCopier | None = None
         self._pinned: torch.Tensor | None = None
         self._step_number = -1
         self._unstarted_saves: list[CopyJob] = []
@@ -52,13 +54,13 @@ class RankHalf:
             layers = self._config.compilation_config.static_forward_context
             names = [name for group in specs.values() for name in group]
             backends = "+".join(sorted({layers[name].get_attn_backend().get_name() for name in names}))
-            layout = f"{_hardware(shard.device)} {backends} {shard.layout}"
+            self._split = split_shard(caches, specs, self._kv_cache_config.num_blocks)
+            maker = f"{_hardware(shard.device)} {backends}"
+            parts = RankParts(*(part_of(one, maker) for one in (shard, *self._split)))
         except SetupError as error:
             self.facts = ShardFacts(self._rank, problem=str(error))
             return
-        self.facts = ShardFacts(
-            self._rank, shard.size_bytes, shard.value_bytes, layout, backends, self._listener.address
-        )
+        self.facts = ShardFacts(self._rank, parts, shard.value_bytes, backends, self._listener.address)
 
     def before_forward(self, step: ConnectorStep) -> None:
         """Loads start here, so that they run beside this step."""
@@ -134,7 +136,11 @@ class RankHalf:
                 if pool.must_pin:
                     raise
                 log.warning("%s. Until then it is not pinned, so copies are slower", error)
-        self._copier = ShardCopier(self._shard, host.split(pool.shard_bytes, dim=1)[self._rank])
+        parts = list(host.split(pool.shard_bytes, dim=1))
+        if pool.stage_ranks:
+            self._copier = SharingCopier(self._split, parts, self._rank, pool.stage_ranks)
+        else:
+            self._copier = ShardCopier(self._shard, parts[self._rank])
 
 
 def _hardware(device: torch.device) -> str:

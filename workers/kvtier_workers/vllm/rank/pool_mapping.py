@@ -25,8 +25,9 @@ class HostPool:
     path: str  # under /proc, for the file has no name
     inode: int
     slots: int
-    shard_bytes: list[int]  # a slot holds the shards in the order of their ranks
+    shard_bytes: list[int]  # the parts of a slot: see `slot_plan`
     must_pin: bool  # not if its size is `auto`: a default must not keep vLLM from starting
+    stage_ranks: int = 0
 
 
 def out_of_reach(rank: int) -> SetupError:

@@ -11,11 +11,13 @@ from kvtier_workers import messages as m
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.rank.pool_mapping import HostPool, map_in_ranks
+from kvtier_workers.vllm.slot_plan import SlotPlan
 from kvtier_workers.vllm.steps import ShardFacts
 
 
 class StoreLink(ABC):
     def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
         self.data_dir = settings.data_dir
         self.load_policy = settings.load_policy
         self.up = False  # there are tiers below the device, and they answer
@@ -24,13 +26,14 @@ class StoreLink(ABC):
         self._host_path = ""
         self._must_pin = settings.host_cache is not None
         self._shards: list[ShardFacts] = []
+        self._plan = SlotPlan([])
 
     @property
     def needs_steps(self) -> bool:
         return False
 
     @abstractmethod
-    def start(self, model: m.CacheSpec, shards: list[ShardFacts]) -> None: ...
+    def start(self, model: m.CacheSpec, shards: list[ShardFacts], plan: SlotPlan) -> None: ...
 
     @abstractmethod
     def send(self, *messages: object) -> None: ...
@@ -55,8 +58,8 @@ class StoreLink(ABC):
     def _attach(self, slots: int) -> None:
         """Waits until the ranks have pinned the host pool. Raises SetupError if one cannot."""
         if slots:
-            shard_bytes = [shard.size_bytes for shard in self._shards]
-            pool = HostPool(self._host_path, Path(self._host_path).stat().st_ino, slots, shard_bytes, self._must_pin)
+            inode, part_bytes = Path(self._host_path).stat().st_ino, [part.size_bytes for part in self._plan.parts]
+            pool = HostPool(self._host_path, inode, slots, part_bytes, self._must_pin, self._plan.stage_ranks)
             map_in_ranks(pool, [shard.address for shard in self._shards])
         self.up = bool(slots)
 
@@ -69,8 +72,8 @@ class WorkerLink(StoreLink):
             connection.connect(worker["socket"])
             self._link = Link(connection.detach(), vm.ToScheduler)
 
-    def start(self, model: m.CacheSpec, shards: list[ShardFacts]) -> None:
-        self._shards = shards
+    def start(self, model: m.CacheSpec, shards: list[ShardFacts], plan: SlotPlan) -> None:
+        self._shards, self._plan = shards, plan
         self._link.send(model)
 
     def send(self, *messages: object) -> None:

@@ -26,6 +26,7 @@ from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.deployment import Deployment
 from kvtier_workers.vllm.local_sockets import call_or_listen
 from kvtier_workers.vllm.scheduler.links import StoreLink
+from kvtier_workers.vllm.slot_plan import SlotPlan
 from kvtier_workers.vllm.standalone.options import read_options
 from kvtier_workers.vllm.standalone.pool_lock import PoolLock
 from kvtier_workers.vllm.steps import ShardFacts
@@ -42,8 +43,7 @@ class StandaloneLink(StoreLink):
     """If the tiers die or hang, vLLM goes on without them, and they are started again."""
 
     def __init__(self, extra_config: dict[str, Any], deployment: Deployment) -> None:
-        super().__init__(settings := read_options(extra_config))
-        self._settings = settings
+        super().__init__(read_options(extra_config))
         self._deployment = deployment
         self._process: psutil.Process | None = None
         self._host_fd: int | None = None
@@ -61,8 +61,8 @@ class StandaloneLink(StoreLink):
     def needs_steps(self) -> bool:
         return self.clearing > 0 and not self.lost
 
-    def start(self, model: m.CacheSpec, shards: list[ShardFacts]) -> None:
-        self._model, self._shards = model, shards
+    def start(self, model: m.CacheSpec, shards: list[ShardFacts], plan: SlotPlan) -> None:
+        self._model, self._shards, self._plan = model, shards, plan
         try:
             link = self._connect()
             answers = link.receive(_START_S)
@@ -164,7 +164,7 @@ class StandaloneLink(StoreLink):
             command = module_command("kvtier_workers.vllm.standalone.tiers", theirs.fileno(), *sharing)
             fds = [theirs.fileno(), self._host_fd, *listener_fd]
             self._process = psutil.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, process_group=0)
-            return self._open_link(ours, m.Start(self._settings.model_dump_json(), "", self._host_fd), self._model)
+            return self._open_link(ours, m.Start(self.settings.model_dump_json(), "", self._host_fd), self._model)
 
     def _open_link(self, end: socket.socket, *greeting: object) -> Link:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SILENCE_S, 0))

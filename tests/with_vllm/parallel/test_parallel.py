@@ -1,0 +1,205 @@
+"""Pipeline stages, data-parallel replicas and MLA, in a standalone vLLM whose ranks check every byte."""
+
+import contextlib
+import os
+import shutil
+import signal
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+from vllm.v1.request import RequestStatus
+
+from kvtier.core.errors import SetupError
+from kvtier_workers.vllm.rank.shard_copies import DirectCopies
+from tests import tiny
+from tests.e2e.running import all_gone, part
+from tests.with_vllm.layers import BLOCK, FULL, HYBRIDS
+from tests.with_vllm.parallel.rigs import (
+    Latent,
+    Stages,
+    damage,
+    replica_config,
+    running_replicas,
+    settle_all,
+    strain,
+)
+from tests.with_vllm.rig import make_config, running
+
+PROMPT = tiny.random_tokens(6 * BLOCK + 5, seed=1)
+MLA = [Latent(head_size=16)] * 3
+MIXED = [Latent(head_size=16), Latent(head_size=8), FULL] * 2  # as with an indexer, and a draft with plain attention
+PAGE_BYTES = BLOCK * 128
+SETUPS = {
+    "pipeline": {"pp": 3},
+    "pipeline of shards": {"pp": 2, "tp": 2, "async_scheduling": True},
+    "pipeline with groups": {"pp": 2, "layers": HYBRIDS["window"], "slots": 40},
+    "mla": {"tp": 3, "layers": MLA},
+    "mixed mla in a pipeline": {"pp": 2, "tp": 2, "layers": MIXED, "async_scheduling": True},
+    "replicas": {"dp": 2, "async_scheduling": True},
+    "all at once": {"dp": 2, "pp": 2, "tp": 2, "layers": MLA},
+}
+
+
+@pytest.fixture
+def start(tiny_model, tmp_path):
+    """Returns the replicas. The next call restarts them, on the same data folder."""
+    with contextlib.ExitStack() as stack:
+
+        def configure(dp=1, pp=1, tp=1, model=tiny_model, tiers=None, **arguments):
+            options = {"data_dir": str(tmp_path / "data"), "host_cache": "2048tokens", "disk_cache": "64MiB"}
+            options |= {"load_policy": "always", "disk_compression": "off"} | (tiers or {})
+            sizes = {"data_parallel_size": dp, "pipeline_parallel_size": pp, "tensor_parallel_size": 1}
+            config = make_config(model, options, distributed_executor_backend=Stages, **sizes, **arguments)
+            config.parallel_config.tensor_parallel_size, config.parallel_config.world_size = tp, pp * tp
+            return config
+
+        def start(layers=(FULL,) * 3, **arguments):
+            stack.close()
+            return stack.enter_context(running_replicas(configure(**arguments), layers=layers))
+
+        start.stop, start.configure = stack.close, configure
+        yield start
+
+
+def tiers_process():
+    return part(os.getpid(), "vllm.standalone.tiers")
+
+
+def link(rig):
+    return rig.scheduler.connector._link
+
+
+def host_bytes(rig):
+    return os.fstat(link(rig)._host_fd).st_size
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_no_rank_sees_wrong_kv_under_preemptions_aborts_and_a_failed_load(start, tmp_path, name):
+    setup = {"slots": 20, "tiers": {"host_cache": "256tokens"}} | SETUPS[name]
+    rigs = start(**setup)
+    calls = strain(rigs, seed=len(name))
+    assert any(call.request.num_preemptions for call in calls)
+    assert sum(call.first_start or 0 for call in calls) > sum(call.prompt_tokens for call in calls) / 4
+    prompts = [tiny.random_tokens(6 * BLOCK + 5, seed) for seed in (50, 51)]
+    _, spoilt = [rigs[0].add(prompt) for prompt in prompts]
+    rigs[0].settle()
+    start.stop()
+    if has_groups := "groups" in name:  # the first layer is a window, of which only the end is stored
+        damage(tmp_path, spoilt, 5)
+    else:
+        damage(tmp_path, spoilt, 3)
+    rig = start(**setup)[-1]
+    assert [rig.run(prompt) for prompt in prompts] == [6 * BLOCK, 0 if has_groups else 3 * BLOCK]
+
+
+def test_another_split_into_stages_has_blocks_of_its_own(start):
+    start(pp=2)[0].run(PROMPT)
+    assert start(pp=3)[0].run(PROMPT) == 0
+
+
+def test_mla_is_stored_once_and_serves_any_number_of_shards(start):
+    (rig,) = start(tp=2, layers=MLA)
+    with mock.patch.object(DirectCopies, "save", autospec=True, side_effect=DirectCopies.save) as save:
+        rig.run(PROMPT)
+    saved = {}
+    for copies, host_slots, _ in (call.args for call in save.call_args_list):
+        saved[copies] = saved.get(copies, 0) + len(host_slots)
+    assert list(saved.values()) == [3, 3]
+    shared_bytes = link(rig)._model.block_bytes
+    (rig,) = start(tp=1, layers=MLA)
+    assert (rig.run(PROMPT), link(rig)._model.block_bytes) == (6 * BLOCK, shared_bytes)
+
+
+def test_the_other_layers_of_a_model_with_mla_stay_with_their_ranks(start):
+    sizes = [link(start(tp=tp, layers=MIXED)[0])._model.block_bytes for tp in (1, 2)]
+    assert sizes[1] - sizes[0] == MIXED.count(FULL) * PAGE_BYTES
+
+
+def test_a_disk_tier_with_a_copy_of_mla_for_each_rank_still_hits_until_it_is_emptied(start, tmp_path):
+    with mock.patch("kvtier_workers.vllm.connector.has_old_layout", return_value=True):  # which leaves no marker
+        (rig,) = start(tp=2, layers=MLA)
+    old_bytes = link(rig)._model.block_bytes
+    rig.run(PROMPT)
+    assert [start(tp=2, layers=MLA)[0].run(PROMPT) for _ in range(2)] == [6 * BLOCK] * 2
+    start.stop()
+    shutil.rmtree(tmp_path / "data" / "disk")
+    assert link(start(tp=2, layers=MLA)[0])._model.block_bytes == old_bytes // 2
+
+
+def test_replicas_share_one_budget_and_each_others_prefixes_whatever_their_number(start):
+    first, second = start(dp=2, tiers={"disk_cache": 0, "host_cache": "128tokens"})
+    assert first.run(PROMPT) == 0
+    assert second.run(PROMPT) == 6 * BLOCK
+    assert os.path.sameopenfile(link(first)._host_fd, link(second)._host_fd)
+    assert host_bytes(first) == 128 // BLOCK * 3 * PAGE_BYTES
+    start(dp=2)[1].run(PROMPT)
+    processes = [tiers_process(), *tiers_process().children()]
+    assert start(dp=3)[2].run(PROMPT) == start()[0].run(PROMPT) == 6 * BLOCK
+    assert all_gone(processes)
+
+
+def test_an_auto_host_tier_is_sized_for_the_pools_of_all_replicas(start):
+    rig, _ = start(dp=2, slots=100, tiers={"host_cache": "auto", "disk_cache": 0})
+    assert host_bytes(rig) == 2 * 200 * 3 * PAGE_BYTES
+
+
+def test_a_reset_through_one_replica_reaches_one_that_sleeps(start):
+    first, second = start(dp=2)
+    second.run(PROMPT)
+    assert first.scheduler.reset_prefix_cache(reset_connector=True)
+    assert second.run(PROMPT[:50]) == 0
+    assert first.run(PROMPT) == 3 * BLOCK
+
+
+def test_a_reset_does_not_wait_for_a_replica_that_cannot_step_without_it_and_is_final(start, tmp_path):
+    model = tiny.save_model(tmp_path / "moe", model_type="mixtral")
+    first, second = start(dp=2, model=model)
+    assert second.core.vllm_config.parallel_config.data_parallel_size == 2
+    call = second.add(PROMPT, new_tokens=40)
+    second.until(lambda: second.scheduler.connector.scheduler_half._transfers.copying or call.done)
+    assert not call.done
+    with mock.patch("kvtier_workers.vllm.scheduler.half._CLEAR_S", 3600):
+        assert first.scheduler.reset_prefix_cache(reset_connector=True)
+    assert first.run(PROMPT) == 0
+    settle_all([first, second])
+    assert start(dp=2, model=model)[1].run(PROMPT) == 0
+
+
+def test_tiers_that_die_are_started_again_by_any_replica_once_no_copy_uses_the_pool(start):
+    start()[0].run(PROMPT)
+    first, second = start(dp=2)
+    call = first.add(PROMPT)
+    first.until(lambda: call.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    old = tiers_process()
+    old.send_signal(signal.SIGKILL)
+    second.until(lambda: link(second)._process not in (None, old) and not second.busy)
+    new = tiers_process()
+    second.until(lambda: waits_for_the_pool(new))
+    assert not second.busy and not link(second).up
+    first.until(lambda: call.done and link(first).up)
+    second.until(lambda: not second.busy and link(second).up)
+    assert second.run(PROMPT) == 6 * BLOCK
+    other = tiny.random_tokens(100, seed=7)
+    assert [first.run(other), second.run(other)] == [0, 6 * BLOCK]
+
+
+def waits_for_the_pool(process):
+    """It then has a second descriptor of it, for the lock."""
+    with contextlib.suppress(OSError):
+        return sum("host-pool" in str(file.readlink()) for file in Path(f"/proc/{process.pid}/fd").iterdir()) > 1
+
+
+def test_a_replica_with_another_layout_is_refused(start):
+    config = start.configure(dp=2)
+    with running(replica_config(config, 0), kind=Stages) as first:
+        with (
+            pytest.raises(SetupError, match="lay out their KV differently"),
+            running(replica_config(config, 1), kind=Stages, backend="OTHER_ATTN"),
+        ):
+            pass
+        first.run(PROMPT)
+        first.reset_device()
+        assert first.run(PROMPT) == 6 * BLOCK
+    assert not [child for child in psutil.Process().children() if "standalone.tiers" in " ".join(child.cmdline())]
