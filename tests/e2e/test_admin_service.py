@@ -97,7 +97,7 @@ def test_a_warmed_body_is_a_full_hit_when_a_client_sends_it(fleet, kind, path, b
     request = urllib.request.Request(url, text.encode(), {"x-api-key": "key-bodies"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
         report = json.load(answer)["kvtier"]
-    assert (report["worker"], report["cached_tokens"]) == (warmed.worker, reusable)
+    assert (report["worker"], report["cached_tokens"]) == (warmed.worker, warmed.prompt_tokens - 1)
 
 
 def test_a_prefix_is_purged_from_a_token_on_with_all_that_follows_it(fleet):
@@ -140,11 +140,11 @@ def test_a_drained_worker_gets_no_requests_from_any_router_until_it_is_undrained
 def test_a_tenant_is_added_switched_off_and_removed_on_both_routers(fleet):
     tokens, digest = tiny.random_tokens(50, 4), hashlib.sha256(b"key-new").hexdigest()
     assert fleet.admin.EditTenant(action="ACTION_ADD", id="new", api_key_sha256=digest).confirmed
-    assert generate(fleet, "new", tokens, router=1).cache.written_tokens == 48
+    assert generate(fleet, "new", tokens, router=1).cache.written_tokens == 50
     assert fleet.admin.SwitchCache(tenant="new", mode="CACHE_MODE_OFF").confirmed
     assert generate(fleet, "new", tokens, router=1).cache.miss_reason == "disabled"
     receipt = fleet.admin.EditTenant(action="ACTION_REMOVE", id="new")
-    assert receipt.confirmed and max(count for item in receipt.workers for count in item.blocks.values()) == 6
+    assert receipt.confirmed and max(count for item in receipt.workers for count in item.blocks.values()) == 7
     with pytest.raises(RequestError, match="UNAUTHENTICATED"):
         generate(fleet, "new", tokens, router=1)
 

@@ -50,8 +50,8 @@ def test_a_request_goes_to_the_worker_that_holds_its_prefix(client):
     assert [(cache.cached_tokens, cache.written_tokens, bool(cache.miss_reason)) for cache in cold] == [
         (0, 64, True)
     ] * 2
-    for index in (1, 1, 0, 1, 0, 0):
-        warm = client.generate([*documents[index], 1, 2], max_tokens=1).cache
+    for question, index in enumerate((1, 1, 0, 1, 0, 0), 1):
+        warm = client.generate([*documents[index], question, 2], max_tokens=1).cache
         assert (warm.worker, warm.cached_tokens, warm.miss_reason) == (cold[index].worker, 64, None)
         assert warm.ttft_ms >= warm.queue_ms + warm.load_ms + warm.prefill_ms > 0
 
@@ -193,7 +193,7 @@ def test_the_generate_command_prints_json_or_text(cluster, client, tmp_path):
     flags = ["generate", "--router", cluster.grpc_address, "--api-key", "key-a", "--max-tokens", 6]
     printed = json.loads(kvtier(*flags, "--prompt-file", tmp_path / "prompt", "--json").stdout)
     assert (printed["text"], printed["token_ids"], printed["prompt_tokens"]) == (expected.text, expected.token_ids, 36)
-    assert printed["cache"]["by_tier"] == {"device": 32, "host": 0, "disk": 0, "peer": 0}
-    assert "32 of 36 prompt tokens cached" in kvtier(*flags, "--prompt", text).stderr
+    assert printed["cache"]["by_tier"] == {"device": 35, "host": 0, "disk": 0, "peer": 0}
+    assert "35 of 36 prompt tokens cached" in kvtier(*flags, "--prompt", text).stderr
     refused = kvtier(*flags, "--prompt", "")
     assert (refused.returncode, refused.stderr.count("\n"), tiers(expected)) == (1, 1, {})

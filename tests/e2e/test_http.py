@@ -85,7 +85,7 @@ def test_a_completion_of_token_ids_has_the_tokens_and_logprobs_of_transformers(c
         chunks = list(gpt.completions.create(**options, stream=True, extra_body={"ignore_eos": True}))
     assert choice.text == "".join(chunk.choices[0].text for chunk in chunks) == tiny.byte_tokenizer().decode(tokens)
     assert choice.logprobs.token_logprobs == pytest.approx(rows.max(-1).values.tolist(), abs=1e-3)
-    assert (choice.finish_reason, chunks[-1].kvtier["cached_tokens"]) == ("length", 16)
+    assert (choice.finish_reason, chunks[-1].kvtier["cached_tokens"]) == ("length", 19)
 
 
 def test_a_chat_without_max_tokens_fills_the_context(cluster):
@@ -148,7 +148,7 @@ def test_a_chats_second_turn_hits_the_blocks_of_the_first_turn_and_of_its_answer
         second = [*first, {"role": "assistant", "content": one.choices[0].message.content}, *user("Go on.")]
         two = gpt.chat.completions.create(messages=second, **options | {"max_tokens": 1})
         # The answer's last token was never fed to the model.
-        stored = (one.usage.total_tokens - 1) // 8 * 8
+        stored = one.usage.total_tokens - 1
         assert two.usage.prompt_tokens_details.cached_tokens == stored > one.usage.prompt_tokens
 
         options["extra_body"] = {"temperature": 0, "cache_salt": "messages"}

@@ -68,6 +68,7 @@ def test_the_predicted_hit_rates_are_within_3_points_of_a_live_replay(cluster, f
         tokens, live[faulty] = replay(cluster, api, bodies)
         print(f"faulty={faulty}: predicted {predicted[faulty].hit_rate:.2%}, live {live[faulty]:.2%}")
         assert predicted[faulty].prompt_tokens == tokens
+        assert predicted[faulty].hit_rate_to_the_token == pytest.approx(live[faulty], abs=0.01)
         assert predicted[faulty].hit_rate == pytest.approx(live[faulty], abs=0.03)
     print(f"predicted once fixed: {predicted[True].hit_rate_fixed:.2%}")
     assert predicted[True].hit_rate_fixed == pytest.approx(live[False], abs=0.03)

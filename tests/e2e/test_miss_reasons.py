@@ -68,11 +68,12 @@ def cluster(tiny_model, tmp_path_factory):
 
 def test_new_short_disabled_and_salted_prompts(cluster):
     router, prompt = cluster.routers[0], tiny.random_tokens(65, 1)
-    assert router.reasons("plain", prompt, prompt, prompt * 2, prompt[:8]) == [
+    assert router.reasons("plain", prompt, prompt, prompt * 2, prompt[1:9], prompt[1:9]) == [
         "new_prefix",
         None,
         "new_prefix",
         "too_short",
+        None,
     ]
     assert router.reasons("plain", prompt, cache_mode="off") == ["disabled"]
     assert router.reasons("plain", prompt, cache_salt="someone") == ["new_prefix"]

@@ -67,9 +67,9 @@ def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_block
 
         tokens, _ = a.ask(fetched)
         a.wait_for_disk(12)
-        again, cache = b.ask(fetched, peer=pb.PeerHint(address=a.peer_address, blocks=12))
+        again, cache = b.ask(fetched, peer=pb.PeerHint(address=a.peer_address, blocks=12, partial_tokens=4))
         assert again == tokens == tiny.plain_greedy(tiny_model, fetched, 5)
-        assert cache.by_tier.peer == cache.cached_tokens == 96
+        assert cache.by_tier.peer == cache.cached_tokens == 99
         b.wait_for_disk(12)
         _, cache = b.ask(fetched, cache_salt="other", peer=pb.PeerHint(address="nowhere", blocks=12))
         assert (cache.cached_tokens, cache.miss_reason) == (0, "load_failed")
@@ -91,9 +91,9 @@ def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_block
             assert call.code() == grpc.StatusCode.UNAVAILABLE and DRAINING in call.trailing_metadata()
         engine.resume()
         wait_for(cluster.workers[0].failure)
-        assert any("handed 13 blocks over" in line for line in cluster.log)
+        assert any("handed 15 blocks over" in line for line in cluster.log)
         again, cache = b.ask(given)
-        assert (again, cache.by_tier.host) == (tokens, 96)
+        assert (again, cache.by_tier.host) == (tokens, 99)
 
 
 class Fleet:

@@ -46,15 +46,15 @@ def test_the_real_model_gives_the_greedy_tokens_of_transformers_within_its_memor
     except SetupError as error:
         pytest.skip(str(error))
     tokenizer = load_tokenizer(folder)
-    prompts = [logbook_tokens(tokenizer, 100 + seed, seed) for seed in range(4)]
-    assert len({tuple(prompt[:32]) for prompt in prompts}) == 4
+    prompts = [[1000 + seed, *logbook_tokens(tokenizer, 99 + seed, seed)] for seed in range(4)]
+    assert len({prompt[0] for prompt in prompts}) == 4
     expected = [tiny.plain_greedy(folder, prompt, 8) for prompt in prompts]
     budgets = {"block_size": 32, "device_cache": "512tokens", "host_cache": "64MiB", "disk_cache": "128MiB"}
     cluster = cluster_of(folder, tmp_path, dtype="float32", **budgets)
     weights_bytes = 4 * tiny.plain_model(folder).num_parameters()
     for tier, answers in through_every_tier(cluster, prompts, list(range(512)), max_tokens=8):
         assert [answer.token_ids for answer in answers] == expected
-        assert [tiers(answer) for answer in answers] == [{tier: 96} if tier else {}] * 4
+        assert [tiers(answer) for answer in answers] == [{tier: len(prompt) - 1} if tier else {} for prompt in prompts]
         assert (worker_memory_bytes(cluster.workers[0].pid) or 0) <= weights_bytes + (23 + 64) * MIB + GIB
 
 
@@ -66,7 +66,7 @@ def test_bf16_logits_are_within_tolerance_from_every_tier(device, tmp_path):
     cluster = cluster_of(folder, tmp_path, device=device, dtype="bfloat16", block_size=32, device_cache="512tokens")
     for tier, answers in through_every_tier(cluster, prompts, tiny.random_tokens(512, 9), max_tokens=8, logprobs=20):
         for prompt, answer in zip(prompts, answers, strict=True):
-            assert tiers(answer) == ({tier: 96} if tier else {})
+            assert tiers(answer) == ({tier: len(prompt) - 1} if tier else {})
             expected = tiny.plain_logits(folder, prompt + answer.token_ids)[len(prompt) - 1 : -1].log_softmax(-1)
             for token, row in zip(answer.logprobs, expected, strict=True):
                 assert (torch.tensor(list(token.top.values())) - row[list(token.top)]).abs().max() <= BF16_TOLERANCE
@@ -89,8 +89,8 @@ def test_by_default_the_device_pool_takes_most_of_the_free_vram(tmp_path):
 @pytest.mark.parametrize(
     ("budgets", "evicted", "restarted"),
     [
-        ({"host_cache": "0"}, {"disk": 96}, {"disk": 96}),
-        ({"disk_cache": "0"}, {"host": 96}, {}),
+        ({"host_cache": "0"}, {"disk": 99}, {"disk": 99}),
+        ({"disk_cache": "0"}, {"host": 99}, {}),
         ({"host_cache": "0", "disk_cache": "0"}, {}, {}),
     ],
 )
@@ -98,7 +98,7 @@ def test_a_tier_can_be_off(tiny_model, tmp_path, budgets, evicted, restarted):
     prompt = tiny.random_tokens(100, 0)
     tour = through_every_tier(cluster_of(tiny_model, tmp_path, **budgets), [prompt], [7] * 256, max_tokens=4)
     answers = [answer for _, (answer,) in tour]
-    assert [tiers(answer) for answer in answers] == [{}, {"device": 96}, evicted, restarted]
+    assert [tiers(answer) for answer in answers] == [{}, {"device": 99}, evicted, restarted]
     assert [answer.token_ids for answer in answers] == [tiny.plain_greedy(tiny_model, prompt, 4)] * 4
 
 
@@ -113,7 +113,7 @@ def test_new_weights_under_the_old_name_hit_nothing(tmp_path):
 def test_a_host_tier_of_half_a_pool_serves_a_working_set_of_1_3_pools_and_a_small_disk_restarts_warm(
     tiny_model, tmp_path
 ):
-    prompts = [tiny.random_tokens(81, seed) for seed in range(13)]  # 13 times 10 blocks, and a token
+    prompts = [[seed, *tiny.random_tokens(80, seed)] for seed in range(13)]  # 13 times 10 blocks, and a token
     in_order = list(range(13))
 
     def ask(client, indexes):

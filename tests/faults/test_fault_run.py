@@ -128,10 +128,10 @@ def test_what_was_committed_is_still_hit_after_a_kill_of_the_whole_worker(tiny_m
     with start() as worker:
         for index in range(DOCUMENTS):
             traffic.ask(worker, index)
-            worker.wait_until_on_disk(2 + 10 * (index + 1))
+            worker.wait_until_on_disk(2 + (10 + 1 + 1) * (index + 1))
         traffic.ask(worker, 0, cache_salt="still being written")
         worker.kill()
     with start() as worker:
         reports = traffic.ask_every_document(worker)
-    assert [report.cached_tokens for report in reports] == [12 * BLOCK] * DOCUMENTS
+    assert [report.cached_tokens for report in reports] == [12 * BLOCK + 4] * DOCUMENTS
     assert all(report.by_tier.disk >= 10 * BLOCK for report in reports)

@@ -101,7 +101,7 @@ def test_a_purge_that_the_disk_had_not_confirmed_is_carried_out(cluster):
 
 def test_a_tenant_that_the_release_purged_is_served_in_its_new_generation(cluster):
     assert cluster.ask("retired", "initech") == {}
-    assert cluster.ask("retired", "initech") == {"device": reusable_tokens("retired")}
+    assert cluster.ask("retired", "initech") == {"device": len(ANSWERS["retired"]["prompt"]) - 1}
 
 
 def test_a_stored_pin_holds_until_it_is_ended(cluster):

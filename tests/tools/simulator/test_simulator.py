@@ -20,7 +20,7 @@ from kvtier_tools.simulator.fleet import simulate
 from kvtier_tools.simulator.hardware import REFERENCE, read_profile
 from kvtier_tools.simulator.runs import run
 from kvtier_tools.simulator.spec import FleetSpec, PolicyName, SimRequest
-from kvtier_tools.traces.rows import Row, packed_prompt
+from kvtier_tools.traces.rows import Row, simulated_prompt
 from tests.e2e.running import KVTIER, all_gone, kvtier
 from tests.waiting import wait_for
 
@@ -32,7 +32,7 @@ def row(at_s, ids, output=1, tail=100):
 
 
 def play(rows, spec=ONE, **changes):
-    requests = [SimRequest(r.timestamp / 1000, partial(packed_prompt, r, 512, 256), r.output_length) for r in rows]
+    requests = [SimRequest(r.timestamp / 1000, partial(simulated_prompt, r), r.output_length) for r in rows]
     return simulate(requests, replace(spec, **changes))
 
 

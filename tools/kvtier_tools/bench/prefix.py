@@ -44,7 +44,8 @@ def run_prefix(options: PrefixOptions) -> dict[str, Any]:
         settle()
         return token_id
 
-    sizes = budgets(device=blocks, host=3 * (blocks + 1), disk=3 * options.repeats * (blocks + 1))
+    stored = 3 * (blocks + 1) + 2 * _HITS  # each question leaves a partial block
+    sizes = budgets(device=blocks, host=stored, disk=options.repeats * stored)
     with data_folder(options) as folder:
         with folder.cluster(**sizes) as cluster, Client(cluster.grpc_address) as client:
             for repeat in range(options.repeats):

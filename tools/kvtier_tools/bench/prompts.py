@@ -14,11 +14,13 @@ QUESTION_TOKENS = 20
 class Prompts:
     def __init__(self, model: str) -> None:
         self._tokenizer: Any = load_tokenizer(find_model(model))
+        self._prefixes = itertools.count()
         self._questions = itertools.count()
 
     def prefix(self, length: int, body: int | None = None) -> list[int]:
-        """Prefixes with the same `body` differ only in their first tokens."""
-        return self._labelled(secrets.token_hex(6), length, secrets.randbits(64) if body is None else body)
+        """Prefixes with the same `body` differ only in their first tokens. As with questions, the very first does."""
+        letter = string.ascii_letters[next(self._prefixes) % len(string.ascii_letters)]
+        return self._labelled(f"{letter}{secrets.token_hex(6)}", length, secrets.randbits(64) if body is None else body)
 
     def question(self, length: int = QUESTION_TOKENS) -> list[int]:
         """It differs from those just before in its first token, since some servers match token by token."""

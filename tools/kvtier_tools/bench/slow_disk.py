@@ -21,7 +21,7 @@ from kvtier_tools.probes.process import cpu_s
 
 _SLOWDOWN = 10  # loading a whole prefix would take so many times as long as recomputing it
 COLD, FREE, THROTTLED = "cold", "on disk", "on the throttled disk"
-_WARM_UP_TOKENS = 31  # less than a block, so that it leaves nothing
+_WARM_UP_TOKENS = 31
 _DISK_MODULE = "kvtier.disk_process.process"
 _TICK_S = 0.02
 _SLICE_S = 0.0002  # short, so that blocks trickle in, as from a slow disk, and do not come in bursts
@@ -43,7 +43,7 @@ def run_slow_disk(options: SlowDiskOptions) -> dict[str, Any]:
             progress(f"{group}: {sample.ttft_ms:,.0f} ms, {sample.by_tier['disk']:,} tokens from disk")
             return sample
 
-        client.generate(prompts.prefix(_WARM_UP_TOKENS), max_tokens=1)
+        client.generate(prompts.prefix(_WARM_UP_TOKENS), max_tokens=1, cache_mode="off")
         for prefix in prefixes[:2]:
             ask(COLD, prefix)
             settle()

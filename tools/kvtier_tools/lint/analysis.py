@@ -67,6 +67,7 @@ def analyse(file: IO[bytes], model: Model, block_size: int | None = None) -> Rep
         cached_tokens=totals.cached_tokens,
         no_snapshot_tokens=totals.no_snapshot_tokens,
         hit_rate=totals.cached_tokens / totals.tokens,
+        hit_rate_to_the_token=(totals.cached_tokens + totals.partial_tokens) / totals.tokens,
         hit_rate_fixed=(totals.cached_tokens + (totals.regained_tokens if findings else 0)) / totals.tokens,
         findings=findings,
         refused_count=verdicts.refused_count,
@@ -116,6 +117,7 @@ def _replay(
         totals.tokens += now.tokens
         totals.cached_tokens += now.cached_tokens
         totals.no_snapshot_tokens += now.no_snapshot_tokens
+        totals.partial_tokens += now.partial_tokens
         if not trial.fixes:
             continue
         sections = fixed(to_sections(prompt.content), trial.fixes, trial.off)

@@ -34,6 +34,7 @@ class Totals:
     tokens: int = 0
     cached_tokens: int = 0
     no_snapshot_tokens: int = 0
+    partial_tokens: int = 0
     regained_tokens: int = 0  # with every fix
     gaining_requests: int = 0
     forgot: bool = False

@@ -31,6 +31,7 @@ class Usage:
     cached_tokens: int
     refusal: str
     no_snapshot_tokens: int = 0
+    partial_tokens: int = 0  # after its last full block, for an engine that resumes to the token
 
 
 def play(prefixes: Prefixes, prompt: Prompt, data: bytes) -> Match:
@@ -49,4 +50,5 @@ def usage(
     blocks = kv_blocks = min(count.shared_tokens // block_size, reusable_blocks(count.tokens, block_size))
     if snapshots:
         blocks = snapshots.resume(prompt, data, count.tokens, match.shared_bytes, kv_blocks)
-    return Usage(count.tokens, block_size * blocks, count.refusal, block_size * (kv_blocks - blocks))
+    partial_tokens = 0 if snapshots else max(min(count.shared_tokens, count.tokens - 1) - block_size * blocks, 0)
+    return Usage(count.tokens, block_size * blocks, count.refusal, block_size * (kv_blocks - blocks), partial_tokens)

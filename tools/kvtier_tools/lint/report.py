@@ -19,6 +19,7 @@ _TITLES = {
     "dynamic_text": "Dynamic text before static text",
 }
 _EASILY_MISSED = re.compile(r"^ +| +$|  +")
+_NOTABLE_RATE = 0.03
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +82,8 @@ class Report:
     prompt_tokens: int
     cached_tokens: int
     no_snapshot_tokens: int  # shared with an earlier prompt that kept no snapshot or window there
-    hit_rate: float
+    hit_rate: float  # in whole blocks, which every engine and tier gives
+    hit_rate_to_the_token: float
     hit_rate_fixed: float
     findings: list[Finding]
     refused_count: int
@@ -116,6 +118,8 @@ def report_lines(report: Report) -> Iterator[str]:
         f"blocks of {report.block_size}"
     )
     yield f"Hit rate now: {about}{report.hit_rate:.1%}"
+    if report.hit_rate_to_the_token >= report.hit_rate + _NOTABLE_RATE:
+        yield f"   Up to {report.hit_rate_to_the_token:.1%} on kvtier's own engine, which also hits within a block."
     if report.findings:
         yield f"Hit rate with {_count(len(report.findings), 'finding')} fixed: {about}{report.hit_rate_fixed:.1%}"
     else:

@@ -16,9 +16,8 @@ from kvtier_tools.ray_cluster import ray_cluster
 from kvtier_tools.simulator.best import best_possible
 from kvtier_tools.simulator.fleet import simulate
 from kvtier_tools.simulator.spec import FleetSpec, SimRequest
-from kvtier_tools.traces.rows import TRACE_BLOCK_TOKENS, Row, packed_prompt
+from kvtier_tools.traces.rows import Row, simulated_prompt
 
-_VOCABULARY = 256  # Python keeps these numbers ready, which halves the cost of a prompt
 _COLLECT_EVERY = 100_000  # allocations; the default would spend a third of the time on looking for cycles
 
 
@@ -57,7 +56,7 @@ def run(rows: list[Row], speed: float, spec: FleetSpec) -> dict[str, Any]:
     requests = (
         SimRequest(
             row.timestamp / 1000 / speed,
-            partial(packed_prompt, row, TRACE_BLOCK_TOKENS, _VOCABULARY),
+            partial(simulated_prompt, row),
             row.output_length,
         )
         for row in rows

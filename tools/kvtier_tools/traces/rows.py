@@ -8,6 +8,7 @@ from msgspec import Struct
 from kvtier.core.keys import TOKEN_BYTES
 
 TRACE_BLOCK_TOKENS = 512
+_SMALL_VOCABULARY = 256  # Python keeps these numbers ready, which halves the cost of a prompt
 
 
 class Row(Struct, frozen=True):
@@ -23,6 +24,14 @@ def prompt_length(row: Row, block_tokens: int) -> int:
     """With `block_tokens` for each whole id. A partial last block keeps at least a token, and never rounds up."""
     whole, rest = divmod(row.input_length, TRACE_BLOCK_TOKENS)
     return whole * block_tokens + (rest and max(1, rest * block_tokens // TRACE_BLOCK_TOKENS))
+
+
+def simulated_prompt(row: Row) -> bytes:
+    """Each id's first token is its own, since an engine would hit one that two blocks share by chance."""
+    tokens = np.frombuffer(packed_prompt(row, TRACE_BLOCK_TOKENS, _SMALL_VOCABULARY), "<u4").copy()
+    firsts = tokens[::TRACE_BLOCK_TOKENS]
+    firsts[:] = [_SMALL_VOCABULARY + block % (2**31 - 1) for block in row.hash_ids[: len(firsts)]]
+    return tokens.tobytes()
 
 
 def packed_prompt(row: Row, block_tokens: int, vocab_size: int) -> bytes:

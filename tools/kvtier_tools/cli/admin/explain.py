@@ -51,7 +51,8 @@ def lookup(client: AdminClient, options: prompts.PromptOptions) -> None:
         print_json({"cached_tokens": cached_tokens} | jsonable(answer))
         return
     print(
-        f"{cached_tokens:,} of {answer.prompt_tokens:,} tokens are cached; at most {answer.reusable_tokens:,} can be."
+        f"{cached_tokens:,} of {answer.prompt_tokens:,} tokens are cached in whole blocks; "
+        f"at most {answer.reusable_tokens:,} can be."
     )
     print(f"\n{_candidates(answer.candidates)}")
 
