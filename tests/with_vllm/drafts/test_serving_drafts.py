@@ -62,4 +62,4 @@ def test_with_eagle_the_router_predicts_a_hit_from_the_host_and_from_disk(served
         # The draft's KV at the end of the fourth block came from another next token.
         assert ask(fleet, [*prompt[: 4 * BLOCK], prompt[4 * BLOCK] ^ 1, 5, 6])[0] == {"host": 3 * BLOCK}
     with behind_a_router(served_model, tmp_path, vllm_flags=flags) as fleet:
-        assert ask(fleet, prompt) == ({"disk": 6 * BLOCK}, "")
+        assert ask(fleet, prompt) == ({"disk": 6 * BLOCK}, None)

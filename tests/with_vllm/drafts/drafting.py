@@ -1,0 +1,78 @@
+"""Ranks whose last layer is a draft's. Its KV at a position depends on the next token, and is written last of all.
+
+It proposes tokens, of which some are rejected. Those leave rubbish in every layer.
+"""
+
+import pickle
+
+import numpy
+import torch
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
+
+from tests.with_vllm import rig
+from tests.with_vllm.layers import Attention
+
+
+class DraftRanks(rig.Ranks):
+    lookahead, proposes = 1, 2
+
+    def _init_executor(self):
+        super()._init_executor()
+        self._ends, self._decoding, self.rejected = {}, [], 0
+
+    def execute_model(self, step, non_block=False):
+        work = {}
+        for name, count in step.num_scheduled_tokens.items():
+            tables, start, end, samples = self.rig.plan_work(name, count)
+            is_ahead = start >= self.rig.calls[name].request.num_tokens  # vLLM takes all drafts in flight for accepted
+            work[name] = tables, None if is_ahead else start, end - start, samples
+        self._output = future = rig._Later(lambda: self._run(step, work), self._queued)
+        return future
+
+    def take_draft_token_ids(self):
+        return DraftTokenIds(self._decoding, [[0] * self.proposes for _ in self._decoding])
+
+    def _run(self, step, work):
+        spans, sampled = {}, []
+        for name, (tables, start, count, samples) in work.items():
+            call, drafts = self.rig.calls[name], len(step.scheduled_spec_decode_tokens.get(name, ()))
+            start = self._ends[name] if start is None else start
+            accepted = min(call.state_up_to(start + 1)[-1][1] % 4, drafts)
+            self._ends[name] = end = start + count - drafts + accepted
+            spans[name] = call, tables, start, end, drafts - accepted
+            sampled.append([state[0] for state in call.state_up_to(end)[-1 - accepted :]] if samples else [])
+            self.rejected += drafts - accepted
+            call.first_start = start if call.first_start is None else call.first_start
+        self._decoding = [name for name, tokens in zip(work, sampled, strict=True) if tokens]
+        outputs = [rig._output(work, sampled, self._run_rank(rank, step, spans)) for rank in self.ranks]
+        return self.kv_output_aggregator.aggregate(outputs)
+
+    def _run_rank(self, rank, step, spans):
+        """In the order of vLLM's runner."""
+        connector, draft = rank.connector, len(self.layers) - 1
+        connector.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
+        rank.begin(step)
+        for span in spans.values():
+            self._compute(rank, range(draft), 0, *span)
+        connector.start_load_kv(None)
+        transfers = connector.get_transfer_results(step.finished_req_ids)
+        result = KVConnectorOutput(
+            finished_recving=transfers.finished_recving,
+            failed_recving=transfers.failed_recving,
+            invalid_block_ids=connector.get_block_ids_with_load_errors(),
+            kv_connector_worker_meta=connector.build_connector_worker_meta(),
+        )
+        for span in spans.values():
+            self._compute(rank, [draft], self.lookahead, *span)
+        connector.wait_for_save()
+        connector.clear_connector_metadata()
+        return result
+
+    def _compute(self, rank, numbers, ahead, call, tables, start, end, rejected):
+        states = b"".join(call.state_up_to(end + ahead)[ahead:]) + b"\xee" * 16 * rejected
+        seeds = torch.from_numpy(numpy.frombuffer(states, numpy.uint8).reshape(-1, 16).copy())
+        for table, group in zip(tables, rank.kv_cache_config.kv_cache_groups, strict=True):
+            for number in (number for number in numbers if rig.layer_name(number) in group.layer_names):
+                layer, cache = self.layers[number], rank.caches[rig.layer_name(number)].view(torch.uint8)
+                assert isinstance(layer, Attention) or not rejected
+                layer.compute(cache, table, group.block_size, seeds + 7 * number + 50 * rank.number, start)
