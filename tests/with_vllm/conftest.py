@@ -19,7 +19,7 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
 )
-collect_ignore_glob = [] if os.environ.get("VLLM_SERVES") else ["test_serving_*.py"]
+collect_ignore_glob = [] if os.environ.get("VLLM_SERVES") else ["test_serving_*.py", "*/test_serving_*.py"]
 
 
 @pytest.fixture(scope="session")

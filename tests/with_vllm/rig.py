@@ -117,6 +117,9 @@ class Ranks(Executor):
     def register(self, rank):
         rank.connector.register_kv_caches(rank.caches)
 
+    def take_draft_token_ids(self):
+        return None
+
     def check_health(self):
         pass
 
@@ -307,7 +310,7 @@ class Rig:
 
     def step(self):
         if self.busy:
-            self.core.step_fn()
+            self.core.post_step(self.core.step_fn()[1])
 
     @property
     def busy(self):

@@ -17,7 +17,7 @@ from tests.e2e.test_peers import Worker
 from tests.with_vllm.serving import vllm_worker, wait_for_start
 
 POOL_BYTES = 32 << 20
-_SHAPE = {"hidden_size": 128, "head_dim": 64, "num_hidden_layers": 4, "max_position_embeddings": 2048}
+SHAPE = {"hidden_size": 128, "head_dim": 64, "num_hidden_layers": 4, "max_position_embeddings": 2048}
 _RECURRENT = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 # Each with its block size. For recurrent layers that is vLLM's choice: a block of KV must be as large as a state.
@@ -49,7 +49,7 @@ def run_alone(model, folder, block, turns, max_tokens):
 @pytest.mark.parametrize("model_type", MODELS)
 def test_hits_from_host_peer_and_disk_give_the_tokens_of_vllm_alone_in_as_large_a_pool(tmp_path, model_type):
     block, options = MODELS[model_type]
-    model = tiny.save_model(tmp_path / "model", model_type, **_SHAPE | options)
+    model = tiny.save_model(tmp_path / "model", model_type, **SHAPE | options)
     added = [tiny.random_tokens(4 * block - 10, seed=1), [1, 2, 3]]
     turns, pool = run_alone(model, tmp_path, block, added, max_tokens=24)
     ends = [3, 4]  # in blocks: of the first prompt, and of its answer

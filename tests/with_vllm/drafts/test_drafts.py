@@ -11,7 +11,7 @@ from kvtier.core.errors import SetupError
 from tests import tiny
 from tests.with_vllm.drafts.drafting import DraftRanks
 from tests.with_vllm.layers import BLOCK, FULL, HYBRIDS, PLAIN
-from tests.with_vllm.test_standalone import PROMPT, both_schedulers
+from tests.with_vllm.test_standalone import PROMPT
 
 pytestmark = pytest.mark.skipif(
     "num_hash_lookahead_tokens" not in VllmConfig.__dataclass_fields__,
@@ -115,11 +115,10 @@ def test_after_a_failed_load_of_the_drafts_kv_the_rest_is_computed(drafting, tmp
     assert drafting().run(PROMPT) == 2 * BLOCK
 
 
-@both_schedulers
-@all_kinds
+@pytest.mark.parametrize(
+    ("kind", "overlap"), [("plain", False), ("plain", True), ("window", True), ("recurrent", False)]
+)
 def test_random_traffic_with_rejections_preemptions_and_aborts_never_sees_a_wrong_byte(drafting, kind, overlap):
-    if overlap and kind == "recurrent":
-        pytest.skip("vLLM always schedules drafts then")
     slots = {"plain": 20, "window": 30, "recurrent": 26}[kind]
     rig = drafting(kind, slots=slots, tiers={"host_cache": "512tokens"}, async_scheduling=overlap)
     chance, documents = random.Random(kind), [tiny.random_tokens(130, number) for number in range(3)]

@@ -12,6 +12,7 @@ from tests import tiny
 from tests.e2e.running import server, tiers, write_tenants
 from tests.with_vllm.serving import BLOCK, vllm_worker, wait_for_start
 from tests.with_vllm.test_serving_fleet import Fleet
+from tests.with_vllm.test_serving_hybrids import MODELS, POOL_BYTES, SHAPE
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -23,6 +24,19 @@ def save_eagle(folder, hidden_size):
     layer = {name.removeprefix("model."): value for name, value in weights.items() if ".layers." in name}
     del layer["layers.0.input_layernorm.weight"]
     save_file(layer | {"fc.weight": torch.randn(hidden_size, 2 * hidden_size) / hidden_size}, file)
+    return folder
+
+
+def save_with_mtp(folder):
+    """A Qwen3-Next, whose draft is a copy of its layer with full attention."""
+    tiny.save_model(folder, "qwen3_next", **SHAPE | MODELS["qwen3_next"][1])
+    weights, size = load_file(file := folder / "model.safetensors"), SHAPE["hidden_size"]
+    last = f"model.layers.{SHAPE['num_hidden_layers'] - 1}."
+    draft = {name.replace(last, "mtp.layers.0."): value.clone() for name, value in weights.items() if last in name}
+    draft |= {
+        f"mtp.{name}.weight": torch.zeros(size) for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    save_file(weights | draft | {"mtp.fc.weight": torch.randn(size, 2 * size) / size}, file, {"format": "pt"})
     return folder
 
 
@@ -63,3 +77,15 @@ def test_with_eagle_the_router_predicts_a_hit_from_the_host_and_from_disk(served
         assert ask(fleet, [*prompt[: 4 * BLOCK], prompt[4 * BLOCK] ^ 1, 5, 6])[0] == {"host": 3 * BLOCK}
     with behind_a_router(served_model, tmp_path, vllm_flags=flags) as fleet:
         assert ask(fleet, prompt) == ({"disk": 6 * BLOCK}, None)
+
+
+def test_a_recurrent_model_with_mtp_resumes_from_the_host_with_the_tokens_of_a_miss(tmp_path):
+    model, flags = save_with_mtp(tmp_path / "model"), [f"--device-cache={POOL_BYTES}", "--host-cache=64MiB"]
+    vllm_flags = ["--dtype=bfloat16", '--speculative-config={"method": "mtp", "num_speculative_tokens": 1}']
+    with behind_a_router(model, tmp_path, *flags, vllm_flags=vllm_flags) as fleet:
+        with fleet.direct("a") as worker:
+            block = worker.hello.model.block_size
+        cold = fleet.ask(prompt := tiny.random_tokens(3 * block + 9, seed=1))
+        fleet.reset_vllm("a")
+        warm = fleet.ask(prompt)
+        assert (warm.token_ids, tiers(warm), warm.cache.miss_reason) == (cold.token_ids, {"host": 3 * block}, None)

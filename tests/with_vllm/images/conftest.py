@@ -1,11 +1,8 @@
 import functools
-import os
 
 import pytest
 
 from tests.with_vllm.images.vision import save_vision_model
-
-collect_ignore_glob = [] if os.environ.get("VLLM_SERVES") else ["test_serving_*.py"]
 
 
 @pytest.fixture(scope="session")
