@@ -4,10 +4,12 @@ import pytest
 
 from kvtier.core.blocks import Peer, Tier
 from kvtier.core.costs import Meters
+from kvtier.core.groups import STATE
 from kvtier.core.modes import CacheMode
 from kvtier.disk_process import messages as disk_messages
 from kvtier.store.fetches import FETCH_STALL_S
 from kvtier_workers.bridge.load_policy import MAX_PROBE_GAP_S, MIN_ALLOWANCE_S
+from kvtier_workers.engine.groups.paging import Paging
 from tests.workers.rig import BLOCK
 from tests.workers.timed_rig import BATCH_TOKENS, BLOCK_S, STEP_S, TOKEN_S, TimedRig
 
@@ -60,6 +62,17 @@ def test_the_bound_holds_beside_a_decode_that_never_lets_the_engine_idle(slownes
         rig.disk_s = slowness * BLOCK_S
         times_s[mode], _ = ask(rig, mode=mode)
     assert times_s[CacheMode.ON] <= (0.1 if slowness < 1 else 1.1) * times_s[CacheMode.OFF]
+
+
+@pytest.mark.parametrize("slowness", [0.02, 0.5, 1.2, 3, HUNG_S])
+def test_the_bound_holds_for_a_model_with_snapshots_and_a_fast_disk_is_used(slowness):
+    rig = cached(paging=Paging((STATE,) * 3))
+    rig.disk_s = slowness * BLOCK_S
+    ttft_s, report = ask(rig)
+    assert ttft_s <= 1.1 * COLD_S
+    assert (report.cached[Tier.DISK], report.miss_reason) == (
+        (CACHED, None) if slowness < 1 else (0, "recompute_faster")
+    )
 
 
 def test_a_load_that_hangs_midway_keeps_what_has_arrived():

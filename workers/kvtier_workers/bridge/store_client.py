@@ -9,7 +9,7 @@ from kvtier.cache.leaves import resume_depth
 from kvtier.cache.rules import OwnerRules
 from kvtier.core.blocks import Tier
 from kvtier.core.costs import Meters
-from kvtier.core.groups import leaves_to_resume, spine_length
+from kvtier.core.groups import is_partial, leaves_to_resume, partial_tokens, spine_length
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence
 from kvtier.store import messages as m
@@ -126,9 +126,7 @@ class StoreClient:
         if (keys or leaves) and self._is_up():
             after = (gap.stop, request.keys[gap.stop - 1]) if gap is not None and gap.stop else None
             request.load = self.transfers.load(table, keys, skip, request.params.peer, now, leaves, after, endings)
-            stake = self._stake(request, request.load) if request.groups else None
-            if gap:
-                stake = range(gap.start * request.block_size, request.load.end_depth * request.block_size)
+            stake = self._stake(request, request.load, leaves, gap) if request.groups or gap else None
             self.load_policy.open(request.load, request.token_count, now, patient=patient, stake=stake)
 
     def check_load(self, request: CacheRequest, now: float) -> None:
@@ -161,11 +159,15 @@ class StoreClient:
         if self._is_up() and (entries := [entry for entry in entries if entry.listed]):
             self.transfers.offer(self._device.hold(entries, used_at), retention, used_at)
 
-    def _stake(self, request: CacheRequest, load: Load) -> range:
+    def _stake(self, request: CacheRequest, load: Load, leaves: Sequence[LeafSlot], gap: range | None) -> range:
         """From where the device alone could resume, which may be far before the load's first block."""
+        tail = partial_tokens(leaves[-1].key) if leaves and is_partial(leaves[-1].key) else 0
+        end = load.end_depth * request.block_size + tail
+        if gap is not None:
+            return range(gap.start * request.block_size, end)
         spine = [(Tier.DEVICE, load.first_depth)]
         alone = request.plan_hit(spine, leaf_tier=lambda key: Tier.DEVICE if self._device.match([key]) else None)
-        return range(alone.tokens, load.end_depth * request.block_size)
+        return range(alone.tokens, end)
 
     def _apply_fence(self, request: CacheRequest) -> None:
         owner, targets = request.params.owner, self.fence.targets.values()

@@ -3,6 +3,7 @@
 import pytest
 
 from kvtier.core.blocks import Policy, Tier
+from kvtier.core.groups import is_partial
 from kvtier.core.steps import at_once
 from kvtier.store.overlap import DeviceView
 from kvtier.store.peers.handover_choice import choose_handovers
@@ -56,6 +57,16 @@ def test_chains_with_a_shared_head_are_spread_and_each_peer_can_hit_its_own():
         hit += [tail for tail in tails if sum(receiver.ask(prompt(2, tail))) == 12 * BLOCK]
         receiver.assert_nothing_lost()
     assert sorted(hit) == tails
+
+
+def test_the_partial_blocks_of_earlier_turns_join_their_chain_and_take_no_run():
+    source, turns = Rig(**SHAPE), [prompt(blocks, [2, 2]) for blocks in (3, 5, 7)]
+    for tokens in turns:
+        source.ask(tokens)
+    (runs,) = handovers_of(source)
+    assert not any(is_partial(run.keys[0]) for run in runs)
+    hand_over(source, receiver := Rig(**SHAPE), runs)
+    assert [sum(receiver.ask(tokens)) for tokens in turns] == [len(tokens) - 1 for tokens in turns]
 
 
 def test_the_choice_is_made_in_steps_between_which_blocks_come_and_go(monkeypatch):

@@ -177,9 +177,18 @@ class GroupReuse(PrefixReuse):
         keys, directory = sequence.reusable_keys, self._pool.directory
         below = {key: Tier(tier) for key, tier in zip(keys, held.tiers, strict=False) if tier} | held.leaves
         on_device = len(self._prefix(sequence))
-        spine = itertools.chain([(Tier.DEVICE, on_device)], ((below.get(key), 1) for key in keys[on_device:]))
-        run.held, run.skip = None, self._tiers_to_skip(sequence, now)
-        hit = self._plan(sequence, spine, lambda key: Tier.DEVICE if key in directory else below.get(key), run.skip)
+        spine = [(Tier.DEVICE, on_device), *((below.get(key), 1) for key in keys[on_device:])]
+
+        def plan(skip: tuple[Tier, ...]) -> HitPlan:
+            return self._plan(sequence, spine, lambda key: Tier.DEVICE if key in directory else below.get(key), skip)
+
+        hit = plan(())
+        pages = max(hit.tokens // self._block_size - on_device, 0) * self._has_full_spine
+        pages += sum(leaf.tier != Tier.DEVICE for leaf in hit.leaves)
+        skip = self._store.load_policy.tiers_to_skip(sequence.computed, hit.tokens, now, pages)
+        run.held, run.skip = None, () if sequence.load_only else skip
+        if run.skip:
+            hit = plan(run.skip)
         run.own_point = hit.tokens // self._block_size
         run.spine_end = run.own_point + hit.unusable_blocks if self._has_full_spine else 0
         run.miss_reason = "recompute_faster" if hit.skipped else None
