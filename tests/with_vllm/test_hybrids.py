@@ -182,6 +182,21 @@ def test_with_vllms_hybrid_manager_off_a_window_is_stored_as_full_attention(hybr
 
 
 @kinds("window")
+def test_a_disk_tier_from_before_groups_still_hits_with_default_settings(hybrid, tmp_path, caplog):
+    model = tiny.save_model(tmp_path / "model", "gemma3_text")
+    hybrid(model=model, disable_hybrid_kv_cache_manager=True).run(PROMPT)
+    hybrid.stop()
+    for marker in (tmp_path / "data").rglob("vllm.json"):
+        marker.unlink()
+    for _ in range(2):
+        assert hybrid(model=model).run(PROMPT[: 3 * BLOCK + 1]) == 3 * BLOCK
+    assert "keeping windows as full attention" in caplog.text
+    for hit in (0, 6 * BLOCK):
+        rig = hybrid(model=model, tiers={"data_dir": str(tmp_path / "new")})
+        assert rig.run(PROMPT) == hit and len(rig.scheduler.kv_cache_config.kv_cache_groups) == 3
+
+
+@kinds("window")
 def test_windows_are_kept_with_vllms_own_cache_off(hybrid):
     rig = hybrid(enable_prefix_caching=False)
     assert [rig.run(PROMPT), rig.run(PROMPT)] == [0, 6 * BLOCK]

@@ -26,7 +26,7 @@ from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.templates import with_processors_template
 from kvtier_workers.vllm import early, identity, support
 from kvtier_workers.vllm.messages import WORKER_KEY, WORKER_SCHEDULERS
-from kvtier_workers.vllm.old_stores import OLD_BLOCK_SIZE, has_old_layout
+from kvtier_workers.vllm.old_stores import OLD_BLOCK_SIZE, has_old_layout, keep_whole_windows
 from kvtier_workers.vllm.scheduler.adapters import adapter_digest, adapter_states
 from kvtier_workers.vllm.versions import installed_version
 from kvtier_workers.vllm.worker import alignment
@@ -73,6 +73,8 @@ class Launch:
         except (ValueError, NotImplementedError, RuntimeError, OSError) as error:
             raise SetupError(f"vLLM refuses its arguments: {one_line(error)[:600]}") from None
         support.check_config(self.config)
+        if arguments.disable_hybrid_kv_cache_manager is None:
+            keep_whole_windows(self.config, settings, installed_version())
         scheduling = self.config.scheduler_config
         scheduling.scheduler_cls = WORKER_SCHEDULERS[bool(scheduling.async_scheduling)]
         self._vocab_size = self.config.model_config.get_vocab_size()
