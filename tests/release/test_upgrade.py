@@ -141,6 +141,7 @@ def test_a_program_from_the_old_docs_sees_what_it_saw(cluster, package):
     expected = dict(RECORDED["program"])
     for report, recorded in zip(seen.pop("reports"), expected.pop("reports"), strict=True):
         steady = {name: value for name, value in recorded.items() if name != "request_id" and not name.endswith("_ms")}
+        steady |= {"cached_tokens": 23, "by_tier": steady["by_tier"] | {"device": 23}}  # now all but the last token
         assert recorded.keys() <= report.keys() and {name: report[name] for name in steady} == steady
         assert report["request_id"] and report["ttft_ms"] > 0
     assert seen == expected

@@ -118,12 +118,12 @@ def test_a_search_among_thousands_of_tails_takes_a_hash_for_each_length(monkeypa
     for number in range(3000):
         packed = pack_tokens([number, 1, 2][: 1 + number % 3])
         tails.apply(Partials([(parent, key := partial_key(parent, packed), 1)]))
-        siblings.add(parent, packed, key)
+        siblings.add(parent, "t", packed, key)
     monkeypatch.setattr(stored, "partial_key", lambda *given: hashed.append(given) or partial_key(*given))
     key = partial_key(parent, pack_tokens([1501, 1]))
     assert tails.longest(parent, parent, pack_tokens([1501, 1, 2, 3])) == key
     assert len(hashed) == 2
-    assert siblings.nearest(parent, pack_tokens([1501, 9])) == [(1, key)]
+    assert siblings.nearest(parent, "t", pack_tokens([1501, 9])) == [(1, key)]
 
 
 @pytest.mark.parametrize("options", [{"salt": 1}, {"tenant": "other"}, {"mode": CacheMode.OFF}])
@@ -131,6 +131,13 @@ def test_no_tail_is_hit_across_salts_or_tenants_or_with_the_cache_off(options):
     rig = started()
     rig.ask(TEXT[:3], 3)
     assert rig.ask(TEXT[:3], **options) == (0, 0, 0)
+
+
+def test_members_of_a_group_share_whole_tails_but_cannot_guess_one_token_by_token():
+    rig = started()
+    rig.ask(TEXT[:7], tenant_id="one")
+    assert rig.ask([*TEXT[:6], 5], tenant_id="other") == (4, 0, 0)
+    assert rig.ask([*TEXT[:7], 5], tenant_id="third") == (4, 3, 0)
 
 
 def test_a_read_only_request_hits_a_tail_and_leaves_none():

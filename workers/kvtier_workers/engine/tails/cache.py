@@ -45,19 +45,21 @@ class TailCache:
         entries = self._directory.match(keys := self.page_keys(key))
         return entries if len(entries) == len(keys) else []
 
-    def nearest(self, parent: Key, packed_tokens: bytes) -> tuple[int, list[Entry]]:
+    def nearest(self, parent: Key, caller: str, packed_tokens: bytes) -> tuple[int, list[Entry]]:
         """The most of these tokens that any child of the parent begins with, and its pages."""
-        for tokens, key in self._siblings.nearest(parent, packed_tokens):
+        for tokens, key in self._siblings.nearest(parent, caller, packed_tokens):
             if entries := self.pages(key):
                 return tokens, entries
         return 0, []
 
-    def add_block(self, parent: Key, packed_tokens: bytes, key: Key) -> None:
+    def add_block(self, parent: Key, caller: str, packed_tokens: bytes, key: Key) -> None:
         """A block or a tail has entered the device."""
-        if superseded := self._siblings.add(parent, packed_tokens, key):
+        if superseded := self._siblings.add(parent, caller, packed_tokens, key):
             self._demote(superseded)
 
-    def publish(self, parent: Key, packed_tokens: bytes, blocks: list[Block], slots: list[int], used_at: float) -> None:
+    def publish(
+        self, parent: Key, caller: str, packed_tokens: bytes, blocks: list[Block], slots: list[int], used_at: float
+    ) -> None:
         """Share a tail's pages, and offer them to the tiers below if that pays. It takes the slots over."""
         key, tenant = blocks[0].key, blocks[0].owner.tenant
         is_paid = key in self.stored or (key in self._directory and key not in self._unpaid)
@@ -70,7 +72,7 @@ class TailCache:
         else:
             self._unpaid.update(block.key for block in blocks)
         self.use(entries, used_at)
-        self.add_block(parent, packed_tokens, key)
+        self.add_block(parent, caller, packed_tokens, key)
 
     def use(self, entries: list[Entry], used_at: float) -> None:
         self._directory.touch([entry.block.key for entry in entries], used_at)

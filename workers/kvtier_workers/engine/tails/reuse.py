@@ -152,7 +152,7 @@ class TailReuse:
             self.cache.budget.earn(sequence.tenant, len(depths))
         for depth in depths if sequence.uses_partials and not sequence.groups else ():
             if (key := sequence.keys[depth]) in self._pool.directory:
-                self.cache.add_block(sequence.parent_of(depth), sequence.packed_block(depth), key)
+                self.cache.add_block(sequence.parent_of(depth), sequence.caller, sequence.packed_block(depth), key)
 
     def purge(self, target: PurgeTarget) -> PurgeTarget:
         """Returns all that the device is to drop."""
@@ -186,7 +186,7 @@ class TailReuse:
         if self._pool.available < pages or not self._pool.has_room_for(sequence.tenant):
             return False
         packed, parent = sequence.packed_block(depth)[: rest * TOKEN_BYTES], sequence.parent_of(depth)
-        if self.cache.nearest(parent, packed)[0] < rest:
+        if self.cache.nearest(parent, sequence.caller, packed)[0] < rest:
             return True
         is_wanted_below = self._store.has_tiers and self.cache.budget.allows(sequence.tenant, rest)
         return is_wanted_below and partial_key(parent, packed) not in self.cache.stored
@@ -198,7 +198,7 @@ class TailReuse:
         depth, rest = divmod(end, self._block_size)
         packed, parent = sequence.packed_block(depth)[: rest * TOKEN_BYTES], sequence.parent_of(depth)
         blocks = [sequence.block_of(key, depth) for key in self.cache.page_keys(partial_key(parent, packed))]
-        self.cache.publish(parent, packed, blocks, slots, used_at)
+        self.cache.publish(parent, sequence.caller, packed, blocks, slots, used_at)
 
     def _count_written(self, sequence: Sequence) -> None:
         report = sequence.report
@@ -212,7 +212,7 @@ class TailReuse:
         """The most tokens of that block that any pages have."""
         if depth < len(sequence.keys) and (entries := self.cache.pages(sequence.keys[depth])):
             return self._block_size, entries
-        return self.cache.nearest(sequence.parent_of(depth), sequence.packed_block(depth))
+        return self.cache.nearest(sequence.parent_of(depth), sequence.caller, sequence.packed_block(depth))
 
     def _stored_tail(self, sequence: Sequence, depth: int) -> Key | None:
         return self.cache.stored.longest(

@@ -14,22 +14,25 @@ class Sibling(NamedTuple):
 class Siblings:
     """A parent's children are sorted, so the one that shares most with any tokens is next to where those would go.
 
-    The parent of a chain's first block is its root here.
+    The parent of a chain's first block is its root here. Each caller sees only the blocks that it has computed: in a
+    group of tenants, one could else read another's prompt by guessing a token at a time.
     """
 
     def __init__(self) -> None:
-        self._children: dict[Key, list[Sibling]] = {}
-        self._places: dict[Key, tuple[Key, bytes]] = {}
+        self._children: dict[tuple[Key, str], list[Sibling]] = {}
+        self._places: dict[Key, tuple[Key, str, bytes]] = {}
 
     def place_of(self, key: Key) -> tuple[Key, bytes] | None:
         """Its parent and its tokens."""
-        return self._places.get(key)
+        return (place[0], place[2]) if (place := self._places.get(key)) else None
 
-    def add(self, parent: Key, packed_tokens: bytes, key: Key) -> Key | None:
+    def add(self, parent: Key, caller: str, packed_tokens: bytes, key: Key) -> Key | None:
         """Returns a tail that is now superseded: one that this block goes on from, or itself."""
-        self._places[key], new = (parent, packed_tokens), Sibling(packed_tokens, key)
-        if (children := self._children.get(parent)) is None:
-            self._children[parent] = [new]
+        if self._places.setdefault(key, (parent, caller, packed_tokens))[1] != caller:
+            return None
+        new = Sibling(packed_tokens, key)
+        if (children := self._children.get((parent, caller))) is None:
+            self._children[parent, caller] = [new]
             return None
         index = bisect.bisect_left(children, new)
         if children[index : index + 1] == [new]:
@@ -45,16 +48,16 @@ class Siblings:
 
     def hide(self, key: Key) -> None:
         """`nearest` no longer finds it, until it is added again."""
-        if (place := self._places.get(key)) and (children := self._children.get(place[0])):
-            index = bisect.bisect_left(children, (place[1], key))
+        if (place := self._places.get(key)) and (children := self._children.get(place[:2])):
+            index = bisect.bisect_left(children, (place[2], key))
             if index < len(children) and children[index].key == key:
                 del children[index]
             if not children:
-                del self._children[place[0]]
+                del self._children[place[:2]]
 
-    def nearest(self, parent: Key, packed_tokens: bytes) -> list[tuple[int, Key]]:
+    def nearest(self, parent: Key, caller: str, packed_tokens: bytes) -> list[tuple[int, Key]]:
         """Two children at most, and how many of their first tokens are these. The best comes first."""
-        if not (children := self._children.get(parent)):
+        if not (children := self._children.get((parent, caller))):
             return []
         index = bisect.bisect_left(children, (packed_tokens,))
         shared = [
