@@ -117,12 +117,9 @@ class PrefixReuse:
         self.tails.sealed(sequence, range(first, len(sequence.table.sealed)))
         return first
 
-    def _tiers_to_skip(
-        self, sequence: Sequence, now: float, *, with_tail: bool = False, pages: int | None = None
-    ) -> tuple[Tier, ...]:
+    def _tiers_to_skip(self, sequence: Sequence, now: float, *, with_tail: bool = False) -> tuple[Tier, ...]:
         end = (len(sequence.reusable_keys) + with_tail) * self._block_size
-        policy = self._store.load_policy
-        return () if sequence.load_only else policy.tiers_to_skip(sequence.computed, end, now, pages)
+        return () if sequence.load_only else self._store.load_policy.tiers_to_skip(sequence.computed, end, now)
 
     def _report_start(self, sequence: Sequence, hit: HitPlan, now: float) -> None:
         if not sequence.loading:
