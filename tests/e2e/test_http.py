@@ -72,7 +72,7 @@ def test_a_tenant_gets_no_cached_tokens_from_another_whatever_its_salt(cluster, 
         extra = {"cache_salt": salt, "prompt_cache_key": "same"}
         cached_tokens(cluster, route, "a", text, **extra)
         assert cached_tokens(cluster, route, "a", text, **extra) >= 64
-        assert cached_tokens(cluster, route, "b", text, **extra) == 0
+        assert cached_tokens(cluster, route, "b", text, **extra, cache_mode="read_only") == 0  # or it would hit its own
 
 
 def test_a_completion_of_token_ids_has_the_tokens_and_logprobs_of_transformers(cluster, tiny_model):

@@ -49,22 +49,23 @@ def test_the_real_model_gives_the_greedy_tokens_of_transformers_within_its_memor
     prompts = [[1000 + seed, *logbook_tokens(tokenizer, 99 + seed, seed)] for seed in range(4)]
     assert len({prompt[0] for prompt in prompts}) == 4
     expected = [tiny.plain_greedy(folder, prompt, 8) for prompt in prompts]
-    budgets = {"block_size": 32, "device_cache": "512tokens", "host_cache": "64MiB", "disk_cache": "128MiB"}
+    budgets = {"block_size": 32, "device_cache": "768tokens", "host_cache": "96MiB", "disk_cache": "128MiB"}
     cluster = cluster_of(folder, tmp_path, dtype="float32", **budgets)
     weights_bytes = 4 * tiny.plain_model(folder).num_parameters()
-    for tier, answers in through_every_tier(cluster, prompts, list(range(512)), max_tokens=8):
+    for tier, answers in through_every_tier(cluster, prompts, list(range(768)), max_tokens=8):
         assert [answer.token_ids for answer in answers] == expected
         assert [tiers(answer) for answer in answers] == [{tier: len(prompt) - 1} if tier else {} for prompt in prompts]
-        assert (worker_memory_bytes(cluster.workers[0].pid) or 0) <= weights_bytes + (23 + 64) * MIB + GIB
+        assert (worker_memory_bytes(cluster.workers[0].pid) or 0) <= weights_bytes + (34 + 96) * MIB + GIB
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bf16_logits_are_within_tolerance_from_every_tier(device, tmp_path):
-    shape = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.06}
+    shape = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.06, "max_position_embeddings": 1024}
     folder = tiny.save_model(tmp_path / "model", **shape)
     prompts = [tiny.random_tokens(100 + seed, seed) for seed in range(4)]
-    cluster = cluster_of(folder, tmp_path, device=device, dtype="bfloat16", block_size=32, device_cache="512tokens")
-    for tier, answers in through_every_tier(cluster, prompts, tiny.random_tokens(512, 9), max_tokens=8, logprobs=20):
+    budgets = {"block_size": 32, "device_cache": "768tokens", "host_cache": "3072tokens"}
+    cluster = cluster_of(folder, tmp_path, device=device, dtype="bfloat16", **budgets)
+    for tier, answers in through_every_tier(cluster, prompts, tiny.random_tokens(768, 9), max_tokens=8, logprobs=20):
         for prompt, answer in zip(prompts, answers, strict=True):
             assert tiers(answer) == ({tier: len(prompt) - 1} if tier else {})
             expected = tiny.plain_logits(folder, prompt + answer.token_ids)[len(prompt) - 1 : -1].log_softmax(-1)

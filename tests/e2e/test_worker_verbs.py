@@ -7,6 +7,7 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from kvtier.core.groups import partial_key
 from kvtier.core.keys import Scope, block_keys, pack_tokens, split_keys
 from kvtier.runtime.datadir import secret_file
 from kvtier.runtime.grpc_server import DRAINING
@@ -78,17 +79,18 @@ def test_purges_and_pins_outlast_a_kill_even_if_the_disk_could_not_confirm(tiny_
     with worker(tiny_model, tmp_path) as a:
         for prompt, owner in zip(PROMPTS, ["acme", "acme", "other", "old", "late"], strict=True):
             a.ask(prompt, max_tokens=1, owner=owner)
-        wait_for(lambda: a.stats()[0]["disk"].used_blocks == 60)
+        wait_for(lambda: a.stats()[0]["disk"].used_blocks == 65)
         tiers, _ = a.stats()
-        assert tiers["host"].used_blocks == 60 < tiers["disk"].capacity_blocks
-        assert tiers["device"].evicted_blocks == 60 - tiers["device"].used_blocks > 0
+        assert tiers["host"].used_blocks == 65 < tiers["disk"].capacity_blocks
+        assert tiers["device"].evicted_blocks == 65 - tiers["device"].used_blocks > 0
         assert tiers["host"].written_bytes == tiers["device"].read_bytes > 0 == tiers["disk"].failed_share
 
         assert a.pin(pinned, 3600) == a.pin(cut, 3600) == {"disk": 12}
-        assert a.purge(key=a.keys(cut)[4], key_owner="acme") == {"host": 8, "disk": 8}
+        assert a.purge(key=a.keys(cut)[4], key_owner="acme") == {"host": 9, "disk": 9}
+        tail = partial_key(a.keys(cut)[-1], pack_tokens(cut[96:]))
         gone = a.update(lambda update: any(not event.tiers and event.cause == 5 for event in update.events))
-        assert {key for event in gone.events for key in split_keys(event.keys)} == set(a.keys(cut)[4:])
-        assert a.purge(owner={"owner": "other"})["disk"] == a.purge(**old)["disk"] == 12
+        assert {key for event in gone.events for key in split_keys(event.keys)} == {*a.keys(cut)[4:], tail}
+        assert a.purge(owner={"owner": "other"})["disk"] == a.purge(**old)["disk"] == 13
         assert a.purge(**old) == {}
         a.ask(retired, owner="old")
         assert [a.cached(cut), a.cached(others, owner="other"), a.cached(retired, owner="old")] == [32, 0, 0]
@@ -100,14 +102,14 @@ def test_purges_and_pins_outlast_a_kill_even_if_the_disk_could_not_confirm(tiny_
         disk = part(a.process.pid, "disk_process")
         disk.suspend()
         purging = a.stub.Purge.future(pb.WorkerPurgeRequest(owner={"owner": "late"}))
-        wait_for(lambda: (tmp_path / "a/purges.json").exists() and a.stats()[0]["disk"].used_blocks == 16)
+        wait_for(lambda: (tmp_path / "a/purges.json").exists() and a.stats()[0]["disk"].used_blocks == 17)
         assert a.cached(unconfirmed, owner="late") == 0 and not purging.done()
         a.process.kill()
         disk.kill()
 
     with worker(tiny_model, tmp_path) as a:
         tiers, pinned_blocks = a.stats()
-        assert (tiers["disk"].used_blocks, pinned_blocks) == (16, 16)
+        assert (tiers["disk"].used_blocks, pinned_blocks) == (17, 16)
         moved = a.prefetch(pinned, "host")
         assert (moved.found.disk, moved.moved_tokens) == (96, 96)
         moved = a.prefetch(pinned, "device")
@@ -146,21 +148,21 @@ def test_a_drained_worker_finishes_its_requests_hands_over_and_comes_back(tiny_m
         drained = a.drain(wait_s=60)
         assert (drained.requests, drained.handing_over) == (0, False) and drained.handed_blocks >= 12
         assert a.health.Check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
-        assert b.cached(first) == 96
+        assert b.cached(first) == 99
 
         a.drain(False)
         b.ask(second)
         wait_for(lambda: b.stats()[0]["disk"].used_blocks >= 24)
         b.drain()
         b.hand_over(a.peer_address)
-        assert b.drain(wait_s=60).handed_blocks >= 12 and a.cached(second) == 96
+        assert b.drain(wait_s=60).handed_blocks >= 12 and a.cached(second) == 99
         b.drain(False)
 
         a.ask(third)
         assert a.pin(third, 60) == {"disk": 12}
         a.drain()
         a.hand_over(b.peer_address)
-        assert a.drain(wait_s=60).handed_blocks >= 12 and b.cached(third) == 96
+        assert a.drain(wait_s=60).handed_blocks >= 12 and b.cached(third) == 99
         assert b.stats()[1] == 12  # the pin came along
         a.process.terminate()
         assert a.process.wait(120) == 0
