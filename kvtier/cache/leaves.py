@@ -98,7 +98,7 @@ class Leaves:
 
 def resume_depth(spine: list[Key], leaves: Iterable[Key]) -> int:
     """How many blocks of a chain lie up to the deepest parent of these groups' pages."""
-    stems = {stem(key) for key in leaves}
+    stems = {stem(key) for key in leaves if is_group_page(key)}
     depths = reversed(range(len(spine) if stems else 0))
     return next((depth + 1 for depth in depths if stem(spine[depth]) in stems), 0)
 

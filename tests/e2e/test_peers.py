@@ -173,3 +173,17 @@ def test_a_prefix_gets_its_window_at_its_second_use_wherever_that_runs_and_peers
     answer = fleet.ask(fourth)
     assert (answer.token_ids, answer.cache.cached_tokens) == (tiny.plain_greedy(fleet.model, fourth, 3), 96)
     assert tiers(answer)["peer"] == 24  # it had the KV, and lacked the window
+
+
+def test_a_pin_computes_the_window_that_is_lacking_and_pins_it_with_the_kv(fleet):
+    prefix = tiny.random_tokens(65, 20)
+    asked, longer = {"prompt": {"tokens": {"ids": prefix}}}, prefix + tiny.random_tokens(60, 21)
+    fleet.only("open")
+    fleet.ask(longer)
+    receipt = fleet.admin("Pin", **asked, ttl_s=600)
+    assert receipt.summary.startswith("Computed and pinned 8 blocks (64 tokens)")
+    assert [(each.problem, dict(each.blocks)) for each in receipt.workers] == [("", {"disk": 8})]
+    wait_for(lambda: sum(worker.pinned_blocks for worker in fleet.admin("Status").workers) == 8 + 2 * 3)
+    assert fleet.ask(prefix + tiny.random_tokens(20, 22)).cache.cached_tokens >= 64
+    fleet.admin("Unpin", **asked)
+    wait_for(lambda: not any(worker.pinned_blocks for worker in fleet.admin("Status").workers))

@@ -139,7 +139,7 @@ class PeerTier:
             return False
         if not leaf.parent:
             return not leaf.depth
-        copies = (tier.get(leaf.parent) for tier in (self._device, *self._tiers.directories.values()))
+        copies = [self._device.get(leaf.parent), *(tier.get(leaf.parent) for tier in self._tiers.directories.values())]
         return all(parent.block.depth + 1 == leaf.depth for parent in copies if parent)
 
     def _is_too_old(self, block: Block) -> bool:
