@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvtier.core.errors import SetupError
+from kvtier.core.groups import STATE
 from kvtier.core.incidents import Incident
 from kvtier.runtime.addresses import free_port, join_address, split_address
 from kvtier.runtime.tls import Identity
@@ -18,7 +19,7 @@ from kvtier.store.peers import server
 from kvtier.transfer import frames
 from kvtier.transfer.channel import Channel
 from kvtier.transfer.endpoint import Endpoint
-from kvtier.transfer.handshake import Handshake
+from kvtier.transfer.handshake import Handshake, block_format
 from kvtier.transfer.transport import Transport
 from kvtier_tools.bench.peer.node import LOOPBACK, PeerNode
 from kvtier_workers.service.tiers import tiers
@@ -280,3 +281,11 @@ async def test_a_hand_over_is_pulled_from_the_giver(source, node):
     assert await asyncio.to_thread(source.tiers.transport.hand_over, receiver.address, handovers, 30) == 50
     source.tiers.leave_peers()
     assert await receiver.fetch(BLOCKS[:50], source.address) == 50
+
+
+def test_the_block_format_changes_with_all_that_two_workers_must_agree_in(monkeypatch):
+    same = {"namespace": b"n", "block_bytes": 64, "groups": (), "has_tls": False}
+    changes = [{}, {"namespace": b"m"}, {"block_bytes": 32}, {"groups": (STATE,)}, {"has_tls": True}]
+    formats = {block_format(**same | change) for change in changes}
+    monkeypatch.setattr(frames, "VERSION", frames.VERSION + 1)
+    assert len(formats | {block_format(**same)}) == len(changes) + 1

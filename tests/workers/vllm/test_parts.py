@@ -94,3 +94,15 @@ def vectors(folder):
 
 def test_keys_match_the_golden_vectors(tmp_path):
     assert vectors(tmp_path) == json.loads(GOLDEN.read_text())
+
+
+@pytest.mark.parametrize(
+    ("others", "longest"),
+    [
+        ([], 400),
+        ([VllmGroup(1, "full", 4)], 200),
+        ([VllmGroup(1, "window", 4, 7, most_slots=10), VllmGroup(2, "state", 4, most_slots=2)], 352),
+    ],
+)
+def test_the_longest_request_leaves_room_for_its_pages_in_every_group(others, longest):
+    assert GroupLayout(4, 4, (VllmGroup(0, "full", 4), *others)).longest_tokens(100) == longest

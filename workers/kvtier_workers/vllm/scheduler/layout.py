@@ -11,6 +11,7 @@ several *parts*, each with one page for each of our blocks. Part 0 is the spine,
 The order of the parts is a stored format (docs/internals/formats.md).
 """
 
+import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -134,6 +135,11 @@ class GroupLayout:
         if self.is_plain:
             return -(-tokens // self.block_size)
         return sum([group.slots(tokens, computed) for group in self.vllm_groups])
+
+    def longest_tokens(self, slots: int) -> int:
+        """Of one request, in a pool of so many slots."""
+        lengths = range(slots * self.block_size + 1)
+        return bisect.bisect(lengths, slots, key=lambda tokens: self.slots(tokens, 0)) - 1
 
     def more_slots(self, tokens: int, computed: int) -> int:
         """How many of those it does not hold yet."""
