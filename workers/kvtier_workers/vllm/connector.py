@@ -216,6 +216,7 @@ def _describe(
         device_blocks=pool.num_gpu_blocks - 1,  # one is vLLM's null block
         context_tokens=model.max_model_len,
         groups=layout.groups,
+        device_tokens=layout.longest_tokens(pool.num_gpu_blocks - 1) if layout.groups else 0,
         block_size=layout.block_size,
         lookahead_tokens=drafts.lookahead_tokens(config),
     )
