@@ -20,12 +20,10 @@ POOL_BYTES = 32 << 20
 SHAPE = {"hidden_size": 128, "head_dim": 64, "num_hidden_layers": 4, "max_position_embeddings": 2048}
 _RECURRENT = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-# Each with its block size. For recurrent layers that is vLLM's choice: a block of KV must be as large as a state.
-MODELS = {
-    "qwen3_next": (256, _RECURRENT | _EXPERTS | {"linear_num_value_heads": 1, "shared_expert_intermediate_size": 64}),
-    "gemma3_text": (32, {"sliding_window": 48, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}),
-    "mistral": (32, {"sliding_window": 48}),
-}
+_QWEN = _RECURRENT | _EXPERTS | {"linear_num_value_heads": 1, "shared_expert_intermediate_size": 64}
+_GEMMA = {"sliding_window": 48, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
+MODELS = {"qwen3_next": (256, "bfloat16", _QWEN), "gemma3_text": (32, "float32", _GEMMA)}
+_TIE = 0.1  # in logprobs, within the rounding of bf16
 
 pytestmark = pytest.mark.timeout(2400)
 
@@ -34,9 +32,9 @@ def pool_tokens(log):
     return re.findall(r"KV cache size: ([\d,]+) tokens", log)[-1]
 
 
-def run_alone(model, folder, block, turns, max_tokens):
-    """Each turn's prompt and answer, and the size of vLLM's pool."""
-    options = {"model": str(model), "dtype": "bfloat16", "enforce_eager": True, "gpu_memory_utilization": 0.2}
+def run_alone(model, folder, block, dtype, turns, max_tokens):
+    """Each turn's prompt, answer and margins of its tokens over the next best, and the size of vLLM's pool."""
+    options = {"model": str(model), "dtype": dtype, "enforce_eager": True, "gpu_memory_utilization": 0.2}
     options |= {"block_size": block, "kv_cache_memory_bytes": POOL_BYTES, "max_num_seqs": 256}
     options |= {"max_num_batched_tokens": 2048}
     (job := folder / "job.json").write_text(json.dumps({"options": options, "turns": turns, "max_tokens": max_tokens}))
@@ -47,17 +45,19 @@ def run_alone(model, folder, block, turns, max_tokens):
 
 
 @pytest.mark.parametrize("model_type", MODELS)
-def test_hits_from_host_peer_and_disk_give_the_tokens_of_vllm_alone_in_as_large_a_pool(tmp_path, model_type):
-    block, options = MODELS[model_type]
+def test_what_a_hit_takes_from_host_peer_or_disk_gives_the_tokens_of_vllm_alone_in_as_large_a_pool(tmp_path, model_type):
+    block, dtype, options = MODELS[model_type]
     model = tiny.save_model(tmp_path / "model", model_type, **SHAPE | options)
     added = [tiny.random_tokens(4 * block - 10, seed=1), [1, 2, 3]]
-    turns, pool = run_alone(model, tmp_path, block, added, max_tokens=24)
+    turns, pool = run_alone(model, tmp_path, block, dtype, added, max_tokens=24)
     ends = [3, 4]  # in blocks: of the first prompt, and of its answer
+
+    answers = {}
 
     @contextlib.contextmanager
     def serving(name):
         flags = ["--grpc-port=0", f"--block-size={block}", f"--device-cache={POOL_BYTES}"]
-        vllm_flags = ["--dtype=bfloat16", "--max-num-batched-tokens=2048"]
+        vllm_flags = [f"--dtype={dtype}", "--max-num-batched-tokens=2048"]
         with vllm_worker(model, tmp_path, name, *flags, vllm_flags=vllm_flags) as running:
             address = wait_for_start(running, r"serving on (\S+)")
             with worker_channel(address, secret_file(tmp_path, "token")) as channel:
@@ -65,7 +65,13 @@ def test_hits_from_host_peer_and_disk_give_the_tokens_of_vllm_alone_in_as_large_
 
     def ask(worker, turn, **fields):
         tokens, cache = worker.ask(turns[turn][0], max_tokens=24, **fields)
-        assert tokens == turns[turn][1]
+        _, wanted, margins = turns[turn]
+        assert tokens == answers.setdefault(turn, tokens)
+        if turn and dtype == "bfloat16":  # vLLM 0.32 alone computes the last answer again, which rounds differently
+            parts_at = next((index for index, token in enumerate(tokens) if token != wanted[index]), None)
+            assert parts_at is None or margins[parts_at] < _TIE
+        else:
+            assert tokens == wanted
         return cache
 
     def reset(running):

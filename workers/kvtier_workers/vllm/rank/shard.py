@@ -90,6 +90,6 @@ def _pages(name: str, cache: Any, spec: Any, block_count: int) -> torch.Tensor:
         raise refusal(f"the layer {name}", "its KV is not one tensor whose first axis is the block")
     pages: torch.Tensor = cache.view(torch.uint8).unflatten(0, (block_count, -1))
     size_bytes = math.prod(pages.shape[1:])
-    if size_bytes != spec.page_size_bytes and size_bytes != getattr(spec, "unpadded_page_size_bytes", None):
+    if size_bytes != spec.page_size_bytes and size_bytes != getattr(spec, "real_page_size_bytes", None):  # unpadded
         raise refusal(f"the layer {name}", f"its tensor shows {size_bytes} of a page's {spec.page_size_bytes} bytes")
     return pages
