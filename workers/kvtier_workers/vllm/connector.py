@@ -207,6 +207,7 @@ def _describe(
 ) -> m.CacheSpec:
     model, version = config.model_config, installed_version()
     dtype = str(model.dtype).removeprefix("torch.")
+    longest_tokens = layout.longest_tokens(pool.num_gpu_blocks - 1)
     return m.CacheSpec(
         fingerprint=fingerprint,
         namespace=identity.namespace(fingerprint, version, [*plan.layouts, *layout.description]),
@@ -216,7 +217,7 @@ def _describe(
         device_blocks=pool.num_gpu_blocks - 1,  # one is vLLM's null block
         context_tokens=model.max_model_len,
         groups=layout.groups,
-        device_tokens=layout.longest_tokens(pool.num_gpu_blocks - 1) if layout.groups else 0,
+        device_tokens=0 if layout.is_plain else max(longest_tokens, model.max_model_len),  # vLLM sees to that
         block_size=layout.block_size,
         lookahead_tokens=drafts.lookahead_tokens(config),
     )
