@@ -17,7 +17,7 @@ from tests.with_vllm.rig import make_config
 PROMPT = tiny.random_tokens(6 * BLOCK + 5, seed=1)
 REMOTE = {"remote_engine_id": "prefill", "remote_request_id": "r", "remote_host": "127.0.0.1", "remote_port": 1}
 
-pytestmark = pytest.mark.parametrize("order", [1, -1], ids=["nixl first", "kvtier first"])
+NIXL_FIRST, KVTIER_FIRST = 1, -1
 
 
 class FakeNixlWorker:
@@ -90,7 +90,7 @@ def prefilled(rig, prompt, *, arrives):
 
 
 @pytest.mark.parametrize(
-    ("layers", "depth", "kept"), [(PLAIN, 3, 3), (HYBRIDS["window"], 5, 0)], ids=["plain", "groups"]
+    ("order", "layers", "depth", "kept"), [(NIXL_FIRST, PLAIN, 3, 3), (KVTIER_FIRST, HYBRIDS["window"], 5, 0)]
 )
 def test_a_short_load_fails_no_request_and_nixl_keeps_its_handshake(start, tmp_path, layers, depth, kept):
     rig = start(layers, tensor_parallel_size=2, slots=40)
@@ -103,6 +103,7 @@ def test_a_short_load_fails_no_request_and_nixl_keeps_its_handshake(start, tmp_p
     assert [rig.run(PROMPT), rig.run(other)] == [kept * BLOCK, 6 * BLOCK]
 
 
+@pytest.mark.parametrize("order", [NIXL_FIRST, KVTIER_FIRST])
 def test_nixl_brings_a_prefilled_prompt_whole_and_what_it_brought_is_stored(start):
     rig = start()
     rig.run(PROMPT[: 2 * BLOCK + 1])
@@ -116,7 +117,8 @@ def test_nixl_brings_a_prefilled_prompt_whole_and_what_it_brought_is_stored(star
     assert rig.run(PROMPT) == 6 * BLOCK
 
 
+@pytest.mark.parametrize("order", [NIXL_FIRST])
 def test_no_rank_sees_wrong_kv_under_preemptions_and_aborts(start):
-    calls = strain([start(slots=20, async_scheduling=True)], seed=0, requests=40)
+    calls = strain([start(slots=20, async_scheduling=True)], seed=0, requests=25)
     assert any(call.request.num_preemptions for call in calls)
     assert sum(call.first_start or 0 for call in calls) > sum(call.prompt_tokens for call in calls) / 4

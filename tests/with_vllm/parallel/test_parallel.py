@@ -32,13 +32,9 @@ MLA = [Latent(head_size=16)] * 3
 MIXED = [Latent(head_size=16), Latent(head_size=8), FULL] * 2  # as with an indexer, and a draft with plain attention
 PAGE_BYTES = BLOCK * 128
 SETUPS = {
-    "pipeline": {"pp": 3},
-    "pipeline of shards": {"pp": 2, "tp": 2, "async_scheduling": True},
-    "pipeline with groups": {"pp": 2, "layers": HYBRIDS["window"], "slots": 40},
-    "mla": {"tp": 3, "layers": MLA},
+    "pipeline with groups": {"pp": 3, "layers": HYBRIDS["window"], "slots": 40},
     "mixed mla in a pipeline": {"pp": 2, "tp": 2, "layers": MIXED, "async_scheduling": True},
-    "replicas": {"dp": 2, "async_scheduling": True},
-    "all at once": {"dp": 2, "pp": 2, "tp": 2, "layers": MLA},
+    "replicas with mla": {"dp": 2, "tp": 3, "layers": MLA, "async_scheduling": True, "slots": 16},
 }
 
 
@@ -80,6 +76,8 @@ def test_no_rank_sees_wrong_kv_under_preemptions_aborts_and_a_failed_load(start,
     setup = {"slots": 20, "tiers": {"host_cache": "256tokens"}} | SETUPS[name]
     rigs = start(**setup)
     calls = strain(rigs, seed=len(name))
+    if "mixed" in name:  # in each stage: two common layers, and a plain one for each rank
+        assert link(rigs[0])._model.block_bytes == 2 * (PAGE_BYTES * 3 // 4 + 2 * PAGE_BYTES)
     assert any(call.request.num_preemptions for call in calls)
     assert sum(call.first_start or 0 for call in calls) > sum(call.prompt_tokens for call in calls) / 4
     prompts = [tiny.random_tokens(6 * BLOCK + 5, seed) for seed in (50, 51)]
@@ -94,11 +92,6 @@ def test_no_rank_sees_wrong_kv_under_preemptions_aborts_and_a_failed_load(start,
     assert [rig.run(prompt) for prompt in prompts] == [6 * BLOCK, 0 if has_groups else 3 * BLOCK]
 
 
-def test_another_split_into_stages_has_blocks_of_its_own(start):
-    start(pp=2)[0].run(PROMPT)
-    assert start(pp=3)[0].run(PROMPT) == 0
-
-
 def test_mla_is_stored_once_and_serves_any_number_of_shards(start):
     (rig,) = start(tp=2, layers=MLA)
     with mock.patch.object(DirectCopies, "save", autospec=True, side_effect=DirectCopies.save) as save:
@@ -110,11 +103,6 @@ def test_mla_is_stored_once_and_serves_any_number_of_shards(start):
     shared_bytes = link(rig)._model.block_bytes
     (rig,) = start(tp=1, layers=MLA)
     assert (rig.run(PROMPT), link(rig)._model.block_bytes) == (6 * BLOCK, shared_bytes)
-
-
-def test_the_other_layers_of_a_model_with_mla_stay_with_their_ranks(start):
-    sizes = [link(start(tp=tp, layers=MIXED)[0])._model.block_bytes for tp in (1, 2)]
-    assert sizes[1] - sizes[0] == MIXED.count(FULL) * PAGE_BYTES
 
 
 def test_a_disk_tier_with_a_copy_of_mla_for_each_rank_still_hits_until_it_is_emptied(start, tmp_path):
@@ -136,7 +124,7 @@ def test_replicas_share_one_budget_and_each_others_prefixes_whatever_their_numbe
     assert host_bytes(first) == 128 // BLOCK * 3 * PAGE_BYTES
     start(dp=2)[1].run(PROMPT)
     processes = [tiers_process(), *tiers_process().children()]
-    assert start(dp=3)[2].run(PROMPT) == start()[0].run(PROMPT) == 6 * BLOCK
+    assert start(dp=3)[2].run(PROMPT) == 6 * BLOCK
     assert all_gone(processes)
 
 

@@ -83,7 +83,8 @@ def vllm_serve(model, log, transfer, *flags, variables=()):
 
 def test_pipeline_stages_load_the_kv_that_they_computed(served_model, tmp_path):
     with vllm_serve(served_model, tmp_path / "log", connector(tmp_path / "data"), "-pp=2") as vllm:
-        assert vllm.wait().cached() == 0
+        vllm.wait().post("/collective_rpc", method="execute_dummy_batch")  # an eager CPU build's stages need one
+        assert vllm.cached() == 0
         wait_for(vllm.reset)
         assert vllm.cached() == 6 * BLOCK
 

@@ -75,10 +75,20 @@ def _check(config: Any, role: str | None, options: dict[str, Any]) -> None:
     from kvtier_workers.vllm.versions import installed_version
 
     support.check_config(config)
+    _check_device(config.device_config.device_type)
     embeddings.check_closed(config)
     check_role(role)
     if WORKER_KEY not in options:
         keep_whole_windows(config, read_options(options), installed_version())
+
+
+def _check_device(kind: str) -> None:
+    import torch
+
+    from kvtier_workers.vllm.support import refusal
+
+    if (name := "ROCm" if kind == "cuda" and torch.version.hip else kind) not in ("cuda", "cpu"):
+        raise refusal(f"on {name}", "only NVIDIA GPUs and CPUs are supported")
 
 
 def _own_entries(entry: dict[str, Any]) -> list[dict[str, Any]]:

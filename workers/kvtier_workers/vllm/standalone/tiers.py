@@ -106,6 +106,7 @@ class _Server:
                 reason = "the replicas lay out their KV differently, as on unlike GPUs; run a vLLM for each kind"
                 link.send(m.Failed(reason))
                 await link.receive()
+                link.close()
 
     async def _serve(self, link: AsyncLink, messages: list[Any]) -> None:
         self._links.append(link)
