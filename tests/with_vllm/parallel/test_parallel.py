@@ -12,9 +12,11 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from kvtier.core.errors import SetupError
+from kvtier_workers import messages as m
 from kvtier_workers.vllm.rank.shard_copies import DirectCopies
 from tests import tiny
 from tests.e2e.running import all_gone, part
+from tests.with_vllm import worker_rig
 from tests.with_vllm.layers import BLOCK, FULL, HYBRIDS
 from tests.with_vllm.parallel.rigs import (
     Latent,
@@ -32,7 +34,7 @@ MLA = [Latent(head_size=16)] * 3
 MIXED = [Latent(head_size=16), Latent(head_size=8), FULL] * 2  # as with an indexer, and a draft with plain attention
 PAGE_BYTES = BLOCK * 128
 SETUPS = {
-    "pipeline with groups": {"pp": 3, "layers": HYBRIDS["window"], "slots": 40},
+    "pipeline with groups": {"pp": 2, "layers": HYBRIDS["window"], "slots": 40},
     "mixed mla in a pipeline": {"pp": 2, "tp": 2, "layers": MIXED, "async_scheduling": True},
     "replicas with mla": {"dp": 2, "tp": 3, "layers": MLA, "async_scheduling": True, "slots": 16},
 }
@@ -191,3 +193,22 @@ def test_a_replica_with_another_layout_is_refused(start):
         first.reset_device()
         assert first.run(PROMPT) == 6 * BLOCK
     assert not [child for child in psutil.Process().children() if "standalone.tiers" in " ".join(child.cmdline())]
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+def test_a_workers_scheduler_shares_a_pipeline_among_tenants(tiny_model, tmp_path, is_async):
+    stages = {"ranks": {"layers": [FULL] * 2}, "pipeline_parallel_size": 2, "distributed_executor_backend": Stages}
+    with (
+        mock.patch.object(worker_rig, "MaskedRanks", Stages),
+        worker_rig.running_worker(tiny_model, tmp_path, is_async, **stages) as worker,
+    ):
+        assert worker.heard(m.CacheSpec)[0].block_size == BLOCK
+        calls = []
+        for number, tenant in enumerate("aaaaabcb"):
+            calls.append(worker.add(tenant, PROMPT[: 40 + 8 * number], new_tokens=40))
+            for _ in range(3):
+                worker.rig.step()
+        worker.rig.settle()
+    for call in calls:
+        assert call.tokens == [state[0] for state in call.states[call.prompt_tokens :]][:40]
+    assert any(call.request.num_preemptions for call in calls)
