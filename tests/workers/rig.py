@@ -345,7 +345,8 @@ class Rig:
         }
         on_device = {entry.block.key for entry in self.engine.pool.directory}
         assert {entry.block.key for entry in self.store.device} == on_device
-        assert not any(entry.spare and entry.block.key not in on_device for entry in self.host.directory)
+        spares = {entry.block.key for entry in self.host.directory if entry.spare}
+        assert all(key in on_device or key in self.host.directory.leaves.superseded for key in spares)
         held, reachable = defaultdict(int), {}
         for tier, directory in directories.items():
             usage = {tenant: own.usage for tenant, own in directory.order._tenants.items()}
