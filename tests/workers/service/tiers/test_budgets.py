@@ -2,11 +2,13 @@ import os
 import shutil
 from dataclasses import replace
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier.core.errors import SetupError
+from kvtier.core.groups import STATE
 from kvtier.core.units import GIB, MIB
 from kvtier.disk_process.layout import DiskLayout, budget_keeping
 from kvtier.runtime import host_memory
@@ -61,6 +63,14 @@ CASES = {
 @pytest.mark.parametrize(("device_gib", "where", "sizes"), CASES.values(), ids=CASES)
 def test_auto_follows_the_device_pool_within_the_workers_share(device_gib, where, sizes, tmp_path):
     assert sizes_gib(tmp_path, device_gib, where) == sizes
+
+
+def test_a_size_in_tokens_has_room_for_them_in_every_group(tmp_path):
+    settings = WorkerSettings(data_dir=tmp_path, block_size=32, host_cache="3200tokens", disk_cache="6400tokens")
+    hybrid = msgspec.structs.replace(model(GIB), groups=(STATE,) * 3)
+    budgets = Budgets.plan(settings, hybrid, machine(64, 60, drive(200)))
+    assert (budgets.host_blocks, budgets.blocks_in(settings.host_cache)) == (400, 400) and budgets.disk_blocks >= 800
+    assert "host 3,200 tokens or more" in str(budgets)
 
 
 def test_auto_leaves_room_for_the_size_that_is_given_on_tmpfs(tmp_path):

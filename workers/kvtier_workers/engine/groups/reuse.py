@@ -248,6 +248,8 @@ class GroupReuse(PrefixReuse):
 
     def _end_resuming(self, sequence: Sequence, run: _Run, hit: HitPlan, now: float) -> None:
         sequence.is_resuming = False
+        # Others may have asked it for earlier points while its partial block was loading.
+        sequence.points = [point for point in sequence.points if point * self._block_size > hit.tokens]
         self._report_load(sequence, self.tails.resume(sequence, hit, run.came_from), run.miss_reason, now)
 
     def _keep(self, sequence: Sequence, run: _Run, pages: Iterable[Page]) -> list[Entry]:
