@@ -81,6 +81,25 @@ def vllm_serve(model, log, transfer, *flags, variables=()):
         assert all_gone(processes)
 
 
+def test_a_worker_with_replicas_is_a_worker_for_each_and_takes_vllms_block_size(served_model, tmp_path):
+    prompt = tiny.random_tokens(300, seed=1)
+    flags = {"vllm_flags": ["-dp", "2", "--max-model-len=512"], "block_size": None}
+    with vllm_worker(served_model, tmp_path, "a", "--grpc-port=0", **flags) as running, contextlib.ExitStack() as stack:
+        addresses = [wait_for_start(running, rf"a-{index}\b.*serving on (\S+)") for index in range(2)]
+        first, second = (
+            Worker(stack.enter_context(worker_channel(one, secret_file(tmp_path, "token")))) for one in addresses
+        )
+        assert (second.hello.model.block_size, second.hello.device_tokens) == (128, 512)
+        cold, _ = first.ask(prompt)
+        first.wait_for_disk(2)
+        warm, report = second.ask(prompt, peer={"address": first.peer_address, "blocks": 2})
+        assert (warm, report.by_tier.peer) == (cold, 256)
+        assert cold == tiny.plain_greedy(served_model, prompt, 5)
+        processes = family(running)
+        running.process.send_signal(signal.SIGTERM)
+        assert running.process.wait(120) == 0 and all_gone(processes)
+
+
 def test_pipeline_stages_load_the_kv_that_they_computed(served_model, tmp_path):
     with vllm_serve(served_model, tmp_path / "log", connector(tmp_path / "data"), "-pp=2") as vllm:
         vllm.wait().post("/collective_rpc", method="execute_dummy_batch")  # an eager CPU build's stages need one
@@ -115,22 +134,3 @@ def test_prefill_and_decode_instances_use_nixl_and_kvtier_in_either_order(served
         for vllm in (prefill, decode):
             wait_for(vllm.reset)
             assert vllm.cached() == 6 * BLOCK
-
-
-def test_a_worker_with_replicas_is_a_worker_for_each_and_takes_vllms_block_size(served_model, tmp_path):
-    prompt = tiny.random_tokens(300, seed=1)
-    flags = {"vllm_flags": ["-dp", "2", "--max-model-len=512"], "block_size": None}
-    with vllm_worker(served_model, tmp_path, "a", "--grpc-port=0", **flags) as running, contextlib.ExitStack() as stack:
-        addresses = [wait_for_start(running, rf"a-{index}\b.*serving on (\S+)") for index in range(2)]
-        first, second = (
-            Worker(stack.enter_context(worker_channel(one, secret_file(tmp_path, "token")))) for one in addresses
-        )
-        assert (second.hello.model.block_size, second.hello.device_tokens) == (128, 512)
-        cold, _ = first.ask(prompt)
-        first.wait_for_disk(2)
-        warm, report = second.ask(prompt, peer={"address": first.peer_address, "blocks": 2})
-        assert (warm, report.by_tier.peer) == (cold, 256)
-        assert cold == tiny.plain_greedy(served_model, prompt, 5)
-        processes = family(running)
-        running.process.send_signal(signal.SIGTERM)
-        assert running.process.wait(120) == 0 and all_gone(processes)

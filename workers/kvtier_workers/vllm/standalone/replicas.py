@@ -104,7 +104,7 @@ class Replicas:
         elif isinstance(message, tiers.EndPurge):
             del self._purges[message.command_id]
 
-    def _answer(self, message: tiers.ToEngine) -> None:
+    def _answer(self, message: tiers.Found | tiers.Grant) -> None:
         name = "fetch_id" if isinstance(message, tiers.Found) else "offer_id"
         own_id, number = divmod(getattr(message, name), _ID_STRIDE)
         if replica := self._replicas.get(number):
