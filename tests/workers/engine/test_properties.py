@@ -2,15 +2,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier.core.blocks import Owner, Peer, Policy
+from kvtier.core.groups import partial_key
+from kvtier.core.keys import pack_tokens
 from kvtier.core.modes import CacheMode
-from kvtier.core.purge_target import PurgeTarget
+from kvtier.core.purge_target import NO_PARENT, PurgeTarget
 from kvtier.core.steps import at_once
 from kvtier.store.messages import Touch
 from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.persist import persist
 from kvtier.store.prefetch import prefetch_to_host
-from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
+from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of, root_of
 
 
 class ImpatientRig(Rig):
@@ -68,7 +70,13 @@ def operate(rig, purges, prompt, rng):
             ]
             purges.begin(rng.choice(targets))
         case 1 | 2 if keys:
-            purges.begin(PurgeTarget(keys=frozenset([rng.choice(keys[:3])]), key_tenants=frozenset([tenant])))
+            depth = rng.randrange(min(len(keys), 3))
+            parent = keys[depth - 1] if depth else NO_PARENT
+            tokens = pack_tokens(prompt[depth * BLOCK :][: rng.randint(1, BLOCK - 1)])
+            key = rng.choice([keys[depth], partial_key(parent or root_of(tenant, salt), tokens)])
+            purges.begin(
+                PurgeTarget(keys=frozenset([key]), key_tenants=frozenset([tenant]), parents=frozenset([parent]))
+            )
         case 3 | 4:
             rig.begin(rig.pinner.pin(tenant, keys, rig.now + rng.uniform(0.1, 20), rig.now))
         case 5:
@@ -99,7 +107,8 @@ def random_traffic(rigs, capacity, rng):
                 "retention": rng.choice([(), ((rng.randrange(9), rng.uniform(0.1, 20)),)]),
             }
             if rig.wire.peers:
-                options["peer"] = Peer(rng.choice(["peer"] * 9 + ["dead"]), rng.randrange(14), rng.random() < 0.9)
+                address = rng.choice(["peer"] * 9 + ["dead"])
+                options["peer"] = Peer(address, rng.randrange(14), rng.random() < 0.9, rng.randrange(BLOCK + 1))
             salt = rng.randrange(2)
             rig.submit(prompt, rng.randint(1, 12), salt, tenant=f"tenant-{salt}", **options)
         elif roll < 0.11 and rig.requests:
