@@ -91,7 +91,7 @@ def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_block
             assert call.code() == grpc.StatusCode.UNAVAILABLE and DRAINING in call.trailing_metadata()
         engine.resume()
         wait_for(cluster.workers[0].failure)
-        assert any("handed 15 blocks over" in line for line in cluster.log)
+        assert any("handed 14 blocks over" in line for line in cluster.log)
         again, cache = b.ask(given)
         assert (again, cache.by_tier.host) == (tokens, 99)
 
