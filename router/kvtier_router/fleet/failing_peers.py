@@ -57,7 +57,7 @@ class FailingPeers:
                 self.paused_until = max(self.paused_until, pause.ends_at)
 
     def failed(self, address: str, asked_at: float, now: float) -> None:
-        pause = self._pauses[address] = self._pauses.pop(address, None) or _Pause()
+        pause = self._pauses[address] = self._pauses.pop(address, _Pause())
         if len(self._pauses) > MAX_PEERS:
             del self._pauses[next(iter(self._pauses))]
         pause.failures += 1
