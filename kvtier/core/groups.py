@@ -67,12 +67,12 @@ def partial_key(parent: bytes, packed_tokens: bytes, group: int = 0, extras: byt
     return partial_in_group(digest[:22] + count, group)
 
 
-def partial_keys(parent: bytes, packed_tokens: bytes) -> Iterator[Key]:
+def partial_keys(parent: bytes, packed_tokens: bytes, extras: bytes = b"") -> Iterator[Key]:
     """As `partial_key` in the spine for the first of these tokens, the first two, and so on, in linear time."""
     start = hashlib.sha256(_PARTIAL_DOMAIN + parent)
     for count, at in enumerate(range(0, len(packed_tokens), TOKEN_BYTES), 1):
         start.update(packed_tokens[at : at + TOKEN_BYTES])
-        (whole := start.copy()).update(length := count.to_bytes(2, "little"))
+        (whole := start.copy()).update(extras + (length := count.to_bytes(2, "little")))
         yield Key(b"%b%b%b%c" % (whole.digest()[:22], length, _LEAF_TAG, PARTIAL))
 
 

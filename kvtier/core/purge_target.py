@@ -51,10 +51,13 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
         """Whether it may go only for the tokens that it could share. Then it is no sign that the prompt was held."""
         return is_partial(block.key) and self.is_sibling(block) and block.key not in self.keys
 
-    def has_opening(self, parent: Key, packed_tokens: bytes) -> bool:
+    def has_opening(self, parent: Key, packed_tokens: bytes, extras: bytes = b"") -> bool:
         """Whether the tokens after that block or root begin with a partial block that it names."""
         named = filter(is_partial, self.keys)
-        return any(partial_key(parent, packed_tokens[: partial_tokens(key) * TOKEN_BYTES]) == key for key in named)
+        return any(
+            partial_key(parent, packed_tokens[: partial_tokens(key) * TOKEN_BYTES], extras=extras) == key
+            for key in named
+        )
 
     def includes(self, other: "PurgeTarget") -> bool:
         named = self.tenants >= other.tenants and self.owners >= other.owners and self.keys >= other.keys

@@ -155,7 +155,7 @@ class FleetPurger:
 
 def _start_of(blocks: PromptBlocks, from_token: int) -> _Start | None:
     prepared, keys, size = blocks.prepared, blocks.keys, blocks.prepared.model.block_size
-    tail = tail_key(prepared.root, keys, prepared.packed_tokens, size)
+    tail = tail_key(prepared.root, keys, prepared.packed_tokens, size, prepared.key_extras())
     chain, depth = [NO_PARENT, *keys, *([tail] if tail else [])], from_token // size
     if from_token >= prepared.prompt_tokens or depth + 1 >= len(chain):
         return None

@@ -193,9 +193,10 @@ class Dispatcher:
             sources = [view for view in siblings if view not in others]
         readable = [] if state.scores_prompt else keys
         reads = prepared.cache_mode != CacheMode.OFF and not state.scores_prompt
-        tail = tail_key(prepared.root, keys, packed, block_size) if reads else None
+        extras = prepared.key_extras()
+        tail = tail_key(prepared.root, keys, packed, block_size, extras) if reads else None
         choice = self._choose(prepared, workers, [*readable, tail] if tail else readable, state.tokens, sources)
-        choice = state.choice = with_peer_tail(choice, [*workers, *sources], keys, packed, block_size)
+        choice = state.choice = with_peer_tail(choice, [*workers, *sources], keys, packed, block_size, extras)
         owner = Owner(prepared.tenant.owner, prepared.tenant.generation)
         state.is_barred = self._fleet.purges.bars(choice.worker.purges, owner, state.purge_position)
         if not state.answer:

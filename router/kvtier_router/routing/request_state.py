@@ -71,11 +71,15 @@ class PreparedRequest:
     def prompt_tokens(self) -> int:
         return len(self.packed_tokens) // TOKEN_BYTES
 
+    def key_extras(self) -> dict[int, bytes]:
+        if not self.images:
+            return {}
+        return image_extras(self.root, self.images.placed, self.model.block_size, self.model.lookahead_tokens)
+
     def block_keys(self) -> list[Key]:
         """Made anew, without the router's cache."""
         size, ahead = self.model.block_size, self.model.lookahead_tokens
-        extras = image_extras(self.root, self.placed_images, size, ahead)
-        return block_keys(self.root, self.packed_tokens, size, extras, ahead)
+        return block_keys(self.root, self.packed_tokens, size, self.key_extras(), ahead)
 
     @property
     def max_tokens(self) -> int:

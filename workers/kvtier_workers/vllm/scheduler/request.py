@@ -127,7 +127,10 @@ class RequestChain(CacheRequest):
         size, tokens = self.block_size, self.request.all_token_ids
         depths = (depth for depth, parent in enumerate([NO_PARENT, *self.keys]) if parent in target.parents)
         return any(
-            target.has_opening(self._parent(at), pack_tokens(tokens[at * size : (at + 1) * size])) for at in depths
+            target.has_opening(
+                self._parent(at), pack_tokens(tokens[at * size : (at + 1) * size]), self._extras.get(at, b"")
+            )
+            for at in depths
         )
 
     def grow(self) -> None:
