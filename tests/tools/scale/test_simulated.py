@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from kvtier.worker_auth.access import WorkerAccess
 from kvtier_router.fleet.fleet import Fleet
 from kvtier_router.pipeline import Pipeline
 from kvtier_router.routing.policy import choose
+from kvtier_tools.layer_mix import LayerMix
 from kvtier_tools.scale.round_robin import take_turns
 from kvtier_tools.scale.simulated import simulated_engine
 from kvtier_tools.simulator.hardware import REFERENCE
@@ -93,3 +95,11 @@ def test_a_worker_actor_imports_no_model_library():
     code = "import sys, kvtier_tools.scale.worker; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "transformers", "tokenizers", "matplotlib", "huggingface_hub"} & set(modules)
+
+
+async def test_a_simulated_worker_has_the_groups_of_its_profiles_model(tmp_path):
+    hardware = replace(REFERENCE, layers=LayerMix.parse("full=1,state:8=3"))
+    async with serving(tmp_path, hardware=hardware) as (pipeline, fleet, _):
+        view = fleet.sessions[0].view
+        assert (len(view.groups), view.device_tokens) == (3, (4 * 6 - 3 * 3) * 8)
+        assert [await tiers_of(pipeline, 0) for _ in range(2)] == [set(), {"device"}]

@@ -38,10 +38,10 @@ def test_three_recurrent_layers_in_four_hit_as_often_in_half_the_bytes():
 
 
 @pytest.mark.parametrize("name", [*NAMED_MIXES, "window:4096=32"])
-def test_a_tier_keeps_its_bytes_and_a_longer_prompt_fits_only_if_pages_are_smaller(name):
+def test_a_tier_keeps_its_bytes_and_holds_a_longer_prompt(name):
     spec, size_bytes = with_layers(name), PLAIN.blocks(80_000) * PLAIN.page_bytes
     assert 0 <= size_bytes - spec.blocks(80_000) * spec.page_bytes < spec.page_bytes
-    assert (spec.max_prompt_tokens > PLAIN.max_prompt_tokens) == (spec.page_bytes < PLAIN.page_bytes)
+    assert spec.max_prompt_tokens > 1.9 * PLAIN.max_prompt_tokens
 
 
 def test_stored_bytes_are_the_spine_and_one_snapshot():

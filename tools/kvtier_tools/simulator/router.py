@@ -40,7 +40,8 @@ class Router:
         spec = self._spec
         fetches = spec.peer_fetch and (spec.host_tokens or spec.disk_tokens)
         mirror, address = self._index.mirror(), name if fetches else ""
-        view = WorkerView(name, spec.max_prompt_tokens, max_running, self._prefix, mirror, address, spec.paging.groups)
+        pool_tokens = min(spec.max_prompt_tokens, spec.blocks(spec.device_tokens) * spec.block_size)
+        view = WorkerView(name, pool_tokens, max_running, self._prefix, mirror, address, spec.paging.groups)
         self._views.append(view)
         return functools.partial(_apply, view)
 

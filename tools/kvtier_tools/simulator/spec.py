@@ -11,6 +11,7 @@ from kvtier_workers.engine.groups.paging import Paging
 from kvtier_workers.engine.scheduler import BATCH_TOKENS
 
 PolicyName = Literal["kvtier", "round-robin", "longest-match", "sglang", "dynamo", "llm-d", "lmetric"]
+_CONTEXT_TOKENS = 1 << 30  # if every layer has a window, no pool limits a prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ class FleetSpec:
 
     @property
     def max_prompt_tokens(self) -> int:
-        return self.paging.longest_tokens(self.blocks(self.device_tokens), self.block_size, 0)
+        return self.paging.longest_tokens(self.blocks(self.device_tokens), self.block_size, _CONTEXT_TOKENS)
 
     @property
     def fleet_tokens(self) -> int:

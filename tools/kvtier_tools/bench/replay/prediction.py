@@ -85,8 +85,9 @@ class Predictor:
         fleet = replace(fleet, device_tokens=device_tokens, max_batch_tokens=settings.max_batch_tokens)
         paging, page_bytes = fleet.paging, fleet.page_bytes
         pages = paging.pages(device_tokens // size) if paging.groups else device_tokens // size
-        if settings.device_cache and not (paging.is_plain or paging.groups):  # its longest prompt may exceed its pool
-            pages = settings.device_cache.blocks("--device-cache", size, page_bytes)
+        if settings.device_cache and not paging.is_plain:  # its longest prompt tells the pool's size only roughly
+            groups = 1 + len(paging.groups)
+            pages = settings.device_cache.blocks("--device-cache", size, page_bytes * groups) * groups
         model = CacheSpec(b"", b"", "", page_bytes, 0, pages, 0, paging.groups)
         budgets = Budgets.plan(WorkerSettings.model_validate(engine), model)
         device, host, disk = (
