@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests import templates, tiny
 
@@ -49,6 +50,9 @@ def save_vision_model(folder, family):
         ):  # so that the answer depends on the picture
             torch.nn.init.normal_(parameter, std=0.3)
     model.save_pretrained(folder)
+    weights = load_file(file := folder / "model.safetensors")  # as Gemma's own files name them, which vLLM needs
+    names = [re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name) for name in weights]
+    save_file({name: each.clone() for name, each in zip(names, weights.values(), strict=True)}, file)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template, extra_special_tokens=named
     ).save_pretrained(folder)
