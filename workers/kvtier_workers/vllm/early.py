@@ -71,7 +71,7 @@ def _check(config: Any, role: str | None, options: dict[str, Any]) -> None:
     from kvtier_workers.vllm import support  # late, for the sake of a vLLM that does not use us
     from kvtier_workers.vllm.messages import WORKER_KEY
     from kvtier_workers.vllm.old_stores import keep_whole_windows
-    from kvtier_workers.vllm.standalone.options import read_options
+    from kvtier_workers.vllm.options import read_options
     from kvtier_workers.vllm.versions import installed_version
 
     support.check_config(config)

@@ -25,9 +25,9 @@ from kvtier_workers.service.tiers.stopping import FLUSH_S
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.deployment import Deployment
 from kvtier_workers.vllm.local_sockets import call_or_listen
+from kvtier_workers.vllm.options import read_options
 from kvtier_workers.vllm.scheduler.links import StoreLink
 from kvtier_workers.vllm.slot_plan import SlotPlan
-from kvtier_workers.vllm.standalone.options import read_options
 from kvtier_workers.vllm.standalone.pool_lock import PoolLock
 from kvtier_workers.vllm.steps import ShardFacts
 
