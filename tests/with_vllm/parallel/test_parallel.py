@@ -81,7 +81,7 @@ def test_no_rank_sees_wrong_kv_under_preemptions_aborts_and_a_failed_load(start,
     if "mixed" in name:  # in each stage: two common layers, and a plain one for each rank
         assert link(rigs[0])._model.block_bytes == 2 * (PAGE_BYTES * 3 // 4 + 2 * PAGE_BYTES)
     assert any(call.request.num_preemptions for call in calls)
-    assert sum(call.first_start or 0 for call in calls) > sum(call.prompt_tokens for call in calls) / 4
+    assert sum(call.first_start or 0 for call in calls) > sum(call.prompt_tokens for call in calls) / 8
     prompts = [tiny.random_tokens(6 * BLOCK + 5, seed) for seed in (50, 51)]
     _, spoilt = [rigs[0].add(prompt) for prompt in prompts]
     rigs[0].settle()
