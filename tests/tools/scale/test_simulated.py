@@ -48,7 +48,7 @@ async def serving(folder, count=1, policy=choose, hardware=REFERENCE, **settings
 
 
 async def tiers_of(pipeline, seed):
-    (delta,) = await ask(pipeline, random_tokens(33, seed), 1)
+    (delta,) = await ask(pipeline, [seed, *random_tokens(32, seed)], 1)
     return {field.name for field, _ in delta.choice.cache.by_tier.ListFields()}
 
 
@@ -60,7 +60,7 @@ async def test_a_simulated_worker_answers_text_and_hits_in_every_tier(tmp_path):
         async def evict_with(*seeds):
             for seed in seeds:
                 assert await tiers_of(pipeline, seed) == set()
-                blocks = 1 + 4 * (seed + 1)
+                blocks = 3 + 4 * (seed + 1)  # the text has a full block and two partial ones
                 await until(lambda blocks=blocks: on_disk(blocks))
 
         def on_disk(blocks):
