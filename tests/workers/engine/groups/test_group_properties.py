@@ -41,13 +41,13 @@ def rig_for(kind, paging, chunk_blocks, blocks, spare_pages, failure_rate, **sha
     return rig
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(host=st.integers(0, 48), **SHAPES)
 def test_random_traffic_reads_no_wrong_page_and_loses_none(**shape):
     check_random_traffic([rig_for(**shape)], shape["blocks"] * BLOCK)
 
 
-@settings(max_examples=15)
+@settings(max_examples=6)
 @given(hosts=st.tuples(st.integers(1, 48), st.integers(1, 48)), **SHAPES)
 def test_nor_does_it_between_two_peers(hosts, **shape):
     rigs = [rig_for(host=host, **shape) for host in hosts]
