@@ -55,6 +55,7 @@ class Recurrent:
     def describe(self, config):
         shape = {"block_size": self.block, "shapes": ((48,), (16, 16)), "dtypes": (torch.float32, torch.float32)}
         if _HAS_A_SPEC_FOR_EACH_KIND:
+            config.cache_config.mamba_cache_mode = "align"  # as a real model's config class does
             return specs.MambaSpec(**shape, mamba_cache_mode="align", page_size_padded=BLOCK * 128)
         more = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1} if self.checkpoints else {}
         spec = specs.MambaSpec(**shape, page_size_padded=BLOCK * 128)

@@ -90,6 +90,6 @@ def test_what_a_hit_takes_from_host_peer_or_disk_gives_the_tokens_of_vllm_alone_
             cache = ask(b, 1, peer=pb.PeerHint(address=a.peer_address, blocks=4))
             assert cache.by_tier.peer > 0 and cache.cached_tokens == 4 * block
     with serving("a") as (_, a):
-        for turn, end in enumerate(ends):
+        for turn, end in reversed(list(enumerate(ends))):  # the first turn would leave all that the second needs
             cache = ask(a, turn)
             assert cache.by_tier.disk > 0 and cache.cached_tokens == end * block
