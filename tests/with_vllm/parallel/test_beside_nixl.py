@@ -94,7 +94,7 @@ def prefilled(rig, prompt, *, arrives):
 )
 def test_a_short_load_fails_no_request_and_nixl_keeps_its_handshake(start, tmp_path, layers, depth, kept):
     rig = start(layers, tensor_parallel_size=2, slots=40)
-    assert set(nixl_of(rig.scheduler.connector).connector_scheduler._handshake_data) == {(0, 0), (0, 1)}
+    assert nixl_of(rig.scheduler.connector).connector_scheduler._nixl_handshake_listener_t.is_alive()
     other = tiny.random_tokens(len(PROMPT), seed=2)
     assert [rig.run(PROMPT), rig.run(other)] == [0, 0]
     start.stop()

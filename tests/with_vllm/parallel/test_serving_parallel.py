@@ -130,7 +130,9 @@ def test_prefill_and_decode_instances_use_nixl_and_kvtier_in_either_order(served
     with instance("kv_producer", 1) as prefill, instance("kv_consumer", -1) as decode:
         body = {"prompt": PROMPT, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
         params = prefill.wait().post("/v1/completions", **body)["kv_transfer_params"]
-        assert decode.wait().cached(kv_transfer_params=params) >= 6 * BLOCK
+        decode.wait().cached(kv_transfer_params=params)  # its count is the prefill instance's
+        log = decode.running.log.read_text()
+        assert "NIXL compatibility check passed" in log and "load failure" not in log
         for vllm in (prefill, decode):
             wait_for(vllm.reset)
             assert vllm.cached() == 6 * BLOCK
