@@ -230,7 +230,7 @@ class Transfers:
         for save in self._saves.values():
             save.ended = True
 
-    def handle(self, message: m.ToEngine, now: float) -> None:
+    def handle(self, message: m.Found | m.Grant, now: float) -> None:
         """Queue the copies that the message allows; `copy` starts them."""
         assert self._copier
         if isinstance(message, m.Grant):
