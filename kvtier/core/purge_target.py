@@ -87,7 +87,7 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
             for block in blocks:
                 untraced = block.parent and block.parent not in above
                 shares = self.is_sibling(block) and (
-                    is_partial(block.key) or (block.parent, block.created_at) in requests
+                    is_partial(block.key) if is_leaf(block.key) else (block.parent, block.created_at) in requests
                 )
                 if untraced or shares or block.key in self.keys or self.has_owner(block.owner):
                     selected.append(block)
@@ -129,11 +129,12 @@ class PurgeFence:
     def may_serve_peer(self, log_digest: bytes, now: float) -> bool:
         return log_digest == self.log_digest and now < self.trusted_until
 
-    def add_opened(self, block: Block) -> None:
-        """The device has purged this block. Only it knows which full blocks begin with a target's partial one."""
-        for command_id, target in self.targets.items():
-            if target.is_sibling(block) and not is_leaf(block.key) and any(map(is_partial, target.keys)):
-                self.targets[command_id] = replace(target, keys=target.keys | {block.key})
+    def add_opened(self, blocks: Sequence[Block]) -> None:
+        """The device has purged these blocks. Only it knows which full blocks begin with a target's partial one."""
+        for command_id, target in self.targets.items() if blocks else ():
+            if any(map(is_partial, target.keys)):
+                opened = {block.key for block in blocks if target.is_sibling(block) and not is_leaf(block.key)}
+                self.targets[command_id] = replace(target, keys=target.keys | opened)
 
     def blocks_chain(self, owner: Owner, keys: Sequence[Key]) -> bool:
         return owner in self.retired or any(target.has_chain(owner, keys) for target in self.targets.values())

@@ -252,3 +252,48 @@ def test_with_windows_a_tail_has_a_page_for_each_group_and_is_hit_from_every_tie
     assert rig.ask(prompt) == (length - 1, 0, 0)
     assert rig.ask(turn) == (length + 6, 0, 0)
     rig.assert_nothing_lost()
+
+
+@pytest.mark.parametrize("paging", WINDOWS, ids=["mixed", "only windows"])
+def test_with_windows_a_purge_that_ends_inside_a_block_takes_the_longer_prompts_too(paging):
+    rig = started(device=48, host=96, disk=200, paging=paging)
+    rig.ask(TEXT[:18])
+    rig.do(rig.purger.purge(purge_of(TEXT[:6], depth=1)))
+    assert set(keys_of(TEXT[:18])) & {entry.block.key for entry in rig.entries()} == set(keys_of(TEXT[:4]))
+
+
+def test_a_purge_of_a_tail_spares_the_window_before_it():
+    rig = started(device=48, host=96, paging=WINDOWS[0])
+    rig.ask(TEXT[:10])
+    rig.do(rig.purger.purge(purge_of(TEXT[:10], depth=2)))
+    assert rig.ask(TEXT[:10]) == (8, 0, 0)
+
+
+def test_a_purge_inside_a_block_finds_the_blocks_of_a_request_that_ran_during_another_purge():
+    rig = started()
+    rig.submit(TEXT[:2], 12)
+    rig.do(rig.purger.purge(purge_of(TEXT[20:23])))
+    assert rig.entries()
+    rig.do(rig.purger.purge(purge_of(TEXT[:2])))
+    assert not rig.entries()
+
+
+def test_a_preempted_request_loads_more_than_its_peer_had():
+    giver, rig = started(), started()
+    rig.wire.peers["peer"] = giver
+    giver.ask(TEXT[:6])
+    request_id = rig.submit(TEXT[:21], 9, peer=Peer("peer", 1, partial_tokens=2))
+    while len(rig.answers[request_id]) < 6:
+        rig.turn()
+    rig.engine.scheduler._preempt(rig.engine.scheduler.running[0], rig.now)
+    while rig.engine.transfers.busy:
+        rig.to_service.extend(rig.engine.take_messages())
+        rig.step_service()
+        while rig.to_engine:
+            rig.engine.handle(rig.to_engine.popleft(), rig.now)
+        rig.step_copier()
+        rig.engine.transfers.poll()
+    rig.batches.clear()
+    clear_device(rig)
+    assert rig.batches[0][0][1] == 24
+    assert rig.answers[request_id] == expected_answer(TEXT[:21], 9)

@@ -66,7 +66,7 @@ class PrefixReuse:
 
     def seal(self, sequence: Sequence) -> None:
         """Share the blocks that it has filled, and write them through."""
-        if sequence.writes:
+        if sequence.writes and sequence.computed // self._block_size > len(sequence.table.sealed):
             first = self._seal_spine(sequence)
             self._store.save(sequence.table.sealed[first:], sequence.params.retention, sequence.table.used_at)
 
@@ -86,7 +86,8 @@ class PrefixReuse:
         """Of the rest of its spine, and of a partial block wherever that may end."""
         first, keys, peer = len(sequence.table.sealed), sequence.reusable_keys, sequence.params.peer
         last = len(keys)
-        if peer and peer.partial_tokens and first <= peer.blocks < last:  # the peer is asked for the blocks named last
+        # The peer is asked for the blocks named last. After a preemption, the tiers here may have more than it has.
+        if peer and peer.partial_tokens and first <= peer.blocks < last and not sequence.reported_hits:
             last = peer.blocks
         endings = self.tails.wanted(sequence, first, last, is_asking=first < last)
         slots = {depth: self.tails.expect(sequence, depth, key) for depth, key in endings.items()}

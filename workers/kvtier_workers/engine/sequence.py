@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kvtier.cache.directory import Lease
@@ -169,8 +170,7 @@ class PageCopy(NamedTuple):
     tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(Struct, frozen=True):
     """Tokens [start, end) of a sequence, in one step. The step `samples` if they are its last."""
 
     sequence: Sequence

@@ -57,6 +57,10 @@ class TailCache:
         if superseded := self._siblings.add(parent, caller, packed_tokens, key):
             self._demote(superseded)
 
+    def note_block(self, parent: Key, caller: str, packed_tokens: bytes, key: Key) -> None:
+        """As `add_block`, for one that gives no hits within it. A purge must still know its tokens."""
+        self._siblings.add_hidden(parent, caller, packed_tokens, key)
+
     def publish(
         self, parent: Key, caller: str, packed_tokens: bytes, blocks: list[Block], slots: list[int], used_at: float
     ) -> None:

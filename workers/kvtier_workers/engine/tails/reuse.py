@@ -9,7 +9,8 @@ long as the step's. A page is cleared before a step begins to fill it, so past i
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import HitPlan
@@ -148,11 +149,13 @@ class TailReuse:
 
     def sealed(self, sequence: Sequence, depths: range) -> None:
         """It has computed these blocks. Those with groups cannot be resumed within, for their windows are not kept."""
-        if depths:
-            self.cache.budget.earn(sequence.tenant, len(depths))
-        for depth in depths if sequence.uses_partials and not sequence.groups else ():
+        if not depths:
+            return
+        self.cache.budget.earn(sequence.tenant, len(depths))
+        add = self.cache.add_block if sequence.uses_partials and not sequence.groups else self.cache.note_block
+        for depth in depths:
             if (key := sequence.keys[depth]) in self._pool.directory:
-                self.cache.add_block(sequence.parent_of(depth), sequence.caller, sequence.packed_block(depth), key)
+                add(sequence.parent_of(depth), sequence.caller, sequence.packed_block(depth), key)
 
     def purge(self, target: PurgeTarget) -> PurgeTarget:
         """Returns all that the device is to drop."""

@@ -26,6 +26,10 @@ class Siblings:
         """Its parent and its tokens."""
         return (place[0], place[2]) if (place := self._places.get(key)) else None
 
+    def add_hidden(self, parent: Key, caller: str, packed_tokens: bytes, key: Key) -> None:
+        """Only `place_of` finds it."""
+        self._places.setdefault(key, (parent, caller, packed_tokens))
+
     def add(self, parent: Key, caller: str, packed_tokens: bytes, key: Key) -> Key | None:
         """Returns a tail that is now superseded: one that this block goes on from, or itself."""
         if self._places.setdefault(key, (parent, caller, packed_tokens))[1] != caller:
