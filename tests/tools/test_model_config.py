@@ -19,3 +19,7 @@ from kvtier_tools.model_config import read_layers
 def test_a_config_tells_what_the_layers_keep_and_vllms_block_size(model_type, mix, token_values, block_size):
     layers = read_layers(transformers.AutoConfig.for_model(model_type).get_text_config())
     assert (str(layers.mix), layers.token_values, layers.vllm_block_size) == (mix, token_values, block_size)
+
+
+def test_a_latent_size_that_differs_by_layer_is_read_from_a_full_one():
+    assert read_layers(transformers.AutoConfig.for_model("dots3_note").get_text_config()).is_latent

@@ -37,10 +37,11 @@ def read_layers(config: Any, value_bytes: int = 2) -> ModelLayers:
     windowed = sum(kinds[kind] for kind in _WINDOWED) if window_tokens else 0
     full = kinds.total() - windowed - sum(kinds[kind] for kind in _WITHOUT_ATTENTION)
     recurrent = sum(kinds[kind] for kind in _RECURRENT)
-    token_values = _token_values(layers[types.index("full_attention") if "full_attention" in types else 0])
+    full_layer = layers[types.index("full_attention") if "full_attention" in types else 0]
+    token_values = _token_values(full_layer)
     state_tokens = -(-_state_bytes(config, value_bytes) // (token_values * value_bytes)) if recurrent else 0
     mix = LayerMix(full, windowed, window_tokens, recurrent, state_tokens)
-    return ModelLayers(mix, token_values, bool(_first(config, _LATENT)))
+    return ModelLayers(mix, token_values, bool(_first(full_layer, _LATENT)))
 
 
 def _token_values(layer: Any) -> int:

@@ -92,11 +92,12 @@ def _read(name: str, folder: Path, serving: Serving, given: Templates, exact: bo
 
 def _from_config(folder: Path) -> tuple[int | None, int | None, ModelLayers | None]:
     """The context's tokens, the vocabulary's and the layers, where the folder has a config that transformers knows."""
-    try:
+    context_tokens = vocab_size = layers = None
+    with contextlib.suppress(Exception):  # transformers reports a missing or broken file in many ways
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-        return architectures.context_tokens(config), config.vocab_size, read_layers(config)
-    except Exception:  # transformers reports a missing or broken file in many ways
-        return None, None, None
+        context_tokens, vocab_size = architectures.context_tokens(config), config.vocab_size
+        layers = read_layers(config)
+    return context_tokens, vocab_size, layers
 
 
 def find_tokenizer(model: str, wait_s: float) -> Path:
