@@ -12,7 +12,7 @@ import msgspec
 
 from kvtier.core.errors import quoted
 from kvtier.core.groups import is_partial
-from kvtier.core.keys import Key
+from kvtier.core.keys import TOKEN_BYTES, Key
 from kvtier.core.purge_log import ID_BYTES, PurgeNews, PurgeRecord
 from kvtier.core.purge_target import EVERYTHING, NO_PARENT, PurgeTarget
 from kvtier.runtime.refusal import invalid
@@ -155,11 +155,13 @@ class FleetPurger:
 
 def _start_of(blocks: PromptBlocks, from_token: int) -> _Start | None:
     prepared, keys, size = blocks.prepared, blocks.keys, blocks.prepared.model.block_size
-    tail = tail_key(prepared.root, keys, prepared.packed_tokens, size, prepared.key_extras())
-    chain, depth = [NO_PARENT, *keys, *([tail] if tail else [])], from_token // size
-    if from_token >= prepared.prompt_tokens or depth + 1 >= len(chain):
+    if from_token >= prepared.prompt_tokens:
         return None
-    return _Start(depth * size, chain[depth + 1], chain[depth])
+    depth = max(from_token - prepared.model.lookahead_tokens, 0) // size  # a draft's KV is made from later tokens too
+    packed = prepared.packed_tokens[: (depth + 1) * size * TOKEN_BYTES]
+    key = keys[depth] if depth < len(keys) else tail_key(prepared.root, keys, packed, size, prepared.key_extras())
+    assert key
+    return _Start(depth * size, key, keys[depth - 1] if depth else NO_PARENT)
 
 
 def record_purge(fleet: Fleet, target: PurgeTarget) -> PurgeRecord:

@@ -7,7 +7,6 @@ import grpc
 from grpc import StatusCode
 
 from kvtier.core.errors import quoted
-from kvtier.core.keys import reusable_blocks
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as pb
@@ -54,10 +53,9 @@ class Warmer:
             for candidate in self._dispatcher.lookup(blocks.prepared, blocks.group):
                 candidate.chosen &= blocks is prompt.by_group[0]
                 candidates.append(candidate)
-        tokens, size = prompt.first.prompt_tokens, prompt.first.model.block_size
         return pb.LookupResponse(
-            prompt_tokens=tokens,
-            reusable_tokens=reusable_blocks(tokens, size) * size,
+            prompt_tokens=prompt.first.prompt_tokens,
+            reusable_tokens=prompt.first.reusable_blocks * prompt.first.model.block_size,
             candidates=sorted(candidates, key=lambda item: -(item.match.device + item.match.host + item.match.disk)),
         )
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from kvtier.core.blocks import Owner
 from kvtier.core.errors import quoted
-from kvtier.core.keys import Key, reusable_blocks
+from kvtier.core.keys import Key
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as admin
@@ -83,7 +83,7 @@ class Dispatcher:
     def lookup(self, prepared: PreparedRequest, group: WorkerGroup) -> list[admin.Candidate]:
         """Every worker of the group, longest match first. It changes nothing."""
         size, workers = prepared.model.block_size, group.ready or group.stalled
-        keys = prepared.block_keys()[: reusable_blocks(prepared.prompt_tokens, size)]
+        keys = prepared.block_keys()[: prepared.reusable_blocks]
         needed = min(prepared.prompt_tokens, group.device_tokens)
         workers = [view for view in workers if view.device_tokens >= needed]
         others = [view for view in group.views if view not in workers]
@@ -178,15 +178,10 @@ class Dispatcher:
         workers: list[WorkerView],
     ) -> Attempt:
         prepared, packed, keys, sources = state.prepared, state.packed_tokens(), [], []
-        block_size = prepared.model.block_size
+        block_size, lookahead = prepared.model.block_size, prepared.model.lookahead_tokens
         if prepared.cache_mode != CacheMode.OFF:
             keys = self._keys.block_keys(
-                prepared.partition,
-                prepared.root,
-                packed,
-                block_size,
-                prepared.model.lookahead_tokens,
-                prepared.placed_images,
+                prepared.partition, prepared.root, packed, block_size, lookahead, prepared.placed_images
             )
         if len(siblings := group.views) > len(workers):
             others = {*workers, *(view for view, cause in state.skipped.items() if cause in WORKER_GONE)}
@@ -196,7 +191,9 @@ class Dispatcher:
         extras = prepared.key_extras()
         tail = tail_key(prepared.root, keys, packed, block_size, extras) if reads else None
         choice = self._choose(prepared, workers, [*readable, tail] if tail else readable, state.tokens, sources)
-        choice = state.choice = with_peer_tail(choice, [*workers, *sources], keys, packed, block_size, extras)
+        if choice.peer:
+            choice = with_peer_tail(choice, [*workers, *sources], keys, packed, block_size, extras, lookahead)
+        state.choice = choice
         owner = Owner(prepared.tenant.owner, prepared.tenant.generation)
         state.is_barred = self._fleet.purges.bars(choice.worker.purges, owner, state.purge_position)
         if not state.answer:

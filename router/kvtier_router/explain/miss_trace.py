@@ -15,7 +15,7 @@ import time
 
 from msgspec.structs import replace
 
-from kvtier.core.keys import Key, reusable_blocks
+from kvtier.core.keys import Key
 from kvtier.core.modes import CacheMode
 from kvtier.v1 import inference_pb2 as inference
 from kvtier_router.explain import chat_parts
@@ -51,13 +51,13 @@ class MissTrace:
     def routed(self, snapshot: FleetSnapshot, group: WorkerGroup, keys: list[Key]) -> None:
         """Call it for each attempt until one answers, before the attempt counts as load."""
         prepared, choice, record = self._state.prepared, self._state.choice, self._record
-        reusable = reusable_blocks(prepared.prompt_tokens, prepared.model.block_size)
+        reusable = prepared.reusable_blocks
         record.routed_at, record.progress = time.time(), "waits for its first token"
         record.tenant, record.owner, record.workers = prepared.tenant.id, prepared.tenant.owner, len(choice.options)
         record.prompt_tokens, record.reusable_tokens = prepared.prompt_tokens, reusable * prepared.model.block_size
         record.keeps_text = bool(prepared.partition.scope) and not prepared.tenant.policy.max_age_s
         record.set_candidates(candidates_of(choice, shortlist(choice.options)))
-        if not (reusable := min(reusable, len(keys))):  # with a draft that reads far ahead, the last may have no key
+        if not (reusable and keys):
             return
         before, self._routed_at = self._miss, time.monotonic()
         miss = self._miss = self._find_first_miss(snapshot, group, keys, reusable)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from kvtier.core.blocks import Peer
-from kvtier.core.keys import TOKEN_BYTES, Key, block_keys, pack_tokens
+from kvtier.core.keys import TOKEN_BYTES, Key, block_keys, pack_tokens, reusable_blocks
 from kvtier.core.media import image_extras
 from kvtier.core.modes import CacheMode
 from kvtier.fairness.tenant_cache import CachePartition
@@ -70,6 +70,14 @@ class PreparedRequest:
     @property
     def prompt_tokens(self) -> int:
         return len(self.packed_tokens) // TOKEN_BYTES
+
+    @property
+    def reusable_blocks(self) -> int:
+        """With a draft that reads far ahead, the last full block may have no key."""
+        return min(
+            reusable_blocks(self.prompt_tokens, self.model.block_size),
+            max(self.prompt_tokens - self.model.lookahead_tokens, 0) // self.model.block_size,
+        )
 
     def key_extras(self) -> dict[int, bytes]:
         if not self.images:

@@ -14,12 +14,12 @@ from kvtier_router.routing.policy import Choice
 def tail_key(
     root: Key, keys: list[Key], packed_tokens: bytes, block_size: int, extras: Mapping[int, bytes] | None = None
 ) -> Key | None:
-    """Of the tokens after a prompt's last full block, if there are any."""
+    """Of the tokens after a prompt's last key, if there are any. They fill a block only if a draft reads ahead."""
     rest = packed_tokens[len(keys) * block_size * TOKEN_BYTES :]
     extra = extras.get(len(keys), b"") if extras else b""
     return (
         partial_key(keys[-1] if keys else root, rest, extras=extra)
-        if 0 < len(rest) < block_size * TOKEN_BYTES
+        if 0 < len(rest) <= block_size * TOKEN_BYTES
         else None
     )
 
@@ -31,13 +31,15 @@ def with_peer_tail(
     packed_tokens: bytes,
     block_size: int,
     extras: Mapping[int, bytes] | None = None,
+    lookahead: int = 0,
 ) -> Choice:
     """Name the longest partial block that the chosen peer has after its full ones, as where the last turn ended."""
-    if not (peer := choice.peer):
-        return choice
+    peer = choice.peer
+    assert peer
     mirror = next(view.mirror for view in views if view.peer_address == peer.address)
     start = peer.blocks * block_size * TOKEN_BYTES
     extra = extras.get(peer.blocks, b"") if extras else b""
-    tails = partial_keys(keys[peer.blocks - 1], packed_tokens[start : start + (block_size - 1) * TOKEN_BYTES], extra)
-    tokens = max(map(partial_tokens, filter(mirror.tiers_of, tails)), default=0)
+    rest = packed_tokens[start : start + (block_size - 1 + lookahead) * TOKEN_BYTES]
+    held = filter(mirror.tiers_of, partial_keys(keys[peer.blocks - 1], rest, extra))
+    tokens = max([0, *(partial_tokens(key) - lookahead for key in held)])  # a key covers those too
     return replace(choice, peer=structs.replace(peer, partial_tokens=tokens))

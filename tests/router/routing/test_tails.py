@@ -23,3 +23,10 @@ def test_a_peer_is_named_with_the_longest_partial_block_that_the_prompt_goes_on_
         source.mirror.apply(partial_key(KEYS[89], pack_tokens(tokens)), Tier.HOST)
     choice = choose(INDEX, [worker("empty", peers=True)], KEYS, TOKENS, 32, sources=[source])
     assert with_peer_tail(choice, [source], KEYS, pack_tokens(PROMPT), 32).peer == Peer("source:1", 90, True, 17)
+
+
+def test_a_peers_partial_block_ends_before_the_token_that_a_draft_reads_ahead():
+    source = worker("source", 90, Tier.HOST, peers=True)
+    source.mirror.apply(partial_key(KEYS[89], pack_tokens(PROMPT[2880:2912])), Tier.HOST)
+    choice = choose(INDEX, [worker("empty", peers=True)], KEYS, TOKENS, 32, sources=[source])
+    assert with_peer_tail(choice, [source], KEYS, pack_tokens(PROMPT), 32, lookahead=1).peer.partial_tokens == 31
