@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 
-from kvtier.core.keys import reusable_blocks
 from kvtier.core.modes import CacheMode
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
@@ -76,7 +75,8 @@ class Pipeline:
     async def tokenize(self, tenant: Tenant, request: Request, group: WorkerGroup) -> bytes:
         if problem := request.problem():
             raise invalid(problem)
-        return await tokenize(tenant, request, group, tenant.switch.decide(tenant.id, request)[0])
+        with self._reading_images(tenant, request):
+            return await tokenize(tenant, request, group, tenant.switch.decide(tenant.id, request)[0])
 
     def recording(self, api: str, headers: Mapping[str, str]) -> contextlib.AbstractContextManager[RequestRecord]:
         """Wrap all of a frontend's work on a request in this, so that a refused one has an id and is counted too."""
@@ -105,7 +105,7 @@ class Pipeline:
         )
         place = contextlib.nullcontext() if placement else self.limits.running(tenant)
         with place, self.limits.memory(tenant.id) as memory:
-            prepare_for = functools.partial(_prepare_counted, memory, tenant, request, mode)
+            prepare_for = functools.partial(self._prepare_counted, memory, tenant, request, mode)
             state = RequestState(record.request_id, request, model_name, prepare_for)
             state.purge_position = placement.purge_position if placement else self._fleet.purges.log.position
             state.preferred_worker = placement.worker if placement else None
@@ -136,16 +136,20 @@ class Pipeline:
         # After the load is freed, so that the caller's next request does not see it.
         yield Delta(choice, pieces, token.token_id, token.logprobs, reason, reader.matched_stop, is_end_token=ends)
 
+    async def _prepare_counted(
+        self, memory: MemoryLease, tenant: Tenant, request: Request, mode: CacheMode, group: WorkerGroup
+    ) -> PreparedRequest:
+        """A text's tokens can take four times its size. Those that came as ids were counted when they were read."""
+        with self._reading_images(tenant, request):
+            prepared = await prepare(tenant, request, group, mode)
+        if not isinstance(request.prompt, bytes):
+            copied_bytes = sum(len(image.data) for image in prepared.placed_images)  # on the way to a worker
+            memory.resize(prepared.prompt_tokens * _HELD_TOKEN_BYTES + copied_bytes)
+        return prepared
 
-async def _prepare_counted(
-    memory: MemoryLease, tenant: Tenant, request: Request, mode: CacheMode, group: WorkerGroup
-) -> PreparedRequest:
-    """A text's tokens can take four times its size. Those that came as ids were counted when they were read."""
-    prepared = await prepare(tenant, request, group, mode)
-    if not isinstance(request.prompt, bytes):
-        copied_bytes = sum(len(image.data) for image in prepared.placed_images)  # on the way to a worker
-        memory.resize(prepared.prompt_tokens * _HELD_TOKEN_BYTES + copied_bytes)
-    return prepared
+    def _reading_images(self, tenant: Tenant, request: Request) -> contextlib.AbstractContextManager[None]:
+        poison = self.dispatcher.poison_requests
+        return poison.reading_images(tenant.id, request.images) if request.images else contextlib.nullcontext()
 
 
 def _choice(state: RequestState, token: GeneratedToken) -> Choice:
@@ -169,7 +173,7 @@ def _first_token(state: RequestState, report: pb.CacheReport, now: float) -> Fir
         at=now,
         report=report,
         prompt_tokens=prompt_tokens,
-        reusable_tokens=reusable_blocks(prompt_tokens, block_size) * block_size,
+        reusable_tokens=state.prepared.reusable_blocks * block_size,
         predicted_tokens=state.choice.cached_tokens,
         saved_s=speeds.prefill_s(0, cached_tokens),
         computed_s=speeds.prefill_s(cached_tokens, prompt_tokens),

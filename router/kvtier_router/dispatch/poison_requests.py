@@ -1,10 +1,16 @@
 """Counts the workers that died or hung under each request, so that a client's retries do not start from zero."""
 
+import contextlib
+import time
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 
 import xxhash
+from grpc import StatusCode
 from msgspec.structs import replace
 
+from kvtier.runtime.refusal import Refusal
+from kvtier_router.routing.expanding import MAX_LOST_READERS, ImagesNotRead
 from kvtier_router.routing.request_state import PreparedRequest
 
 REMEMBER_S = 900.0  # by default a hung engine is killed after 600 s, and its worker must then start again
@@ -34,6 +40,21 @@ class PoisonRequests:
         if self._counts:
             self._counts.pop(request_digest(prepared), None)
 
+    @contextlib.contextmanager
+    def reading_images(self, tenant: str, markers: Iterable[str]) -> Iterator[None]:
+        """Around the preparing of a request, in which a worker reads its images. It has no tokens to go by yet."""
+        name = tenant, xxhash.xxh3_128_digest("".join(markers).encode())
+        if (lost_workers := self._get(name, time.monotonic())) >= MAX_LOST_READERS:
+            raise _images_aborted(lost_workers)
+        try:
+            yield
+        except ImagesNotRead as error:
+            if error.lost_workers:
+                lost_workers, now = lost_workers + error.lost_workers, time.monotonic()
+                self._put(name, max(lost_workers, self._get(name, now)), now)
+            raise _images_aborted(lost_workers) if lost_workers >= MAX_LOST_READERS else error from None
+        self._counts.pop(name, None)
+
     def _get(self, name: Digest, now: float) -> int:
         lost_workers, until = self._counts.get(name, (0, now))
         return lost_workers if until > now else 0
@@ -43,6 +64,14 @@ class PoisonRequests:
         self._counts.move_to_end(name)
         if len(self._counts) > _MAX_REMEMBERED:
             self._counts.popitem(last=False)
+
+
+def _images_aborted(lost_workers: int) -> Refusal:
+    return Refusal(
+        StatusCode.ABORTED,
+        f"{lost_workers} workers died or hung while they read these images, so they go to no other; "
+        f"change them, or send them again after {REMEMBER_S:.0f} s",
+    )
 
 
 def request_digest(prepared: PreparedRequest) -> Digest:

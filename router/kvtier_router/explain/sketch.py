@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from kvtier.core.keys import TOKEN_BYTES, Key, reusable_blocks
+from kvtier.core.keys import TOKEN_BYTES, Key
 from kvtier.core.watch_digest import Words
 from kvtier_router.request import AfterTool, Chat, ChatPosition
 from kvtier_router.routing.request_state import PreparedRequest
@@ -42,12 +42,12 @@ class PromptSketch:
         self._size = prepared.model.block_size
         self._run = max(RUN_TOKENS, self._size)  # so that no run lies within the start that two prompts share
         self._parent = keys[depth - 1] if depth else prepared.root
-        self._reusable = reusable_blocks(prepared.prompt_tokens, self._size)
+        self._reusable = prepared.reusable_blocks
 
     def start(self) -> int:
         """The prompt's opening, under any cache_salt. Only an operator's explanation may compare it."""
         tokens = min(OPENING_TOKENS, self._reusable * self._size)
-        return hash(self._prepared.packed_tokens[: tokens * TOKEN_BYTES])
+        return hash(self._content(0, tokens))
 
     def openings(self) -> tuple[int, int]:
         """The prompt's opening: under this cache_salt with any model, and in this very namespace."""
@@ -72,15 +72,15 @@ class PromptSketch:
 
     def ending(self) -> list[int]:
         """The prompt's last run, if that lies beyond the missing block."""
-        prepared = self._prepared
-        if prepared.prompt_tokens - self._run < (self._depth + 1) * self._size:
+        prepared, end = self._prepared, self._prepared.prompt_tokens
+        if end - self._run < (self._depth + 1) * self._size:
             return []
-        return [hash((_Kind.ENDING, prepared.root, prepared.packed_tokens[-self._run * TOKEN_BYTES :]))]
+        return [hash((_Kind.ENDING, prepared.root, self._content(end - self._run, end)))]
 
     def runs(self) -> list[int]:
         """A rolling hash of the run at each token from the missing block on, within reach."""
-        start, run = self._depth * self._size * TOKEN_BYTES, self._run
-        tokens = np.frombuffer(self._prepared.packed_tokens[start : start + (REACH_TOKENS + run) * TOKEN_BYTES], "<u4")
+        start, run = self._depth * self._size, self._run
+        tokens = np.frombuffer(self._content(start, start + REACH_TOKENS + run), "<u4")
         if len(tokens) < run:
             return []
         hashes = np.correlate(tokens, _powers(run))
@@ -91,6 +91,17 @@ class PromptSketch:
         if isinstance(position, AfterTool):
             return hash((_Kind.PART, self._prepared.root, repr(chat.tools[position.index])))
         return hash((_Kind.PART, self._prepared.root, str(chat.messages[position.index].get("content"))))
+
+    def _content(self, start: int, end: int) -> bytes:
+        """Those tokens. An image's are the same for every picture, so they are made to differ with the file."""
+        packed = self._prepared.packed_tokens[start * TOKEN_BYTES : end * TOKEN_BYTES]
+        if not self._prepared.images:
+            return packed
+        tokens = np.frombuffer(packed, "<u4").copy()
+        for image in self._prepared.placed_images:
+            if image.offset < end and (stop := image.offset + image.length - start) > 0:
+                tokens[max(image.offset - start, 0) : stop] ^= int.from_bytes(image.digest[:TOKEN_BYTES])
+        return tokens.tobytes()
 
 
 @functools.lru_cache(16)

@@ -66,13 +66,17 @@ class RequestImages:
     def check(self, messages: list[Json]) -> None:
         if not self._count:
             return
-        if len(markers_in(messages)) != self._count:
-            raise invalid("a message's text has the characters U+10FFF0 and U+10FFF1, which mark images here")
+        check_markers(markers_in(messages), self._count)
         if any(message["role"] == "assistant" and _OPEN in message["content"] for message in messages):
             raise invalid("an image cannot be in a message with the role assistant")
 
     def _refusal(self, problem: str) -> Refusal:
         return invalid(f"image {self._count + 1} {problem}")
+
+
+def check_markers(found: list[str], images: int) -> None:
+    if len(found) != images:
+        raise invalid("the chat's text has the characters U+10FFF0 and U+10FFF1, which mark images here")
 
 
 def markers_in(messages: list[Json]) -> list[str]:

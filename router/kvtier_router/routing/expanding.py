@@ -9,6 +9,7 @@ from grpc import StatusCode
 from kvtier.core.errors import one_line, quoted
 from kvtier.core.keys import TOKEN_BYTES, Key
 from kvtier.fairness.tenant_cache import CachePartition
+from kvtier.runtime.grpc_server import DRAINING
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.fleet.connection import Connection
@@ -20,10 +21,18 @@ from kvtier_router.tenancy.limits import RETRY_S
 from kvtier_router.tenancy.tenants import Tenant
 from kvtier_router.text.pools import THREADS
 
+MAX_LOST_READERS = 2  # an image may be what kills them
 _EXPAND_S = 300.0
 _WATCH_S = 0.5
-_MAX_LOST_WORKERS = 2  # an image may be what kills them
 _NEVER_SENT = "failed to connect"
+
+
+class ImagesNotRead(Refusal):
+    """No worker has answered, and `lost_workers` died or hung while they had the images."""
+
+    def __init__(self, cause: str, lost_workers: int) -> None:
+        super().__init__(StatusCode.UNAVAILABLE, f"no worker can read the images ({cause}); try again", RETRY_S)
+        self.lost_workers = lost_workers
 
 
 def check_takes_images(request: Request, group: WorkerGroup) -> None:
@@ -87,12 +96,12 @@ def _in_order(group: WorkerGroup, conversation: bytes) -> list[Connection]:
 async def _ask(workers: list[Connection], question: pb.ExpandImagesRequest) -> pb.ExpandImagesResponse:
     lost, cause = 0, "none is serving"
     for worker in workers:
-        if not worker.session:
+        if not (session := worker.session):
             continue
         try:
             if answer := await _call(worker, question):
                 return _checked(answer, question)
-            cause, lost = f"the worker {worker.label} went away", lost + 1
+            is_refusal = False
         except grpc.aio.AioRpcError as error:
             code, details = error.code(), one_line(error.details())
             if code == StatusCode.INVALID_ARGUMENT:
@@ -101,12 +110,13 @@ async def _ask(workers: list[Connection], question: pb.ExpandImagesRequest) -> p
                 raise Refusal(code, details, RETRY_S) from None
             if code == StatusCode.DEADLINE_EXCEEDED:
                 raise Refusal(code, f"the images were not read within {_EXPAND_S:g} s; send fewer at once") from None
-            cause = f"the worker {worker.label} went away"
-            lost += code != StatusCode.FAILED_PRECONDITION and _NEVER_SENT not in details
-        if lost >= _MAX_LOST_WORKERS:
-            message = f"{lost} workers died or hung while they read these images, so they go to no other"
-            raise Refusal(StatusCode.ABORTED, message)
-    raise Refusal(StatusCode.UNAVAILABLE, f"no worker can read the images ({cause}); try again", RETRY_S)
+            is_draining = DRAINING in tuple(error.trailing_metadata() or ())
+            is_refusal = is_draining or code == StatusCode.FAILED_PRECONDITION or _NEVER_SENT in details
+        cause = f"the worker {worker.label} went away"
+        lost += not (is_refusal or session.view.draining)
+        if lost >= MAX_LOST_READERS:
+            break
+    raise ImagesNotRead(cause, lost)
 
 
 async def _call(worker: Connection, question: pb.ExpandImagesRequest) -> pb.ExpandImagesResponse | None:

@@ -18,7 +18,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template, rend
 from kvtier.core.errors import one_line, quoted
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier_router.images import parts
-from kvtier_router.images.inline import markers_in
+from kvtier_router.images.inline import MARKER, check_markers, markers_in
 from kvtier_router.request import Chat
 from kvtier_router.text.budget import check_budget, exceed_budget
 from kvtier_router.text.control_tokens import ControlTokens, joined_strings
@@ -89,9 +89,11 @@ class ChatRenderer:
 
     def image_markers(self, chat: Chat) -> list[str]:
         """In the prompt's order. Marks cannot tell a placeholder from its spelling if it has no control token."""
+        text = json.dumps([chat.messages, chat.tools, chat.template_kwargs], ensure_ascii=False)
+        check_markers(MARKER.findall(text), len(markers_in(chat.messages)))  # also in tools, calls and thoughts
         spelling = self._image_spelling
         is_plain = spelling and not (self._control and self._control.has_token(spelling))
-        if is_plain and spelling in json.dumps([chat.messages, chat.tools, chat.template_kwargs], ensure_ascii=False):
+        if is_plain and spelling in text:
             raise invalid(f"beside an image, this model cannot read {quoted(spelling)} as plain text; leave it out")
         return markers_in(self.dialect(chat).arranged(chat))
 

@@ -145,6 +145,12 @@ async def test_the_same_image_goes_to_its_holder_and_another_hits_only_the_text_
     assert (other.kvtier["miss_reason"], other.kvtier["divergence"]["parts"]) == ("diverged", ["messages[0] (user)"])
 
 
+async def test_ever_new_images_with_new_questions_are_new_prefixes_though_the_images_tokens_are_equal(start):
+    api = await start()
+    answers = [await ask(api, user(picture(number) * 6, str(number) * 9)) for number in range(6)]
+    assert answers[-1].kvtier["miss_reason"] == "new_prefix"
+
+
 async def test_a_worker_is_asked_once_for_a_conversation_and_afresh_for_each_salt_or_without_the_cache(start):
     api, first = await start(), user(CAT, "What?")
     await ask(api, first)
@@ -185,6 +191,9 @@ async def test_a_typed_placeholder_or_marker_makes_no_image(start):
     assert marker in prompt_of(api.worker.requests[-1])
     with pytest.raises(openai.BadRequestError, match="which mark images"):
         await ask(api, user(marker, CAT))
+    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": json.dumps({"at": marker})}}
+    with pytest.raises(openai.BadRequestError, match="which mark images"):
+        await ask(api, user(CAT), {"role": "assistant", "tool_calls": [call]}, user("So?"))
 
 
 async def test_a_detail_other_than_auto_is_reported_as_ignored(start):
@@ -257,6 +266,28 @@ async def test_a_workers_refusal_of_an_image_is_final_and_one_that_kills_workers
         with pytest.raises(openai.APIStatusError) as error:
             await ask(api, user(CAT))
         assert (error.value.status_code, len(questions(api))) == (status, asked)
+    with pytest.raises(openai.InternalServerError, match="2 workers died"):
+        await ask(api, user("Once more: ", CAT))
+    with pytest.raises(anthropic.InternalServerError, match="2 workers died"):
+        await api.anthropic.messages.count_tokens(model="tiny", messages=[user(CAT, part=block)])
+    assert len(questions(api)) == 2
+    for worker in api.workers:
+        worker.faults.clear()
+    assert (await ask(api, user(DOG))).usage.completion_tokens == 4
+
+
+async def test_images_that_kill_the_only_worker_get_two_tries_and_a_drain_is_no_death(start):
+    api = await start()
+    api.worker.faults["ExpandImages"], view = grpc.StatusCode.UNAVAILABLE, api.router.fleet.sessions[0].view
+    statuses = []
+    for draining in (True, True, False, False, False):
+        api.worker.publisher.draining = draining
+        await until(lambda: view.draining == api.worker.publisher.draining)
+        with pytest.raises(anthropic.APIStatusError) as error:
+            await api.anthropic.messages.count_tokens(model="tiny", messages=[user(CAT, part=block)])
+        statuses.append(error.value.status_code)
+    assert statuses == [503, 503, 503, 500, 500]
+    assert len(questions(api)) == 4
 
 
 async def test_both_the_expansion_and_the_answer_go_on_at_another_worker(start):
