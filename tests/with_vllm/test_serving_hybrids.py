@@ -33,7 +33,7 @@ def pool_tokens(log):
 
 
 def run_alone(model, folder, block, dtype, turns, max_tokens):
-    """Each turn's prompt, answer and margins of its tokens over the next best, and the size of vLLM's pool."""
+    """Each turn's prompt, answer and margins over the next best tokens, and the size of vLLM's pool."""
     options = {"model": str(model), "dtype": dtype, "enforce_eager": True, "gpu_memory_utilization": 0.2}
     options |= {"block_size": block, "kv_cache_memory_bytes": POOL_BYTES, "max_num_seqs": 256}
     options |= {"max_num_batched_tokens": 2048}
