@@ -30,7 +30,9 @@ class RequestImages:
 
     def add_url(self, url: str) -> str:
         if url[:5].lower() != "data:":
-            raise self.not_inline("a URL")
+            if "://" in url[:32]:
+                raise self.not_inline("a URL")
+            raise self._refusal("has no data: URL; write it as data:image/png;base64,...")
         if not (header := _DATA_URL.match(url)):
             raise self._refusal("has a data: URL without base64; write it as data:image/png;base64,...")
         return self.add_base64(url[header.end() :])

@@ -218,6 +218,7 @@ async def test_what_is_no_inline_image_within_the_limits_is_refused_before_any_w
     for message, why in [
         (link(elsewhere), "image 2 is given as a URL, but the router fetches nothing"),
         (link("file:///cat.png"), "image 2 is given as a URL"),
+        (link(url(CAT).partition(",")[2]), "image 2 has no data: URL; write it as"),
         (link("data:image/png,abc"), "without base64"),
         (link(url(CAT)[:-5] + "!"), "image 2 is not valid base64"),
         (user(b""), "no PNG, JPEG, WebP or GIF"),
