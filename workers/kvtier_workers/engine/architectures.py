@@ -10,7 +10,6 @@ from typing import Any
 
 from kvtier.core.errors import SetupError, quoted
 from kvtier.core.keys import digest_fields
-from kvtier_workers.attention.layer_groups import ONE_GROUP, LayerGroups
 from kvtier_workers.model_support import check_support
 
 _ROTARY = (
@@ -183,11 +182,6 @@ def layer_windows(config: Any) -> list[int | None]:
     """Each layer's sliding window in tokens, or None for full attention."""
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return [getattr(config, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
-
-
-def layer_groups(config: Any) -> LayerGroups:
-    """Qwen's windows share a page with its full layers, for that is the format of the stores that hold them."""
-    return ONE_GROUP if config.model_type in ("qwen2", "qwen3") else LayerGroups.of(layer_windows(config))
 
 
 def only_window(config: Any) -> int | None:

@@ -55,9 +55,10 @@ class Predictor:
     def _layers(self) -> LayerMix:
         """As our own engine keeps them."""
         from kvtier_workers.engine import architectures
+        from kvtier_workers.engine.model.loading import layer_groups
 
         config, only_window = self._shape.config, architectures.only_window(self._shape.config)
-        if not (architectures.layer_groups(config).windows or (only_window or math.inf) < self._shape.context_tokens):
+        if not (layer_groups(config).windows or (only_window or math.inf) < self._shape.context_tokens):
             return ALL_FULL
         windows = list(filter(None, architectures.layer_windows(config)))
         return LayerMix(config.num_hidden_layers - len(windows), len(windows), max(windows))

@@ -109,7 +109,7 @@ def load_model(
         adapters=adapters,
         fingerprint=architectures.fingerprint(digests, options, dtype_name(dtype)),
         layout=KvLayout(config.num_hidden_layers, kv_heads, block_size, head_dim, dtype),
-        groups=architectures.layer_groups(config),
+        groups=layer_groups(config),
         only_window=window if window and window < context_tokens else None,
         heads=heads,
         has_sinks=architectures.has_sinks(config),
@@ -143,3 +143,8 @@ def _load_network(folder: Path, config: Any, dtype: torch.dtype, renames: dict[s
     if architectures.has_longrope(config):
         network.base_model.rotary_emb.rope_type = "default"  # else it would look for the batch's length in each step
     return network.eval().requires_grad_(False)
+
+
+def layer_groups(config: Any) -> LayerGroups:
+    """Qwen's windows share a page with its full layers, for that is the format of the stores that hold them."""
+    return ONE_GROUP if config.model_type in ("qwen2", "qwen3") else LayerGroups.of(architectures.layer_windows(config))
