@@ -29,7 +29,7 @@ def save_eagle(folder, hidden_size):
 
 def save_with_mtp(folder):
     """A Qwen3-Next, whose draft is a copy of its layer with full attention."""
-    tiny.save_model(folder, "qwen3_next", **SHAPE | MODELS["qwen3_next"][1])
+    tiny.save_model(folder, "qwen3_next", **SHAPE | MODELS["qwen3_next"][-1])
     weights, size = load_file(file := folder / "model.safetensors"), SHAPE["hidden_size"]
     last = f"model.layers.{SHAPE['num_hidden_layers'] - 1}."
     draft = {name.replace(last, "mtp.layers.0."): value.clone() for name, value in weights.items() if last in name}
