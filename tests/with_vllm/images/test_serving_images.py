@@ -98,7 +98,12 @@ def fleet_of(model, folder, names):
     tenants = write_tenants(folder / "tenants.yaml", "acme", "other", "sdks", "purged")
     ports = {name: free_port("127.0.0.1") for name in (*names, "grpc", "http")}
     with contextlib.ExitStack() as stack:
-        workers = {n: stack.enter_context(vllm_worker(model, folder, n, f"--grpc-port={ports[n]}")) for n in names}
+        workers = {
+            n: stack.enter_context(
+                vllm_worker(model, folder, n, f"--grpc-port={ports[n]}", "--device-cache=4096tokens")
+            )
+            for n in names
+        }
         for worker in workers.values():
             wait_for_start(worker, "serving on")
         flags = ["--worker-addresses=" + ",".join(f"127.0.0.1:{ports[name]}" for name in names)]
