@@ -30,8 +30,8 @@ PURGE_S = 60.0
 FORGET_S = 5.0
 _SAVE_S = 5.0
 _WITHIN_A_BLOCK = (
-    " The prompt ends inside that block, so a longer prompt that fills the block may still be cached. To be sure of"
-    " those, purge from an earlier block, or purge the tenant."
+    " The prompt ends inside that block, so a longer prompt that fills the block may still be cached, and on vLLM so"
+    " may the block that its own answer filled. To be sure of those, purge from an earlier block, or purge the tenant."
 )
 
 Retired = frozenset[tuple[str, str]]  # (owner, generation)
