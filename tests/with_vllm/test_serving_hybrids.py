@@ -45,9 +45,7 @@ def run_alone(model, folder, block, dtype, turns, max_tokens):
 
 
 @pytest.mark.parametrize("model_type", MODELS)
-def test_what_a_hit_takes_from_host_peer_or_disk_gives_the_tokens_of_vllm_alone_in_as_large_a_pool(
-    tmp_path, model_type
-):
+def test_hits_from_host_peer_and_disk_give_the_tokens_of_vllm_alone_in_as_large_a_pool(tmp_path, model_type):
     block, dtype, options = MODELS[model_type]
     model = tiny.save_model(tmp_path / "model", model_type, **SHAPE | options)
     added = [tiny.random_tokens(4 * block - 10, seed=1), [1, 2, 3]]

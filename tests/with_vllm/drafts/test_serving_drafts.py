@@ -1,6 +1,7 @@
 """A vLLM that serves with a draft, behind a router."""
 
 import contextlib
+import json
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from tests import tiny
 from tests.e2e.running import server, tiers, write_tenants
 from tests.with_vllm.serving import BLOCK, vllm_worker, wait_for_start
 from tests.with_vllm.test_serving_fleet import Fleet
-from tests.with_vllm.test_serving_hybrids import MODELS, POOL_BYTES, SHAPE
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -27,21 +27,22 @@ def save_eagle(folder, hidden_size):
     return folder
 
 
-def save_with_mtp(folder):
-    """A Qwen3-Next, whose draft is a copy of its layer with full attention."""
-    tiny.save_model(folder, "qwen3_next", **SHAPE | MODELS["qwen3_next"][-1])
-    weights, size = load_file(file := folder / "model.safetensors"), SHAPE["hidden_size"]
-    last = f"model.layers.{SHAPE['num_hidden_layers'] - 1}."
-    draft = {name.replace(last, "mtp.layers.0."): value.clone() for name, value in weights.items() if last in name}
-    draft |= {
-        f"mtp.{name}.weight": torch.zeros(size) for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
-    }
-    save_file(weights | draft | {"mtp.fc.weight": torch.randn(size, 2 * size) / size}, file, {"format": "pt"})
+def save_with_mtp(folder, hidden_size):
+    """A MiMo, which is a Qwen2 with one more layer for its draft."""
+    tiny.save_model(folder, "qwen2", hidden_size=hidden_size)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights, last = load_file(file := folder / "model.safetensors"), "model.layers.1."
+    draft = {name.removeprefix(last): value.clone() for name, value in weights.items() if name.startswith(last)}
+    draft |= {f"{name}_layernorm.weight": torch.ones(hidden_size) for name in ("token", "hidden", "final")}
+    draft["input_proj.weight"] = torch.randn(hidden_size, 2 * hidden_size) / hidden_size
+    save_file(weights | {f"model.mtp_layers.0.{name}": value for name, value in draft.items()}, file, {"format": "pt"})
     return folder
 
 
 @contextlib.contextmanager
-def behind_a_router(model, folder, *flags, vllm_flags):
+def behind_a_router(model, folder, vllm_flags):
     ports = {name: free_port("127.0.0.1") for name in ("a", "grpc", "http")}
     router = [
         f"--worker-addresses=127.0.0.1:{ports['a']}",
@@ -50,7 +51,7 @@ def behind_a_router(model, folder, *flags, vllm_flags):
     ]
     router += [f"--data-dir={folder / 'router'}", f"--worker-token-file={secret_file(folder, 'token')}"]
     router += [f"--tenants={write_tenants(folder / 'tenants.yaml', 'acme')}"]
-    with vllm_worker(model, folder, "a", f"--grpc-port={ports['a']}", *flags, vllm_flags=vllm_flags) as worker:
+    with vllm_worker(model, folder, "a", f"--grpc-port={ports['a']}", vllm_flags=vllm_flags) as worker:
         wait_for_start(worker, "serving on")
         with server(folder / "router.log", "router", *router):
             fleet = Fleet(folder=folder, workers={"a": worker}, ports=ports, address=f"127.0.0.1:{ports['grpc']}")
@@ -79,13 +80,13 @@ def test_with_eagle_the_router_predicts_a_hit_from_the_host_and_from_disk(served
         assert ask(fleet, prompt) == ({"disk": 6 * BLOCK}, None)
 
 
-def test_a_recurrent_model_with_mtp_resumes_from_the_host_with_the_tokens_of_a_miss(tmp_path):
-    model, flags = save_with_mtp(tmp_path / "model"), [f"--device-cache={POOL_BYTES}", "--host-cache=64MiB"]
-    vllm_flags = ["--dtype=bfloat16", '--speculative-config={"method": "mtp", "num_speculative_tokens": 1}']
-    with behind_a_router(model, tmp_path, *flags, vllm_flags=vllm_flags) as fleet:
-        with fleet.direct("a") as worker:
-            block = worker.hello.model.block_size
-        cold = fleet.ask(prompt := tiny.random_tokens(3 * block + 9, seed=1))
+def test_with_mtp_a_hit_from_the_host_gives_the_models_own_tokens(tmp_path):
+    """Recurrent layers beside a draft need a Triton kernel, which vLLM for CPUs lacks."""
+    model, prompt = save_with_mtp(tmp_path / "model", 256), tiny.random_tokens(6 * BLOCK + 9, seed=1)
+    flags = ['--speculative-config={"method": "mtp", "num_speculative_tokens": 1}', f"--block-size={BLOCK}"]
+    with behind_a_router(model, tmp_path, vllm_flags=flags) as fleet:
+        cold = fleet.ask(prompt)
         fleet.reset_vllm("a")
         warm = fleet.ask(prompt)
-        assert (warm.token_ids, tiers(warm), warm.cache.miss_reason) == (cold.token_ids, {"host": 3 * block}, None)
+    assert cold.token_ids == warm.token_ids == tiny.plain_greedy(model, prompt, 8)
+    assert (tiers(warm), warm.cache.miss_reason) == ({"host": 6 * BLOCK}, None)
