@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from kvtier.core.blocks import Block, Owner
-from kvtier.core.groups import is_leaf, is_partial, partial_key, partial_tokens
-from kvtier.core.keys import TOKEN_BYTES, Key
+from kvtier.core.groups import is_partial
+from kvtier.core.keys import Key
 from kvtier.core.steps import STEP_BLOCKS, Steps, portions
 
 NO_PURGES = bytes(16)  # the digest of an empty purge log
@@ -30,9 +29,7 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
     owners: frozenset[Owner] = frozenset()
     keys: frozenset[Key] = frozenset()  # with their descendants
     key_tenants: frozenset[str] = frozenset()  # whose those are
-    parents: frozenset[Key] = (
-        frozenset()
-    )  # of those. A partial block under one may share tokens with them, so it goes too
+    parents: frozenset[Key] = frozenset()  # of those. A partial block under one may share their tokens, so it goes too
 
     def has_owner(self, owner: Owner) -> bool:
         return self.everything or owner.tenant in self.tenants or owner in self.owners
@@ -49,15 +46,7 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
 
     def is_precaution(self, block: Block) -> bool:
         """Whether it may go only for the tokens that it could share. Then it is no sign that the prompt was held."""
-        return is_partial(block.key) and self.is_sibling(block) and block.key not in self.keys
-
-    def has_opening(self, parent: Key, packed_tokens: bytes, extras: bytes = b"") -> bool:
-        """Whether the tokens after that block or root begin with a partial block that it names."""
-        named = filter(is_partial, self.keys)
-        return any(
-            partial_key(parent, packed_tokens[: partial_tokens(key) * TOKEN_BYTES], extras=extras) == key
-            for key in named
-        )
+        return is_partial(block.key) and self.is_sibling(block)
 
     def includes(self, other: "PurgeTarget") -> bool:
         named = self.tenants >= other.tenants and self.owners >= other.owners and self.keys >= other.keys
@@ -68,8 +57,6 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
 
         A block whose ancestors are not all here may descend from one of `keys`, and could be hit again once they are
         computed anew. So it is taken too, unless it is another tenant's.
-
-        A named partial block takes along the full block that its request's answer made of it, which is as old.
         """
         by_depth: defaultdict[int, list[Block]] = defaultdict(list)
         for some in portions(held):
@@ -78,18 +65,12 @@ class PurgeTarget(Struct, frozen=True, omit_defaults=True):
             yield None
         selected: list[Block] = []
         spared: set[Key] = set()
-        partials = set(filter(is_partial, self.keys))
         done = 0
         for depth in sorted(by_depth):
             above, spared = spared, set()
-            blocks = by_depth.pop(depth)
-            requests = {(each.parent, each.created_at) for each in blocks if each.key in partials} if partials else ()
-            for block in blocks:
+            for block in by_depth.pop(depth):
                 untraced = block.parent and block.parent not in above
-                shares = self.is_sibling(block) and (
-                    is_partial(block.key) if is_leaf(block.key) else (block.parent, block.created_at) in requests
-                )
-                if untraced or shares or block.key in self.keys or self.has_owner(block.owner):
+                if untraced or block.key in self.keys or self.has_owner(block.owner) or self.is_precaution(block):
                     selected.append(block)
                 else:
                     spared.add(block.key)
@@ -128,13 +109,6 @@ class PurgeFence:
 
     def may_serve_peer(self, log_digest: bytes, now: float) -> bool:
         return log_digest == self.log_digest and now < self.trusted_until
-
-    def add_opened(self, blocks: Sequence[Block]) -> None:
-        """The device has purged these blocks. Only it knows which full blocks begin with a target's partial one."""
-        for command_id, target in self.targets.items() if blocks else ():
-            if any(map(is_partial, target.keys)):
-                opened = {block.key for block in blocks if target.is_sibling(block) and not is_leaf(block.key)}
-                self.targets[command_id] = replace(target, keys=target.keys | opened)
 
     def blocks_chain(self, owner: Owner, keys: Sequence[Key]) -> bool:
         return owner in self.retired or any(target.has_chain(owner, keys) for target in self.targets.values())

@@ -50,11 +50,9 @@ class Purger:
         self._disk.space.marks.add(target)
         store.raise_fence(command_id, target)
         purged.blocks[Tier.DEVICE] = yield from store.commands.ask(m.Purge(command_id, target))
-        if (widened := store.fence.targets[command_id]) != target:
-            self._disk.space.marks.add(widened)
         yield from store.outlast_offers()
         yield from self._disk.outlast_reads()
-        yield from self._sweep(widened, purged.blocks)
+        yield from self._sweep(target, purged.blocks)
         self._unswept.remove(target)
         purged.problem = yield from self.confirm()
         store.lift_fence(command_id)

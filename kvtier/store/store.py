@@ -7,7 +7,7 @@ No wait is unbounded: a stalled fetch ends as a miss, and an offer that finds no
 import itertools
 from collections.abc import Callable, Mapping
 
-from kvtier.core.blocks import Block, Change, Owner, Peer, Policy, RemovalCause, Tier
+from kvtier.core.blocks import Change, Owner, Peer, Policy, Tier
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import Key
 from kvtier.core.purge_target import PurgeFence, PurgeTarget
@@ -81,7 +81,6 @@ class Store:
         self.sources = [*tiers.sources, self._peers.source] if to_peers else [*tiers.sources]  # fastest first
         self._fetches = Fetches(tiers.host.directory, self.sources, self._leases)
         self._partials = PartialsFeed(tiers, send)
-        self._purged: list[Block] = []  # from the device, since its last answer
         self._now = 0.0
 
     @property
@@ -96,8 +95,6 @@ class Store:
 
     def device_changed(self, change: Change, now: float) -> None:
         self._overlap.device_changed(change, now)
-        if change.removed == RemovalCause.PURGED and self.fence.targets:
-            self._purged.append(change.block)
 
     def handle(self, message: m.FromEngine, now: float) -> None:
         match message:
@@ -129,8 +126,6 @@ class Store:
             case m.Release():
                 self._leases.release(message.lease_id)
             case m.Done():
-                self.fence.add_opened(self._purged)
-                self._purged.clear()
                 self.commands.hear(message)
             case m.WatchPartials():
                 self._partials.watch()

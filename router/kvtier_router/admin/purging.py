@@ -11,8 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvtier.core.errors import quoted
-from kvtier.core.groups import is_partial
-from kvtier.core.keys import TOKEN_BYTES, Key
+from kvtier.core.keys import Key
 from kvtier.core.purge_log import ID_BYTES, PurgeNews, PurgeRecord
 from kvtier.core.purge_target import EVERYTHING, NO_PARENT, PurgeTarget
 from kvtier.runtime.refusal import invalid
@@ -24,15 +23,10 @@ from kvtier_router.admin.purge_file import PurgeFile
 from kvtier_router.admin.routers import RouterRelay
 from kvtier_router.admin.workers import PROMPT_MATCH_HINT, ConfirmedCalls, found_nothing, join_names, receipt
 from kvtier_router.fleet.fleet import Fleet
-from kvtier_router.routing.tails import tail_key
 
 PURGE_S = 60.0
 FORGET_S = 5.0
 _SAVE_S = 5.0
-_WITHIN_A_BLOCK = (
-    " The prompt ends inside that block, so a longer prompt that fills the block may still be cached, and on vLLM so"
-    " may the block that its own answer filled. To be sure of those, purge from an earlier block, or purge the tenant."
-)
 
 Retired = frozenset[tuple[str, str]]  # (owner, generation)
 # Puts a new tenants file in force. It returns the routers' confirmations, and what the file retires.
@@ -60,9 +54,7 @@ class FleetPurger:
         return await self._receipt("Purged all blocks.", workers, routers)
 
     async def prefix(self, prompt: PreparedPrompt, from_token: int) -> pb.Receipt:
-        starts = [start for blocks in prompt.by_group if (start := _start_of(blocks, from_token))]
-        if not starts:
-            raise invalid(f"from_token is {from_token}, but the prompt has {prompt.first.prompt_tokens} tokens")
+        starts = [_start_of(blocks, from_token) for blocks in prompt.by_group]
         owner, first = prompt.tenant.owner, min(start.token for start in starts)
         purges = [
             (
@@ -78,8 +70,6 @@ class FleetPurger:
         if found_nothing(workers):
             summary = f"Nothing was purged: no worker held that prompt of {quoted(owner)} from token {first:,} on."
             summary += f" {PROMPT_MATCH_HINT}"
-        if any(is_partial(start.key) for start in starts):
-            summary += _WITHIN_A_BLOCK
         return await self._receipt(summary, workers, routers)
 
     async def owner(
@@ -153,15 +143,19 @@ class FleetPurger:
         return confirmations
 
 
-def _start_of(blocks: PromptBlocks, from_token: int) -> _Start | None:
+def _start_of(blocks: PromptBlocks, from_token: int) -> _Start:
+    """Always a full block. Only an ancestor's key leads to the blocks that answers have made of a partial one."""
     prepared, keys, size = blocks.prepared, blocks.keys, blocks.prepared.model.block_size
     if from_token >= prepared.prompt_tokens:
-        return None
+        raise invalid(f"from_token is {from_token}, but the prompt has {prepared.prompt_tokens} tokens")
+    if not keys:
+        raise invalid(
+            f"the prompt has {prepared.prompt_tokens} tokens, and a purge needs a full block of {size} to find all "
+            "that follows it; give a longer prompt, or purge the tenant"
+        )
     depth = max(from_token - prepared.model.lookahead_tokens, 0) // size  # a draft's KV is made from later tokens too
-    packed = prepared.packed_tokens[: (depth + 1) * size * TOKEN_BYTES]
-    key = keys[depth] if depth < len(keys) else tail_key(prepared.root, keys, packed, size, prepared.key_extras())
-    assert key
-    return _Start(depth * size, key, keys[depth - 1] if depth else NO_PARENT)
+    depth = min(depth, len(keys) - 1)
+    return _Start(depth * size, keys[depth], keys[depth - 1] if depth else NO_PARENT)
 
 
 def record_purge(fleet: Fleet, target: PurgeTarget) -> PurgeRecord:

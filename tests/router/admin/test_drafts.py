@@ -2,7 +2,6 @@
 
 import pytest
 
-from kvtier.core.groups import partial_key
 from kvtier.core.keys import Scope, block_keys, pack_tokens
 from kvtier.v1 import admin_pb2 as pb
 
@@ -17,14 +16,12 @@ async def test_a_purge_from_any_token_starts_at_the_first_block_that_was_made_fr
     admin = (await admin_rig.router(worker)).admin
     await admin.Warm(prompt=prompt(1))
     root = Scope(b"f", 4, worker.requests[0].tenant_salt, "").root()
-    for count in (4, 8, 9):
+    for count in (7, 8, 9):
         keys = block_keys(root, pack_tokens(range(count)), 4, lookahead=lookahead)
-        start = 4 * len(keys)
-        chain = [*keys, partial_key([root, *keys][-1], pack_tokens(range(start, min(start + 4, count))))]
         for token in range(count):
             await admin.Purge(prefix=prompt(count), from_token=token)
-            first = next(depth for depth in range(3) if token < 4 * (depth + 1) + lookahead)
-            assert (worker.purges("key")[-1], worker.purges("parent")[-1]) == (chain[first], [b"", *keys][first])
+            first = min(next(depth for depth in range(3) if token < 4 * (depth + 1) + lookahead), len(keys) - 1)
+            assert (worker.purges("key")[-1], worker.purges("parent")[-1]) == (keys[first], [b"", *keys][first])
 
 
 async def test_a_block_without_its_next_tokens_is_not_reusable(admin_rig):

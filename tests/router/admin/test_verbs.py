@@ -7,7 +7,6 @@ import socket
 import pytest
 from grpc import StatusCode
 
-from kvtier.core.groups import partial_key
 from kvtier.core.keys import pack_tokens
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import admin_pb2 as pb
@@ -180,14 +179,13 @@ async def test_a_prefix_is_purged_for_every_group_of_its_model(admin_rig, tenant
     assert sum(item.chosen for item in (await admin.Lookup(prompt=PROMPT)).candidates) == 1
 
 
-async def test_a_purge_names_the_parent_of_its_block_and_may_begin_in_a_partial_one(workers, admin):
+async def test_a_purge_names_its_blocks_parent_and_never_begins_in_a_partial_block(workers, admin):
     await admin.Warm(prompt=PROMPT, worker="w0")
-    keys, short = workers[0].keys, pb.Prompt(tenant="a", tokens={"ids": TOKENS[:3]})
-    assert "ends inside" not in (await admin.Purge(prefix=PROMPT, from_token=5)).summary
-    assert "ends inside" in (await admin.Purge(prefix=PROMPT, from_token=len(TOKENS) - 1)).summary
-    assert "ends inside" in (await admin.Purge(prefix=short)).summary
-    assert workers[0].purges("parent") == [keys[0], keys[-1], b""]
-    assert workers[0].purges("key")[:2] == [keys[1], partial_key(keys[-1], pack_tokens(TOKENS[len(keys) * 4 :]))]
+    keys = workers[0].keys
+    for from_token in (0, 5, len(TOKENS) - 1):
+        await admin.Purge(prefix=PROMPT, from_token=from_token)
+    assert workers[0].purges("key") == [keys[0], keys[1], keys[-1]]
+    assert workers[0].purges("parent") == [b"", keys[0], keys[-2]]
 
 
 async def test_a_purged_tenant_gets_a_new_generation_that_a_returning_worker_learns_of(routers, workers, admin):
@@ -354,6 +352,7 @@ async def test_bad_calls_get_a_status_and_a_cause(routers, workers, admin, tenan
         ("Purge", {"all": False}, "INVALID_ARGUMENT: say what to purge"),
         ("Purge", {"tenant": ""}, "NOT_FOUND: the tenant '' is unknown"),
         ("Purge", {"all": True, "from_token": 1}, "INVALID_ARGUMENT: from_token goes only with a prefix"),
+        ("Purge", {"prefix": short}, "INVALID_ARGUMENT: the prompt has 3 tokens, and a purge needs a full block of 4"),
         ("Purge", {"prefix": short, "from_token": 3}, "INVALID_ARGUMENT: from_token is 3, but the prompt has 3"),
         ("Purge", {"prefix": PROMPT, "from_token": 22}, "INVALID_ARGUMENT: from_token is 22"),
         ("Drain", {}, "NOT_FOUND: the worker '' is unknown"),

@@ -12,10 +12,8 @@ import pytest
 
 from kvtier import client
 from kvtier.core.blocks import Block, Change, Owner, Tier
-from kvtier.core.groups import partial_key, partial_keys
 from kvtier.core.keys import Scope, block_keys, pack_tokens, unpack_tokens
 from kvtier.core.media import image_extras
-from kvtier.core.purge_target import PurgeTarget
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_router.frontends.grpc_api import read_request
 from kvtier_router.images import inline
@@ -332,19 +330,6 @@ async def test_an_operators_prompt_with_an_image_has_the_workers_keys(start):
     assert api.worker.last(pb.PrefetchRequest).request.images == api.worker.requests[0].images
     await admin.Purge(prefix=prompt)
     assert api.worker.purges("key") == api.worker.keys[:1]
-
-
-async def test_purging_a_prompt_shorter_than_a_block_names_the_partial_block_with_its_image(start):
-    api = await start({"block_size": 256})
-    admin, prompt = api.router.admin, {"openai_body": json.dumps({"messages": [user(CAT)]})}
-    await admin.Warm(prompt=prompt)
-    (request,) = api.worker.requests
-    root = Scope(request.fingerprint, 256, request.tenant_salt, "").root()
-    extra = image_extras(root, request.images, 256)[0]
-    await admin.Purge(prefix=prompt)
-    key = partial_key(root, request.token_ids, extras=extra)
-    assert api.worker.purges("key") == [key] == list(partial_keys(root, request.token_ids, extra))[-1:]
-    assert PurgeTarget(keys=frozenset([key])).has_opening(root, request.token_ids + pack_tokens([1]), extra)
 
 
 def test_the_python_clients_images_stand_before_the_content():

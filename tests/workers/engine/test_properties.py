@@ -2,8 +2,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier.core.blocks import Owner, Peer, Policy
-from kvtier.core.groups import partial_key
-from kvtier.core.keys import pack_tokens
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import NO_PARENT, PurgeTarget
 from kvtier.core.steps import at_once
@@ -12,7 +10,7 @@ from kvtier.store.peers.handover_choice import choose_handovers
 from kvtier.store.peers.messages import ReceiveHandover
 from kvtier.store.persist import persist
 from kvtier.store.prefetch import prefetch_to_host
-from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of, root_of
+from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
 
 class ImpatientRig(Rig):
@@ -72,10 +70,8 @@ def operate(rig, purges, prompt, rng):
         case 1 | 2 if keys:
             depth = rng.randrange(min(len(keys), 3))
             parent = keys[depth - 1] if depth else NO_PARENT
-            tokens = pack_tokens(prompt[depth * BLOCK :][: rng.randint(1, BLOCK - 1)])
-            key = rng.choice([keys[depth], partial_key(parent or root_of(tenant, salt), tokens)])
             purges.begin(
-                PurgeTarget(keys=frozenset([key]), key_tenants=frozenset([tenant]), parents=frozenset([parent]))
+                PurgeTarget(keys=frozenset([keys[depth]]), key_tenants=frozenset([tenant]), parents=frozenset([parent]))
             )
         case 3 | 4:
             rig.begin(rig.pinner.pin(tenant, keys, rig.now + rng.uniform(0.1, 20), rig.now))

@@ -12,7 +12,7 @@ from kvtier_workers.engine.groups.paging import Paging
 from kvtier_workers.engine.tails import stored
 from kvtier_workers.engine.tails.siblings import Siblings
 from tests.workers.ahead_rig import AheadRig
-from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of, root_of
+from tests.workers.rig import BLOCK, Rig, expected_answer, keys_of
 
 TEXT = [10 + index for index in range(40)]
 LENGTHS = range(2, 3 * BLOCK + 1)
@@ -45,7 +45,6 @@ def tails_in(directory):
 
 def purge_of(prompt, depth=0):
     chain = [NO_PARENT, *keys_of(prompt)]
-    chain.append(partial_key(chain[-1] or root_of("t", 0), pack_tokens(prompt[(len(chain) - 1) * BLOCK :])))
     return PurgeTarget(
         keys=frozenset([chain[depth + 1]]), key_tenants=frozenset("t"), parents=frozenset([chain[depth]])
     )
@@ -171,22 +170,15 @@ def test_neither_a_hit_nor_a_load_makes_a_last_block_younger(length):
 
 @pytest.mark.parametrize("is_on_device", [True, False])
 @pytest.mark.parametrize("answer", [1, 2, 12])
-def test_a_purge_of_a_prompt_shorter_than_a_block_takes_its_answer_and_no_other_full_block(answer, is_on_device):
+def test_a_purge_takes_a_prompts_tail_and_its_answer_and_no_other_full_block(answer, is_on_device):
     rig, other = started(disk=60), [TEXT[0], *TEXT[20:27]]
-    rig.ask(TEXT[:2], answer)
+    rig.ask(TEXT[:6], answer)
     rig.ask(other)
     if not is_on_device:
         clear_device(rig)
-    assert rig.do(rig.purger.purge(purge_of(TEXT[:2]))).blocks[Tier.DISK]
+    assert rig.do(rig.purger.purge(purge_of(TEXT[:6]))).blocks[Tier.DISK]
     assert {entry.block.key for entry in rig.entries()} == {key for _, key in rig.stored} == set(keys_of(other))
-    assert rig.ask(TEXT[:2]) == (0, 0, 0)
-
-
-def test_a_purge_that_ends_inside_a_block_takes_the_longer_prompts_that_the_device_has_from_every_tier():
-    rig = started(disk=60)
-    rig.ask(TEXT[:18])
-    rig.do(rig.purger.purge(purge_of(TEXT[:6], depth=1)))
-    assert {entry.block.key for entry in rig.entries()} == {key for _, key in rig.stored} == set(keys_of(TEXT[:4]))
+    assert rig.ask(TEXT[:6]) == (0, 0, 0)
 
 
 def test_a_purge_of_a_block_takes_the_tails_of_earlier_turns_in_it_without_counting_them():
@@ -198,12 +190,12 @@ def test_a_purge_of_a_block_takes_the_tails_of_earlier_turns_in_it_without_count
 
 @pytest.mark.parametrize("kind", [Rig, AheadRig])
 @pytest.mark.parametrize("turns", range(1, 6))
-def test_a_short_prompt_that_runs_during_its_purge_leaves_nothing(kind, turns):
+def test_a_prompt_with_a_tail_that_runs_during_its_purge_leaves_nothing(kind, turns):
     rig = started(kind, disk=60)
-    rig.submit(TEXT[:2], 12)
+    rig.submit(TEXT[:6], 12)
     for _ in range(turns):
         rig.turn()
-    rig.do(rig.purger.purge(purge_of(TEXT[:2])))
+    rig.do(rig.purger.purge(purge_of(TEXT[:4])))
     assert not (rig.entries() or rig.stored)
     rig.assert_nothing_lost()
 
@@ -254,28 +246,11 @@ def test_with_windows_a_tail_has_a_page_for_each_group_and_is_hit_from_every_tie
     rig.assert_nothing_lost()
 
 
-@pytest.mark.parametrize("paging", WINDOWS, ids=["mixed", "only windows"])
-def test_with_windows_a_purge_that_ends_inside_a_block_takes_the_longer_prompts_too(paging):
-    rig = started(device=48, host=96, disk=200, paging=paging)
-    rig.ask(TEXT[:18])
-    rig.do(rig.purger.purge(purge_of(TEXT[:6], depth=1)))
-    assert set(keys_of(TEXT[:18])) & {entry.block.key for entry in rig.entries()} == set(keys_of(TEXT[:4]))
-
-
-def test_a_purge_of_a_tail_spares_the_window_before_it():
+def test_a_purge_of_a_block_spares_the_window_before_it():
     rig = started(device=48, host=96, paging=WINDOWS[0])
     rig.ask(TEXT[:10])
-    rig.do(rig.purger.purge(purge_of(TEXT[:10], depth=2)))
+    rig.do(rig.purger.purge(purge_of(TEXT[:12], depth=2)))
     assert rig.ask(TEXT[:10]) == (8, 0, 0)
-
-
-def test_a_purge_inside_a_block_finds_the_blocks_of_a_request_that_ran_during_another_purge():
-    rig = started()
-    rig.submit(TEXT[:2], 12)
-    rig.do(rig.purger.purge(purge_of(TEXT[20:23])))
-    assert rig.entries()
-    rig.do(rig.purger.purge(purge_of(TEXT[:2])))
-    assert not rig.entries()
 
 
 def test_a_preempted_request_loads_more_than_its_peer_had():

@@ -9,7 +9,6 @@ from kvtier.core.blocks import Block, Tier
 from kvtier.core.groups import Groups, leaf_key
 from kvtier.core.keys import Key, reusable_blocks
 from kvtier.core.modes import CacheMode
-from kvtier.core.purge_target import PurgeTarget
 from kvtier_workers.bridge.transfers import Load
 from kvtier_workers.messages import CacheParams, Report
 
@@ -80,10 +79,6 @@ class CacheRequest:
         self.keys += keys
         if self.purged_keys and not self.purged_keys.isdisjoint(keys):
             self.leave_cache()
-
-    def begins_with(self, target: PurgeTarget) -> bool:
-        """Whether its tokens go on from a partial block that the target names. That takes an engine that has them."""
-        return False
 
     def leave_cache(self) -> None:
         """From now on it is as with the cache off. It keeps the KV that it has."""

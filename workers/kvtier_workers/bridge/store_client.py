@@ -173,7 +173,7 @@ class StoreClient:
         owner, targets = request.params.owner, self.fence.targets.values()
         for target in targets:
             request.purged_keys |= target.keys
-        if self.fence.blocks_chain(owner, request.keys) or any(map(request.begins_with, targets)):
+        if self.fence.blocks_chain(owner, request.keys):
             request.leave_cache()
             if request.load:
                 self.transfers.keep_private(request.load)

@@ -81,7 +81,7 @@ class Engine:
         self.store = StoreClient(self._device, copier, self._outbox.append, meters, limits.block_size)
         self.transfers, self.load_policy = self.store.transfers, self.store.load_policy
         self._tails = TailReuse(self.pool, self.store, limits.block_size, len(paging.groups))
-        self._device.widen, self._device.worth_spilling = self._tails.purge, self._tails.cache.worth_spilling
+        self._device.on_purge, self._device.worth_spilling = self._tails.purge, self._tails.cache.worth_spilling
         if copier:
             self._outbox.append(tiers.WatchPartials())
         parts, ask = (self.pool, self.store, self._tails, limits.block_size), self._outbox.append if copier else None

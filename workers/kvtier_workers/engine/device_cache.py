@@ -13,11 +13,11 @@ from kvtier_workers.bridge.transfers import Transfers
 
 
 class PoolCache:
-    """Its owner sets `widen` and `worth_spilling`, which take the tokens of blocks to decide (see `tails.cache`)."""
+    """Its owner sets `on_purge` and `worth_spilling`, which take the tokens of blocks to decide (see `tails.cache`)."""
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self.widen: Callable[[PurgeTarget], PurgeTarget] = lambda target: target
+        self.on_purge: Callable[[PurgeTarget], None] = lambda _: None
         self.worth_spilling: Callable[[list[Entry]], list[Entry]] = lambda entries: entries
         self._runway = Runway(directory)
         self._put_off_for: int | None = None  # the load that spills wait for; they never wait for two in a row
@@ -30,7 +30,7 @@ class PoolCache:
         return self._lease(entries)
 
     def purge(self, target: PurgeTarget) -> int:
-        target = self.widen(target)
+        self.on_purge(target)
         blocks = at_once(target.select(list(self._directory)))
         for block in blocks:
             if entry := self._directory.get(block.key):

@@ -12,7 +12,6 @@ from kvtier.cache.directory import Lease
 from kvtier.core.blocks import Block
 from kvtier.core.keys import Key, block_keys, pack_tokens, unpack_tokens
 from kvtier.core.modes import CacheMode
-from kvtier.core.purge_target import NO_PARENT, PurgeTarget
 from kvtier_workers.bridge.request import CacheRequest
 from kvtier_workers.engine.block_table import BlockTable
 from kvtier_workers.engine.groups.paging import PLAIN, Paging
@@ -150,10 +149,6 @@ class Sequence(CacheRequest):
         if loaded := self.tail.loaded.get(key):
             return replace(loaded, memory_only=loaded.memory_only and self.memory_only)
         return super().block_of(key, depth)
-
-    def begins_with(self, target: PurgeTarget) -> bool:
-        depths = (depth for depth, parent in enumerate([NO_PARENT, *self.keys]) if parent in target.parents)
-        return any(target.has_opening(self.parent_of(depth), self.packed_block(depth)) for depth in depths)
 
     def will_seal(self, key: Key, depth: int) -> bool:
         """Whether this running sequence is about to put that block on the device."""

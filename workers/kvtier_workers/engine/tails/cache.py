@@ -5,8 +5,6 @@ A tail goes before any other block once a longer one supersedes it, or once its 
 
 from collections import defaultdict
 
-from msgspec.structs import replace
-
 from kvtier.cache.directory import Lease
 from kvtier.cache.entry import Entry
 from kvtier.cache.pool import Pool
@@ -57,10 +55,6 @@ class TailCache:
         if superseded := self._siblings.add(parent, caller, packed_tokens, key):
             self._demote(superseded)
 
-    def note_block(self, parent: Key, caller: str, packed_tokens: bytes, key: Key) -> None:
-        """As `add_block`, for one that gives no hits within it. A purge must still know its tokens."""
-        self._siblings.add_hidden(parent, caller, packed_tokens, key)
-
     def publish(
         self, parent: Key, caller: str, packed_tokens: bytes, blocks: list[Block], slots: list[int], used_at: float
     ) -> None:
@@ -89,15 +83,11 @@ class TailCache:
     def worth_spilling(self, entries: list[Entry]) -> list[Entry]:
         return [entry for entry in entries if entry.block.key not in self._unpaid] if self._unpaid else entries
 
-    def widen(self, target: PurgeTarget) -> PurgeTarget:
-        """With the full blocks that begin with a purged tail. Their siblings no longer give hits within a block."""
-        keys = set(target.keys)
+    def forget_siblings(self, target: PurgeTarget) -> None:
+        """A purged block's siblings may begin with its tokens, so they no longer give hits within a block."""
         for entry in self._directory if target.parents else ():
-            if target.is_sibling(entry.block) and (place := self._siblings.place_of(entry.block.key)):
-                self._siblings.hide(entry.block.key)
-                if target.has_opening(*place):
-                    keys.add(entry.block.key)
-        return replace(target, keys=frozenset(keys))
+            if target.is_sibling(entry.block):
+                self._siblings.discard(entry.block.key)
 
     def _demote(self, key: Key) -> None:
         entries = list(filter(None, map(self._directory.get, self.page_keys(key))))

@@ -152,16 +152,14 @@ class TailReuse:
         if not depths:
             return
         self.cache.budget.earn(sequence.tenant, len(depths))
-        add = self.cache.add_block if sequence.uses_partials and not sequence.groups else self.cache.note_block
-        for depth in depths:
+        for depth in depths if sequence.uses_partials and not sequence.groups else ():
             if (key := sequence.keys[depth]) in self._pool.directory:
-                add(sequence.parent_of(depth), sequence.caller, sequence.packed_block(depth), key)
+                self.cache.add_block(sequence.parent_of(depth), sequence.caller, sequence.packed_block(depth), key)
 
-    def purge(self, target: PurgeTarget) -> PurgeTarget:
-        """Returns all that the device is to drop."""
+    def purge(self, target: PurgeTarget) -> None:
         for sequence in self._ended:
             sequence.uses_partials &= not target.may_have(sequence.params.owner)
-        return self.cache.widen(target)
+        self.cache.forget_siblings(target)
 
     def _copies(self, work: Work) -> Iterator[PageCopy]:
         sequence, size, tail = work.sequence, self._block_size, work.sequence.tail

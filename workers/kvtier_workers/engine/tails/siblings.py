@@ -22,14 +22,6 @@ class Siblings:
         self._children: dict[tuple[Key, str], list[Sibling]] = {}
         self._places: dict[Key, tuple[Key, str, bytes]] = {}
 
-    def place_of(self, key: Key) -> tuple[Key, bytes] | None:
-        """Its parent and its tokens."""
-        return (place[0], place[2]) if (place := self._places.get(key)) else None
-
-    def add_hidden(self, parent: Key, caller: str, packed_tokens: bytes, key: Key) -> None:
-        """Only `place_of` finds it."""
-        self._places.setdefault(key, (parent, caller, packed_tokens))
-
     def add(self, parent: Key, caller: str, packed_tokens: bytes, key: Key) -> Key | None:
         """Returns a tail that is now superseded: one that this block goes on from, or itself."""
         if self._places.setdefault(key, (parent, caller, packed_tokens))[1] != caller:
@@ -47,12 +39,7 @@ class Siblings:
         return children[index - 1].key if index and packed_tokens.startswith(children[index - 1][0]) else None
 
     def discard(self, key: Key) -> None:
-        self.hide(key)
-        self._places.pop(key, None)
-
-    def hide(self, key: Key) -> None:
-        """`nearest` no longer finds it, until it is added again."""
-        if (place := self._places.get(key)) and (children := self._children.get(place[:2])):
+        if (place := self._places.pop(key, None)) and (children := self._children.get(place[:2])):
             index = bisect.bisect_left(children, (place[2], key))
             if index < len(children) and children[index].key == key:
                 del children[index]

@@ -10,7 +10,6 @@ from kvtier.core.blocks import Block
 from kvtier.core.groups import partial_in_group, partial_key
 from kvtier.core.keys import Key, block_keys, pack_tokens
 from kvtier.core.modes import CacheMode
-from kvtier.core.purge_target import NO_PARENT, PurgeTarget
 from kvtier_workers.bridge.request import CacheRequest
 from kvtier_workers.vllm.media import media_extras
 from kvtier_workers.vllm.messages import Ticket
@@ -122,16 +121,6 @@ class RequestChain(CacheRequest):
         packed = pack_tokens(self.request.all_token_ids[depth * self.block_size : tokens + self._lookahead])
         key = partial_key(self._parent(depth), packed, extras=self._extras.get(depth, b""))
         return [key, *(partial_in_group(key, part) for part in range(1, len(self.layout.parts)))]
-
-    def begins_with(self, target: PurgeTarget) -> bool:
-        size, tokens = self.block_size, self.request.all_token_ids
-        depths = (depth for depth, parent in enumerate([NO_PARENT, *self.keys]) if parent in target.parents)
-        return any(
-            target.has_opening(
-                self._parent(at), pack_tokens(tokens[at * size : (at + 1) * size]), self._extras.get(at, b"")
-            )
-            for at in depths
-        )
 
     def grow(self) -> None:
         """Add the keys of the blocks that have become full."""
