@@ -74,7 +74,7 @@ class TierDriver:
         self.plan = plan
         self._secrets = [secrets.token_hex(32)] if plan.encrypted else []
         self._tiers: Tiers | None = None
-        self._inbox: list[m.ToEngine] = []
+        self._inbox: list[m.Found | m.Grant] = []
         self._leases: list[int] = []
         self._ids = itertools.count()
 
@@ -178,10 +178,14 @@ class TierDriver:
         disk = Open(
             folders, _NAMESPACE, *sizes, self.host_fd, plan.value_bytes, plan.compression, secrets=self._secrets
         )
-        self._tiers = Tiers("bench", budgets, disk, self._lock_fd, self._inbox.append, self._changed.set)
+        self._tiers = Tiers("bench", budgets, disk, self._lock_fd, self._hear, self._changed.set)
         await self._tiers.start()
 
-    async def _ask(self, question: m.Offer | m.Fetch) -> list[m.ToEngine]:
+    def _hear(self, answer: m.ToEngine) -> None:
+        assert not isinstance(answer, m.Partials), "it does not watch them"
+        self._inbox.append(answer)
+
+    async def _ask(self, question: m.Offer | m.Fetch) -> list[m.Found | m.Grant]:
         self._inbox.clear()
         self._running.store.handle(question, time.monotonic())
         await self._until(lambda: bool(self._inbox) and self._inbox[-1].last)

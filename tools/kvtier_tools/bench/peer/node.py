@@ -62,7 +62,9 @@ class PeerNode:
         self._tell(question)
         last = False
         while not last:
-            yield (answer := await self._inbox.get())
+            answer = await self._inbox.get()
+            assert not isinstance(answer, m.Partials), "it does not watch them"
+            yield answer
             if answer.lease_id is not None:
                 self._tell(m.Release(answer.lease_id))
             last = answer.last
