@@ -58,6 +58,7 @@ class Recurrent:
             config.cache_config.mamba_cache_mode = "align"  # as a real model's config class does
             return specs.MambaSpec(**shape, mamba_cache_mode="align", page_size_padded=BLOCK * 128)
         more = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1} if self.checkpoints else {}
+        more["num_speculative_blocks"] = config.num_speculative_tokens
         spec = specs.MambaSpec(**shape, page_size_padded=BLOCK * 128)
         return managers.MambaManager.layer_config(spec, enable_prefix_caching=True, **more)
 

@@ -1,6 +1,7 @@
 """Ranks whose last layer is a draft's. Its KV at a position depends on the next token, and is written last of all.
 
-It proposes tokens, of which some are rejected. Those leave rubbish in every layer.
+It proposes tokens, of which some are rejected. Those leave rubbish in every attention layer. A recurrent layer
+keeps the state after the accepted ones, and that at a block's end among them.
 """
 
 import pickle
@@ -14,11 +15,13 @@ from tests.with_vllm.layers import Attention
 
 
 class DraftRanks(rig.Ranks):
-    lookahead, proposes = 1, 2
+    """With `is_late`, a block's last state is written in the request's next step, as in a pipeline's first stage."""
+
+    lookahead, proposes, is_late = 1, 2, False
 
     def _init_executor(self):
         super()._init_executor()
-        self._ends, self._decoding, self.rejected = {}, [], 0
+        self._ends, self._owed, self._decoding, self.rejected = {}, {}, [], 0
 
     def execute_model(self, step, non_block=False):
         work = {}
@@ -42,6 +45,7 @@ class DraftRanks(rig.Ranks):
             spans[name] = call, tables, start, end, drafts - accepted
             sampled.append([state[0] for state in call.state_up_to(end)[-1 - accepted :]] if samples else [])
             self.rejected += drafts - accepted
+            call.is_verifying = bool(drafts)
             call.first_start = start if call.first_start is None else call.first_start
         self._decoding = [name for name, tokens in zip(work, sampled, strict=True) if tokens]
         outputs = [rig._output(work, sampled, self._run_rank(rank, step, spans)) for rank in self.ranks]
@@ -74,5 +78,15 @@ class DraftRanks(rig.Ranks):
         for table, group in zip(tables, rank.kv_cache_config.kv_cache_groups, strict=True):
             for number in (number for number in numbers if rig.layer_name(number) in group.layer_names):
                 layer, cache = self.layers[number], rank.caches[rig.layer_name(number)].view(torch.uint8)
-                assert isinstance(layer, Attention) or not rejected
-                layer.compute(cache, table, group.block_size, seeds + 7 * number + 50 * rank.number, start)
+                own, size = seeds + 7 * number + 50 * rank.number, group.block_size
+                if isinstance(layer, Attention):
+                    layer.compute(cache, table, size, own, start)
+                    continue
+                if owed := self._owed.pop((rank, call, number), None):
+                    layer.write(cache, *owed)
+                layer.compute(cache, table, size, own[:end], start)
+                if call.is_verifying and start < (boundary := end // size * size):
+                    slot, state = table[boundary // size - 1], own[boundary - 1]
+                    layer.write(cache, slot, state ^ 0xEE if self.is_late else state)
+                    if self.is_late:
+                        self._owed[rank, call, number] = slot, state

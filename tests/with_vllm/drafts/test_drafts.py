@@ -30,9 +30,9 @@ def drafts(tmp_path_factory):
 
 @pytest.fixture
 def drafting(standalone, drafts):
-    def start(kind="plain", method="eagle", draft=0, tiers=None, slots=200, **arguments):
+    def start(kind="plain", method="eagle", draft=0, tiers=None, slots=200, is_late=False, **arguments):
         ranks = {"kind": DraftRanks, "layers": [*LAYERS[kind], FULL], "lookahead": int(method != "draft_model")}
-        ranks["proposes"] = 0 if kind == "recurrent" else 2  # the rig's recurrent layer cannot take a token back
+        ranks["is_late"] = is_late
         speculative = {"method": method, "num_speculative_tokens": 2}
         speculative |= {} if method == "mtp" else {"model": str(drafts[draft])}
         tiers = {"host_cache": "64MiB"} | (tiers or {})
@@ -89,6 +89,17 @@ def test_a_draft_model_of_its_own_reads_no_token_ahead(drafting):
     assert rig.run([*PROMPT[: 4 * BLOCK], PROMPT[4 * BLOCK] ^ 1]) == 4 * BLOCK
 
 
+@pytest.mark.parametrize("method", ["draft_model", "eagle"])
+def test_no_state_is_saved_before_every_stage_knows_which_drafts_were_accepted(drafting, method):
+    rig, hits = drafting("recurrent", method, is_late=True), set()
+    for seed in range(12):
+        prompt = tiny.random_tokens(2 * BLOCK - 3, seed)
+        call = rig.add(prompt, new_tokens=4 + seed % 4)
+        rig.reset_device()
+        hits.add(rig.run([*prompt, *call.tokens, 1], new_tokens=1))
+    assert 2 * BLOCK in hits
+
+
 def test_mtp_is_stored_with_the_model_that_it_is_part_of(drafting, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "mimo")
     config = json.loads((model / "config.json").read_text())
@@ -116,10 +127,10 @@ def test_after_a_failed_load_of_the_drafts_kv_the_rest_is_computed(drafting, tmp
 
 
 @pytest.mark.parametrize(
-    ("kind", "overlap"), [("plain", False), ("plain", True), ("window", True), ("recurrent", False)]
+    ("kind", "overlap"), [("plain", False), ("plain", True), ("window", True), ("recurrent", True)]
 )
 def test_random_traffic_with_rejections_preemptions_and_aborts_never_sees_a_wrong_byte(drafting, kind, overlap):
-    slots = {"plain": 20, "window": 30, "recurrent": 26}[kind]
+    slots = {"plain": 20, "window": 30, "recurrent": 36}[kind]
     rig = drafting(kind, slots=slots, tiers={"host_cache": "512tokens"}, async_scheduling=overlap)
     chance, documents = random.Random(kind), [tiny.random_tokens(130, number) for number in range(3)]
     calls, prompts = [], []
@@ -135,5 +146,5 @@ def test_random_traffic_with_rejections_preemptions_and_aborts_never_sees_a_wron
             rig.core.abort_requests([chance.choice(calls[-4:]).request.request_id])
     rig.settle()
     assert all(call.done for call in calls) and any(call.request.num_preemptions for call in calls)
-    assert rig.core.model_executor.rejected or kind == "recurrent"
+    assert rig.core.model_executor.rejected
     assert sum(call.first_start or 0 for call in calls) > sum(call.prompt_tokens for call in calls) / 4

@@ -35,6 +35,10 @@ class Saves:
         first, full = admission.settled, min(tokens, chain.known_tokens) // chain.block_size
         if layout.is_plain and full <= first:
             return 0
+        if layout.has_state and tokens > chain.token_count:
+            # The state at a block's end among drafts is written once they are judged. A pipeline's earlier stages
+            # hear of that only with the request's next step, and never if it has none.
+            full = min(full, start // chain.block_size)
         if start < chain.token_count - 1:
             admission.prefilled = tokens
             self.leaves.steer(chain, tokens)
