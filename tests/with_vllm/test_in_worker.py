@@ -244,6 +244,8 @@ def test_an_untested_vllm_gets_a_warning_and_an_incompatible_one_an_error(caplog
     other = mock.patch("vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1", object)
     with other, pytest.raises(SetupError, match=r"incompatible .*bind_connector_metadata"):
         versions.check_version("0.99.0")
+    with mock.patch("vllm.config.VllmConfig", object), pytest.raises(SetupError, match="_resolve_mm_embedding_inputs"):
+        versions.check_version("0.99.0")
 
 
 def test_the_store_learns_the_policy_of_a_prompt_that_is_shorter_than_a_block(worker, tmp_path):

@@ -15,7 +15,10 @@ _CONNECTOR = (
     "bind_connector_metadata", "bind_kv_cache_manager", "build_connector_worker_meta", "get_transfer_results",
     "get_block_ids_with_load_errors", "get_handshake_metadata", "has_pending_block_frees", "has_pending_push_work",
     "on_new_request", "request_finished", "set_xfer_handshake_metadata_pp_aware", "update_connector_output",
+    "supports_divergent_local_hybrid_hits",
 )  # fmt: skip
+_PATCHED = ("_resolve_mm_embedding_inputs", "_verify_kv_transfer_compat")  # by our plugin, which passes over a lack
+_MANAGER = ("create_kv_cache_blocks", "get_computed_blocks", "get_computed_blocks_for_connector", "reset_prefix_cache")
 _POOL = (
     "blocks", "cache_partial_block", "enable_kv_cache_events", "evict_blocks", "free_block_queue", "free_blocks",
     "get_cached_block", "get_num_free_blocks", "hash_block_size", "kv_event_queue", "num_gpu_blocks", "touch",
@@ -53,18 +56,27 @@ def check_version(version: str) -> None:
 
 
 def _try_interface() -> None:
+    from vllm.config import VllmConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
     from vllm.sampling_params import SamplingParams
     from vllm.v1.core.block_pool import BlockPool
-    from vllm.v1.core.kv_cache_utils import get_block_hash  # noqa: F401
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id  # noqa: F401
+    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.request import Request
 
     request, pool = Request("", [0], SamplingParams(), None), BlockPool(2, True, 16)
-    for thing, names in ((KVConnectorBase_V1, _CONNECTOR), (pool, _POOL), (request, _REQUEST)):
+    for thing, names in (
+        (KVConnectorBase_V1, _CONNECTOR),
+        (VllmConfig, _PATCHED),
+        (KVCacheManager, _MANAGER),
+        (SchedulerOutput, ("kv_connector_block_state",)),
+        (pool, _POOL),
+        (pool.free_block_queue, _FREE_QUEUE),
+        (request, _REQUEST),
+    ):
         for name in names:
             getattr(thing, name)
-    for name in _FREE_QUEUE:
-        getattr(pool.free_block_queue, name)
     may_read(request)
 
 
