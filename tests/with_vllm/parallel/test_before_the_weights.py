@@ -74,6 +74,7 @@ def test_a_disk_tier_of_the_last_release_keeps_its_block_size_for_as_long_as_vll
     with mock.patch.object(launch, "installed_version", return_value="99.0"):
         assert given_size(configured()) is None
     assert given_size(configured()) == 32
+    assert given_size(configured("-pp 2 --distributed-executor-backend mp")) is None  # it was refused then
 
 
 def test_a_replica_is_a_vllm_of_its_own_unless_its_experts_are_spread(configured, tmp_path):

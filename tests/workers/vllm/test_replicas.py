@@ -1,6 +1,7 @@
 """Data-parallel replicas, as far as they need no vLLM."""
 
 import re
+import shutil
 
 import pytest
 
@@ -9,6 +10,7 @@ from kvtier.core.errors import SetupError
 from kvtier.core.purge_target import EVERYTHING
 from kvtier.store import messages as tiers
 from kvtier_workers.settings import WorkerSettings
+from kvtier_workers.vllm.old_stores import has_old_layout, lay_out_alike
 from kvtier_workers.vllm.standalone.replicas import Replicas
 from kvtier_workers.vllm.worker.arguments import resolve
 from kvtier_workers.vllm.worker.replicas import replica_count, replica_devices, replica_settings
@@ -32,6 +34,36 @@ def test_each_replica_is_a_worker_with_its_own_ports_and_folders_and_its_share_o
     assert (second.host_cache, second.disk_cache, second.device_cache) == (Size(2 << 30), Size(0), Size(500, True))
     assert (second.disk_writes_per_day, second.local_workers, replica_count(second)) == (Size(10**12), 2, 1)
     assert "block_size" not in second.model_fields_set
+
+
+def store_a_block(folder):
+    (folder / "env-0").mkdir(parents=True)
+    (folder / "env-0" / "data.mdb").write_bytes(b"a block")
+
+
+def test_all_replicas_have_the_layout_of_the_firsts_disk_tier(tmp_path):
+    def are_old(version):
+        plans = replica_settings(worker("-dp 3", data_dir=tmp_path), 29000)
+        lay_out_alike(plans[0], plans[1:])
+        return {has_old_layout(plan, version) for plan in plans}
+
+    store_a_block(tmp_path / "disk")
+    assert [are_old("0.36.0"), are_old("0.36.0"), are_old("0.37.0")] == [{True}, {True}, {False}]
+    shutil.rmtree(tmp_path / "disk")
+    assert are_old("0.36.0") == {False}
+
+
+@pytest.mark.parametrize("damage", [b"", b"{}", b'{"old_layout_for": "\xff"}'])
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_damaged_marker_is_mended_from_another_folder_and_never_makes_a_tier_old(tmp_path, damage, is_old):
+    settings = worker("", data_dir=tmp_path, disk_dirs=(folders := [tmp_path / "a", tmp_path / "b"]))
+    if not is_old:
+        has_old_layout(settings, "0.36.0")
+    store_a_block(folders[1])
+    for damaged in ([], folders[:1], folders[1:], folders):
+        for folder in damaged:
+            (folder / "vllm.json").write_bytes(damage)
+        assert has_old_layout(settings, "0.36.0") == (is_old and damaged != folders)
 
 
 def test_replicas_take_the_visible_gpus_in_order():

@@ -16,7 +16,7 @@ from kvtier_workers import messages as m
 from kvtier_workers.vllm import drafts, early, embeddings, identity, support
 from kvtier_workers.vllm.deployment import Deployment
 from kvtier_workers.vllm.messages import WORKER_KEY
-from kvtier_workers.vllm.old_stores import has_old_layout
+from kvtier_workers.vllm.old_stores import has_old_layout, was_refused
 from kvtier_workers.vllm.rank.facts_line import fetch_facts, offer_facts
 from kvtier_workers.vllm.rank.half import RankHalf
 from kvtier_workers.vllm.scheduler.half import SchedulerHalf
@@ -102,7 +102,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
             with contextlib.suppress(OSError):  # the tiers say what is wrong with it
                 link.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             fingerprint = identity.model_fingerprint(config, link.data_dir / "weight-digests.json")
-            may_share = not has_old_layout(link.settings, installed_version())
+            may_share = not has_old_layout(link.settings, installed_version()) or was_refused(config)
             stage_ranks = config.parallel_config.tensor_parallel_size
             plan = plan_slot([shard.parts for shard in shards], stage_ranks, may_share=may_share)
             model = _describe(config, fingerprint, shards, plan, self._layout, pool)

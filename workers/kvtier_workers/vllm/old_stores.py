@@ -7,6 +7,7 @@ release of vLLM cannot read those blocks anyway, so the marker names the one tha
 
 import contextlib
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 OLD_BLOCK_SIZE = 32
 
 _MARKER = "vllm.json"
+_ANY_VERSION = "*"
 
 
 class _Marker(msgspec.Struct):
@@ -30,34 +32,55 @@ class _Marker(msgspec.Struct):
 
 def has_old_layout(settings: WorkerSettings, vllm_version: str) -> bool:
     """Call it before the tiers start, for it marks their folders."""
-    if settings.disk_cache and not settings.disk_cache.amount:
-        return False
-    folders = settings.disk_folders
-    has_blocks = any(map(data_files, folders))  # first, since another replica may be marking and filling them now
-    markers = {folder: _read(folder) for folder in folders}
-    marker = next(filter(None, markers.values()), None) or _Marker(vllm_version if has_blocks else None)
-    for folder in folders:
-        if markers[folder] is None:
-            with contextlib.suppress(OSError):  # the tiers say what is wrong with it
-                make_folder(folder)
-                write_whole(folder / _MARKER, msgspec.json.encode(marker) + b"\n")
-    return marker.old_layout_for == vllm_version
+    folders = _folders(settings)
+    marker = _find(folders, vllm_version)
+    _write(marker, [folder for folder in folders if not _read(folder)])
+    return marker.old_layout_for in (vllm_version, _ANY_VERSION)
+
+
+def lay_out_alike(first: WorkerSettings, others: list[WorkerSettings]) -> None:
+    """Before a worker's replicas start. Only the first has the old tier, and they must agree to exchange blocks."""
+    marker = _find(_folders(first), _ANY_VERSION)
+    _write(marker, [folder for one in others for folder in _folders(one) if _read(folder) != marker])
+
+
+def was_refused(config: Any) -> bool:
+    """By that release. No old tier has blocks of such a set-up, so it gets the newer layout."""
+    has_stages = config.parallel_config.pipeline_parallel_size > 1
+    return bool(has_stages or config.model_config.is_hybrid or draft_with_kv(config))
 
 
 def keep_whole_windows(config: Any, settings: WorkerSettings, vllm_version: str) -> None:
     """Turn vLLM's hybrid manager off, as it was then, for a model of which an old tier may have blocks."""
     model, scheduling = config.model_config, config.scheduler_config
     has_windows = model.get_sliding_window() or model.attention_chunk_size
-    was_refused = model.is_hybrid or model.use_mla or draft_with_kv(config)
-    if not has_windows or was_refused or scheduling.disable_hybrid_kv_cache_manager:
+    if not has_windows or model.use_mla or was_refused(config) or scheduling.disable_hybrid_kv_cache_manager:
         return
     if has_old_layout(settings, vllm_version):
         scheduling.disable_hybrid_kv_cache_manager = True
         log.warning("keeping windows as full attention, as in the disk tier; empty that, and vLLM's pool holds more")
 
 
+def _folders(settings: WorkerSettings) -> list[Path]:
+    return [] if settings.disk_cache and not settings.disk_cache.amount else list(settings.disk_folders)
+
+
+def _find(folders: list[Path], vllm_version: str) -> _Marker:
+    """A damaged marker is taken for a new tier's, as most are."""
+    # Blocks are looked for first, since another replica may be marking and filling the folders now.
+    is_old = any(data_files(folder) and not os.path.lexists(folder / _MARKER) for folder in folders)
+    return next(filter(None, map(_read, folders)), None) or _Marker(vllm_version if is_old else None)
+
+
 def _read(folder: Path) -> _Marker | None:
     try:
         return msgspec.json.decode((folder / _MARKER).read_bytes(), type=_Marker)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, msgspec.DecodeError, UnicodeError, RecursionError):
         return None
+
+
+def _write(marker: _Marker, folders: list[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):  # the tiers say what is wrong with it
+            make_folder(folder)
+            write_whole(folder / _MARKER, msgspec.json.encode(marker) + b"\n")

@@ -26,7 +26,7 @@ from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.templates import with_processors_template
 from kvtier_workers.vllm import early, identity, support
 from kvtier_workers.vllm.messages import WORKER_KEY, WORKER_SCHEDULERS
-from kvtier_workers.vllm.old_stores import OLD_BLOCK_SIZE, has_old_layout, keep_whole_windows
+from kvtier_workers.vllm.old_stores import OLD_BLOCK_SIZE, has_old_layout, keep_whole_windows, was_refused
 from kvtier_workers.vllm.scheduler.adapters import adapter_digest, adapter_states
 from kvtier_workers.vllm.versions import installed_version
 from kvtier_workers.vllm.worker import alignment
@@ -66,10 +66,9 @@ class Launch:
         self._tokenizer = export_tokenizer(tokenizer, folder)
         if differs:
             alignment.use_tokenizer(arguments, tokenizer, folder, settings.data_dir / "tokenizer")
-        arguments.block_size = _block_size(settings, folder)
         try:
             _part_dense_replicas(arguments)
-            self.config = alignment.engine_config(arguments, folder, UsageContext.OPENAI_API_SERVER)  # its batch sizes
+            self.config = _engine_config(arguments, settings, folder)
         except (ValueError, NotImplementedError, RuntimeError, OSError) as error:
             raise SetupError(f"vLLM refuses its arguments: {one_line(error)[:600]}") from None
         support.check_config(self.config)
@@ -142,18 +141,23 @@ def _take_image_cache(media: Any) -> int:
     return size_bytes
 
 
-def _block_size(settings: WorkerSettings, folder: Path) -> int | None:
-    """None leaves it to vLLM."""
+def _engine_config(arguments: Any, settings: WorkerSettings, folder: Path) -> Any:
+    def build(block_size: int | None) -> Any:
+        own = copy.deepcopy(arguments)
+        own.block_size = block_size
+        return alignment.engine_config(own, folder, UsageContext.OPENAI_API_SERVER)  # for its batch sizes
+
     is_old = has_old_layout(settings, installed_version())
     if "block_size" in settings.model_fields_set:
-        return settings.block_size
-    if not is_old:
-        return None
+        return build(settings.block_size)
+    config = build(None)
+    if not is_old or was_refused(config):
+        return config
     is_sparse = "index_topk" in str(read_object(folder / "config.json"))
     if is_sparse and not current_platform.has_device_capability(_BLACKWELL):
-        return None  # its backends take no such blocks, so the disk tier has none of this model's
+        return config  # its backends take no such blocks, so the disk tier has none of this model's
     log.info("keeping blocks of %d tokens, as in the disk tier; empty that to let vLLM choose", OLD_BLOCK_SIZE)
-    return OLD_BLOCK_SIZE
+    return build(OLD_BLOCK_SIZE)
 
 
 def _part_dense_replicas(arguments: Any) -> None:

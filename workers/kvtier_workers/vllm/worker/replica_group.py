@@ -17,6 +17,7 @@ from kvtier.runtime.addresses import free_port
 from kvtier.runtime.children import Child, when_parent_dies
 from kvtier.runtime.link import Link
 from kvtier_workers.settings import WorkerSettings
+from kvtier_workers.vllm.old_stores import lay_out_alike
 from kvtier_workers.vllm.worker.replicas import replica_devices, replica_settings
 from kvtier_workers.vllm.worker.restarts import GroupLostError, Restarts
 
@@ -54,6 +55,7 @@ async def run_replicas(settings: WorkerSettings) -> None:
 async def _run_until_one_ends(settings: WorkerSettings) -> tuple[int, _Ended]:
     plans = replica_settings(settings, free_port("127.0.0.1"))
     devices = replica_devices(settings, os.environ.get(_DEVICES))
+    lay_out_alike(plans[0], plans[1:])
     replicas: list[_Replica] = []
     hearing: list[asyncio.Task[list[_Ended]]] = []
 
