@@ -22,7 +22,7 @@ def test_the_spare_layers_of_a_page_reach_the_host_as_zeros(tmp_path):
     os.ftruncate(fd := create_host_file(), HOST_SLOTS * size_bytes)
     engine = real.engine = real.setup.attach(fd, HOST_SLOTS)
     real.setup._pool.fill_(1.5)  # an earlier tenant's KV
-    real.submit(list(range(8)), Sampling(max_tokens=20))
+    real.submit(list(range(7)), Sampling(max_tokens=20))  # for a full block it would ask the store, and there is none
     real.collect = lambda: sent.extend(engine.take_messages())
     real.settle()
     for offer in [message for message in sent if isinstance(message, Offer)]:
