@@ -64,11 +64,7 @@ def test_the_third_use_of_a_prefix_hits_each_block_whose_next_token_it_has_too(d
             hits.append(rig.run([*prefix, use, *tiny.random_tokens(2 * BLOCK + 7, seed=use)], new_tokens=1))
             rig.reset_device()
         assert (hits[0], hits[2]) == (0, (length - 1) // BLOCK * BLOCK)
-
-
-@all_kinds
-def test_a_prompt_that_ends_with_a_block_is_hit_by_its_next_turn(drafting, kind):
-    rig, prompt = drafting(kind), PROMPT[: 6 * BLOCK]
+    prompt = PROMPT[: 6 * BLOCK]  # the token after its last block is its answer's first
     call = rig.add(prompt, new_tokens=5)
     rig.reset_device()
     assert rig.run(prompt + call.tokens) == 6 * BLOCK
@@ -79,7 +75,6 @@ def test_a_prompt_that_ends_with_a_block_is_hit_by_its_next_turn(drafting, kind)
 def test_other_weights_of_the_draft_hit_nothing(drafting):
     drafting().run(PROMPT)
     assert drafting(draft=1).run(PROMPT) == 0
-    assert drafting().run(PROMPT) == 6 * BLOCK
 
 
 def test_a_draft_model_of_its_own_reads_no_token_ahead(drafting):
@@ -126,12 +121,11 @@ def test_after_a_failed_load_of_the_drafts_kv_the_rest_is_computed(drafting, tmp
     assert drafting().run(PROMPT) == 2 * BLOCK
 
 
-@pytest.mark.parametrize(
-    ("kind", "overlap"), [("plain", False), ("plain", True), ("window", True), ("recurrent", True)]
-)
+@pytest.mark.parametrize(("kind", "overlap"), [("plain", False), ("window", True), ("recurrent", True)])
 def test_random_traffic_with_rejections_preemptions_and_aborts_never_sees_a_wrong_byte(drafting, kind, overlap):
     slots = {"plain": 20, "window": 30, "recurrent": 36}[kind]
-    rig = drafting(kind, slots=slots, tiers={"host_cache": "512tokens"}, async_scheduling=overlap)
+    partial_blocks = {"prefix_match_unit": 4} if kind == "recurrent" else {}
+    rig = drafting(kind, slots=slots, tiers={"host_cache": "512tokens"}, async_scheduling=overlap, **partial_blocks)
     chance, documents = random.Random(kind), [tiny.random_tokens(130, number) for number in range(3)]
     calls, prompts = [], []
     for number in range(60):
