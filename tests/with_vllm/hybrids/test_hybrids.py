@@ -186,7 +186,7 @@ def test_a_disk_tier_from_before_groups_still_hits_with_default_settings(hybrid,
     model = tiny.save_model(tmp_path / "model", "gemma3_text")
     hybrid(model=model, disable_hybrid_kv_cache_manager=True).run(PROMPT)
     hybrid.stop()
-    for marker in (tmp_path / "data").rglob("vllm.json"):
+    for marker in (tmp_path / "data/disk/vllm.json", tmp_path / "data/disk-layout.json"):
         marker.unlink()
     for _ in range(2):
         assert hybrid(model=model).run(PROMPT[: 3 * BLOCK + 1]) == 3 * BLOCK

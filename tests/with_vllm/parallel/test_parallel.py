@@ -112,6 +112,7 @@ def test_a_disk_tier_with_a_copy_of_mla_for_each_rank_still_hits_until_it_is_emp
         (rig,) = start(tp=2, layers=MLA)
     old_bytes = link(rig)._model.block_bytes
     rig.run(PROMPT)
+    (tmp_path / "data" / "disk-layout.json").unlink()
     assert [start(tp=2, layers=MLA)[0].run(PROMPT) for _ in range(2)] == [6 * BLOCK] * 2
     start.stop()
     shutil.rmtree(tmp_path / "data" / "disk")

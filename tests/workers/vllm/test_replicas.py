@@ -9,6 +9,7 @@ from kvtier.config.sizes import Size
 from kvtier.core.errors import SetupError
 from kvtier.core.purge_target import EVERYTHING
 from kvtier.store import messages as tiers
+from kvtier_workers.service.tiers.stored_layout import save_share
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm.old_stores import has_old_layout, lay_out_alike
 from kvtier_workers.vllm.standalone.replicas import Replicas
@@ -51,6 +52,12 @@ def test_all_replicas_have_the_layout_of_the_firsts_disk_tier(tmp_path):
     assert [are_old("0.36.0"), are_old("0.36.0"), are_old("0.37.0")] == [{True}, {True}, {False}]
     shutil.rmtree(tmp_path / "disk")
     assert are_old("0.36.0") == {False}
+
+
+def test_a_disk_tier_that_our_own_engine_has_written_is_not_old(tmp_path):
+    save_share(tmp_path, 1 << 20)
+    store_a_block(tmp_path / "disk")
+    assert not has_old_layout(worker("", data_dir=tmp_path), "0.36.0")
 
 
 @pytest.mark.parametrize("damage", [b"", b"{}", b'{"old_layout_for": "\xff"}'])

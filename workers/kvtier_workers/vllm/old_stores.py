@@ -15,6 +15,7 @@ import msgspec
 
 from kvtier.disk_process.layout import data_files
 from kvtier.runtime.datadir import make_folder, write_whole
+from kvtier_workers.service.tiers.stored_layout import last_share_bytes
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm.drafts import draft_with_kv
 
@@ -33,14 +34,14 @@ class _Marker(msgspec.Struct):
 def has_old_layout(settings: WorkerSettings, vllm_version: str) -> bool:
     """Call it before the tiers start, for it marks their folders."""
     folders = _folders(settings)
-    marker = _find(folders, vllm_version)
+    marker = _find(settings, vllm_version)
     _write(marker, [folder for folder in folders if not _read(folder)])
     return marker.old_layout_for in (vllm_version, _ANY_VERSION)
 
 
 def lay_out_alike(first: WorkerSettings, others: list[WorkerSettings]) -> None:
     """Before a worker's replicas start. Only the first has the old tier, and they must agree to exchange blocks."""
-    marker = _find(_folders(first), _ANY_VERSION)
+    marker = _find(first, _ANY_VERSION)
     _write(marker, [folder for one in others for folder in _folders(one) if _read(folder) != marker])
 
 
@@ -65,10 +66,12 @@ def _folders(settings: WorkerSettings) -> list[Path]:
     return [] if settings.disk_cache and not settings.disk_cache.amount else list(settings.disk_folders)
 
 
-def _find(folders: list[Path], vllm_version: str) -> _Marker:
-    """A damaged marker is taken for a new tier's, as most are."""
+def _find(settings: WorkerSettings, vllm_version: str) -> _Marker:
+    """A damaged marker is taken for a new tier's, as most are. Our own engine leaves none, but it saves its share."""
+    folders = _folders(settings)
     # Blocks are looked for first, since another replica may be marking and filling the folders now.
     is_old = any(data_files(folder) and not os.path.lexists(folder / _MARKER) for folder in folders)
+    is_old = is_old and not last_share_bytes(settings.data_dir)
     return next(filter(None, map(_read, folders)), None) or _Marker(vllm_version if is_old else None)
 
 

@@ -20,12 +20,12 @@ def needed_share_bytes(data_dir: Path, folders: Sequence[Path], block_bytes: int
     file_bytes = max((file.st_size for folder in folders for file in data_files(folder)), default=0)
     if not file_bytes:
         return 0
-    bound_bytes, last_bytes = share_holding(file_bytes, block_bytes), _last_share_bytes(data_dir)
+    bound_bytes, last_bytes = share_holding(file_bytes, block_bytes), last_share_bytes(data_dir)
     return min(bound_bytes, last_bytes) if last_bytes >= file_bytes else bound_bytes
 
 
 def save_share(data_dir: Path, share_bytes: int) -> None:
-    if share_bytes != _last_share_bytes(data_dir):
+    if share_bytes != last_share_bytes(data_dir):
         try:
             write_whole(data_dir / _FILE, json.dumps({"environment_bytes": share_bytes}).encode() + b"\n")
         except OSError:  # a full disk still serves hits, but an outdated size must not stay
@@ -33,7 +33,7 @@ def save_share(data_dir: Path, share_bytes: int) -> None:
                 (data_dir / _FILE).unlink()
 
 
-def _last_share_bytes(data_dir: Path) -> int:
+def last_share_bytes(data_dir: Path) -> int:
     try:
         return int(json.loads((data_dir / _FILE).read_bytes())["environment_bytes"])
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
