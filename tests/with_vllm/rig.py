@@ -136,24 +136,29 @@ class Ranks(Executor):
         return self._output
 
     def _run(self, step, work):
-        outputs = []
-        for rank in self.ranks:
-            connector = rank.connector
-            connector.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
-            rank.begin(step)
-            sampled = [self.rig.compute(rank, name, *one) for name, one in work.items()]
-            connector.start_load_kv(None)
-            connector.wait_for_save()
-            transfers = connector.get_transfer_results(step.finished_req_ids)
-            result = KVConnectorOutput(
-                finished_recving=transfers.finished_recving,
-                failed_recving=transfers.failed_recving,
-                invalid_block_ids=connector.get_block_ids_with_load_errors(),
-                kv_connector_worker_meta=connector.build_connector_worker_meta(),
-            )
-            connector.clear_connector_metadata()
-            outputs.append(_output(work, sampled, result))
-        return self.kv_output_aggregator.aggregate(outputs)
+        return self.kv_output_aggregator.aggregate([self._run_rank(rank, step, work) for rank in self.ranks])
+
+    def _run_rank(self, rank, step, work):
+        connector = rank.connector
+        connector.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
+        rank.begin(step)
+        sampled = [self.rig.compute(rank, name, *one) for name, one in work.items()]
+        connector.start_load_kv(None)
+        connector.wait_for_save()
+        result = transfer_results(connector, step)
+        connector.clear_connector_metadata()
+        return _output(work, sampled, result)
+
+
+def transfer_results(connector, step):
+    transfers = connector.get_transfer_results(step.finished_req_ids)
+    return KVConnectorOutput(
+        finished_sending=transfers.finished_sending,
+        finished_recving=transfers.finished_recving,
+        failed_recving=transfers.failed_recving,
+        invalid_block_ids=connector.get_block_ids_with_load_errors(),
+        kv_connector_worker_meta=connector.build_connector_worker_meta(),
+    )
 
 
 class GpuRanks(Ranks):

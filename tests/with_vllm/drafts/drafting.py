@@ -8,7 +8,7 @@ import pickle
 
 import numpy
 import torch
-from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
+from vllm.v1.outputs import DraftTokenIds
 
 from tests.with_vllm import rig
 from tests.with_vllm.layers import Attention
@@ -59,13 +59,7 @@ class DraftRanks(rig.Ranks):
         for span in spans.values():
             self._compute(rank, range(draft), 0, *span)
         connector.start_load_kv(None)
-        transfers = connector.get_transfer_results(step.finished_req_ids)
-        result = KVConnectorOutput(
-            finished_recving=transfers.finished_recving,
-            failed_recving=transfers.failed_recving,
-            invalid_block_ids=connector.get_block_ids_with_load_errors(),
-            kv_connector_worker_meta=connector.build_connector_worker_meta(),
-        )
+        result = rig.transfer_results(connector, step)
         for span in spans.values():
             self._compute(rank, [draft], self.lookahead, *span)
         connector.wait_for_save()

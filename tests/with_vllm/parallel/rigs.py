@@ -2,14 +2,12 @@
 
 import contextlib
 import copy
-import pickle
 import random
 from dataclasses import dataclass
 
 import torch
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.outputs import KVConnectorOutput
 
 from tests import tiny
 from tests.with_vllm import rig as base
@@ -75,24 +73,6 @@ class Stages(base.Ranks):
 
         self._output = base._Later(finish, self._queued)
         return self._output
-
-    def _run_rank(self, rank, step, work):
-        connector = rank.connector
-        connector.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
-        rank.begin(step)
-        sampled = [self.rig.compute(rank, name, *one) for name, one in work.items()]
-        connector.start_load_kv(None)
-        connector.wait_for_save()
-        transfers = connector.get_transfer_results(step.finished_req_ids)
-        result = KVConnectorOutput(
-            finished_sending=transfers.finished_sending,
-            finished_recving=transfers.finished_recving,
-            failed_recving=transfers.failed_recving,
-            invalid_block_ids=connector.get_block_ids_with_load_errors(),
-            kv_connector_worker_meta=connector.build_connector_worker_meta(),
-        )
-        connector.clear_connector_metadata()
-        return base._output(work, sampled, result)
 
 
 def replica_config(config, index):
