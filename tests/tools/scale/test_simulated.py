@@ -77,8 +77,10 @@ async def test_a_simulated_worker_answers_text_and_hits_in_every_tier(tmp_path):
 async def test_round_robin_gives_one_prompt_to_each_worker_in_turn_and_fetches_nothing(tmp_path):
     async with serving(tmp_path, 3, take_turns, disk_cache="0") as (pipeline, *_):
         reports = [(await ask(pipeline, random_tokens(33, 0), 1))[0].choice.cache for _ in range(6)]
+    turns = [report.worker for report in reports[:3]]  # in the order in which they connected
+    assert sorted(turns) == list("012")
     assert [(report.worker, report.cached_tokens) for report in reports] == [
-        (name, cached) for cached in (0, 32) for name in "012"
+        (name, cached) for cached in (0, 32) for name in turns
     ]
 
 
