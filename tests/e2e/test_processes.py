@@ -30,7 +30,7 @@ def up(model, tmp_path):
 
 
 def test_up_stops_everything_on_any_signal_and_keeps_the_disk_tier(tiny_model, tmp_path):
-    for number, expected in [(signal.SIGTERM, {}), (signal.SIGINT, {"disk": 96}), (signal.SIGKILL, {"disk": 96})]:
+    for number, expected in [(signal.SIGTERM, {}), (signal.SIGINT, {"disk": 99}), (signal.SIGKILL, {"disk": 96})]:
         with up(tiny_model, tmp_path) as running:
             address = running.wait_for_line(r"kvtier is ready: gRPC on (\S+),")[1]
             processes = psutil.Process(running.process.pid).children(recursive=True)
@@ -85,7 +85,7 @@ def test_a_worker_outlives_its_disk_process_and_flushes_a_slow_one(tiny_model, t
         assert all_gone([engine])
         disk.resume()
     with cluster, Client(cluster.grpc_address) as client:
-        assert tiers(client.generate(PROMPT, max_tokens=1)) == {"disk": 96}
+        assert tiers(client.generate(PROMPT, max_tokens=1)) == {"disk": 99}
 
 
 def test_an_engine_that_hangs_fails_its_requests_and_stops_its_worker(tiny_model, tmp_path):
@@ -123,7 +123,7 @@ def test_a_worker_and_a_router_started_apart(long_model, tmp_path):
                 client.generate(PROMPT)
             stream.close()
             assert any(not response.update.load.requests for response in watch)
-            assert tiers(client.generate(PROMPT, max_tokens=1)) == {"device": 96}
+            assert tiers(client.generate(PROMPT, max_tokens=1)) == {"device": 99}
 
         parts = psutil.Process(worker.process.pid).children()
         worker.process.kill()

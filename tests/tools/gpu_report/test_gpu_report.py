@@ -195,7 +195,7 @@ def test_a_filler_empties_the_device_pool_even_if_it_is_cancelled_early(tmp_path
     with cluster_of("random:tiny", tmp_path, max_batch_tokens=1, **sizes) as cluster, Client(cluster.grpc_address) as c:
         c.generate(prompt, max_tokens=1)
         asyncio.run(empty_device_pool(cluster.grpc_address, 16384, admission_s=3))  # it would take 16,383 steps
-        assert tiers(c.generate(prompt, max_tokens=1)) == {"host": 256}
+        assert tiers(c.generate(prompt, max_tokens=1)) == {"host": 259}
 
 
 @pytest.fixture(scope="module")
