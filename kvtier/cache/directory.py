@@ -8,7 +8,7 @@ from kvtier.cache.entry import Entry
 from kvtier.cache.eviction.adaptive import Adaptive
 from kvtier.cache.eviction.lru import Eviction, FairLru, rank
 from kvtier.cache.expiry import Expiry
-from kvtier.cache.leaves import Leaves, resume_depth
+from kvtier.cache.leaves import Leaves, is_short_partial, resume_depth
 from kvtier.core.blocks import Block, Change, RemovalCause, Tier
 from kvtier.core.groups import is_leaf, split_chain
 from kvtier.core.keys import Key
@@ -281,6 +281,8 @@ class Directory:
         would displace a better one of its tenant, as a chain's tail would its head. A low priority alone keeps out only
         a spilled block: another may be one to retain, or that a preempted request will need.
         """
+        if is_short_partial(block.key) and block.key not in self._needed:
+            return True
         tenant = block.owner.tenant
         victim = self.order.first(tenant)
         staying = None if retained or block.key in self._needed else self._above.get(block.key)
@@ -294,7 +296,8 @@ class Directory:
         return rank(victim.block, victim.used_at, victim.priority) > rank(block, used_at, priority)
 
     def _is_spare(self, key: Key) -> bool:
-        return (self._above.get(key, False) or key in self.leaves.superseded) and key not in self._needed
+        is_spare = self._above.get(key, False) or key in self.leaves.superseded or is_short_partial(key)
+        return is_spare and key not in self._needed
 
     def _review(self, key: Key) -> None:
         if (entry := self._entries.get(key)) and entry.spare != self._is_spare(key):

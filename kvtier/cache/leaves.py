@@ -13,8 +13,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from kvtier.cache.entry import Entry
 from kvtier.core.blocks import Block
-from kvtier.core.groups import is_group_page
+from kvtier.core.groups import is_group_page, is_partial, partial_tokens
 from kvtier.core.keys import Key
+
+LONG_TOKENS = 64  # a partial block of so many is worth a page, whatever the block size
 
 
 class _ByParent(dict[Key, list[Key]]):
@@ -101,6 +103,11 @@ def resume_depth(spine: list[Key], leaves: Iterable[Key]) -> int:
     stems = {stem(key) for key in leaves if is_group_page(key)}
     depths = reversed(range(len(spine) if stems else 0))
     return next((depth + 1 for depth in depths if stem(spine[depth]) in stems), 0)
+
+
+def is_short_partial(key: Key) -> bool:
+    """Such a block saves too little to cost a full one its place."""
+    return is_partial(key) and partial_tokens(key) < LONG_TOKENS
 
 
 def stem(key: Key) -> bytes:

@@ -30,7 +30,7 @@ def up(model, tmp_path):
 
 
 def test_up_stops_everything_on_any_signal_and_keeps_the_disk_tier(tiny_model, tmp_path):
-    for number, expected in [(signal.SIGTERM, {}), (signal.SIGINT, {"disk": 99}), (signal.SIGKILL, {"disk": 96})]:
+    for number, expected in [(signal.SIGTERM, {}), (signal.SIGINT, {"disk": 99}), (signal.SIGKILL, {"disk": 99})]:
         with up(tiny_model, tmp_path) as running:
             address = running.wait_for_line(r"kvtier is ready: gRPC on (\S+),")[1]
             processes = psutil.Process(running.process.pid).children(recursive=True)

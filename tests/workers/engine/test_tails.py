@@ -222,6 +222,13 @@ def test_a_flood_of_short_prompts_evicts_no_full_block_and_soon_stops_writing():
     assert len(tails_in(rig.disk.directory)) == stored.TAILS_ON_CREDIT + 1
 
 
+def test_short_tails_make_room_for_full_blocks_in_every_tier():
+    rig, prompts = started(device=8, host=8, disk=0), [[number] * (3 * BLOCK + 2) for number in range(1, 5)]
+    for prompt in prompts:
+        rig.ask(prompt)
+    assert {key for prompt in prompts for key in keys_of(prompt)} <= {entry.block.key for entry in rig.entries()}
+
+
 def test_a_long_tail_needs_no_credit_and_each_tenant_has_its_own():
     budget = stored.TailBudget()
     assert sum(budget.spend("a", 1) for _ in range(100)) == stored.TAILS_ON_CREDIT

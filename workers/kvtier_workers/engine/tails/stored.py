@@ -2,11 +2,11 @@
 
 from collections import Counter, OrderedDict
 
+from kvtier.cache.leaves import LONG_TOKENS
 from kvtier.core.groups import partial_key, partial_tokens
 from kvtier.core.keys import TOKEN_BYTES, Key
 from kvtier.store.messages import Partials
 
-LONG_TOKENS = 64  # a tail of so many is worth a page, whatever the block size
 BLOCKS_PER_TAIL = 4
 TAILS_ON_CREDIT = 64
 _MAX_DEBTORS = 4096
