@@ -22,6 +22,14 @@ os.environ.update(
 collect_ignore_glob = [] if os.environ.get("VLLM_SERVES") else ["test_serving_*.py", "*/test_serving_*.py"]
 
 
+@pytest.fixture(autouse=True)
+def _variables_read_anew():
+    """An engine core freezes vLLM's view of the environment for the rest of its process."""
+    from vllm import envs
+
+    envs.disable_envs_cache()
+
+
 @pytest.fixture(scope="session")
 def served_model(tmp_path_factory):
     """Its heads are wide enough for vLLM's kernels."""
