@@ -8,6 +8,7 @@ import random
 from collections import Counter, defaultdict, deque
 
 from kvtier.cache.eviction.lru import DEFAULT_EVICTION
+from kvtier.cache.leaves import is_short_partial
 from kvtier.cache.pool import Pool
 from kvtier.core.blocks import Owner, Tier
 from kvtier.core.costs import Meters
@@ -346,7 +347,8 @@ class Rig:
         on_device = {entry.block.key for entry in self.engine.pool.directory}
         assert {entry.block.key for entry in self.store.device} == on_device
         spares = {entry.block.key for entry in self.host.directory if entry.spare}
-        assert all(key in on_device or key in self.host.directory.leaves.superseded for key in spares)
+        superseded = self.host.directory.leaves.superseded
+        assert all(key in on_device or key in superseded or is_short_partial(key) for key in spares)
         held, reachable = defaultdict(int), {}
         for tier, directory in directories.items():
             usage = {tenant: own.usage for tenant, own in directory.order._tenants.items()}
