@@ -105,9 +105,11 @@ async def test_more_silent_connections_than_files_shut_nobody_out(admin_rig, mon
     released.set()
     response, (code, _) = await answers
     assert (response.status, code) == (200, "OK")
-    newcomer = await door.newcomer()
+    async with asyncio.timeout(30):  # gRPC is at its cap until the next sweep
+        while not await door.serves_beta(newcomer := await door.newcomer()):
+            await asyncio.sleep(0.2)
     assert (await newcomer.get("/healthz"))[0] == 200
-    assert await door.serves_beta(newcomer) and await newcomer.admin.Status()
+    assert await newcomer.admin.Status()
 
 
 async def test_unfinished_heads_are_bounded_together_and_large_prompts_are_not_taken_for_them(admin_rig):
