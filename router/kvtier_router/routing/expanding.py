@@ -132,8 +132,8 @@ async def _call(worker: Connection, question: pb.ExpandImagesRequest) -> pb.Expa
 
 def _checked(answer: pb.ExpandImagesResponse, question: pb.ExpandImagesRequest) -> pb.ExpandImagesResponse:
     end = 0
-    for image in answer.images:
-        end = image.offset + image.length if image.offset >= end else len(answer.token_ids) + 1
+    for image in answer.images:  # neighbours may share a token, as Gemma's do the line breaks between them
+        end = image.offset + image.length if image.offset >= end - 1 else len(answer.token_ids) + 1
     fits = len(answer.images) == len(question.images) and end * TOKEN_BYTES <= len(answer.token_ids)
     if not (answer.at_least_tokens or fits):
         raise invalid("the model's processor does not place these images in the chat's order")
