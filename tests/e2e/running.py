@@ -37,6 +37,7 @@ from kvtier_tools.__main__ import main
 with mock.patch("kvtier_router.routing.estimates._SAME_SPEED", float("inf")):
     main()
 """
+EVEN_ROUTER = [sys.executable, "-P", "-c", _EVEN_ROUTER]
 
 
 class _EvenCluster(LocalCluster):
@@ -48,7 +49,7 @@ class _EvenCluster(LocalCluster):
 
     def _start(self):
         def command(module, *arguments):
-            even = [sys.executable, "-P", "-c", _EVEN_ROUTER, *arguments]
+            even = [*EVEN_ROUTER, *arguments]
             return even if arguments[0] == "router" else module_command(module, *arguments)
 
         with mock.patch("kvtier_tools.server_process.module_command", command):
@@ -103,9 +104,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def server(log, *arguments):
+def server(log, *arguments, command=None):
     with log.open("w") as file:
-        process = subprocess.Popen([*KVTIER, *map(str, arguments)], stdout=file, stderr=file)
+        process = subprocess.Popen([*(command or KVTIER), *map(str, arguments)], stdout=file, stderr=file)
     try:
         yield Server(process, log)
     finally:

@@ -15,7 +15,7 @@ from kvtier.runtime.datadir import read_secret
 from kvtier.v1 import admin_pb2
 from kvtier.v1.admin_pb2_grpc import AdminStub
 from tests import tiny
-from tests.e2e.running import cluster_of, kvtier, part, server, write_tenants
+from tests.e2e.running import EVEN_ROUTER, cluster_of, kvtier, part, server, write_tenants
 from tests.waiting import wait_for
 
 RULES = {"plain": {}, "chatty": {}, "crowded": {}, "brief": {"max_age_s": 1}, "gone": {}}
@@ -59,7 +59,7 @@ def cluster(tiny_model, tmp_path_factory):
     with cluster_of(tiny_model, folder, workers=2, tenants=tenants, **sizes) as cluster:
         port, workers = free_port("127.0.0.1"), ",".join(cluster.worker_addresses)
         flags = ["--data-dir", folder, "--tenants", tenants, "--worker-addresses", workers, "--http-port", 0]
-        with server(folder / "router.log", "router", *flags, "--grpc-port", port) as second:
+        with server(folder / "router.log", "router", *flags, "--grpc-port", port, command=EVEN_ROUTER) as second:
             second.wait_for_line(r"(?s)is in, with.*is in, with")
             cluster.routers = Router(cluster.grpc_address, folder), Router(f"127.0.0.1:{port}", folder)
             yield cluster
