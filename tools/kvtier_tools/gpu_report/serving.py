@@ -136,7 +136,8 @@ class _Hits:
         answers = self._answers[length, source]
         answers.append(first_token(client, self._prompts[length]))
         found = {tier: tokens for tier, tokens in answers[-1][1].by_tier.items() if tokens}
-        if found != ({} if source == "cold" else {source: length}):
+        hits = ({source: length + QUESTION_TOKENS - 1}, {source: length})  # a full tier keeps no partial block
+        if found not in (({},) if source == "cold" else hits):
             self._strays[length, source] = f"{length:,} tokens, {source}: the cache gave {json.dumps(found)}"
         figures = summary([sample for _, sample in answers]) | {
             "token_ids": [token_id for token_id, _ in answers],
