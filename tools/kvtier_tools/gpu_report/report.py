@@ -88,7 +88,8 @@ def _beside(ms: float | None, floor_ms: float | None, plain_ms: float | None) ->
 
 def _ttft_floor_ms(figures: Figures, length: int, source: str) -> float | None:
     """The step that computes the new tokens, after the load. A load runs at the speed of its slowest link."""
-    start, end = 0 if source == "cold" else length, length + QUESTION_TOKENS
+    end = length + QUESTION_TOKENS
+    start = 0 if source == "cold" else end - 1
     step = [_computing_ms(figures, start, end), _reading_ms(figures, start)]
     links = {"host": ["to_device"], "disk": ["file", "to_device"]}.get(source, [])
     load = [_moving_ms(figures, length, link) for link in links]
