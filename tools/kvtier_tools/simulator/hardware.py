@@ -135,6 +135,6 @@ def read_profile(path: Path) -> Hardware:
         disk_read=LinkSpeed(disk.read_bytes_per_s, disk.latency_s),
         disk_write=LinkSpeed(disk.write_bytes_per_s, disk.latency_s),
         peer=REFERENCE.peer,
-        on_cpu=profile.device.startswith("cpu"),
+        on_cpu=profile.device.strip().lower().startswith("cpu"),
         layers=layers,
     )
