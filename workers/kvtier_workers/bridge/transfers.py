@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from kvtier.cache.entry import Entry
 from kvtier.cache.hit_plan import Span
 from kvtier.core.blocks import Block, Peer, Tier
-from kvtier.core.groups import PARTIAL, group_of, is_partial
+from kvtier.core.groups import is_group_page, is_partial
 from kvtier.core.keys import Key
 from kvtier.store import messages as m
 from kvtier_workers.bridge.device_cache import DeviceLease
@@ -322,4 +322,4 @@ class Transfers:
 
 def _lies_within(block: Block, end: int) -> bool:
     """Whether its tokens are among those of a chain's first `end` blocks. A group's page has its parent's tokens."""
-    return block.depth - (0 < group_of(block.key) < PARTIAL) < end
+    return block.depth - is_group_page(block.key) < end
