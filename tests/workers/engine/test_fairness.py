@@ -128,11 +128,7 @@ def test_large_guests_that_keep_coming_do_not_starve_a_prompt_that_needs_the_who
         rig.first_token_s(*rig.flood(1, POOL * 6 // 10, 50, "quiet"))
 
 
-@pytest.mark.parametrize("modes", [[CacheMode.ON], [CacheMode.ON, CacheMode.READ_ONLY, CacheMode.OFF]])
-@pytest.mark.parametrize("seed", range(12))
-def test_preemptions_for_other_tenants_change_no_answer_and_lose_no_slot(seed, modes):
-    rng = random.Random(seed)
-    rig = AheadRig(16, rng.choice([0, 24]), running=rng.choice([1, 2, 6]), seed=seed)
+def check_preemptions(rig, rng, modes):
     for _ in range(40):
         tenant = rng.choice("aaabc")
         prompt = [0] * rng.choice([1, 9, 30, 50]) + [rng.randrange(3) for _ in range(3)]
@@ -144,3 +140,11 @@ def test_preemptions_for_other_tenants_change_no_answer_and_lose_no_slot(seed, m
     assert rig.engine.scheduler.preemptions
     assert all(rig.answers[name] == expected_answer(*request) for name, request in rig.requests.items())
     rig.assert_nothing_lost()
+
+
+@pytest.mark.parametrize("modes", [[CacheMode.ON], [CacheMode.ON, CacheMode.READ_ONLY, CacheMode.OFF]])
+@pytest.mark.parametrize("seed", range(12))
+def test_preemptions_for_other_tenants_change_no_answer_and_lose_no_slot(seed, modes):
+    rng = random.Random(seed)
+    rig = AheadRig(16, rng.choice([0, 24]), running=rng.choice([1, 2, 6]), seed=seed)
+    check_preemptions(rig, rng, modes)

@@ -8,8 +8,8 @@ from kvtier.core.groups import STATE, window
 from kvtier.core.modes import CacheMode
 from kvtier_workers.engine.groups.paging import Paging
 from tests.workers.ahead_rig import AheadRig
-from tests.workers.engine.test_fairness import QuickRig
-from tests.workers.rig import BLOCK, expected_answer
+from tests.workers.engine.test_fairness import QuickRig, check_preemptions
+from tests.workers.rig import BLOCK
 from tests.workers.timed_rig import BATCH_TOKENS
 
 WINDOWS = Paging((window(3 * BLOCK, BLOCK),) * 2, chunk_blocks=BATCH_TOKENS // BLOCK)
@@ -37,14 +37,4 @@ def test_a_prompt_that_needs_the_whole_pool_pauses_for_short_ones_and_still_ends
 def test_preemptions_for_other_tenants_change_no_answer_and_lose_no_page(seed, paging):
     rng = random.Random(seed)
     rig = AheadRig(paging.pages(16), rng.choice([0, 40]), running=rng.choice([1, 2, 6]), seed=seed, paging=paging)
-    for _ in range(40):
-        tenant = rng.choice("aaabc")
-        prompt = [0] * rng.choice([1, 9, 30, 50]) + [rng.randrange(3) for _ in range(3)]
-        rig.submit(prompt, rng.randint(1, 10), ord(tenant), tenant, mode=rng.choice(list(CacheMode)))
-        for _ in range(rng.randrange(6)):
-            rig.now += rng.choice([0, 0.3])
-            rig.turn()
-    rig.settle()
-    assert rig.engine.scheduler.preemptions
-    assert all(rig.answers[name] == expected_answer(*request) for name, request in rig.requests.items())
-    rig.assert_nothing_lost()
+    check_preemptions(rig, rng, list(CacheMode))
