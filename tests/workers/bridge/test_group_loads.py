@@ -73,8 +73,7 @@ class Engine:
             client.handle(m.Found(fetch_id, index, [block], [0], [tier(index)], *state), self.now)
             client.transfers.copy()
             client.transfers.poll()
-        held = [entry.block.key for entry in self.pool.directory]
-        hit, self.reason = client.end_load(request, self.now, held)
+        hit, self.reason = client.end_load(request, self.now)
         return (self.now - began_at) / PREFILL_S + 1 - hit.tokens / (BLOCKS * BLOCK)
 
 

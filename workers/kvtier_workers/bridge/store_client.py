@@ -134,17 +134,14 @@ class StoreClient:
         if request.load and self.load_policy.gives_up(request.load, now):
             self.transfers.cut_short(request.load)
 
-    def end_load(
-        self, request: CacheRequest, now: float, held_leaves: Sequence[Key] = ()
-    ) -> tuple[HitPlan, MissReason | None]:
-        """For a load that is done: the hit that the request now has, and why blocks that were cached did not come.
+    def end_load(self, request: CacheRequest, now: float) -> tuple[HitPlan, MissReason | None]:
+        """For a load that is done: the hit that it has made, and why blocks that were cached did not come.
 
-        `held_leaves` are those that it had on the device before.
+        An engine with groups plans its own hit, since it may hold leaves besides those that were loaded.
         """
         load, request.load = request.load, None
         assert load
-        leaves = dict.fromkeys(held_leaves, Tier.DEVICE) | load.leaves
-        hit = request.plan_hit([(Tier.DEVICE, load.first_depth), *load.loaded], leaf_tier=leaves.get)
+        hit = request.plan_hit([(Tier.DEVICE, load.first_depth), *load.loaded], leaf_tier=load.leaves.get)
         return hit, self.load_policy.close(load, now)
 
     def abandon_load(self, request: CacheRequest, now: float) -> None:
