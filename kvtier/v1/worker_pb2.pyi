@@ -23,7 +23,7 @@ REMOVAL_CAUSE_EXPIRED: RemovalCause
 REMOVAL_CAUSE_PURGED: RemovalCause
 
 class WorkerGenerateRequest(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer", "sampling", "prompt_logprobs", "tenant", "memory_only", "purges_seen", "shared_blocks", "images", "unexpanded_token_ids")
+    __slots__ = ("request_id", "fingerprint", "token_ids", "tenant_salt", "cache_salt", "owner", "generation", "max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "logprobs", "expected_cached_tokens", "adapter_digest", "grammar", "cache_mode", "retention", "policy", "answered_tokens", "peer", "sampling", "prompt_logprobs", "tenant", "memory_only", "purges_seen", "shared_blocks", "images", "unexpanded_token_ids", "processed_image_bytes")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,7 @@ class WorkerGenerateRequest(_message.Message):
     SHARED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     UNEXPANDED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSED_IMAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: bytes
     token_ids: bytes
@@ -84,7 +85,8 @@ class WorkerGenerateRequest(_message.Message):
     shared_blocks: int
     images: _containers.RepeatedCompositeFieldContainer[Image]
     unexpanded_token_ids: bytes
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ..., sampling: _Optional[_Union[_inference_pb2.SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ..., tenant: _Optional[str] = ..., memory_only: bool = ..., purges_seen: _Optional[int] = ..., shared_blocks: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., unexpanded_token_ids: _Optional[bytes] = ...) -> None: ...
+    processed_image_bytes: int
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., tenant_salt: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., owner: _Optional[str] = ..., generation: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., expected_cached_tokens: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., grammar: _Optional[str] = ..., cache_mode: _Optional[_Union[_inference_pb2.CacheMode, str]] = ..., retention: _Optional[_Iterable[_Union[_inference_pb2.Retention, _Mapping]]] = ..., policy: _Optional[_Union[OwnerPolicy, _Mapping]] = ..., answered_tokens: _Optional[int] = ..., peer: _Optional[_Union[PeerHint, _Mapping]] = ..., sampling: _Optional[_Union[_inference_pb2.SamplingOptions, _Mapping]] = ..., prompt_logprobs: bool = ..., tenant: _Optional[str] = ..., memory_only: bool = ..., purges_seen: _Optional[int] = ..., shared_blocks: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., unexpanded_token_ids: _Optional[bytes] = ..., processed_image_bytes: _Optional[int] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("digest", "data", "offset", "length")
@@ -119,14 +121,16 @@ class ExpandImagesRequest(_message.Message):
     def __init__(self, fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., root: _Optional[bytes] = ..., owner: _Optional[str] = ..., tenant: _Optional[str] = ..., keep: bool = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class ExpandImagesResponse(_message.Message):
-    __slots__ = ("token_ids", "images", "at_least_tokens")
+    __slots__ = ("token_ids", "images", "at_least_tokens", "processed_image_bytes")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     AT_LEAST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSED_IMAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     token_ids: bytes
     images: _containers.RepeatedCompositeFieldContainer[Image]
     at_least_tokens: int
-    def __init__(self, token_ids: _Optional[bytes] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., at_least_tokens: _Optional[int] = ...) -> None: ...
+    processed_image_bytes: int
+    def __init__(self, token_ids: _Optional[bytes] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., at_least_tokens: _Optional[int] = ..., processed_image_bytes: _Optional[int] = ...) -> None: ...
 
 class PeerHint(_message.Message):
     __slots__ = ("address", "blocks", "partial_tokens")

@@ -125,6 +125,7 @@ class Expanded(Message, frozen=True):
     request_id: str
     packed_tokens: bytes = b""
     places: list[tuple[int, int]] = field(default_factory=list)  # each image's offset and length
+    processed_image_bytes: int = 0
     at_least_tokens: int = 0  # instead, if the images alone have more than `max_tokens`
     problem: str = ""
 
@@ -141,6 +142,7 @@ class Submit(Message, frozen=True):
     load_only: bool = False  # compute nothing: its one `Token` has only the report
     images: tuple[Image, ...] = ()
     unexpanded_tokens: bytes = b""  # with images: the prompt with a placeholder for each
+    processed_image_bytes: int = 0  # as `Expanded` gave it
 
 
 class Cancel(Message, frozen=True):

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
+from kvtier.fairness.shares import has_room
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.tenancy.limits import RETRY_S, has_room
+from kvtier_router.tenancy.limits import RETRY_S
 
 FIRST_REQUEST_S = 10.0  # for a new connection, with its TLS handshake
 _OWN_FILES = 256  # left for workers, logs and the files that are reloaded

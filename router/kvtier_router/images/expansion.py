@@ -25,14 +25,17 @@ class Expansion(msgspec.Struct, frozen=True, array_like=True):
     unexpanded_bytes: int  # of the head
     head: bytes
     places: list[tuple[int, int]]  # each image's offset and length
+    processed_bytes: int  # of the images, in a worker's memory
 
     @classmethod
-    def between(cls, unexpanded: bytes, expanded: bytes, places: list[tuple[int, int]]) -> "Expansion":
+    def between(
+        cls, unexpanded: bytes, expanded: bytes, places: list[tuple[int, int]], processed_bytes: int
+    ) -> "Expansion":
         """The head has one token that did not change, since a processor may merge an image with its neighbour."""
         before, after = np.frombuffer(unexpanded, "<u4")[::-1], np.frombuffer(expanded, "<u4")[sum(places[-1]) :][::-1]
         differs = np.append(before[: len(after)] != after[: len(before)], True)
         rest_bytes = max(int(differs.argmax()) - 1, 0) * TOKEN_BYTES
-        return cls(len(unexpanded) - rest_bytes, expanded[: len(expanded) - rest_bytes], places)
+        return cls(len(unexpanded) - rest_bytes, expanded[: len(expanded) - rest_bytes], places, processed_bytes)
 
     def apply(self, unexpanded: bytes) -> bytes:
         return self.head + unexpanded[self.unexpanded_bytes :]

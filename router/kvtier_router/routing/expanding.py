@@ -77,7 +77,8 @@ async def expand_images(
         answer = await _ask(_in_order(group, tenant.salt + request.conversation.encode(errors="replace")), question)
         if answer.at_least_tokens:
             raise ContextOverflow(group.model.context_tokens, answer.at_least_tokens, exact=False)
-        expansion = Expansion.between(packed, answer.token_ids, [(each.offset, each.length) for each in answer.images])
+        places = [(each.offset, each.length) for each in answer.images]
+        expansion = Expansion.between(packed, answer.token_ids, places, answer.processed_image_bytes)
         await THREADS.run(tenant.id, lambda: known.add(packed, expansion))
     return PromptImages.of(images, packed, expansion)
 

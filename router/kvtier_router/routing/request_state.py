@@ -190,6 +190,7 @@ class RequestState:
         )
         if prepared.images:
             request.unexpanded_token_ids = prepared.images.unexpanded
+            request.processed_image_bytes = prepared.images.expansion.processed_bytes
             for image in prepared.images.placed:
                 request.images.add(digest=image.digest, data=image.data, offset=image.offset, length=image.length)
         return request

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from grpc import StatusCode
 
 from kvtier.core.units import MIB, format_bytes
+from kvtier.fairness.shares import has_room
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.runtime.shared_table import Row, SharedTable
 from kvtier_router.tenancy.tenants import Tenant
@@ -18,15 +19,6 @@ _ALL = ""  # no tenant's id
 _MEMORY = "memory of "  # starts no tenant's id
 _NOTHING: Row = 0, 0, 0  # in the row of all: what is held, and by how many tenants
 _UNUSED: Row = 0, math.inf, 0  # in a tenant's row: what it holds; requests that it may still send, and as of when
-
-
-def has_room(held: float, total: float, holders: float, limit: float, reserve: float, more: float = 1) -> bool:
-    """Whether a tenant that has `held` of the `total` may take `more`.
-
-    Anyone may, up to `limit`. The `reserve` beyond it is for tenants that hold less than an even part of what would
-    be left of it. So the tenant that holds most is refused, and n tenants together leave about 2/(n+1) of the reserve.
-    """
-    return total + more <= limit or held * holders <= limit + reserve - total - more
 
 
 class RequestLimits:

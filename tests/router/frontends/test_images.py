@@ -50,7 +50,7 @@ class VisionWorker(rigs.ControlledWorker):
             if token == PAD:
                 answer.images.add(offset=len(tokens), length=count)
             tokens += [token] * count
-        answer.token_ids = pack_tokens(tokens)
+        answer.token_ids, answer.processed_image_bytes = pack_tokens(tokens), 5000 * tokens.count(PAD)
         return await self._called("ExpandImages", request, context, answer)
 
     async def Generate(self, request, context):
@@ -119,6 +119,7 @@ async def test_all_three_apis_give_the_worker_the_same_prompt_and_count_its_imag
     tokens, usage = len(unpack_tokens(first.token_ids)), answers[2].usage
     assert f"user\n{INTRO}[CAT]What?<|im_end|>" in prompt_of(first)
     assert [(each.token_ids, each.images) for each in others] == [(first.token_ids, first.images)] * 2
+    assert [each.processed_image_bytes for each in api.worker.requests] == [5000 * CAT_TOKENS] * 3
     (image,) = first.images
     assert (image.data, image.digest, image.length) == (CAT, hashlib.sha256(CAT).digest(), CAT_TOKENS)
     assert answers[0].usage.prompt_tokens == answers[1].usage.input_tokens == tokens

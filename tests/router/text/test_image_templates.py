@@ -108,7 +108,7 @@ def test_an_expansion_fits_a_longer_prompt_and_maps_every_place_in_the_text(size
         if length:
             places.append((len(after), length))
             before, after = [*before, 1], after + [2] * length
-    expansion = Expansion.between(pack_tokens(before), pack_tokens(after), places)
+    expansion = Expansion.between(pack_tokens(before), pack_tokens(after), places, 0)
     images = PromptImages.of([Image(b"", b"")] * len(places), pack_tokens(before), expansion)
     assert expansion.apply(pack_tokens([*before, 7])) == pack_tokens([*after, 7])
     assert expansion.unexpanded_bytes == 4 * (len(before) - max(tail - 1, 0))

@@ -6,11 +6,13 @@ import io
 import struct
 import threading
 import time
+import weakref
 import zlib
 from unittest import mock
 
 import pytest
 import torch
+from msgspec.structs import replace
 from PIL import Image
 from vllm.config import ModelConfig
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -25,9 +27,12 @@ from kvtier.core.sampling import Sampling
 from kvtier.core.units import MIB
 from kvtier_workers import messages as m
 from kvtier_workers.vllm.media import media_extras
+from kvtier_workers.vllm.worker.image_memory import ImageMemory
 from kvtier_workers.vllm.worker.image_processor import ImageProcessor
 from kvtier_workers.vllm.worker.images import ExpansionDiffersError, Images
+from kvtier_workers.vllm.worker.relay import EngineRelay
 from tests.pictures import picture
+from tests.waiting import until
 from tests.with_vllm.images.vision import IMAGE_TOKENS, PLACEHOLDERS
 
 CAT, DOG = picture(1), picture(2, (90, 40), mode="RGBA")
@@ -40,7 +45,7 @@ class Rig:
         self.placeholder = PLACEHOLDERS[family]
         self.processor = ImageProcessor.of(self.vllms, config)
         self.process = self.processor.process = mock.Mock(wraps=self.processor.process)
-        self.images = Images(self.processor, 64 * MIB)
+        self.images = Images(self.processor, 64 * MIB, ImageMemory(64 * MIB))
 
     def prompt(self, count):
         return self.vllms.info.get_tokenizer().encode("Look\n" + f"{self.placeholder} and " * count + "say.")
@@ -56,14 +61,22 @@ class Rig:
         places = zip(files, expanded.places, strict=True)
         images = tuple(m.Image(hashlib.sha256(file).digest(), file, *place) for file, place in places)
         params = m.CacheParams(root(tenant), Owner(tenant, ""), time.monotonic(), **cache)
-        unexpanded = pack_tokens(self.prompt(len(files)))
         return m.Submit(
-            "1", expanded.packed_tokens, Sampling(max_tokens=1), params, images=images, unexpanded_tokens=unexpanded
+            "1",
+            expanded.packed_tokens,
+            Sampling(max_tokens=1),
+            params,
+            images=images,
+            unexpanded_tokens=pack_tokens(self.prompt(len(files))),
+            processed_image_bytes=expanded.processed_image_bytes,
         )
 
     async def engine_input(self, *files, **options):
-        submit = await self.submit(*files, **options)
-        return await self.images.engine_input(submit, unpack_tokens(submit.packed_tokens))
+        return await self.input_of(await self.submit(*files, **options))
+
+    async def input_of(self, submit, before=()):
+        async with self.images.engine_input(submit, [*before, *unpack_tokens(submit.packed_tokens)]) as given:
+            return given
 
 
 def root(tenant):
@@ -93,7 +106,7 @@ async def test_tokens_and_tensors_are_those_that_vllm_makes_of_the_whole_prompt(
 
 async def test_the_connector_makes_the_keys_that_a_router_makes(rig):
     submit = await rig.submit(CAT, DOG)
-    given = await rig.images.engine_input(submit, unpack_tokens(submit.packed_tokens))
+    given = await rig.input_of(submit)
     named = zip(given["mm_hashes"]["image"], given["mm_placeholders"]["image"], strict=True)
     features = [mock.Mock(mm_hash=name, mm_position=place) for name, place in named]
     assert media_extras(features, 16)[0] == image_extras(root("acme"), submit.images, 16)
@@ -116,6 +129,67 @@ async def test_nothing_of_an_image_is_shared_between_tenants_or_outlasts_a_purge
     assert work == 1 and uncached != name
     rig.images.purge(PurgeTarget(keys=frozenset([root("a block")]), key_tenants=frozenset(["acme"])))
     assert [await name_and_work(), await name_and_work(tenant="other")] == [(name, 1), (others, 0)]
+
+
+async def test_a_request_that_came_before_a_purge_leaves_no_image_behind(rig):
+    earlier = await rig.submit(CAT)
+    rig.images.purge(PurgeTarget(tenants=frozenset(["acme"])))
+    await rig.input_of(earlier)
+    await rig.engine_input(CAT)
+    assert rig.process.call_count == 1
+
+
+class Relay:
+    """A worker's relay, to a vLLM that only keeps the requests. `tensors` is what is alive of their images."""
+
+    def __init__(self, rig, limit_bytes):
+        self.service, self.scheduler, self.in_vllm, self.tensors = mock.Mock(), mock.Mock(), [], weakref.WeakSet()
+        engine = mock.Mock(generate=self._generate, model_config=mock.Mock(max_model_len=1024))
+        images = Images(rig.processor, 0, ImageMemory(limit_bytes))
+        relay = EngineRelay(engine, {}, self.service, self.scheduler, images)
+        relay._serving, self.hear = True, relay._hear_service
+
+    def held_bytes(self):
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    async def _generate(self, given, sampling, ticket, lora_request):
+        self.in_vllm.append(int(ticket))
+        self.tensors.update(field.data for item in given["mm_kwargs"]["image"] for field in item.values())
+        yield await asyncio.Future()
+
+
+async def test_requests_beyond_the_limit_wait_unprocessed_and_another_tenants_passes_them(rig):
+    flood, quiet = await rig.submit(CAT, DOG), await rig.submit(CAT, tenant="quiet")
+    relay = Relay(rig, 2 * flood.processed_image_bytes)
+    for number in range(20):
+        relay.hear(replace(flood, request_id=str(number)))
+    relay.hear(replace(quiet, request_id="quiet"))
+    await until(lambda: len(relay.in_vllm) == 3)
+    assert sorted(relay.in_vllm) == [0, 1, 20] and rig.process.call_count == 5
+    counted_bytes = 2 * flood.processed_image_bytes + quiet.processed_image_bytes
+    assert 0.8 * counted_bytes < relay.held_bytes() <= counted_bytes
+    for name in ("quiet", "0"):
+        relay.hear(m.Cancel(name))
+    await until(lambda: 2 in relay.in_vllm)
+    assert len(relay.in_vllm) == 4 and relay.held_bytes() <= 2 * flood.processed_image_bytes
+    relay.hear(m.Stop())
+
+
+async def test_a_request_above_the_limit_is_refused_unprocessed(rig):
+    submit = await rig.submit(CAT, CAT)
+    relay = Relay(rig, (await rig.submit(CAT)).processed_image_bytes)
+    relay.hear(submit)
+    await until(lambda: relay.service.send.called)
+    cause = relay.service.send.call_args.args[0].cause
+    assert cause.bad_request and cause.reason.startswith("the images take") and not rig.process.called
+
+
+async def test_vllm_is_asked_for_a_sign_of_life_after_each_image_so_that_a_long_row_is_no_stall(rig):
+    submit, relay = await rig.submit(CAT, DOG), Relay(rig, 64 * MIB)
+    relay.hear(submit)
+    await until(lambda: relay.in_vllm)
+    assert relay.scheduler.send.call_args_list.count(mock.call(m.Ping())) == 2
+    relay.hear(m.Stop())
 
 
 @pytest.mark.parametrize("cache", [{"mode": CacheMode.READ_ONLY}, {"policy": Policy(max_age_s=60)}])
@@ -182,7 +256,7 @@ async def test_every_stated_format_is_read(rig):
 async def test_a_prompt_that_another_worker_expanded_differently_is_not_run(rig):
     submit = await rig.submit(CAT)
     with pytest.raises(ExpansionDiffersError):
-        await rig.images.engine_input(submit, [5, *unpack_tokens(submit.packed_tokens)])
+        await rig.input_of(submit, before=[5])
 
 
 async def test_a_processor_that_tokenizes_the_prompt_again_makes_no_special_token_of_text(rig):

@@ -13,7 +13,7 @@ from kvtier.core.keys import pack_tokens
 from kvtier.runtime.refusal import Refusal
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
-from kvtier_workers.service import expansions
+from kvtier_workers.service import expansions, requests
 from kvtier_workers.service.intake import Intake
 from kvtier_workers.service.requests import Requests
 from kvtier_workers.templates import Templates, with_processors_template
@@ -28,6 +28,11 @@ class Service:
         self.requests = Requests(self.to_engine.append, Speeds(), Incidents())
         self.intake = Intake(HELLO, self.requests, SimpleNamespace(begun=False), 50, max_images=max_images)
         self.expansions = expansions.Expansions(self.to_engine.append, HELLO.model, self.requests, self.intake)
+
+    def generate(self, request_id, tenant="acme", images=(IMAGE,)):
+        fields = {"token_ids": pack_tokens([1]), "tenant_salt": b"s", "max_tokens": 1, "top_p": 1, "tenant": tenant}
+        request = pb.WorkerGenerateRequest(request_id=request_id, images=images, processed_image_bytes=900, **fields)
+        self.requests.start(self.intake.to_generate(request), 0, lambda _: None)
 
     async def ask(self, tenant="acme"):
         request = pb.ExpandImagesRequest(token_ids=pack_tokens([1]), images=[IMAGE], root=bytes(32), tenant=tenant)
@@ -46,15 +51,17 @@ async def test_a_call_ends_with_the_engines_answer_its_refusal_or_its_death():
     service = Service()
     good, bad, lost = [await service.ask() for _ in range(3)]
     service.expansions.hear(m.Expanded(service.to_engine[1].request_id, problem="image 1 is corrupt"))
-    service.expansions.hear(m.Expanded(service.to_engine[0].request_id, pack_tokens([1, 1]), [(0, 2)]))
+    service.expansions.hear(m.Expanded(service.to_engine[0].request_id, pack_tokens([1, 1]), [(0, 2)], 900))
     service.requests.close()
-    assert await good == pb.ExpandImagesResponse(token_ids=pack_tokens([1, 1]), images=[{"length": 2}])
+    assert await good == pb.ExpandImagesResponse(
+        token_ids=pack_tokens([1, 1]), images=[{"length": 2}], processed_image_bytes=900
+    )
     assert await refusal(bad) == (StatusCode.INVALID_ARGUMENT, "image 1 is corrupt")
     assert (await refusal(lost))[0] == StatusCode.UNAVAILABLE
 
 
 async def test_a_tenant_with_too_much_waiting_is_refused_until_a_caller_leaves_and_another_is_not(monkeypatch):
-    monkeypatch.setattr(expansions, "_TENANT_BYTES", 1)
+    monkeypatch.setattr(expansions, "IMAGE_FILE_BYTES", 300_000)
     service = Service()
     first, second, others = await service.ask(), await service.ask(), await service.ask("other")
     assert (await refusal(second))[0] == StatusCode.RESOURCE_EXHAUSTED
@@ -67,15 +74,31 @@ async def test_a_tenant_with_too_much_waiting_is_refused_until_a_caller_leaves_a
         task.cancel()
 
 
+def test_a_tenant_whose_requests_hold_too_many_files_is_refused_only_images_and_only_until_one_ends(monkeypatch):
+    monkeypatch.setattr(requests, "IMAGE_FILE_BYTES", 3 * len(IMAGE.data))
+    service = Service()
+    for name in "abc":
+        service.generate(name)
+    with pytest.raises(Refusal, match="room for image files is full") as error:
+        service.generate("d")
+    assert error.value.code == StatusCode.RESOURCE_EXHAUSTED
+    service.generate("text", images=())
+    service.generate("others", "other")
+    for name in "ab":
+        service.requests.end(name)
+    service.generate("d")
+    taken = {each.request_id: each.processed_image_bytes for each in service.to_engine if isinstance(each, m.Submit)}
+    assert taken == dict.fromkeys(["a", "b", "c", "others", "d"], 900) | {"text": 0}
+
+
 async def test_an_engine_that_takes_no_images_never_gets_one():
     service = Service(max_images=0)
     assert await refusal(await service.ask()) == (
         StatusCode.INVALID_ARGUMENT,
         "the prompt has 1 images; this worker takes 0",
     )
-    fields = {"request_id": "r", "token_ids": pack_tokens([1]), "tenant_salt": b"s", "max_tokens": 1, "top_p": 1}
     with pytest.raises(Refusal, match="this worker takes 0"):
-        service.intake.to_generate(pb.WorkerGenerateRequest(images=[IMAGE], **fields))
+        service.generate("r")
     assert not service.to_engine
 
 

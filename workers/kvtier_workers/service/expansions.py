@@ -2,21 +2,18 @@
 
 import asyncio
 import itertools
-from collections import Counter
 from collections.abc import Callable
 
 from grpc import StatusCode
 
 from kvtier.core.keys import KEY_BYTES, TOKEN_BYTES, Key
-from kvtier.core.units import MIB
+from kvtier.fairness.shares import ByteShares
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
-from kvtier_workers.service.intake import Intake, images_of
-from kvtier_workers.service.requests import Requests
+from kvtier_workers.service.intake import Intake, images_of, too_many_images
+from kvtier_workers.service.requests import IMAGE_FILE_BYTES, Requests
 
-_TENANT_BYTES = 512 * MIB  # of the calls that wait
-_ALL_BYTES = 1024 * MIB  # beyond it, only a tenant with no call gets in
 _CALL_BYTES = 256 * 1024  # what a call counts beside its message
 
 
@@ -30,16 +27,15 @@ class Expansions:
         self._intake = intake
         self._ids = (f"expand-{number}" for number in itertools.count())
         self._waiting: dict[str, asyncio.Future[m.Expanded | None]] = {}
-        self._held_bytes: Counter[str] = Counter()
+        self._shares = ByteShares(IMAGE_FILE_BYTES)
         requests.on_close.add(self._close)
 
     async def expand(self, request: pb.ExpandImagesRequest) -> pb.ExpandImagesResponse:
         self._check(request)
         size_bytes, request_id = request.ByteSize() + _CALL_BYTES, next(self._ids)
-        held_bytes = self._held_bytes[request.tenant]
-        if held_bytes and (held_bytes + size_bytes > _TENANT_BYTES or self._held_bytes.total() > _ALL_BYTES):
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, "too many of this tenant's images wait to be read; try later")
-        self._held_bytes[request.tenant] += size_bytes
+        if not self._shares.has_room(request.tenant, size_bytes):
+            raise too_many_images()
+        self._shares.add(request.tenant, size_bytes)
         self._waiting[request_id] = asyncio.get_running_loop().create_future()
         scope = m.ImageScope(Key(request.root), request.owner, request.tenant, request.keep)
         try:
@@ -50,14 +46,17 @@ class Expansions:
             raise
         finally:
             del self._waiting[request_id]
-            self._held_bytes -= Counter({request.tenant: size_bytes})
+            self._shares.add(request.tenant, -size_bytes)
         if not answer:
             raise self._intake.stopping()
         if answer.problem:
             raise invalid(answer.problem)
         places = [pb.Image(offset=offset, length=length) for offset, length in answer.places]
         return pb.ExpandImagesResponse(
-            token_ids=answer.packed_tokens, images=places, at_least_tokens=answer.at_least_tokens
+            token_ids=answer.packed_tokens,
+            images=places,
+            at_least_tokens=answer.at_least_tokens,
+            processed_image_bytes=answer.processed_image_bytes,
         )
 
     def hear(self, answer: m.Expanded) -> None:

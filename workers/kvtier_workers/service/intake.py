@@ -83,7 +83,14 @@ class Intake:
             request.cache_mode = CACHE_MODE_OFF
         submit = _submit(request, sampling, self._hello.model, self._age_clock)
         if request.images:
-            submit = replace(submit, images=images_of(request.images), unexpanded_tokens=request.unexpanded_token_ids)
+            submit = replace(
+                submit,
+                images=images_of(request.images),
+                unexpanded_tokens=request.unexpanded_token_ids,
+                processed_image_bytes=request.processed_image_bytes,
+            )
+            if not self._requests.has_room_for_images(submit):
+                raise too_many_images()
         if not self._requests.make_room(submit.cache.caller, self._max_requests, self._hello.max_running):
             raise Refusal(StatusCode.RESOURCE_EXHAUSTED, full_message(self._max_requests))
         return submit
@@ -126,6 +133,11 @@ class Intake:
         if len(tokens) > (pool_tokens := self._hello.device_tokens):
             return f"the prompt has {len(tokens)} tokens; the device pool holds {pool_tokens} (see --device-cache)"
         return prompt_problem(tokens, self._hello.model.vocab_size, self._hello.model.context_tokens)
+
+
+def too_many_images() -> Refusal:
+    message = "the worker's room for image files is full, and this tenant has its share of it; send fewer at once"
+    return Refusal(StatusCode.RESOURCE_EXHAUSTED, message)
 
 
 def images_of(images: Sequence[pb.Image]) -> tuple[m.Image, ...]:

@@ -10,6 +10,8 @@ import msgspec
 from kvtier.core.costs import Speeds
 from kvtier.core.incidents import Incident, Incidents
 from kvtier.core.keys import TOKEN_BYTES
+from kvtier.core.units import MIB
+from kvtier.fairness.shares import ByteShares
 from kvtier.runtime.notifier import Notifier
 from kvtier.v1 import worker_pb2 as pb
 from kvtier_workers import messages as m
@@ -17,16 +19,23 @@ from kvtier_workers.service.load_book import LoadBook
 from kvtier_workers.service.seats import Seats
 
 Output = m.Token | m.Aborted | None  # None says that the engine is gone
+IMAGE_FILE_BYTES = 512 * MIB  # for the requests, and as much for the `ExpandImages` calls
 
 
 @dataclass(slots=True)
 class _Request:
     deliver: Callable[[Output], None]
+    tenant: str
+    image_file_bytes: int
     finished: bool = False
 
 
 def full_message(limit: int) -> str:
     return f"the worker has {limit} requests, its limit, and this tenant has its share of them; try later"
+
+
+def _image_file_bytes(submit: m.Submit) -> int:
+    return sum(len(image.data) for image in submit.images)
 
 
 class Requests:
@@ -36,6 +45,7 @@ class Requests:
         self._incidents = incidents
         self._requests: dict[str, _Request] = {}
         self._seats = Seats()
+        self._image_files = ByteShares(IMAGE_FILE_BYTES)
         self.stalled_s = 0.0
         self.closed = False
         self.changed = Notifier()  # a request has ended, or all have
@@ -51,6 +61,9 @@ class Requests:
     def load_changed(self) -> bool:
         return self._book.changed
 
+    def has_room_for_images(self, submit: m.Submit) -> bool:
+        return self._image_files.has_room(submit.cache.caller, _image_file_bytes(submit))
+
     def make_room(self, tenant: str, limit: int, max_running: int) -> bool:
         """Whether the tenant may start a request. At the limit, one of the tenant with most waiting is refused."""
         if len(self._seats) < limit:
@@ -65,7 +78,9 @@ class Requests:
         """The request has its seat until `end`, which `deliver` may call."""
         expected = min(expected_cached_tokens, len(submit.packed_tokens) // TOKEN_BYTES)
         submit = msgspec.structs.replace(submit, expected_cached_tokens=expected)
-        self._requests[submit.request_id] = _Request(deliver)
+        request = self._requests[submit.request_id] = _Request(deliver, submit.cache.caller, _image_file_bytes(submit))
+        if request.image_file_bytes:
+            self._image_files.add(request.tenant, request.image_file_bytes)
         self._seats.add(submit.request_id, submit.cache.caller, waiting=not submit.answered_tokens)
         self._book.add(submit)
         self._send(submit)
@@ -73,7 +88,10 @@ class Requests:
     def end(self, request_id: str) -> None:
         self._book.remove(request_id)
         self._seats.remove(request_id)
-        if not self._requests.pop(request_id).finished:
+        request = self._requests.pop(request_id)
+        if request.image_file_bytes:
+            self._image_files.add(request.tenant, -request.image_file_bytes)
+        if not request.finished:
             self._send(m.Cancel(request_id))
         self.changed.notify()
 

@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator
 
 from grpc import StatusCode
 
+from kvtier.fairness.shares import has_room
 from kvtier.runtime.refusal import Refusal
-from kvtier_router.tenancy.limits import RETRY_S, has_room
+from kvtier_router.tenancy.limits import RETRY_S
 
 
 class Slots:

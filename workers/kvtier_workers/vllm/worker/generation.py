@@ -19,6 +19,7 @@ from kvtier_workers import messages as m
 from kvtier_workers.bridge.prompt_logprobs import pack_prompt_logprobs
 from kvtier_workers.vllm.messages import CALLER, GRAMMAR, TICKET, Reported, Ticket
 from kvtier_workers.vllm.scheduler.grammars import PLACEHOLDER
+from kvtier_workers.vllm.worker.image_memory import ImagesTooLargeError
 from kvtier_workers.vllm.worker.images import ExpansionDiffersError, Images
 
 log = logging.getLogger(__name__)
@@ -109,6 +110,8 @@ class Generations:
             cause = m.SamplingError(str(error))
         except ExpansionDiffersError:
             cause = m.SamplingError(_DIFFERS)
+        except ImagesTooLargeError as error:
+            cause = m.SamplingError(str(error), bad_request=True)
         except (VLLMClientError, ValueError) as error:
             cause = m.SamplingError(f"vLLM refuses the request: {one_line(error)[:300]}", bad_request=True)
         except Exception as error:
@@ -125,7 +128,10 @@ class Generations:
         repeated = submit.answered_tokens if counts_answer else 0
         prompt, expected = tokens[: len(tokens) - repeated], tokens[len(tokens) - repeated :][::-1]
         first = True
-        async with contextlib.aclosing(self._tokens(submit, ticket, prompt, repeated)) as stream:
+        async with (
+            self._engine_input(submit, prompt) as engine_input,
+            contextlib.aclosing(self._tokens(submit, ticket, prompt, engine_input, repeated)) as stream,
+        ):
             async for sampled, finish_reason in stream:
                 if expected:
                     if expected.pop() != sampled.token_id or finish_reason:
@@ -139,14 +145,15 @@ class Generations:
                 first = False
                 self._answer(m.Token(submit.request_id, sampled, finish_reason, report, scores))
 
+    def _engine_input(self, submit: m.Submit, prompt: list[int]) -> contextlib.AbstractAsyncContextManager[Any]:
+        if submit.images and self._images:
+            return self._images.engine_input(submit, prompt)
+        return contextlib.nullcontext(tokens_input(prompt, cache_salt=submit.cache.root.hex()))
+
     async def _tokens(
-        self, submit: m.Submit, ticket: str, prompt: list[int], repeated: int
+        self, submit: m.Submit, ticket: str, prompt: list[int], engine_input: Any, repeated: int
     ) -> AsyncGenerator[tuple[m.SampledToken, str | None], None]:
         room = self._engine.model_config.max_model_len - len(prompt)
-        if submit.images and self._images:
-            engine_input = await self._images.engine_input(submit, prompt)
-        else:
-            engine_input = tokens_input(prompt, cache_salt=submit.cache.root.hex())
         outputs = self._engine.generate(
             engine_input,
             _sampling(submit, ticket, repeated, room),

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.model_executor.model_loader import get_model_cls
@@ -11,6 +11,7 @@ from vllm.utils.jsontree import json_iter_leaves
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
 from kvtier.core.errors import one_line
+from kvtier.core.units import GIB, format_bytes
 from kvtier_workers import messages as m
 from kvtier_workers.vllm.worker.image_files import MAX_PIXELS, load_image, pixels_in
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 _IMAGE = "image"
 _ODD_INDEX = 987_654
 _TOKEN_BYTES = 64  # of a placeholder, as Python objects
+_TOGETHER_BYTES = GIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,7 @@ class ProcessedImage:
         return self.size_bytes
 
     def without_tensors(self) -> "ProcessedImage":
-        return ProcessedImage({name: (None, edits) for name, (_, edits) in self.entries.items()}, self.tokens, 0)
+        return replace(self, entries={name: (None, edits) for name, (_, edits) in self.entries.items()})
 
 
 class _OneCallCache:
@@ -95,15 +97,18 @@ class ImageProcessor:
         try:
             result = self._apply(prompt, ids, [None] * len(ids), cache)
         except Exception:
-            result = self._apply_together(prompt, ids, files)
+            result = self._apply_together(prompt, ids, files, sum(image.size_bytes for image in processed))
         self._check_text(prompt, result)
         result["mm_hashes"] = {_IMAGE: ids}  # vLLM versions decorate them in their own ways
         return result
 
-    def _apply_together(self, prompt: list[int], ids: list[str], files: list[bytes]) -> Any:
+    def _apply_together(self, prompt: list[int], ids: list[str], files: list[bytes], size_bytes: int) -> Any:
         """A few processors pass over the cache, since they treat an image differently beside others."""
-        if sum(map(pixels_in, files)) > 2 * MAX_PIXELS:
-            raise ValueError(f"this model reads a prompt's images at once, so they may have {2 * MAX_PIXELS:,} pixels")
+        if sum(map(pixels_in, files)) > 2 * MAX_PIXELS or size_bytes > _TOGETHER_BYTES:
+            raise ValueError(
+                f"this model reads a prompt's images at once, so they may have {2 * MAX_PIXELS:,} pixels, "
+                f"and {format_bytes(_TOGETHER_BYTES)} once processed"
+            )
         try:
             return self._apply(prompt, ids, list(map(load_image, files)), None)
         except Exception as error:

@@ -18,6 +18,7 @@ from vllm.v1.executor.abstract import Executor
 
 from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier.core.units import GIB
+from kvtier.runtime.resources import usable_memory
 from kvtier_workers import messages as m
 from kvtier_workers.checkpoint import file_state, find_adapter, read_object
 from kvtier_workers.engine.model.tokenizer import choose_tokenizer, export_tokenizer
@@ -30,6 +31,7 @@ from kvtier_workers.vllm.old_stores import OLD_BLOCK_SIZE, has_old_layout, keep_
 from kvtier_workers.vllm.scheduler.adapters import adapter_digest, adapter_states
 from kvtier_workers.vllm.versions import installed_version
 from kvtier_workers.vllm.worker import alignment
+from kvtier_workers.vllm.worker.image_memory import ImageMemory, image_memory_bytes
 from kvtier_workers.vllm.worker.image_processor import ImageProcessor
 from kvtier_workers.vllm.worker.images import Images
 from kvtier_workers.vllm.worker.token_pool import sized_executor
@@ -97,7 +99,8 @@ class Launch:
         engine = AsyncLLM(self.config, self._executor, self._logs_stats, log_requests=False)
         alignment.add_end_tokens(engine, self._end_token_ids)
         if processor := ImageProcessor.of(engine.renderer.mm_processor, self.config.model_config):
-            self._image_input, self.images = processor.input, Images(processor, self._image_cache_bytes)
+            memory = ImageMemory(image_memory_bytes(usable_memory().total_bytes))
+            self._image_input, self.images = processor.input, Images(processor, self._image_cache_bytes, memory)
         return engine
 
     def describe(self, cache: m.CacheSpec) -> m.Loaded:

@@ -48,6 +48,8 @@ class EngineRelay:
         self._problem: str | None = None
         self._serving = False
         self._reset: asyncio.Task[None] | None = None
+        if images:  # vLLM takes no step while a long row of them is processed, which would look like a stall
+            images.on_processed = self._ping
 
     async def run(self, attach: m.Attach, longest_tokens: int) -> bool:
         """Until the service stops it, which returns True, or until vLLM dies."""
@@ -77,9 +79,12 @@ class EngineRelay:
             await self._generations.submit(m.Submit("warm-up", tokens, Sampling(max_tokens=1), cache))
         if self._problem:
             raise SetupError(f"vLLM cannot run a first request: {self._problem}")
-        self._to_scheduler(m.Ping())  # its answer follows the speeds
-        self._has_mail.set()
+        self._ping()  # its answer follows the speeds
         await self._pong.wait()
+
+    def _ping(self) -> None:
+        self._to_scheduler(m.Ping())
+        self._has_mail.set()
 
     def _hear_service(self, message: Any) -> None:
         match message:
