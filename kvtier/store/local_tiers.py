@@ -87,6 +87,11 @@ class LocalTiers:
         """A request that hit past its breakpoints does not offer the leaves that are here for them."""
         spine = split_chain(keys)[0] if self.groups else []
         for key, ttl_s in self._leaves_at_breakpoints(spine, ttls_s[: len(spine)]):
+            self.retain([key], ttl_s)
+
+    def retain(self, keys: list[Key], ttl_s: float) -> None:
+        """Those of these blocks that are here."""
+        for key in keys:
             if entry := self.host.directory.get(key):
                 self.write_through(entry, ttl_s)
             elif entry := self.disk.directory.get(key):

@@ -33,6 +33,7 @@ class Touch(Message, frozen=True):
     tenant: str
     policy: Policy
     again: bool = False  # it was preempted, so this is no reuse
+    retention: tuple[tuple[int, float], ...] = ()  # blocks and seconds, if it will neither load nor offer its head
 
 
 class Fetch(Message, frozen=True):

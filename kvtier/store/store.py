@@ -103,6 +103,8 @@ class Store:
                 for directory in self.tiers.directories.values():
                     directory.use(message.tenant, message.keys, message.used_at, again=message.again)
                 self.tiers.renew(message.keys)
+                for blocks, ttl_s in message.retention:
+                    self.tiers.retain(message.keys[:blocks], ttl_s)
                 self._overlap.device_used(message.keys, message.used_at, hit=True)
                 for entry in filter(None, map(self.tiers.host.directory.get, message.keys)):
                     entry.hits += 1

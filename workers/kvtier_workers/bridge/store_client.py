@@ -93,10 +93,11 @@ class StoreClient:
         self.transfers.lose_store(now)
         self.fence.targets.clear()
 
-    def touch(self, request: CacheRequest, now: float, leaves: Sequence[Key] = ()) -> None:
+    def touch(self, request: CacheRequest, now: float, leaves: Sequence[Key] = (), *, skips_head: bool = False) -> None:
         """Tell the store that the request uses its chain and these leaves, and its rules.
 
         Call it before `admitted_at` is set. Of its other leaves, only those at earlier breakpoints count as used.
+        A spine that is a window `skips_head`: no offer will name that, so the store retains it now.
         """
         if self._is_up():
             again = request.admitted_at is not None
@@ -104,7 +105,8 @@ class StoreClient:
             ends = [end for end, _ in request.params.retention if end < passed]
             marked = [leaf for end in ends for leaf in leaves_to_resume(request.groups, request.keys, end)]
             keys = [*request.keys, *dict.fromkeys([*leaves, *marked])]
-            self._send(m.Touch(keys, now, request.tenant, request.params.policy, again))
+            retention = request.params.retention if skips_head and request.writes else ()
+            self._send(m.Touch(keys, now, request.tenant, request.params.policy, again, retention))
 
     def load(
         self,

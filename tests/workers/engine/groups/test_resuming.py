@@ -156,3 +156,19 @@ def test_a_request_that_does_not_write_leaves_no_page(paging):
     rig.ask(prompt(text(10)), 9, mode=CacheMode.READ_ONLY)
     assert not rig.entries()
     rig.assert_nothing_lost()
+
+
+@every_kind
+@pytest.mark.parametrize("head_on", ["device", "host"])
+def test_a_prefix_that_is_retained_by_a_hit_stays_in_the_routers_index(paging, head_on):
+    rig, tokens = WatchedRig(paging, device=60, host=60), prompt(text(8))
+    rig.ask(tokens)
+    if head_on == "host":
+        rig.empty_device()
+    for entry in list(rig.host.directory) if head_on == "device" else ():
+        rig.host.directory.remove(entry, RemovalCause.EVICTED)
+    assert rig.hit_blocks(tokens, retention=((8, 3600.0),)) == 8
+    for seed in range(1, 13):
+        rig.ask(prompt(text(12, seed)))
+    assert all(map(rig.index.tiers_of, keys_of(tokens)))
+    assert rig.hit_blocks(tokens) == 8

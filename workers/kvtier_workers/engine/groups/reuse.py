@@ -148,10 +148,12 @@ class GroupReuse(PrefixReuse):
         blocks = sequence.computed // self._block_size
         if run and sequence.writes:
             self._keep(sequence, run, self._pages(blocks))
-        kept = run.kept if run else {}
-        self._pool.directory.touch([*sequence.keys[:blocks], *(kept if self._has_full_spine else ())], now)
+        leaves, directory = run.kept if run and self._has_full_spine else {}, self._pool.directory
+        directory.touch([*sequence.keys[:blocks], *leaves], now)
         if sequence.writes:
-            sequence.allow_disk(entries := [*sequence.table.sealed, *kept.values()])
+            # Routers find a spine that is a window only by its head, so that is offered too.
+            spine = sequence.table.sealed if self._has_full_spine else map(directory.get, sequence.keys[:blocks])
+            sequence.allow_disk(entries := [*filter(None, spine), *leaves.values()])
             self._store.save(entries, sequence.params.retention, now)
         return True
 
@@ -197,7 +199,7 @@ class GroupReuse(PrefixReuse):
             run.to_load.append(min(peer.blocks, len(keys)))
         leaves = [sequence.key(depth, number) for number, depth in self._pages(run.to_load[-1]) if number]
         directory.use(sequence.tenant, sequence.keys + leaves, now, again=sequence.admitted_at is not None)
-        self._store.touch(sequence, now, leaves + self.tails.stored_keys(sequence))
+        self._store.touch(sequence, now, leaves + self.tails.stored_keys(sequence), skips_head=not self._has_full_spine)
         self._report_start(sequence, hit, run.table.used_at)
 
     def _load(self, sequence: Sequence, run: _Run, prefix: list[Entry], now: float) -> None:
