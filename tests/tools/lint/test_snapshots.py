@@ -79,3 +79,12 @@ def test_a_breakpoint_lets_the_second_use_hit_and_lint_advises_one(tmp_path):
 def test_the_block_size_of_a_recurrent_model_is_vllms_and_called_a_guess(tmp_path):
     report = lint([{"prompt": "Hi"}], model_of(tmp_path, "qwen3_next"), None)
     assert report.block_size == 544 and "is a guess" in report.notes[0]
+
+
+def test_the_points_of_short_prompts_are_bounded_too_and_a_note_says_so(tmp_path, monkeypatch):
+    model, prompts = model_of(tmp_path, "qwen3_next"), [{"prompt": [number] * (BLOCK + 1)} for number in range(5)]
+    assert lint(prompts + prompts[:1], model).cached_tokens == BLOCK
+    monkeypatch.setattr("kvtier_tools.lint.snapshots.MAX_POINTS", 4)
+    report = lint(prompts + prompts[:1], model)
+    assert report.cached_tokens == 0
+    assert any("A snapshot or window counts as lost" in note for note in report.notes)

@@ -22,7 +22,7 @@ from kvtier_tools.lint.replay import Usage, play, usage
 from kvtier_tools.lint.report import Report
 from kvtier_tools.lint.search import find_candidates
 from kvtier_tools.lint.sections import to_content, to_sections
-from kvtier_tools.lint.snapshots import Snapshots
+from kvtier_tools.lint.snapshots import MAX_POINTS, Snapshots
 from kvtier_tools.lint.trial import Trial
 from kvtier_tools.lint.verdicts import MAX_LISTED, Verdicts
 
@@ -56,6 +56,7 @@ def analyse(file: IO[bytes], model: Model, block_size: int | None = None) -> Rep
         "each finding's share is scaled up.": len(sample) < seen.requests,
         "The tokens of text that seldom recurs are estimated from a sample of it.": model.counter.sampled,
         f"A prefix counts as lost after {format_bytes(GENERATION_BYTES)} or more of other text.": totals.forgot,
+        f"A snapshot or window counts as lost once there are {MAX_POINTS:,}.": totals.forgot_points,
         f"The search stopped at {len(MARKS)} places. Fix these, and run again.": len(candidates) == len(MARKS),
     }
     return Report(
@@ -131,7 +132,7 @@ def _replay(
             totals.regained_tokens += now.tokens - now.cached_tokens - min(now.tokens, then.tokens - then.cached_tokens)
     if not totals.tokens:
         raise SetupError("the log was emptied while it was read; lint a copy of it")
-    totals.forgot = as_it_is.forgot
+    totals.forgot, totals.forgot_points = as_it_is.forgot, bool(kept and kept.forgot)
     return totals
 
 

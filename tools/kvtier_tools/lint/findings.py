@@ -38,6 +38,7 @@ class Totals:
     regained_tokens: int = 0  # with every fix
     gaining_requests: int = 0
     forgot: bool = False
+    forgot_points: bool = False
     fixes_refused: bool = False  # by the chat template, in some chat
 
 

@@ -14,7 +14,7 @@ from kvtier_tools.lint.model import Model
 from kvtier_tools.lint.prefixes import Prefixes
 
 _STEP_BYTES = 1024
-_MAX_STEPS = 500_000
+MAX_POINTS = 500_000
 
 
 class Snapshots:
@@ -24,6 +24,8 @@ class Snapshots:
         self._model = model
         self._block_size = block_size
         self._points: OrderedDict[int, dict[int, dict[int, int]]] = OrderedDict()  # to the point's depth in blocks
+        self._count = 0
+        self.forgot = False
         # A window that reaches back to the prompt's start serves every point before its end too.
         self._window_blocks = 0 if mix.state else window(mix.window_tokens, block_size).last_blocks
         self._first_windows = Prefixes()
@@ -52,9 +54,12 @@ class Snapshots:
 
     def _keep(self, cache: Hashable, text: bytes, blocks: int) -> None:
         *_, (node, start) = _steps(cache, text)
-        self._points.setdefault(node, {}).setdefault(len(text) - start, {})[hash(text[start:])] = blocks
-        if len(self._points) > _MAX_STEPS:
-            self._points.popitem(last=False)
+        points, rest = self._points.setdefault(node, {}).setdefault(len(text) - start, {}), hash(text[start:])
+        self._count += rest not in points
+        points[rest] = blocks
+        if self._count > MAX_POINTS:
+            self._count -= sum(map(len, self._points.popitem(last=False)[1].values()))
+            self.forgot = True
         if blocks <= self._window_blocks:
             self._first_windows.add(cache, text)
 
