@@ -8,7 +8,7 @@ from kvtier_tools.layer_mix import LayerMix
 
 _BLOCK_STEP = 16  # vLLM's attention kernels take multiples of it
 _LATENT = "kv_lora_rank"
-_WINDOWED = ("sliding_attention", "chunked_attention")
+_WINDOWED = "sliding_attention"
 _RECURRENT = ("linear_attention", "mamba", "conv", "hybrid")  # a hybrid layer has attention too
 _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe")
 
@@ -26,15 +26,19 @@ class ModelLayers:
 
 
 def read_layers(config: Any, value_bytes: int = 2) -> ModelLayers:
-    """`config` is transformers' own, of the text model."""
+    """`config` is transformers' own, of the text model.
+
+    Chunked attention counts as full, since all its blocks are stored. So does a window that holds the whole context.
+    """
     types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
     layers = config.per_layer_config
-    windowed_layer = layers[next((number for number, kind in enumerate(types) if kind in _WINDOWED), 0)]
-    window_tokens = _first(windowed_layer, "sliding_window", "attention_chunk_size")
+    window_tokens = _first(layers[types.index(_WINDOWED) if _WINDOWED in types else 0], "sliding_window")
+    if 0 < _first(config, "max_position_embeddings") <= window_tokens:
+        window_tokens = 0
     kinds = Counter(types)
     if not kinds:
-        kinds["sliding_attention" if window_tokens else "full_attention"] = config.num_hidden_layers
-    windowed = sum(kinds[kind] for kind in _WINDOWED) if window_tokens else 0
+        kinds[_WINDOWED if window_tokens else "full_attention"] = config.num_hidden_layers
+    windowed = kinds[_WINDOWED] if window_tokens else 0
     full = kinds.total() - windowed - sum(kinds[kind] for kind in _WITHOUT_ATTENTION)
     recurrent = sum(kinds[kind] for kind in _RECURRENT)
     full_layer = layers[types.index("full_attention") if "full_attention" in types else 0]

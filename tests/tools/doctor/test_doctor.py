@@ -19,7 +19,7 @@ from kvtier_tools.cli.main import app
 from kvtier_tools.doctor import examination
 from kvtier_tools.doctor.compute import estimate_compute, fit_prefill
 from kvtier_tools.probes.profile import Compute, TierSpeeds, load_s, pays_from_tokens
-from kvtier_tools.probes.shapes import find_shape
+from kvtier_tools.probes.shapes import find_cached_model, find_shape
 from kvtier_tools.simulator.hardware import read_profile
 from kvtier_workers.attention.gathered import gathered_attention
 from kvtier_workers.engine.copiers import CpuCopier
@@ -211,6 +211,23 @@ def test_a_recurrent_model_has_its_tiers_checked_at_vllms_block_size(tmp_path):
     assert result.exit_code == 0
     assert "2 KiB of KV a token, 3.141 MiB for a snapshot (full=1,state:536=3, in blocks of 544)" in result.stdout
     assert "only vLLM runs this model" in result.stdout and "after a restart" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("config", "mix", "token_bytes"),
+    [
+        ({"model_type": "qwen3_moe", "quantization_config": {"quant_method": "fp8"}}, "full=24", 24 * 1024),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "full=18,window:128=18", 73728),
+        ({"model_type": "mistral", "quantization_config": {"quant_method": "awq"}}, "window:4096=32", 128 * 1024),
+        ({"model_type": "gpt_neox", "architectures": ["GPTNeoXForCausalLM"]}, "full=44", 44 * 24 * 1024),
+        ({"model_type": "llama4"}, "full=48", 48 * 4096),
+    ],
+)
+def test_the_tiers_are_sized_for_any_decoder_that_only_vllm_runs(config, mix, token_bytes, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = find_cached_model(str(tmp_path), 32, torch.bfloat16)
+    assert (model.shape, str(model.mix), model.token_bytes) == (None, mix, token_bytes)
+    assert model.page.block_bytes == 32 * token_bytes * model.mix.page_share(32)
 
 
 def test_a_profile_tells_the_simulator_of_windows_and_a_long_hit_loads_only_the_last(tmp_path):

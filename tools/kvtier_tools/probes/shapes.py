@@ -52,21 +52,32 @@ class CachedModel:
 def find_cached_model(name: str, block_size: int, dtype: torch.dtype) -> CachedModel:
     """`block_size` is raised as vLLM would raise it."""
     with _reading_config(name):
-        config = _config(name).get_text_config()
+        config = (whole := _config(name)).get_text_config()
         layers, context_tokens = read_layers(config, dtype.itemsize), architectures.context_tokens(config)
-    mix, shape = layers.mix, None
-    try:
-        shape = find_shape(name, block_size, dtype)
-        context_tokens = shape.context_tokens
-    except SetupError:
-        if not (mix.full and (mix.state or mix.window or layers.is_latent)):
-            raise
+        mix, shape = layers.mix, None
+        if _is_ours(whole) or not (_is_decoder(config) and (mix.full or (mix.window and not mix.state))):
+            shape = find_shape(name, block_size, dtype)
+            context_tokens = shape.context_tokens
     block_size = max(block_size, layers.vllm_block_size or 0)
     if mix.state and not mix.state_tokens:
         mix = replace(mix, state_tokens=block_size)
-    page = shape.layout if shape else KvLayout(mix.full, 1, block_size, layers.token_values // 2, dtype)
+    page = shape.layout if shape else KvLayout(mix.count, 1, block_size, layers.token_values // 2, dtype)
     token_bytes = mix.count * layers.token_values * dtype.itemsize
     return CachedModel(name, mix, token_bytes, replace(page, layers=mix.full or mix.window), context_tokens, shape)
+
+
+def _is_ours(config: Any) -> bool:
+    try:
+        architectures.effective_config(architectures.served_config(config))
+    except SetupError:
+        return False
+    return True
+
+
+def _is_decoder(config: Any) -> bool:
+    """transformers has a causal class even for BERT, so a checkpoint's own class or its KV heads must say so."""
+    is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
+    return not config.is_encoder_decoder and (is_causal or hasattr(config.per_layer_config[0], "num_key_value_heads"))
 
 
 def find_shape(name: str, block_size: int, dtype: torch.dtype) -> ModelShape:

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 import msgspec
 
 from kvtier.core.costs import Speeds
-from kvtier.core.errors import SetupError, one_line
+from kvtier.core.errors import SetupError, one_line, quoted
 from kvtier.core.text import decode
 from kvtier.core.units import MIB
 from kvtier_tools.layer_mix import ALL_FULL, LayerMix
@@ -120,6 +120,11 @@ def read_profile(path: Path) -> Hardware:
     except msgspec.DecodeError as error:
         raise SetupError(f"the profile {path} is not what `kvtier doctor --json` prints: {one_line(error)}") from None
     compute, host, disk = profile.compute, profile.host, profile.disk
+    if host and disk and not compute:
+        raise SetupError(
+            f"the profile {path} has no compute speed, which the doctor estimates only where kvtier's own engine runs "
+            f"the model; give --layers {quoted(profile.model.layer_mix)}, with no profile or that of a similar model"
+        )
     if not (compute and host and disk):
         missing = " or ".join(name for name in ("compute", "host", "disk") if not getattr(profile, name))
         raise SetupError(f"the profile {path} has no {missing} speed; `kvtier doctor` says which check failed")
