@@ -38,8 +38,10 @@ class RequestImages:
         return self.add_base64(url[header.end() :])
 
     def add_base64(self, text: str) -> str:
+        """As in a browser, it may have line breaks, spaces around it, and no padding."""
+        text = text.strip().replace("\n", "").replace("\r", "")
         try:
-            data = binascii.a2b_base64(text.replace("\n", "").replace("\r", ""), strict_mode=True)
+            data = binascii.a2b_base64(text + "=" * (-len(text) % 4), strict_mode=True)
         except ValueError:
             raise self._refusal("is not valid base64") from None
         return self.add(data)

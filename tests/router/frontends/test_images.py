@@ -1,6 +1,7 @@
 """Images from the SDKs, through the real router, to mock workers whose processor gives a token for each 400 bytes."""
 
 import asyncio
+import base64
 import hashlib
 import json
 from types import SimpleNamespace
@@ -331,6 +332,16 @@ async def test_an_operators_prompt_with_an_image_has_the_workers_keys(start):
     assert api.worker.last(pb.PrefetchRequest).request.images == api.worker.requests[0].images
     await admin.Purge(prefix=prompt)
     assert api.worker.purges("key") == api.worker.keys[:1]
+
+
+def test_a_data_url_is_read_whatever_its_media_type_line_breaks_and_padding():
+    file = picture(1, kind="JPEG")
+    file += bytes(1 - len(file) % 3 + 3)  # so that its base64 is padded
+    plain, lines = base64.b64encode(file).decode(), base64.encodebytes(file).decode()
+    images = inline.RequestImages()
+    for text in (lines, lines.replace("\n", "\r\n"), f" {plain} ", plain.removesuffix("==")):
+        for header in ("data:image/png;base64,", "data:;base64,", "DATA:image/jpg;charset=utf-8;BASE64,"):
+            assert images.by_marker[images.add_url(header + text)].data == file
 
 
 def test_the_python_clients_images_stand_before_the_content():
