@@ -1,8 +1,10 @@
-"""An image's file, to the pixels that vLLM's own server would make of it. What would take too long is refused first."""
+"""An image's file, to its pixels, by vLLM's own decoding. What would take too long is refused first."""
 
 import io
+import re
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from vllm.multimodal.media.image import ImageMediaIO
 
@@ -11,6 +13,7 @@ MAX_ASPECT_RATIO = 200  # a processor that scales the short side up would make a
 _MAX_SCANS = 256  # each is a pass over all pixels; encoders write about ten
 _START_OF_SCAN = b"\xff\xda"
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_GREY_16_BIT_PNG = re.compile(rb"\x89PNG.{8}IHDR.{8}\x10\x00", re.DOTALL)
 
 
 def pixels_in(data: bytes) -> int:
@@ -34,6 +37,17 @@ def pixels_in(data: bytes) -> int:
 def load_image(data: bytes) -> Any:
     pixels_in(data)
     try:
+        if _GREY_16_BIT_PNG.match(data):
+            return _from_16_bits(ImageMediaIO(image_mode=None).load_bytes(data).media)
         return ImageMediaIO().load_bytes(data).media
     except Exception as error:
         raise ValueError(f"is corrupt: {error.__cause__ or error}") from None
+
+
+def _from_16_bits(image: Image.Image) -> Image.Image:
+    """Pillow's conversion clips at 255 instead of scaling, so a scan or a depth map would come out white."""
+    values = np.asarray(image)
+    grey = (values >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey).convert("RGB")
