@@ -61,6 +61,9 @@ class _Layers:
             "layers": [[name, str(caches[name].dtype), *layer.shape[1:]] for name, layer in layers.items()],
             "order": [axes for stack in stacks for axes in stack.order()],
         }
+        # A recurrent layer's tensor is only bytes, so it does not show what they mean.
+        if states := [[spec.shapes, list(map(str, spec.dtypes))] for spec in specs.values() if hasattr(spec, "dtypes")]:
+            self.layout["states"] = states
 
 
 class Shard:
