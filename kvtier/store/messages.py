@@ -148,7 +148,7 @@ class Rules(Message, frozen=True):
 
 
 class Flush(Message, frozen=True):
-    """Offer as long a prefix of this stretch of a chain as the device has, and each leaf after it that it has."""
+    """Offer what the device has of this stretch of a chain, and of the leaves after it."""
 
     command_id: int
     keys: list[Key]
@@ -156,7 +156,7 @@ class Flush(Message, frozen=True):
 
 
 class Done(Message, frozen=True):
-    """The answer to a `Purge` or a `Flush`, and the blocks that it found. A flush counts no leaves."""
+    """The answer to a `Purge` or a `Flush`, and the blocks that it found. A flush counts the spine up to a gap."""
 
     command_id: int
     blocks: int

@@ -83,10 +83,11 @@ class StoreClient:
             case m.Rules():
                 self._rules.push(message.policies)
             case m.Flush():
-                spine = self._device.match(message.keys[: (length := spine_length(message.keys))])
-                leaves = [entry for key in message.keys[length:] for entry in self._device.match([key])]
-                self.save(spine + leaves, (), message.used_at)
-                self._send(m.Done(message.command_id, len(spine)))
+                start = self._device.match(message.keys[: spine_length(message.keys)])
+                # Beside leaves, there may be more of the spine: if that is a window, the device has only its end.
+                rest = [entry for key in message.keys[len(start) :] for entry in self._device.match([key])]
+                self.save(start + rest, (), message.used_at)
+                self._send(m.Done(message.command_id, len(start)))
 
     def lose_store(self, now: float) -> None:
         """The store has ended, with the purges that it had begun."""

@@ -144,9 +144,10 @@ class VllmCache:
         queue.prepend_n(runway)
 
     def match(self, keys: list[Key]) -> list[Entry]:
+        """Never a partial block: its request may be writing to the slot that vLLM has it in."""
         entries = []
         for key in keys:
-            if not self.get(key) or (slot := self._slot(self._hashes[key])) is None:
+            if is_partial(key) or not self.get(key) or (slot := self._slot(self._hashes[key])) is None:
                 break
             entries.append(Entry(self._entries[key].block, self._layout.page(key, slot), self._entries[key].used_at))
         return entries
