@@ -34,6 +34,7 @@ def configure(vision_model, tmp_path, monkeypatch):
         VllmConfig, "_resolve_mm_embedding_inputs", inspect.unwrap(VllmConfig._resolve_mm_embedding_inputs)
     )
     monkeypatch.setattr(vllm.plugins, "plugins_loaded", False)
+    monkeypatch.setenv("HOME", str(tmp_path))  # the default data folder is there
     monkeypatch.syspath_prepend(with_plugins(tmp_path))
     embeddings.keep_closed.cache_clear()
 

@@ -23,7 +23,7 @@ def __getattr__(name: str) -> Any:
 
     check_vllm()
     from kvtier_workers.vllm.connector import KVTierConnector
-    from kvtier_workers.vllm.early import watch_configs
+    from kvtier_workers.vllm.early import watch_start
 
-    watch_configs()
+    watch_start()
     return KVTierConnector

@@ -1,9 +1,10 @@
-"""What the connector does while vLLM builds its config: before the weights load, and before the replicas part.
+"""What the connector does before the weights load: while vLLM builds its config, and once a rank has built its layers.
 
-vLLM has no hook there, so `watch_configs` adds to its last check of a connector's config. That is done by our plugin,
-or else when vLLM looks up the connector's class, which it mostly does before that check.
+vLLM has no hook at either, so `watch_start` adds to its last check of a connector's config, and to its model loader.
+That is done by our plugin, or else when vLLM looks up the connector's class, which it mostly does before that check.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -23,11 +24,17 @@ _CONNECTOR = "KVTierConnector"
 def plug_in() -> None:
     """vLLM calls it in each of its processes, also where kvtier is only installed. It then changes nothing."""
     embeddings.keep_closed()
-    watch_configs()
+    watch_start()
 
 
 @functools.cache
-def watch_configs() -> None:
+def watch_start() -> None:
+    _watch_configs()
+    with contextlib.suppress(ImportError):  # the layers are then checked after the load
+        _watch_ranks()
+
+
+def _watch_configs() -> None:
     from vllm.config import VllmConfig
 
     if not (verify := getattr(VllmConfig, "_verify_kv_transfer_compat", None)):
@@ -39,6 +46,51 @@ def watch_configs() -> None:
         _prepare(config)
 
     VllmConfig._verify_kv_transfer_compat = verify_and_prepare
+
+
+def _watch_ranks() -> None:
+    """Only a rank that uses us imports the loader here: that brings in many layers, which other plugins may patch."""
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    init = WorkerBase.__init__
+
+    @functools.wraps(init)
+    def init_and_watch(rank: Any, *arguments: Any, **more: Any) -> None:
+        init(rank, *arguments, **more)
+        if _own_options(rank.vllm_config) is not None:
+            _watch_loader()
+
+    WorkerBase.__init__ = init_and_watch
+
+
+@functools.cache
+def _watch_loader() -> None:
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    if not (create := getattr(BaseModelLoader, "create_model", None)):
+        return
+
+    @functools.wraps(create)
+    def create_and_check(loader: Any, vllm_config: Any, *arguments: Any, **more: Any) -> Any:
+        model = create(loader, vllm_config, *arguments, **more)
+        if (options := _own_options(vllm_config)) is not None:
+            _check_layers(vllm_config, options)
+        return model
+
+    BaseModelLoader.create_model = create_and_check
+
+
+def _check_layers(config: Any, options: dict[str, Any]) -> None:
+    from kvtier_workers.vllm.messages import WORKER_KEY
+    from kvtier_workers.vllm.scheduler.links import WorkerLink
+    from kvtier_workers.vllm.support import check_built_layers
+
+    try:
+        check_built_layers(config)
+    except SetupError as error:
+        if WORKER_KEY in options:  # vLLM would tell the worker only that its core has failed
+            WorkerLink(options[WORKER_KEY]).close(str(error))
+        raise
 
 
 def check_role(role: str | None) -> None:
@@ -72,14 +124,20 @@ def _check(config: Any, role: str | None, options: dict[str, Any]) -> None:
     from kvtier_workers.vllm.messages import WORKER_KEY
     from kvtier_workers.vllm.old_stores import keep_whole_windows
     from kvtier_workers.vllm.options import read_options
+    from kvtier_workers.vllm.preflight import check_standalone
     from kvtier_workers.vllm.versions import installed_version
 
     support.check_config(config)
     _check_device(config.device_config.device_type)
     embeddings.check_closed(config)
     check_role(role)
-    if WORKER_KEY not in options:
-        keep_whole_windows(config, read_options(options), installed_version())
+    if WORKER_KEY in options:
+        return
+    settings, parallel = read_options(options), config.parallel_config
+    # Each of several API servers builds the config again, by when their parent's tiers may have started.
+    if getattr(parallel, "_api_process_count", 1) == 1 or parallel._api_process_rank < 0:
+        check_standalone(settings)
+    keep_whole_windows(config, settings, installed_version())
 
 
 def _check_device(kind: str) -> None:
@@ -89,6 +147,11 @@ def _check_device(kind: str) -> None:
 
     if (name := "ROCm" if kind == "cuda" and torch.version.hip else kind) not in ("cuda", "cpu"):
         raise refusal(f"on {name}", "only NVIDIA GPUs and CPUs are supported")
+
+
+def _own_options(config: Any) -> dict[str, Any] | None:
+    ours = _own_entries(vars(config.kv_transfer_config)) if config.kv_transfer_config else []
+    return ours[0].get("kv_connector_extra_config") or {} if ours else None
 
 
 def _own_entries(entry: dict[str, Any]) -> list[dict[str, Any]]:

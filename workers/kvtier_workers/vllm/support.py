@@ -1,11 +1,20 @@
 """The set-ups whose KV we can store rightly. Any other is refused at the start."""
 
-from typing import Any
+import copy
+from typing import Any, Literal
 
 from kvtier.core.errors import SetupError, quoted
 from kvtier_workers.vllm import drafts
 from kvtier_workers.vllm.messages import WORKER_SCHEDULERS
 
+Kind = Literal["full", "window", "chunks", "state", "scratch"]
+
+_KINDS: dict[str, Kind] = {
+    "FullAttentionManager": "full",
+    "SlidingWindowManager": "window",
+    "ChunkedLocalAttentionManager": "chunks",
+    "MambaManager": "state",
+}
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "runai_streamer")
 _NOT_KV = ("HiddenStateCacheSpec", "CrossAttentionSpec", "EncoderOnlyAttentionSpec")
 _PARALLELISMS = {
@@ -25,7 +34,8 @@ def check_config(config: Any) -> None:
     for name, advice in _PARALLELISMS.items():
         if (size := getattr(config.parallel_config, name, 1)) > 1:
             raise refusal(f"with --{name.replace('_', '-')} {size}", advice)
-    if model.runner_type != "generate" or model.is_encoder_decoder or getattr(model, "is_diffusion", False):
+    is_causal = getattr(model.hf_text_config, "is_causal", True) and not getattr(model, "is_diffusion", False)
+    if model.runner_type != "generate" or model.is_encoder_decoder or not is_causal:
         raise refusal("this model", "it is no causal, decoder-only language model")
     _check_layers(config)
     if (scheduler := config.scheduler_config.scheduler_cls) and scheduler not in WORKER_SCHEDULERS:
@@ -86,6 +96,43 @@ def _group_specs(group: Any) -> dict[str, Any]:
     by_layer = getattr(shared, "kv_cache_specs", {})
     specs = {name: by_layer.get(name, shared) for name in by_layer or group.layer_names if name in group.layer_names}
     for name, spec in specs.items():
-        if type(spec).__name__ in _NOT_KV or getattr(spec, "non_causal", False):
-            raise refusal(f"the layer {name}", f"its {type(spec).__name__} does not follow from the tokens before it")
+        _check_spec(name, spec)
     return specs
+
+
+def _check_spec(name: str, spec: Any) -> None:
+    if type(spec).__name__ in _NOT_KV or getattr(spec, "non_causal", False):
+        raise refusal(f"the layer {name}", f"its {type(spec).__name__} does not follow from the tokens before it")
+
+
+def kind_of(manager_class: type) -> Kind:
+    """Of the cacheable layers that vLLM keeps in such a manager."""
+    if not (kind := _KINDS.get(name := manager_class.__name__)):
+        raise refusal(f"this model's KV, which vLLM keeps in a {name}", "serve it with vLLM alone")
+    return kind
+
+
+def check_built_layers(config: Any) -> None:
+    """In a rank whose model is built, and has no weights yet."""
+    for name, layer in config.compilation_config.static_forward_context.items():
+        try:
+            cached = _cached_as(copy.copy(layer), config)  # a few layers note the block size, which is not final yet
+        except Exception:  # it has no KV, or cannot say so early. The finished groups are checked too
+            continue
+        if cached:
+            _check_spec(name, cached[0])
+            kind_of(cached[1])
+
+
+def _cached_as(layer: Any, config: Any) -> tuple[Any, type] | None:
+    """A layer's spec and the class of its manager, if it has pages of its own that vLLM shares between requests."""
+    if getattr(layer, "kv_sharing_target_layer_name", None):
+        return None
+    if hasattr(layer, "get_kv_cache_config"):
+        own = layer.get_kv_cache_config(config)
+        return (own.spec, own.manager_cls) if own and own.manager_cls.prefix_cacheable(own.manager_config) else None
+    from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry  # until 0.32
+
+    spec = layer.get_kv_cache_spec(config)
+    manager_class = spec and spec.prefix_cacheable and KVCacheSpecRegistry.get_manager_class(spec)
+    return (spec, manager_class) if manager_class else None

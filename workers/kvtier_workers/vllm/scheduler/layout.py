@@ -15,22 +15,15 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from kvtier.core.groups import FULL, MAX_GROUPS, PARTIAL, STATE, Group, Groups, group_of
 from kvtier.core.keys import Key
 from kvtier_workers.vllm.pages import page_number
-from kvtier_workers.vllm.support import is_cacheable, refusal
+from kvtier_workers.vllm.support import Kind, is_cacheable, kind_of, refusal
 
-Kind = Literal["full", "window", "chunks", "state", "scratch"]
 PageHash = tuple[bytes, int]  # what vLLM caches a page under: a block hash, and the number of a vLLM group
 
-_KINDS: dict[str, Kind] = {
-    "FullAttentionManager": "full",
-    "SlidingWindowManager": "window",
-    "ChunkedLocalAttentionManager": "chunks",
-    "MambaManager": "state",
-}
 _FAR = 1 << 40  # tokens, beyond any window
 
 
@@ -187,9 +180,7 @@ def _read_group(number: int, config: Any, manager: Any) -> VllmGroup:
         is_window = name == "SlidingWindowManager"
         reach = _FAR - manager.get_num_skipped_tokens(_FAR) if is_window else 0
         return VllmGroup(number, "scratch", size, reach, most_slots)
-    match kind := _KINDS.get(name):
-        case None:
-            raise refusal(f"this model's KV, which vLLM keeps in a {name}", "serve it with vLLM alone")
+    match kind := kind_of(type(manager)):
         case "window":
             return VllmGroup(number, kind, size, _FAR - manager.get_num_skipped_tokens(_FAR), most_slots)
         case "chunks":

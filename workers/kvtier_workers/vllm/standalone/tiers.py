@@ -15,6 +15,7 @@ import socket
 import sys
 from collections.abc import Coroutine
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -34,6 +35,7 @@ from kvtier_workers.service.tiers.tiers import Tiers
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.local_sockets import is_own_user
+from kvtier_workers.vllm.preflight import mark_stopping
 from kvtier_workers.vllm.standalone.pool_lock import outlast_copies
 from kvtier_workers.vllm.standalone.replicas import Replica, Replicas
 
@@ -55,8 +57,10 @@ class _Server:
         self._ended = asyncio.Event()
         self._tiers: Tiers
         self._purge_files: PurgeFiles
+        self._data_dir: Path
 
     async def start(self, settings: WorkerSettings, parts: contextlib.AsyncExitStack) -> None:
+        self._data_dir = settings.data_dir
         lock_fd = parts.enter_context(locked(settings.data_dir))
         model = msgspec.structs.replace(self._model, device_blocks=self._model.device_blocks * self._replica_count)
         budgets = Budgets.allocate(settings, model, self._host_fd, "{}_cache".format)
@@ -74,6 +78,7 @@ class _Server:
         if listener:
             server = await asyncio.start_unix_server(self._welcome, sock=listener)
         await self._ended.wait()
+        mark_stopping(self._data_dir)
         if listener:
             server.close()
         async with bounded_flush():

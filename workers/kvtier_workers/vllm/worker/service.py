@@ -16,6 +16,7 @@ from kvtier_workers.checkpoint import find_model
 from kvtier_workers.service.worker import EngineLostError, Worker, open_worker
 from kvtier_workers.settings import WorkerSettings
 from kvtier_workers.vllm.messages import ResetDevice
+from kvtier_workers.vllm.preflight import check_sizes
 from kvtier_workers.vllm.worker.arguments import resolve
 from kvtier_workers.vllm.worker.group import kill_group
 from kvtier_workers.vllm.worker.replica_group import run_replicas
@@ -50,11 +51,13 @@ def run_vllm_worker(settings: WorkerSettings) -> None:
         raise SetupError(f"--engine vllm needs Linux, and vLLM in this Python ({sys.executable}); install kvtier there")
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if replica_count(settings) > 1:
+        check_sizes(settings)
         start_logging(settings.name or "replicas", settings.log_format)
         find_model(settings.model, settings.revision, _MORE_MODEL_FILES)  # so that it is downloaded once
         run_until_signal(run_replicas(settings))
         return
     with open_worker(settings, _start_vllm) as worker:
+        check_sizes(settings)
         start_logging(worker.name, settings.log_format)
         folder = find_model(settings.model, settings.revision, _MORE_MODEL_FILES)
         run_until_signal(_supervise(worker, folder))
