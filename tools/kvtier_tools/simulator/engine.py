@@ -58,7 +58,7 @@ class EngineProcess:
     def receive(self, message: m.ToEngine) -> None:
         self._inbox.append(message)
         if self._coasting:
-            self._alarm.no_later_than(self._coast_ends[bisect.bisect_left(self._coast_ends, self._clock.now)])
+            self._coast_until(self._clock.now)
         elif not self._stepping:
             self._alarm.no_later_than(self._clock.now)
 
@@ -84,12 +84,12 @@ class EngineProcess:
         contexts = [work.start for work in batch if work.sequence.decoding]
         prefills = [(work.start, work.end) for work in batch if not work.sequence.decoding]
         step_s = self._hardware.step_s(prefills, len(contexts), sum(contexts))
-        is_eventful = prefills or self.engine.transfers.busy or any(work.copies for work in batch)
-        if not is_eventful and (steps := self._uneventful_steps(batch)):
+        if not prefills and (steps := self._uneventful_steps(batch)):
             growth_s = len(batch) * self._hardware.decode_pair_s
             ends = itertools.accumulate((step_s + step * growth_s for step in range(steps)), initial=now)
             self._coasting, self._coast_ends = batch, list(ends)[1:]
-            self._alarm.no_later_than(self._coast_ends[-1])
+            copy_end_at = self.copier.next_end_at()
+            self._coast_until(copy_end_at if copy_end_at > now else self._coast_ends[-1])
         else:
             self._stepping = True
             self._clock.after(step_s, lambda: self._end_step(batch, now))
@@ -103,7 +103,13 @@ class EngineProcess:
         self._alarm.no_later_than(self._clock.now)
 
     def _uneventful_steps(self, batch: list[Work]) -> int:
-        """Decode steps in which no block fills and no request ends. The engine would decide nothing in them."""
+        """Decode steps in which the engine would decide nothing, unless a message comes or a copy ends.
+
+        No block fills in them, no request ends or loads, and no tokens are copied between pages.
+        """
+        is_loading = any(sequence.loading for sequence in self.engine.scheduler.running)
+        if is_loading or any(copy.tokens for work in batch for copy in work.copies):
+            return 0
         return min(
             min(
                 -(len(work.sequence.tokens) + 1) % self._block_size if work.end % self._block_size else 0,
@@ -111,6 +117,11 @@ class EngineProcess:
             )
             for work in batch
         )
+
+    def _coast_until(self, time_s: float) -> None:
+        """To the end of the step that runs at that time."""
+        ends = self._coast_ends
+        self._alarm.no_later_than(ends[min(bisect.bisect_left(ends, time_s), len(ends) - 1)])
 
     def _end_coast(self, ends: list[float]) -> None:
         batch, self._coasting = self._coasting, []

@@ -49,10 +49,10 @@ class Recorder:
         self._ttfts_s.append(ttft_s)
 
     def tokens(self, request_ids: list[str], times: list[float]) -> None:
-        for request_id in request_ids:
-            if (last_at := self._last_token_at.get(request_id)) is not None:
-                self._gaps_s[round(times[0] - last_at, _GAP_DIGITS)] += 1
-            self._last_token_at[request_id] = times[-1]
+        for last_at, count in Counter(map(self._last_token_at.get, request_ids)).items():
+            if last_at is not None:
+                self._gaps_s[round(times[0] - last_at, _GAP_DIGITS)] += count
+        self._last_token_at.update(dict.fromkeys(request_ids, times[-1]))
         for before, after in itertools.pairwise(times):
             self._gaps_s[round(after - before, _GAP_DIGITS)] += len(request_ids)
 

@@ -128,12 +128,7 @@ class Scheduler:
             return []  # preempting has to wait until the device is idle
         most = self._limits.max_batch_tokens
         short = max(most // _SHORT_STEP_PARTS, _FEWEST_TOKENS) if self._limits.cheap_first else most
-        ready = [s for s in self.running if s.table.size >= s.slots_needed and s.next_start < s.length]
-        ready = [s for s in ready if not s.awaits_mask]
-        batch = [Work(s, s.next_start, s.length, samples=True) for s in ready if s.decoding and not s.loading][:most]
-        if not self._limits.paging.is_plain:
-            batch = [work for work in batch if work.sequence.table.cover(work.start, work.end) == work.end]
-        prompts = [s for s in ready if s.loading or not s.decoding]
+        batch, prompts = self._ready()
         # A short prompt that waited out another tenant's turn does not also wait for the answers that it displaced.
         resumed = (s.table.used_at for s in prompts if s.generated and self._shares.is_shared)
         early_until = max(resumed, default=-math.inf) + _EARLY_S
@@ -181,6 +176,22 @@ class Scheduler:
         work.sequence.computed = work.end
         self.reuse.seal(work.sequence)
         self.reuse.tails.ran(work)
+
+    def _ready(self) -> tuple[list[Work], list[Sequence]]:
+        """Of the running sequences that could take part in a step: the decodes, and those with a prompt or a load."""
+        decodes, prompts = [], []
+        for sequence in self.running:
+            start, end = sequence.next_start, sequence.length
+            if start >= end or sequence.awaits_mask or sequence.table.size < sequence.slots_needed:
+                continue
+            if sequence.loading or not sequence.decoding:
+                prompts.append(sequence)
+            else:
+                decodes.append(Work(sequence, start, end, samples=True))
+        del decodes[self._limits.max_batch_tokens :]
+        if not self._limits.paging.is_plain:
+            decodes = [work for work in decodes if work.sequence.table.cover(work.start, work.end) == work.end]
+        return decodes, prompts
 
     def _turn(self, sequence: Sequence) -> float:
         if sequence.generated or not self._limits.cheap_first:
