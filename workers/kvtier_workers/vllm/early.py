@@ -55,9 +55,9 @@ def _watch_ranks() -> None:
     init = WorkerBase.__init__
 
     @functools.wraps(init)
-    def init_and_watch(rank: Any, *arguments: Any, **more: Any) -> None:
-        init(rank, *arguments, **more)
-        if _own_options(rank.vllm_config) is not None:
+    def init_and_watch(worker: Any, /, *arguments: Any, **more: Any) -> None:
+        init(worker, *arguments, **more)
+        if _own_options(worker.vllm_config) is not None:
             _watch_loader()
 
     WorkerBase.__init__ = init_and_watch
