@@ -237,3 +237,13 @@ def test_a_profile_tells_the_simulator_of_windows_and_a_long_hit_loads_only_the_
     hardware = read_profile(tmp_path / "profile.json")
     assert (str(hardware.layers), hardware.token_bytes) == ("full=1,window:20=2", 3 * 2 * 2 * 32 * 4)
     assert [hardware.layers.hit_share(tokens) for tokens in (20, 200)] == [1, 0.4]
+
+
+def test_a_profile_without_compute_names_the_layers_to_simulate_instead(tmp_path):
+    link = {"latency_s": 0, "read_bytes_per_s": 1e9, "write_bytes_per_s": 1e9}
+    model = {"token_bytes": 1, "layer_mix": "full=1,state:536=3"}
+    (path := tmp_path / "profile.json").write_text(
+        json.dumps({"model": model, "compute": None, "host": link, "disk": link})
+    )
+    with pytest.raises(SetupError, match="give --layers 'full=1,state:536=3'"):
+        read_profile(path)
