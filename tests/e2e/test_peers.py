@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import sys
 
 import grpc
 import psutil
 import pytest
 
 from kvtier import Client
-from kvtier.core.keys import pack_tokens
+from kvtier.core.keys import pack_tokens, split_keys
 from kvtier.runtime.addresses import join_address
 from kvtier.runtime.datadir import read_secret
 from kvtier.runtime.grpc_server import DRAINING
@@ -20,13 +21,23 @@ from tests import tiny
 from tests.e2e.running import SMALL_FLAGS, cluster_of, kvtier, metrics, part, server, tiers, worker_channel
 from tests.waiting import wait_for
 
+PROMPT_BLOCKS = 13 + 1  # for 100 tokens and an answer of 5: full blocks, and the prompt's partial one
 _IDS = itertools.count()
+_STEADY_ROUTER = """
+from kvtier.core.costs import Speeds
+from kvtier_router.fleet import failing_peers
+from kvtier_tools.__main__ import main
+failing_peers.FIRST_PAUSE_S = failing_peers.MAX_PAUSE_S
+Speeds.prefill_s = lambda _, start, end: (end - start) / 20
+main()
+"""
 
 
 class Worker:
     def __init__(self, channel):
         self.stub = WorkerStub(channel)
-        self.watch = self.stub.Watch(pb.WatchRequest())
+        self._on_disk = set()
+        self.watch = map(self._note, self.stub.Watch(pb.WatchRequest()))
         self.hello = next(self.watch).hello
         self.peer_address = join_address("127.0.0.1", self.hello.peer_port)
 
@@ -46,13 +57,17 @@ class Worker:
         return next(r.update for r in self.watch if r.HasField("update") and condition(r.update))
 
     def wait_for_disk(self, blocks):
-        on_disk = itertools.accumulate(
-            len(event.keys) // 32 for response in self.watch for event in response.update.events if event.tiers & 4
-        )
-        next(count for count in on_disk if count >= blocks)
+        """Until so many have been written since the stream began."""
+        while len(self._on_disk) < blocks:
+            next(self.watch)
 
     def hand_over(self, *peers):
         self.stub.HandOver(pb.HandOverRequest(peers=peers))
+
+    def _note(self, response):
+        for event in response.update.events:
+            self._on_disk.update(split_keys(event.keys) if event.tiers & 4 else ())
+        return response
 
 
 def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_blocks(tiny_model, tmp_path):
@@ -66,11 +81,11 @@ def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_block
         assert a.hello.block_format == b.hello.block_format != b""
 
         tokens, _ = a.ask(fetched)
-        a.wait_for_disk(12)
+        a.wait_for_disk(PROMPT_BLOCKS)
         again, cache = b.ask(fetched, peer=pb.PeerHint(address=a.peer_address, blocks=12, partial_tokens=4))
         assert again == tokens == tiny.plain_greedy(tiny_model, fetched, 5)
         assert cache.by_tier.peer == cache.cached_tokens == 99
-        b.wait_for_disk(12)
+        b.wait_for_disk(PROMPT_BLOCKS)
         _, cache = b.ask(fetched, cache_salt="other", peer=pb.PeerHint(address="nowhere", blocks=12))
         assert (cache.cached_tokens, cache.miss_reason) == (0, "load_failed")
         assert b.update(lambda update: update.incidents.get("peer_failed")).load.speeds.peer_token_s > 0
@@ -78,7 +93,7 @@ def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_block
         with pytest.raises(grpc.RpcError, match="not draining"):
             a.hand_over(b.peer_address)
         tokens, _ = a.ask(given)
-        a.wait_for_disk(12)
+        a.wait_for_disk(2 * PROMPT_BLOCKS)  # its engine is about to hang, and saves nothing more
         engine = part(cluster.workers[0].pid, "engine.process")
         engine.suspend()
         stack.callback(lambda: psutil.pid_exists(engine.pid) and engine.resume())
@@ -97,12 +112,15 @@ def test_a_prefix_comes_from_a_peer_and_a_worker_that_stops_hands_over_its_block
 
 
 class Fleet:
-    """A router and two workers. Peers are told to reach `walled` at an address where it does not listen."""
+    """A router and two workers. Peers are told to reach `walled` at an address where it does not listen.
+
+    The router takes a prefill for slower than any fetch, whatever the workers measure, and no pause ends during a test.
+    """
 
     def __init__(self, stack, model, folder):
-        def start(name, *flags):
+        def start(name, *flags, command=None):
             shared = ["--data-dir", folder / name, "--worker-token-file", folder / "token", "--grpc-port=0"]
-            return stack.enter_context(server(folder / f"{name}.log", *flags, *shared))
+            return stack.enter_context(server(folder / f"{name}.log", *flags, *shared, command=command))
 
         self.model = model
         (folder / "token").write_text("a worker token of some length")
@@ -110,7 +128,8 @@ class Fleet:
         hosts = {"walled": "127.0.0.2", "open": "127.0.0.1"}
         workers = [start(name, *flags, "--name", name, "--peer-host", host) for name, host in hosts.items()]
         addresses = ",".join(worker.wait_for_line(r"serving on (\S+)")[1] for worker in workers)
-        router = start("router", "router", "--worker-addresses", addresses, "--http-port=0")
+        steady = [sys.executable, "-P", "-c", _STEADY_ROUTER]
+        router = start("router", "router", "--worker-addresses", addresses, "--http-port=0", command=steady)
         self.address, self.http = router.wait_for_line(r"(?s)gRPC on (\S+), HTTP on ([\d.:]+).* is in.* is in").groups()
         self.token_file = folder / "router/secrets/admin-token"
         self.flags = ["--router", self.address, "--token-file", self.token_file]

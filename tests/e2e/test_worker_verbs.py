@@ -14,7 +14,7 @@ from kvtier.runtime.grpc_server import DRAINING
 from kvtier.v1 import worker_pb2 as pb
 from tests import tiny
 from tests.e2e.running import SMALL_FLAGS, all_gone, part, server, worker_channel
-from tests.e2e.test_peers import Worker
+from tests.e2e.test_peers import PROMPT_BLOCKS, Worker
 from tests.waiting import wait_for
 
 PROMPTS = [[1 + (index * step) % 50 for index in range(100)] for step in (3, 7, 9, 11, 13)]
@@ -133,7 +133,7 @@ def test_a_drained_worker_finishes_its_requests_hands_over_and_comes_back(tiny_m
     first, second, third = PROMPTS[:3]
     with worker(tiny_model, tmp_path) as a, worker(tiny_model, tmp_path, "b") as b:
         a.ask(first)
-        a.wait_for_disk(12)
+        a.wait_for_disk(PROMPT_BLOCKS)
         engine = part(a.process.pid, "engine.process")
         engine.suspend()
         try:
@@ -152,7 +152,7 @@ def test_a_drained_worker_finishes_its_requests_hands_over_and_comes_back(tiny_m
 
         a.drain(False)
         b.ask(second)
-        wait_for(lambda: b.stats()[0]["disk"].used_blocks >= 24)
+        wait_for(lambda: b.stats()[0]["disk"].used_blocks >= 2 * PROMPT_BLOCKS)
         b.drain()
         b.hand_over(a.peer_address)
         assert b.drain(wait_s=60).handed_blocks >= 12 and a.cached(second) == 99
