@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from tests import tiny
+from tests.with_vllm.lockstep.forks import fork_server
 
 if [name for _, name in socket.if_nameindex()] != ["lo"]:
     pytest.exit("vLLM looks beyond the machine, so these tests need a network of their own: run `make test-vllm`", 2)
@@ -22,12 +23,31 @@ os.environ.update(
 collect_ignore_glob = [] if os.environ.get("VLLM_SERVES") else ["test_serving_*.py", "*/test_serving_*.py"]
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "spawns_tiers: starts the tiers as vLLM does, and not from the fork server")
+
+
 @pytest.fixture(autouse=True)
 def _variables_read_anew():
     """An engine core freezes vLLM's view of the environment for the rest of its process."""
     from vllm import envs
 
     envs.disable_envs_cache()
+
+
+@pytest.fixture(scope="session")
+def fork_tiers():
+    with fork_server() as popen:
+        yield popen
+
+
+@pytest.fixture(autouse=True)
+def _tiers_in_lockstep(request, monkeypatch, fork_tiers):
+    from tests.with_vllm.lockstep import link
+
+    link.install(monkeypatch)
+    if not request.node.get_closest_marker("spawns_tiers"):
+        monkeypatch.setattr("psutil.Popen", fork_tiers)
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import itertools
 import pickle
+import random
 import time
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -32,8 +33,8 @@ from vllm.v1.worker.gpu import kv_connector as runner
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.with_vllm.layers import BLOCK, PLAIN
+from tests.with_vllm.lockstep import link as lockstep
 
-_PATIENCE_S = 60
 CAN_POLL = hasattr(runner.ActiveKVConnector, "poll")
 
 
@@ -282,6 +283,7 @@ class Rig:
         self.scheduler = self.core.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.calls = {}
+        self.late_share, self._chance = 0.0, random.Random(0)  # of the steps, in which the tiers are not heard
         self._ids = map(str, itertools.count())
 
     def add(self, tokens, new_tokens=2, salt=None, lora=None, lora_weights="", images=(), extra_args=None, **options):
@@ -314,15 +316,16 @@ class Rig:
         return call.first_start
 
     def step(self):
-        if self.busy:
-            self.core.post_step(self.core.step_fn()[1])
+        with lockstep.step(is_late=self._chance.random() < self.late_share):
+            if self.busy:
+                self.core.post_step(self.core.step_fn()[1])
 
     @property
     def busy(self):
         return self.scheduler.has_requests() or bool(self.core.batch_queue)
 
     def until(self, condition):
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + lockstep.PATIENCE_S
         while not condition():
             assert time.monotonic() < deadline, "it did not happen"
             self.step()

@@ -6,15 +6,21 @@ import pytest
 
 from tests import tiny
 from tests.with_vllm.rig import BLOCK
-from tests.with_vllm.worker_rig import PLACES, SLOTS, running_worker
+from tests.with_vllm.worker_rig import CLOCK, PLACES, SLOTS, running_worker
 
 _SEEDS = itertools.count()
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
-def worker(request, tiny_model, tmp_path_factory):
+def started(request, tiny_model, tmp_path_factory):
     with running_worker(tiny_model, tmp_path_factory.mktemp("data"), request.param) as worker:
         yield worker
+
+
+@pytest.fixture
+def worker(started):
+    CLOCK.now += 3600  # the last test's turns are over
+    return started
 
 
 def flood(worker, tenant, count, tokens, new_tokens):

@@ -25,8 +25,6 @@ polling = pytest.mark.skipif(not CAN_POLL, reason="this vLLM does not poll for t
 
 @pytest.fixture
 def driver(monkeypatch):
-    for module in ("loads", "lookups"):  # so that no load starts a step late
-        monkeypatch.setattr(f"kvtier_workers.vllm.scheduler.{module}.ANSWER_S", 10)
     monkeypatch.setattr(rank_half, "Shard", lambda *arguments: on_cuda(Shard(*arguments)))
     return Driver(monkeypatch)
 
@@ -159,6 +157,7 @@ def test_random_traffic_with_late_copies_never_sees_wrong_kv_and_holds_no_slot(d
     rig = standalone(
         slots=20, async_scheduling=overlap, tensor_parallel_size=shards, tiers={"host_cache": "256tokens"}, ranks=ranks
     )
+    rig.late_share = 0.3
     documents = [tiny.random_tokens(150, number) for number in range(6)]
     for number in range(50):
         prompt = chance.choice(documents)[: chance.randrange(1, 150)] + [number] * chance.randrange(20)

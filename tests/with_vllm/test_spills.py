@@ -10,8 +10,10 @@ from kvtier.store import messages as tiers
 from kvtier_workers.vllm.scheduler.device_cache import VllmCache
 from tests import tiny
 from tests.adapters import save_adapter
+from tests.with_vllm.lockstep.forks import tiers_process
+from tests.with_vllm.lockstep.link import paused
 from tests.with_vllm.rig import BLOCK
-from tests.with_vllm.test_standalone import both_schedulers, paused, tiers_process
+from tests.with_vllm.test_standalone import both_schedulers
 
 SLOTS = 120
 HALF_A_POOL = f"{SLOTS // 2 * BLOCK}tokens"

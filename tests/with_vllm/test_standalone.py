@@ -1,8 +1,6 @@
 """The connector with no worker around it, driven by vLLM's real scheduler."""
 
-import contextlib
 import itertools
-import os
 import random
 import re
 import shutil
@@ -10,7 +8,6 @@ import signal
 from types import SimpleNamespace
 from unittest import mock
 
-import psutil
 import pytest
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
@@ -23,25 +20,13 @@ from tests import tiny
 from tests.adapters import save_adapter
 from tests.e2e.running import all_gone, part
 from tests.with_vllm.layers import Recurrent
+from tests.with_vllm.lockstep.forks import all_tiers, tiers_process
+from tests.with_vllm.lockstep.link import paused
 from tests.with_vllm.rig import BLOCK
 
 PROMPT = tiny.random_tokens(6 * BLOCK + 5, seed=1)
 CAT, DOG = "ca" * 32, "d0" * 32
 both_schedulers = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
-
-
-def tiers_process():
-    return part(os.getpid(), "vllm.standalone.tiers")
-
-
-@contextlib.contextmanager
-def paused(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.resume()
 
 
 @both_schedulers
@@ -251,8 +236,7 @@ def test_blocks_of_a_step_that_a_preemption_by_priority_takes_back_are_never_hit
         low = rig.add(tiny.random_tokens(14 * BLOCK + 5, 100 + seed), priority=9)
         rig.until(lambda low=low, steps=steps: low.computed >= 32 * steps)
         rig.add(tiny.random_tokens(blocks * BLOCK + 5, 200 + seed), new_tokens=1)
-        with mock.patch("kvtier_workers.vllm.scheduler.lookups.ANSWER_S", 1):  # so that it is admitted in the next step
-            rig.settle()
+        rig.settle()
         preemptions += low.request.num_preemptions
     assert preemptions
 
@@ -285,6 +269,19 @@ def test_requests_that_come_together_load_their_prefix_once(standalone):
         rig.settle()
     assert [call.first_start for call in calls] == [6 * BLOCK] * 4
     assert sum(len(call.args[1]) for call in load.call_args_list) == 6
+
+
+def test_a_hit_is_loaded_in_its_first_step_if_the_tiers_answer_while_that_waits(standalone, monkeypatch):
+    rig = standalone()
+    rig.run(PROMPT)
+    rig.reset_device()
+    for module in ("loads", "lookups"):
+        monkeypatch.setattr(f"kvtier_workers.vllm.scheduler.{module}.ANSWER_S", 60)
+    link, receive = rig.scheduler.connector._link, rig.scheduler.connector._link.receive
+    with mock.patch.object(link, "receive", lambda timeout_s: receive(timeout_s) if timeout_s else []):
+        call = rig.add(PROMPT)
+        rig.step()
+    assert call.request.request_id in rig.scheduler.finished_recving_kv_req_ids
 
 
 @pytest.mark.parametrize("depth", [0, 3])
@@ -339,6 +336,7 @@ def test_a_reset_of_the_connector_empties_every_tier_for_good(standalone):
     assert standalone().run(PROMPT) == 3 * BLOCK
 
 
+@pytest.mark.spawns_tiers
 def test_the_tiers_end_with_vllm(standalone):
     standalone().run(PROMPT)
     processes = [tiers_process(), *tiers_process().children()]
@@ -351,7 +349,7 @@ def test_the_tiers_end_with_vllm(standalone):
 def test_random_traffic_through_small_tiers_never_sees_wrong_kv_and_holds_no_slot(standalone, overlap, seed):
     rig = standalone(slots=20, async_scheduling=overlap, tensor_parallel_size=2, tiers={"host_cache": "256tokens"})
     chance, documents = random.Random(seed), [tiny.random_tokens(150, number) for number in range(6)]
-    calls = []
+    calls, rig.late_share = [], 0.3
     for number in range(80):
         prompt = chance.choice(documents)[: chance.randrange(1, 150)] + [number] * chance.randrange(20)
         calls.append(rig.add(prompt, new_tokens=chance.randrange(1, 60), salt=chance.choice([None, "acme"])))
@@ -382,7 +380,7 @@ def test_random_traffic_through_small_tiers_never_sees_wrong_kv_and_holds_no_slo
 def test_what_cannot_work_is_refused_at_the_start(standalone, options, message):
     with pytest.raises(SetupError, match=re.escape(message)):
         standalone(**options)
-    assert not [child for child in psutil.Process().children() if "vllm.standalone.tiers" in " ".join(child.cmdline())]
+    assert not all_tiers()
 
 
 def test_a_model_for_which_vllm_turns_prefix_caching_off_is_refused(standalone):

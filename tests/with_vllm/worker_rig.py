@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from concurrent.futures import Future
+from unittest import mock
 
 import numpy as np
 from vllm.sampling_params import StructuredOutputsParams
@@ -20,6 +21,7 @@ from tests import tiny
 from tests.with_vllm.rig import BLOCK, Ranks, make_config, running
 
 SLOTS, PLACES = 24, 4
+_STEP_S = 0.005
 _NUMBERS = map(str, itertools.count())
 
 
@@ -48,6 +50,22 @@ class MaskedRanks(Ranks):
         return output if non_block else output.result()
 
 
+class StepClock:
+    """The fair scheduler's, so that whose turn it is depends on steps alone."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def monotonic(self):
+        self.now += 1e-6
+        return self.now
+
+    time = monotonic
+
+
+CLOCK = StepClock()
+
+
 class Worker:
     def __init__(self, rig, link):
         self.rig, self._link, self._heard = rig, link, []
@@ -63,7 +81,7 @@ class Worker:
             options["structured_outputs"]._backend = "guidance"
             options["stop_token_ids"] = [*options.get("stop_token_ids", []), tiny.EOS]
         call = self.rig.add(prompt, new_tokens, root.hex(), extra_args=extra_args, **options)
-        call.ticket = ticket
+        call.ticket, call.request.arrival_time = ticket, CLOCK.time()
         self.heard(m.Ping)
         return call
 
@@ -85,10 +103,18 @@ def running_worker(model, folder, is_async, slots=SLOTS, ranks=None, **arguments
     config = make_config(model, link, slots, async_scheduling=is_async, **shape, **drafts, **arguments)
     config.scheduler_config.scheduler_cls = vm.WORKER_SCHEDULERS[is_async]
     with (
+        mock.patch("kvtier_workers.vllm.scheduler.fair.time", CLOCK),
         socket.create_server(path, family=socket.AF_UNIX) as listener,
         running(config, kind=MaskedRanks, **ranks or {}) as rig,
     ):
         worker = Worker(rig, Link(listener.accept()[0].detach(), vm.FromScheduler))
-        step = rig.step
-        rig.step = lambda: (step(), worker.heard(m.Ping))  # or the link would fill up
+        meters = rig.scheduler.connector.scheduler_half._meters
+        step, measure = rig.step, meters.add_step
+
+        def step_and_hear():
+            step()
+            CLOCK.now += _STEP_S
+            worker.heard(m.Ping)  # or the link would fill up
+
+        rig.step, meters.add_step = step_and_hear, lambda seconds, spans: measure(_STEP_S, spans)
         yield worker

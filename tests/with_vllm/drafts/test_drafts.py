@@ -127,7 +127,7 @@ def test_random_traffic_with_rejections_preemptions_and_aborts_never_sees_a_wron
     partial_blocks = {"prefix_match_unit": 4} if kind == "recurrent" else {}
     rig = drafting(kind, slots=slots, tiers={"host_cache": "512tokens"}, async_scheduling=overlap, **partial_blocks)
     chance, documents = random.Random(kind), [tiny.random_tokens(130, number) for number in range(3)]
-    calls, prompts = [], []
+    calls, prompts, rig.late_share = [], [], 0.3
     for number in range(60):
         prompt = chance.choice(documents)[: chance.choice([48, 85, 128])] + [number] * chance.choice([0, 1, 9, 16])
         if calls and chance.random() < 0.3 and len(prompts[-1]) < 120:

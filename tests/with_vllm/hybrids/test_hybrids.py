@@ -219,7 +219,7 @@ def test_random_traffic_through_small_tiers_never_sees_a_wrong_byte_and_holds_no
     slots = {"block sizes": 85, "all kinds": 70, "only windows": 14}.get(kind, 40)
     rig = hybrid(slots=slots, tiers={"host_cache": "512tokens"}, **options)
     chance, documents = random.Random(kind), [tiny.random_tokens(130, number) for number in range(3)]
-    calls, prompts = [], []
+    calls, prompts, rig.late_share = [], [], 0.3
     for number in range(60):
         prompt = chance.choice(documents)[: chance.choice([50, 85, 130])] + [number] * chance.randrange(20)
         if calls and chance.random() < 0.3 and len(prompts[-1]) < 120:

@@ -1,6 +1,8 @@
 """What a worker's rules do to the windows and snapshots in vLLM's own cache. The test plays the worker."""
 
 import itertools
+import time
+from unittest import mock
 
 import pytest
 from vllm.v1.core.kv_cache_utils import get_group_id
@@ -15,7 +17,7 @@ from kvtier_workers.vllm import messages as vm
 from tests import tiny
 from tests.with_vllm.layers import BLOCK, ranks_of
 from tests.with_vllm.test_fairness import check_answers, flood, steps_until
-from tests.with_vllm.worker_rig import running_worker
+from tests.with_vllm.worker_rig import CLOCK, running_worker
 
 SLOTS = 100
 _NUMBERS = itertools.count(1000)
@@ -32,6 +34,7 @@ def started(request, tiny_model, tmp_path_factory):
 @pytest.fixture
 def worker(started):
     purge(started, EVERYTHING)
+    CLOCK.now += 3600  # the last test's turns are over
     return started
 
 
@@ -127,8 +130,10 @@ def test_a_purge_of_a_prefix_takes_the_leaves_from_there_on(worker):
 
 
 def test_leaves_expire_with_their_spine(worker):
-    run(worker, prompt(), "brief", new_tokens=2 * BLOCK, policy=Policy(max_age_s=0.5))
-    worker.rig.until(lambda: not cached_pages(worker))
+    run(worker, prompt(), "brief", new_tokens=2 * BLOCK, policy=Policy(max_age_s=600))
+    assert any(is_leaf(block.key) for block in announced(worker))
+    with mock.patch("time.time", return_value=time.time() + 601):
+        worker.rig.until(lambda: not cached_pages(worker))
     assert not announced(worker)
 
 

@@ -119,6 +119,8 @@ def strain(rigs, seed, requests=40):
     """Overlapping prompts, too many for the pools, of which some are aborted. Returns their calls."""
     chance, documents = random.Random(seed), [tiny.random_tokens(150, number) for number in range(6)]
     calls = []
+    for rig in rigs:
+        rig.late_share = 0.3
     for number in range(requests):
         rig = chance.choice(rigs)
         prompt = chance.choice(documents)[: chance.randrange(1, 150)] + [number] * chance.randrange(20)

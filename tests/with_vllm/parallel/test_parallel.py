@@ -7,7 +7,6 @@ import signal
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 from vllm.v1.request import RequestStatus
 
@@ -16,8 +15,11 @@ from kvtier_workers import messages as m
 from kvtier_workers.vllm.rank.shard_copies import DirectCopies
 from tests import tiny
 from tests.e2e.running import all_gone, part
+from tests.waiting import wait_for
 from tests.with_vllm import worker_rig
 from tests.with_vllm.layers import BLOCK, FULL, HYBRIDS
+from tests.with_vllm.lockstep.forks import all_tiers, tiers_process
+from tests.with_vllm.lockstep.link import paused
 from tests.with_vllm.parallel.rigs import (
     Latent,
     Stages,
@@ -59,10 +61,6 @@ def start(tiny_model, tmp_path):
 
         start.stop, start.configure = stack.close, configure
         yield start
-
-
-def tiers_process():
-    return part(os.getpid(), "vllm.standalone.tiers")
 
 
 def link(rig):
@@ -136,6 +134,7 @@ def test_an_auto_host_tier_is_sized_for_the_pools_of_all_replicas(start):
     assert host_bytes(rig) == 2 * 200 * 3 * PAGE_BYTES
 
 
+@pytest.mark.spawns_tiers
 def test_a_reset_through_one_replica_reaches_one_that_sleeps(start):
     first, second = start(dp=2)
     second.run(PROMPT)
@@ -149,7 +148,9 @@ def test_a_reset_does_not_wait_for_a_replica_that_cannot_step_without_it_and_is_
     first, second = start(dp=2, model=model)
     assert second.core.vllm_config.parallel_config.data_parallel_size == 2
     call = second.add(PROMPT, new_tokens=40)
-    second.until(lambda: second.scheduler.connector.scheduler_half._transfers.copying or call.done)
+    second.step()
+    half = second.scheduler.connector.scheduler_half
+    wait_for(lambda: half.needs_steps() and half._transfers.copying)  # it has host slots, which only a step can fill
     assert not call.done
     with mock.patch("kvtier_workers.vllm.scheduler.half._CLEAR_S", 3600):
         assert first.scheduler.reset_prefix_cache(reset_connector=True)
@@ -161,10 +162,12 @@ def test_a_reset_does_not_wait_for_a_replica_that_cannot_step_without_it_and_is_
 def test_tiers_that_die_are_started_again_by_any_replica_once_no_copy_uses_the_pool(start):
     start()[0].run(PROMPT)
     first, second = start(dp=2)
-    call = first.add(PROMPT)
-    first.until(lambda: call.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
     old = tiers_process()
-    old.send_signal(signal.SIGKILL)
+    with paused(disk := part(old.pid, "disk_process")):  # so that the load cannot end
+        call = first.add(PROMPT)
+        first.until(lambda: call.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+        old.send_signal(signal.SIGKILL)
+    assert all_gone([old, disk])
     second.until(lambda: link(second)._process not in (None, old) and not second.busy)
     new = tiers_process()
     second.until(lambda: waits_for_the_pool(new))
@@ -193,7 +196,7 @@ def test_a_replica_with_another_layout_is_refused(start):
         first.run(PROMPT)
         first.reset_device()
         assert first.run(PROMPT) == 6 * BLOCK
-    assert not [child for child in psutil.Process().children() if "standalone.tiers" in " ".join(child.cmdline())]
+    assert not all_tiers()
 
 
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
