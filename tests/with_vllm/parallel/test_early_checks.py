@@ -1,5 +1,6 @@
 """Refusals that depend on the machine or on the model's built layers. They too come before any weight is read."""
 
+import contextlib
 import socket
 from pathlib import Path
 from types import SimpleNamespace
@@ -55,19 +56,23 @@ def test_a_data_folder_in_use_is_refused_as_the_config_is_built_but_not_by_a_sec
 def test_a_start_waits_for_the_tiers_of_a_killed_vllm_to_write_their_blocks(standalone, tiny_model, tmp_path):
     link = standalone().scheduler.connector._link
     tiers, folder = link._process, tmp_path / "data"
-    with mock.patch.object(preflight, "log") as log:
-        # Stands for a long write: the tiers wait for their disk process to exit.
-        (disk,) = psutil.Process(tiers.pid).children()
-        log.warning.side_effect = lambda *_: disk.resume()
-        disk.suspend()
+    (disk,) = tiers.children()
+
+    def resume(*_):
+        for process in (tiers, disk):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+    with mock.patch.object(preflight.log, "warning", side_effect=resume) as warning:
         try:
+            disk.suspend()  # it stands for a long write
             link._drop_link()
             wait_for(lambda: _is_marked(folder))
+            tiers.suspend()
             make_config(tiny_model, {"data_dir": str(folder)})
         finally:
-            if not log.warning.called:
-                disk.resume()
-    assert log.warning.called
+            resume()
+    assert warning.called
 
 
 def _is_marked(folder):
@@ -90,7 +95,7 @@ def load(config, describers):
         vllm_config.compilation_config.static_forward_context.update(layers, experts=object())
         return torch.nn.Module()
 
-    WorkerBase(config, 0, 0, "")
+    WorkerBase(vllm_config=config, local_rank=0, rank=0, distributed_init_method="")
     with (
         mock.patch.object(base_loader, "initialize_model", build),
         mock.patch.object(DefaultModelLoader, "load_weights", side_effect=EOFError),
