@@ -61,7 +61,7 @@ def _try_interface() -> None:
     from vllm.sampling_params import SamplingParams
     from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_manager import KVCacheManager
-    from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id  # noqa: F401
+    from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id, make_block_hash_with_group_id  # noqa: F401
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.request import Request
 
@@ -73,6 +73,7 @@ def _try_interface() -> None:
         (SchedulerOutput, ("kv_connector_block_state",)),
         (pool, _POOL),
         (pool.free_block_queue, _FREE_QUEUE),
+        (pool.cached_block_hash_to_block, ("insert", "pop")),
         (request, _REQUEST),
     ):
         for name in names:

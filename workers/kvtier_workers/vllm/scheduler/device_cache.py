@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved
-from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id
+from vllm.v1.core.kv_cache_utils import get_block_hash, get_group_id, make_block_hash_with_group_id
 
 from kvtier.cache.directory import Notify
 from kvtier.cache.entry import Entry
@@ -163,10 +163,8 @@ class VllmCache:
     def drop_unlisted(self, block_hashes: Iterable[PageHash]) -> None:
         """A listed block stays, though vLLM may know it by the hash of its first few tokens too."""
         for block_hash in block_hashes if self._exclusive else ():
-            while _short(*block_hash) not in self._keys and (slot := self._slot(block_hash)) is not None:
-                if self._entry_in(self._pool.blocks[slot]):
-                    break
-                self._pool.evict_blocks({slot})
+            if _short(*block_hash) not in self._keys and self._slot(block_hash) is not None:
+                self._evict_unlisted(block_hash)
 
     def drop(self, block_hashes: Iterable[PageHash]) -> None:
         for block_hash in block_hashes:
@@ -219,6 +217,17 @@ class VllmCache:
         """Requests that use the block keep it."""
         while (slot := self._slot(block_hash)) is not None:
             self._pool.evict_blocks({slot})
+
+    def _evict_unlisted(self, block_hash: PageHash) -> None:
+        """vLLM shows only the first slot with a hash, so the listed ones step aside meanwhile."""
+        by_hash, name, listed = self._pool.cached_block_hash_to_block, make_block_hash_with_group_id(*block_hash), []
+        while (slot := self._slot(block_hash)) is not None:
+            if self._entry_in(self._pool.blocks[slot]):
+                listed.append(by_hash.pop(name, slot))
+            else:
+                self._pool.evict_blocks({slot})
+        for block in listed:
+            by_hash.insert(name, block)
 
     def _forget_gone(self, keys: list[Key]) -> None:
         for key in keys:

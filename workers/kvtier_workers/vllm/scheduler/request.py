@@ -90,9 +90,14 @@ class RequestChain(CacheRequest):
 
     @property
     def tail_end(self) -> int:
-        """Where vLLM caches the prompt's last page, if that is inside a block."""
+        """Where vLLM caches the prompt's last page, which may be inside a block."""
         end = max(self.request.num_prompt_tokens - max(self._lookahead, 1), 0)
         return int(end - end % self.layout.hash_tokens)
+
+    @property
+    def tail_depth(self) -> int:
+        """Of the block that has that page."""
+        return max(self.tail_end - 1, 0) // self.block_size
 
     @property
     def missing_slots(self) -> int:

@@ -53,7 +53,7 @@ class Saves:
             leaves += self.leaves.settle_tail(chain, tokens, snapshots, now)
         if full > first:
             self._device.drop_unlisted(chain.page_hashes(first, full))
-        if not (chain.writes and chain.uses_partials) and (end := chain.tail_end) % chain.block_size:
+        if not (layout.is_plain or (chain.writes and chain.uses_partials)) and (end := chain.tail_end):
             block_hash = chain.request.block_hashes[end // layout.hash_tokens - 1]
             self._barred_tails[chain.request_id] = [(block_hash, group.number) for group in layout.vllm_groups]
         if chain.writes and (full > first or leaves):
@@ -73,14 +73,14 @@ class Saves:
         self._device.drop_unlisted(chain.page_hashes(admission.settled))
         self._barred_tails.pop(chain.request_id, None)
         if not chain.layout.is_plain:
-            self._late += chain.page_hashes(chain.tail_end // chain.block_size)
+            self._late += chain.page_hashes(chain.tail_depth)
 
     def preempt(self, chain: RequestChain, now: float) -> None:
         """By priority, vLLM can preempt a request that it has just scheduled, and keep blocks that nothing filled."""
         self._device.drop(chain.page_hashes(chain.admission.settled))
         if not chain.layout.is_plain:
             self._offer_all(chain, len(chain.admission.sealed), now)
-            self._device.drop_unlisted(chain.page_hashes(chain.tail_end // chain.block_size))
+            self._device.drop_unlisted(chain.page_hashes(chain.tail_depth))
 
     def drop_late(self) -> None:
         """What vLLM may have cached since we last looked, and we may not keep."""
