@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 MAX_IDLE_S = 600.0
 _SWEEP_S = 30.0
@@ -20,12 +21,39 @@ _MAX_ENTRY_SHARE = 1 / 16
 _V = TypeVar("_V", bound=Sized)
 
 
+class Epoch:
+    """A tenant's time between two purges. A request that outlasts the one that it came in adds nothing to a cache."""
+
+    has_ended = False
+
+
+class Epochs:
+    """Each tenant's present epoch, for as long as a request holds it."""
+
+    def __init__(self) -> None:
+        self._present: WeakValueDictionary[str, Epoch] = WeakValueDictionary()
+
+    def of(self, tenant: str) -> Epoch:
+        return self._present.get(tenant) or self._present.setdefault(tenant, Epoch())
+
+    def end(self, tenant: str | None) -> None:
+        """A tenant's, or with None all. Call it before the caches are cleared, or a thread could add in between."""
+        for name in list(self._present) if tenant is None else [tenant]:
+            if epoch := self._present.pop(name, None):
+                epoch.has_ended = True
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class CachePartition:
     """Where a request's entries go. A tenant has a scope for each `cache_salt`, so room is shared out by tenant."""
 
     scope: bytes  # entries are found only within it; the empty one holds nothing
     tenant: str
+    epoch: Epoch | None = None  # without one, a purge does not stop it
+
+    @property
+    def is_writable(self) -> bool:
+        return bool(self.scope) and not (self.epoch and self.epoch.has_ended)
 
 
 @dataclass(slots=True)
@@ -67,9 +95,9 @@ class TenantCache(Generic[_V]):
         return found
 
     def put(self, partition: CachePartition, items: Iterable[tuple[str, _V]]) -> None:
-        if not partition.scope:
-            return
         with self._lock:
+            if not partition.is_writable:
+                return
             now = self._clock()
             for text, value in items:
                 size_bytes = sys.getsizeof(text) + len(value) * self._unit_bytes + _ENTRY_BYTES
@@ -144,7 +172,9 @@ class TenantCache(Generic[_V]):
             self.size_bytes -= self._tenants.pop(tenant).size_bytes
 
 
-def partition_for(max_age_s: float, scope: bytes, tenant: str, now: float) -> CachePartition:
+def partition_for(
+    max_age_s: float, scope: bytes, tenant: str, now: float, epoch: Epoch | None = None
+) -> CachePartition:
     """A partition whose entries are gone within `max_age_s`: its scope changes early enough for them to idle out."""
     period_s = max_age_s - MAX_IDLE_S
-    return CachePartition(scope + b"%d" % (now // period_s) if period_s > 0 else b"", tenant)
+    return CachePartition(scope + b"%d" % (now // period_s) if period_s > 0 else b"", tenant, epoch)

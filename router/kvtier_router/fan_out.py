@@ -27,7 +27,7 @@ async def generate_choices(
     pipeline: Pipeline, tenant: Tenant, requests: list[Request], n: int, record: RequestRecord
 ) -> AsyncGenerator[Delta, None]:
     """A prompt's other choices start at the first one's first token, and so hit the blocks of its prefill."""
-    placements = [pipeline.placement() for _ in requests]
+    placements = [pipeline.placement(tenant) for _ in requests]
     prefilled = [asyncio.Event() for _ in requests]
     waiting = iter(range(left := len(requests) * n))
     queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(_QUEUED_DELTAS)

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 
 from kvtier.core.modes import CacheMode
+from kvtier.fairness.tenant_cache import Epoch
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.answers.delta import Choice, Delta
@@ -35,6 +36,7 @@ class Placement:
     """Shared by the choices of one prompt, so that the later ones go where the first was prefilled."""
 
     purge_position: int  # of the router's purge log when the request came
+    epoch: Epoch
     worker: WorkerView | None = None
 
 
@@ -69,14 +71,15 @@ class Pipeline:
         """The group that would serve the request."""
         return ranked(self._fleet.find(request.model), request)[0]
 
-    def placement(self) -> Placement:
-        return Placement(self._fleet.purges.log.position)
+    def placement(self, tenant: Tenant) -> Placement:
+        return Placement(self._fleet.purges.log.position, self.dispatcher.epochs.of(tenant.owner))
 
     async def tokenize(self, tenant: Tenant, request: Request, group: WorkerGroup) -> bytes:
         if problem := request.problem():
             raise invalid(problem)
+        mode, _ = tenant.switch.decide(tenant.id, request)
         with self._reading_images(tenant, request):
-            return await tokenize(tenant, request, group, tenant.switch.decide(tenant.id, request)[0])
+            return await tokenize(tenant, request, group, mode, self.dispatcher.epochs.of(tenant.owner))
 
     def recording(self, api: str, headers: Mapping[str, str]) -> contextlib.AbstractContextManager[RequestRecord]:
         """Wrap all of a frontend's work on a request in this, so that a refused one has an id and is counted too."""
@@ -105,7 +108,8 @@ class Pipeline:
         )
         place = contextlib.nullcontext() if placement else self.limits.running(tenant)
         with place, self.limits.memory(tenant.id) as memory:
-            prepare_for = functools.partial(self._prepare_counted, memory, tenant, request, mode)
+            epoch = placement.epoch if placement else self.dispatcher.epochs.of(tenant.owner)
+            prepare_for = functools.partial(self._prepare_counted, memory, tenant, request, mode, epoch)
             state = RequestState(record.request_id, request, model_name, prepare_for)
             state.purge_position = placement.purge_position if placement else self._fleet.purges.log.position
             state.preferred_worker = placement.worker if placement else None
@@ -137,11 +141,11 @@ class Pipeline:
         yield Delta(choice, pieces, token.token_id, token.logprobs, reason, reader.matched_stop, is_end_token=ends)
 
     async def _prepare_counted(
-        self, memory: MemoryLease, tenant: Tenant, request: Request, mode: CacheMode, group: WorkerGroup
+        self, memory: MemoryLease, tenant: Tenant, request: Request, mode: CacheMode, epoch: Epoch, group: WorkerGroup
     ) -> PreparedRequest:
         """A text's tokens can take four times its size. Those that came as ids were counted when they were read."""
         with self._reading_images(tenant, request):
-            prepared = await prepare(tenant, request, group, mode)
+            prepared = await prepare(tenant, request, group, mode, epoch)
         if not isinstance(request.prompt, bytes):
             copied_bytes = sum(len(image.data) for image in prepared.placed_images)  # on the way to a worker
             memory.resize(prepared.prompt_tokens * _HELD_TOKEN_BYTES + copied_bytes)

@@ -80,11 +80,12 @@ class Warmer:
         raise Refusal(StatusCode.FAILED_PRECONDITION, f"the worker {worker.label} does not serve the model {model}")
 
     def _request_state(self, prompt: PreparedPrompt, address: str) -> RequestState:
+        epoch = self._dispatcher.epochs.of(prompt.tenant.owner)
         return RequestState(
             self._dispatcher.new_request_id(),
             prompt.request,
             prompt.first.model.name,
-            lambda group: prepare(prompt.tenant, prompt.request, group, CacheMode.ON),
+            lambda group: prepare(prompt.tenant, prompt.request, group, CacheMode.ON, epoch),
             only_worker=address,
             purge_position=self._fleet.purges.log.position,
         )

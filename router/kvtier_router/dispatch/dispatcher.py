@@ -14,6 +14,7 @@ from kvtier.core.blocks import Owner
 from kvtier.core.errors import quoted
 from kvtier.core.keys import Key
 from kvtier.core.modes import CacheMode
+from kvtier.fairness.tenant_cache import Epochs
 from kvtier.runtime.refusal import Refusal, invalid
 from kvtier.v1 import admin_pb2 as admin
 from kvtier.v1 import inference_pb2 as inference
@@ -67,6 +68,7 @@ class Dispatcher:
         self._keys = KeyCache()
         self._serial = itertools.count(1)
         self._watchdog = AttemptWatchdog(fleet, lambda name, now: self.poison_requests.add_loss(name, now))
+        self.epochs = Epochs()
         self.explainer = Explainer(fleet.index, self._keys)
         self.poison_requests = PoisonRequests()
         self.failovers: Counter[FailoverCause] = Counter()
@@ -76,7 +78,8 @@ class Dispatcher:
         return f"{self._fleet.request_prefix}{next(self._serial)}"
 
     def forget(self, owner: str | None) -> None:
-        """Drop what has been kept of the prompts of one owner, or of all."""
+        """Drop what has been kept of the prompts of one owner, or of all. Requests under way then keep nothing."""
+        self.epochs.end(owner)
         self._keys.forget(owner)
         self.explainer.forget(owner)
 

@@ -56,7 +56,7 @@ class MissClassifier:
 
     def digests_of(self, prepared: PreparedRequest) -> OwnerDigests:
         """Empty for a request that may store nothing, or it could probe earlier prompts without leaving a trace."""
-        return self.digests.of(prepared.tenant.owner) if prepared.partition.scope else OwnerDigests(0.0)
+        return self.digests.of(prepared.tenant.owner) if prepared.partition.is_writable else OwnerDigests(0.0)
 
     def classify(self, miss: FirstMiss, now: float) -> Diagnosis:
         """Call it when the request is routed, before its own blocks are announced."""
@@ -152,7 +152,7 @@ class MissClassifier:
         return rejoins
 
     def _remember(self, prepared: PreparedRequest, digests: list[int], now: float) -> None:
-        if prepared.partition.scope:
+        if prepared.partition.is_writable:
             self.digests.add(prepared.tenant.owner, digests, prepared.tenant.policy.max_age_s or math.inf, now)
 
 

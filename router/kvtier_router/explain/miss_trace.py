@@ -55,7 +55,7 @@ class MissTrace:
         record.routed_at, record.progress = time.time(), "waits for its first token"
         record.tenant, record.owner, record.workers = prepared.tenant.id, prepared.tenant.owner, len(choice.options)
         record.prompt_tokens, record.reusable_tokens = prepared.prompt_tokens, reusable * prepared.model.block_size
-        record.keeps_text = bool(prepared.partition.scope) and not prepared.tenant.policy.max_age_s
+        record.keeps_text = prepared.partition.is_writable and not prepared.tenant.policy.max_age_s
         record.set_candidates(candidates_of(choice, shortlist(choice.options)))
         if not (reusable and keys):
             return

@@ -71,7 +71,7 @@ async def expand_images(
             root=root,
             owner=tenant.owner,
             tenant=tenant.id,
-            keep=bool(partition.scope),
+            keep=partition.is_writable,
             max_tokens=limit,
         )
         answer = await _ask(_in_order(group, tenant.salt + request.conversation.encode(errors="replace")), question)

@@ -12,7 +12,7 @@ from kvtier.core.errors import quoted
 from kvtier.core.keys import KEY_BYTES, TOKEN_BYTES, Key
 from kvtier.core.modes import CacheMode
 from kvtier.core.sampling import length_problem, prompt_problem
-from kvtier.fairness.tenant_cache import CachePartition, partition_for
+from kvtier.fairness.tenant_cache import CachePartition, Epoch, partition_for
 from kvtier.runtime.refusal import invalid
 from kvtier.v1 import inference_pb2 as pb
 from kvtier_router.answers.plan import AnswerPlan
@@ -29,11 +29,14 @@ from kvtier_router.text.tokenizing import Encoded, ModelTokenizer
 _MIN_COUNTED_TOKENS = 1 << 20
 
 
-async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode) -> PreparedRequest:
+async def prepare(
+    tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode, epoch: Epoch | None = None
+) -> PreparedRequest:
+    """A request that may write to the cache gives the `epoch` in which it came."""
     await take_turn(tenant.id)  # this and the routing that follows run on the event loop
     model, tokenizer = group.model, group.tokenizer
     root = model.root(tenant.salt, request.cache_salt)
-    partition = _partition(tenant, root, mode)
+    partition = _partition(tenant, root, mode, epoch)
     wanted = request.retention if mode == CacheMode.ON else []
     positions = [item.end for item in wanted if isinstance(item.end, InMessage | AfterTool)]
     if isinstance(request.prompt, bytes):
@@ -55,20 +58,20 @@ async def prepare(tenant: Tenant, request: Request, group: WorkerGroup, mode: Ca
     return PreparedRequest(tenant, request, model, tokenizer, mode, root, partition, packed, retention, plan, images)
 
 
-async def tokenize(tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode) -> bytes:
+async def tokenize(tenant: Tenant, request: Request, group: WorkerGroup, mode: CacheMode, epoch: Epoch) -> bytes:
     """A prompt's packed tokens. It may be longer than the context, for clients count in order to find that out."""
     if isinstance(request.prompt, bytes):
         return request.prompt
     root = group.model.root(tenant.salt, request.cache_salt)
     limit = max(2 * group.model.context_tokens, _MIN_COUNTED_TOKENS)
-    encoded, _ = await _encode(tenant, request, group, root, mode, _partition(tenant, root, mode), [], limit)
+    encoded, _ = await _encode(tenant, request, group, root, mode, _partition(tenant, root, mode, epoch), [], limit)
     return encoded.packed
 
 
-def _partition(tenant: Tenant, root: Key, mode: CacheMode) -> CachePartition:
+def _partition(tenant: Tenant, root: Key, mode: CacheMode, epoch: Epoch | None) -> CachePartition:
     """The router's own caches are shared exactly as far as blocks are, and follow the same rules."""
     max_age_s = tenant.policy.max_age_s or math.inf
-    return partition_for(max_age_s if mode == CacheMode.ON else 0, root, tenant.owner, time.monotonic())
+    return partition_for(max_age_s if mode == CacheMode.ON else 0, root, tenant.owner, time.monotonic(), epoch)
 
 
 async def _encode(
@@ -84,8 +87,9 @@ async def _encode(
     assert not isinstance(request.prompt, bytes)
     if request.images:
         check_takes_images(request, group)
+    special_tokens = tenant.special_tokens_in_chats
     encoded = await group.tokenizer.encode(
-        partition.scope, request.prompt, positions, limit, partition.tenant, tenant.special_tokens_in_chats, tenant.id
+        partition.scope, request.prompt, positions, limit, partition.tenant, special_tokens, tenant.id, partition.epoch
     )
     if not request.images:
         return encoded, None

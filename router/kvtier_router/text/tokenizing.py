@@ -23,7 +23,7 @@ from tokenizers import Tokenizer, decoders
 
 from kvtier.core.keys import TOKEN_BYTES, unpack_tokens
 from kvtier.core.units import MIB
-from kvtier.fairness.tenant_cache import CachePartition, TenantCache
+from kvtier.fairness.tenant_cache import CachePartition, Epoch, TenantCache
 from kvtier.runtime.refusal import invalid
 from kvtier.v1.worker_pb2 import GetTokenizerResponse
 from kvtier_router.request import Chat, ChatPosition, ContextOverflow
@@ -134,16 +134,18 @@ class ModelTokenizer:
         tenant: str = "",
         special_tokens: bool = False,
         caller: str = "",
+        epoch: Epoch | None = None,
     ) -> Encoded:
         """Calls with the same `scope` share cached work. With an empty scope, nothing is cached or reused.
         Scopes with the same `tenant` have one share of the cache. Without it, each has its own.
+        Once its `epoch` has ended, a call adds nothing to the cache.
         Text in a chat that spells a control token is plain text, unless the chat may have `special_tokens`.
 
         The work counts against the `caller`, who may be one of a group that shares a cache. Cancelling ends it.
         """
         on_loop = bool(self._bos_eos) and not positions and is_short(prompt)
         marked = not special_tokens and not isinstance(prompt, str)
-        job = _job(scope, tenant or scope.hex(), context_tokens, marked=marked)
+        job = _job(scope, tenant or scope.hex(), epoch, context_tokens, marked=marked)
         steps = self._encode_steps(job, prompt, positions, on_loop=on_loop)
         if on_loop and isinstance(encoded := next_step(steps), Encoded):
             return encoded
@@ -168,7 +170,7 @@ class ModelTokenizer:
 
         Finding them takes many renders, so there is no answer for a chat that needs a child process.
         """
-        job = _job(partition.scope, partition.tenant, context_tokens, marked=not special_tokens)
+        job = _job(partition.scope, partition.tenant, partition.epoch, context_tokens, marked=not special_tokens)
         steps = without_child(self._overlap(job, chat, tokens))
         try:
             return await run_steps(steps, ChildEncoder(self._files, caller or partition.tenant))
@@ -352,9 +354,9 @@ class ModelTokenizer:
         return sum(map(len, [span.packed for span in spans_before] + pieces_before)) // TOKEN_BYTES + inside
 
 
-def _job(scope: bytes, tenant: str, context_tokens: int, *, marked: bool) -> _Job:
+def _job(scope: bytes, tenant: str, epoch: Epoch | None, context_tokens: int, *, marked: bool) -> _Job:
     """A look-alike of a control token has other tokens in marked text, so the two kinds share no entry."""
-    return _Job(CachePartition(scope and scope + (b"m" if marked else b"u"), tenant), marked, context_tokens)
+    return _Job(CachePartition(scope and scope + (b"m" if marked else b"u"), tenant, epoch), marked, context_tokens)
 
 
 def _max_chars(job: _Job) -> int:

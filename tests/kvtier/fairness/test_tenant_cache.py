@@ -1,11 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtier.core.keys import block_keys, pack_tokens
 from kvtier.fairness import tenant_cache
-from kvtier.fairness.tenant_cache import MAX_IDLE_S, CachePartition, TenantCache, partition_for
+from kvtier.fairness.tenant_cache import MAX_IDLE_S, CachePartition, Epochs, TenantCache, partition_for
 from kvtier_router.text.key_cache import KeyCache
 
 BUDGET_BYTES = 100_000
@@ -115,6 +116,18 @@ def test_clearing_drops_one_tenants_entries_or_all():
     assert [cache.get(owner, ["text"]) for owner in owners] == [[None], [None], [b"value"]]
     cache.clear(None)
     assert (cache.get(owners[2], ["text"]), cache.size_bytes) == ([None], 0)
+
+
+@pytest.mark.parametrize(("purged", "kept"), [("a", [None, b"value"]), (None, [None, None])])
+def test_nothing_is_added_from_an_epoch_that_has_ended(purged, kept):
+    cache, epochs = TenantCache(1 << 20), Epochs()
+    early = [CachePartition(b"scope", tenant, epochs.of(tenant)) for tenant in "ab"]
+    epochs.end(purged)
+    for partition in early:
+        cache.put(partition, [("text", b"value")])
+    assert [cache.get(partition, ["text"])[0] for partition in early] == kept
+    cache.put(late := CachePartition(b"scope", "a", epochs.of("a")), [("text", b"value")])
+    assert cache.get(late, ["text"]) == [b"value"]
 
 
 def test_a_long_sweep_lets_requests_use_the_cache_meanwhile(monkeypatch):

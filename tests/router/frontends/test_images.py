@@ -334,6 +334,32 @@ async def test_an_operators_prompt_with_an_image_has_the_workers_keys(start):
     assert api.worker.purges("key") == api.worker.keys[:1]
 
 
+@pytest.mark.parametrize("n", [1, 2])
+async def test_a_request_that_a_purge_overtakes_leaves_nothing_in_the_router(start, monkeypatch, n):
+    api, go_on = await start(), asyncio.Event()
+    dispatcher, called = api.router.pipeline.dispatcher, api.worker._called
+
+    async def answer_late(name, *arguments):
+        response = await called(name, *arguments)
+        if name == "ExpandImages":
+            await go_on.wait()
+        return response
+
+    def kept():
+        caches = api.router.fleet.tokenizers[0].cache, dispatcher._keys._runs
+        return [bool(cache.size_bytes) for cache in caches] + [bool(dispatcher.explainer._classifier.digests)]
+
+    monkeypatch.setattr(api.worker, "_called", answer_late)
+    answer = asyncio.create_task(ask(api, chat := user(INTRO * 8, CAT), n=n))
+    await until(lambda: questions(api))
+    assert (await api.router.admin.Purge(all=True)).confirmed
+    go_on.set()
+    await answer
+    assert kept() == [False] * 3
+    await ask(api, chat)
+    assert kept() == [True] * 3
+
+
 def test_a_data_url_is_read_whatever_its_media_type_line_breaks_and_padding():
     file = picture(1, kind="JPEG")
     file += bytes(1 - len(file) % 3 + 3)  # so that its base64 is padded
