@@ -213,5 +213,8 @@ def test_the_connector_alone_keeps_images_and_opens_no_embedding_input(vision_mo
         wait_for(lambda: (client.post(reset, cast_to=object) or {}).get("success", True))
         warm = ask(client, CHATS["cat"])
         assert agree(warm, cold) and cached(warm) == (cold.said[0] - 1) // BLOCK * BLOCK
+        wait_for(lambda: (client.post(f"{reset}?reset_external=true", cast_to=object) or {}).get("success", True))
+        again = ask(client, CHATS["cat"])
+        assert agree(again, cold) and cached(again) == 0
         with pytest.raises(openai.BadRequestError, match="--enable-mm-embeds"):
             ask(client, [{"role": "user", "content": [{"type": "image_embeds", "image_embeds": "AAAA"}]}])

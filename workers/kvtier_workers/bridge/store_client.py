@@ -60,6 +60,9 @@ class StoreClient:
         """The time by which the service has dated the requests. It does not step back with the system's clock."""
         return max(wall_now, now + self._wall_offset_s)
 
+    def max_age_s(self, tenant: str) -> float:
+        return self._rules.of(tenant).max_age_s
+
     def remove(self, request: CacheRequest) -> None:
         del self._requests[request.request_id]
 
@@ -71,11 +74,7 @@ class StoreClient:
             case m.Grant():
                 self.transfers.handle(message, now)
             case m.Purge():
-                self.fence.targets[message.command_id] = message.target
-                self.transfers.keep_abandoned_private()
-                for request in self._requests.values():
-                    self._apply_fence(request)
-                self._send(m.Done(message.command_id, self._device.purge(message.target)))
+                self._send(self.purge(message))
             case m.EndPurge():
                 del self.fence.targets[message.command_id]
             case m.Retire():
@@ -88,6 +87,14 @@ class StoreClient:
                 rest = [entry for key in message.keys[len(start) :] for entry in self._device.match([key])]
                 self.save(start + rest, (), message.used_at)
                 self._send(m.Done(message.command_id, len(start)))
+
+    def purge(self, message: m.Purge) -> m.Done:
+        """As `handle`, for an engine that has more to drop before it sends the answer."""
+        self.fence.targets[message.command_id] = message.target
+        self.transfers.keep_abandoned_private()
+        for request in self._requests.values():
+            self._apply_fence(request)
+        return m.Done(message.command_id, self._device.purge(message.target))
 
     def lose_store(self, now: float) -> None:
         """The store has ended, with the purges that it had begun."""

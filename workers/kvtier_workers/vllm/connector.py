@@ -19,6 +19,7 @@ from kvtier_workers.vllm.messages import WORKER_KEY
 from kvtier_workers.vllm.old_stores import has_old_layout, was_refused
 from kvtier_workers.vllm.rank.facts_line import fetch_facts, offer_facts
 from kvtier_workers.vllm.rank.half import RankHalf
+from kvtier_workers.vllm.scheduler.encoder_cache import reset_with_connector
 from kvtier_workers.vllm.scheduler.half import SchedulerHalf
 from kvtier_workers.vllm.scheduler.layout import GroupLayout
 from kvtier_workers.vllm.scheduler.links import StoreLink, WorkerLink
@@ -50,6 +51,8 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
             support.check_config(vllm_config)
             embeddings.check_closed(vllm_config)
             early.check_role(transfer.kv_role)
+        if WORKER_KEY not in options:
+            reset_with_connector()
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -132,9 +135,7 @@ class KVTierConnector(KVConnectorBase_V1, SupportsHMA):
         return tuple(group.number for group in self._layout.vllm_groups if group.kind != "scratch")
 
     def build_connector_meta(self, scheduler_output: Any) -> ConnectorStep:
-        step = scheduler_output
-        snapshots = step.kv_connector_block_state.boundary_state_offloads
-        return self._scheduler.plan(step.num_scheduled_tokens, step.preempted_req_ids or set(), snapshots)
+        return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.complete(connector_output.kv_connector_worker_meta)

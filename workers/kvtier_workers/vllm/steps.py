@@ -46,6 +46,7 @@ class StepResult(KVConnectorWorkerMetadata):
     """It may come with the output of an earlier step than the one that made it, or of a later one."""
 
     done: Counter[int]  # for each job, the ranks that have just completed it
+    step_number: int  # the latest step that they have all begun
 
     def aggregate(self, other: "StepResult") -> "StepResult":
-        return StepResult(self.done + other.done)
+        return StepResult(self.done + other.done, min(self.step_number, other.step_number))

@@ -71,6 +71,7 @@ def _try_interface() -> None:
         (VllmConfig, _PATCHED),
         (KVCacheManager, _MANAGER),
         (SchedulerOutput, ("kv_connector_block_state",)),
+        (SchedulerOutput.make_empty(), ("free_encoder_mm_hashes", "scheduled_encoder_inputs")),
         (pool, _POOL),
         (pool.free_block_queue, _FREE_QUEUE),
         (pool.cached_block_hash_to_block, ("insert", "pop")),

@@ -103,7 +103,7 @@ class RankHalf:
 
     def take_result(self) -> StepResult:
         done, self._done = self._done, Counter()
-        return StepResult(done)
+        return StepResult(done, self._step_number)
 
     def close(self) -> None:
         self._listener.close()

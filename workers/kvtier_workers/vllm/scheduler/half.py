@@ -16,9 +16,9 @@ from kvtier_workers.bridge.store_client import StoreClient
 from kvtier_workers.vllm import messages as vm
 from kvtier_workers.vllm.drafts import lookahead_tokens
 from kvtier_workers.vllm.scheduler.device_cache import VllmCache
+from kvtier_workers.vllm.scheduler.encoder_cache import EncoderCache
 from kvtier_workers.vllm.scheduler.hits import device_tables
 from kvtier_workers.vllm.scheduler.layout import GroupLayout
-from kvtier_workers.vllm.scheduler.leaves import Snapshot
 from kvtier_workers.vllm.scheduler.links import StoreLink
 from kvtier_workers.vllm.scheduler.loads import Loads
 from kvtier_workers.vllm.scheduler.lookups import ANSWER_S
@@ -58,6 +58,7 @@ class SchedulerHalf:
         )
         store.load_policy.mode = link.load_policy
         self._transfers = store.transfers
+        self._embeddings = EncoderCache(store.max_age_s)  # it stays empty without a worker
         self._loads = Loads(store, self._outbox.append)
         self._lookups = self._loads.lookups
         self._saves = Saves(manager, self._device, store)
@@ -79,6 +80,8 @@ class SchedulerHalf:
         self._follow_device()
         if self._worker and chain.params.mode == CacheMode.OFF:
             chain.leave_cache()
+        if self._worker:
+            self._embeddings.add(chain, now)
         if self._link.up:
             self._lookups.ask(chain, now)
         self._flush()
@@ -126,14 +129,13 @@ class SchedulerHalf:
             self._loads.begin(chain, tables, tokens, now, store_is_up=self._link.up)
         self._flush()
 
-    def plan(
-        self, scheduled_tokens: dict[str, int], preempted: set[str], snapshots: dict[str, list[Snapshot]]
-    ) -> ConnectorStep:
-        now = self._catch_up()
-        for request_id in preempted & self._chains.keys():
+    def plan(self, scheduled: Any) -> ConnectorStep:
+        """For vLLM's `SchedulerOutput`."""
+        now, snapshots = self._catch_up(), scheduled.kv_connector_block_state.boundary_state_offloads
+        for request_id in (scheduled.preempted_req_ids or set()) & self._chains.keys():
             self._current(request_id)
         spans, progress, chains = [], {}, []
-        for request_id, count in scheduled_tokens.items():
+        for request_id, count in scheduled.num_scheduled_tokens.items():
             chain = self._chains[request_id]
             start = chain.request.num_computed_tokens
             spans.append((start, start + count))
@@ -156,6 +158,7 @@ class SchedulerHalf:
             self._catch_up(ANSWER_S)
         self._transfers.copy()
         step = self._copier.take_step()
+        self._embeddings.plan(scheduled, step.number)
         self._loads.tell_ends(step, self._copier.last_load_into)
         self._step_meter.begin(chains, spans, progress, time.monotonic())
         return step
@@ -163,6 +166,7 @@ class SchedulerHalf:
     def complete(self, result: StepResult | None) -> None:
         if result:
             self._copier.hear(result.done)
+            self._embeddings.reach(result.step_number)
         progress = self._step_meter.end(now := time.monotonic())
         if self._worker and (progress or now - self._progress_at > _PROGRESS_EVERY_S):
             self._progress_at = now
@@ -174,6 +178,7 @@ class SchedulerHalf:
         chain = self._current(request.request_id)
         del self._chains[chain.request_id]
         self._store.remove(chain)
+        self._embeddings.remove(request)
         self._loads.forget(chain, now)
         self._saves.end_admission(chain, now)
         if chain.admitted_at is not None:
@@ -201,7 +206,9 @@ class SchedulerHalf:
         """vLLM asks when it has no requests, and sleeps if not, until a call from its own client."""
         self._catch_up()
         self._spill()
-        return self._transfers.busy or self._link.needs_steps or self._device.is_expiring
+        return (
+            self._transfers.busy or self._link.needs_steps or self._device.is_expiring or self._embeddings.needs_steps
+        )
 
     def clear(self) -> bool:
         """Returns once nothing stored can be hit. The rest of the purge may need steps."""
@@ -308,6 +315,8 @@ class SchedulerHalf:
         self._transfers.poll()
         self._spills.put_back()
         self._loads.advance(now)
+        self._embeddings.expire(now)
+        self._outbox += self._embeddings.take_confirmations()
         if not self._transfers.busy:
             self._link.release_pool()
         if self._link.lost and not self._transfers.busy:
@@ -338,10 +347,12 @@ class SchedulerHalf:
 
     def _handle(self, message: vm.ToScheduler, now: float) -> None:
         match message:
+            case tiers.Purge() if self._worker:
+                self._embeddings.purge(message.target)
+                self._embeddings.confirm_once_freed(self._store.purge(message))
+                self._worker.apply_fence(self._store.fence, list(self._worker.waiting.values()))
             case tiers.Found() | tiers.Grant() | tiers.Purge() | tiers.EndPurge() | tiers.Retire() | tiers.Flush():
                 self._store.handle(message, now)
-                if self._worker and isinstance(message, tiers.Purge):
-                    self._worker.apply_fence(self._store.fence, list(self._worker.waiting.values()))
             case tiers.Rules():
                 self._store.handle(message, now)
                 self._follow_device()

@@ -31,6 +31,7 @@ _REFUSED = {
     "--kv-transfer-config": "the worker sets up its own connector",
     "--kv-offloading-size": "use --host-cache",
     "--kv-events-config": "the events carry tenants' tokens and salts, and routers need none of them",
+    "--ec-transfer-config": "a purge could not reach the embeddings that it stores",
     "--lora-modules": "use --adapters",
     "--chat-template": "give it to the worker, before the `--`",
     "--tokenizer": "routers take the tokenizer from the model's folder; put it there",
