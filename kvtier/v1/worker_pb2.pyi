@@ -101,7 +101,7 @@ class Image(_message.Message):
     def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ..., offset: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class ExpandImagesRequest(_message.Message):
-    __slots__ = ("fingerprint", "token_ids", "images", "root", "owner", "tenant", "keep", "max_tokens")
+    __slots__ = ("fingerprint", "token_ids", "images", "root", "owner", "tenant", "keep", "max_tokens", "max_age_s")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +110,7 @@ class ExpandImagesRequest(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_AGE_S_FIELD_NUMBER: _ClassVar[int]
     fingerprint: bytes
     token_ids: bytes
     images: _containers.RepeatedCompositeFieldContainer[Image]
@@ -118,7 +119,8 @@ class ExpandImagesRequest(_message.Message):
     tenant: str
     keep: bool
     max_tokens: int
-    def __init__(self, fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., root: _Optional[bytes] = ..., owner: _Optional[str] = ..., tenant: _Optional[str] = ..., keep: bool = ..., max_tokens: _Optional[int] = ...) -> None: ...
+    max_age_s: float
+    def __init__(self, fingerprint: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., root: _Optional[bytes] = ..., owner: _Optional[str] = ..., tenant: _Optional[str] = ..., keep: bool = ..., max_tokens: _Optional[int] = ..., max_age_s: _Optional[float] = ...) -> None: ...
 
 class ExpandImagesResponse(_message.Message):
     __slots__ = ("token_ids", "images", "at_least_tokens", "processed_image_bytes")

@@ -109,6 +109,7 @@ class ImageScope(Struct, frozen=True):
     owner: str
     caller: str
     keep: bool  # whether the processed images may be cached
+    max_age_s: float
 
 
 class Expand(Message, frozen=True):

@@ -73,6 +73,7 @@ async def expand_images(
             tenant=tenant.id,
             keep=partition.is_writable,
             max_tokens=limit,
+            max_age_s=tenant.policy.max_age_s,
         )
         answer = await _ask(_in_order(group, tenant.salt + request.conversation.encode(errors="replace")), question)
         if answer.at_least_tokens:

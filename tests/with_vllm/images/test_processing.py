@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import io
+import math
 import struct
 import threading
 import time
@@ -27,6 +28,7 @@ from kvtier.core.sampling import Sampling
 from kvtier.core.units import MIB
 from kvtier_workers import messages as m
 from kvtier_workers.vllm.media import media_extras
+from kvtier_workers.vllm.worker import images as images_module
 from kvtier_workers.vllm.worker.image_memory import ImageMemory
 from kvtier_workers.vllm.worker.image_processor import ImageProcessor
 from kvtier_workers.vllm.worker.images import ExpansionDiffersError, Images
@@ -52,7 +54,8 @@ class Rig:
 
     async def expand(self, *files, tenant="acme", max_tokens=1000, prompt=None):
         images = tuple(m.Image(hashlib.sha256(file).digest(), file, 0, 0) for file in files)
-        packed, scope = pack_tokens(prompt or self.prompt(len(files))), m.ImageScope(root(tenant), tenant, tenant, True)
+        packed = pack_tokens(prompt or self.prompt(len(files)))
+        scope = m.ImageScope(root(tenant), tenant, tenant, True, math.inf)
         return await self.images.expand(m.Expand("1", packed, images, scope, max_tokens))
 
     async def submit(self, *files, tenant="acme", **cache):
@@ -137,6 +140,15 @@ async def test_a_request_that_came_before_a_purge_leaves_no_image_behind(rig):
     await rig.input_of(earlier)
     await rig.engine_input(CAT)
     assert rig.process.call_count == 1
+
+
+async def test_no_use_keeps_a_processed_image_past_the_maximum_age(rig, monkeypatch):
+    submit, work = await rig.submit(CAT, policy=Policy(max_age_s=3600)), []
+    for now in (0, 2000, 3601):
+        monkeypatch.setattr(images_module, "time", mock.Mock(monotonic=mock.Mock(return_value=now)))
+        await rig.input_of(submit)
+        work.append(rig.process.call_count)
+    assert work == [1, 1, 2]
 
 
 class Relay:

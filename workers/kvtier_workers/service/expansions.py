@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 from collections.abc import Callable
 
 from grpc import StatusCode
@@ -37,7 +38,9 @@ class Expansions:
             raise too_many_images()
         self._shares.add(request.tenant, size_bytes)
         self._waiting[request_id] = asyncio.get_running_loop().create_future()
-        scope = m.ImageScope(Key(request.root), request.owner, request.tenant, request.keep)
+        scope = m.ImageScope(
+            Key(request.root), request.owner, request.tenant, request.keep, request.max_age_s or math.inf
+        )
         try:
             self._send(m.Expand(request_id, request.token_ids, images_of(request.images), scope, request.max_tokens))
             answer = await self._waiting[request_id]

@@ -13,7 +13,7 @@ from kvtier.core.media import image_id
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import PurgeTarget
 from kvtier.fairness.fair_threads import FairThreads
-from kvtier.fairness.tenant_cache import MAX_IDLE_S, CachePartition, TenantCache
+from kvtier.fairness.tenant_cache import CachePartition, TenantCache, partition_for
 from kvtier_workers import messages as m
 from kvtier_workers.vllm.worker.image_memory import ImageMemory
 from kvtier_workers.vllm.worker.image_processor import ImageProcessor, ProcessedImage
@@ -59,8 +59,7 @@ class Images:
     async def _engine_input(self, submit: m.Submit, prompt: list[int]) -> Any:
         cache = submit.cache
         root = Key(secrets.token_bytes(32)) if cache.mode == CacheMode.OFF else cache.root
-        keep = cache.mode == CacheMode.ON and cache.policy.max_age_s > MAX_IDLE_S
-        scope = m.ImageScope(root, cache.owner.tenant, cache.caller, keep)
+        scope = m.ImageScope(root, cache.owner.tenant, cache.caller, cache.mode == CacheMode.ON, cache.policy.max_age_s)
         processed = await self._process(submit.images, scope, cache.arrived_at, math.inf, with_tensors=True)
         result = await self._apply(submit.unexpanded_tokens, submit.images, scope, processed)
         own, places = result["prompt_token_ids"], [(image.offset, image.length) for image in submit.images]
@@ -78,7 +77,7 @@ class Images:
         with_tensors: bool,
     ) -> list[ProcessedImage]:
         """It stops early once they have more than `max_tokens`."""
-        partition = CachePartition(scope.root, scope.owner)
+        partition = partition_for(scope.max_age_s, scope.root, scope.owner, time.monotonic())
         done: dict[str, ProcessedImage] = {}
         processed, tokens = [], 0
         for number, image in enumerate(images, 1):
