@@ -11,6 +11,7 @@ from kvtier.core.errors import SetupError
 from kvtier_workers.engine import pinning
 from kvtier_workers.vllm.rank import half as rank_half
 from kvtier_workers.vllm.rank.shard import Shard
+from kvtier_workers.vllm.rank.shard_copier import _QueuedCopy
 from kvtier_workers.vllm.scheduler.step_meter import StepMeter
 from tests import tiny
 from tests.with_vllm.layers import PLAIN
@@ -147,11 +148,14 @@ def test_a_pool_that_cannot_be_pinned_stops_the_start_unless_its_size_is_auto(st
 @polling
 @both_schedulers
 @pytest.mark.parametrize("shards", [1, 2])
-def test_random_traffic_with_late_copies_never_sees_wrong_kv_and_holds_no_slot(driver, standalone, overlap, shards):
+def test_random_traffic_with_late_copies_never_sees_wrong_kv_and_holds_no_slot(
+    driver, standalone, monkeypatch, overlap, shards
+):
     def sometimes_pause():
         driver.launched()
         driver.paused = chance.random() < 0.6
 
+    monkeypatch.setattr(_QueuedCopy, "query", lambda copy: copy.launched.result().query())  # only a pause makes it late
     chance, calls = random.Random(shards), []
     ranks = {"kind": GpuRanks, "while_running": staticmethod(sometimes_pause)}
     rig = standalone(
