@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from kvtier.core.blocks import Policy
+from kvtier.core.costs import Meters
 from kvtier.core.keys import Key
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import PurgeTarget
@@ -106,6 +107,12 @@ def worker(request, tiny_model, tmp_path):
                 mock.patch.object(module, "time", SimpleNamespace(monotonic=worker.now, time=time.time))
             )
         yield worker
+
+
+def test_a_step_that_encodes_an_image_does_not_count_in_the_speed_of_prefill(worker):
+    with mock.patch.object(Meters, "add_step") as add_step:
+        assert worker.encodes(CAT) and not add_step.called
+        assert not worker.encodes(CAT) and add_step.call_count == 1
 
 
 @pytest.mark.parametrize("target", [TENANT, PREFIX], ids=["tenant", "prefix"])

@@ -51,6 +51,7 @@ def test_a_setting_may_be_given_on_both_sides_if_they_agree():
         ("--dtype half", {"dtype": "float32"}, "--dtype is given both"),
         ("--kv-cache-memory-bytes=1G", {"device_cache": "1GiB"}, "both size its pool"),
         ("--kv_events_config.publisher zmq", {}, "--kv-events-config cannot be used in a worker"),
+        ("--ec-transfer-config {}", {}, "a purge could not reach the embeddings"),
         ("--lora-modules a=b", {}, "use --adapters"),
         ("", {"threads": 2}, "--threads is for kvtier's own engine"),
     ],

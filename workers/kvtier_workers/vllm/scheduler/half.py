@@ -160,7 +160,9 @@ class SchedulerHalf:
         step = self._copier.take_step()
         self._embeddings.plan(scheduled, step.number)
         self._loads.tell_ends(step, self._copier.last_load_into)
-        self._step_meter.begin(chains, spans, progress, time.monotonic())
+        self._step_meter.begin(
+            chains, spans, progress, time.monotonic(), encodes=bool(scheduled.scheduled_encoder_inputs)
+        )
         return step
 
     def complete(self, result: StepResult | None) -> None:

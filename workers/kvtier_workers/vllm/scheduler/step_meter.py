@@ -1,4 +1,8 @@
-"""The speed of vLLM's prefill, from the time between a step's scheduling and its output. Steps may overlap."""
+"""The speed of vLLM's prefill, from the time between a step's scheduling and its output. Steps may overlap.
+
+A step that encodes images is not measured. Routers would take the worker that got an image for a slow one, and send
+the next turn away from it, although a hit encodes nothing.
+"""
 
 from collections import deque
 from dataclasses import dataclass
@@ -20,6 +24,7 @@ class _Running:
     began_at: float
     spans: list[tuple[int, int]]
     progress: dict[str, int]
+    encodes: bool
 
     @property
     def has_output(self) -> bool:
@@ -40,10 +45,17 @@ class StepMeter:
         self._last_end_at = 0.0
 
     def begin(
-        self, chains: list[RequestChain], spans: list[tuple[int, int]], progress: dict[str, int], now: float
+        self,
+        chains: list[RequestChain],
+        spans: list[tuple[int, int]],
+        progress: dict[str, int],
+        now: float,
+        *,
+        encodes: bool,
     ) -> None:
         if spans:
-            self._running.append(_Running([(chain, chain.scheduled_tokens) for chain in chains], now, spans, progress))
+            scheduled = [(chain, chain.scheduled_tokens) for chain in chains]
+            self._running.append(_Running(scheduled, now, spans, progress, encodes))
 
     def end(self, now: float) -> dict[str, int]:
         """Call it after each output. Returns the progress that the steps which have ended were begun with."""
@@ -53,7 +65,7 @@ class StepMeter:
             seconds, self._last_end_at = now - max(step.began_at, self._last_end_at), now
             lengths = [end - start for start, end in step.spans]
             self._policy.count_step(seconds, min(1.0, sum(lengths) / self._max_batch_tokens))
-            if max(lengths) >= MIN_MEASURED_TOKENS and is_timed:
+            if max(lengths) >= MIN_MEASURED_TOKENS and is_timed and not step.encodes:
                 self._meters.add_step(seconds, step.spans)
             progress |= step.progress
         return progress
