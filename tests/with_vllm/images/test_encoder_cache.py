@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 
 from kvtier.core.blocks import Policy
-from kvtier.core.costs import Meters
 from kvtier.core.keys import Key
 from kvtier.core.modes import CacheMode
 from kvtier.core.purge_target import PurgeTarget
@@ -110,7 +109,7 @@ def worker(request, tiny_model, tmp_path):
 
 
 def test_a_step_that_encodes_an_image_does_not_count_in_the_speed_of_prefill(worker):
-    with mock.patch.object(Meters, "add_step") as add_step:
+    with mock.patch.object(worker.rig.scheduler.connector.scheduler_half._meters, "add_step") as add_step:
         assert worker.encodes(CAT) and not add_step.called
         assert not worker.encodes(CAT) and add_step.call_count == 1
 
