@@ -55,6 +55,10 @@ class CachePartition:
     def is_writable(self) -> bool:
         return bool(self.scope) and not (self.epoch and self.epoch.has_ended)
 
+    def tagged(self, tag: bytes) -> "CachePartition":
+        """For another kind of entry, under the same rules."""
+        return CachePartition(self.scope and self.scope + tag, self.tenant, self.epoch)
+
 
 @dataclass(slots=True)
 class _Entry:

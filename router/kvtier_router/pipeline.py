@@ -108,11 +108,10 @@ class Pipeline:
         )
         place = contextlib.nullcontext() if placement else self.limits.running(tenant)
         with place, self.limits.memory(tenant.id) as memory:
-            epoch = placement.epoch if placement else self.dispatcher.epochs.of(tenant.owner)
-            prepare_for = functools.partial(self._prepare_counted, memory, tenant, request, mode, epoch)
+            placement = placement or self.placement(tenant)
+            prepare_for = functools.partial(self._prepare_counted, memory, tenant, request, mode, placement.epoch)
             state = RequestState(record.request_id, request, model_name, prepare_for)
-            state.purge_position = placement.purge_position if placement else self._fleet.purges.log.position
-            state.preferred_worker = placement.worker if placement else None
+            state.purge_position, state.preferred_worker = placement.purge_position, placement.worker
             async with contextlib.aclosing(self.dispatcher.stream(state)) as tokens:
                 async for token in tokens:
                     record.token(now := time.monotonic(), state.choice.worker)
@@ -121,8 +120,7 @@ class Pipeline:
                         report.ttft_ms, report.cache_mode = round((now - record.arrived_at) * 1000, 3), str(mode)
                         if rollout_group:
                             report.rollout_group = rollout_group
-                        if placement:
-                            placement.worker = state.choice.worker
+                        placement.worker = state.choice.worker
                         record.first = _first_token(state, report, now)
                         choice = _choice(state, token)
                         reader = AnswerReader(request, prepared.tokenizer, prepared.packed_tokens, prepared.plan)

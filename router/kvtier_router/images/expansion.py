@@ -96,7 +96,7 @@ class KnownExpansions:
 
     def __init__(self, cache: TenantCache[bytes], partition: CachePartition, images: list[Image]) -> None:
         self._cache = cache
-        self._partition = CachePartition(partition.scope and partition.scope + b"i", partition.tenant, partition.epoch)
+        self._partition = partition.tagged(b"i")
         self._row = hashlib.sha256(b"".join(image.digest for image in images)).hexdigest()
 
     def find(self, unexpanded: bytes) -> Expansion | None:

@@ -145,7 +145,7 @@ class ModelTokenizer:
         """
         on_loop = bool(self._bos_eos) and not positions and is_short(prompt)
         marked = not special_tokens and not isinstance(prompt, str)
-        job = _job(scope, tenant or scope.hex(), epoch, context_tokens, marked=marked)
+        job = _job(CachePartition(scope, tenant or scope.hex(), epoch), context_tokens, marked=marked)
         steps = self._encode_steps(job, prompt, positions, on_loop=on_loop)
         if on_loop and isinstance(encoded := next_step(steps), Encoded):
             return encoded
@@ -170,7 +170,7 @@ class ModelTokenizer:
 
         Finding them takes many renders, so there is no answer for a chat that needs a child process.
         """
-        job = _job(partition.scope, partition.tenant, partition.epoch, context_tokens, marked=not special_tokens)
+        job = _job(partition, context_tokens, marked=not special_tokens)
         steps = without_child(self._overlap(job, chat, tokens))
         try:
             return await run_steps(steps, ChildEncoder(self._files, caller or partition.tenant))
@@ -354,9 +354,9 @@ class ModelTokenizer:
         return sum(map(len, [span.packed for span in spans_before] + pieces_before)) // TOKEN_BYTES + inside
 
 
-def _job(scope: bytes, tenant: str, epoch: Epoch | None, context_tokens: int, *, marked: bool) -> _Job:
+def _job(partition: CachePartition, context_tokens: int, *, marked: bool) -> _Job:
     """A look-alike of a control token has other tokens in marked text, so the two kinds share no entry."""
-    return _Job(CachePartition(scope and scope + (b"m" if marked else b"u"), tenant, epoch), marked, context_tokens)
+    return _Job(partition.tagged(b"m" if marked else b"u"), marked, context_tokens)
 
 
 def _max_chars(job: _Job) -> int:
